@@ -1,0 +1,32 @@
+"""Running on either device: device choice, kernels, the memory budget, tiles, transfers, progress and threads."""
+
+from napari_medgpu.compute.arrays import Array, array_module, is_cupy, is_dask, to_host
+from napari_medgpu.compute.backend import Backend
+from napari_medgpu.compute.devices import Choice, choose, on
+from napari_medgpu.compute.kernels import Kernels, blocks, read_source
+from napari_medgpu.compute.progress import Progress, ProgressCallback
+from napari_medgpu.compute.threads import in_threads, thread_count
+from napari_medgpu.compute.tiles import Tile, plan_tiles, process_tiles, spans
+
+__all__ = [
+    "Array",
+    "Backend",
+    "Choice",
+    "Kernels",
+    "Progress",
+    "ProgressCallback",
+    "Tile",
+    "array_module",
+    "blocks",
+    "choose",
+    "in_threads",
+    "is_cupy",
+    "is_dask",
+    "on",
+    "plan_tiles",
+    "process_tiles",
+    "read_source",
+    "spans",
+    "thread_count",
+    "to_host",
+]

@@ -1,0 +1,91 @@
+"""What an operator needs of a device, and the CPU's way of providing it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from napari_medgpu.compute.arrays import Array, array_module, is_cupy, to_host
+from napari_medgpu.compute.kernels import Kernels
+from napari_medgpu.compute.memory import format_size, memory_limit, shortage
+from napari_medgpu.compute.threads import thread_count
+
+
+class Backend:
+    """One device, for the length of one job. This class is the CPU; `CudaBackend` overrides it for a GPU."""
+
+    is_gpu = False
+    xp: ModuleType = np
+    """NumPy or CuPy, for array code that is written once."""
+
+    def __init__(self) -> None:
+        self.description = self._describe()
+        self.budget = memory_limit() or self._spare_memory()
+        """Bytes of working memory. On the CPU the input and the result come on top."""
+
+    def _describe(self) -> str:
+        threads = thread_count()
+        return f"cpu ({threads} thread{'s' * (threads > 1)})"
+
+    def _spare_memory(self) -> int:
+        import psutil
+
+        return int(psutil.virtual_memory().available) // 2
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Make this the current device. BLAS gets one thread, since the jobs run in a pool of our own."""
+        with _blas().limit(limits=1, user_api="blas"):
+            yield
+
+    def how_many_fit(self, bytes_each: float, *, reserved: float = 0, least: int = 1, most: int | None = None) -> int:
+        """How many items fit in the budget beside `reserved` bytes. Refuses the job if not even `least` do."""
+        count = math.floor((self.budget - reserved) / bytes_each)
+        if count < least:
+            raise self.too_little_memory(reserved + least * bytes_each)
+        return count if most is None else min(count, most)
+
+    def too_little_memory(self, needed: float) -> Exception:
+        problem = f"this job needs at least {format_size(needed)} and has {format_size(self.budget)}"
+        return shortage(problem, is_gpu=self.is_gpu)
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
+        return self.xp.empty(shape, dtype)
+
+    def upload(self, array: Array, dtype: DTypeLike | None = None) -> Array:
+        """Any array as a contiguous one on this device. It may be the input itself, so never write to it."""
+        return np.ascontiguousarray(to_host(array), dtype)
+
+    def download(self, array: Array) -> np.ndarray:
+        """An array of this device as a NumPy array."""
+        return to_host(array)
+
+    def copy(self, source: Array, target: Array) -> None:
+        """Copy between a contiguous array of this device and a view of the user's array, in either direction.
+
+        The copy is complete on return. It does not wait for kernels, so another thread may copy while they run.
+        """
+        if is_cupy(target):
+            with target.device:
+                target[...] = array_module(target).asarray(source)
+        else:
+            np.copyto(target, to_host(source), casting="unsafe")
+
+    def synchronise(self) -> None:
+        """Wait for the kernels that have been launched."""
+
+    def load(self, source: str, **defines: int) -> Kernels:
+        """Compile CUDA C++ text (see `read_source`), or take it from the cache."""
+        raise TypeError("the CPU runs no CUDA kernels")
+
+
+@cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()

@@ -1,0 +1,118 @@
+"""An NVIDIA GPU, through CuPy. Importing this module imports CuPy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.typing import DTypeLike
+
+from napari_medgpu.compute import transfers
+from napari_medgpu.compute.arrays import Array, is_cupy
+from napari_medgpu.compute.backend import Backend
+from napari_medgpu.compute.kernels import Kernels, with_defines
+from napari_medgpu.compute.memory import format_size, shortage
+
+_SHARE_OF_FREE_MEMORY = 0.8  # the rest is for the display, libraries' workspaces and kernels' local memory
+_OLDEST_ARCHITECTURE = 75
+_PROBE = 'extern "C" __global__ void probe(int* out) { *out = 42; }'
+
+
+def card_name(index: int) -> str:
+    return str(cupy.cuda.runtime.getDeviceProperties(index)["name"].decode())
+
+
+def prove(index: int) -> None:
+    """Compile and run a kernel on GPU `index`, or raise with the reason why that cannot be done."""
+    count = cupy.cuda.runtime.getDeviceCount()
+    if index >= count:
+        raise RuntimeError(f"there is no GPU {index}: this machine has {count}, numbered from 0")
+    with cupy.cuda.Device(index) as device:
+        if int(device.compute_capability) < _OLDEST_ARCHITECTURE:
+            raise RuntimeError(f"the {card_name(index)} is too old: compute capability 7.5 or later is needed")
+        out = cupy.empty(1, np.int32)
+        cupy.RawKernel(_PROBE, "probe")((1,), (1,), (out,))
+        if out.get()[0] != 42:
+            raise RuntimeError("a test kernel gave a wrong result")
+
+
+class CudaBackend(Backend):
+    """One GPU. Each job has a memory pool of its own, which holds it to the budget and is emptied when it ends."""
+
+    is_gpu = True
+    xp = cupy
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._device = cupy.cuda.Device(index)
+        super().__init__()
+        self.budget = min(self.budget, self._spare_memory())
+
+    def _describe(self) -> str:
+        return f"cuda:{self._index} ({card_name(self._index)})"
+
+    def _spare_memory(self) -> int:
+        return int(self._device.mem_info[0] * _SHARE_OF_FREE_MEMORY)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        pool = cupy.cuda.MemoryPool()
+        with super().active(), self._device, cupy.cuda.using_allocator(pool.malloc):
+            # The pool rounds each array up, and the small ones that no job counts need room too.
+            pool.set_limit(size=self.budget + (1 << 20))
+            try:
+                yield
+            except cupy.cuda.memory.OutOfMemoryError as error:
+                raise shortage(f"this job did not fit in {format_size(self.budget)}", is_gpu=True) from error
+            finally:
+                self.synchronise()
+                pool.free_all_blocks()
+
+    def upload(self, array: Array, dtype: DTypeLike | None = None) -> Array:
+        if is_cupy(array):
+            return cupy.ascontiguousarray(cupy.asarray(array), dtype)
+        array = np.asarray(array)
+        if array.nbytes < transfers.WORTH_STAGING:
+            return cupy.asarray(np.ascontiguousarray(array, dtype))
+        target = self.empty(array.shape, array.dtype if dtype is None else dtype)
+        self.synchronise()  # a running kernel may still use the memory that the pool has just handed on
+        self.copy(array, target)
+        return target
+
+    def download(self, array: Array) -> np.ndarray:
+        if array.nbytes < transfers.WORTH_STAGING:
+            return np.asarray(array.get())
+        array, target = cupy.ascontiguousarray(array), np.empty(array.shape, array.dtype)
+        self.synchronise()
+        self.copy(array, target)
+        return target
+
+    def copy(self, source: Array, target: Array) -> None:
+        if is_cupy(source) and is_cupy(target):
+            with self._device:
+                cupy.copyto(target, source, casting="unsafe")
+                self.synchronise()
+        elif is_cupy(source):
+            transfers.move(source, target, to_device=False)
+        else:
+            transfers.move(target, np.asarray(source), to_device=True)
+
+    def synchronise(self) -> None:
+        cupy.cuda.get_current_stream().synchronize()
+
+    def load(self, source: str, **defines: int) -> Kernels:
+        return _compile(with_defines(source, defines), self._index)
+
+
+@cache
+def _compile(source: str, index: int) -> Kernels:
+    module = cupy.RawModule(code=source, options=("--std=c++17",))
+    module.compile()
+    function = cache(module.get_function)
+
+    def launch(name: str, grid: tuple[int, ...], block: tuple[int, ...], packed: tuple[Any, ...], shared: int) -> None:
+        function(name)(grid, block, packed, shared_mem=shared)
+
+    return Kernels(source, launch, cupy.ndarray)

@@ -1,0 +1,117 @@
+"""Cutting work into parts that fit a budget, and running a local filter over them while the next is in transit."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from napari_medgpu.compute.arrays import Array
+from napari_medgpu.compute.backend import Backend
+
+TILE_BUFFERS = 4
+"""The float32 arrays of a tile's size that `process_tiles` holds: two for input and two for output."""
+
+
+def spans(count: int, most: int) -> list[slice]:
+    """`range(count)` as slices of `most` items; the last may be shorter."""
+    return [slice(start, min(start + most, count)) for start in range(0, count, most)]
+
+
+def pieces(shape: tuple[int, ...], most: int) -> Iterator[tuple[int | slice, ...]]:
+    """Indices that cover an array in order, each a contiguous run of at most `most` elements in C order."""
+    inner = math.prod(shape[1:])
+    if inner <= most:
+        yield from ((span,) for span in spans(shape[0], most // max(1, inner)))
+    else:
+        yield from ((index, *rest) for index in range(shape[0]) for rest in pieces(shape[1:], most))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A box of an image to be computed (`core`), inside the box that has to be read for it (`padded`)."""
+
+    core: tuple[slice, ...]
+    padded: tuple[slice, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(span.stop - span.start for span in self.padded)
+
+    @property
+    def core_shape(self) -> tuple[int, ...]:
+        return tuple(span.stop - span.start for span in self.core)
+
+    @property
+    def inner(self) -> tuple[slice, ...]:
+        """The core, in the padded box's coordinates."""
+        return tuple(slice(c.start - p.start, c.stop - p.start) for c, p in zip(self.core, self.padded, strict=True))
+
+
+def plan_tiles(
+    shape: Sequence[int], halo: Sequence[int], backend: Backend, bytes_per_voxel: int, most_voxels: int
+) -> list[Tile]:
+    """Tiles that cover `shape`, fit the budget with their halos, and waste little on them.
+
+    An axis whose halo is its whole length is never cut. `most_voxels` is a wish; the budget is a limit.
+    """
+
+    def padded(axis: int, cuts: int) -> int:
+        return min(shape[axis], -(-shape[axis] // cuts) + min(2, cuts - 1) * halo[axis])
+
+    def choices(axis: int) -> list[int]:
+        """Numbers of cuts, leaving cores no thinner than half the halo, below which nearly all work is repeated."""
+        most = max(1, shape[axis] // max(1, halo[axis] // 2))
+        return sorted({min(most, round(1.15**power)) for power in range(round(math.log(most, 1.15)) + 2)})
+
+    # Every combination of cuts at once, as an open grid. Cutting a later axis shortens the rows that are copied, so
+    # it counts as slightly more work.
+    options = [choices(axis) for axis in range(len(shape))]
+    lengths = np.ix_(*(np.array([padded(axis, n) for n in cuts], float) for axis, cuts in enumerate(options)))
+    counts = np.ix_(*(np.array(cuts, float) for cuts in options))
+    voxels = np.asarray(math.prod(lengths))
+    work = voxels * math.prod(n * (1 + 0.03 * axis**2 * (n > 1)) * n**1e-3 for axis, n in enumerate(counts))
+    smallest = int(voxels.min())
+    limit = backend.how_many_fit(bytes_per_voxel, least=smallest, most=max(most_voxels, smallest))
+    best = np.unravel_index(np.where(voxels <= limit, work, np.inf).argmin(), work.shape)
+
+    def boxes(axis: int) -> list[tuple[slice, slice]]:
+        cores = spans(shape[axis], -(-shape[axis] // options[axis][best[axis]]))
+        return [(c, slice(max(0, c.start - halo[axis]), min(shape[axis], c.stop + halo[axis]))) for c in cores]
+
+    return [Tile(*zip(*box, strict=True)) for box in itertools.product(*map(boxes, range(len(shape))))]
+
+
+def process_tiles(
+    backend: Backend, source: Array, target: Array, tiles: Sequence[Tile], work: Callable[[Tile, Array, Array], None]
+) -> None:
+    """Call `work(tile, padded_input, core_output)` on the device for each tile of `source`, and fill `target`.
+
+    While one tile is computed, the next is read and the last is written. `work` may overwrite its input.
+    """
+    inputs = [backend.empty(max(math.prod(tile.shape) for tile in tiles)) for _ in tiles[:2]]
+    outputs = [backend.empty(max(math.prod(tile.core_shape) for tile in tiles)) for _ in tiles[:2]]
+    backend.synchronise()
+
+    def read(number: int) -> Array:
+        tile = tiles[number]
+        padded = inputs[number % 2][: math.prod(tile.shape)].reshape(tile.shape)
+        backend.copy(source[tile.padded], padded)
+        return padded
+
+    with ThreadPoolExecutor(1, "medgpu-read") as reader, ThreadPoolExecutor(1, "medgpu-write") as writer:
+        reading, writing = reader.submit(read, 0), None
+        for number, tile in enumerate(tiles):
+            padded = reading.result()
+            if number + 1 < len(tiles):
+                reading = reader.submit(read, number + 1)
+            core = outputs[number % 2][: math.prod(tile.core_shape)].reshape(tile.core_shape)
+            work(tile, padded, core)
+            backend.synchronise()
+            if writing is not None:
+                writing.result()  # frees the buffer that the next tile fills
+            writing = writer.submit(backend.copy, core, target[tile.core])
+        if writing is not None:
+            writing.result()

@@ -1,0 +1,97 @@
+"""`load` and `save`: an image with its sidecars, or a result as a folder."""
+
+import json
+import os
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import nifti
+from napari_medgpu.io.atomic import Stage, writing
+from napari_medgpu.io.gradient_files import with_gradients, write_gradients
+from napari_medgpu.io.names import IMAGE_SUFFIXES, image_suffix
+from napari_medgpu.io.sidecars import with_sidecar, write_sidecar
+from napari_medgpu.result import Map, Result
+from napari_medgpu.volume import Volume
+
+RESULT_FORMAT = 1
+"""The version of a result folder's layout (docs/files.md)."""
+
+_LABEL_INTENT = 1002
+
+
+def load(path: str | os.PathLike[str]) -> Volume:
+    """Read a NIfTI or Analyze image, with the `.json`, `.bval` and `.bvec` files beside it.
+
+    The data are in the file's voxel order reversed, ``(t, k, j, i)``. An uncompressed, unscaled file is memory-mapped.
+    """
+    path = _as_path(path)
+    if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it never raises
+        raise MedGPUError(f"{path} does not exist. Check the name and the folder.")
+    if path.is_dir() or not image_suffix(path):
+        what = "is a folder" if path.is_dir() else "is not named like an image"
+        raise MedGPUError(f"{path} {what}. Give a NIfTI or Analyze file ({', '.join(IMAGE_SUFFIXES)}).")
+    volume = with_gradients(with_sidecar(nifti.read(path), path), path)
+    return replace(volume, path=path.absolute())
+
+
+def save(volume: Any, path: str | os.PathLike[str]) -> None:
+    """Write an image as NIfTI with its sidecars, or a `Result` as a folder.
+
+    Nothing gets its final name until everything is written, so a failure leaves existing files as they were.
+    """
+    from napari_medgpu.io.inputs import as_volume
+
+    path = _as_path(path)
+    with writing(path) as stage:
+        if isinstance(volume, Result):
+            _write_result(volume, path, stage)
+        else:
+            write_volume(as_volume(volume), path, stage)
+
+
+def check_image_name(path: Path) -> None:
+    """Refuse a name that `save` cannot write an image under."""
+    if not image_suffix(path):
+        raise MedGPUError(f"Cannot tell the format of {path} from its name. End it with .nii.gz or .nii.")
+
+
+def write_volume(volume: Volume, path: Path, stage: Stage) -> None:
+    check_image_name(path)
+    nifti.write(volume, path, stage)
+    write_sidecar(volume, path, stage)
+    write_gradients(volume, path, stage)
+
+
+def as_labels(volume: Volume) -> Volume:
+    """`volume`, marked so that its file says that it holds labels."""
+    return replace(volume, header=replace(volume.header, intent_code=_LABEL_INTENT))
+
+
+def holds_labels(volume: Volume) -> bool:
+    return volume.header.intent_code == _LABEL_INTENT
+
+
+def _write_result(result: Result, folder: Path, stage: Stage) -> None:
+    for name, item in result.maps.items():
+        write_volume(as_labels(item.volume) if item.kind == "labels" else item.volume, folder / f"{name}.nii.gz", stage)
+    for name, table in result.tables.items():
+        table.to_csv(stage(folder / f"{name}.tsv"), sep="\t", index=False, na_rep="n/a", lineterminator="\n")
+    meaning = [field.name for field in fields(Map) if field.name != "volume"]
+    description = {
+        "format": RESULT_FORMAT,
+        **{key: getattr(result, key) for key in ("operator", "source", "version", "device", "seconds", "warnings")},
+        "settings": dict(result.settings),
+        "summary": dict(result.summary),
+        "maps": {name: {key: getattr(item, key) for key in meaning} for name, item in result.maps.items()},
+        "tables": list(result.tables),
+    }
+    text = json.dumps(description, indent=2, allow_nan=False)
+    stage(folder / "result.json").write_text(text + "\n", encoding="utf-8")
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise MedGPUError(f"The path must be a file name, not {type(path).__name__}.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - leaves an unknown ~name as it is

@@ -1,0 +1,95 @@
+"""Between NIfTI or Analyze headers and `Volume`."""
+
+import math
+from typing import Any
+
+import nibabel
+import numpy as np
+
+from napari_medgpu.compute import Array
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.volume import Header, Volume
+
+LONGEST_TR = 100.0
+"""Seconds. A longer one is nearly always milliseconds with the wrong unit."""
+
+_MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI unit code
+_SECONDS = {"sec": 1.0, "msec": 1e-3, "usec": 1e-6}
+_NIFTI1_LONGEST_AXIS = 32767
+
+
+def volume_from(image: Any, data: Array, name: str) -> Volume:
+    """A nibabel image as a `Volume`. `data` are its values, in the file's order reversed."""
+    if data.ndim > 3:  # SPM writes 3D images with a fourth axis of 1, and vector images have one before their fifth
+        data = data.reshape(*(length for length in data.shape[:-3] if length > 1), *data.shape[-3:])
+    header = image.header
+    if not isinstance(header, nibabel.Nifti1Header) or image.affine is None:
+        step = float(header["pixdim"][4]) if isinstance(header, nibabel.AnalyzeHeader) else 1.0
+        tr, notes = _repetition_time(step, "unknown", name) if data.ndim == 4 else (None, [])
+        return Volume(data, image.affine, tr=tr, name=name, header=Header(frame_step=step), notes=notes)
+
+    unit_codes = int(header["xyzt_units"])
+    to_mm = np.diag([_MILLIMETRES.get(unit_codes % 8, 1.0)] * 3 + [1.0])
+    try:
+        qform = header.get_qform(coded=True)[0]
+    except (ValueError, nibabel.spatialimages.HeaderDataError):  # an impossible quaternion beside a sound sform
+        qform = None
+    kept = Header(
+        sform_code=int(header["sform_code"]),
+        qform_code=0 if qform is None else int(header["qform_code"]),
+        qform=None if qform is None else to_mm @ qform,
+        intent_code=int(header["intent_code"]),
+        intent_parameters=(float(header["intent_p1"]), float(header["intent_p2"]), float(header["intent_p3"])),
+        dim_info=int(header["dim_info"]),
+        frame_step=float(header["pixdim"][4]),
+        frame_unit=nibabel.nifti1.unit_codes.label.get(unit_codes & 0x38, "unknown"),
+    )
+    tr, notes = _repetition_time(kept.frame_step, kept.frame_unit, name) if data.ndim == 4 else (None, [])
+    if not (kept.sform_code or kept.qform_code):
+        notes.append(f"The header of {name} gives no orientation, so left and right are a guess.")
+    return Volume(data, to_mm @ image.affine, tr=tr, name=name, header=kept, notes=notes)
+
+
+def _repetition_time(step: float, unit: str, name: str) -> tuple[float | None, list[str]]:
+    if unit == "unknown" and step != 1:  # 1 with no unit is what writers leave when they know nothing
+        unit = "sec"
+    if unit not in _SECONDS or not (math.isfinite(step) and step > 0):
+        return None, []
+    tr = float(f"{step * _SECONDS[unit]:.7g}")  # 0.72 rather than float32's 0.7200000286
+    if tr > LONGEST_TR:
+        return None, [f"The header of {name} gives a TR of {tr:g} s, which is ignored: is it in ms?"]
+    return tr, []
+
+
+def header_for(volume: Volume, dtype: np.dtype, *, pair: bool = False) -> Any:
+    """A NIfTI header for `volume`: NIfTI-1 unless an axis is too long for it."""
+    kinds = (nibabel.Nifti1Header, nibabel.nifti1.Nifti1PairHeader)
+    if max(volume.shape) > _NIFTI1_LONGEST_AXIS:
+        kinds = (nibabel.Nifti2Header, nibabel.nifti2.Nifti2PairHeader)
+    header, kept = kinds[pair](), volume.header
+    header.set_data_shape(volume.shape[::-1])
+    header.set_data_dtype(dtype)
+    header.set_slope_inter(1, 0)
+
+    # The affine always goes in the sform, which can hold any. A qform is written back only while it still describes
+    # voxels of this size, because it shares pixdim with the image.
+    spacing = np.linalg.norm(volume.affine[:3, :3], axis=0)
+    if kept.qform is not None and np.allclose(np.linalg.norm(kept.qform[:3, :3], axis=0), spacing, rtol=1e-3):
+        header.set_qform(kept.qform if kept.sform_code else volume.affine, kept.qform_code)
+    else:
+        header.set_qform(volume.affine, 0)
+    header.set_sform(volume.affine, kept.sform_code or kept.qform_code or 2)
+
+    step, unit = (kept.frame_step, kept.frame_unit) if volume.tr is None else (volume.tr, "sec")
+    header["pixdim"][4] = step
+    header.set_xyzt_units("mm", unit)
+    header["dim_info"] = kept.dim_info
+    header["intent_code"] = kept.intent_code
+    header["intent_p1"], header["intent_p2"], header["intent_p3"] = kept.intent_parameters
+    return header
+
+
+def check_real(dtype: np.dtype, name: object) -> None:
+    if dtype.kind not in "biuf":
+        kind = "complex" if dtype.kind == "c" else "RGB"
+        raise MedGPUError(f"{name} holds {kind} voxels, which are not supported. Convert it to real values first.")

@@ -1,0 +1,83 @@
+"""The forms in which operators take images and give them back."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import nibabel
+import numpy as np
+
+from napari_medgpu.compute import array_module, is_cupy, is_dask, to_host
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.files import load
+from napari_medgpu.io.gradient_files import with_gradients
+from napari_medgpu.io.headers import check_real, volume_from
+from napari_medgpu.io.names import image_suffix, stem
+from napari_medgpu.io.sidecars import with_sidecar
+from napari_medgpu.volume import Volume
+
+ImageLike: TypeAlias = Any
+"""A `Volume`, a file name, a nibabel image, or a NumPy, CuPy or Dask array in the order (t, z, y, x)."""
+
+
+def as_volume(image: ImageLike, name: str = "image") -> Volume:
+    """Any accepted form as a `Volume`. `name` stands in where the image has none."""
+    if isinstance(image, Volume):
+        return image
+    if isinstance(image, str | os.PathLike):
+        return load(image)
+    if isinstance(image, nibabel.spatialimages.SpatialImage):
+        return _from_nibabel(image, name)
+    return Volume(image, name=name)
+
+
+def _from_nibabel(image: Any, name: str) -> Volume:
+    path = Path(image.get_filename()) if image.get_filename() else None
+    name = stem(path) if path else name
+    try:
+        values = np.asanyarray(image.dataobj)
+    except (OSError, EOFError) as error:
+        raise MedGPUError(f"The voxels of {name} cannot be read: its file is missing or truncated.") from error
+    check_real(values.dtype, name)
+    volume = volume_from(image, values.T, name)
+    return with_gradients(with_sidecar(volume, path), path) if path and image_suffix(path) else volume
+
+
+def as_mask(mask: ImageLike | None, volume: Volume) -> np.ndarray | None:
+    """A mask in any form as booleans on the grid of `volume`. None stands for every voxel."""
+    return volume.mask_from(None if mask is None else as_volume(mask, "given"))
+
+
+def as_stack(images: ImageLike | Sequence[ImageLike], name: str) -> Volume:
+    """One image as it is, or the frames of a list of them as one 4D image on the grid of the first."""
+    if not isinstance(images, list | tuple):
+        return as_volume(images, name)
+    if not images:
+        raise MedGPUError(f"No {name} were given.")
+    volumes = [as_volume(image, f"{name}[{number}]") for number, image in enumerate(images)]
+    first = volumes[0]
+    if len(volumes) == 1:
+        return first
+    frames = [volume.data_on_grid_of(first).reshape(-1, *(1, *first.grid_shape)[-3:]) for volume in volumes]
+    if not all(map(is_cupy, frames)):
+        frames = [to_host(part) for part in frames]
+    stack = first.map_of(array_module(frames[0]).concatenate(frames), f"{first.name} and {len(volumes) - 1} more")
+    return replace(stack, notes=tuple(note for volume in volumes for note in volume.notes))
+
+
+def like(image: ImageLike, filtered: Volume) -> ImageLike:
+    """The output of a filter in the form in which `image` came. A file name gives a `Volume`."""
+    if isinstance(image, Volume | str | os.PathLike):
+        return filtered
+    if isinstance(image, nibabel.spatialimages.SpatialImage):
+        kind = type(image) if isinstance(image, nibabel.AnalyzeImage) else nibabel.Nifti1Image
+        output = kind(filtered.data.T.reshape(image.shape), image.affine, image.header)
+        output.set_data_dtype(filtered.data.dtype)
+        return output
+    if is_dask(image):
+        import dask.array
+
+        return dask.array.from_array(filtered.data, chunks=image.chunks, name=False)
+    return filtered.data

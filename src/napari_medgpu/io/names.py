@@ -1,0 +1,21 @@
+"""File names: an image's suffix may be two, in any letter case."""
+
+from pathlib import Path
+
+IMAGE_SUFFIXES = (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz")
+
+
+def image_suffix(path: Path) -> str:
+    """The image suffix that `path` ends with, in lower case, or an empty string."""
+    return next((suffix for suffix in IMAGE_SUFFIXES if path.name.lower().endswith(suffix)), "")
+
+
+def stem(path: Path) -> str:
+    """The file's name without its image suffix."""
+    return path.name[: len(path.name) - len(image_suffix(path))]
+
+
+def beside(path: Path, suffix: str) -> Path:
+    """The file with the same stem as the image `path` and another suffix: in upper case if only that exists."""
+    lower, upper = (path.with_name(stem(path) + ending) for ending in (suffix, suffix.upper()))
+    return upper if upper.exists() and not lower.exists() else lower

@@ -1,0 +1,142 @@
+"""What an analysis returns."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+
+from napari_medgpu.volume import Volume
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Kind: TypeAlias = Literal["image", "scalar", "statistic", "p", "fraction", "direction", "labels"]
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """A map and what it means, which is all that showing or saving it needs."""
+
+    volume: Volume
+    kind: Kind
+    """`image` is a filtered scan. A `direction` has three frames: a unit vector's x, y and z in RAS axes."""
+    description: str
+    unit: str = ""
+    threshold: float | None = None
+    """The value from which a statistic is significant, or up to which a p value is."""
+    two_sided: bool = False
+    """Whether the threshold holds for a statistic's negative values too."""
+    weight: str | None = None
+    """The name of the map that sets the brightness of a direction's colour."""
+    primary: bool = False
+    """Whether it is visible when the result is first shown."""
+
+
+class ReadOnly(Mapping[str, Value]):
+    """A mapping that cannot be changed, can be pickled, and lists its names when asked for a wrong one."""
+
+    def __init__(self, items: Mapping[str, Value]) -> None:
+        self._items = dict(items)
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self._items:
+            raise KeyError(f"{name!r} is not among {', '.join(self._items) or 'none'}")
+        return self._items[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result(Mapping[str, Volume]):
+    """Named maps and tables, with how they were made. ``result["t"]`` is a `Volume`; iterating gives the names.
+
+    Attributes
+    ----------
+    maps : mapping
+        For each name, the map's `kind`, `description`, `unit` and `threshold`.
+    tables : mapping of pandas.DataFrame
+    summary : mapping
+        Single figures, such as a critical value or the number of voxels.
+    warnings : tuple of str
+    operator, source : str
+        The function that made it, such as ``"fmri.group_test"``, and the name of its input.
+    settings : mapping
+        The options that decide the numbers, with the seed if there is one.
+    version, device : str
+    seconds : float
+        From the call to the result.
+    """
+
+    maps: Mapping[str, Map]
+    tables: Mapping[str, "DataFrame"]
+    summary: Mapping[str, Any]
+    warnings: tuple[str, ...]
+    operator: str
+    source: str
+    settings: Mapping[str, Any]
+    version: str
+    device: str
+    seconds: float
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __getitem__(self, name: str) -> Volume:
+        return self.maps[name].volume
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.maps)
+
+    def __len__(self) -> int:
+        return len(self.maps)
+
+    def __repr__(self) -> str:
+        tables = f"; tables {', '.join(self.tables)}" if self.tables else ""
+        warnings = "".join(f"\n  warning: {text}" for text in self.warnings)
+        made = f"{self.seconds:.2f} s on {self.device}"
+        return f"<Result of {self.operator}: maps {', '.join(self)}{tables}; {made}{warnings}>"
+
+
+@dataclass
+class Record:
+    """Made at the start of an operator: times it, collects its warnings, and ends in its `Result`."""
+
+    operator: str
+    warnings: list[str] = field(default_factory=list)
+    started: float = field(default_factory=time.perf_counter)
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+
+    def result(
+        self,
+        source: Volume,
+        maps: Iterable[Map],
+        *,
+        device: str,
+        settings: Mapping[str, Any],
+        summary: Mapping[str, Any],
+        tables: Mapping[str, "DataFrame"] | None = None,
+    ) -> Result:
+        """Each map goes by its volume's name. `settings` and `summary` must hold only what JSON can."""
+        return Result(
+            maps=ReadOnly({item.volume.name: item for item in maps}),
+            tables=ReadOnly(tables or {}),
+            summary=ReadOnly(summary),
+            warnings=tuple(self.warnings),
+            operator=self.operator,
+            source=source.name,
+            settings=ReadOnly(settings),
+            version=import_module("napari_medgpu").__version__,
+            device=device,
+            seconds=time.perf_counter() - self.started,
+        )

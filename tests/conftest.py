@@ -1,0 +1,74 @@
+"""Fixtures for the whole suite.
+
+A test that takes `device` runs on the CPU, on a GPU, and with the CUDA kernels emulated on the host, so it must be
+tiny. One that takes `real_device` leaves the emulation out.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import emulator
+
+from napari_medgpu.compute import devices
+
+if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+    os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+DATA = Path(os.environ.get("MEDGPU_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("canvas") and os.environ.get("QT_QPA_PLATFORM") == "offscreen":
+        pytest.skip("needs a display with OpenGL")
+
+
+@pytest.fixture(autouse=True)
+def _no_memory_limit(monkeypatch):
+    monkeypatch.delenv("MEDGPU_MEMORY_LIMIT", raising=False)
+
+
+@pytest.fixture(scope="session")
+def data():
+    """`data("fmri/task_av/bold.nii.gz")` is the path of a real scan. The test is skipped where that is absent."""
+
+    def find(name):
+        if not (DATA / name).exists():
+            pytest.skip(f"needs the real data {name} (set MEDGPU_TEST_DATA)")
+        return DATA / name
+
+    return find
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """Makes the device "cuda" run its kernels on the host."""
+    if emulator.OBSTACLE:
+        pytest.skip(emulator.OBSTACLE)
+    monkeypatch.setattr(devices, "gpu_obstacle", lambda index: None)
+    monkeypatch.setattr(devices, "open_gpu", lambda index: emulator.EmulatedBackend())
+    return "cuda"
+
+
+@pytest.fixture
+def gpu():
+    if devices.gpu_obstacle(0):
+        pytest.skip("needs a GPU")
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def real_device(request):
+    return "cpu" if request.param == "cpu" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["cpu", "gpu", "emulated"])
+def device(request):
+    return "cpu" if request.param == "cpu" else request.getfixturevalue(request.param)

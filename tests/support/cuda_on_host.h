@@ -1,0 +1,166 @@
+// Runs unchanged CUDA kernels on the CPU, for tests.
+//
+// Blocks run one after another. Each thread of a block is a fiber that runs until it has to wait at a barrier or a
+// warp-wide operation, so a missing barrier gives a wrong result every time rather than now and then.
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __noinline__
+#define __constant__
+#define __shared__ static
+#define __launch_bounds__(...)
+#define __align__(n) __attribute__((aligned(n)))
+#define DYNAMIC_SHARED(type, name) type* name = reinterpret_cast<type*>(host::dynamic_shared)
+
+struct uint3 { unsigned x, y, z; };
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) int4 { int x, y, z, w; };
+inline float2 make_float2(float x, float y) { return {x, y}; }
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+static uint3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace host {
+constexpr size_t STACK_BYTES = 1 << 16, SHARED_BYTES = 48 << 10;
+constexpr unsigned char POISON = 0xff;  // NaN as a float, -1 as an int
+enum Status { FINE, DEADLOCK, SHARED_OVERRUN, WRONG_ARGUMENTS };
+
+struct Barrier { unsigned members, waiting, round; };
+struct Fiber { ucontext_t context; bool finished; };
+alignas(16) static unsigned char dynamic_shared[SHARED_BYTES + 1024];
+static ucontext_t scheduler;
+static Fiber fibers[1024];
+static Barrier block_barrier, warp_barriers[32];
+static uint64_t lanes[1024];
+static unsigned current;
+static bool progressed;
+static std::function<void()> body;
+
+static void release_if_complete(Barrier& barrier) {
+  if (barrier.waiting == barrier.members) { barrier.waiting = 0; ++barrier.round; }
+  progressed = true;
+}
+
+static void wait(Barrier& barrier) {
+  const unsigned round = barrier.round;
+  ++barrier.waiting;
+  release_if_complete(barrier);
+  while (barrier.round == round) swapcontext(&fibers[current].context, &scheduler);
+}
+
+static void run_thread() {
+  body();
+  fibers[current].finished = true;
+  for (Barrier* barrier : {&block_barrier, &warp_barriers[current / 32]}) {
+    --barrier->members;
+    release_if_complete(*barrier);
+  }
+}
+
+static Status run_block(unsigned threads, size_t shared) {
+  static std::unique_ptr<char[]> stacks(new char[1024 * STACK_BYTES]);
+  std::memset(dynamic_shared, POISON, shared + 1024);
+  std::memset(lanes, 0, threads * sizeof *lanes);
+  block_barrier = {threads, 0, 0};
+  for (unsigned t = 0; t < threads; ++t) {
+    if (t % 32 == 0) warp_barriers[t / 32] = {std::min(32u, threads - t), 0, 0};
+    Fiber& fiber = fibers[t];
+    if (!fiber.context.uc_link) getcontext(&fiber.context);
+    fiber.finished = false;
+    fiber.context.uc_stack = {.ss_sp = &stacks[t * STACK_BYTES], .ss_size = STACK_BYTES};
+    fiber.context.uc_link = &scheduler;
+    makecontext(&fiber.context, run_thread, 0);
+  }
+  while (block_barrier.members) {
+    progressed = false;
+    for (current = 0; current < threads; ++current) {
+      if (fibers[current].finished) continue;
+      threadIdx = {current % blockDim.x, current / blockDim.x % blockDim.y, current / blockDim.x / blockDim.y};
+      swapcontext(&scheduler, &fibers[current].context);
+    }
+    if (!progressed) return DEADLOCK;
+  }
+  const auto untouched = [](unsigned char byte) { return byte == POISON; };
+  return std::all_of(dynamic_shared + shared, dynamic_shared + shared + 1024, untouched) ? FINE : SHARED_OVERRUN;
+}
+
+// `shape` holds the grid, the block and the bytes of dynamic shared memory; `values` point at the arguments.
+template <class... Parameters>
+Status launch(void (*kernel)(Parameters...), const unsigned* shape, void** values, const size_t* sizes) {
+  const size_t declared[] = {sizeof(Parameters)...};
+  if (!std::equal(declared, declared + sizeof...(Parameters), sizes)) return WRONG_ARGUMENTS;
+  body = [&] {
+    [&]<size_t... I>(std::index_sequence<I...>) {
+      kernel(*static_cast<Parameters*>(values[I])...);
+    }(std::index_sequence_for<Parameters...>{});
+  };
+  gridDim = {shape[0], shape[1], shape[2]};
+  blockDim = {shape[3], shape[4], shape[5]};
+  for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
+    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
+      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x)
+        if (Status status = run_block(blockDim.x * blockDim.y * blockDim.z, shape[6])) return status;
+  return FINE;
+}
+
+// Every lane offers a value; `read` then sees the whole warp's.
+template <class T, class Read> auto exchange(T value, Read read) {
+  std::memcpy(&lanes[current], &value, sizeof value);
+  wait(warp_barriers[current / 32]);
+  const auto result = read([](unsigned lane) {
+    T offered;
+    std::memcpy(&offered, &lanes[current / 32 * 32 + lane], sizeof offered);
+    return offered;
+  });
+  wait(warp_barriers[current / 32]);
+  lanes[current] = 0;
+  return result;
+}
+}  // namespace host
+
+inline void __syncthreads() { host::wait(host::block_barrier); }
+inline void __syncwarp(unsigned = ~0u) { host::wait(host::warp_barriers[host::current / 32]); }
+template <class T> T __shfl_xor_sync(unsigned, T value, int mask, int = 32) {
+  return host::exchange(value, [&](auto lane) { return lane((host::current % 32) ^ mask); });
+}
+template <class T> T __shfl_sync(unsigned, T value, int source, int width = 32) {
+  return host::exchange(value, [&](auto lane) { return lane(host::current % 32 / width * width + source % width); });
+}
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  return host::exchange(vote, [](auto lane) {
+    unsigned votes = 0;
+    for (unsigned i = 0; i < 32; ++i) votes |= unsigned(lane(i)) << i;
+    return votes;
+  });
+}
+inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) != 0; }
+inline bool __all_sync(unsigned mask, bool vote) { return __ballot_sync(mask, !vote) == 0; }
+
+template <class T, class U> T atomicAdd(T* at, U value) { return std::exchange(*at, T(*at + value)); }
+template <class T, class U> T atomicMax(T* at, U value) { return std::exchange(*at, std::max(*at, T(value))); }
+template <class T, class U> T atomicMin(T* at, U value) { return std::exchange(*at, std::min(*at, T(value))); }
+template <class T, class U> T atomicExch(T* at, U value) { return std::exchange(*at, T(value)); }
+template <class T> T atomicCAS(T* at, T expected, T value) { return std::exchange(*at, *at == expected ? value : *at); }
+
+using std::isfinite, std::isnan, std::max, std::min;
+template <class T> T __ldg(const T* at) { return *at; }
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+inline long long __double2ll_rn(double value) { return std::llrint(value); }
+inline long long __float2ll_rn(float value) { return std::llrint(value); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+#define __expf expf
+#define __logf logf
