@@ -1,0 +1,68 @@
+"""Generated code in the user's cache folder, under names made from its content."""
+
+import hashlib
+import sys
+import threading
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+import platformdirs
+
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.atomic import writing
+
+_importing = threading.Lock()
+
+
+def folder() -> Path:
+    return platformdirs.user_cache_path("napari-medgpu", appauthor=False) / "dmri"
+
+
+def digest(*texts: str) -> str:
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:24]
+
+
+@cache
+def source_of(module: str) -> str:
+    """The text of one of this package's modules, which is not imported."""
+    return Path(__file__).with_name(f"{module}.py").read_text(encoding="utf-8")
+
+
+def keep(path: Path, text: str) -> bool:
+    """Make `path` hold `text`, and say whether that could be done. Without a cache, things are only slower."""
+    with suppress(OSError):
+        if path.read_bytes() == text.encode():
+            return True  # writing it again would change its time, and Numba would discard what it compiled
+    try:
+        with writing(path) as stage:
+            stage(path).write_bytes(text.encode())
+    except MedGPUError:
+        return False
+    return True
+
+
+def import_text(text: str) -> ModuleType:
+    """Python source as a module. It has a `__file__` if the cache could hold it."""
+    name = f"medgpu_generated_{digest(text)}"
+    with _importing:
+        if name not in sys.modules:
+            module, path = ModuleType(name), folder() / f"{name}.py"
+            if keep(path, text):
+                module.__file__ = str(path)
+            sys.modules[name] = module  # Numba finds a cached function's globals by its module's name
+            try:
+                exec(compile(text, path, "exec"), module.__dict__)
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return sys.modules[name]
+
+
+def cpu_kernels(module: str, model: str = "") -> ModuleType:
+    """Compile a module of Numba kernels, with a model's code before it, or take it from the cache.
+
+    Numba notices changes only in a kernel's own file, so the copy's name also depends on the helpers that it calls.
+    """
+    return import_text(f"# helpers: {digest(source_of('cpu_maths'))}\n{model}\n\n{source_of(module)}")

@@ -1,0 +1,173 @@
+// Levenberg-Marquardt with bounds, for any model. The model's generated code (see codegen.py) comes before this text,
+// and levenberg.py, which describes the method and the arrays, defines LANES.
+// LANES neighbouring threads share a voxel. They split its measurements, add up their sums, and then all take the same
+// step in their own registers. Signals are (measurement, voxel), so neighbouring voxels share their reads.
+#include "device.cuh"
+#include "solve.cuh"
+
+constexpr int N_FREE = N_PARAMETERS + 2 * N_AXES;
+constexpr int N_STATE = N_PARAMETERS + 9 * N_AXES;
+constexpr int N_STORED = N_PARAMETERS + 3 * N_AXES;
+constexpr int N_QUADS = (N_COLUMNS + 3) / 4;
+constexpr int TRIANGLE = packed(N_FREE, 0);
+
+struct Rules { float first_damping, least_damping, relative_gain, absolute_gain, most_steps; };
+
+// The sum of squares about a state, as cost - 2 slope.step + step.curvature.step.
+struct Quadratic { float cost, slope[N_FREE], curvature[TRIANGLE]; };
+
+// Every lane gets the same bits, so the lanes of a voxel never disagree about a branch.
+__device__ __forceinline__ float voxel_sum(float value) {
+#pragma unroll
+  for (int step = LANES / 2; step > 0; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+  return value;
+}
+
+// Makes an axis a unit vector and puts two tangents after it (Duff et al. 2017).
+__device__ __forceinline__ void complete_frame(float* frame) {
+  const float scale = rsqrtf(frame[0] * frame[0] + frame[1] * frame[1] + frame[2] * frame[2]);
+  const float x = frame[0] * scale, y = frame[1] * scale, z = frame[2] * scale;
+  const float sign = copysignf(1.0f, z), a = -1.0f / (sign + z), b = x * y * a;
+  const float whole[9] = {x, y, z, 1.0f + sign * x * x * a, sign * b, -sign * x, b, sign + y * y * a, -y};
+#pragma unroll
+  for (int i = 0; i < 9; ++i) frame[i] = whole[i];
+}
+
+__device__ __forceinline__ Quadratic linearise(const float* state, const float* signals, int voxels, float gain,
+                                               const float4* table, int measurements, bool wanted) {
+  float hoisted[N_HOISTED];
+  prepare(state, hoisted);
+  Quadratic sums = {};
+  for (int m = wanted ? threadIdx.x % LANES : measurements; m < measurements; m += LANES) {
+    float row[4 * N_QUADS], out[1 + N_FREE];
+#pragma unroll
+    for (int i = 0; i < N_QUADS; ++i) {
+      const float4 quad = __ldg(table + i * measurements + m);
+      row[4 * i] = quad.x, row[4 * i + 1] = quad.y, row[4 * i + 2] = quad.z, row[4 * i + 3] = quad.w;
+    }
+    evaluate(hoisted, row, out);
+    const float residual = __ldg(signals + (long long)m * voxels) * gain - out[0];
+    sums.cost += residual * residual;
+#pragma unroll
+    for (int i = 0; i < N_FREE; ++i) {
+      sums.slope[i] += out[1 + i] * residual;
+#pragma unroll
+      for (int j = 0; j <= i; ++j) sums.curvature[packed(i, j)] += out[1 + i] * out[1 + j];
+    }
+  }
+  sums.cost = voxel_sum(sums.cost);
+#pragma unroll
+  for (int i = 0; i < N_FREE; ++i) sums.slope[i] = voxel_sum(sums.slope[i]);
+#pragma unroll
+  for (int i = 0; i < TRIANGLE; ++i) sums.curvature[i] = voxel_sum(sums.curvature[i]);
+  return sums;
+}
+
+// Fills `trial` with the damped step from `state`, within the bounds. Returns the fall in cost that it promises.
+__device__ __forceinline__ float propose(const float* state, const Quadratic& here, float damping,
+                                         const float* lower, const float* upper, float* trial) {
+  bool held[N_FREE] = {};
+  float step[N_FREE] = {};
+#pragma unroll
+  for (int i = 0; i < N_PARAMETERS; ++i) {
+    held[i] = here.slope[i] < 0.0f ? state[i] <= lower[i] : state[i] >= upper[i];
+    trial[i] = state[i];
+  }
+  for (bool crossed = true; crossed;) {
+    float matrix[TRIANGLE], vector[N_FREE];
+#pragma unroll
+    for (int i = 0; i < N_FREE; ++i) {
+      vector[i] = here.slope[i];
+#pragma unroll
+      for (int j = 0; j < N_FREE; ++j) {
+        const float element = here.curvature[j <= i ? packed(i, j) : packed(j, i)];
+        if (held[j]) vector[i] -= element * step[j];
+        if (j <= i) matrix[packed(i, j)] = held[i] || held[j] ? 0.0f : element + (i == j ? damping : 0.0f);
+      }
+    }
+    solve<N_FREE>(matrix, vector);
+    crossed = false;
+#pragma unroll
+    for (int i = 0; i < N_FREE; ++i) {
+      if (held[i]) continue;
+      step[i] = vector[i];
+      if (i >= N_PARAMETERS) continue;
+      const float wanted = state[i] + step[i];
+      trial[i] = fminf(fmaxf(wanted, lower[i]), upper[i]);
+      if (trial[i] != wanted) {
+        step[i] = trial[i] - state[i];
+        held[i] = crossed = true;
+      }
+    }
+  }
+#pragma unroll
+  for (int axis = 0; axis < N_AXES; ++axis) {
+    const float *frame = state + N_PARAMETERS + 9 * axis, *along = step + N_PARAMETERS + 2 * axis;
+    float* moved = trial + N_PARAMETERS + 9 * axis;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) moved[i] = frame[i] + along[0] * frame[3 + i] + along[1] * frame[6 + i];
+    complete_frame(moved);
+  }
+  float promised = 0.0f;
+#pragma unroll
+  for (int i = 0; i < N_FREE; ++i) {
+    float pull = 2.0f * here.slope[i] - here.curvature[packed(i, i)] * step[i];
+#pragma unroll
+    for (int j = 0; j < i; ++j) pull -= 2.0f * here.curvature[packed(i, j)] * step[j];
+    promised += pull * step[i];
+  }
+  return promised;
+}
+
+// Where row `i` of a stored state, which has no tangents, stands in a working one.
+__device__ constexpr int place(int i) { return i < N_PARAMETERS ? i : i + (i - N_PARAMETERS) / 3 * 6; }
+
+extern "C" __global__ void descend(const float* __restrict__ signals, const float* __restrict__ scales,
+                                   const float4* __restrict__ table, const float* __restrict__ bounds, Rules rules,
+                                   int measurements, int voxels, const float* __restrict__ start,
+                                   float* __restrict__ best) {
+  // Threads with nothing to fit stay to the end, since the shuffles need the whole warp.
+  const int thread = blockIdx.x * blockDim.x + threadIdx.x, voxel = min(thread / LANES, voxels - 1);
+  const bool wanted = thread / LANES < voxels && scales[voxel] > 0.0f;
+  const float gain = 1.0f / scales[voxel];
+
+  float state[N_STATE], trial[N_STATE];
+#pragma unroll
+  for (int i = 0; i < N_STORED; ++i) trial[place(i)] = start[(long long)i * voxels + voxel];
+#pragma unroll
+  for (int axis = 0; axis < N_AXES; ++axis) complete_frame(trial + N_PARAMETERS + 9 * axis);
+#pragma unroll
+  for (int i = 0; i < N_STATE; ++i) state[i] = trial[i];
+
+  Quadratic here = {infinity()};
+  float damping = rules.first_damping * measurements, growth = 2.0f, promised = 0.0f;
+  bool done = !wanted;
+  for (int steps = 0; steps < int(rules.most_steps); ++steps) {
+    if (LANES == 1 ? done : __all_sync(ALL_LANES, done)) break;
+    const Quadratic there = linearise(trial, signals + voxel, voxels, gain, table, measurements, !done);
+    if (done) continue;
+    if (there.cost < here.cost) {
+      if (promised > 0.0f) {
+        const float trust = 2.0f * fminf((here.cost - there.cost) / promised, 1.0f) - 1.0f;
+        damping = fmaxf(damping * fmaxf(0.2f, 1.0f - trust * trust * trust), rules.least_damping * measurements);
+      }
+      growth = 2.0f;
+      here = there;
+#pragma unroll
+      for (int i = 0; i < N_STATE; ++i) state[i] = trial[i];
+    } else {
+      damping *= growth;
+      growth *= 2.0f;
+    }
+    promised = propose(state, here, damping, bounds, bounds + N_PARAMETERS, trial);
+    done = fabsf(promised) <= rules.relative_gain * here.cost + rules.absolute_gain * measurements;
+  }
+
+  const auto stored = [&](int row) -> float& { return best[(long long)row * voxels + voxel]; };
+  if (wanted && thread % LANES == 0 && here.cost < stored(N_STORED)) {
+#pragma unroll
+    for (int i = 0; i < N_STORED; ++i) stored(i) = state[place(i)];
+    stored(N_STORED) = here.cost;
+    stored(N_STORED + 1) = done;
+  }
+}

@@ -1,0 +1,165 @@
+"""The CPU's counterpart of levenberg.cu, with its loop over measurements vectorised.
+
+It is never imported: `cpu_kernels` loads it with a model's generated code before it.
+"""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy import float32
+
+from napari_medgpu.dmri.cpu_maths import Floats, inlined, kernel, packed, scratch, solve
+
+if TYPE_CHECKING:  # what the generated code defines
+    N_PARAMETERS = N_AXES = N_COLUMNS = N_HOISTED = 0
+    prepare: Any = None
+    evaluate: Any = None
+
+N_FREE = N_PARAMETERS + 2 * N_AXES
+N_STATE = N_PARAMETERS + 9 * N_AXES
+N_STORED = N_PARAMETERS + 3 * N_AXES
+N_OUTPUTS = 1 + N_FREE
+TRIANGLE = N_FREE * (N_FREE + 1) // 2
+# The sum of squares about a state is cost - 2 slope.step + step.curvature.step. The three are kept in a row.
+COST, SLOPE, CURVATURE, N_SUMS = 0, 1, 1 + N_FREE, 1 + N_FREE + TRIANGLE
+
+
+@inlined
+def complete_frame(state: Floats, at: int) -> None:
+    """Make an axis a unit vector and put two tangents after it (Duff et al. 2017)."""
+    scale = 1.0 / math.sqrt(state[at] ** 2 + state[at + 1] ** 2 + state[at + 2] ** 2)
+    x, y, z = state[at] * scale, state[at + 1] * scale, state[at + 2] * scale
+    sign = math.copysign(1.0, z)
+    a = -1 / (sign + z)
+    b = x * y * a
+    for i, value in enumerate((x, y, z, 1 + sign * x * x * a, sign * b, -sign * x, b, sign + y * y * a, -y)):
+        state[at + i] = value
+
+
+@inlined
+def linearise(state: Floats, values: np.ndarray, table: np.ndarray, measurements: int, result: Floats) -> None:
+    hoisted, row, out, sums = scratch(N_HOISTED), scratch(N_COLUMNS), scratch(N_OUTPUTS), scratch(N_SUMS)
+    prepare(state, hoisted)
+    for i in range(N_SUMS):
+        sums[i] = 0
+    for m in range(len(values)):
+        for i in range(N_COLUMNS):
+            row[i] = table[i, m]
+        evaluate(hoisted, row, out)
+        out[0] = values[m] - out[0]
+        for i in range(N_OUTPUTS):
+            out[i] = out[i] if np.int32(m) < np.int32(measurements) else float32(0)
+        sums[COST] += out[0] * out[0]
+        for i in range(N_FREE):
+            sums[SLOPE + i] += out[1 + i] * out[0]
+            for j in range(N_FREE):
+                if j <= i:
+                    sums[CURVATURE + packed(i, j)] += out[1 + i] * out[1 + j]
+    for i in range(N_SUMS):
+        result[i] = sums[i]
+
+
+@inlined
+def propose(state: Floats, here: Floats, damping: float, bounds: np.ndarray, trial: Floats) -> float:
+    """Fill `trial` with the damped step from `state`, within the bounds. Return the fall in cost that it promises."""
+    held, step, matrix, vector = scratch(N_FREE), scratch(N_FREE), scratch(TRIANGLE), scratch(N_FREE)
+    for i in range(N_FREE):
+        held[i] = step[i] = 0
+    for i in range(N_PARAMETERS):
+        held[i] = state[i] <= bounds[0, i] if here[SLOPE + i] < 0 else state[i] >= bounds[1, i]
+        trial[i] = state[i]
+    crossed = True
+    while crossed:
+        for i in range(N_FREE):
+            vector[i] = here[SLOPE + i]
+            for j in range(N_FREE):
+                element = here[CURVATURE + packed(max(i, j), min(i, j))]
+                if held[j]:
+                    vector[i] -= element * step[j]
+                if j <= i:
+                    matrix[packed(i, j)] = 0 if held[i] or held[j] else element + (damping if i == j else 0)
+        solve(matrix, vector, N_FREE)
+        crossed = False
+        for i in range(N_FREE):
+            if not held[i]:
+                step[i] = vector[i]
+                if i < N_PARAMETERS:
+                    wanted = state[i] + step[i]
+                    trial[i] = min(max(wanted, bounds[0, i]), bounds[1, i])
+                    if trial[i] != wanted:
+                        step[i] = trial[i] - state[i]
+                        held[i] = crossed = True
+    for axis in range(N_AXES):
+        at, along = N_PARAMETERS + 9 * axis, N_PARAMETERS + 2 * axis
+        for i in range(at, at + 3):
+            trial[i] = state[i] + step[along] * state[i + 3] + step[along + 1] * state[i + 6]
+        complete_frame(trial, at)
+    promised = 0.0
+    for i in range(N_FREE):
+        pull = 2 * here[SLOPE + i] - here[CURVATURE + packed(i, i)] * step[i]
+        for j in range(i):
+            pull -= 2 * here[CURVATURE + packed(i, j)] * step[j]
+        promised += pull * step[i]
+    return promised
+
+
+@inlined
+def place(i: int) -> int:
+    """Where row `i` of a stored state, which has no tangents, stands in a working one."""
+    return i if i < N_PARAMETERS else i + (i - N_PARAMETERS) // 3 * 6
+
+
+@kernel(
+    "void(Array(float32, 2, 'C', readonly=True), float32[::1], float32[:, ::1], float32[:, ::1], UniTuple(float64, 5),"
+    " float32[:, ::1], float32[:, ::1])"
+)
+def descend(
+    signals: np.ndarray,
+    scales: np.ndarray,
+    table: np.ndarray,
+    bounds: np.ndarray,
+    rules: tuple[float, float, float, float, float],
+    start: np.ndarray,
+    best: np.ndarray,
+) -> None:
+    """`signals` are (voxel, measurement). The table is padded to whole vectors."""
+    first_damping, least_damping, relative_gain, absolute_gain, most_steps = rules
+    measurements = signals.shape[1]
+    values = np.zeros(table.shape[1], float32)
+    state, trial, here, there = scratch(N_STATE), scratch(N_STATE), scratch(N_SUMS), scratch(N_SUMS)
+    for voxel in range(len(signals)):
+        if scales[voxel] <= 0:
+            continue
+        for m in range(measurements):
+            values[m] = signals[voxel, m] / scales[voxel]
+        for i in range(N_STORED):
+            trial[place(i)] = start[i, voxel]
+        for axis in range(N_AXES):
+            complete_frame(trial, N_PARAMETERS + 9 * axis)
+
+        here[COST] = math.inf
+        damping, growth, promised, done = first_damping * measurements, 2.0, 0.0, False
+        for _ in range(int(most_steps)):
+            linearise(trial, values, table, measurements, there)
+            if there[COST] < here[COST]:
+                if promised > 0:
+                    trust = 2 * min((here[COST] - there[COST]) / promised, 1.0) - 1
+                    damping = max(damping * max(0.2, 1 - trust**3), least_damping * measurements)
+                growth = 2.0
+                for i in range(N_SUMS):
+                    here[i] = there[i]
+                for i in range(N_STATE):
+                    state[i] = trial[i]
+            else:
+                damping *= growth
+                growth *= 2
+            promised = propose(state, here, damping, bounds, trial)
+            done = abs(promised) <= relative_gain * here[COST] + absolute_gain * measurements
+            if done:
+                break
+
+        if here[COST] < best[N_STORED, voxel]:
+            for i in range(N_STORED):
+                best[i, voxel] = state[place(i)]
+            best[N_STORED, voxel], best[N_STORED + 1, voxel] = here[COST], done

@@ -1,0 +1,113 @@
+"""The diffusion tensor, by weighted least squares.
+
+The log signal is fitted twice: without weights, and then weighted by the square of the signal that the first fit
+predicts (Veraart et al. 2013, doi:10.1016/j.neuroimage.2013.05.028). A value of 0 or less has no logarithm, and is
+raised to its voxel's smallest positive one, a rule that does not depend on the scale of the intensities.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from napari_medgpu import compute
+from napari_medgpu.compute import Array, Backend
+from napari_medgpu.dmri import code_cache
+from napari_medgpu.dmri.batches import Batch, whole_vectors
+from napari_medgpu.dmri.estimator import Estimate, Estimator, Quantity, Status
+from napari_medgpu.dmri.protocol import UNIT, Protocol
+
+SOURCE = Path(__file__).with_suffix(".cu")
+DEFINES = {"ROWS": 14, "SWEEPS": 5}  # Jacobi's method converges quadratically, and reaches float32's limit in 4
+BLOCK = 128
+S0 = Quantity("s0", "scalar", "The fitted signal without diffusion weighting, in the scan's units")
+
+_HIGHEST_LOG_S0 = 10  # extrapolating noise can give anything, and this keeps it finite
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """The kernels' output for a batch, in the order of its rows."""
+
+    peak: Array
+    """A voxel's largest magnitude. It is negated if the voxel cannot be fitted, and so is 0 where all values are."""
+    s0: Array
+    """As a share of the peak."""
+    eigenvalues: Array
+    """(3, voxels), largest first, in um^2/ms."""
+    eigenvectors: Array
+    """(3, xyz, voxels)"""
+
+
+def compile_for_cpu() -> None:
+    code_cache.cpu_kernels("tensor_cpu")
+
+
+class TensorSolver:
+    """One protocol on one device."""
+
+    def __init__(self, backend: Backend, protocol: Protocol) -> None:
+        self._backend = backend
+        design = np.column_stack([-protocol.b[:, None] * protocol.quadratic_terms, np.ones(len(protocol.b))])
+        table = np.concatenate([design.T, np.linalg.pinv(design)])
+        if backend.is_gpu:
+            self._table = backend.upload(table, np.float32)
+            self._gpu = backend.load(compute.read_source(SOURCE), **DEFINES)
+        else:
+            self._table = whole_vectors(table)
+            self._cpu = code_cache.cpu_kernels("tensor_cpu")
+
+    def __call__(self, batch: Batch) -> Tensors:
+        xp, out = self._backend.xp, self._backend.empty((DEFINES["ROWS"], batch.voxels))
+        if self._backend.is_gpu:
+            grid = compute.blocks(batch.voxels, BLOCK)
+            self._gpu.launch(
+                "fit_tensors", grid, BLOCK, batch.signals, self._table, batch.measurements, batch.voxels, out
+            )
+        else:
+            self._cpu.fit_tensors(batch.signals, self._table, DEFINES["SWEEPS"], out)
+        return Tensors(out[0], xp.exp(xp.minimum(out[1], _HIGHEST_LOG_S0)), out[2:5], out[5:].reshape(3, 3, -1))
+
+
+class Tensor(Estimator):
+    quantities = (
+        Quantity("fa", "fraction", "Fractional anisotropy"),
+        Quantity("md", "scalar", "Mean diffusivity: the mean of the three eigenvalues", "mm^2/s"),
+        Quantity("ad", "scalar", "Axial diffusivity: the largest eigenvalue", "mm^2/s"),
+        Quantity("rd", "scalar", "Radial diffusivity: the mean of the two smaller eigenvalues", "mm^2/s"),
+        S0,
+    )
+    direction = "The eigenvector of the largest eigenvalue"
+    direction_weight = "fa"
+    statuses: ClassVar[dict[Status, str]] = {
+        Status.CONVERGED: "fitted",
+        Status.AT_BOUND: "at a bound (a negative eigenvalue was set to 0)",
+    }
+    settings: ClassVar[dict[str, Any]] = {"method": "weighted least squares"}
+
+    def build(self, is_gpu: bool) -> None:
+        if not is_gpu:
+            compile_for_cpu()
+
+    def on(self, backend: Backend) -> Callable[[Batch], Estimate]:
+        solver, xp = TensorSolver(backend, self.protocol), backend.xp
+
+        def estimate(batch: Batch) -> Estimate:
+            tensors = solver(batch)
+            values = xp.maximum(tensors.eigenvalues, 0)
+            first, second, third = values[0], values[1], values[2]
+            differences = xp.square(first - second) + xp.square(second - third) + xp.square(third - first)
+            size = 2 * (first * first + second * second + third * third)
+            scalars = {
+                "fa": xp.sqrt(xp.minimum(differences / xp.maximum(size, 1e-30), 1)),
+                "md": (first + second + third) * (UNIT / 3),
+                "ad": first * UNIT,
+                "rd": (second + third) * (UNIT / 2),
+                "s0": tensors.s0 * tensors.peak,
+            }
+            status = xp.where(third > 0, int(Status.CONVERGED), int(Status.AT_BOUND))
+            return Estimate(scalars, tensors.eigenvectors[0], status, tensors.peak)
+
+        return estimate

@@ -1,0 +1,66 @@
+"""Small tables of numbers, as programs, spreadsheets and people write them."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+
+from napari_medgpu.errors import MedGPUError
+
+_LARGEST_BYTES = 1 << 24
+_FIELD = re.compile(r'"[^"]*"|[^\s;"]+')
+_THOUSANDS_OR_DECIMAL = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+def read_numbers(path: Path) -> np.ndarray:
+    """The numbers in a text file, with a row for each line that has any.
+
+    Spaces, tabs, semicolons or commas part them. Where one of the first three does, a comma within a number is a
+    decimal comma. Blank lines, `#` comments and headings above the numbers are passed over.
+    """
+    lines = {number: fields for number, line in enumerate(_text(path).splitlines(), 1) if (fields := _fields(line))}
+    while lines and _is_heading(lines[first := next(iter(lines))]):
+        del lines[first]
+    if not lines:
+        raise MedGPUError(f"{path} holds no numbers. Check that it is the right file.")
+    if all(len(fields) == 1 for fields in lines.values()):
+        lines = {number: fields[0].split(",") for number, fields in lines.items()}
+    width = len(lines[first])
+    rows = []
+    for number, fields in lines.items():
+        where = f"Line {number} of {path}"
+        rows.append([_number(field, where) for field in fields])
+        if len(fields) != width:
+            raise MedGPUError(f"{where} has {len(fields)} numbers, but line {first} has {width}. Mend the file.")
+    return np.array(rows)
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_BYTES + 1)
+    except OSError as error:
+        raise MedGPUError(f"Cannot read {path}: {error.strerror or error}. Check the name and the folder.") from error
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    if len(content) > _LARGEST_BYTES or "\0" in text:
+        raise MedGPUError(f"{path} is no small table of text. Check that it is the right file.")
+    return text.replace("\N{MINUS SIGN}", "-")
+
+
+def _fields(line: str) -> list[str]:
+    return [field for found in _FIELD.findall(line.partition("#")[0]) if (field := found.strip('", '))]
+
+
+def _is_heading(fields: list[str]) -> bool:
+    return re.match(r"[-+.\d]|nan\b|inf\b", fields[0], re.IGNORECASE) is None
+
+
+def _number(field: str, where: str) -> float:
+    if _THOUSANDS_OR_DECIMAL.fullmatch(field):
+        readings = f"{field.replace(',', '')} or {field.replace(',', '.')}"
+        raise MedGPUError(f"{where} has {field}, which could be {readings}. Write the one that is meant.")
+    try:
+        return float(field.replace(",", "."))
+    except ValueError:
+        raise MedGPUError(f"{where} has {field[:30]!r}, which is no number. Mend the file.") from None
