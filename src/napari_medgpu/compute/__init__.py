@@ -1,6 +1,6 @@
 """Running on either device: device choice, kernels, the memory budget, tiles, transfers, progress and threads."""
 
-from napari_medgpu.compute.arrays import Array, array_module, is_cupy, is_dask, to_host
+from napari_medgpu.compute.arrays import Array, array_module, empty_beside, is_cupy, is_dask, to_host
 from napari_medgpu.compute.backend import Backend
 from napari_medgpu.compute.devices import Choice, choose, on
 from napari_medgpu.compute.kernels import Kernels, blocks, read_source
@@ -19,6 +19,7 @@ __all__ = [
     "array_module",
     "blocks",
     "choose",
+    "empty_beside",
     "in_threads",
     "is_cupy",
     "is_dask",

@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 Array: TypeAlias = Any
 """A NumPy or CuPy array; where a user supplies it, also a Dask array or anything else that slices like one."""
@@ -30,3 +31,15 @@ def array_module(array: object) -> ModuleType:
 def to_host(array: Array) -> np.ndarray:
     """Any array as a NumPy array, without a copy if it is one."""
     return array.get() if is_cupy(array) else np.asarray(array)
+
+
+def empty_beside(array: Array, dtype: DTypeLike) -> Array:
+    """A new array of the same shape for the user to keep: on the same GPU for a CuPy array, otherwise in NumPy.
+
+    It comes from CuPy's ordinary pool, so it does not count against a job's budget.
+    """
+    if not is_cupy(array):
+        return np.empty(array.shape, dtype)
+    cupy = array_module(array)
+    with array.device, cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
+        return cupy.empty(array.shape, dtype)

@@ -1,0 +1,5 @@
+"""Clustering of voxels."""
+
+from napari_medgpu.cluster.operator import kmeans
+
+__all__ = ["kmeans"]

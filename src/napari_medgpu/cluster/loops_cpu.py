@@ -1,0 +1,145 @@
+"""The loops of k-means on the CPU: BLAS for the scores of a block of points, and Numba for the rest."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from napari_medgpu.cluster.lloyd import Centres
+from napari_medgpu.compute import in_threads, spans
+from napari_medgpu.compute.jit import compiled
+
+_SCORES = 1 << 16  # in one block, which stays in a core's own cache
+_WORK_PER_TASK = 1 << 29  # multiply-adds
+
+
+class CpuLoops:
+    """See `lloyd.Loops`."""
+
+    def __init__(self, may_cancel: Callable[[], None]) -> None:
+        self._may_cancel = may_cancel
+
+    def summarise(self, values: np.ndarray) -> np.ndarray:
+        return np.array(in_threads(_summarise, values))
+
+    def assign(
+        self,
+        values: np.ndarray,
+        mean: np.ndarray,
+        scale: np.ndarray,
+        centres: Centres,
+        labels: np.ndarray,
+        sums: np.ndarray,
+    ) -> None:
+        (features, count), k = values.shape, len(centres.lengths)
+        width = min(count, max(256, _SCORES // max(k, features)))
+        single_mean, rounding = mean.astype(np.float32), np.float32(centres.rounding)
+
+        def work(task: slice) -> np.ndarray:
+            changes = np.zeros_like(sums)
+            block, scores = np.zeros((features, width), np.float32), np.empty((k, width), np.float32)
+            for start in range(task.start, task.stop, width):
+                stop = min(start + width, task.stop)
+                _centre(values, start, stop, single_mean, block)
+                np.dot(centres.minus_twice, block, out=scores)
+                choices = _nearest(block, scores, centres.lengths, rounding)
+                _settle(values, start, stop, mean, scale, centres.exact, choices, labels, changes)
+            return changes
+
+        per_task = width * max(1, min(64, _WORK_PER_TASK // (width * k * features)))
+        for tasks in spans(count, 64 * per_task):  # in rounds, so that few sets of changes are held at once
+            parts = [slice(start, min(start + per_task, count)) for start in range(tasks.start, tasks.stop, per_task)]
+            sums += sum(in_threads(work, parts, lambda _: self._may_cancel()))
+
+    def distances(self, values: np.ndarray, centres: Centres, labels: np.ndarray) -> np.ndarray:
+        out = np.zeros(values.shape[1])
+        in_threads(
+            lambda part: _distances(values, part.start, centres.exact, labels[part], out[part]),
+            spans(len(out), _SCORES),
+        )
+        return out
+
+
+@compiled
+def _summarise(feature: np.ndarray) -> tuple[float, float, float, float]:
+    first, total, squares, least, most = np.float64(feature[0]), 0.0, 0.0, np.inf, -np.inf
+    for value in feature:
+        total += value - first
+        squares += (value - first) ** 2
+        least, most = min(least, value), max(most, value)
+    return total, squares, least, most
+
+
+@compiled
+def _centre(values: np.ndarray, start: int, stop: int, mean: np.ndarray, block: np.ndarray) -> None:
+    for f in range(len(values)):
+        source, out, centre = values[f, start:stop], block[f], mean[f]
+        for i in range(len(source)):
+            out[i] = source[i] - centre
+
+
+@compiled
+def _nearest(block: np.ndarray, products: np.ndarray, lengths: np.ndarray, rounding: float) -> np.ndarray:
+    """Each point's best centre by float32 scores, or -1 where that is in doubt (see `nearest` in loops.cu)."""
+    width = block.shape[1]
+    best, second = np.full(width, np.inf, np.float32), np.full(width, np.inf, np.float32)
+    choices, length = np.zeros(width, np.int32), np.zeros(width, np.float32)
+    for centre in range(len(lengths)):
+        row, own_length, index = products[centre], lengths[centre], np.int32(centre)
+        for i in range(width):
+            score, so_far, runner_up = row[i] + own_length, best[i], second[i]
+            loser = so_far if score < so_far else score
+            choices[i] ^= (choices[i] ^ index) & -np.int32(score < so_far)  # a select would become a slow masked store
+            best[i] = score if score < so_far else so_far
+            second[i] = loser if loser < runner_up else runner_up
+    for f in range(len(block)):
+        row = block[f]
+        for i in range(width):
+            length[i] += row[i] * row[i]
+    longest = np.sqrt(lengths.max())
+    for i in range(width):
+        x = np.sqrt(length[i])
+        c = min(longest, np.float32(1.01) * (x + np.sqrt(max(length[i] + best[i], np.float32(0)))))
+        choices[i] |= -np.int32(not second[i] - best[i] > rounding * c * (c + x + x))
+    return choices
+
+
+@compiled
+def _settle(
+    values: np.ndarray,
+    start: int,
+    stop: int,
+    mean: np.ndarray,
+    scale: np.ndarray,
+    centres: np.ndarray,
+    choices: np.ndarray,
+    labels: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    features, k = centres.shape
+    distances = np.empty(k)
+    for i in range(start, stop):
+        label, old = np.int64(choices[i - start]), labels[i]
+        if label < 0:
+            distances.fill(0)
+            for f in range(features):
+                value, row = values[f, i], centres[f]
+                for centre in range(k):
+                    distances[centre] += (value - row[centre]) ** 2
+            label = distances.argmin()
+        if label == old:
+            continue
+        labels[i] = label
+        sums[-1] += 1
+        for f in range(features + 1):
+            amount = np.int64(np.rint((values[f, i] - mean[f]) * scale[f])) if f < features else np.int64(1)
+            sums[label * (features + 1) + f] += amount
+            if old >= 0:
+                sums[old * (features + 1) + f] -= amount
+
+
+@compiled
+def _distances(values: np.ndarray, start: int, centres: np.ndarray, labels: np.ndarray, out: np.ndarray) -> None:
+    for f in range(len(values)):
+        feature, row = values[f, start:], centres[f]
+        for i in range(len(out)):
+            out[i] += (feature[i] - row[labels[i]]) ** 2

@@ -1,0 +1,100 @@
+"""The constants of the multi-scale filter, for a given voxel shape and noise level (docs/denoising.md)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+SCALES = (0.5, 1.0, 2.0)
+"""Widths of the Gaussians, in the finest voxel size. The unblurred image is a fourth band, steered like the first."""
+TENSOR_SCALE = 1.0
+THRESHOLD = 3.4
+"""Structure this many times stronger than the noise floor is smoothed half as much as noise."""
+GRADIENT_SHARE = 0.4
+"""The gradient's share in the structure tensor of pure noise; the Hessian has the rest."""
+FIRST_DERIVATIVE = np.array([1.0, -8.0, 0.0, 8.0, -1.0]) / 12
+SECOND_DERIVATIVE = np.array([-1.0, 2.0, -1.0])
+
+STRONGEST = 1e6
+"""Derivatives, in units of their noise, are clamped to this so that their squares stay well inside float32."""
+ROUNDING = 1e-6
+"""Float32 cannot tell a tensor's small eigenvalues from this share of its trace. It is added to them, so that beside
+extremely strong edges detail is kept rather than smoothed by chance."""
+
+_LOWEST_FREQUENCY = 0.25  # of the Laplacian's response; what lies below is never removed
+_FREQUENCIES = {2: 128, 3: 32, 4: 16}  # along each axis, for the fit of the weights
+
+
+def radius_of(scale: float) -> int:
+    return int(3 * scale + 0.5)
+
+
+def gaussian_taps(scale: float, rates: Sequence[float]) -> np.ndarray:
+    """One row of taps for each axis, padded with zeros to the radius of `scale`."""
+    offsets = np.arange(-radius_of(scale), radius_of(scale) + 1)
+    rows = [
+        np.exp(-0.5 * (offsets / sigma) ** 2) * (np.abs(offsets) <= radius_of(sigma)) if sigma > 0.2 else offsets == 0
+        for sigma in scale * np.asarray(rates)
+    ]
+    return np.array([row / row.sum() for row in rows])
+
+
+@dataclass(frozen=True)
+class Band:
+    """One scale. The tensor `gain_i gain_j ((a g)(a g)' + (b H)(b H))_ij` is `1 / THRESHOLD` times I for noise."""
+
+    taps: np.ndarray
+    gradient_gain: float
+    """a"""
+    hessian_gain: float
+    """b"""
+    axis_gains: np.ndarray
+    weight: float
+    unblurred_weight: float
+
+
+def design_bands(rates: Sequence[float], sigma: float) -> list[Band]:
+    """`rates` holds, for each axis, the finest voxel size over that axis's."""
+    weights = band_weights(tuple(rates))
+    sigma = max(sigma, 1e-30)  # keeps the gains finite in float32
+    bands = []
+    for number, scale in enumerate(SCALES):
+        taps = gaussian_taps(scale, rates)
+        first, second = noise_variances(taps, rates)
+        a, b = GRADIENT_SHARE / first.mean(), (1 - GRADIENT_SHARE) / second.mean()
+        axis_gains = 1 / np.sqrt(THRESHOLD * (a * first + b * second))
+        unblurred = weights[0] if number == 0 else 0.0
+        bands.append(Band(taps, math.sqrt(a) / sigma, math.sqrt(b) / sigma, axis_gains, weights[number + 1], unblurred))
+    return bands
+
+
+def noise_variances(taps: np.ndarray, rates: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
+    """For blurred white noise of variance 1: the variance of each g_i, and the sum over j of that of H_ij."""
+
+    def power(kernel: np.ndarray) -> np.ndarray:
+        return np.array([np.sum(np.convolve(row, kernel) ** 2) for row in taps])
+
+    blurred, rate = power(np.ones(1)), np.asarray(rates)
+    slope = rate**2 * power(FIRST_DERIVATIVE) / blurred
+    curvature = rate**4 * power(SECOND_DERIVATIVE) / blurred
+    return blurred.prod() * slope, blurred.prod() * (curvature + slope * (slope.sum() - slope))
+
+
+@lru_cache(maxsize=32)
+def band_weights(rates: tuple[float, ...]) -> tuple[float, ...]:
+    """Weights, unblurred band first, with which the bands' Laplacians together remove all but the lowest frequencies."""
+    from scipy.optimize import nnls
+
+    count = _FREQUENCIES[len(rates)]
+    frequencies = np.pi * (np.arange(count) + 0.5) / count
+
+    def response(scale: float) -> np.ndarray:
+        cosines = np.cos(np.outer(np.arange(-radius_of(scale), radius_of(scale) + 1), frequencies))
+        return np.asarray(math.prod(np.ix_(*(gaussian_taps(scale, rates) @ cosines))))
+
+    laplacian = np.asarray(sum(np.ix_(*(4 * (rate * np.sin(frequencies / 2)) ** 2 for rate in rates))))
+    removed = laplacian > _LOWEST_FREQUENCY
+    bands = np.stack([laplacian[removed]] + [(laplacian * response(scale))[removed] for scale in SCALES], axis=1)
+    return tuple(nnls(bands, np.ones(len(bands)))[0].tolist())
