@@ -1,1 +1,79 @@
 name: napari-medgpu
+display_name: MedGPU
+categories: [IO, Image Processing, Segmentation, Measurement]
+contributions:
+  commands:
+    - id: napari-medgpu.read
+      title: Open a NIfTI or Analyze scan
+      python_name: napari_medgpu.plugin.reader:get_reader
+    - id: napari-medgpu.write_image
+      title: Save an image as NIfTI
+      python_name: napari_medgpu.plugin.writers:write_image
+    - id: napari-medgpu.write_labels
+      title: Save labels as NIfTI
+      python_name: napari_medgpu.plugin.writers:write_labels
+    - id: napari-medgpu.write_folder
+      title: Save layers as a folder of NIfTI files
+      python_name: napari_medgpu.plugin.writers:write_folder
+    - id: napari-medgpu.sample_heart
+      title: Noisy beating heart
+      python_name: napari_medgpu.plugin.sample_data:heart
+    - id: napari-medgpu.sample_group
+      title: Group study
+      python_name: napari_medgpu.plugin.sample_data:group
+    - id: napari-medgpu.sample_diffusion
+      title: Multi-shell diffusion scan
+      python_name: napari_medgpu.plugin.sample_data:diffusion
+    - id: napari-medgpu.sample_brain
+      title: Brain to cluster
+      python_name: napari_medgpu.plugin.sample_data:brain
+    - id: napari-medgpu.denoise_panel
+      title: Denoise
+      python_name: napari_medgpu.plugin.panels:DenoisePanel
+    - id: napari-medgpu.group_panel
+      title: Group test
+      python_name: napari_medgpu.plugin.panels:GroupPanel
+    - id: napari-medgpu.diffusion_panel
+      title: Diffusion fit
+      python_name: napari_medgpu.plugin.panels:DiffusionPanel
+    - id: napari-medgpu.cluster_panel
+      title: Cluster
+      python_name: napari_medgpu.plugin.panels:ClusterPanel
+
+  readers:
+    - command: napari-medgpu.read
+      filename_patterns: ["*.nii", "*.nii.gz", "*.hdr", "*.img", "*.hdr.gz", "*.img.gz"]
+
+  writers:
+    - command: napari-medgpu.write_image
+      display_name: NIfTI
+      layer_types: [image]
+      filename_extensions: [.nii.gz, .nii]
+    - command: napari-medgpu.write_labels
+      display_name: NIfTI
+      layer_types: [labels]
+      filename_extensions: [.nii.gz, .nii]
+    - command: napari-medgpu.write_folder
+      display_name: folder of NIfTI files
+      layer_types: ["image*", "labels*"]
+
+  sample_data:
+    - { key: heart, display_name: Noisy beating heart (4D), command: napari-medgpu.sample_heart }
+    - { key: group, display_name: Group study, command: napari-medgpu.sample_group }
+    - { key: diffusion, display_name: Multi-shell diffusion scan, command: napari-medgpu.sample_diffusion }
+    - { key: brain, display_name: Brain to cluster, command: napari-medgpu.sample_brain }
+
+  widgets:
+    - { display_name: Denoise, command: napari-medgpu.denoise_panel }
+    - { display_name: Group test, command: napari-medgpu.group_panel }
+    - { display_name: Diffusion fit, command: napari-medgpu.diffusion_panel }
+    - { display_name: Cluster, command: napari-medgpu.cluster_panel }
+
+  menus:
+    napari/layers/filter:
+      - command: napari-medgpu.denoise_panel
+    napari/layers/measure:
+      - command: napari-medgpu.group_panel
+      - command: napari-medgpu.diffusion_panel
+    napari/layers/segment:
+      - command: napari-medgpu.cluster_panel

@@ -1,0 +1,115 @@
+"""Contrast and colours for each kind of map."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from napari.utils.colormaps import Colormap
+
+from napari_medgpu.compute import to_host
+from napari_medgpu.result import Map
+from napari_medgpu.volume import Volume
+
+THRESHOLD_KEY = "medgpu threshold"
+
+_SAMPLES = 1 << 20
+_COLD, _HOT = [(0.4, 1, 1, 1), (0, 0.25, 1, 1)], [(0.9, 0, 0, 1), (1, 1, 0.3, 1)]
+_CLEAR = (0, 0, 0, 0)
+_EDGE = 1e-6
+_numbers = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """The values at which a colour map turns transparent or opaque."""
+
+    cuts: tuple[float, ...]
+    colormap: str
+
+    def controls(self, limits: tuple[float, float]) -> list[float]:
+        places = [(cut - limits[0]) / (limits[1] - limits[0]) for cut in self.cuts]
+        return [0, *(place + side * _EDGE for place in places for side in (-1, 1)), 1]
+
+
+def contrast_limits(volume: Volume) -> tuple[float, float]:
+    """Limits that ignore NaN and a few outliers. Only some frames are read, since the data may be on disk."""
+    frames = [volume.data]
+    if volume.ndim == 4:
+        frames = [volume.data[index] for index in np.unique(np.linspace(0, volume.n_frames - 1, 4).astype(int))]
+    step = math.ceil((len(frames) * math.prod(volume.grid_shape) / _SAMPLES) ** (1 / len(volume.grid_shape)))
+    thinned = (slice(None, None, step),) * len(volume.grid_shape)
+    values = np.concatenate([to_host(frame[thinned]).ravel() for frame in frames]).astype(np.float64)
+    values = values[np.isfinite(values)]
+    if not values.any():
+        return 0.0, 1.0
+    low, high = np.percentile(values[values != 0], (0.2, 99.8))
+    if low == high or not values.all():  # an empty background stays black
+        low, high = min(low, 0), max(high, 0)
+    return float(low), float(high)
+
+
+def appearance(item: Map) -> tuple[dict[str, Any], Threshold | None]:
+    """The contrast and colour map of a map that is shown as an Image layer."""
+    if item.kind == "statistic":
+        return _statistic(item)
+    if item.kind == "p" and item.threshold:
+        cut = 1.002 * item.threshold  # permutation p values often equal the threshold, and then they count
+        return _thresholded((0.0, 1.25 * item.threshold), (cut,), [*_HOT[::-1], _CLEAR, _CLEAR])
+    if item.kind in ("p", "fraction"):
+        return {"contrast_limits": (0.0, 1.0), "colormap": "gray_r" if item.kind == "p" else "inferno"}, None
+    low, high = contrast_limits(item.volume)
+    if item.kind == "scalar" and low < -0.1 * high:
+        return _signed(max(-low, high)), None
+    return {"contrast_limits": (low, high), "colormap": "gray"}, None
+
+
+def hold_threshold(event: Any) -> None:
+    """Keep a threshold at its value when the contrast changes; a colour map alone would slide along with it."""
+    layer = event.source
+    threshold = layer.metadata.get(THRESHOLD_KEY)
+    if threshold is None or layer.colormap.name != threshold.colormap:
+        return
+    low, high = layer.contrast_limits
+    margin = 0.02 * (max(map(abs, threshold.cuts)) or 1.0)
+    limits = min(low, threshold.cuts[0] - margin), max(high, threshold.cuts[-1] + margin)
+    if limits != (low, high):
+        with layer.events.contrast_limits.blocker(hold_threshold):
+            layer.contrast_limits = limits
+    layer.colormap.controls = np.clip(threshold.controls(limits), 0, 1)
+    layer.events.colormap()
+
+
+def direction_colours(direction: Volume, weight: Volume | None) -> np.ndarray:
+    """(3, k, j, i) bytes: red for left-right, green for front-back and blue for head-foot."""
+    colours = np.abs(to_host(direction.data))
+    if weight is not None:
+        colours = colours * np.clip(to_host(weight.data) / max(contrast_limits(weight)[1], 1e-30), 0, 1)
+    return np.rint(255 * np.clip(np.nan_to_num(colours), 0, 1)).astype(np.uint8)
+
+
+def _statistic(item: Map) -> tuple[dict[str, Any], Threshold | None]:
+    values = to_host(item.volume.data)
+    values = values[np.isfinite(values)]
+    high, low = float(values.max(initial=0)), float(values.min(initial=0))
+    if item.threshold is None:
+        return _signed(max(high, -low) or 1.0), None
+    cut = item.threshold
+    top = max(high, -low * item.two_sided, 1.25 * abs(cut)) or 1.0
+    if item.two_sided and cut > 0:
+        return _thresholded((-top, top), (-cut, cut), [*_COLD, _CLEAR, _CLEAR, *_HOT])
+    return _thresholded((0.0 if cut > 0 else -top, top), (cut,), [_CLEAR, _CLEAR, *_HOT])
+
+
+def _signed(top: float) -> dict[str, Any]:
+    return {"contrast_limits": (-top, top), "colormap": Colormap([*_COLD, (0, 0, 0, 1), *_HOT], name="signed")}
+
+
+def _thresholded(
+    limits: tuple[float, float], cuts: tuple[float, ...], colours: list[Any]
+) -> tuple[dict[str, Any], Threshold]:
+    # napari shares colour maps by name, and this one is changed in place.
+    threshold = Threshold(cuts, f"threshold {max(cuts):.2g} #{next(_numbers)}")
+    colormap = Colormap(colours, controls=threshold.controls(limits), name=threshold.colormap)
+    return {"contrast_limits": limits, "colormap": colormap}, threshold

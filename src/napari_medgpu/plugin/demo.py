@@ -1,0 +1,179 @@
+"""`medgpu demo`: the samples, run through the real panels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from napari_medgpu import compute
+from napari_medgpu.errors import MedGPUError, check_choice
+from napari_medgpu.io.atomic import writing
+from napari_medgpu.plugin.display import require_display
+
+if TYPE_CHECKING:
+    from napari import Viewer
+
+    from napari_medgpu.plugin.panel import Panel
+
+_PLUGIN = "napari-medgpu"
+_WINDOW = (1440, 860)
+
+
+@dataclass(frozen=True)
+class _Demo:
+    sample: str
+    panel: str
+    layers: Mapping[str, str]
+    """The sample's layer for each of the panel's inputs."""
+    options: Mapping[str, Any]
+    tiles: tuple[tuple[str, ...], ...]
+    """The layers to see in each tile of the view: one, or one over another."""
+    spare_tiles: tuple[tuple[str, ...], ...] = ()
+    """Those that there is room for only when this demo runs alone."""
+
+
+_DEMOS = {
+    "denoise": _Demo(
+        "heart", "Denoise", {"image": "heart"}, {"fourth_axis": "cyclic"}, (("heart",), ("denoised (heart)",))
+    ),
+    "group": _Demo(
+        "group",
+        "Group test",
+        {"maps": "subjects", "mask": "group mask"},
+        {"two_sided": True},
+        (("anatomy", "t (subjects)"),),
+        (("subjects",),),
+    ),
+    "diffusion": _Demo(
+        "diffusion",
+        "Diffusion fit",
+        {"dwi": "dwi", "mask": "dwi mask"},
+        {"model": "noddi"},
+        (("ndi (dwi, noddi)",), ("direction (dwi, noddi)",)),
+        (("dwi",), ("odi (dwi, noddi)",)),
+    ),
+    "cluster": _Demo(
+        "brain", "Cluster", {"data": "brain", "mask": "brain mask"}, {"k": 3}, (("labels (brain)",),), (("brain",),)
+    ),
+}
+DEMOS = tuple(_DEMOS)
+
+
+def run_demo(name: str | None, *, screenshot: Path | None, device: str) -> None:
+    """Open napari and run one demo, or all. With `screenshot`, save the window when they are done, and close it."""
+    if name is not None:
+        check_choice("The demo", name, DEMOS)
+    if screenshot is not None and screenshot.suffix.lower() != ".png":
+        raise MedGPUError(f"The screenshot {screenshot} will be a PNG file. End its name with .png.")
+    compute.choose(device)
+    require_display()
+
+    import napari
+
+    viewer = napari.Viewer(title="MedGPU demo")
+    try:
+        _fit_window(viewer)
+        complete = perform(viewer, DEMOS if name is None else (name,), device)
+        if screenshot is not None:
+            if not complete:
+                raise MedGPUError("The demo was stopped before its end, so no screenshot was saved.")
+            _save_window(viewer, screenshot)
+        elif _is_open(viewer):
+            napari.run()
+    finally:
+        if _is_open(viewer):
+            viewer.close()
+
+
+def perform(viewer: "Viewer", names: tuple[str, ...], device: str) -> bool:
+    """Run demos in turn, laying out their layers side by side. False if the user stopped one."""
+    tiles: list[tuple[str, ...]] = []
+    for name in names:
+        demo = _DEMOS[name]
+        viewer.open_sample(_PLUGIN, demo.sample)
+        _share_the_slider(viewer)
+        own = [*(demo.spare_tiles if len(names) == 1 else ()), *demo.tiles]
+        _arrange(viewer, [*tiles, *own])
+        dock, panel = viewer.window.add_plugin_dock_widget(_PLUGIN, demo.panel, tabify=True)
+        dock.setWindowTitle(demo.panel)  # four tabs have no room for the plugin's name
+        panel.choose(**{key: viewer.layers[layer] for key, layer in demo.layers.items()}, **demo.options, device=device)
+        if not _run(panel):
+            return False
+        tiles += own
+        _arrange(viewer, tiles)
+    return True
+
+
+def _run(panel: "Panel") -> bool:
+    from qtpy.QtCore import QEventLoop
+
+    loop = QEventLoop()
+    panel.finished.connect(loop.quit)
+    panel.run_button.click()
+    if panel.busy:
+        loop.exec()
+    if panel.error is not None:
+        raise panel.error
+    return panel.result is not None
+
+
+def _arrange(viewer: "Viewer", tiles: list[tuple[str, ...]]) -> None:
+    """napari's grid deals out the list two layers to a tile, so a layer that is alone is paired with a hidden one."""
+    layers = viewer.layers
+    groups = [[layers[name] for name in tile if name in layers] for tile in tiles]
+    groups = [group for group in groups if group]
+    seen = [layer for group in groups for layer in group]
+    hidden = [layer for layer in layers if layer not in seen]
+    viewer.canvas.grid.enabled = False
+    for layer in layers:
+        layer.visible = layer in seen
+        layer.name_overlay.visible = any(layer is group[-1] for group in groups)
+    stride = max(map(len, groups), default=1)
+    order = []
+    for group in groups:
+        order += [hidden.pop() for _ in range(min(stride - len(group), len(hidden)))] + group
+    beneath = len(hidden) // stride * stride  # whole tiles of hidden layers take no room
+    for place, layer in enumerate([*hidden[:beneath], *order, *hidden[beneath:]]):
+        layers.move(layers.index(layer), place)
+    viewer.canvas.grid.stride = stride
+    viewer.canvas.grid.enabled = len(groups) > 1
+    if seen:
+        layers.selection.active = seen[-1]
+    viewer.dims.set_point(range(viewer.dims.ndim), [0] * viewer.dims.ndim)
+    viewer.reset_view()
+
+
+def _share_the_slider(viewer: "Viewer") -> None:
+    """Fit subjects and gradients into one heartbeat, or the heart would be gone for most of the slider's length."""
+    if "heart" in viewer.layers:
+        beat = viewer.layers["heart"].extent.world[1, 0]
+        for layer in viewer.layers:
+            if layer.axis_labels[0] == "volume":
+                layer.scale = (beat / (len(layer.data) - 1), *layer.scale[1:])
+
+
+def _fit_window(viewer: "Viewer") -> None:
+    from qtpy.QtWidgets import QApplication
+
+    if (screen := QApplication.primaryScreen()) is not None:
+        room = screen.availableGeometry()
+        viewer.window.resize(min(_WINDOW[0], room.width()), min(_WINDOW[1], room.height()))
+
+
+def _is_open(viewer: "Viewer") -> bool:
+    import napari
+
+    return napari.current_viewer() is viewer
+
+
+def _save_window(viewer: "Viewer", path: Path) -> None:
+    from PIL import Image
+    from qtpy.QtCore import QEventLoop, QTimer
+
+    loop = QEventLoop()
+    QTimer.singleShot(500, loop.quit)  # lets Qt lay out and draw the last changes
+    loop.exec()
+    viewer.reset_view()
+    picture = Image.fromarray(viewer.screenshot(canvas_only=False, flash=False)).convert("RGB")
+    with writing(path) as stage:
+        picture.save(stage(path), "PNG", optimize=True)

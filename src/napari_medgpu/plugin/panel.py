@@ -1,0 +1,280 @@
+"""The runner that every panel shares. A panel only declares its operator and its inputs."""
+
+import inspect
+import logging
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from napari.components import ViewerModel
+from napari.layers import Layer
+from qtpy import QtWidgets
+from qtpy.QtCore import QEvent, Qt, QTimer, Signal
+
+from napari_medgpu.compute import ProgressCallback
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import save
+from napari_medgpu.plugin.controls import button, form, unfolder
+from napari_medgpu.plugin.fields import Choice, Field, Scan
+from napari_medgpu.plugin.from_layers import locate, unwrapped
+from napari_medgpu.plugin.jobs import Job
+from napari_medgpu.plugin.report import Report
+from napari_medgpu.plugin.script import script
+from napari_medgpu.plugin.to_layers import show_over
+from napari_medgpu.result import Result
+from napari_medgpu.volume import Volume
+
+_POLL_MS = 50
+_BAR_STEPS = 1000
+_DEVICES = {"GPU if there is one": "auto", "CPU": "cpu", "GPU": "cuda"}
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Task:
+    job: Job
+    doing: str
+    needs: Layer | None
+    """The task is cancelled if this layer is closed, as it is when the viewer closes."""
+    then: Callable[[Any], None]
+
+
+def _cancel_all(jobs: Iterable[Job]) -> None:
+    for job in jobs:
+        job.cancel()
+
+
+class Panel(QtWidgets.QScrollArea):
+    """Inputs, Run and Cancel, progress, the outcome, "Copy as script" and "Save result".
+
+    Parameters
+    ----------
+    operator
+        Returns a `Result`. Its signature gives every default.
+    public_name
+        What scripts call it, after ``mg.``.
+    scan, options, rare
+        Its inputs. The rare ones are folded away.
+    saved_as
+        What a script would pass to `mg.save`.
+    """
+
+    finished = Signal()
+    """A task has ended, with `result`, with `error`, or by being cancelled."""
+
+    def __init__(
+        self,
+        viewer: ViewerModel,
+        *,
+        operator: Callable[..., Result],
+        public_name: str,
+        about: str,
+        scan: Scan,
+        options: Sequence[Field],
+        rare: Sequence[Field] = (),
+        saved_as: str = "result",
+    ) -> None:
+        super().__init__()
+        self.viewer, self.operator = unwrapped(viewer), operator
+        self.result: Result | None = None
+        self.error: Exception | None = None
+        self._public_name, self._saved_as, self._scan = public_name, saved_as, scan
+        self._task: _Task | None = None
+
+        device = Choice("device", "Device", "Where to compute. `medgpu doctor` says why a GPU is not used.", _DEVICES)
+        self._parameters = inspect.signature(operator).parameters
+        declared = {field.name: field for field in (scan, *options, *rare, device)}
+        self.fields = {name: declared[name] for name in sorted(declared, key=list(self._parameters).index)}
+        for name, field in self.fields.items():
+            field.build(self._parameters[name].default, self.viewer)
+        self._lay_out(about, [scan, *options, device], rare)
+
+        self._timer = QTimer(self)
+        self._timer.setInterval(_POLL_MS)
+        self._timer.timeout.connect(self._poll)
+        # Qt may destroy the panel without a word to Python, so the jobs to stop then are kept outside it.
+        jobs = self._jobs = weakref.WeakSet[Job]()
+        self.destroyed.connect(lambda: _cancel_all(jobs))
+        events = self.viewer.layers.events
+        for event in (events.inserted, events.removed, events.reordered, events.renamed):
+            event.connect(self._follow_layers)
+        self._follow_layers()
+        self._show_state()
+
+    @property
+    def busy(self) -> bool:
+        return self._task is not None
+
+    def choose(self, **values: Any) -> None:
+        """Fill in inputs, by the names of the operator's parameters."""
+        for name, value in values.items():
+            self.fields[name].set(value)
+
+    def run(self) -> None:
+        if self.busy:
+            return
+        self.result = None
+        with self._errors_in_place():
+            layer = self._scan.layer()
+            arguments = {name: field.value(layer) for name, field in self.fields.items()}
+            placement, operator = locate(layer)[1], self.operator
+            notes = [note for value in arguments.values() if isinstance(value, Volume) for note in value.notes]
+
+            def show(result: Result) -> None:
+                show_over(result, self.viewer, placement, layer)
+                self.result = result
+                status = f"Done in {result.seconds:.2f} s on {result.device}."
+                self.report.tell(status, result.summary, [*notes, *result.warnings])
+
+            self._start(lambda progress: operator(**arguments, progress=progress), "Running", layer, show)
+        if not self.busy:
+            self._end()
+
+    def cancel(self) -> None:
+        """Be idle at once. The job is left to end by itself, since it may be inside a long compilation."""
+        self._abandon("Cancelled.")
+
+    def script(self) -> str:
+        """Python that does what Run would do now."""
+        layer = self._scan.layer()
+        arguments = {name: field.code(layer) for name, field in self.fields.items()}
+        positional = sum(self._parameters[name].default is inspect.Parameter.empty for name in arguments)
+        return script(self._public_name, arguments, positional=positional, destination=self._saved_as)
+
+    def save_result(self, folder: Path) -> None:
+        """Write the last result's maps, tables and settings."""
+        if (result := self.result) is not None and not self.busy:
+            self.error = None
+            self._start(lambda _: save(result, folder), "Saving", None, lambda _: self._aside(f"Saved in {folder}."))
+
+    def event(self, event: Any) -> bool:
+        # napari closes a panel by taking it out of its dock. One that is only hidden, or behind a tab, runs on.
+        closed = event.type() == QEvent.Type.Close or (event.type() == QEvent.Type.ParentChange and not self.parent())
+        if closed and getattr(self, "_task", None):
+            self.cancel()
+        return super().event(event)
+
+    def _lay_out(self, about: str, usual: Sequence[Field], rare: Sequence[Field]) -> None:
+        self.run_button = button("Run", "Run in the background. Running again updates the layers.", self.run)
+        self.cancel_button = button("Cancel", "Stop the run.", self.cancel)
+        self.script_button = button("Copy as script", "Copy Python that runs these settings.", self._copy_script)
+        self.save_button = button("Save result…", "Save the maps, tables and settings.", self._ask_and_save)
+        self.bar = QtWidgets.QProgressBar()
+        self.report = Report()
+        self._note = Report()
+
+        introduction = QtWidgets.QLabel(about)
+        introduction.setWordWrap(True)
+        buttons = QtWidgets.QGridLayout()
+        for place, item in enumerate((self.run_button, self.cancel_button, self.script_button, self.save_button)):
+            buttons.addWidget(item, *divmod(place, 2))
+        content = QtWidgets.QWidget()
+        column = QtWidgets.QVBoxLayout(content)
+        column.addWidget(introduction)
+        column.addWidget(form(usual))
+        if rare:
+            folded = form(rare)
+            self.more_button = unfolder(folded)
+            column.addWidget(self.more_button)
+            column.addWidget(folded)
+        column.addLayout(buttons)
+        for widget in (self.bar, self._note, self.report):
+            column.addWidget(widget)
+        column.addStretch()
+        self._note.hide()
+        self.setWidget(content)
+        self.setWidgetResizable(True)
+        self.setFrameShape(QtWidgets.QFrame.Shape.NoFrame)
+        self.setMinimumWidth(300)
+
+    def _follow_layers(self) -> None:
+        for field in self.fields.values():
+            field.refresh()
+        if self._task and self._task.needs is not None and self._task.needs not in self.viewer.layers:
+            self._abandon(f"Cancelled, because {self._task.needs.name} was closed.")
+
+    def _start(
+        self, work: Callable[[ProgressCallback], Any], doing: str, needs: Layer | None, then: Callable[[Any], None]
+    ) -> None:
+        self._task = _Task(Job(work), doing, needs, then)
+        self._jobs.add(self._task.job)
+        if self.result is None:
+            self.report.tell("")
+        self._aside(f"{doing}…")
+        self.bar.setRange(0, 0)
+        self._timer.start()
+        self._show_state()
+
+    def _poll(self) -> None:
+        if (task := self._task) is None:
+            return
+        if task.job.outcome.done():
+            self._task = None
+            with self._errors_in_place():
+                task.then(task.job.outcome.result())
+            self._end()
+        elif not task.job.started:
+            self._aside("Waiting for an earlier run to end…")
+        elif task.job.fraction:
+            self._aside(f"{task.doing}…")
+            self.bar.setRange(0, _BAR_STEPS)
+            self.bar.setValue(round(task.job.fraction * _BAR_STEPS))
+        elif task.needs is not None:
+            self._aside("Starting. The first run compiles its code, so it takes longer.")
+
+    def _abandon(self, reason: str) -> None:
+        if self._task is not None:
+            self._task.job.cancel()
+            self._task = None
+            self._note.hide()
+            self.report.tell(reason)
+            self._end()
+
+    def _end(self) -> None:
+        self._timer.stop()
+        self._show_state()
+        self.finished.emit()
+
+    def _show_state(self) -> None:
+        self.run_button.setEnabled(not self.busy)
+        self.cancel_button.setEnabled(self._task is not None and self._task.needs is not None)  # saving cannot stop
+        self.save_button.setEnabled(self.result is not None and not self.busy)
+        self.bar.setVisible(self.busy)
+
+    def _aside(self, text: str) -> None:
+        """A passing message, which leaves the last run's figures in view."""
+        self._note.tell(text)
+        self._note.show()
+
+    @contextmanager
+    def _errors_in_place(self) -> Iterator[None]:
+        self.error = None
+        self._note.hide()
+        try:
+            yield
+        except MedGPUError as error:
+            self.error = error.with_traceback(None)  # its frames hold the job's arrays, some on the GPU
+            self.report.fail(str(error))
+        except Exception as error:
+            self.error = error
+            _log.exception("%s failed", self._public_name)
+            self.report.fail(f"Something unexpected went wrong ({error!r}). Please report it, with napari's log.")
+
+    def _copy_script(self) -> None:
+        with self._errors_in_place():
+            QtWidgets.QApplication.setOverrideCursor(Qt.CursorShape.WaitCursor)  # layers are compared with their files
+            try:
+                text = self.script()
+            finally:
+                QtWidgets.QApplication.restoreOverrideCursor()
+            if (clipboard := QtWidgets.QApplication.clipboard()) is not None:
+                clipboard.setText(text)
+                self._aside("The script is on the clipboard.")
+
+    def _ask_and_save(self) -> None:
+        if folder := QtWidgets.QFileDialog.getSaveFileName(self, "Save the result as a new folder", "result")[0]:
+            self.save_result(Path(folder))

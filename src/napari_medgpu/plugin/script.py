@@ -1,0 +1,51 @@
+"""A panel's settings as Python."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from napari.layers import Layer
+
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import load
+from napari_medgpu.plugin.from_layers import locate
+from napari_medgpu.volume import Volume
+
+_FROM_LAYER = "mg.from_layer("
+
+
+def script(function: str, arguments: Mapping[str, str], *, positional: int, destination: str) -> str:
+    """A script that calls `mg.<function>`. The arguments are code, and the first `positional` go without a name."""
+    lines = [code if place < positional else f"{name}={code}" for place, (name, code) in enumerate(arguments.items())]
+    needs_viewer = any(code.startswith(_FROM_LAYER) for code in arguments.values())
+    return (
+        ("# This reads layers, so run it in napari's console.\n" if needs_viewer else "")
+        + f"import napari_medgpu as mg\n\nresult = mg.{function}(\n"
+        + "".join(f"    {line},\n" for line in lines)
+        + f")\n# mg.save(result, {destination!r})\n# mg.show(result, viewer)\n"
+    )
+
+
+def layer_code(layer: Layer, like: Layer | None = None) -> str:
+    """Code for a layer's volume: from its file if that still holds the same, since that runs without napari."""
+    volume, placement = locate(layer, like)
+    if placement.scan.path is not None and _file_holds(placement.scan.path, volume):
+        return f"mg.load({str(placement.scan.path)!r})"
+    scan = "" if like is None else f", like=viewer.layers[{like.name!r}]"
+    return f"{_FROM_LAYER}viewer.layers[{layer.name!r}]{scan})"
+
+
+def _file_holds(path: Path, volume: Volume) -> bool:
+    """Only the values can tell: an array changed in place sends no event, and a file can be replaced."""
+    try:
+        stored = load(path)
+    except MedGPUError:
+        return False
+    if _facts(stored) != _facts(volume):
+        return False
+    return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(stored.data, volume.data, strict=True))
+
+
+def _facts(volume: Volume) -> tuple[object, ...]:
+    table = None if volume.gradients is None else (volume.gradients.bvals.tobytes(), volume.gradients.bvecs.tobytes())
+    return volume.shape, volume.affine.tolist(), volume.tr, volume.slice_times, table

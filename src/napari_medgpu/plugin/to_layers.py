@@ -1,0 +1,172 @@
+"""Any `Volume` or `Result` as layers."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from napari.components import ViewerModel
+from napari.layers import Image, Labels, Layer
+
+from napari_medgpu.compute import is_dask, to_host
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import as_volume
+from napari_medgpu.io.files import holds_labels
+from napari_medgpu.plugin import colours
+from napari_medgpu.plugin.from_layers import VECTORS_KEY, locate, remember, unwrapped
+from napari_medgpu.plugin.placement import METADATA_KEY, Placement
+from napari_medgpu.result import Map, Result
+from napari_medgpu.volume import Volume
+
+_ROLE_KEY = "medgpu role"
+
+
+class LayerData(NamedTuple):
+    """A layer in the form that napari takes from readers."""
+
+    data: Any
+    settings: dict[str, Any]
+    type: str
+
+
+@dataclass(frozen=True)
+class _Role:
+    """What a layer was made to show, so that showing that again finds it."""
+
+    analysis: tuple[str, ...]
+    map: str
+    layer_name: str = ""
+    """A layer that the user has renamed or duplicated is theirs to keep."""
+
+
+def show(result: Result | Volume, viewer: ViewerModel) -> list[Layer]:
+    """Show a result or a volume as the panels do, and return its layers.
+
+    Showing the same analysis of the same input again updates its layers. Rename a layer to keep it as it is.
+    """
+    if not isinstance(viewer, ViewerModel):
+        raise MedGPUError(f"show needs a napari viewer, not {type(viewer).__name__}. Pass napari.Viewer().")
+    viewer = unwrapped(viewer)
+    if isinstance(result, Result):
+        if not result.maps:
+            return []
+        return show_over(result, viewer, *_layer_beneath(next(iter(result.values())), result.source, viewer))
+    volume = as_volume(result)
+    placement, _ = _layer_beneath(volume, volume.name, viewer)
+    return _put(viewer, (volume.name, str(volume.shape), str(volume.affine)), {"": layer_data(volume, placement)})
+
+
+def show_over(result: Result, viewer: ViewerModel, placement: Placement, source: Layer | None) -> list[Layer]:
+    """Show a result where its input is. A filtered image gets the contrast of `source`, for a fair comparison."""
+    analysis = (result.source, *([str(result.settings["model"])] if "model" in result.settings else []))
+    visible = [name for name, item in result.maps.items() if item.primary] or list(result)[:1]
+    layers = {}
+    for name in sorted(reversed(list(result)), key=visible.__contains__):  # the last is on top
+        item = result.maps[name]
+        layer = _map_layer(item, result, placement if placement.holds(item.volume) else Placement.of(item.volume))
+        layer.settings.update(name=f"{name} ({', '.join(analysis)})", visible=name in visible)
+        layer.settings["metadata"].update(description=item.description, unit=item.unit)
+        if item.kind == "image" and isinstance(source, Image) and not source.rgb:
+            layer.settings.update(contrast_limits=source.contrast_limits, colormap=source.colormap, gamma=source.gamma)
+        layers[name] = layer
+    shown = _put(viewer, (result.operator, *analysis), layers)
+    for name, added in zip(layers, shown, strict=True):
+        if isinstance(added, Image) and not added.rgb and result.maps[name].kind != "image":
+            added.colorbar.update({"visible": True, "size": (10, 80), "font_size": 8, "position": "bottom_right"})
+            added.events.contrast_limits.connect(colours.hold_threshold)
+    return shown
+
+
+def layer_data(volume: Volume, placement: Placement | None = None) -> LayerData:
+    """A scan as a grey image, or as labels if it is marked as such and holds whole numbers."""
+    placement = placement or Placement.of(volume)
+    if holds_labels(volume) and (labels := whole_numbers(volume)) is not None:
+        return _layer(labels, placement, "labels")
+    return _layer(volume, placement, "image", rgb=False, contrast_limits=colours.contrast_limits(volume))
+
+
+def whole_numbers(volume: Volume) -> Volume | None:
+    """A copy of the volume that can be painted on, in an integer type, or None if that would change a value."""
+    values = to_host(volume.data)
+    dtype = {"f": "int32", "b": "uint8"}.get(values.dtype.kind, values.dtype.name)
+    with np.errstate(invalid="ignore"):
+        labels = np.array(values, dtype)
+    return replace(volume, data=labels) if values.dtype.kind != "f" or np.array_equal(labels, values) else None
+
+
+def _layer(volume: Volume, placement: Placement, layer_type: str, **settings: Any) -> LayerData:
+    placement = placement.carrying(volume)
+    remember(placement)
+    data = volume.data if is_dask(volume.data) else to_host(volume.data)
+    if not data.dtype.isnative:
+        data = data.astype(data.dtype.newbyteorder("="))
+    settings |= {"name": volume.name, "metadata": {METADATA_KEY: placement}, **placement.geometry.settings()}
+    return LayerData(placement.to_layer(data), settings, layer_type)
+
+
+def _map_layer(item: Map, result: Result, placement: Placement) -> LayerData:
+    volume = item.volume
+    if item.kind == "labels":
+        layer = _layer(whole_numbers(volume) or volume, placement, "labels")
+        table = next((table for table in result.tables.values() if "label" in table), None)
+        if table is not None:
+            layer.settings["features"] = table.rename(columns={"label": "index"})  # napari's name for it
+        return layer
+    if item.kind == "direction":
+        rgb = colours.direction_colours(volume, result[item.weight] if item.weight else None)
+        layer = _layer(volume.with_data(rgb[0]), placement, "image", rgb=True, contrast_limits=(0, 255))
+        layer.settings["metadata"][VECTORS_KEY] = placement.to_layer(to_host(volume.data))
+        return layer._replace(data=np.ascontiguousarray(np.moveaxis(placement.to_layer(rgb), 0, -1)))
+    settings, threshold = colours.appearance(item)
+    layer = _layer(volume, placement, "image", rgb=False, **settings)
+    layer.settings["metadata"][colours.THRESHOLD_KEY] = threshold
+    return layer
+
+
+def _layer_beneath(volume: Volume, name: str, viewer: ViewerModel) -> tuple[Placement, Layer | None]:
+    """Where an open layer shows the grid of `volume`, and that layer if it is the one called `name`."""
+    for layer in sorted(viewer.layers, key=lambda layer: layer.name != name):
+        if isinstance(layer, Image | Labels) and (layer.name == name or METADATA_KEY in layer.metadata):
+            with suppress(MedGPUError):
+                if (placement := locate(layer)[1]).holds(volume):
+                    return placement, layer if layer.name == name else None
+    return Placement.of(volume), None
+
+
+def _put(viewer: ViewerModel, analysis: tuple[str, ...], layers: dict[str, LayerData]) -> list[Layer]:
+    earlier = dict(_earlier_layers(viewer, analysis))
+    shown = []
+    for name, new in layers.items():
+        if name in earlier and _can_become(earlier[name], new):
+            layer = earlier.pop(name)
+            _update(layer, new)
+        else:
+            layer = viewer.add_layer(Layer.create(*new))
+        shown.append(layer)
+    for stale in earlier.values():
+        viewer.layers.remove(stale)
+    for name, layer in zip(layers, shown, strict=True):
+        layer.metadata[_ROLE_KEY] = _Role(analysis, name, layer.name)
+    return shown
+
+
+def _earlier_layers(viewer: ViewerModel, analysis: tuple[str, ...]) -> Iterator[tuple[str, Layer]]:
+    for layer in viewer.layers:
+        role = layer.metadata.get(_ROLE_KEY)
+        if isinstance(role, _Role) and (role.analysis, role.layer_name) == (analysis, layer.name):
+            yield role.map, layer
+
+
+def _can_become(layer: Layer, new: LayerData) -> bool:
+    same_kind = type(layer).__name__.lower() == new.type and getattr(layer, "rgb", None) == new.settings.get("rgb")
+    return same_kind and layer.data.ndim == new.data.ndim
+
+
+def _update(layer: Any, new: LayerData) -> None:
+    """Its name, visibility, opacity and place in the list stay as the user has set them."""
+    layer.metadata.update(new.settings["metadata"])
+    layer.data = new.data
+    layer.rotate, layer.shear = np.eye(layer.ndim), np.eye(layer.ndim)
+    for key in sorted(new.settings.keys() - {"name", "visible", "rgb", "metadata"}):  # colormap before contrast_limits
+        setattr(layer, key, new.settings[key])

@@ -1,0 +1,69 @@
+"""Saving layers: napari's writer contributions."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import IMAGE_SUFFIXES
+from napari_medgpu.io.atomic import writing
+from napari_medgpu.io.files import as_labels, write_volume
+from napari_medgpu.io.names import image_suffix
+from napari_medgpu.plugin.from_layers import locate_data
+
+_LONGEST_STEM = 60  # characters, of up to 4 bytes each; file systems allow 255 bytes
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
+
+FullLayerData = tuple[Any, Mapping[str, Any], str]
+
+
+def write_image(path: str, data: Any, meta: Mapping[str, Any]) -> list[str]:
+    return _write_one(Path(path), (data, meta, "image"))
+
+
+def write_labels(path: str, data: Any, meta: Mapping[str, Any]) -> list[str]:
+    return _write_one(Path(path), (data, meta, "labels"))
+
+
+def write_folder(path: str, layers: Sequence[FullLayerData]) -> list[str]:
+    """One file a layer. If any cannot be written, none is."""
+    names = _file_names(meta["name"] for _, meta, _ in layers)
+    return _write(Path(path), {Path(path) / name: layer for name, layer in zip(names, layers, strict=True)})
+
+
+def _write_one(path: Path, layer: FullLayerData) -> list[str]:
+    if not image_suffix(path):  # not every system's save dialog adds the suffix
+        path = path.with_name(f"{path.name}.nii.gz")
+        if path.exists():
+            raise MedGPUError(f"{path} exists. To replace it, give its whole name.")
+    return _write(path, {path: layer})
+
+
+def _write(destination: Path, files: Mapping[Path, FullLayerData]) -> list[str]:
+    volumes = {}
+    for path, (data, meta, layer_type) in files.items():
+        volume = locate_data(data, meta)[0]
+        volumes[path] = as_labels(volume) if layer_type == "labels" else volume
+    with writing(destination) as stage:
+        for path, volume in volumes.items():
+            write_volume(volume, path, stage)
+    return [str(path) for path in files]
+
+
+def _file_names(layer_names: Iterable[str]) -> list[str]:
+    """Names that are safe on every system, and distinct even where letter case is ignored."""
+    names: dict[str, str] = {}
+    for layer_name in layer_names:
+        text = unicodedata.normalize("NFC", layer_name)
+        suffix = next((suffix for suffix in IMAGE_SUFFIXES if text.lower().endswith(suffix)), "")
+        stem = re.sub(r"[^\w.+-]+", "_", text[: len(text) - len(suffix)])[:_LONGEST_STEM].strip("._-") or "layer"
+        if _WINDOWS_DEVICE.match(stem):
+            stem = f"layer_{stem}"
+        name, number = stem, 1
+        while name.casefold() in names:
+            number += 1
+            name = f"{stem}_{number}"
+        names[name.casefold()] = f"{name}.nii.gz"
+    return list(names.values())

@@ -1,0 +1,11 @@
+"""Generated scans with a known truth, for File > Open Sample, the demo and the tests. Private to the package.
+
+All are centred on the scanner's origin and have about the same width, so they can be shown side by side.
+"""
+
+from napari_medgpu.samples.brain import Brain, brain
+from napari_medgpu.samples.diffusion import DiffusionScan, diffusion_scan
+from napari_medgpu.samples.group import GroupStudy, group_study
+from napari_medgpu.samples.heart import Heart, beating_heart
+
+__all__ = ["Brain", "DiffusionScan", "GroupStudy", "Heart", "beating_heart", "brain", "diffusion_scan", "group_study"]

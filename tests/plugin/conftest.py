@@ -1,0 +1,72 @@
+from pathlib import Path
+
+import nibabel
+import npe2
+import numpy as np
+import pytest
+from napari.components import ViewerModel
+
+from napari_medgpu.plugin import from_layers
+
+MANIFEST = Path(__file__).parents[2] / "napari.yaml"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _plugin_is_registered():
+    """A source tree on PYTHONPATH has no entry point for napari to find."""
+    manager = npe2.PluginManager.instance()
+    manager.discover()
+    if "napari-medgpu" not in manager:
+        manager.register(npe2.PluginManifest.from_file(MANIFEST))
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_scans():
+    from_layers._shown.clear()
+
+
+@pytest.fixture
+def viewer():
+    return ViewerModel()
+
+
+@pytest.fixture
+def open_scan(viewer):
+    """Opens a file through napari's own reader path and returns its layer."""
+    return lambda path, **options: viewer.open(path, plugin="napari-medgpu", **options)[0]
+
+
+@pytest.fixture
+def write_scan(tmp_path):
+    """Writes an array in nibabel's order, with nibabel, and returns the path."""
+
+    def write(values, affine, name="scan.nii.gz", tr=None):
+        image = nibabel.Nifti1Image(values, affine)
+        if tr is not None:
+            image.header.set_zooms((*image.header.get_zooms()[:3], tr))
+            image.header.set_xyzt_units("mm", "sec")
+        image.to_filename(tmp_path / name)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def oblique():
+    """A coronal grid with unequal voxels, tilted by 20 degrees."""
+    cos, sin = np.cos(np.radians(20)), np.sin(np.radians(20))
+    tilt = np.array([[1, 0, 0, 11], [0, cos, -sin, -7], [0, sin, cos, 30], [0, 0, 0, 1]])
+    return tilt @ np.array([[2, 0, 0, 0], [0, 0, -4, 0], [0, 3, 0, 0], [0, 0, 0, 1]])
+
+
+@pytest.fixture
+def run(qtbot):
+    """Presses Run, and waits for the panel to be idle."""
+
+    def press(panel, **values):
+        panel.choose(**values)
+        panel.run_button.click()
+        qtbot.waitUntil(lambda: not panel.busy, timeout=240_000)
+        return panel.result
+
+    return press

@@ -1,0 +1,128 @@
+"""What needs a real viewer: pixels on the canvas, docks, and the demo."""
+
+import napari
+import numpy as np
+import pytest
+from PIL import Image
+
+import napari_medgpu as mg
+from napari_medgpu.plugin import demo
+from napari_medgpu.plugin.display import require_display
+from napari_medgpu.plugin.panel import Panel
+from napari_medgpu.result import Map, Record
+
+
+@pytest.fixture
+def viewer(qapp):
+    viewer = napari.Viewer()
+    yield viewer
+    if napari.current_viewer() is viewer:
+        viewer.close()
+
+
+def canvas(viewer):
+    return viewer.screenshot(flash=False)[..., :3].astype(int)
+
+
+@pytest.mark.canvas
+def test_on_screen_the_right_front_is_top_left_and_only_what_is_significant_shows(viewer):
+    t = np.full((5, 20, 20), 2.9, np.float32)
+    t[:, 14:, :6] = 3.1  # i runs to the left and j to the front
+    volume = mg.Volume(t, np.diag([-2, 2, 2, 1]), name="t")
+    maps = [Map(volume, "statistic", "", threshold=3.0)]
+    (layer,) = mg.show(Record("test").result(volume, maps, device="", settings={}, summary={}), viewer)
+    layer.colorbar.visible = False
+    for limits in (layer.contrast_limits, (0, 12), (0, 1)):
+        layer.contrast_limits = limits
+        picture = canvas(viewer)
+        rows, columns = np.nonzero(picture[..., 0] > 200)
+        assert len(rows) > 1000 and rows.max() < picture.shape[0] / 2 and columns.max() < picture.shape[1] / 2
+
+
+@pytest.mark.canvas
+def test_a_painted_mask_takes_the_grid_of_its_open_scan_after_that_is_renamed_and_moved(viewer, oblique):
+    (scan,) = mg.show(mg.Volume(np.arange(210.0).reshape(5, 6, 7), oblique), viewer)
+    scan.name, scan.translate = "moved", scan.translate + 2
+    viewer._new_labels()
+    mask = viewer.layers[-1]
+    mask.brush_size = 1
+    mask.paint((1, 2, 3), 1)
+    drawn, beneath = mg.from_layer(mask), mg.from_layer(scan)
+    np.testing.assert_array_equal(drawn.affine, beneath.affine)
+    assert beneath.data[drawn.data == 1].tolist() == [scan.data[1, 2, 3]]
+
+
+@pytest.mark.canvas
+def test_closing_a_dock_or_the_viewer_cancels_a_run(qtbot, viewer):
+    viewer.open_sample("napari-medgpu", "group")
+    for closing in ("dock", "viewer"):
+        dock, panel = viewer.window.add_plugin_dock_widget("napari-medgpu", "Group test")
+        panel.choose(n_permutations=5_000_000, device="cpu")
+        panel.run_button.click()
+        job = panel._task.job
+        qtbot.waitUntil(lambda job=job: job.started, timeout=20_000)
+        (dock.destroyOnClose if closing == "dock" else viewer.close)()
+        qtbot.waitUntil(job.outcome.cancelled, timeout=20_000)
+
+
+@pytest.mark.canvas
+def test_the_whole_demo_shows_six_tiles_and_a_heart_that_beats_along_the_slider(viewer):
+    assert demo.perform(viewer, demo.DEMOS, "auto")
+    tiles = [
+        [viewer.layers[index].name for index in indices]
+        for _, indices in viewer.canvas.grid.iter_viewboxes(viewer.layers)
+    ]
+    assert tiles == [
+        ["heart"],
+        ["denoised (heart)"],
+        ["anatomy", "t (subjects)"],
+        ["ndi (dwi, noddi)"],
+        ["direction (dwi, noddi)"],
+        ["labels (brain)"],
+    ]
+    assert viewer.dims.range[0].stop == pytest.approx(viewer.layers["heart"].extent.world[1, 0])
+
+
+@pytest.mark.canvas
+def test_a_demo_saves_its_window_and_closes_it(qapp, tmp_path):
+    demo.run_demo("group", screenshot=tmp_path / "group.png", device="cpu")
+    red, green, blue = np.asarray(Image.open(tmp_path / "group.png"), int).transpose(2, 0, 1)
+    assert ((red > 220) & (green < 150) & (blue < 60)).sum() > 1000  # the activations
+    assert napari.current_viewer() is None
+
+
+@pytest.mark.canvas
+def test_a_failed_run_fails_the_demo(qapp, tmp_path, monkeypatch):
+    choose = Panel.choose
+    monkeypatch.setattr(Panel, "choose", lambda panel, **values: choose(panel, **values | {"k": 10**9}))
+    with pytest.raises(mg.MedGPUError, match="k must be"):
+        demo.run_demo("cluster", screenshot=tmp_path / "cluster.png", device="cpu")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"QT_QPA_PLATFORM": "offscreen"}, "needs a display"),
+        ({"QT_QPA_PLATFORM": "absent"}, "cannot open the display"),  # Qt aborts
+        ({"QT_QPA_PLATFORM": "absent", "QT_API": "absent"}, "Qt cannot be loaded"),
+    ],
+)
+def test_without_a_window_the_demo_gives_the_remedy(variables, message, monkeypatch):
+    for name, value in {"DISPLAY": "unused", **variables}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(mg.MedGPUError, match=message):
+        require_display()
+
+
+@pytest.mark.parametrize(
+    ("name", "screenshot", "device", "message"),
+    [
+        ("other", "a.png", "cpu", "must be one of"),
+        (None, "a.txt", "cpu", "End its name"),
+        (None, "a.png", "x", "device"),
+    ],
+)
+def test_the_demo_checks_its_options_first(name, screenshot, device, message, tmp_path):
+    with pytest.raises(mg.MedGPUError, match=message):
+        demo.run_demo(name, screenshot=tmp_path / screenshot, device=device)

@@ -1,0 +1,60 @@
+"""Each operator recovers the truth that its sample was made from."""
+
+import numpy as np
+import pytest
+
+import napari_medgpu as mg
+from napari_medgpu import samples
+
+
+def test_the_heart_is_denoised(real_device):
+    heart = samples.beating_heart()
+    assert np.std(heart.noisy.data - heart.clean) == pytest.approx(heart.sigma, rel=0.01)
+    error = mg.denoise.adaptive(heart.noisy, fourth_axis="cyclic", device=real_device).data - heart.clean
+    moving = np.ptp(heart.clean, axis=0) > 0.2
+    assert np.std(error) < heart.sigma / 5
+    assert np.std(error[:, moving]) < heart.sigma / 2 < np.std(heart.clean[:, moving], axis=0).mean()
+
+
+def test_the_group_test_finds_the_regions_and_nothing_else(real_device):
+    study = samples.group_study()
+    result = mg.fmri.group_test(study.maps, mask=study.mask, two_sided=True, n_permutations=1000, device=real_device)
+    found = np.sign(result["t"].data) * (result["p_fwe"].data <= 0.05)
+    strong = np.abs(study.effect) > 2.3
+    assert set(np.sign(study.effect[strong])) == {-1, 1}
+    assert np.mean(found[strong] == np.sign(study.effect[strong])) > 0.98
+    assert not found[study.effect == 0].any()
+
+
+@pytest.mark.parametrize(("snr", "tolerance", "degrees"), [(1e6, 0.002, 0.2), (50, 0.05, 6)])
+def test_noddi_recovers_the_diffusion_scan(snr, tolerance, degrees, real_device):
+    scan = samples.diffusion_scan(snr=snr)
+    chosen = scan.mask.data > 0
+    chosen[1:] = False
+    result = mg.dmri.fit(scan.dwi, "noddi", mask=chosen, device=real_device)
+    for name in ("ndi", "odi", "fiso"):
+        assert np.percentile(np.abs(result[name].data - getattr(scan, name))[chosen], 80) < tolerance
+    cosine = np.abs((result["direction"].data * scan.direction).sum(axis=0))[chosen & (scan.odi < 0.3)]
+    assert np.percentile(cosine, 5) > np.cos(np.radians(degrees))
+
+
+def test_kmeans_finds_the_three_tissues(real_device):
+    brain = samples.brain()
+    labels = mg.cluster.kmeans(brain.t1, 3, mask=brain.mask, device=real_device)["labels"].data
+    for tissue in (1, 2, 3):
+        found, true = labels == tissue, brain.tissue == tissue
+        assert 2 * (found & true).sum() / (found.sum() + true.sum()) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("make", "scan"),
+    [
+        (samples.beating_heart, "noisy"),
+        (samples.group_study, "maps"),
+        (samples.diffusion_scan, "dwi"),
+        (samples.brain, "t1"),
+    ],
+)
+def test_the_seed_decides_the_noise(make, scan):
+    first, again, other = (getattr(make(seed=seed), scan).data for seed in (1, 1, 2))
+    assert np.array_equal(first, again) and not np.array_equal(first, other)
