@@ -14,7 +14,7 @@ Output = TypeVar("Output")
 
 _GPU_VALUES = 1 << 25  # in a batch; keeps a launch well under a second on a small card
 _CPU_VALUES = 1 << 18  # in a task; fits the processor's cache, and takes well under a second
-_WORKING_BYTES = 400  # a voxel's starts, solutions, maps and temporaries
+_WORKING_BYTES = 512  # a voxel's starts, solutions, maps and temporaries
 _TABLE_BYTES = 256  # for each measurement
 _VECTOR = 8
 

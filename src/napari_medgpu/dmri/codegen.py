@@ -69,8 +69,7 @@ def tabulate({arguments}):
 
 def generate(model: Model) -> ModelCode:
     """Differentiate `model` and print it."""
-    state, outputs = _signal_and_jacobian(model)
-    program = _Program(state, outputs)
+    program = _Program(model)
     constants = {
         "N_PARAMETERS": len(model.parameters),
         "N_AXES": len(model.cosines),
@@ -98,22 +97,20 @@ def generate(model: Model) -> ModelCode:
     )
 
 
-def _signal_and_jacobian(model: Model) -> tuple[list[Symbol], list[Expr]]:
-    state = [parameter.symbol for parameter in model.parameters]
-    outputs = [model.signal, *map(model.signal.diff, state)]
-    cosines = {}
-    for cosine in model.cosines:
-        frame = sympy.Matrix(3, 3, lambda *_: sympy.Dummy())
-        state += list(frame)
-        cosines[cosine], *along_tangents = frame * sympy.Matrix(GRADIENT)
-        outputs += [model.signal.diff(cosine) * along for along in along_tangents]
-    return state, [output.xreplace(cosines) for output in outputs]
-
-
 class _Program:
-    """Expressions broken into single operations, each done once and in the stage that it belongs to."""
+    """A model's signal and Jacobian as single operations, each done once and in the stage that it belongs to."""
 
-    def __init__(self, state: list[Symbol], outputs: list[Expr]) -> None:
+    def __init__(self, model: Model) -> None:
+        state = [parameter.symbol for parameter in model.parameters]
+        outputs = [model.signal, *map(model.signal.diff, state)]
+        # Cosines stay symbols. Written out, SymPy would multiply each constant into the three terms of their sums.
+        self._cosines: dict[Symbol, Expr] = {}
+        for cosine in model.cosines:
+            frame = sympy.Matrix(3, 3, lambda *_: sympy.Dummy())
+            state += list(frame)
+            self._cosines[cosine], *along_tangents = frame * sympy.Matrix(GRADIENT)
+            outputs += [model.signal.diff(cosine) * along for along in along_tangents]
+
         self.columns: list[Expr] = []
         self.hoisted: list[Expr] = []
         self.per_step: list[tuple[Symbol, Expr]] = []
@@ -126,12 +123,14 @@ class _Program:
         return expr.free_symbols <= self._unknowns
 
     def _is_column(self, expr: Expr) -> bool:
-        return not expr.free_symbols & self._unknowns
+        return expr.free_symbols <= set(_MEASUREMENT)
 
     def _in_loop(self, expr: Expr) -> Expr:
         """What stands for `expr` inside `evaluate`."""
         if expr.is_number:
             return expr
+        if expr in self._cosines:
+            return self._in_loop(self._cosines[expr])
         if self._is_column(expr):
             return _slot("row", self.columns, expr)
         if self._is_per_step(expr):

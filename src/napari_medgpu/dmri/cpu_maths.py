@@ -15,14 +15,19 @@ Floats: TypeAlias = Any
 """A pointer to float32 values, from `scratch`."""
 
 # Sums may be reordered, so that they vectorise, but NaN and infinity keep their meaning.
-_OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy", "nogil": True}
+_OPTIONS: dict[str, Any] = {
+    "fastmath": {"reassoc", "contract", "nsz", "arcp"},
+    "error_model": "numpy",
+    "nogil": True,
+    "no_cfunc_wrapper": True,
+}
 _LOG_2 = math.log(2)
 _SMALLEST_PIVOT = 1e-6  # as a share of the diagonal; below this a float32 pivot is rounding error
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """Compile a part of a kernel."""
-    return numba.njit(forceinline=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(forceinline=True, **_OPTIONS)(function)
 
 
 def kernel(signature: str) -> Callable[[Callable[..., None]], Any]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.compute import Array, Progress, ProgressCallback
+from napari_medgpu.compute.memory import shortage
 from napari_medgpu.dmri import quality
 from napari_medgpu.dmri.batches import Batch, cancellable, in_batches
 from napari_medgpu.dmri.estimator import Estimate, Estimator, Status
@@ -87,9 +88,7 @@ def fit(
     inside = as_mask(mask, volume)
 
     counter = Progress(progress, math.prod(volume.grid_shape) if inside is None else int(np.count_nonzero(inside)))
-    # A CuPy array is gathered on the caller's own stream, and before the budget is taken from what is left.
-    gather = partial(volume.gather, inside)
-    signals = gather() if compute.is_cupy(volume.data) else cancellable(gather, counter)
+    signals = _gathered(volume, inside, counter)  # first, since the budget is taken from the memory that is left
     with compute.on(device) as backend:
         cancellable(partial(estimator.build, backend.is_gpu), counter)
         to_scanner = fsl_to_scanner(volume.affine) if volume.placed else np.eye(3)
@@ -105,7 +104,7 @@ def fit(
             f"No voxel of {volume.name} can be fitted: each is constant, without signal, or holds NaN or infinity. "
             "Check the scan and the mask."
         )
-    record.warnings += [note for note in volume.notes if "orientation" in note]
+    record.warnings += [note for note in volume.notes if "gives no orientation" in note]
     record.warnings += doubts_about(table, protocol)
     record.warnings += quality.doubts_about_levels(signals, fitted, protocol)
     record.warnings += quality.doubts_about_counts(counts, voxels)
@@ -137,6 +136,14 @@ def _gradients_for(volume: Volume, given: GradientsLike | None) -> Gradients:
         raise MedGPUError("gradients must be Gradients(bvals, bvecs), or the names of a .bval and a .bvec file.")
     check_length(gradients, volume)
     return gradients
+
+
+def _gathered(volume: Volume, inside: np.ndarray | None, progress: Progress) -> Array:
+    gather, on_gpu = partial(volume.gather, inside), compute.is_cupy(volume.data)
+    try:
+        return gather() if on_gpu else cancellable(gather, progress)  # a CuPy array stays on its caller's stream
+    except MemoryError as error:
+        raise shortage(f"a float32 copy of the voxels of {volume.name} does not fit", is_gpu=on_gpu) from error
 
 
 def _rows(

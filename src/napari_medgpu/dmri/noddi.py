@@ -24,9 +24,13 @@ ORDERS = {3300: 16, 6600: 20, 11000: 24, 22000: 32}
 """For each highest b-value, the order at which the series is within 2e-5. Round b-values have room to jitter."""
 
 STARTS = (
-    # The tensor's eigenvector to start along, and the parameters other than s0.
-    (0, {"fiso": 0.1, "ndi": 0.5, "spread": 0.3}),
+    {"fiso": 0.4, "ndi": 0.15, "spread": 0.05},
+    {"fiso": 0.05, "ndi": 0.9, "spread": 0.3},
+    {"fiso": 0.8, "ndi": 0.9, "spread": 0.05},
 )
+"""A start along each of the tensor's eigenvectors; the lowest end is kept. A single fit can stick where the signal no
+longer depends on the other unknowns: at fiso = 1, which unlike fractions avoid, and at kappa = 0, where the slope
+leads inward along at least one of any three perpendicular axes."""
 
 
 def code_at(order: int) -> ModelCode:
@@ -85,7 +89,7 @@ class Noddi(Estimator):
 
         def starts(tensors: tensor.Tensors) -> Iterator[Array]:
             s0 = xp.clip(tensors.s0, 0.1, 2)
-            for eigenvector, values in STARTS:
+            for eigenvector, values in enumerate(STARTS):
                 start = backend.empty((len(code.names) + 3, len(s0)))
                 for row, name in enumerate(code.names):
                     start[row] = s0 if name == "s0" else values[name]

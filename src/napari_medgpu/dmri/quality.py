@@ -8,7 +8,7 @@ from napari_medgpu.dmri.protocol import Protocol
 
 _SAMPLE = 2000  # voxels
 _LEVEL_RATIO = 1.25  # drift over a long scan reaches about 1.1
-_SHARE_AT_BOUND = 0.8  # in a sound scan about half of the voxels have no free water
+_SHARE_AT_BOUND = 0.9  # in a sound scan up to 0.7 of the voxels have no free water
 _SHARE_NOT_CONVERGED = 0.01
 
 
@@ -39,7 +39,7 @@ def doubts_about_levels(signals: Array, fitted: np.ndarray, protocol: Protocol) 
         return []
     voxels = np.flatnonzero(fitted)
     sample = voxels[:: max(1, len(voxels) // _SAMPLE)]
-    levels = to_host(signals[frames[:, None], sample]).mean(axis=1, dtype=np.float64)
+    levels = np.array([to_host(signals[frame])[sample].mean(dtype=np.float64) for frame in frames.tolist()])
     if levels.max() <= _LEVEL_RATIO * levels.min():
         return []
     return [

@@ -10,21 +10,23 @@ from napari_medgpu.errors import MedGPUError
 
 _LARGEST_BYTES = 1 << 24
 _FIELD = re.compile(r'"[^"]*"|[^\s;"]+')
+_NUMBER_START = re.compile(r"[-+.\d]|nan\b|inf\b", re.IGNORECASE)
 _THOUSANDS_OR_DECIMAL = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 def read_numbers(path: Path) -> np.ndarray:
     """The numbers in a text file, with a row for each line that has any.
 
-    Spaces, tabs, semicolons or commas part them. Where one of the first three does, a comma within a number is a
-    decimal comma. Blank lines, `#` comments and headings above the numbers are passed over.
+    Spaces, tabs, semicolons or commas part them. Where commas do not, one within a number is a decimal comma.
+    Blank lines, `#` comments and headings above the numbers are passed over.
     """
     lines = {number: fields for number, line in enumerate(_text(path).splitlines(), 1) if (fields := _fields(line))}
     while lines and _is_heading(lines[first := next(iter(lines))]):
         del lines[first]
     if not lines:
         raise MedGPUError(f"{path} holds no numbers. Check that it is the right file.")
-    if all(len(fields) == 1 for fields in lines.values()):
+    # Commas part the numbers only if nothing else does, and if every line has one.
+    if all(len(fields) == 1 and "," in fields[0] for fields in lines.values()):
         lines = {number: fields[0].split(",") for number, fields in lines.items()}
     width = len(lines[first])
     rows = []
@@ -53,7 +55,10 @@ def _fields(line: str) -> list[str]:
 
 
 def _is_heading(fields: list[str]) -> bool:
-    return re.match(r"[-+.\d]|nan\b|inf\b", fields[0], re.IGNORECASE) is None
+    """A line that is mostly numbers is a row with a fault, which must be reported and not dropped."""
+    words = ",".join(fields).split(",")
+    is_number = [_NUMBER_START.match(word) is not None for word in words]
+    return not is_number[0] and 2 * sum(is_number) <= len(words)
 
 
 def _number(field: str, where: str) -> float:

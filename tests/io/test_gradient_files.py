@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+
+import napari_medgpu as mg
+from napari_medgpu.gradients import Gradients
+from napari_medgpu.io.gradient_files import read_gradients
+
+BVALS, BVECS = "0 995.5 1000 2000\n", "0 1 0 0\n0 0 0.6 0\n0 0 0.8 -1\n"
+EXPECTED = Gradients([0, 995.5, 1000, 2000], [[0, 0, 0], [1, 0, 0], [0, 0.6, 0.8], [0, 0, -1]])
+SCAN = np.ones((4, 2, 2, 2), np.float32)
+
+
+def written(folder, bvals=BVALS, bvecs=BVECS):
+    paths = folder / "dwi.bval", folder / "dwi.bvec"
+    for path, content in zip(paths, (bvals, bvecs), strict=True):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return paths
+
+
+def transposed(text):
+    return "\n".join(" ".join(row) for row in zip(*map(str.split, text.splitlines()), strict=True))
+
+
+def assert_equal(gradients, expected):
+    np.testing.assert_allclose(gradients.bvals, expected.bvals)
+    np.testing.assert_allclose(gradients.bvecs, expected.bvecs, atol=1e-9)
+
+
+FORMS = {
+    "transposed": transposed,
+    "commas": lambda text: text.replace(" ", ","),
+    "commas and spaces": lambda text: text.replace(" ", ", "),
+    "tabs": lambda text: text.replace(" ", "\t").replace("\n", "\t\n"),
+    "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "blank rows": lambda text: "\n" + text.replace("\n", "\n \n;;\n,,,\n"),
+    "headings": lambda text: "# from the scanner\nGradients of subject 1\n" + text,
+    "decimal commas": lambda text: text.replace(".", ","),
+    "decimal commas in columns": lambda text: transposed(text).replace(".", ","),
+    "semicolons": lambda text: text.replace(".", ",").replace(" ", ";"),
+    "quotes": lambda text: "\n".join('"' + line.replace(" ", '","') + '"' for line in text.splitlines()),
+    "typeset minus": lambda text: text.replace("-", "\N{MINUS SIGN}"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_tables_are_read_as_people_have_them(tmp_path, form):
+    assert_equal(read_gradients(*written(tmp_path, FORMS[form](BVALS), FORMS[form](BVECS))), EXPECTED)
+
+
+def test_three_by_three_is_in_fsl_layout(tmp_path):
+    gradients = read_gradients(*written(tmp_path, "0 1000 1000", "0 1 0\n0 0 1\n0 0 0"))
+    assert gradients.bvecs.tolist() == [[0, 0, 0], [1, 0, 0], [0, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("bvals", "bvecs", "message"),
+    [
+        ("0 1,000 1,000 2,000", BVECS, r"Line 1 of .*dwi\.bval has 1,000, which could be 1000 or 1\.000"),
+        ("0\n1,000\n1,000\n2,000", BVECS, r"Line 2 of .*dwi\.bval has 1,000, which could be"),
+        ("0 1000 1OOO 2000", BVECS, "'1OOO', which is no number"),
+        (BVALS, "0 1 0 0\n\n0 0 0.6\n0 0 0.8 -1", "Line 3 .* has 3 numbers, but line 1 has 4"),
+        (BVALS, "n/a 1 0 0\n0 0 0.6 0\n0 0 0.8 -1", "Line 1 .* 'n/a', which is no number"),
+        ("", BVECS, "holds no numbers"),
+        (b"\x1f\x8b\x08" + bytes(9), BVECS, "no small table of text"),
+        (BVECS, BVALS, "b-values must be one row or one column"),
+        ("0 1000 1000 1000 1000", BVECS, "5 b-values but 4 vectors"),
+    ],
+)
+def test_a_faulty_file_is_named_and_the_image_still_opens(tmp_path, bvals, bvecs, message):
+    mg.save(SCAN, tmp_path / "dwi.nii")
+    with pytest.raises(mg.MedGPUError, match=message) as refusal:
+        read_gradients(*written(tmp_path, bvals, bvecs))
+    volume = mg.load(tmp_path / "dwi.nii")
+    assert volume.gradients is None and str(refusal.value) in volume.notes[0]
+
+
+def test_a_table_of_another_length_or_half_a_pair_becomes_a_note(tmp_path):
+    mg.save(SCAN[:3], tmp_path / "dwi.nii")
+    _, bvecs = written(tmp_path)
+    volume = mg.load(tmp_path / "dwi.nii")
+    assert volume.gradients is None and "4 entries, but dwi has 3 volumes" in volume.notes[0]
+    bvecs.unlink()
+    assert "dwi.bvec" in mg.load(tmp_path / "dwi.nii").notes[0]
+
+
+def test_saving_keeps_the_table_with_the_lengths_of_its_vectors(tmp_path):
+    bvecs = EXPECTED.bvecs.T * (1, 0.5, 1, 1)
+    mg.save(mg.Volume(SCAN, gradients=Gradients(EXPECTED.bvals, bvecs)), tmp_path / "dwi.nii.gz")
+    np.testing.assert_allclose(np.loadtxt(tmp_path / "dwi.bvec"), bvecs)
+    assert_equal(mg.load(tmp_path / "dwi.nii.gz").gradients, EXPECTED)
+
+
+def test_saving_never_gives_a_scan_the_wrong_gradients(tmp_path):
+    mg.save(mg.Volume(SCAN, gradients=EXPECTED), tmp_path / "dwi.nii")
+    with pytest.raises(mg.MedGPUError, match="would be taken for the gradients"):
+        mg.save(2 * SCAN, tmp_path / "dwi.nii")
+    with pytest.raises(mg.MedGPUError, match="4 entries, but image has 2 volumes"):
+        mg.save(mg.Volume(SCAN[:2], gradients=EXPECTED), tmp_path / "dwi.nii")
+    np.testing.assert_array_equal(mg.load(tmp_path / "dwi.nii").data, SCAN)
+
+
+@pytest.mark.parametrize("name", ["dipy_small_101D", "dipy_small_64D", "dmipy_hcp", "ds004737_dsi"])
+def test_real_tables(data, name):
+    paths = data(f"dmri/tables/{name}.bval"), data(f"dmri/tables/{name}.bvec")
+    bvals, bvecs = map(np.loadtxt, paths)
+    gradients = read_gradients(*paths)
+    np.testing.assert_array_equal(gradients.bvals, bvals)
+    np.testing.assert_allclose(gradients.bvecs, np.nan_to_num(bvecs if len(bvecs) > 3 else bvecs.T), atol=1e-4)
