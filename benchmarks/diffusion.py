@@ -1,14 +1,16 @@
 """Times `dmri.fit`, from the user's array to the user's result, on a simulated two-shell brain scan."""
 
-import statistics
-import time
-from collections.abc import Callable
+import contextlib
+import io
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 import napari_medgpu as mg
+from benchmarks.timing import Row, brain_mask, measure, peer, seconds
 
 _TISSUES = 4096  # distinct truths; every voxel has noise of its own
 _SPHERE_POINTS = 2000
@@ -16,42 +18,29 @@ _S0, _SNR = 1000, 25
 _PEER_VOXELS = 5000
 
 
-def run(device: str, quick: bool) -> list[dict[str, object]]:
-    """A row for the tensor and one for NODDI."""
-    shape, voxels = ((20, 24, 20), 4000) if quick else ((91, 109, 91), 230_000)
-    gradients, mask = _gradients(), _brain(shape, voxels)
+def run(device: str, quick: bool) -> list[Row]:
+    voxels = 20_000 if quick else 230_000
+    gradients, mask = _gradients(), brain_mask(voxels)
     signals, true_ndi = _signals(gradients, voxels)
-    scan = np.zeros((len(gradients), *shape), np.float32)
+    scan = np.zeros((len(gradients), *mask.shape), np.float32)
     scan[:, mask] = signals
+    fit = partial(mg.dmri.fit, scan, gradients=gradients, mask=mask, device=device)
 
-    rows: list[dict[str, object]] = []
-    for model in ("tensor", "noddi"):
-        fit = partial(mg.dmri.fit, scan, model, gradients=gradients, mask=mask, device=device)
-        first, result = _timed(fit)
-        seconds = statistics.median(_timed(fit)[0] for _ in range(3 if quick or device == "cpu" else 7))
-        note, peer_seconds = f"{voxels / seconds:,.0f} voxels/s on {result.device}", None
-        if model == "noddi":
-            error = np.median(np.abs(result["ndi"].data[mask] - true_ndi))
-            note += f"; median error of NDI {error:.3f} at SNR {_SNR}"
-        else:
-            peer_seconds = _dipy_seconds(signals, gradients)
-        rows.append(
-            {
-                "job": f"dmri.fit {model}, {voxels:,} x {len(gradients)}",
-                "seconds": seconds,
-                "first_call_seconds": first,
-                "peer": peer_seconds and f"DIPY WLS, one thread, scaled from {min(voxels, _PEER_VOXELS):,} voxels",
-                "peer_seconds": peer_seconds,
-                "note": note,
-            }
-        )
-    return rows
-
-
-def _timed(job: Callable[[], mg.Result]) -> tuple[float, mg.Result]:
-    started = time.perf_counter()
-    result = job()
-    return time.perf_counter() - started, result
+    tensor: Row = {"job": f"`dmri.fit` tensor, {voxels:,} x {len(gradients)}"} | measure(lambda: fit("tensor"))
+    noddi: Row = {"job": f"`dmri.fit` NODDI, {voxels:,} x {len(gradients)}"} | measure(lambda: fit("noddi"))
+    error = np.median(np.abs(fit("noddi")["ndi"].data[mask] - true_ndi))
+    noddi["note"] = f"median NDI error {error:.3f} at SNR {_SNR}"
+    some = np.ascontiguousarray(signals[:, :_PEER_VOXELS].T)
+    with threadpool_limits(1):
+        if peer("dipy.reconst.dti"):
+            tensor |= {"peer": "DIPY, one core", "peer_seconds": _dipy_seconds(some, gradients) * voxels / len(some)}
+            tensor["note"] = f"peer scaled up from {len(some):,} voxels"
+        if peer("amico"):
+            time, peer_ndi = _amico(some, gradients)
+            noddi |= {"peer": "AMICO, one core", "peer_seconds": time * voxels / len(some)}
+            peer_error = np.median(np.abs(peer_ndi - true_ndi[: len(some)]))
+            noddi["note"] = f"{noddi['note']} (peer: {peer_error:.3f}); peer scaled up from {len(some):,} voxels"
+    return [tensor, noddi]
 
 
 def _hemisphere(count: int) -> np.ndarray:
@@ -63,14 +52,6 @@ def _hemisphere(count: int) -> np.ndarray:
 def _gradients() -> mg.dmri.Gradients:
     bvecs = np.vstack([np.zeros((6, 3)), _hemisphere(32), _hemisphere(64)])
     return mg.dmri.Gradients(np.repeat([0, 1000, 2000], [6, 32, 64]), bvecs)
-
-
-def _brain(shape: tuple[int, ...], voxels: int) -> np.ndarray:
-    """An ellipsoid of exactly this many voxels."""
-    radii = sum(axis**2 for axis in np.ix_(*(np.linspace(-1, 1, length) for length in shape)))
-    mask = np.zeros(shape, bool)
-    mask.flat[np.argsort(radii, axis=None)[:voxels]] = True
-    return mask
 
 
 def _signals(gradients: mg.dmri.Gradients, voxels: int) -> tuple[np.ndarray, np.ndarray]:
@@ -92,16 +73,28 @@ def _signals(gradients: mg.dmri.Gradients, voxels: int) -> tuple[np.ndarray, np.
     return _S0 * np.hypot(clean.T.astype(np.float32)[:, chosen] + real, imaginary), ndi[chosen, 0]
 
 
-def _dipy_seconds(signals: np.ndarray, gradients: mg.dmri.Gradients) -> float | None:
-    try:
-        from dipy.core.gradients import gradient_table
-        from dipy.reconst.dti import TensorModel
-    except ImportError:
-        return None
+def _dipy_seconds(signals: np.ndarray, gradients: mg.dmri.Gradients) -> float:
+    from dipy.core.gradients import gradient_table
+    from dipy.reconst.dti import TensorModel
+
     model = TensorModel(gradient_table(gradients.bvals, bvecs=gradients.bvecs), fit_method="WLS")
-    subset = np.ascontiguousarray(signals[:, :_PEER_VOXELS].T)
-    with threadpool_limits(1):
-        model.fit(subset[:100])
-        started = time.perf_counter()
-        model.fit(subset)
-        return (time.perf_counter() - started) * signals.shape[1] / len(subset)
+    model.fit(signals[:100])
+    return seconds(lambda: model.fit(signals))
+
+
+def _amico(signals: np.ndarray, gradients: mg.dmri.Gradients) -> tuple[float, np.ndarray]:
+    """The time of the fit alone, without reading the scan or building the dictionary, and each voxel's NDI."""
+    import amico
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        mg.save(signals.T[:, None, None, :], Path(folder, "dwi.nii"))
+        scheme = np.column_stack([gradients.bvecs, gradients.bvals])
+        np.savetxt(Path(folder, "dwi.scheme"), scheme, header="VERSION: BVECTOR", comments="")
+        amico.setup()
+        evaluation = amico.Evaluation(folder, ".")
+        evaluation.set_config("nthreads", 1)
+        evaluation.load_data("dwi.nii", "dwi.scheme")
+        evaluation.set_model("NODDI")
+        evaluation.generate_kernels()
+        evaluation.load_kernels()
+        return seconds(evaluation.fit), evaluation.RESULTS["MAPs"][:, 0, 0, 0]

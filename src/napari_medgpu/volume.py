@@ -32,6 +32,10 @@ class Header:
     """pixdim[4] as it stood, in `frame_unit`, for when it is no believable TR."""
     frame_unit: str = "unknown"
 
+    @property
+    def has_orientation(self) -> bool:
+        return bool(self.sform_code or self.qform_code)
+
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Volume:
@@ -128,7 +132,8 @@ class Volume:
 
     def with_data(self, data: Array, **changes: Any) -> "Volume":
         """The same scan with other values, as from a filter."""
-        return replace(self, data=data, **{"path": None, **changes})
+        changes.setdefault("path", None)
+        return replace(self, data=data, **changes)
 
     def map_of(self, data: Array, name: str) -> "Volume":
         """A new quantity on this grid: it keeps the place, and drops the timing, gradients and intent."""
@@ -238,7 +243,7 @@ def _checked_data(data: Array, name: str) -> Array:
     if not 2 <= len(data.shape) <= 4 or 0 in data.shape:
         raise MedGPUError(f"{name} has shape {tuple(data.shape)}. Give an image with 2, 3 or 4 axes, none empty.")
     if isinstance(data, np.ma.MaskedArray):
-        return data.astype(np.result_type(data.dtype, np.float32)).filled(np.nan)
+        return np.ma.filled(data.astype(np.result_type(data.dtype, np.float32)), np.nan)
     return data
 
 

@@ -104,61 +104,96 @@ extern "C" __global__ void __launch_bounds__(THREADS) nearest(
   }
 }
 
-// Decides the points in doubt, each by a whole warp in float64, and moves those whose cluster has changed between the
-// sums. With `gathers`, a block first adds its changes up in shared memory.
+// The nearest centre in float64, found by a whole warp. `point` is the first of a point's features.
+__device__ inline int exactly_nearest(const float* point, int count, int features, const double* centres, int k) {
+  double least = infinity();
+  int choice = k;
+  for (int c = threadIdx.x % WARP; c < k; c += WARP) {
+    double distance = 0;
+    for (int f = 0; f < features; ++f) {
+      const double difference = point[(size_t)f * count] - centres[(size_t)f * k + c];
+      distance += difference * difference;
+    }
+    if (distance < least) least = distance, choice = c;
+  }
+  warp_argmin(least, choice);
+  return choice;
+}
+
+// Shared memory adds only 32 bits at a time without a retry loop.
+__device__ inline void add_in_halves(unsigned* halves, unsigned long long amount) {
+  const unsigned low = amount, before = atomicAdd(halves, low);
+  atomicAdd(halves + 1, (unsigned)(amount >> 32) + (before + low < low));
+}
+
+// Decides the points in doubt, and moves those whose cluster has changed between the sums. Few points move, so a warp
+// first lists those in STRIPS x 32 points, and then shares out all their features among its lanes. With `gathers`, a
+// block adds its changes up in shared memory.
 extern "C" __global__ void __launch_bounds__(THREADS) settle(
     const float* __restrict__ values, int count, int features, const double* __restrict__ mean,
     const double* __restrict__ scale, const double* __restrict__ centres, int k, const int* __restrict__ choices,
     int* __restrict__ labels, long long* __restrict__ sums, bool gathers) {
-  DYNAMIC_SHARED(unsigned long long, gathered);
+  struct Move { int point, from, to; };
+  __shared__ Move lists[THREADS / WARP][STRIPS * WARP];
+  DYNAMIC_SHARED(unsigned, gathered);
   unsigned long long* const totals = reinterpret_cast<unsigned long long*>(sums);
   const size_t size = (size_t)k * (features + 1);
   const int lane = threadIdx.x % WARP;
+  Move* const moves = lists[threadIdx.x / WARP];
   if (gathers) {
-    for (int i = threadIdx.x; i < size; i += THREADS) gathered[i] = 0;
+    for (int i = threadIdx.x; i < 2 * size; i += THREADS) gathered[i] = 0;
     __syncthreads();
   }
   const auto add = [&](int label, int f, long long amount) {
-    if (gathers) atomicAdd(gathered + label * (features + 1) + f, (unsigned long long)amount);
+    if (gathers) add_in_halves(gathered + 2 * (label * (features + 1) + f), amount);
     else atomicAdd(totals + (size_t)label * (features + 1) + f, (unsigned long long)amount);
   };
 
   int moved = 0;
-  for (int start = blockIdx.x * THREADS + threadIdx.x - lane; start < count; start += gridDim.x * THREADS) {
-    const int i = start + lane;
-    const int old = i < count ? labels[i] : 0;
-    int label = i < count ? choices[i] : 0;
-    for (unsigned doubts = __ballot_sync(ALL_LANES, label == IN_DOUBT); doubts; doubts &= doubts - 1) {
-      const int owner = __popc(~doubts & (doubts - 1));
-      double least = infinity();
-      int choice = k;
-      for (int c = lane; c < k; c += WARP) {
-        double distance = 0;
-        for (int f = 0; f < features; ++f) {
-          const double difference = values[(size_t)f * count + start + owner] - centres[(size_t)f * k + c];
-          distance += difference * difference;
-        }
-        if (distance < least) least = distance, choice = c;
+  const int first = (blockIdx.x * THREADS + threadIdx.x - lane) * STRIPS;
+  for (int start = first; start < count; start += gridDim.x * THREADS * STRIPS) {
+    int old[STRIPS], label[STRIPS], listed = 0;
+#pragma unroll
+    for (int s = 0; s < STRIPS; ++s) {
+      const int i = start + s * WARP + lane;
+      old[s] = i < count ? labels[i] : 0;
+      label[s] = i < count ? choices[i] : 0;
+    }
+#pragma unroll
+    for (int s = 0; s < STRIPS; ++s) {
+      for (unsigned doubts = __ballot_sync(ALL_LANES, label[s] == IN_DOUBT); doubts; doubts &= doubts - 1) {
+        const int owner = __popc(~doubts & (doubts - 1));
+        const int choice = exactly_nearest(values + start + s * WARP + owner, count, features, centres, k);
+        if (lane == owner) label[s] = choice;
       }
-      warp_argmin(least, choice);
-      if (lane == owner) label = choice;
+      const unsigned movers = __ballot_sync(ALL_LANES, label[s] != old[s]);
+      if (label[s] != old[s]) {
+        const int i = start + s * WARP + lane;
+        moves[listed + __popc(movers & ((1u << lane) - 1))] = {i, old[s], label[s]};
+        labels[i] = label[s];
+      }
+      listed += __popc(movers);
     }
-    if (label == old) continue;
-    labels[i] = label;
-    ++moved;
-    for (int f = 0; f <= features; ++f) {
-      const long long amount = f < features ? __double2ll_rn((values[(size_t)f * count + i] - mean[f]) * scale[f]) : 1;
-      add(label, f, amount);
-      if (old >= 0) add(old, f, -amount);
+    __syncwarp();
+    for (int item = lane; item < listed * (features + 1); item += WARP) {
+      const Move move = moves[item % listed];
+      const int f = item / listed;
+      long long amount = 1;
+      if (f < features) amount = __double2ll_rn((values[(size_t)f * count + move.point] - mean[f]) * scale[f]);
+      add(move.to, f, amount);
+      if (move.from >= 0) add(move.from, f, -amount);
     }
+    __syncwarp();
+    moved += listed;
   }
 
-  moved = warp_sum(moved);
   if (lane == 0 && moved) atomicAdd(totals + size, (unsigned long long)moved);
   if (!gathers) return;
   __syncthreads();
-  for (int i = threadIdx.x; i < size; i += THREADS)
-    if (gathered[i]) atomicAdd(totals + i, gathered[i]);
+  for (int i = threadIdx.x; i < size; i += THREADS) {
+    const unsigned long long amount = (unsigned long long)gathered[2 * i + 1] << 32 | gathered[2 * i];
+    if (amount) atomicAdd(totals + i, amount);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) distances(

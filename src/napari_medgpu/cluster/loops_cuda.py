@@ -7,8 +7,9 @@ import numpy as np
 from napari_medgpu.cluster.lloyd import Centres
 from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source
 
-_THREADS, _WARP = 128, 32
+_THREADS, _WARP = 256, 32
 _POINTS, _GROUP = 4, 8  # the scores that a thread holds at once
+_STRIPS = 4
 _FEATURES_IN_REGISTERS = 24
 _SHARED_BYTES = 32 << 10
 _RESIDENT_BLOCKS = 2048  # enough to fill any card, for kernels whose blocks each end with work of their own
@@ -29,6 +30,7 @@ class CudaLoops:
             THREADS=_THREADS,
             POINTS=_POINTS,
             GROUP=_GROUP,
+            STRIPS=_STRIPS,
             FEATURES=features if features <= _FEATURES_IN_REGISTERS else 0,
             IN_SHARED=self._table_bytes > 0,
         )
@@ -58,7 +60,7 @@ class CudaLoops:
         gathers = sums.nbytes <= _SHARED_BYTES
         self._kernels.launch(
             "settle",
-            min(_RESIDENT_BLOCKS, blocks(count, _THREADS)),
+            min(_RESIDENT_BLOCKS, blocks(count, _THREADS * _STRIPS)),
             _THREADS,
             *(values, count, features, mean, scale, centres.exact, k, choices, labels, sums, gathers),
             shared=sums.nbytes * gathers,

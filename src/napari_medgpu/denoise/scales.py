@@ -84,7 +84,7 @@ def noise_variances(taps: np.ndarray, rates: Sequence[float]) -> tuple[np.ndarra
 
 @lru_cache(maxsize=32)
 def band_weights(rates: tuple[float, ...]) -> tuple[float, ...]:
-    """Weights, unblurred band first, with which the bands' Laplacians together remove all but the lowest frequencies."""
+    """Weights, unblurred band first, with which the bands' Laplacians remove all but the lowest frequencies."""
     from scipy.optimize import nnls
 
     count = _FREQUENCIES[len(rates)]

@@ -11,7 +11,10 @@ struct Constants {
 };
 
 // The slot of (i, j) in a symmetric matrix that is stored as its upper triangle.
-__device__ constexpr int slot(int i, int j) { return i > j ? slot(j, i) : i * DIMS - i * (i - 1) / 2 + j - i; }
+__device__ constexpr int slot(int i, int j) {
+  const int row = i < j ? i : j, column = i + j - row;
+  return row * DIMS - row * (row - 1) / 2 + column - row;
+}
 
 // A voxel, and the offsets to those 2 and 1 before it and 1 and 2 after it along each filtered axis.
 struct Stencil {

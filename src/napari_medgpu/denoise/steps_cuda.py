@@ -9,10 +9,10 @@ from napari_medgpu.denoise import scales
 from napari_medgpu.denoise.multiscale import Box
 from napari_medgpu.denoise.scales import Band
 
-_BLOCK = (64, 4, 1)  # threads along x, y and z
-_OUTER_BLOCK = (128, 1, 1)
+_BLOCK = (128, 2, 1)  # threads along x, y and z
+_OUTER_BLOCK = (64, 1, 2)
 _WIDTH, _ROWS = 128, 64  # of a block that walks down a slice
-_RUN = {2: 8, 3: 8, 6: 4}  # slices for each thread of the outer blur, by radius; its sums must fit in registers
+_RUN = {2: 4, 3: 4, 6: 2}  # slices for each thread of the outer blur, by radius; its sums must fit in registers
 
 # These mirror the structs in tile.cuh and steps.cu.
 _REGION = np.dtype([("length", "i4", 4), ("start", "i4", 4), ("stop", "i4", 4), ("cyclic_axis", "i4")])

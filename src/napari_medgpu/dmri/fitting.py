@@ -104,7 +104,10 @@ def fit(
             f"No voxel of {volume.name} can be fitted: each is constant, without signal, or holds NaN or infinity. "
             "Check the scan and the mask."
         )
-    record.warnings += [note for note in volume.notes if "gives no orientation" in note]
+    if not volume.header.has_orientation:
+        record.warn(
+            f"The header of {volume.name} gives no orientation, so left and right in the directions are a guess."
+        )
     record.warnings += doubts_about(table, protocol)
     record.warnings += quality.doubts_about_levels(signals, fitted, protocol)
     record.warnings += quality.doubts_about_counts(counts, voxels)

@@ -30,7 +30,7 @@ class SignFlips:
         """Blocks of shuffles, each as its place among all and a (shuffles, subjects) matrix of 1 and -1."""
         for number, part in enumerate(spans(len(self), _BLOCK)):
             if self.exhaustive:
-                flipped = np.arange(part.start, part.stop)[:, None] >> np.arange(self.subjects) & 1
+                flipped = np.arange(part.start, part.stop)[:, None] >> np.arange(self.subjects) & 1 == 1
             else:
                 flipped = (
                     np.random.default_rng([self.seed, number]).random((part.stop - part.start, self.subjects)) < 0.5

@@ -1,5 +1,6 @@
 """Writing files so that a failure leaves no half-written one, and harms none that was there."""
 
+import os
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -35,3 +36,16 @@ def writing(destination: Path) -> Iterator[Stage]:
         for temporary in staged.values():
             with suppress(OSError):
                 temporary.unlink(missing_ok=True)
+
+
+def check_writable(destination: Path, *, is_folder: bool) -> None:
+    """Refuse a file or folder that plainly cannot be written, without creating anything."""
+    try:
+        nearest = next(path for path in (destination, *destination.absolute().parents) if path.exists())
+    except OSError as error:
+        raise MedGPUError(f"Cannot write {destination}: {error.strerror}. Choose another place.") from error
+    if nearest.is_dir() != (is_folder or nearest != destination):
+        what = "a folder" if nearest.is_dir() else "a file"
+        raise MedGPUError(f"Cannot write {destination}: {nearest} is {what}. Choose another name.")
+    if not os.access(nearest if nearest.is_dir() else nearest.parent, os.W_OK):
+        raise MedGPUError(f"Cannot write {destination}: its place is read-only. Choose another.")

@@ -73,9 +73,14 @@ def holds_labels(volume: Volume) -> bool:
     return volume.header.intent_code == _LABEL_INTENT
 
 
+def map_path(folder: Path, name: str) -> Path:
+    """Where a saved result keeps one of its maps."""
+    return folder / f"{name}.nii.gz"
+
+
 def _write_result(result: Result, folder: Path, stage: Stage) -> None:
     for name, item in result.maps.items():
-        write_volume(as_labels(item.volume) if item.kind == "labels" else item.volume, folder / f"{name}.nii.gz", stage)
+        write_volume(as_labels(item.volume) if item.kind == "labels" else item.volume, map_path(folder, name), stage)
     for name, table in result.tables.items():
         table.to_csv(stage(folder / f"{name}.tsv"), sep="\t", index=False, na_rep="n/a", lineterminator="\n")
     meaning = [field.name for field in fields(Map) if field.name != "volume"]

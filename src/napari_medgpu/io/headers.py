@@ -42,10 +42,10 @@ def volume_from(image: Any, data: Array, name: str) -> Volume:
         intent_parameters=(float(header["intent_p1"]), float(header["intent_p2"]), float(header["intent_p3"])),
         dim_info=int(header["dim_info"]),
         frame_step=float(header["pixdim"][4]),
-        frame_unit=nibabel.nifti1.unit_codes.label.get(unit_codes & 0x38, "unknown"),
+        frame_unit=str(nibabel.nifti1.unit_codes.label.get(unit_codes & 0x38, "unknown")),
     )
     tr, notes = _repetition_time(kept.frame_step, kept.frame_unit, name) if data.ndim == 4 else (None, [])
-    if not (kept.sform_code or kept.qform_code):
+    if not kept.has_orientation:
         notes.append(f"The header of {name} gives no orientation, so left and right are a guess.")
     return Volume(data, to_mm @ image.affine, tr=tr, name=name, header=kept, notes=notes)
 
@@ -63,7 +63,7 @@ def _repetition_time(step: float, unit: str, name: str) -> tuple[float | None, l
 
 def header_for(volume: Volume, dtype: np.dtype, *, pair: bool = False) -> Any:
     """A NIfTI header for `volume`: NIfTI-1 unless an axis is too long for it."""
-    kinds = (nibabel.Nifti1Header, nibabel.nifti1.Nifti1PairHeader)
+    kinds: tuple[Any, ...] = (nibabel.Nifti1Header, nibabel.nifti1.Nifti1PairHeader)
     if max(volume.shape) > _NIFTI1_LONGEST_AXIS:
         kinds = (nibabel.Nifti2Header, nibabel.nifti2.Nifti2PairHeader)
     header, kept = kinds[pair](), volume.header

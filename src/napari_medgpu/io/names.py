@@ -19,3 +19,10 @@ def beside(path: Path, suffix: str) -> Path:
     """The file with the same stem as the image `path` and another suffix: in upper case if only that exists."""
     lower, upper = (path.with_name(stem(path) + ending) for ending in (suffix, suffix.upper()))
     return upper if upper.exists() and not lower.exists() else lower
+
+
+def files_of(path: Path) -> list[Path]:
+    """The existing files that hold the image `path`: itself, or both halves of a pair."""
+    suffix = image_suffix(path)
+    halves = [beside(path, half + suffix[4:]) for half in (".hdr", ".img")] if suffix[:4] in (".hdr", ".img") else []
+    return [file for file in {path, *halves} if file.is_file()]

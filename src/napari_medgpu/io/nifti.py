@@ -24,7 +24,7 @@ from napari_medgpu.volume import Volume
 
 _BEST_COMPRESSION = 1032  # deflate cannot shrink anything further
 _CHUNK_BYTES = 1 << 24
-_CORRUPT = (EOFError, zlib.error, isal_zlib.error, igzip.BadGzipFile)
+_CORRUPT: tuple[Any, ...] = (EOFError, zlib.error, isal_zlib.error, igzip.BadGzipFile)
 _AGAIN = "Copy or convert it again."
 
 

@@ -1,0 +1,32 @@
+"""4D denoising of an image the size of a cardiac CT."""
+
+import numpy as np
+
+import napari_medgpu as mg
+from benchmarks.timing import Row, measure, noise, peer, seconds
+from napari_medgpu.compute import in_threads
+
+
+def _beating_ball(shape: tuple[int, ...]) -> np.ndarray:
+    image = noise(shape)
+    radius = np.sqrt(sum(np.ix_(*(np.linspace(-1, 1, n, dtype=np.float32) ** 2 for n in shape[1:]))))
+
+    def add_ball(t: int) -> None:
+        image[t] *= 0.1
+        image[t] += radius < 0.6 + 0.1 * np.cos(2 * np.pi * t / shape[0])
+
+    in_threads(add_ball, range(shape[0]))
+    return image
+
+
+def run(device: str, quick: bool) -> list[Row]:
+    shape = (20, 56, 64, 64) if quick else (20, 448, 512, 512)
+    image = _beating_ball(shape)
+    row: Row = {"job": f"`denoise.adaptive`, {'x'.join(map(str, shape[::-1]))} float32"}
+    row |= measure(lambda: mg.denoise.adaptive(image, device=device), repeats=3)
+    if restoration := peer("skimage.restoration"):
+        small = _beating_ball((20, 56, 64, 64))
+        row["peer"] = "scikit-image TV, one core"
+        row["peer_seconds"] = seconds(lambda: restoration.denoise_tv_chambolle(small, 0.1)) * image.size / small.size
+        row["note"] = "" if quick else "peer scaled up from 64x64x56x20"
+    return [row]

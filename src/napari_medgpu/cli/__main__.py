@@ -1,0 +1,3 @@
+from napari_medgpu.cli import main
+
+main()

@@ -1,0 +1,80 @@
+"""What every analysis command does around its operator: check the output, show progress, save and report."""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from napari_medgpu.errors import MedGPUError
+
+if TYPE_CHECKING:
+    from napari_medgpu.result import Result
+    from napari_medgpu.volume import Volume
+
+Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda|cuda:N", help="Where to compute.")]
+Folder = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the results.")]
+Mask = Annotated[Path | None, typer.Option(help="Use only the voxels where this image is not 0.")]
+Seed = Annotated[int | None, typer.Option(help="The same seed gives the same result. By default 0.")]
+
+
+def read(path: Path | None) -> "Volume | None":
+    """Load an image, and pass on any doubts about it."""
+    from napari_medgpu.io import load
+
+    if path is None:
+        return None
+    volume = load(path)
+    for note in volume.notes:
+        print(f"warning: {note}", file=sys.stderr)
+    return volume
+
+
+def run(operator: Callable[..., "Result"], *arguments: Any, **options: Any) -> "Result":
+    """Call an operator under a progress bar. An option of None is left out, so defaults live in the operator alone."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    given = {name: value for name, value in options.items() if value is not None}
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Working", total=None)
+        return operator(*arguments, **given, progress=lambda done, total: bar.update(task, completed=done, total=total))
+
+
+def check_destination(destination: Path, inputs: Sequence[Path | None], *, is_folder: bool) -> None:
+    """Refuse, before the work is done, a destination that cannot be written or is one of the inputs."""
+    from napari_medgpu.io.atomic import check_writable
+    from napari_medgpu.io.files import check_image_name
+
+    if not is_folder:
+        check_image_name(destination)
+        protect(inputs, [destination])
+    check_writable(destination, is_folder=is_folder)
+
+
+def protect(inputs: Sequence[Path | None], outputs: Sequence[Path]) -> None:
+    """Refuse to write an image over one that was read."""
+    from napari_medgpu.io.names import files_of
+
+    sources = [file for path in inputs if path is not None for file in files_of(path)]
+    for file in (file for output in outputs for file in files_of(output)):
+        if any(file.samefile(source) for source in sources):
+            raise MedGPUError(f"{file} is an input, and would be overwritten. Choose another name for the output.")
+
+
+def save_folder(result: "Result", folder: Path, inputs: Sequence[Path | None]) -> None:
+    from napari_medgpu.io.files import map_path, save
+
+    protect(inputs, [map_path(folder, name) for name in result])
+    save(result, folder)
+    report(result, folder)
+
+
+def report(result: "Result", destination: Path) -> None:
+    for text in result.warnings:
+        print(f"warning: {text}", file=sys.stderr)
+    for name, value in result.summary.items():
+        print(f"{name.replace('_', ' ')}: {format(value, '.6g') if isinstance(value, float) else value}")
+    print(f"{result.seconds:.2f} s on {result.device}; wrote {destination}")

@@ -1,0 +1,46 @@
+"""The commands that help with getting started."""
+
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import napari_medgpu as mg
+from napari_medgpu.cli.running import Device
+
+_PACKAGES = ("napari", "numpy", "numba", "nibabel", "cupy-cuda12x", "cupy-cuda13x")
+_QT_BINDINGS = ("PyQt6", "PySide6", "PyQt5")
+
+
+def demo(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[denoise|group|diffusion|cluster]", help="By default all four.")
+    ] = None,
+    screenshot: Annotated[
+        Path | None, typer.Option(metavar="PNG", help="Save the window as a picture and exit.")
+    ] = None,
+    device: Device = "auto",
+) -> None:
+    """Open napari and run the operators on generated samples."""
+    from napari_medgpu.plugin.demo import run_demo
+
+    run_demo(name, screenshot=screenshot, device=device)
+
+
+def doctor(device: Device = "auto") -> None:
+    """Say which device will be used, and why."""
+    from napari_medgpu import compute
+    from napari_medgpu.compute.memory import format_size, memory_limit
+
+    choice = compute.choose(device)
+    source = "from MEDGPU_MEMORY_LIMIT" if memory_limit() == choice.backend.budget else "from the memory that is free"
+    print(f"Device: {choice.backend.description}, because {choice.reason}")
+    print(f"Memory budget: {format_size(choice.backend.budget)}, {source}")
+    print(f"Qt: {_installed(_QT_BINDINGS) or 'none, so no window can open (install the qt extra)'}")
+    print(f"Versions: napari-medgpu {mg.__version__}, Python {platform.python_version()}, {_installed(_PACKAGES)}")
+
+
+def _installed(names: tuple[str, ...]) -> str:
+    return ", ".join(f"{name} {found.version}" for name in names for found in [*metadata.distributions(name=name)][:1])

@@ -1,0 +1,170 @@
+"""The `medgpu` command, as a user runs it."""
+
+import inspect
+import json
+import re
+import subprocess
+import sys
+
+import nibabel
+import numpy as np
+import pandas
+import pytest
+import typer
+from scipy import stats
+
+import napari_medgpu as mg
+from napari_medgpu.cli import app, main
+
+AFFINE = np.array([[-2.0, 0, 0, 30], [0, 2, 0, -40], [0, 0, 3, -10], [0, 0, 0, 1]])
+
+
+@pytest.fixture
+def medgpu(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def scan(tmp_path):
+    values = np.random.default_rng(0).normal(0.5, 1, (9, 8, 7, 6)).astype(np.float32)
+    image = nibabel.Nifti1Image(values, AFFINE)
+    image.header.set_zooms((2, 2, 3, 0.8))
+    image.header.set_xyzt_units("mm", "sec")
+    image.to_filename(tmp_path / "scan.nii.gz")
+    return values
+
+
+def test_denoise_keeps_the_grid_and_the_tr(medgpu, scan, real_device):
+    code, out, _ = medgpu("denoise", "scan.nii.gz", "new/clean.nii", "--fourth-axis", "cyclic", "--device", real_device)
+    image = nibabel.load("new/clean.nii")
+    assert code == 0 and f"s on {real_device}" in out
+    assert float(re.search(r"sigma: (.*)", out)[1]) == pytest.approx(1, rel=0.2)
+    assert image.shape == scan.shape and image.get_fdata().std() < 0.5
+    np.testing.assert_allclose(image.affine, AFFINE)
+    assert image.header.get_zooms()[3] == pytest.approx(0.8)
+
+
+def test_group_writes_maps_a_table_and_its_settings(medgpu, scan, real_device, tmp_path):
+    for number in range(6):
+        nibabel.Nifti1Image(scan[..., number], AFFINE).to_filename(f"subject {number}.nii")
+    code, *_ = medgpu(
+        "group",
+        *sorted(tmp_path.glob("subject*")),
+        "-o",
+        "out",
+        "-n",
+        50,
+        "--seed",
+        4,
+        "--two-sided",
+        "--device",
+        real_device,
+    )
+    assert code == 0
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "t.nii.gz",
+        "p_fwe.nii.gz",
+        "effect.nii.gz",
+        "null.tsv",
+        "result.json",
+    }
+    np.testing.assert_allclose(
+        nibabel.load("out/t.nii.gz").get_fdata(), stats.ttest_1samp(scan, 0, axis=3).statistic, atol=1e-4
+    )
+    assert len(pandas.read_csv("out/null.tsv", sep="\t")) == 50
+    description = json.loads((tmp_path / "out/result.json").read_text())
+    assert description["format"] == 1 and description["device"].startswith(real_device)
+    assert description["settings"].items() >= {"n_permutations": 50, "two_sided": True, "seed": 4}.items()
+
+
+def test_fit_finds_the_sidecars_or_takes_the_files_named(medgpu, real_device):
+    vectors = np.random.default_rng(0).normal(size=(21, 3))
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    bvals = np.array([0] + [1000] * 20)
+    signal = 500 * np.exp(-bvals * (vectors**2 @ [0.3e-3, 1.5e-3, 0.3e-3]))
+    nibabel.Nifti1Image(np.tile(signal, (2, 2, 2, 1)), AFFINE).to_filename("dwi.nii")
+    np.savetxt("b", bvals)
+    np.savetxt("g", vectors)
+    assert (
+        medgpu("fit", "tensor", "dwi.nii", "-o", "named", "--bvals", "b", "--bvecs", "g", "--device", real_device)[0]
+        == 0
+    )
+    np.savetxt("dwi.bval", bvals[None])
+    np.savetxt("dwi.bvec", vectors.T)
+    assert medgpu("fit", "tensor", "dwi.nii", "-o", "found", "--device", real_device)[0] == 0
+    for folder in ("named", "found"):
+        np.testing.assert_allclose(nibabel.load(f"{folder}/md.nii.gz").get_fdata(), 0.7e-3, rtol=1e-4)
+        np.testing.assert_allclose(
+            abs(nibabel.load(f"{folder}/direction.nii.gz").get_fdata()[0, 0, 0]), [0, 1, 0], atol=1e-4
+        )
+    np.savetxt("b", bvals[:-1])
+    np.savetxt("g", vectors[:-1])
+    code, _, err = medgpu("fit", "tensor", "dwi.nii", "-o", "short", "--bvals", "b", "--bvecs", "g")
+    assert code == 2 and "20" in err and "21" in err
+
+
+def test_cluster_writes_labels(medgpu, real_device):
+    values = np.arange(24, dtype=np.int16).reshape(2, 3, 4) // 8
+    nibabel.Nifti1Image(values * 100, AFFINE).to_filename("t1.nii")
+    assert medgpu("cluster", "t1.nii", "-k", 2, "--mask", "t1.nii", "-o", "out", "--device", real_device)[0] == 0
+    labels = nibabel.load("out/labels.nii.gz")
+    np.testing.assert_array_equal(labels.dataobj, values)
+    assert labels.header.get_intent()[0] == "label"
+    assert pandas.read_csv("out/clusters.tsv", sep="\t")["volume_mm3"].tolist() == pytest.approx([96, 96])
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("denoise gone.nii out.nii", "gone.nii does not exist"),
+        ("denoise scan.nii.gz out.txt", "End it with .nii.gz"),
+        ("denoise scan.nii.gz ./scan.nii.gz", "is an input"),
+        ("denoise scan.nii.gz scan.nii.gz/out.nii", "is a file"),
+        ("denoise scan.nii.gz out.nii --method median", "method must be"),
+        ("denoise scan.nii.gz out.nii --device tpu", "device must be"),
+        ("denoise scan.nii.gz out.nii --device cuda:99", "Cannot use cuda:99"),
+        ("group scan.nii.gz -o scan.nii.gz", "is a file"),
+        ("group scan.nii.gz -o out -n 0", "n_permutations must be"),
+        ("group t.nii.gz -o .", "is an input"),
+        ("fit tensor scan.nii.gz -o out", "gradient"),
+        ("fit spline scan.nii.gz -o out", "tensor"),
+        ("fit tensor scan.nii.gz -o out --bvals b", "go together"),
+        ("cluster scan.nii.gz -k 9999 -o out", "k is 9999"),
+    ],
+)
+def test_a_fault_is_one_line_and_changes_no_file(medgpu, scan, tmp_path, command, message):
+    (tmp_path / "t.nii.gz").write_bytes((tmp_path / "scan.nii.gz").read_bytes())
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    code, _, err = medgpu(*command.split())
+    assert code == 2 and err.startswith("error: ") and err.count("\n") == 1 and message in err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_defaults_in_the_help_are_those_of_the_operators():
+    checked = 0
+    for name, operator in (("group", mg.fmri.group_test), ("cluster", mg.cluster.kmeans)):
+        for option in typer.main.get_command(app).commands[name].params:
+            if stated := re.search(r"By default ([\d.]+)\.", option.help or ""):
+                assert float(stated[1]) == inspect.signature(operator).parameters[option.name].default
+                checked += 1
+    assert checked == 6
+
+
+def test_doctor_names_the_device_the_reason_and_the_budget(medgpu, device, monkeypatch):
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "2GB")
+    code, out, _ = medgpu("doctor", "--device", device)
+    assert code == 0 and re.search(f"Device: {device}.*, because .+", out) and "2 GB, from MEDGPU_MEMORY_LIMIT" in out
+
+
+def test_help_loads_nothing_heavy():
+    script = "import sys; from napari_medgpu import cli\n"
+        "try: cli.main(['-h'])\nfinally: print(*sys.modules, file=sys.stderr)"
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "doctor" in ran.stdout and not {"numpy", "napari", "numba"} & set(ran.stderr.split())
