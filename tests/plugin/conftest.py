@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import napari.settings
 import nibabel
 import npe2
 import numpy as np
@@ -18,6 +19,14 @@ def _plugin_is_registered():
     manager.discover()
     if "napari-medgpu" not in manager:
         manager.register(npe2.PluginManifest.from_file(MANIFEST))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _default_settings():
+    """Neither read the developer's napari settings nor save the tests' window sizes in them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(napari.settings, "_SETTINGS", napari.settings.NapariSettings(config_path=None))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@ import dask.array
 import nibabel
 import numpy as np
 import pytest
+from napari.layers._layer_actions import _duplicate_layer, _project
 
 import napari_medgpu as mg
 
@@ -41,6 +42,38 @@ def test_a_multiscale_dask_layer_gives_its_finest_level_unread(viewer):
     volume = mg.from_layer(viewer.add_image(levels, multiscale=True, rgb=False, scale=(3, 2, 1)))
     assert isinstance(volume.data, dask.array.Array)
     np.testing.assert_array_equal(volume, VALUES[0])
+
+
+def test_an_array_on_disk_is_read_only_when_needed(viewer):
+    class Stored:
+        shape, dtype, ndim, size, chunks, values_read = VALUES.shape, VALUES.dtype, 4, VALUES.size, (1, 5, 6, 7), 0
+
+        def __getitem__(self, index):
+            self.values_read += VALUES[index].size
+            return VALUES[index]
+
+    stored = Stored()
+    layer = viewer.add_image(stored, contrast_limits=(0, 1))
+    stored.values_read = 0
+    volume = mg.from_layer(layer)
+    assert stored.values_read == 0
+    np.testing.assert_array_equal(volume, VALUES)
+
+
+def test_a_slice_in_time_is_a_series_and_is_shown_back_in_place(viewer):
+    cine = viewer.add_image(VALUES[0], name="cine", scale=(0.05, 2, 2), units=("s", "mm", "mm"))
+    volume = mg.from_layer(cine)
+    assert (volume.shape, volume.tr) == ((5, 1, 6, 7), 0.05)
+    np.testing.assert_allclose(mg.show(volume, viewer)[0].extent.world, cine.extent.world)
+
+
+def test_napari_s_own_copies_of_a_scan_keep_its_grid(viewer, scan, oblique):
+    _duplicate_layer(viewer.layers)
+    _project(viewer.layers, axis=0, mode="max")
+    _, duplicate, projection = viewer.layers
+    for layer, expected in [(duplicate, VALUES), (projection, VALUES.max(axis=0))]:
+        np.testing.assert_array_equal(mg.from_layer(layer).data, expected)
+        np.testing.assert_array_equal(mg.from_layer(layer).affine, oblique)
 
 
 def test_the_channels_of_a_colour_image_are_frames(viewer):
@@ -86,6 +119,8 @@ def test_a_mask_that_does_not_lie_over_its_scan_is_not_matched_by_shape(viewer):
     (scan,) = mg.show(mg.Volume(VALUES[0], np.diag([2, 2, 2, 1])), viewer)
     with pytest.raises(mg.MedGPUError, match="does not lie over"):
         mg.from_layer(viewer.add_labels(scan.data > 0.5), like=scan)
+    with pytest.raises(mg.MedGPUError, match="does not lie over"):
+        mg.from_layer(scan, like=viewer.add_image(scan.data))
     mask = viewer.add_labels(scan.data > 0.5, scale=scan.scale, translate=scan.translate)
     np.testing.assert_array_equal(mg.from_layer(mask, like=scan).data, VALUES[0] > 0.5)
 

@@ -4,6 +4,7 @@ import napari
 import numpy as np
 import pytest
 from PIL import Image
+from qtpy.QtCore import QTimer
 
 import napari_medgpu as mg
 from napari_medgpu.plugin import demo
@@ -32,8 +33,8 @@ def test_on_screen_the_right_front_is_top_left_and_only_what_is_significant_show
     maps = [Map(volume, "statistic", "", threshold=3.0)]
     (layer,) = mg.show(Record("test").result(volume, maps, device="", settings={}, summary={}), viewer)
     layer.colorbar.visible = False
-    for limits in (layer.contrast_limits, (0, 12), (0, 1)):
-        layer.contrast_limits = limits
+    for limits, gamma in [(layer.contrast_limits, 1), ((0, 12), 1), ((0, 12), 0.5), ((0, 1), 2)]:
+        layer.contrast_limits, layer.gamma = limits, gamma
         picture = canvas(viewer)
         rows, columns = np.nonzero(picture[..., 0] > 200)
         assert len(rows) > 1000 and rows.max() < picture.shape[0] / 2 and columns.max() < picture.shape[1] / 2
@@ -89,6 +90,20 @@ def test_a_demo_saves_its_window_and_closes_it(qapp, tmp_path):
     red, green, blue = np.asarray(Image.open(tmp_path / "group.png"), int).transpose(2, 0, 1)
     assert ((red > 220) & (green < 150) & (blue < 60)).sum() > 1000  # the activations
     assert napari.current_viewer() is None
+
+
+@pytest.mark.canvas
+@pytest.mark.timeout(60, method="thread")
+def test_closing_the_window_during_a_run_ends_the_demo(qapp, tmp_path, monkeypatch):
+    choose = Panel.choose
+
+    def choose_a_long_run_then_close(panel, **values):
+        choose(panel, **values, n_permutations=5_000_000)
+        QTimer.singleShot(100, panel.window().close)
+
+    monkeypatch.setattr(Panel, "choose", choose_a_long_run_then_close)
+    with pytest.raises(mg.MedGPUError, match="stopped before its end"):
+        demo.run_demo("group", screenshot=tmp_path / "group.png", device="cpu")
 
 
 @pytest.mark.canvas

@@ -28,8 +28,8 @@ class Threshold:
     cuts: tuple[float, ...]
     colormap: str
 
-    def controls(self, limits: tuple[float, float]) -> list[float]:
-        places = [(cut - limits[0]) / (limits[1] - limits[0]) for cut in self.cuts]
+    def controls(self, limits: tuple[float, float], gamma: float = 1.0) -> list[float]:
+        places = [((cut - limits[0]) / (limits[1] - limits[0])) ** gamma for cut in self.cuts]
         return [0, *(place + side * _EDGE for place in places for side in (-1, 1)), 1]
 
 
@@ -66,7 +66,7 @@ def appearance(item: Map) -> tuple[dict[str, Any], Threshold | None]:
 
 
 def hold_threshold(event: Any) -> None:
-    """Keep a threshold at its value when the contrast changes; a colour map alone would slide along with it."""
+    """Keep a threshold at its value when contrast or gamma changes; a colour map alone would slide along with it."""
     layer = event.source
     threshold = layer.metadata.get(THRESHOLD_KEY)
     if threshold is None or layer.colormap.name != threshold.colormap:
@@ -77,7 +77,7 @@ def hold_threshold(event: Any) -> None:
     if limits != (low, high):
         with layer.events.contrast_limits.blocker(hold_threshold):
             layer.contrast_limits = limits
-    layer.colormap.controls = np.clip(threshold.controls(limits), 0, 1)
+    layer.colormap.controls = np.clip(threshold.controls(limits, layer.gamma), 0, 1)
     layer.events.colormap()
 
 

@@ -1,5 +1,6 @@
 """`medgpu demo`: the samples, run through the real panels."""
 
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,11 +70,13 @@ def run_demo(name: str | None, *, screenshot: Path | None, device: str) -> None:
     require_display()
 
     import napari
+    from napari.utils.notifications import notification_manager
 
     viewer = napari.Viewer(title="MedGPU demo")
     try:
         _fit_window(viewer)
-        complete = perform(viewer, DEMOS if name is None else (name,), device)
+        with notification_manager:  # as in napari.run; without it, Qt aborts on any error in a click's handler
+            complete = perform(viewer, DEMOS if name is None else (name,), device)
         if screenshot is not None:
             if not complete:
                 raise MedGPUError("The demo was stopped before its end, so no screenshot was saved.")
@@ -97,7 +100,7 @@ def perform(viewer: "Viewer", names: tuple[str, ...], device: str) -> bool:
         dock, panel = viewer.window.add_plugin_dock_widget(_PLUGIN, demo.panel, tabify=True)
         dock.setWindowTitle(demo.panel)  # four tabs have no room for the plugin's name
         panel.choose(**{key: viewer.layers[layer] for key, layer in demo.layers.items()}, **demo.options, device=device)
-        if not _run(panel):
+        if not (_run(panel) and _is_open(viewer)):
             return False
         tiles += own
         _arrange(viewer, tiles)
@@ -109,9 +112,16 @@ def _run(panel: "Panel") -> bool:
 
     loop = QEventLoop()
     panel.finished.connect(loop.quit)
+    panel.destroyed.connect(loop.quit)  # the window was closed
     panel.run_button.click()
-    if panel.busy:
-        loop.exec()
+    interrupted = 1
+    # Qt swallows a KeyboardInterrupt that is raised inside its loop, so Ctrl-C leaves the loop first.
+    usual = signal.signal(signal.SIGINT, lambda *_: loop.exit(interrupted))
+    try:
+        if panel.busy and loop.exec() == interrupted:
+            raise KeyboardInterrupt
+    finally:
+        signal.signal(signal.SIGINT, usual)
     if panel.error is not None:
         raise panel.error
     return panel.result is not None

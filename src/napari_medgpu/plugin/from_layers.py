@@ -49,12 +49,10 @@ def locate(layer: Layer, like: Layer | None = None) -> tuple[Volume, Placement]:
     if not isinstance(layer, Image | Labels):
         raise MedGPUError(f"An Image or Labels layer is needed, not {type(unwrapped(layer)).__name__}.")
     data, state, _ = unwrapped(layer).as_layer_data_tuple()
-    return locate_data(data, state, None if like is None else locate(like))
+    return locate_data(data, state, None if like is None else locate(like)[1])
 
 
-def locate_data(
-    data: Any, state: Mapping[str, Any], like: tuple[Volume, Placement] | None = None
-) -> tuple[Volume, Placement]:
+def locate_data(data: Any, state: Mapping[str, Any], like: Placement | None = None) -> tuple[Volume, Placement]:
     """`locate` for the data and settings that napari hands to a writer."""
     name, array = state["name"], _as_array(data[0] if state["multiscale"] else data)
     colour = bool(state.get("rgb"))
@@ -64,12 +62,15 @@ def locate_data(
     geometry = Geometry.of_layer(shape, state)
     origin = _own_origin(state, geometry) or _scan_beneath(name, geometry, like)
     if origin is None:
-        origin = Placement.unchanged(Volume(np.broadcast_to(0, geometry.shape), name=name), Geometry.plain(shape[-3:]))
-    placement = origin.moved_to(geometry, shape[0])
+        origin = Placement.of(Volume(np.broadcast_to(0, geometry.shape), name=name))
+    placement = replace(origin, scan=replace(origin.scan, name=name)).moved_to(geometry, shape[0])
+    if like is not None and placement.scan.placed != like.scan.placed and (placement.reorders or like.reorders):
+        # One with no place would be matched to the other by its shape alone, perhaps as a mirror image.
+        raise MedGPUError(f"{name} does not lie over {like.scan.name}. Give both the same scale and translate.")
     if colour:
         vectors = state["metadata"].get(VECTORS_KEY)
         array = vectors if np.shape(vectors) == (3, *shape) else array.transpose(-1, *range(len(shape)))
-    return placement.to_volume(array, name), placement
+    return placement.to_volume(array), placement
 
 
 def remember(placement: Placement) -> None:
@@ -98,15 +99,10 @@ def _own_origin(state: Mapping[str, Any], geometry: Geometry) -> Placement | Non
     return origin if geometry.shape == origin.geometry.shape or geometry.labels == origin.geometry.labels else None
 
 
-def _scan_beneath(name: str, geometry: Geometry, like: tuple[Volume, Placement] | None) -> Placement | None:
+def _scan_beneath(name: str, geometry: Geometry, like: Placement | None) -> Placement | None:
     """The grid of the scan that a layer with no history of its own lies on."""
     if like is not None:
-        volume, placement = like
-        if placement.geometry.coincides_with(geometry):
-            return _grid_only(placement)
-        if geometry.is_plain and placement.reorders:  # it would be matched by its shape, perhaps as a mirror image
-            raise MedGPUError(f"{name} does not lie over {volume.name}. Give it that layer's scale and translate.")
-        return None
+        return _grid_only(like) if like.geometry.coincides_with(geometry) else None
     for pool in (_open_scans(), _shown if geometry.labels == AXIS_LABELS else ()):
         found = [scan for scan in pool if scan.scan.placed and scan.geometry.coincides_with(geometry)]
         found = [scan for scan in found if name.startswith(f"{scan.scan.name} - Labels")] or found
@@ -127,8 +123,7 @@ def _open_scans() -> Iterator[Placement]:
             data, state, _ = layer.as_layer_data_tuple()
             with suppress(MedGPUError):
                 if _own_origin(state, Geometry.of_layer(tuple(layer.level_shapes[0][: layer.ndim]), state)):
-                    placement = locate_data(data, state)[1]
-                    yield replace(placement, scan=replace(placement.scan, name=layer.name))
+                    yield locate_data(data, state)[1]
 
 
 def _grid_only(placement: Placement) -> Placement:

@@ -13,7 +13,7 @@ _SAME_PLACE = 1e-6  # of a voxel; napari takes transforms apart and puts them to
 
 
 class FrameAxis(NamedTuple):
-    """The first axis of a 4D layer."""
+    """The first axis of a 4D layer, or of a slice in time."""
 
     step: float
     start: float
@@ -47,12 +47,13 @@ class Geometry:
         own = Affine(state["scale"], state["translate"], rotate=np.array(state["rotate"]), shear=state["shear"])
         matrix = np.asarray(state["affine"]) @ own.affine_matrix
         units, labels, frames = state["units"], state["axis_labels"], None
-        if len(shape) == 4:
-            if not (np.allclose(matrix[0, 1:4], 0) and np.allclose(matrix[1:, 0], 0)):
+        second = _size_of(units[0], "s")
+        if len(shape) == 4 or (len(shape) == 3 and second):
+            if not (np.allclose(matrix[0, 1:-1], 0) and np.allclose(matrix[1:, 0], 0)):
                 raise MedGPUError(f"The transform of {state['name']} mixes its frames with space. Reset its transform.")
-            step, second = float(matrix[0, 0]), _size_of(units[0], "s")
+            step = float(matrix[0, 0])
             seconds = abs(step) * second if second and labels[0] != "volume" else None
-            frames = FrameAxis(step, float(matrix[0, 4]), str(units[0]), labels[0], seconds)
+            frames = FrameAxis(step, float(matrix[0, -1]), str(units[0]), labels[0], seconds)
             shape, matrix, units, labels = shape[1:], matrix[1:, 1:], units[1:], labels[1:]
         mm_per_unit = tuple(_size_of(unit, "mm") or 1.0 for unit in units)
         return cls(tuple(shape), matrix, tuple(map(str, units)), mm_per_unit, tuple(labels), frames)

@@ -39,7 +39,8 @@ class Placement:
     def of(cls, volume: Volume) -> "Placement":
         """The standard view of a volume, or napari's own if it has no place."""
         if not volume.placed:
-            return cls.unchanged(volume, Geometry.plain(volume.grid_shape)).carrying(volume)
+            n, plain = len(volume.grid_shape), Geometry.plain(volume.grid_shape)
+            return cls(volume, volume.shape, tuple(range(n)), (False,) * n, plain).carrying(volume)
         size = (*volume.grid_shape[::-1], 1)[:3]
         spacing = np.linalg.norm(volume.affine[:3, :3], axis=0)
         nearest, sign = io_orientation(volume.affine).T
@@ -49,13 +50,7 @@ class Placement:
         matrix[:, 3] += _WORLD_TO_RAS @ volume.affine @ _centre(size) - matrix @ _centre(shape)
         geometry = Geometry(shape, matrix, ("millimeter",) * 3, (1.0,) * 3, AXIS_LABELS)
         axes, flipped = tuple((2 - voxel_axes).tolist()), tuple((sign[voxel_axes] > 0).tolist())
-        return cls(_without_voxels(volume), volume.shape, axes, flipped, geometry).carrying(volume)
-
-    @classmethod
-    def unchanged(cls, volume: Volume, geometry: Geometry) -> "Placement":
-        """For a layer that holds the volume's array as it is."""
-        n = len(geometry.shape)
-        return cls(_without_voxels(volume), volume.shape, tuple(range(n)), (False,) * n, geometry)
+        return cls(volume, volume.shape, axes, flipped, geometry).carrying(volume)
 
     @property
     def reorders(self) -> bool:
@@ -78,8 +73,8 @@ class Placement:
             frames = None
         elif frames is None or (volume.shape, volume.tr) != (self.shape, self.scan.tr):
             frames = _frame_axis(volume, in_pixels=self.geometry.units[-1] == "pixel")
-        geometry = replace(self.geometry, frames=frames)
-        return replace(self, scan=_without_voxels(volume), shape=volume.shape, geometry=geometry)
+        scan = replace(volume, data=np.zeros((1, 1, 1), np.uint8))
+        return replace(self, scan=scan, shape=volume.shape, geometry=replace(self.geometry, frames=frames))
 
     def moved_to(self, geometry: Geometry, n_frames: int) -> "Placement":
         """The placement of this layer as it is now: it may have been moved, scaled or cropped since it was made."""
@@ -111,12 +106,12 @@ class Placement:
         data = data.reshape(data.shape[:lead] + stored).transpose(*range(lead), *(lead + axis for axis in self.axes))
         return data[self._flips()]
 
-    def to_volume(self, data: Array, name: str) -> Volume:
+    def to_volume(self, data: Array) -> Volume:
         """The reverse of `to_layer`."""
         lead = data.ndim - len(self.axes)
         data = data[self._flips()].transpose(*range(lead), *(lead + np.argsort(self.axes)).tolist())
         grid = (1, *self.shape)[-3:] if lead else self.shape[-3:]
-        return self.scan.with_data(data.reshape(data.shape[:lead] + grid), name=name)
+        return self.scan.with_data(data.reshape(data.shape[:lead] + grid))
 
     def _flips(self) -> tuple[object, ...]:
         return (..., *(slice(None, None, -1 if flip else 1) for flip in self.flipped))
@@ -140,10 +135,6 @@ class Placement:
 
 def _centre(size: tuple[int, ...]) -> np.ndarray:
     return np.array([*((length - 1) / 2 for length in size), 1])
-
-
-def _without_voxels(volume: Volume) -> Volume:
-    return replace(volume, data=np.zeros((1, 1, 1), np.uint8))
 
 
 def _frame_axis(volume: Volume, *, in_pixels: bool) -> FrameAxis:

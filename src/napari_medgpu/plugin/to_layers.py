@@ -74,7 +74,9 @@ def show_over(result: Result, viewer: ViewerModel, placement: Placement, source:
     for name, added in zip(layers, shown, strict=True):
         if isinstance(added, Image) and not added.rgb and result.maps[name].kind != "image":
             added.colorbar.update({"visible": True, "size": (10, 80), "font_size": 8, "position": "bottom_right"})
+            added.contrast_limits_range = added.contrast_limits  # not an earlier run's
             added.events.contrast_limits.connect(colours.hold_threshold)
+            added.events.gamma.connect(colours.hold_threshold)
     return shown
 
 
