@@ -90,7 +90,7 @@ def _amico(signals: np.ndarray, gradients: mg.dmri.Gradients) -> tuple[float, np
         mg.save(signals.T[:, None, None, :], Path(folder, "dwi.nii"))
         scheme = np.column_stack([gradients.bvecs, gradients.bvals])
         np.savetxt(Path(folder, "dwi.scheme"), scheme, header="VERSION: BVECTOR", comments="")
-        amico.setup()
+        amico.lut.precompute_rotation_matrices(12, 500)  # amico.setup() for the default directions alone
         evaluation = amico.Evaluation(folder, ".")
         evaluation.set_config("nthreads", 1)
         evaluation.load_data("dwi.nii", "dwi.scheme")

@@ -23,7 +23,7 @@ def run(device: str, quick: bool) -> list[Row]:
             return seconds(lambda: nilearn.permuted_ols(np.ones((SUBJECTS, 1)), values, **options))
 
         with threadpool_limits(1):
-            setup = min(peer_time(1), peer_time(1))
-            row["peer_seconds"] = setup + (peer_time(PEER_SHUFFLES + 1) - setup) * shuffles / PEER_SHUFFLES
+            setup = min(peer_time(2), peer_time(2))
+            row["peer_seconds"] = setup + (peer_time(PEER_SHUFFLES + 2) - setup) * shuffles / PEER_SHUFFLES
         row |= {"peer": "nilearn, one core", "note": f"peer scaled up from {PEER_SHUFFLES} flips"}
     return [row]

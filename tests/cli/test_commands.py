@@ -164,7 +164,11 @@ def test_doctor_names_the_device_the_reason_and_the_budget(medgpu, device, monke
 
 
 def test_help_loads_nothing_heavy():
-    script = "import sys; from napari_medgpu import cli\n"
-        "try: cli.main(['-h'])\nfinally: print(*sys.modules, file=sys.stderr)"
+    lines = (
+        "import sys, napari_medgpu.cli as cli",
+        "try: cli.main(['-h'])",
+        "finally: print(*sys.modules, file=sys.stderr)",
+    )
+    script = "\n".join(lines)
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "doctor" in ran.stdout and not {"numpy", "napari", "numba"} & set(ran.stderr.split())

@@ -8,7 +8,7 @@ the points that change cluster need to be added and taken away.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -29,10 +29,8 @@ class Centres:
 
     exact: Array
     """(features, k), float64, in the data's own units."""
-    minus_twice: Array
-    """(k, features), float32: -2c."""
-    lengths: Array
-    """(k,), float32: |c|^2."""
+    table: Any
+    """The float32 terms of the scores, as `Loops.tabulate` lays them out."""
     rounding: float
     """A bound on the error of the difference of two scores, as a share of `|c|^2 + 2 |x| |c|`."""
 
@@ -42,6 +40,9 @@ class Loops(Protocol):
 
     def summarise(self, values: Array) -> np.ndarray:
         """For each feature: the sum and the sum of squares about its first value, and the least and largest value."""
+
+    def tabulate(self, lengths: Array, minus_twice: Array, mean: Array) -> Any:
+        """Lay out each centre's |c|^2 and (k, features) -2c, and the points' mean, in float32."""
 
     def assign(self, values: Array, mean: Array, scale: Array, centres: Centres, labels: Array, sums: Array) -> None:
         """Move each point to its nearest centre, the first of equals. A label of -1 is no cluster yet.
@@ -120,29 +121,35 @@ def lloyd(points: Points, centres: Array, max_iter: int, tol: float, progress: P
     sums = xp.zeros(k * (points.features + 1) + 1, np.int64)
     by_cluster = sums[:-1].reshape(k, -1)
 
-    def assign() -> tuple[Centres, int, np.ndarray]:
-        """The centres as they were used, the number of points that moved, and the clusters' sizes."""
-        prepared = _prepare(points, centres)
-        sums[-1] = 0
+    def assign(to: Centres) -> None:
+        sums[-1:].fill(0)
         for part, values in points:
-            points.loops.assign(values, points.mean, points.scale, prepared, labels[part], sums)
-        counts = backend.download(xp.concatenate([by_cluster[:, -1], sums[-1:]]))
-        return prepared, int(counts[-1]), counts[:-1]
+            points.loops.assign(values, points.mean, points.scale, to, labels[part], sums)
 
-    iterations, converged = 0, False
-    while iterations < max_iter and not converged:
-        prepared, moved, sizes = assign()
-        totals = by_cluster if sizes.all() else _refill_empty(points, prepared, labels, by_cluster, sizes)
+    def average(totals: Array, old: Centres) -> Centres:
         means = points.mean + totals[:, :-1] / (xp.maximum(totals[:, -1:], 1) * points.scale)
-        previous, centres = centres, xp.where(totals[:, -1:] > 0, means, centres)
-        movement = float(((centres - previous) ** 2).sum())
-        converged = bool(sizes.all()) and (moved == 0 or movement <= tol * points.variance)
-        iterations += 1
+        return _prepare(points, xp.where(totals[:, -1:] > 0, means, old.exact.T))
+
+    current, iterations, converged = _prepare(points, centres), 0, False
+    while iterations < max_iter and not converged:
+        assign(current)
+        # The next centres are queued before anything is read back, so that a GPU need not wait for Python.
+        following = average(by_cluster, current)
+        shift = ((following.exact - current.exact) ** 2).sum(keepdims=True)[0]
+        moved, movement, smallest = backend.download(
+            xp.concatenate([sums[-1:], shift, by_cluster[:, -1].min(keepdims=True)])
+        )
+        if smallest == 0:
+            following = average(_refill_empty(points, current, labels, by_cluster), current)
+        converged = bool(smallest > 0 and (moved == 0 or movement <= tol * points.variance))
+        current, iterations = following, iterations + 1
         progress.advance()
     if moved or not converged:
-        prepared, _, sizes = assign()
-    error = sum(float(points.loops.distances(values, prepared, labels[part]).sum()) for part, values in points)
-    return Fit(labels, backend.download(centres), sizes, error, iterations, converged)
+        assign(current)
+    error = sum(float(points.loops.distances(values, current, labels[part]).sum()) for part, values in points)
+    return Fit(
+        labels, backend.download(current.exact).T, backend.download(by_cluster[:, -1]), error, iterations, converged
+    )
 
 
 def _prepare(points: Points, centres: Array) -> Centres:
@@ -150,15 +157,16 @@ def _prepare(points: Points, centres: Array) -> Centres:
     roundings = min(points.features, 2 * math.sqrt(points.features)) + 4  # in a long sum they mostly cancel
     return Centres(
         xp.ascontiguousarray(centres.T),
-        (-2 * centred).astype(np.float32, order="C"),
-        (centred * centred).sum(axis=1).astype(np.float32),
+        points.loops.tabulate((centred * centred).sum(axis=1), -2 * centred, points.mean),
         2 * roundings * 2.0**-24,
     )
 
 
-def _refill_empty(points: Points, centres: Centres, labels: Array, by_cluster: Array, sizes: np.ndarray) -> Array:
+def _refill_empty(points: Points, centres: Centres, labels: Array, by_cluster: Array) -> Array:
     """The clusters' sums once each empty one has taken one of the points that are farthest from their own centres."""
-    backend, xp, empty = points.backend, points.backend.xp, np.flatnonzero(sizes == 0)
+    backend, xp = points.backend, points.backend.xp
+    sizes = backend.download(by_cluster[:, -1])
+    empty = np.flatnonzero(sizes == 0)
     found = []
     for part, values in points:
         distances = points.loops.distances(values, centres, labels[part])

@@ -21,6 +21,9 @@ class CpuLoops:
     def summarise(self, values: np.ndarray) -> np.ndarray:
         return np.array(in_threads(_summarise, values))
 
+    def tabulate(self, lengths: np.ndarray, minus_twice: np.ndarray, mean: np.ndarray) -> list[np.ndarray]:
+        return [np.ascontiguousarray(terms, np.float32) for terms in (lengths, minus_twice, mean)]
+
     def assign(
         self,
         values: np.ndarray,
@@ -30,9 +33,9 @@ class CpuLoops:
         labels: np.ndarray,
         sums: np.ndarray,
     ) -> None:
-        (features, count), k = values.shape, len(centres.lengths)
+        (features, count), k = values.shape, centres.exact.shape[1]
         width = min(count, max(256, _SCORES // max(k, features)))
-        single_mean, rounding = mean.astype(np.float32), np.float32(centres.rounding)
+        (lengths, minus_twice, single_mean), rounding = centres.table, np.float32(centres.rounding)
 
         def work(task: slice) -> np.ndarray:
             changes = np.zeros_like(sums)
@@ -40,8 +43,8 @@ class CpuLoops:
             for start in range(task.start, task.stop, width):
                 stop = min(start + width, task.stop)
                 _centre(values, start, stop, single_mean, block)
-                np.dot(centres.minus_twice, block, out=scores)
-                choices = _nearest(block, scores, centres.lengths, rounding)
+                np.dot(minus_twice, block, out=scores)
+                choices = _nearest(block, scores, lengths, rounding)
                 _settle(values, start, stop, mean, scale, centres.exact, choices, labels, changes)
             return changes
 

@@ -44,17 +44,21 @@ class CudaLoops:
         with np.errstate(invalid="ignore"):
             return np.stack([sums.sum(axis=1), squares.sum(axis=1), least.min(axis=1), most.max(axis=1)], axis=1)
 
-    def assign(self, values: Array, mean: Array, scale: Array, centres: Centres, labels: Array, sums: Array) -> None:
-        (features, count), k = values.shape, len(centres.lengths)
-        self._rows[:k, 0], self._rows[:k, 1:] = centres.lengths, centres.minus_twice
+    def tabulate(self, lengths: Array, minus_twice: Array, mean: Array) -> tuple[Array, Array, Array]:
+        k, features = minus_twice.shape
+        self._rows[:k, 0], self._rows[:k, 1:] = lengths, minus_twice
         table = self._rows.reshape(-1, _GROUP, features + 1).transpose(0, 2, 1).copy(order="C")
+        return table, lengths.max(keepdims=True).astype(np.float32), mean.astype(np.float32)
+
+    def assign(self, values: Array, mean: Array, scale: Array, centres: Centres, labels: Array, sums: Array) -> None:
+        (features, count), k = values.shape, centres.exact.shape[1]
+        table, longest, single_mean = centres.table
         choices = self._backend.empty(count, np.int32)
         self._kernels.launch(
             "nearest",
             blocks(count, _POINTS * _THREADS),
             _THREADS,
-            *(values, count, features, mean.astype(np.float32), table, len(table)),
-            *(centres.lengths.max(keepdims=True), centres.rounding, choices),
+            *(values, count, features, single_mean, table, len(table), longest, centres.rounding, choices),
             shared=self._table_bytes,
         )
         gathers = sums.nbytes <= _SHARED_BYTES
@@ -69,6 +73,6 @@ class CudaLoops:
     def distances(self, values: Array, centres: Centres, labels: Array) -> Array:
         features, count = values.shape
         out = self._backend.empty(count, np.float64)
-        arguments = values, count, features, centres.exact, len(centres.lengths), labels, out
+        arguments = values, count, features, centres.exact, centres.exact.shape[1], labels, out
         self._kernels.launch("distances", blocks(count, _THREADS), _THREADS, *arguments)
         return out
