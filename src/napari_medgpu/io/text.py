@@ -1,7 +1,9 @@
 """Small tables of numbers, as programs, spreadsheets and people write them."""
 
 import json
+import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +22,12 @@ def read_numbers(path: Path) -> np.ndarray:
     Spaces, tabs, semicolons or commas part them. Where commas do not, one within a number is a decimal comma.
     Blank lines, `#` comments and headings above the numbers are passed over.
     """
-    lines = {number: fields for number, line in enumerate(_text(path).splitlines(), 1) if (fields := _fields(line))}
+    return parse_numbers(read_text(path).splitlines(), path)
+
+
+def parse_numbers(text: Sequence[str], path: Path) -> np.ndarray:
+    """`read_numbers` of lines that have been read already."""
+    lines = {number: fields for number, line in enumerate(text, 1) if (fields := _fields(line))}
     while lines and _is_heading(lines[first := next(iter(lines))]):
         del lines[first]
     if not lines:
@@ -32,13 +39,17 @@ def read_numbers(path: Path) -> np.ndarray:
     rows = []
     for number, fields in lines.items():
         where = f"Line {number} of {path}"
-        rows.append([_number(field, where) for field in fields])
+        rows.append([parse_number(field, where) for field in fields])
         if len(fields) != width:
             raise MedGPUError(f"{where} has {len(fields)} numbers, but line {first} has {width}. Mend the file.")
     return np.array(rows)
 
 
-def _text(path: Path) -> str:
+def as_path(name: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 - leaves an unknown ~name as it is
+
+
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(_LARGEST_BYTES + 1)
@@ -61,7 +72,8 @@ def _is_heading(fields: list[str]) -> bool:
     return not is_number[0] and 2 * sum(is_number) <= len(words)
 
 
-def _number(field: str, where: str) -> float:
+def parse_number(field: str, where: str) -> float:
+    """A number with a decimal point or comma. `where` begins the message if it is none."""
     if _THOUSANDS_OR_DECIMAL.fullmatch(field):
         readings = f"{field.replace(',', '')} or {field.replace(',', '.')}"
         raise MedGPUError(f"{where} has {field}, which could be {readings}. Write the one that is meant.")

@@ -1,0 +1,138 @@
+"""From the tables, files and formulas that a user gives to a `Design`. docs/designs.md describes each form."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.fmri.analysis import Design
+from napari_medgpu.fmri.contrasts import build_contrasts
+from napari_medgpu.fmri.formula import model_from
+from napari_medgpu.fmri.model import MEAN, Model, PlainModel
+from napari_medgpu.fmri.subjects import check_row_count, id_column, rows_for
+from napari_medgpu.fmri.tokens import listed
+from napari_medgpu.io.fsl_design import as_matrix, has_fsl_header, read_matrix
+from napari_medgpu.io.tables import ROW_LABELS, Table, is_gap, read_table, table_from_frame
+from napari_medgpu.io.text import as_path, read_text
+
+
+def build_design(
+    names: Sequence[str],
+    design: Any,
+    contrasts: Any,
+    *,
+    formula: str | None = None,
+    f_tests: Any = None,
+    blocks: Any = None,
+) -> Design:
+    """The model for as many maps as there are `names`: each map's file stem or layer name, or an empty string.
+
+    Whether the contrasts can be estimated and the blocks shuffled is left to the test itself.
+    """
+    warnings: list[str] = []
+    source = read_design(design)
+    table = rows_for(names, source, warnings) if isinstance(source, Table) else None
+    block_column = blocks if table is not None and isinstance(blocks, str) and blocks in table.columns else None
+    model: Model
+    if table is not None:
+        model = _as_it_is(table, block_column) if formula is None else model_from(formula, table, warnings)
+    elif formula is not None:
+        raise MedGPUError("A formula needs a table with named columns. Give one as the design, or drop the formula.")
+    elif isinstance(source, np.ndarray):
+        check_row_count(len(source), len(names), str(design) if _is_file(design) else "The design")
+        model = PlainModel(source, tuple(f"EV{column + 1}" for column in range(source.shape[1])))
+    else:
+        model = PlainModel(np.ones((len(names), 1)), (MEAN,))
+    if not fits_a_constant(model.matrix):
+        warnings.append(NO_MEAN)
+    if table is not None and blocks is None:
+        _warn_of_repeats(table, warnings)
+    return Design(
+        model.matrix,
+        model.columns,
+        build_contrasts(contrasts, f_tests, model),
+        None if blocks is None else _blocks(table.labels(blocks) if table and block_column else blocks, names, table),
+        tuple(warnings),
+    )
+
+
+NO_MEAN = "The design cannot fit the maps' mean. Unless that is known to be zero, add a column of ones."
+
+
+def fits_a_constant(matrix: np.ndarray) -> bool:
+    """Whether some sum of the columns is the same in every row, and not zero."""
+    if ((matrix == matrix[0]).all(axis=0) & (matrix[0] != 0)).any():
+        return True
+    ones, scaled = np.ones(len(matrix)), matrix / np.maximum(np.abs(matrix).max(axis=0), np.finfo(float).tiny)
+    return bool(np.abs(scaled @ np.linalg.lstsq(scaled, ones)[0] - ones).max() < 1e-4)  # files hold about 6 digits
+
+
+def read_design(design: Any) -> Table | np.ndarray | None:
+    """A design in any form as a table with named columns, or a plain matrix."""
+    if design is None:
+        return None
+    if _is_file(design):
+        path = as_path(design)
+        table = None if has_fsl_header(read_text(path)) else read_table(path)
+        return read_matrix(path).values if table is None else table
+    if isinstance(design, Mapping):
+        import pandas
+
+        try:
+            design = pandas.DataFrame(design)
+        except (TypeError, ValueError) as error:
+            raise MedGPUError("The design's columns are not lists of one length. Give a value for each map.") from error
+    if hasattr(design, "to_frame"):
+        design = design.to_frame("EV1" if design.name is None else design.name)
+    if hasattr(design, "columns") and hasattr(design, "index"):
+        return table_from_frame(design, "the design table")
+    matrix = as_matrix(design, "The design")
+    return matrix.reshape(len(matrix), -1)
+
+
+def _is_file(given: object) -> bool:
+    return isinstance(given, str | os.PathLike)
+
+
+def _as_it_is(table: Table, block_column: str | None) -> PlainModel:
+    columns = tuple(name for name in table.columns if name not in (ROW_LABELS, id_column(table), block_column))
+    if not columns:
+        return PlainModel(np.ones((len(table), 1)), (MEAN,))
+    for name in columns:
+        if not table.is_numeric(name):
+            raise MedGPUError(
+                f"Column {name!r} of {table.name} holds no numbers, so the table is no design matrix. "
+                f"Give a formula of the columns to fit: {listed(columns)}."
+            )
+    return PlainModel(np.column_stack([table.numbers(name) for name in columns]), columns)
+
+
+def _warn_of_repeats(table: Table, warnings: list[str]) -> None:
+    if (column := id_column(table)) is not None:
+        subject, count = Counter(table.columns[column]).most_common(1)[0]
+        if count > 1 and not is_gap(subject):
+            warnings.append(
+                f"Subject {subject} has {count} maps, but all maps are shuffled as if independent. "
+                f"Give {column!r} as the blocks."
+            )
+
+
+def _blocks(given: Any, names: Sequence[str], table: Table | None) -> np.ndarray:
+    """Labels in the maps' order, as integers from 0."""
+    source = str(given) if _is_file(given) else "blocks"
+    if table is not None and isinstance(given, str) and not os.path.exists(as_path(given)):  # noqa: PTH110
+        raise MedGPUError(f"The blocks {given!r} are neither a file nor a column. Choose from {listed(table.columns)}.")
+    labels = read_matrix(as_path(given)).values if _is_file(given) else np.asarray(given, dtype=object)
+    if labels.ndim == 0 or labels.size != max(labels.shape):
+        raise MedGPUError(f"{source} must have one label for each map. Nested blocks are not supported.")
+    if labels.size != len(names):
+        raise MedGPUError(f"{source} has {labels.size} labels, but there are {len(names)} maps. Give one for each.")
+    numbers: dict[Any, int] = {}
+    for row, label in enumerate(labels.ravel().tolist(), 1):
+        if not np.isscalar(label) or is_gap(str(label)):
+            raise MedGPUError(f"{source} has no label for map {row}, but {label!r}. Give a number or a word.")
+        numbers.setdefault(label, len(numbers))
+    return np.array([numbers[label] for label in labels.ravel().tolist()])

@@ -1,0 +1,96 @@
+"""From a table and a formula such as "group * time + age" to a model."""
+
+import re
+
+import numpy as np
+
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.fmri.model import FormulaModel, Part, Variable
+from napari_medgpu.fmri.subjects import id_column
+from napari_medgpu.fmri.tokens import tokenise
+from napari_medgpu.io.tables import Table
+
+_SIGNS = ("C(", "+", "-", "*", ":", "(", ")")
+_MOST_CODES = 6  # so few whole numbers in a row may be the codes of groups
+
+
+def model_from(formula: str, table: Table, warnings: list[str]) -> FormulaModel:
+    terms, forced = _terms(formula, table)
+    labelled = forced | {id_column(table)}
+    used = dict.fromkeys(name for term in terms for name in term)
+    factors = {name for name in used if name in labelled or not table.is_numeric(name)}
+    # With no mean in the model, centring would change what it can fit.
+    centre = any(factors.issuperset(term) for term in terms)
+    variables = {
+        name: _factor(table, name) if name in factors else _covariate(table, name, centre, warnings) for name in used
+    }
+    # As in FSL's designs, the first factor has a column for each level, in place of a column of ones.
+    first = next((term for term in terms if len(term) == 1 and term[0] in factors), None)
+    fitted = {frozenset(term) for term in terms} | ({frozenset[str]()} if first else set())
+    coded = [
+        [Part(variables[name], term == first or frozenset(term) - {name} not in fitted) for name in term]
+        for term in terms
+        if term or first is None
+    ]
+    return FormulaModel(coded, len(table))
+
+
+def _terms(formula: str, table: Table) -> tuple[list[tuple[str, ...]], set[str]]:
+    """The columns in each term (none for the mean), and those that were written as C(column)."""
+    from formulaic import Formula
+    from formulaic.errors import FormulaicError
+
+    if not isinstance(formula, str):
+        raise MedGPUError(f"formula must be text such as 'group + age', not {type(formula).__name__}.")
+    what = f"The formula {formula!r}"
+    # formulaic is shown only stand-ins, signs, 0 and 1, and only expands them into terms.
+    stand_ins = {name: f"v{index}" for index, name in enumerate(table.columns)}
+    columns = {stand_in: name for name, stand_in in stand_ins.items()}
+    tokens = tokenise(formula.strip().removeprefix("~"), stand_ins, _SIGNS, what)
+    text = " ".join(stand_ins[token.text] if token.kind == "name" else token.text for token in tokens)
+    forced = {columns[stand_in] for stand_in in re.findall(r"C\( (v\d+) \)", text)}
+    text = re.sub(r"C\( (v\d+) \)", r"\1", text)
+    if re.search(r"\* \*|\b(v\d+) [*:] \1\b", text):
+        raise MedGPUError(f"{what} has a power. Add a column that holds it to the table.")
+    unreadable = MedGPUError(f"{what} cannot be read. Join columns by +, * or :, as in 'C(site) + group * age'.")
+    if any(token.kind == "number" and token.text not in ("0", "1") for token in tokens) or re.search(
+        r"C\(|[\d)] [v\d(]|\b[01] [*:]|[*:] [-+01]|\( \)", text
+    ):
+        raise unreadable
+    try:
+        parsed = Formula(text)
+    except FormulaicError:
+        raise unreadable from None
+    terms = [tuple(columns[factor.expr] for factor in term.factors if factor.expr != "1") for term in parsed]
+    if not terms:
+        raise MedGPUError(f"{what} leaves nothing to fit. Add a column, or write 1 for the mean alone.")
+    return terms, forced
+
+
+def _factor(table: Table, name: str) -> Variable:
+    levels, indices = np.unique(table.labels(name), return_inverse=True)
+    spelt: dict[str, str] = {}
+    for level in levels.tolist():
+        if (other := spelt.setdefault(level.casefold(), level)) != level:
+            raise MedGPUError(f"Column {name!r} of {table.name} has both {other!r} and {level!r}. Spell them alike.")
+    if len(levels) == 1:
+        raise MedGPUError(f"Column {name!r} of {table.name} is {levels[0]} for every map. Leave it out of the formula.")
+    return Variable(name, indices, tuple(levels.tolist()))
+
+
+def _covariate(table: Table, name: str, centre: bool, warnings: list[str]) -> Variable:
+    values = table.numbers(name)
+    distinct = np.unique(values)
+    if not centre:
+        return Variable(name, values)
+    if len(distinct) == 1:
+        raise MedGPUError(
+            f"Column {name!r} of {table.name} is {values[0]:g} for every map. Leave it out of the formula."
+        )
+    if (
+        2 < len(distinct) <= min(_MOST_CODES, len(values) / 2)
+        and distinct[0] in (0, 1)
+        and (np.diff(distinct) == 1).all()
+    ):
+        warnings.append(f"Column {name!r} was fitted as a slope. If its numbers stand for groups, write C({name}).")
+    return Variable(name, values - values.mean())
