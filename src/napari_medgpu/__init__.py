@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from napari_medgpu import cluster, denoise, dmri, fmri
     from napari_medgpu.errors import MedGPUError, MedGPUWarning
-    from napari_medgpu.io import load, save
+    from napari_medgpu.io import save
+    from napari_medgpu.io.scripting import load
     from napari_medgpu.plugin import from_layer, show
     from napari_medgpu.result import Result
     from napari_medgpu.volume import Volume
@@ -42,7 +43,7 @@ _HOMES = {
     "Result": "result",
     "Volume": "volume",
     "from_layer": "plugin",
-    "load": "io",
+    "load": "io.scripting",
     "save": "io",
     "show": "plugin",
 }

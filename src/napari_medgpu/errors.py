@@ -10,7 +10,7 @@ class MedGPUError(Exception):
 
 
 class MedGPUWarning(UserWarning):
-    """Something to know about the output of a filter. Analyses keep theirs in `Result.warnings`."""
+    """Something to know about a file, or about the output of a filter. Analyses keep theirs in `Result.warnings`."""
 
 
 def check_choice(name: str, value: object, choices: Iterable[object]) -> None:

@@ -92,3 +92,12 @@ def test_threads_keep_the_order_and_stop_when_cancelled(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         compute.in_threads(work, range(1000), cancel)
     assert len(begun) < 500
+
+
+def test_overlapping_jobs_leave_blas_as_they_found_it():
+    from threadpoolctl import threadpool_info
+
+    before = threadpool_info()
+    first, second = compute.on("cpu"), compute.on("cpu")
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None), second.__exit__(None, None, None)
+    assert threadpool_info() == before

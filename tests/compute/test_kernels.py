@@ -27,7 +27,8 @@ def tiny_jobs():
         yield lambda device, image=image: mg.denoise.adaptive(image, device=device)
     for features in (1, 40):
         yield lambda device, n=features: mg.cluster.kmeans(noise[:n], 3, device=device)["labels"].data
-    yield lambda device: mg.fmri.group_test(noise[:5], device=device)["p_fwe"].data
+    kinds = {"inference": ("mass", "tfce"), "cluster_threshold": 1}
+    yield lambda device: np.log(mg.fmri.group_test(noise[:4], **kinds, device=device).tables["null"])
     yield lambda device: mg.dmri.fit(dwi, "tensor", device=device)["fa"].data
     yield lambda device: mg.dmri.fit(dwi, "noddi", device=device)["ndi"].data
 

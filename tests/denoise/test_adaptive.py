@@ -275,3 +275,23 @@ def test_quality_on_the_heart_and_on_real_ultrasound(real_device, data, name, no
     score = psnr(mg.denoise.adaptive(noisy, device=real_device, **options).data, clean)
     print(f"{name} {options}: {score:.2f} dB")
     assert score >= least
+
+
+def test_an_image_that_is_mostly_nan_is_explained(device):
+    _, noisy = ball((3, 5, 5, 5))
+    noisy[1] = np.nan
+    with pytest.raises(mg.MedGPUError, match="give sigma"):
+        mg.denoise.adaptive(noisy, device=device)
+    with pytest.raises(mg.MedGPUError, match="Every voxel"):
+        mg.denoise.adaptive(noisy[1], sigma=1, device=device)
+
+
+def test_a_diffusion_scan_with_a_faulty_table_is_still_not_filtered_across_frames(tmp_path):
+    _, noisy = ball((4, 8, 8, 8))
+    mg.save(noisy, tmp_path / "dwi.nii")
+    (tmp_path / "dwi.bval").write_text("0 1000")
+    (tmp_path / "dwi.bvec").write_text("0 1\n0 0\n0 0")
+    with pytest.warns(mg.MedGPUWarning) as caught:
+        filtered = mg.denoise.adaptive(tmp_path / "dwi.nii", device="cpu")
+    assert "2" in str(caught[0].message) and "diffusion scan" in str(caught[1].message)
+    np.testing.assert_array_equal(filtered.data, mg.denoise.adaptive(noisy, dimensions=3, device="cpu"))

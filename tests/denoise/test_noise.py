@@ -40,3 +40,14 @@ def test_the_bands_together_remove_high_frequencies(rates):
         offsets = np.arange(taps.shape[1]) - taps.shape[1] // 2
         removed += weight * laplacian * (taps * np.cos(frequencies[..., None] * offsets)).sum(axis=2).prod(axis=1)
     assert np.sqrt(np.mean((1 - removed[laplacian > 0.25]) ** 2)) < 0.1
+
+
+@pytest.mark.parametrize("dimensions", [2, 3, 4])
+def test_the_edges_of_a_noise_free_image_are_not_noise(dimensions):
+    ball = 100 * (sum(np.ix_(*[np.linspace(-1, 1, 30) ** 2] * dimensions)) < 0.5)
+    assert estimate_sigma(ball, range(dimensions), "x") == 0
+
+
+def test_weak_noise_in_an_integer_image_is_found():
+    image = ramp_with_noise((200, 200), 1).round().astype(np.int16)
+    assert estimate_sigma(image, [0, 1], "x") == pytest.approx(1, rel=0.3)

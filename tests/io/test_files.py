@@ -99,11 +99,12 @@ def test_a_plain_file_is_mapped_and_never_written_through(tmp_path):
         (2, "sec", b'{"SliceTiming": [0, "x"]}', 2, "SliceTiming in a.json is ignored"),
     ],
 )
-def test_the_tr_comes_from_the_sidecar_or_the_header(tmp_path, step, unit, sidecar, tr, note):
+def test_the_tr_comes_from_the_sidecar_or_the_header(tmp_path, recwarn, step, unit, sidecar, tr, note):
     if sidecar:
         (tmp_path / "a.json").write_bytes(sidecar)
     volume = mg.load(write(tmp_path / "a.nii.gz", step, ("mm", unit)))
-    assert volume.tr == tr and note in "".join(volume.notes) and bool(note) == bool(volume.notes)
+    said = "".join(str(warning.message) for warning in recwarn if warning.category is mg.MedGPUWarning)
+    assert volume.tr == tr and note in said and bool(note) == bool(said)
 
 
 def test_lengths_become_millimetres(tmp_path):
@@ -212,3 +213,32 @@ def test_types_and_sizes_that_nifti1_lacks_are_saved_without_loss(tmp_path, valu
     image = nibabel.load(tmp_path / "a.nii")
     assert image.get_data_dtype() == stored
     np.testing.assert_array_equal(image.dataobj, values.T)
+
+
+def test_the_slice_times_of_another_scan_are_not_inherited(tmp_path):
+    mg.save(mg.Volume(np.zeros((2, 7, 3, 3)), tr=2, slice_times=np.arange(7) / 4), tmp_path / "a.nii")
+    with pytest.raises(mg.MedGPUError, match="do not fit"):
+        mg.save(mg.Volume(VALUES.T, tr=2), tmp_path / "a.nii")
+
+
+def test_sidecars_that_are_already_right_are_not_rewritten(tmp_path):
+    texts = {"a.bval": "0\t1e3\t1e3", "a.bvec": "0 1 0\n0 0 1\n0 0 0", "a.json": '{"RepetitionTime":2}'}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    mg.save(mg.load(write(tmp_path / "a.nii")), tmp_path / "a.nii.gz")
+    assert {name: (tmp_path / name).read_text() for name in texts} == texts
+
+
+@pytest.mark.parametrize(("kind", "name"), [(nibabel.Nifti1Image, "a.nii"), (nibabel.AnalyzeImage, "a.img")])
+def test_a_guessed_orientation_is_announced(tmp_path, kind, name):
+    kind(VALUES, None).to_filename(tmp_path / name)
+    with pytest.warns(mg.MedGPUWarning, match="left and right are a guess"):
+        mg.save(mg.load(tmp_path / name), tmp_path / "b.nii")
+    copy = nibabel.load(tmp_path / "b.nii")
+    np.testing.assert_array_equal(copy.affine, nibabel.load(tmp_path / name).affine)
+    assert copy.header["sform_code"] == 0
+
+
+def test_a_result_is_not_saved_under_the_name_of_an_image(tmp_path):
+    with pytest.raises(mg.MedGPUError, match=r"save result\['labels'\]"):
+        mg.save(mg.cluster.kmeans(np.eye(3), 2), tmp_path / "labels.nii.gz")

@@ -1,7 +1,8 @@
 """What an operator needs of a device, and the CPU's way of providing it."""
 
 import math
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
@@ -13,13 +14,14 @@ from numpy.typing import DTypeLike
 from napari_medgpu.compute.arrays import Array, array_module, is_cupy, to_host
 from napari_medgpu.compute.kernels import Kernels
 from napari_medgpu.compute.memory import format_size, memory_limit, shortage
-from napari_medgpu.compute.threads import thread_count
+from napari_medgpu.compute.threads import Part, in_threads, thread_count
 
 
 class Backend:
     """One device, for the length of one job. This class is the CPU; `CudaBackend` overrides it for a GPU."""
 
     is_gpu = False
+    multiprocessors = 1
     xp: ModuleType = np
     """NumPy or CuPy, for array code that is written once."""
 
@@ -40,7 +42,7 @@ class Backend:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Make this the current device. BLAS gets one thread, since the jobs run in a pool of our own."""
-        with _blas().limit(limits=1, user_api="blas"):
+        with _single_threaded_blas():
             yield
 
     def how_many_fit(self, bytes_each: float, *, reserved: float = 0, least: int = 1, most: int | None = None) -> int:
@@ -53,6 +55,20 @@ class Backend:
     def too_little_memory(self, needed: float) -> Exception:
         problem = f"this job needs at least {format_size(needed)} and has {format_size(self.budget)}"
         return shortage(problem, is_gpu=self.is_gpu)
+
+    @property
+    def workers(self) -> int:
+        """How many parts `each` works on at once."""
+        return 1 if self.is_gpu else thread_count()
+
+    def each(self, work: Callable[[Part], object], parts: Iterable[Part], done: Callable[[Part], object]) -> None:
+        """Work on parts: in threads on the CPU, and on a GPU in this thread, which owns the device and its pool."""
+        if not self.is_gpu:
+            in_threads(work, parts, done)
+            return
+        for part in parts:
+            work(part)
+            done(part)
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
         return self.xp.empty(shape, dtype)
@@ -82,6 +98,24 @@ class Backend:
     def load(self, source: str, **defines: int) -> Kernels:
         """Compile CUDA C++ text (see `read_source`), or take it from the cache."""
         raise TypeError("the CPU runs no CUDA kernels")
+
+
+_blas_lock = threading.Lock()
+_blas_users: list[Any] = []
+
+
+@contextmanager
+def _single_threaded_blas() -> Iterator[None]:
+    """The setting is the whole process's, so the first of overlapping jobs makes it and the last takes it back."""
+    with _blas_lock:
+        _blas_users.append(_blas_users[0] if _blas_users else _blas().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            limiter = _blas_users.pop()
+            if not _blas_users:
+                limiter.restore_original_limits()
 
 
 @cache

@@ -20,6 +20,7 @@ _OLDEST_ARCHITECTURE = 75
 _PROBE = 'extern "C" __global__ void probe(int* out) { *out = 42; }'
 
 
+@cache
 def card_name(index: int) -> str:
     return str(cupy.cuda.runtime.getDeviceProperties(index)["name"].decode())
 
@@ -47,6 +48,7 @@ class CudaBackend(Backend):
     def __init__(self, index: int) -> None:
         self._index = index
         self._device = cupy.cuda.Device(index)
+        self.multiprocessors = self._device.attributes["MultiProcessorCount"]
         super().__init__()
         self.budget = min(self.budget, self._spare_memory())
 

@@ -66,15 +66,15 @@ class _FoundMissingError(Exception):
 def filter_image(
     backend: Backend,
     data: Array,
+    output: Array,
     axes: Sequence[int],
     step: np.ndarray,
     sigma: float,
     *,
     cyclic: bool,
     progress: ProgressCallback | None,
-) -> tuple[Array, int]:
-    """Filter `axes` of `data` together. Returns the result and the number of voxels that had no usable value."""
-    output = compute.empty_beside(data, np.float32)
+) -> int:
+    """Filter `axes` of `data` together into `output`. Returns the number of voxels that had no usable value."""
     order = [axis for axis in range(data.ndim) if axis not in axes] + list(axes)
     source, target = (array.transpose(order)[(None,) * (4 - data.ndim)] for array in (data, output))
     job = _Job(backend, (1 / step).tolist(), sigma, cyclic, progress)
@@ -84,7 +84,7 @@ def filter_image(
         sample = np.concatenate([block.ravel() for block in sample_blocks(data, axes)])
         usable = sample[np.isfinite(sample)]
         job.run(source, target, background=float(np.median(usable)) if len(usable) else 0.0)
-    return output, job.n_missing
+    return job.n_missing
 
 
 class _Job:

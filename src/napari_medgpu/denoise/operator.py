@@ -11,6 +11,7 @@ from napari_medgpu.denoise.multiscale import filter_image
 from napari_medgpu.denoise.noise import estimate_sigma
 from napari_medgpu.errors import MedGPUError, MedGPUWarning, check_amount, check_choice
 from napari_medgpu.io import ImageLike, as_volume, like
+from napari_medgpu.io.gradient_files import gradient_fault
 from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
 
@@ -97,13 +98,16 @@ def adaptive_result(
     step[spatial] = volume.spacing_mm[np.subtract(spatial, volume.ndim)]
     step[spatial] /= step[spatial].min()
 
+    data = compute.empty_beside(volume.data, np.float32)  # first, since the budget comes from what is left
     with compute.on(device) as backend:
         level = estimate_sigma(volume.data, axes, volume.name) if sigma is None else sigma
         if level == 0 and sigma is None:
             record.warn(f"No noise was found in {volume.name}, so it is unchanged.")
-        data, n_missing = filter_image(
-            backend, volume.data, axes, step[axes], level, cyclic=fourth_axis == "cyclic", progress=progress
+        n_missing = filter_image(
+            backend, volume.data, data, axes, step[axes], level, cyclic=fourth_axis == "cyclic", progress=progress
         )
+    if n_missing == data.size:
+        raise MedGPUError(f"Every voxel of {volume.name} is NaN or infinite. Check the image.")
     if n_missing:
         record.warn(f"{n_missing:,} voxels of {volume.name} are NaN or infinite; they were left as they are.")
     return record.result(
@@ -127,7 +131,7 @@ def _filtered_axes(volume: Volume, dimensions: int | None, fourth_axis: str, rec
         volume.require_frames(2, purpose, "Choose a time series, or leave that option at its default.")
         if dimensions not in (4, None):
             raise MedGPUError(f"{purpose} filters across frames, but dimensions={dimensions} does not. Drop one.")
-    elif dimensions is None and volume.ndim == 4 and volume.gradients is not None:
+    elif dimensions is None and volume.ndim == 4 and (volume.gradients is not None or gradient_fault(volume)):
         record.warn(f"{volume.name} is a diffusion scan, so its frames were filtered one by one in 3D.")
         dimensions = 3
     if (dimensions or 0) > volume.ndim:

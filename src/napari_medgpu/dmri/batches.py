@@ -33,7 +33,7 @@ def in_batches(
 ) -> np.ndarray:
     """Collect `job(batch)`, a (rows, voxels) array on the device, over `signals`, which are (measurement, voxel)."""
     measurements, voxels = signals.shape
-    workers, values = (1, _GPU_VALUES) if backend.is_gpu else (compute.thread_count(), _CPU_VALUES)
+    workers, values = backend.workers, _GPU_VALUES if backend.is_gpu else _CPU_VALUES
     size = backend.how_many_fit(
         workers * (4 * measurements + _WORKING_BYTES),
         reserved=_TABLE_BYTES * measurements,
@@ -50,12 +50,7 @@ def in_batches(
         progress.advance(part.stop - part.start)
 
     out = np.empty((rows, voxels), np.float32)
-    if backend.is_gpu:  # the current device and its memory pool belong to this thread
-        for part in parts:
-            out[:, part] = run(part)
-            done(part)
-    else:
-        compute.in_threads(lambda part: np.copyto(out[:, part], run(part)), parts, done)
+    backend.each(lambda part: np.copyto(out[:, part], run(part)), parts, done)
     return out
 
 

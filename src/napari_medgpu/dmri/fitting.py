@@ -59,8 +59,9 @@ def fit(
     Returns
     -------
     Result
-        For the tensor ``fa``, ``md``, ``ad`` and ``rd`` (in mm^2/s); for NODDI ``ndi``, ``odi``, ``fiso`` and
-        ``residual``; for both ``s0``, ``direction`` and ``status``. Directions are unit vectors in RAS axes, or in
+        For the tensor ``fa``, ``md``, ``ad`` and ``rd`` (in mm^2/s); for NODDI ``ndi``, ``odi``, ``fiso``,
+        ``neurite_fraction`` and ``residual``;
+        for both ``s0``, ``direction`` and ``status``. Directions are unit vectors in RAS axes, or in
         the gradients' own frame if the scan has no affine.
 
     References

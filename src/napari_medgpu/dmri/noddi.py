@@ -43,11 +43,12 @@ class Noddi(Estimator):
         Quantity("ndi", "fraction", "Neurite density index: the neurites' share of the tissue, free water left out"),
         Quantity("odi", "fraction", "Orientation dispersion index: (2/pi) atan(1/kappa) of the Watson distribution"),
         Quantity("fiso", "fraction", "Free water's share of the unweighted signal"),
+        Quantity("neurite_fraction", "fraction", "The neurites' share of the whole voxel: ndi times (1 - fiso)"),
         tensor.S0,
         Quantity("residual", "scalar", "The root mean square of measured minus fitted signal, in the scan's units"),
     )
     direction = "The mean axis of the neurites"
-    direction_weight = "ndi"
+    direction_weight = "neurite_fraction"
     statuses: ClassVar[dict[Status, str]] = {
         Status.CONVERGED: "converged",
         Status.AT_BOUND: "converged at a bound (most often fiso = 0)",
@@ -104,6 +105,7 @@ class Noddi(Estimator):
                 "ndi": ndi,
                 "odi": xp.minimum(xp.arctan2(spread, 1 - spread) * (2 / math.pi), 1),
                 "fiso": fiso,
+                "neurite_fraction": ndi * (1 - fiso),
                 "s0": s0 * tensors.peak,
                 "residual": xp.sqrt(best.cost / np.float32(batch.measurements)) * tensors.peak,
             }

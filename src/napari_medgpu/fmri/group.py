@@ -1,50 +1,83 @@
-"""`fmri.group_test`: permutation inference over subjects."""
+"""`fmri.group_test`: its options and checks."""
 
-import math
 from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 
-from napari_medgpu import compute
-from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback, spans
-from napari_medgpu.errors import MedGPUError, check_count
-from napari_medgpu.fmri.inference import ALPHA, corrected_p, critical_value
-from napari_medgpu.fmri.peaks import find_peaks
-from napari_medgpu.fmri.shuffles import SignFlips
-from napari_medgpu.io import ImageLike, as_mask, as_stack
-from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.compute import ProgressCallback
+from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
+from napari_medgpu.fmri.analysis import Analysis, Contrast, Tfce
+from napari_medgpu.fmri.design import build_design
+from napari_medgpu.fmri.glm import model_for
+from napari_medgpu.fmri.group_result import analyse
+from napari_medgpu.fmri.loops import CONNECTIVITIES
+from napari_medgpu.io import ImageLike, as_mask, as_stack, as_volume
+from napari_medgpu.result import Record, Result
 
 MOST_PERMUTATIONS = 10_000_000
-_BYTES_PER_VALUE = 40  # the values, their float32 unit vectors, and float64 temporaries
-_MOST_VALUES = {True: 1 << 26, False: 1 << 20}  # in one tile of voxels, on a GPU and on the CPU
-_MOST_SCRATCH = 1 << 30
+KINDS = ("voxel", "extent", "mass", "tfce")
+_CLUSTER_FORMING_P = 0.001
 
 
 def group_test(
     maps: ImageLike | Sequence[ImageLike],
+    design: Any = None,
+    contrasts: Any = None,
     *,
+    formula: str | None = None,
+    f_tests: Any = None,
+    blocks: Any = None,
+    whole_blocks: bool = False,
     mask: ImageLike | None = None,
+    inference: str | Sequence[str] = ("voxel",),
     n_permutations: int = 5000,
     two_sided: bool = False,
+    shuffle: Literal["auto", "permute", "flip"] = "auto",
+    cluster_threshold: float | None = None,
+    connectivity: Literal[6, 18, 26] | None = None,
+    variance_fwhm: float = 0.0,
+    tfce_convention: Literal["exact", "palm", "randomise"] = "exact",
     seed: int = 0,
     device: str = "auto",
     progress: ProgressCallback | None = None,
 ) -> Result:
-    """Test in each voxel whether the subjects' mean is above zero, with family-wise error control.
-
-    The null distribution is that of the largest t over all voxels when the subjects' signs are flipped at random. It
-    assumes only that subjects are independent and that their errors are symmetric about zero.
+    """Test contrasts of a linear model in each voxel, by permutation, with family-wise error control.
 
     Parameters
     ----------
     maps : a 4D image, or a list of 3D ones
-        One effect or contrast map for each subject.
+        One effect or contrast map for each subject or session.
+    design : matrix, DataFrame or file name, optional
+        A design matrix, FSL's .mat, or a participants table. By default, a one-sample test of a mean above zero.
+    contrasts : vector, matrix, expression, file name, or a list or dict of those, optional
+        Such as "patients - controls". Each row of a matrix is a t contrast; in a dict, a matrix is one F contrast.
+    formula : str, optional
+        Makes the design from the table's columns, such as "group + age".
+    f_tests : matrix or file name, optional
+        F contrasts, each a row of 0 and 1 over the t contrasts, as in FSL's .fts.
+    blocks : vector, column name or file name, optional
+        Exchangeability blocks, such as the subject in paired data. Maps are permuted only within their block.
+    whole_blocks : bool
+        Permute or flip the blocks as units instead.
     mask : image, optional
-        The voxels to test. Those that are NaN in any subject, or equal in all, are always left out.
+        The voxels to test. Those that are NaN in any map, or equal in all, are always left out.
+    inference : any of "voxel", "extent", "mass" and "tfce"
+        What the family-wise correction takes the maximum of. The voxel statistic is always included.
     n_permutations : int
-        Shuffles, the unshuffled data included. If there are no more than this, all are used.
+        Shuffles, the unshuffled data included. If there are no more distinct ones than this, all are used.
     two_sided : bool
-        Test for means above or below zero.
+        Test t contrasts in both directions.
+    shuffle : {"auto", "permute", "flip"}
+        By default signs are flipped if the contrast depends on the maps' mean, and maps are permuted otherwise.
+    cluster_threshold : float, optional
+        The t or F that a cluster's voxels must exceed. By default that of an uncorrected p of 0.001.
+    connectivity : {6, 18, 26}, optional
+        A voxel's neighbours. By default 26 for clusters and 6 for TFCE.
+    variance_fwhm : float
+        Smooth the variance of t contrasts with a Gaussian this many mm wide, which adds power in small groups.
+    tfce_convention : {"exact", "palm", "randomise"}
+        The integral itself, or the steps and scale of another tool.
     seed : int
         The same seed gives the same shuffles on any device.
     device : "auto", "cpu", "cuda" or "cuda:N"
@@ -55,11 +88,14 @@ def group_test(
     Returns
     -------
     Result
-        The maps ``t``, ``p_fwe`` (1 where untested) and ``effect`` (the mean), and the table ``null``.
+        The maps ``t`` (or ``F``), ``effect``, ``p_fwe``, ``p_uncorrected`` and ``p_fdr``; for each further kind of
+        inference its score and corrected p, such as ``tfce`` and ``tfce_p_fwe``; and the tables ``null``, ``clusters``
+        and ``design``. With several contrasts, each one's names start with its own, as in ``"age/t"``.
 
     References
     ----------
-    Nichols and Holmes 2002, doi 10.1002/hbm.1058.
+    Winkler et al. 2014, doi 10.1016/j.neuroimage.2014.01.060.
+    Smith and Nichols 2009, doi 10.1016/j.neuroimage.2008.03.061.
 
     Examples
     --------
@@ -69,103 +105,59 @@ def group_test(
     >>> np.argwhere(result["p_fwe"].data <= 0.05).tolist()
     [[4, 4, 4]]
     """
-    import pandas
-
     record = Record("fmri.group_test")
-    n_permutations = check_count("n_permutations", n_permutations, most=MOST_PERMUTATIONS)
-    seed, two_sided = check_count("seed", seed, least=0), bool(two_sided)
-    volume = as_stack(maps, "maps")
+    kinds = list(inference) if isinstance(inference, list | tuple | set) else [inference]
+    for kind in kinds:
+        check_choice("inference", kind, KINDS)
+    check_choice("shuffle", shuffle, ["auto", "permute", "flip"])
+    check_choice("connectivity", connectivity, [*CONNECTIVITIES, None])
+    check_choice("tfce_convention", tfce_convention, ["exact", "palm", "randomise"])
+    if cluster_threshold is not None:
+        cluster_threshold = check_amount("cluster_threshold", cluster_threshold, zero=False)
+        if not {"extent", "mass"} & set(kinds):
+            raise MedGPUError(
+                "cluster_threshold is for cluster inference. Ask for 'extent' or 'mass', or leave it out."
+            )
+    shared: dict[str, Any] = {
+        "n_permutations": check_count("n_permutations", n_permutations, most=MOST_PERMUTATIONS),
+        "seed": check_count("seed", seed, least=0),
+        "two_sided": bool(two_sided),
+        "shuffle": shuffle,
+        "whole_blocks": bool(whole_blocks),
+        "variance_fwhm": check_amount("variance_fwhm", variance_fwhm),
+    }
+
+    listed = [as_volume(item, f"maps[{n}]") for n, item in enumerate(maps)] if isinstance(maps, list | tuple) else None
+    volume = as_stack(maps if listed is None else listed, "maps")
     volume.require_frames(2, "a group test", "Give one map for each subject.")
+    names = [item.name for item in listed or ()]
+    if len(names) != volume.n_frames or any(name.startswith("maps[") for name in names):
+        names = [""] * volume.n_frames
+    linear = build_design(names, design, contrasts, formula=formula, f_tests=f_tests, blocks=blocks)
+
+    def analysis_of(contrast: Contrast) -> Analysis:
+        threshold = cluster_threshold
+        if threshold is None and {"extent", "mass"} & set(kinds):
+            sides = 2 if two_sided and not contrast.is_f else 1
+            threshold = model_for(linear, contrast).statistic_at(_CLUSTER_FORMING_P / sides)
+        return Analysis(
+            contrast,
+            **shared,
+            extent_threshold=threshold if "extent" in kinds else None,
+            mass_threshold=threshold if "mass" in kinds else None,
+            cluster_connectivity=int(connectivity or 26),
+            tfce=Tfce(tfce_convention, int(connectivity or 6)) if "tfce" in kinds else None,
+        )
+
+    settings = shared | {
+        "inference": [kind for kind in KINDS if kind in ("voxel", *kinds)],
+        "cluster_threshold": cluster_threshold,
+        "connectivity": connectivity and int(connectivity),
+        "tfce_convention": tfce_convention,
+        "formula": formula,
+        "contrasts": {contrast.name: contrast.weights.tolist() for contrast in linear.contrasts},
+        "blocks": None if linear.blocks is None else linear.blocks.tolist(),
+    }
+    analyses = [analysis_of(contrast) for contrast in linear.contrasts]
     inside = as_mask(mask, volume)
-    flips = SignFlips(volume.n_frames, n_permutations, seed)
-
-    with compute.on(device) as backend:
-        values = volume.gather(inside, np.result_type(volume.data.dtype, np.float32))
-        effect, t, maxima = _test(backend, values, flips, two_sided, progress)
-
-    tested = ~np.isnan(t)
-    if not tested.any():
-        raise MedGPUError(f"No voxel of {volume.name} can be tested: each is NaN or constant. Check the maps and mask.")
-    if inside is not None and not tested.all():
-        record.warn(f"{(~tested).sum():,} masked voxels were left out: NaN in some subject, or equal in all.")
-    strength = np.abs(t[tested]) if two_sided else t[tested]
-    p = np.ones(len(t), np.float32)
-    p[tested] = corrected_p(strength, maxima)
-    critical = critical_value(maxima)
-    smallest_p = (2 if two_sided and flips.exhaustive else 1) / len(flips)
-    if smallest_p > ALPHA:
-        cause = f"{volume.n_frames} subjects allow only" if flips.exhaustive else "There are only"
-        record.warn(f"{cause} {len(flips)} shuffles, so no p value can be below {smallest_p:.3g}.")
-    threshold = None if smallest_p > ALPHA else float(np.nextafter(np.float32(critical), np.float32(np.inf)))
-
-    t_map, effect_map = (
-        volume.scatter(np.where(tested, row, 0).astype(np.float32), inside, name)
-        for name, row in (("t", t), ("effect", effect))
-    )
-    return record.result(
-        volume,
-        [
-            Map(t_map, "statistic", "One-sample t", threshold=threshold, two_sided=two_sided, primary=True),
-            Map(volume.scatter(p, inside, "p_fwe", outside=1), "p", "Family-wise corrected p", threshold=ALPHA),
-            Map(effect_map, "scalar", "The mean over subjects"),
-        ],
-        tables={"null": pandas.DataFrame({"max_t": maxima})},
-        device=backend.description,
-        settings={"n_permutations": n_permutations, "two_sided": two_sided, "seed": seed},
-        summary={
-            "subjects": volume.n_frames,
-            "voxels": int(tested.sum()),
-            "shuffles": len(flips),
-            "exhaustive": flips.exhaustive,
-            "peak_t": float(t[tested][strength.argmax()]),
-            "critical_t": critical,
-            "significant_voxels": int((p <= np.float32(ALPHA)).sum()),
-        },
-    )
-
-
-def _test(
-    backend: Backend, values: Array, flips: SignFlips, two_sided: bool, callback: ProgressCallback | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each voxel's mean and t (NaN if it cannot be tested), and each shuffle's largest t.
-
-    With a voxel's values scaled to length 1, its t rises with their sum. So float32 products find where each shuffle
-    peaks, and only that voxel's t is worked out, in float64 like the observed one.
-    """
-    xp, (subjects, voxels) = backend.xp, values.shape
-    scratch = min(_MOST_SCRATCH, backend.budget // 3)
-    most = max(1, _MOST_VALUES[backend.is_gpu] // subjects)
-    tiles = spans(voxels, backend.how_many_fit(subjects * _BYTES_PER_VALUE, reserved=scratch, most=most))
-    progress = Progress(callback, len(flips) * voxels // 1000)
-    effect, t = np.full((2, voxels), np.nan)
-    maxima = np.full(len(flips), -np.inf)
-
-    for tile in tiles:
-        data = backend.upload(values[:, tile])
-        testable = xp.flatnonzero(xp.isfinite(data).all(axis=0) & (data != data[0]).any(axis=0))
-        if len(testable) == 0:
-            continue
-        data = data.take(testable, axis=1).astype(np.float64)
-        unit = (data / xp.sqrt((data * data).sum(axis=0))).astype(np.float32)
-        observed = _t(data)
-        place = tile.start + backend.download(testable)
-        effect[place], t[place] = backend.download(data.mean(axis=0)), backend.download(observed)
-        # Float32 cannot rank very large t values, which only the unshuffled data and their mirror image have.
-        observed_peak = data[:, [int((abs(observed) if two_sided else observed).argmax())]]
-        for part, signs in flips:
-            signs = backend.upload(signs)
-            peaks = find_peaks(backend, signs, unit, two_sided, scratch)
-            candidates = xp.stack([_t(signs.T * data.take(peaks, axis=1)), _t(signs.T * observed_peak)])
-            best = backend.download((abs(candidates) if two_sided else candidates).max(axis=0))
-            maxima[part] = np.maximum(maxima[part], best)
-            progress.advance(len(signs) * (tile.stop - tile.start) // 1000)
-    progress.finish()
-    return effect, t, maxima
-
-
-def _t(columns: Array) -> Array:
-    """The one-sample t of each column. One that a flip has made constant gets a huge finite value."""
-    xp, n = compute.array_module(columns), len(columns)
-    mean = columns.mean(axis=0)
-    error = xp.sqrt(((columns - mean) ** 2).sum(axis=0)) / math.sqrt(n * (n - 1))
-    return mean / xp.maximum(error, 1e-15 * abs(mean))
+    return analyse(volume, inside, linear, analyses, device=device, progress=progress, record=record, settings=settings)

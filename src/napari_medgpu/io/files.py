@@ -22,10 +22,7 @@ _LABEL_INTENT = 1002
 
 
 def load(path: str | os.PathLike[str]) -> Volume:
-    """Read a NIfTI or Analyze image, with the `.json`, `.bval` and `.bvec` files beside it.
-
-    The data are in the file's voxel order reversed, ``(t, k, j, i)``. An uncompressed, unscaled file is memory-mapped.
-    """
+    """An image with its sidecars. Doubts about them are in its `notes`."""
     path = _as_path(path)
     if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it never raises
         raise MedGPUError(f"{path} does not exist. Check the name and the folder.")
@@ -79,6 +76,9 @@ def map_path(folder: Path, name: str) -> Path:
 
 
 def _write_result(result: Result, folder: Path, stage: Stage) -> None:
+    if image_suffix(folder):
+        example = f"result[{next(iter(result))!r}]"
+        raise MedGPUError(f"{folder} is named like an image, but a result is a folder. Rename it, or save {example}.")
     for name, item in result.maps.items():
         write_volume(as_labels(item.volume) if item.kind == "labels" else item.volume, map_path(folder, name), stage)
     for name, table in result.tables.items():

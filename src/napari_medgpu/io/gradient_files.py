@@ -57,16 +57,23 @@ def gradient_fault(volume: Volume) -> str | None:
 def write_gradients(volume: Volume, path: Path, stage: Stage) -> None:
     """Write FSL's two files beside the image `path`."""
     bvals, bvecs = _sidecars(path)
+    present = with_gradients(replace(volume, gradients=None), path).gradients
     if (gradients := volume.gradients) is not None:
         check_length(gradients, volume)
+        if present is not None and all(map(np.array_equal, _numbers(present), _numbers(gradients))):
+            return  # most likely the input's own files
         np.savetxt(stage(bvals), gradients.bvals[None], "%.10g")
         np.savetxt(stage(bvecs), gradients.bvecs.T * gradients.lengths, "%.10g")
-    elif with_gradients(volume, path).gradients is not None:
+    elif present is not None:
         # They may be the only copy, so they are not ours to delete.
         raise MedGPUError(
             f"{bvals} and {bvecs.name} would be taken for the gradients of {volume.name}, which has none. "
             "Move them, or choose another name."
         )
+
+
+def _numbers(gradients: Gradients) -> tuple[np.ndarray, ...]:
+    return gradients.bvals, gradients.bvecs, gradients.lengths
 
 
 def _sidecars(path: Path) -> tuple[Path, Path]:

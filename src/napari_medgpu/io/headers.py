@@ -26,7 +26,12 @@ def volume_from(image: Any, data: Array, name: str) -> Volume:
     if not isinstance(header, nibabel.Nifti1Header) or image.affine is None:
         step = float(header["pixdim"][4]) if isinstance(header, nibabel.AnalyzeHeader) else 1.0
         tr, notes = _repetition_time(step, "unknown", name) if data.ndim == 4 else (None, [])
-        return Volume(data, image.affine, tr=tr, name=name, header=Header(frame_step=step), notes=notes)
+        if isinstance(header, nibabel.AnalyzeHeader) and np.array_equal(image.affine, header.get_best_affine()):
+            notes.append(f"{name} is an Analyze image, which stores no orientation, so left and right are a guess.")
+            kept = Header(sform_code=0, frame_step=step)
+        else:
+            kept = Header(frame_step=step)
+        return Volume(data, image.affine, tr=tr, name=name, header=kept, notes=notes)
 
     unit_codes = int(header["xyzt_units"])
     to_mm = np.diag([_MILLIMETRES.get(unit_codes % 8, 1.0)] * 3 + [1.0])
@@ -78,7 +83,8 @@ def header_for(volume: Volume, dtype: np.dtype, *, pair: bool = False) -> Any:
         header.set_qform(kept.qform if kept.sform_code else volume.affine, kept.qform_code)
     else:
         header.set_qform(volume.affine, 0)
-    header.set_sform(volume.affine, kept.sform_code or kept.qform_code or 2)
+    still_a_guess = not kept.has_orientation and np.allclose(header.get_base_affine(), volume.affine)
+    header.set_sform(volume.affine, 0 if still_a_guess else kept.sform_code or kept.qform_code or 2)
 
     step, unit = (kept.frame_step, kept.frame_unit) if volume.tr is None else (volume.tr, "sec")
     header["pixdim"][4] = step

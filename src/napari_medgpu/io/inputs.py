@@ -11,10 +11,10 @@ import numpy as np
 
 from napari_medgpu.compute import array_module, is_cupy, is_dask, to_host
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.files import load
 from napari_medgpu.io.gradient_files import with_gradients
 from napari_medgpu.io.headers import check_real, volume_from
 from napari_medgpu.io.names import image_suffix, stem
+from napari_medgpu.io.scripting import load
 from napari_medgpu.io.sidecars import with_sidecar
 from napari_medgpu.volume import Volume
 

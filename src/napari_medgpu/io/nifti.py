@@ -80,12 +80,16 @@ def _open(header_path: Path, data_path: Path) -> Any:
         file.seek(0)
         holders = {"image": nibabel.FileHolder(fileobj=file), "header": nibabel.FileHolder(fileobj=file)}
         holders["mat"] = nibabel.FileHolder(str(beside(header_path, ".mat")))  # where SPM keeps an Analyze affine
+        log = nibabel.imageglobals.logger
+        log.addFilter(silence := lambda record: False)  # it would print each fault, beside our own message
         try:
             return kind.from_file_map(holders, mmap=False)
         except _CORRUPT:
             raise
         except Exception as error:  # nibabel reports a damaged header in many ways
             raise MedGPUError(f"The header of {header_path} is damaged ({error}). {_AGAIN}") from error
+        finally:
+            log.removeFilter(silence)
 
 
 def _stored_values(proxy: Any, path: Path) -> np.ndarray:

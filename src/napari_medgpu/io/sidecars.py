@@ -52,6 +52,12 @@ def write_sidecar(volume: Volume, path: Path, stage: Stage) -> None:
         raise MedGPUError(f"{sidecar} is in the way and is no sidecar. Move it, or choose another name.") from None
     timing = {"RepetitionTime": volume.tr, "SliceTiming": list(volume.slice_times or ())}
     new = old | {key: value for key, value in timing.items() if value}
+    if volume.slice_times is None and isinstance(times := old.get("SliceTiming"), list):
+        latest = max((_seconds(time) or 0 for time in times), default=0)
+        if len(times) not in volume.grid_shape or latest >= (volume.tr or math.inf):
+            raise MedGPUError(
+                f"The slice times in {sidecar} do not fit {volume.name}. Move it, or choose another name."
+            )
     if new != old:
         stage(sidecar).write_text(json.dumps(new, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 

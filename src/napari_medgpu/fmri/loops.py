@@ -1,0 +1,77 @@
+"""The hot loops of a permutation test, which each device provides. Maps are (shuffles, voxels) float32 arrays."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from napari_medgpu.compute import Array, Backend
+from napari_medgpu.filters.gaussian import bounding_box
+from napari_medgpu.fmri.glm import Model
+
+CONNECTIVITIES = {6: 1, 18: 2, 26: 3}
+"""By the number of neighbours, along how many axes a neighbour may differ."""
+LEVELS = 1024
+NO_RANK = np.iinfo(np.int32).max
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A 3D mask's voxels as cells of a flat, padded box, in which every neighbour is at a fixed offset."""
+
+    places: Array
+    offsets: Array
+    cells: int
+
+    @classmethod
+    def of(cls, backend: Backend, mask: np.ndarray, connectivity: int) -> "Grid":
+        box = np.pad(mask[bounding_box(mask)], 1)
+        steps = np.array(list(itertools.product((-1, 0, 1), repeat=3)))
+        steps = steps[steps.any(axis=1) & (np.abs(steps).sum(axis=1) <= CONNECTIVITIES[connectivity])]
+        offsets = steps @ (box.shape[1] * box.shape[2], box.shape[2], 1)
+        return cls(backend.upload(np.flatnonzero(box), np.int32), backend.upload(offsets, np.int32), box.size)
+
+
+@dataclass(frozen=True)
+class Levels:
+    """A value's level is `value * per_step + rounding`, rounded down; level 0 counts for nothing."""
+
+    per_step: Array
+    """For each map, float32."""
+    rounding: float
+    below: Array
+    """For each level, the summed height weights of the levels up to it, float64."""
+    extent_power: float
+
+
+class Loops(Protocol):
+    def bytes_per_map(self, grid: Grid) -> int:
+        """The working memory that `cluster_maxima` and `tfce` take for each map."""
+
+    def statistics(
+        self, products: Array, model: Model, two_sided: bool, bar: Array, counts: Array, maps: Array, first: int
+    ) -> None:
+        """Turn (shuffles, vectors, width) products into the columns of `maps` from `first` on.
+
+        Adds to each of those voxels' `counts` the shuffles whose statistic, or its magnitude, reaches its `bar`.
+        """
+
+    def peaks(self, maps: Array, side: int) -> Array:
+        """The voxel of each map's largest value times `side`, or of its largest magnitude if `side` is 0."""
+
+    def cluster_maxima(self, maps: Array, side: int, threshold: float, grid: Grid) -> np.ndarray:
+        """(shuffles, 2): the most voxels, and the largest sum, of any cluster where `side * map > threshold`."""
+
+    def tfce(self, maps: Array, side: int, levels: Levels, grid: Grid, *, whole: bool) -> Array:
+        """The largest TFCE score of each `side * map`, or the `whole` maps of scores, for a step of 1."""
+
+
+def loops_for(backend: Backend) -> Loops:
+    if backend.is_gpu:
+        from napari_medgpu.fmri.loops_cuda import CudaLoops
+
+        return CudaLoops(backend)
+    from napari_medgpu.fmri.loops_cpu import CpuLoops
+
+    return CpuLoops()

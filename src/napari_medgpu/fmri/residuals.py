@@ -1,0 +1,125 @@
+"""The data of a permutation test: the observed fit, and the statistics of shuffled fits."""
+
+import numpy as np
+
+from napari_medgpu import compute
+from napari_medgpu.compute import Array, Backend, Progress, spans
+from napari_medgpu.filters.gaussian import MaskedGaussian
+from napari_medgpu.fmri.glm import LEAST_RSS, Model
+from napari_medgpu.fmri.loops import Loops
+
+_BYTES_WHILE_FITTING = 48  # for each value, with its float64 temporaries
+_MOST_VALUES = 1 << 25  # in a tile on a GPU
+_CPU_TILE = 2048  # voxels, whose products then stay in the cache
+_MOST_PRODUCT_BYTES = 1 << 29
+_NOTHING_LEFT = 1e-24  # of a voxel's sum of squares: less than this after removing the nuisance is rounding
+_PERFECT = 1e-12  # an unexplained share that is the rounding of float32 data
+_TIE = 2e-6  # between a float32 statistic and the observed one
+
+
+class Residuals:
+    """Each voxel's values without the nuisance, scaled to length 1, in tiles of voxels.
+
+    The tiles stay on the device if they take at most half of its budget, and are otherwise sent there for each batch.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        loops: Loops,
+        values: Array,
+        model: Model,
+        two_sided: bool,
+        smooth: MaskedGaussian | None,
+        progress: Progress,
+    ) -> None:
+        self._backend, self._loops, self._values, self._model = backend, loops, values, model
+        self._two_sided, self._smooth = two_sided, smooth
+        n, self.voxels = values.shape
+        resident = not backend.is_gpu or 4 * values.size <= backend.budget // 2
+        self._product_bytes = min(_MOST_PRODUCT_BYTES, backend.budget // 8)
+        most = max(1, _MOST_VALUES // n) if backend.is_gpu else _CPU_TILE
+        width = backend.how_many_fit(n * _BYTES_WHILE_FITTING, reserved=0.6 * backend.budget, most=most)
+        self._parts = spans(self.voxels, width)
+        self._tiles = [
+            (backend.empty if resident else np.empty)((n, p.stop - p.start), np.float32) for p in self._parts
+        ]
+        self.held_bytes = self._product_bytes + 24 * self.voxels + 4 * n * (self.voxels if resident else 2 * width)
+        self.held_bytes *= backend.is_gpu
+        self.bytes_per_map = 4 * self.voxels + (0 if smooth is None else smooth.bytes_per_map + 16 * self.voxels)
+        self.effect, self.observed, self._energy = self._fit(progress)
+        strength = np.abs(self.observed) if two_sided else self.observed
+        self._bar = backend.upload(strength - _TIE * np.maximum(np.abs(strength), 1), np.float32)
+
+    def _fit(self, progress: Progress) -> tuple[np.ndarray, np.ndarray, Array]:
+        """Fills the tiles. Returns the effect and statistic in float64, and each voxel's relative sum of squares."""
+        backend, model, xp = self._backend, self._model, self._backend.xp
+        tested, nuisance, estimator = (backend.upload(m) for m in (model.tested, model.nuisance, model.estimator[0]))
+        effect, energy, rss, statistic = backend.empty((4, self.voxels), np.float64)
+
+        def fit(number: int) -> None:
+            part, tile = self._parts[number], self._tiles[number]
+            data = backend.upload(self._values[:, part]).astype(np.float64)
+            effect[part] = estimator @ data
+            unit, energy[part] = _unit_residuals(data, nuisance)
+            a = tested.T @ unit
+            rss[part] = ((unit - tested @ a) ** 2).sum(axis=0)  # 1 - |a|^2 would cancel for a very large t
+            has_residual = rss[part] > _PERFECT  # without one, t is 0 over 0 or infinite, and means nothing
+            unit *= has_residual
+            statistic[part] = model.statistic(a * has_residual, rss[part])
+            tile[...] = unit if isinstance(tile, xp.ndarray) else backend.download(unit)
+
+        backend.each(fit, range(len(self._parts)), lambda _: progress.advance(0))
+        self.without_residual = backend.download(rss <= _PERFECT)
+        energy = energy * (rss > _PERFECT)
+        energy /= xp.maximum(energy.mean(), 1e-300)
+        if self._smooth is not None:
+            variance = xp.maximum(rss, LEAST_RSS[8]) * energy
+            statistic = statistic * xp.sqrt(variance / xp.maximum(self._smooth(variance[None])[0], 1e-300))
+        return backend.download(effect), backend.download(statistic), energy.astype(np.float32)
+
+    def shuffled(self, rows: np.ndarray, counts: Array) -> Array:
+        """The float32 maps of the shuffled bases `rows`. Adds to `counts` where they reach the observed statistic."""
+        backend, xp, (shuffles, vectors, n) = self._backend, self._backend.xp, rows.shape
+        bases = backend.upload(rows, np.float32)
+        maps = backend.empty((shuffles, self.voxels))
+        variance = None if self._smooth is None else xp.empty_like(maps)
+        for part, tile in zip(self._parts, self._tiles, strict=True):
+            unit = backend.upload(tile)
+            for some in spans(shuffles, max(1, self._product_bytes // (4 * vectors * unit.shape[1]))):
+                products = (bases[some].reshape(-1, n) @ unit).reshape(-1, vectors, unit.shape[1])
+                if variance is None:
+                    self._loops.statistics(
+                        products, self._model, self._two_sided, self._bar, counts, maps[some], part.start
+                    )
+                else:
+                    maps[some, part] = products[:, 0]
+                    products *= products
+                    variance[some, part] = xp.maximum(1 - products.sum(axis=1), LEAST_RSS[4]) * self._energy[part]
+                del products
+        if self._smooth is not None:
+            maps *= xp.sqrt(self._energy * self._model.df / xp.maximum(self._smooth(variance), 1e-30))
+            counts += ((abs(maps) if self._two_sided else maps) >= self._bar).sum(axis=0, dtype=np.int32)
+        return maps
+
+    def maxima(self, maps: Array, rows: np.ndarray) -> np.ndarray:
+        """Each map's largest statistic. Float32 has found its voxel, and its value is worked out again in float64."""
+        peaks = self._backend.download(self._loops.peaks(maps, 0 if self._two_sided else 1))
+        if self._smooth is None:
+            values = compute.to_host(self._values.take(peaks, axis=1)).astype(np.float64)
+            values *= ~self.without_residual[peaks]
+            products = np.einsum("skn,ns->ks", rows, _unit_residuals(values, self._model.nuisance)[0])
+            best = self._model.statistic(products[: self._model.rank], 1 - (products**2).sum(axis=0))
+        else:  # a smoothed variance depends on the neighbours too
+            best = self._backend.download(maps[np.arange(len(maps)), peaks]).astype(np.float64)
+        return np.asarray(np.abs(best) if self._two_sided else best)
+
+
+def _unit_residuals(data: Array, nuisance: Array) -> tuple[Array, Array]:
+    """Columns without the nuisance, at length 1, and their sums of squares. One that is all nuisance becomes 0."""
+    xp = compute.array_module(data)
+    energy = total = (data * data).sum(axis=0)
+    if nuisance.size:
+        data = data - nuisance @ (nuisance.T @ data)
+        energy = (data * data).sum(axis=0)
+    return data * ((energy > _NOTHING_LEFT * total) / xp.sqrt(xp.maximum(energy, 1e-300))), energy

@@ -1,0 +1,20 @@
+"""Loading for scripts. Panels and commands show a `Volume`'s notes themselves; a script gets them as warnings."""
+
+import os
+import warnings
+
+from napari_medgpu.errors import MedGPUWarning
+from napari_medgpu.io import files
+from napari_medgpu.volume import Volume
+
+
+def load(path: str | os.PathLike[str]) -> Volume:
+    """Read a NIfTI or Analyze image, with the `.json`, `.bval` and `.bvec` files beside it.
+
+    The data are in the file's voxel order reversed, ``(t, k, j, i)``. An uncompressed, unscaled file is memory-mapped.
+    Doubts about the header or the sidecars are issued as `MedGPUWarning`.
+    """
+    volume = files.load(path)
+    for note in volume.notes:
+        warnings.warn(note, MedGPUWarning, stacklevel=2)
+    return volume
