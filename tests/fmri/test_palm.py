@@ -38,9 +38,8 @@ def test_reproduces_palm(real_device, data, run):
         null = result.tables["null"][column]
         null = stats.norm.isf(stats.t.sf(null, result.summary["df"])) if kind == "vox" else null
         reference = np.sort(np.loadtxt(palm / f"{run}_{kind}_tstat_max.csv"))
-        print(
-            f"{run} {kind}: null within {np.abs(np.sort(null) / np.maximum(reference, 1e-9) - 1)[reference > 0].max():.1e}"
-        )
+        error = np.abs(np.sort(null) - reference) / np.maximum(reference, 1)
+        print(f"{run} {kind}: null within {error.max():.1e}")
         np.testing.assert_allclose(np.sort(null), reference, rtol=1e-4 if kind == "tfce" else 1e-6)
         expected = mg.load(palm / f"{run}_{kind}_tstat.nii.gz").data[inside]
         np.testing.assert_allclose(result[score].data[inside], expected, rtol=1e-5, atol=1e-5)

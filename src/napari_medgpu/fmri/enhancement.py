@@ -112,6 +112,6 @@ class Enhancer:
             return step, 0.5, step**power
         if self._options.convention == "palm":
             return tops / _PEERS_LEVELS * (1 - _NUDGE), 0, (tops / _PEERS_LEVELS) ** power
-        # randomise keeps one step, and does not multiply by it. A map too high for that gets wider steps, scaled to match.
+        # randomise keeps one step and does not multiply by it. A map too high for it gets wider ones, to scale.
         step = xp.maximum(tops / (LEVELS - 1), self._step)
         return step * (1 + _NUDGE), 0, step**power / self._step

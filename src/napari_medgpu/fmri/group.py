@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
 from napari_medgpu.fmri.analysis import Analysis, Contrast, Tfce
@@ -99,6 +97,7 @@ def group_test(
 
     Examples
     --------
+    >>> import numpy as np
     >>> maps = np.random.default_rng(0).normal(size=(12, 8, 8, 8))
     >>> maps[:, 4, 4, 4] += 4
     >>> result = group_test(maps, device="cpu")

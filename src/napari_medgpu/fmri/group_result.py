@@ -56,7 +56,7 @@ def analyse(
     record: Record | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Result:
-    """Test each contrast on the frames of the 4D `volume`. `record` and `settings` are those of the calling operator."""
+    """Test each contrast on the frames of the 4D `volume`. `record` and `settings` are the calling operator's."""
     import pandas
 
     record = record or Record("fmri.group_test")
@@ -64,7 +64,8 @@ def analyse(
     analyses = [replace(analysis, two_sided=False) if analysis.contrast.is_f else analysis for analysis in analyses]
     plans = [shuffles_for(design, analysis) for analysis in analyses]
     counter = Progress(progress, sum(map(len, plans)))
-    maps, tables = [], {"design": pandas.DataFrame(design.matrix, columns=list(design.columns))}
+    maps: list[Map] = []
+    tables = {"design": pandas.DataFrame(design.matrix, columns=list(design.columns))}
 
     with compute.on(device) as backend:
         values, tested = _testable(volume, mask, record)
@@ -106,7 +107,6 @@ def _testable(volume: Volume, mask: np.ndarray | None, record: Record) -> tuple[
         record.warn(f"{(~usable).sum():,} masked voxels were left out: NaN in some subject, or equal in all.")
     elif not finite.all():
         record.warn(f"{(~finite).sum():,} voxels were left out, since they are NaN in some subject.")
-    del values
     return volume.gather(tested, dtype), tested
 
 

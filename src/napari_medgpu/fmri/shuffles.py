@@ -75,7 +75,7 @@ class Shuffles:
                 draws[0] = np.linspace(0.5, 1, len(self.pools), endpoint=False)  # no flip, and already in order
             if self.flips:
                 if self.exhaustive:
-                    draws = ~np.arange(part.start, part.stop)[:, None] >> np.arange(len(self.pools)) & 1
+                    draws[:] = ~np.arange(part.start, part.stop)[:, None] >> np.arange(len(self.pools)) & 1
                 signs = np.where(draws < 0.5, np.int8(-1), np.int8(1))[:, self.unit_of]
             else:
                 # Sorting by keys that keep the pools apart, or by kinds, pairs each unit with one that may replace it.
