@@ -14,8 +14,7 @@ from napari_medgpu.fmri.expressions import weights_of
 from napari_medgpu.fmri.model import Model
 from napari_medgpu.fmri.tokens import listed
 from napari_medgpu.io.fsl_design import as_matrix, read_matrix
-from napari_medgpu.io.tables import is_number
-from napari_medgpu.io.text import as_path, parse_number
+from napari_medgpu.io.text import as_path, is_number, parse_number
 
 _FILE_SUFFIXES = (".con", ".csv", ".tsv", ".txt", ".mat", ".fts")
 
@@ -52,7 +51,9 @@ def _contrasts(given: Any, model: Model) -> list[Contrast]:
         return _from_text(given.strip(), model)
     if isinstance(given, list | tuple) and not (given and all(isinstance(item, Real) for item in given)):
         return [contrast for item in given for contrast in _contrasts(item, model)]
-    if hasattr(given, "columns"):  # a DataFrame says which column each weight is for
+    if hasattr(given, "to_frame"):
+        given = given.to_frame().T
+    if hasattr(given, "columns"):  # pandas says which column each weight is for
         labels = [str(label) for label in given.columns]
         if sorted(labels) == sorted(model.columns):
             given = given.iloc[:, [labels.index(column) for column in model.columns]]

@@ -12,11 +12,13 @@ from napari_medgpu.fmri.analysis import Design
 from napari_medgpu.fmri.contrasts import build_contrasts
 from napari_medgpu.fmri.formula import model_from
 from napari_medgpu.fmri.model import MEAN, Model, PlainModel
-from napari_medgpu.fmri.subjects import check_row_count, id_column, rows_for
+from napari_medgpu.fmri.subjects import check_paired_by_order, id_column, rows_for
 from napari_medgpu.fmri.tokens import listed
 from napari_medgpu.io.fsl_design import as_matrix, has_fsl_header, read_matrix
 from napari_medgpu.io.tables import ROW_LABELS, Table, is_gap, read_table, table_from_frame
 from napari_medgpu.io.text import as_path, read_text
+
+NO_MEAN = "The design cannot fit the maps' mean. Unless that is known to be zero, add a column of ones."
 
 
 def build_design(
@@ -35,34 +37,35 @@ def build_design(
     warnings: list[str] = []
     source = read_design(design)
     table = rows_for(names, source, warnings) if isinstance(source, Table) else None
-    block_column = blocks if table is not None and isinstance(blocks, str) and blocks in table.columns else None
+    block_column = _column_of(source, blocks) if isinstance(source, Table) else None
+    if (
+        isinstance(source, Table)
+        and table
+        and table.places != source.places
+        and blocks is not None
+        and not block_column
+    ):
+        warnings.append("The blocks were taken in the maps' order, which is not the table's. Naming a column is safer.")
     model: Model
     if table is not None:
         model = _as_it_is(table, block_column) if formula is None else model_from(formula, table, warnings)
     elif formula is not None:
         raise MedGPUError("A formula needs a table with named columns. Give one as the design, or drop the formula.")
     elif isinstance(source, np.ndarray):
-        check_row_count(len(source), len(names), str(design) if _is_file(design) else "The design")
+        check_paired_by_order(names, len(source), str(design) if _is_file(design) else "The design", warnings)
         model = PlainModel(source, tuple(f"EV{column + 1}" for column in range(source.shape[1])))
     else:
         model = PlainModel(np.ones((len(names), 1)), (MEAN,))
-    if not fits_a_constant(model.matrix):
+    if not _fits_a_constant(model.matrix):
         warnings.append(NO_MEAN)
     if table is not None and blocks is None:
         _warn_of_repeats(table, warnings)
-    return Design(
-        model.matrix,
-        model.columns,
-        build_contrasts(contrasts, f_tests, model),
-        None if blocks is None else _blocks(table.labels(blocks) if table and block_column else blocks, names, table),
-        tuple(warnings),
-    )
+    if blocks is not None:
+        blocks = _blocks(table.labels(block_column) if table and block_column else blocks, len(names), table)
+    return Design(model.matrix, model.columns, build_contrasts(contrasts, f_tests, model), blocks, tuple(warnings))
 
 
-NO_MEAN = "The design cannot fit the maps' mean. Unless that is known to be zero, add a column of ones."
-
-
-def fits_a_constant(matrix: np.ndarray) -> bool:
+def _fits_a_constant(matrix: np.ndarray) -> bool:
     """Whether some sum of the columns is the same in every row, and not zero."""
     if ((matrix == matrix[0]).all(axis=0) & (matrix[0] != 0)).any():
         return True
@@ -97,6 +100,16 @@ def _is_file(given: object) -> bool:
     return isinstance(given, str | os.PathLike)
 
 
+def _column_of(table: Table, blocks: Any) -> str | None:
+    """The column that `blocks` names, or that it is as a Series. Its labels follow their rows to the maps."""
+    if isinstance(blocks, str):
+        return blocks if blocks in table.columns else None
+    if hasattr(blocks, "to_frame") and (name := str(blocks.name)) in table.columns:
+        same = table_from_frame(blocks.to_frame(name), "blocks").columns[name] == table.columns[name]
+        return name if same else None
+    return None
+
+
 def _as_it_is(table: Table, block_column: str | None) -> PlainModel:
     columns = tuple(name for name in table.columns if name not in (ROW_LABELS, id_column(table), block_column))
     if not columns:
@@ -120,7 +133,7 @@ def _warn_of_repeats(table: Table, warnings: list[str]) -> None:
             )
 
 
-def _blocks(given: Any, names: Sequence[str], table: Table | None) -> np.ndarray:
+def _blocks(given: Any, maps: int, table: Table | None) -> np.ndarray:
     """Labels in the maps' order, as integers from 0."""
     source = str(given) if _is_file(given) else "blocks"
     if table is not None and isinstance(given, str) and not os.path.exists(as_path(given)):  # noqa: PTH110
@@ -128,8 +141,8 @@ def _blocks(given: Any, names: Sequence[str], table: Table | None) -> np.ndarray
     labels = read_matrix(as_path(given)).values if _is_file(given) else np.asarray(given, dtype=object)
     if labels.ndim == 0 or labels.size != max(labels.shape):
         raise MedGPUError(f"{source} must have one label for each map. Nested blocks are not supported.")
-    if labels.size != len(names):
-        raise MedGPUError(f"{source} has {labels.size} labels, but there are {len(names)} maps. Give one for each.")
+    if labels.size != maps:
+        raise MedGPUError(f"{source} has {labels.size} labels, but there are {maps} maps. Give one for each.")
     numbers: dict[Any, int] = {}
     for row, label in enumerate(labels.ravel().tolist(), 1):
         if not np.isscalar(label) or is_gap(str(label)):

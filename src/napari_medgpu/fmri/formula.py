@@ -1,6 +1,7 @@
 """From a table and a formula such as "group * time + age" to a model."""
 
 import re
+from unicodedata import normalize
 
 import numpy as np
 
@@ -22,7 +23,8 @@ def model_from(formula: str, table: Table, warnings: list[str]) -> FormulaModel:
     # With no mean in the model, centring would change what it can fit.
     centre = any(factors.issuperset(term) for term in terms)
     variables = {
-        name: _factor(table, name) if name in factors else _covariate(table, name, centre, warnings) for name in used
+        name: _factor(table, name, warnings) if name in factors else _covariate(table, name, centre, warnings)
+        for name in used
     }
     # As in FSL's designs, the first factor has a column for each level, in place of a column of ones.
     first = next((term for term in terms if len(term) == 1 and term[0] in factors), None)
@@ -67,14 +69,16 @@ def _terms(formula: str, table: Table) -> tuple[list[tuple[str, ...]], set[str]]
     return terms, forced
 
 
-def _factor(table: Table, name: str) -> Variable:
-    levels, indices = np.unique(table.labels(name), return_inverse=True)
+def _factor(table: Table, name: str, warnings: list[str]) -> Variable:
+    levels, indices, counts = np.unique(table.labels(name), return_inverse=True, return_counts=True)
     spelt: dict[str, str] = {}
     for level in levels.tolist():
-        if (other := spelt.setdefault(level.casefold(), level)) != level:
+        if (other := spelt.setdefault(normalize("NFKC", level).casefold().rstrip("."), level)) != level:
             raise MedGPUError(f"Column {name!r} of {table.name} has both {other!r} and {level!r}. Spell them alike.")
     if len(levels) == 1:
         raise MedGPUError(f"Column {name!r} of {table.name} is {levels[0]} for every map. Leave it out of the formula.")
+    if counts.min() == 1 and name != id_column(table):
+        warnings.append(f"Only one map is {levels[counts.argmin()]} in column {name!r}. Check its spelling.")
     return Variable(name, indices, tuple(levels.tolist()))
 
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import TypeAlias
 
 from napari_medgpu.errors import MedGPUError
@@ -26,9 +26,15 @@ def id_column(table: Table) -> str | None:
     return ROW_LABELS if ROW_LABELS in table.columns and not table.is_numeric(ROW_LABELS) else None
 
 
-def check_row_count(rows: int, maps: int, source: str) -> None:
-    if rows != maps:
-        raise MedGPUError(f"{source} has {rows} rows, but there are {maps} maps. Give one row for each map.")
+def check_paired_by_order(names: Sequence[str], rows: int, source: str, warnings: list[str]) -> None:
+    if rows != len(names):
+        raise MedGPUError(f"{source} has {rows} rows, but there are {len(names)} maps. Give one row for each map.")
+    # A wildcard puts sub-10 before sub-2, and few tables do.
+    for first, second in pairwise(names if all(names) else ()):
+        differing = next(((a, b) for a, b in zip(_key(first), _key(second), strict=False) if a != b), ("", ""))
+        if all(map(str.isdigit, differing)) and len(differing[0]) > len(differing[1]) and differing[0] < differing[1]:
+            warnings.append(f"The map {first} comes before {second}. Check that the design's rows are in that order.")
+            return
 
 
 def rows_for(names: Sequence[str], table: Table, warnings: list[str]) -> Table:
@@ -47,7 +53,7 @@ def rows_for(names: Sequence[str], table: Table, warnings: list[str]) -> Table:
                     f"{names[-1]} is {subjects[-1]}, for example."
                 )
             return table.take(rows)
-    check_row_count(len(table), len(names), table.name)
+    check_paired_by_order(names, len(table), table.name, warnings)
     if column is not None and any(names):
         warnings.append(f"The maps' names do not hold the IDs in column {column!r}, so rows were paired by order.")
     return table
@@ -97,7 +103,8 @@ def _rows(names: Sequence[str], subjects: list[str], table: Table, column: str, 
         rows_of[subject].append(row)
     for index, subject in enumerate(subjects):
         maps_of[subject].append(index)
-    chosen, by_order = {}, False
+    chosen: dict[int, int] = {}
+    by_order = False
     for subject, maps in maps_of.items():
         rows = rows_of[subject]
         named = [_rows_named(names[index], rows, table) for index in maps]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.tables import is_number
+from napari_medgpu.io.text import is_number
 
 _MOST_LISTED = 24
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?![\w.])"

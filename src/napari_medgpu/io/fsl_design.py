@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.text import parse_numbers, read_text
+from napari_medgpu.io.text import is_number, parse_numbers, read_text
 
 _HEADER_LINE = re.compile(r'[\s"]*/([A-Za-z]+\d*)(.*)')
 _MATRIX_LINE = re.compile(r'^[ \t"]*/Matrix\b', re.IGNORECASE | re.MULTILINE)
+_CELL = re.compile(r'[^\s,;"]+')
 _STATED_SIZES = (("NumWaves", 1, "columns"), ("NumPoints", 0, "rows"), ("NumContrasts", 0, "rows"))
 
 
@@ -34,6 +35,13 @@ def read_matrix(path: Path) -> MatrixFile:
             header[found[1].lower()] = found[2].strip().strip('",; \t')
             lines[number] = ""
     values = parse_numbers(lines, path)
+    # A first row with a slip in it could pass for a heading, and the rest would then be renumbered.
+    filled = [
+        (number, cells) for number, line in enumerate(lines, 1) if (cells := _CELL.findall(line.partition("#")[0]))
+    ]
+    for number, cells in filled[: -len(values)]:
+        if len(cells) == values.shape[1] and any(map(is_number, cells)):
+            raise MedGPUError(f"Line {number} of {path} mixes words and numbers. Mend it, or start it with #.")
     for key, axis, what in _STATED_SIZES:
         stated = header.get(key.lower())
         if stated is not None and stated.lstrip("0") != str(values.shape[axis]):

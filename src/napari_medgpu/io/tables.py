@@ -2,9 +2,8 @@
 
 import csv
 import math
-import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.text import parse_number, read_text
+from napari_medgpu.io.text import is_number, parse_number, read_text
 
 ROW_LABELS = ""
 """The name of a first column that has none: the index that pandas and R write."""
 
 _GAPS = frozenset({"", "n/a", "na", "nan", "#n/a", "<na>", "null", ".", "-", "?"})
-_NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf)", re.IGNORECASE)
 _SEPARATORS = "\t;,| "
 
 
@@ -67,10 +65,6 @@ class Table:
 
 def is_gap(cell: str) -> bool:
     return cell.lower() in _GAPS
-
-
-def is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
 
 
 def table_from_frame(frame: Any, name: str) -> Table:
@@ -123,7 +117,12 @@ def read_table(path: Path) -> Table | None:
                     f"Line {number} of {path} has {sum(map(bool, cells))} cells filled, but line {first} has "
                     f"{len(header)}. Give every column a name and every row a value, or remove that line."
                 )
-    if all(is_number(cell) or is_gap(cell) for cell in header):
+    if 2 * sum(is_number(cell) or is_gap(cell) for cell in header if cell) > len(header):
+        if width == 2 and first != min(lines) and all(is_number(lines[number]) for number in lines if number >= first):
+            raise MedGPUError(
+                f"{path} could be one column with decimal commas, or two under a title. "
+                "Write decimal points, or remove the title."
+            )
         return None
     _check_distinct(header, str(path))
     body = {number: cells for number, cells in rows.items() if number > first}
@@ -147,13 +146,14 @@ def _split(lines: dict[int, str], path: Path) -> dict[int, list[str]]:
     separator = next(
         (mark for mark in _SEPARATORS if 2 * sum(mark in line.strip(" ") for line in lines.values()) > len(lines)), "\t"
     )
-    rows = {}
-    for number, line in lines.items():
+    numbers, rows = list(lines), {}
+    reader = csv.reader((f"{line.strip(' ')}\n" for line in lines.values()), delimiter=separator, skipinitialspace=True)
+    while reader.line_num < len(numbers):  # a quoted cell may span lines
+        number = numbers[reader.line_num]
         try:
-            cells = next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True))
+            rows[number] = [" ".join(cell.split()) for cell in next(reader)]
         except csv.Error as error:
             raise MedGPUError(f"Line {number} of {path} is no row of a table: {error}. Mend the file.") from error
-        rows[number] = [cell.strip() for cell in cells]
         while rows[number] and not rows[number][-1]:
             rows[number].pop()
     # A sheet that does not start in its first column.
@@ -161,7 +161,7 @@ def _split(lines: dict[int, str], path: Path) -> dict[int, list[str]]:
     return {number: cells[margin:] for number, cells in rows.items()}
 
 
-def _usual(widths: Any) -> int:
+def _usual(widths: Iterable[int]) -> int:
     return max(Counter(widths).items(), key=lambda item: item[::-1])[0]
 
 

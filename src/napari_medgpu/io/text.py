@@ -12,6 +12,7 @@ from napari_medgpu.errors import MedGPUError
 
 _LARGEST_BYTES = 1 << 24
 _FIELD = re.compile(r'"[^"]*"|[^\s;"]+')
+_NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf)", re.IGNORECASE)
 _NUMBER_START = re.compile(r"[-+.\d]|nan\b|inf\b", re.IGNORECASE)
 _THOUSANDS_OR_DECIMAL = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
@@ -70,6 +71,10 @@ def _is_heading(fields: list[str]) -> bool:
     words = ",".join(fields).split(",")
     is_number = [_NUMBER_START.match(word) is not None for word in words]
     return not is_number[0] and 2 * sum(is_number) <= len(words)
+
+
+def is_number(field: str) -> bool:
+    return _NUMBER.fullmatch(field) is not None
 
 
 def parse_number(field: str, where: str) -> float:
