@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import signal
 import subprocess
 import sys
 
@@ -14,21 +15,9 @@ import typer
 from scipy import stats
 
 import napari_medgpu as mg
-from napari_medgpu.cli import app, main
+from napari_medgpu.cli import app
 
 AFFINE = np.array([[-2.0, 0, 0, 30], [0, 2, 0, -40], [0, 0, 3, -10], [0, 0, 0, 1]])
-
-
-@pytest.fixture
-def medgpu(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
@@ -72,7 +61,11 @@ def test_group_writes_maps_a_table_and_its_settings(medgpu, scan, real_device, t
         "t.nii.gz",
         "p_fwe.nii.gz",
         "effect.nii.gz",
+        "p_uncorrected.nii.gz",
+        "p_fdr.nii.gz",
         "null.tsv",
+        "clusters.tsv",
+        "design.tsv",
         "result.json",
     }
     np.testing.assert_allclose(
@@ -88,8 +81,8 @@ def test_fit_finds_the_sidecars_or_takes_the_files_named(medgpu, real_device):
     vectors = np.random.default_rng(0).normal(size=(21, 3))
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     bvals = np.array([0] + [1000] * 20)
-    signal = 500 * np.exp(-bvals * (vectors**2 @ [0.3e-3, 1.5e-3, 0.3e-3]))
-    nibabel.Nifti1Image(np.tile(signal, (2, 2, 2, 1)), AFFINE).to_filename("dwi.nii")
+    decay = 500 * np.exp(-bvals * (vectors**2 @ [0.3e-3, 1.5e-3, 0.3e-3]))
+    nibabel.Nifti1Image(np.tile(decay, (2, 2, 2, 1)), AFFINE).to_filename("dwi.nii")
     np.savetxt("b", bvals)
     np.savetxt("g", vectors)
     assert (
@@ -133,6 +126,12 @@ def test_cluster_writes_labels(medgpu, real_device):
         ("group scan.nii.gz -o scan.nii.gz", "is a file"),
         ("group scan.nii.gz -o out -n 0", "n_permutations must be"),
         ("group t.nii.gz -o .", "is an input"),
+        ("group scan.nii.gz -o out --cluster-threshold 3", "Add --clusters"),
+        ("group scan.nii.gz -o out --tfce-convention palm", "Add --tfce"),
+        ("group scan.nii.gz -o out --formula age", "needs a table"),
+        ("group scan.nii.gz -o out --design gone.tsv", "Cannot read gone.tsv"),
+        ("group scan.nii.gz -o out --design t.nii.gz", "no small table"),
+        ("group scan.nii.gz -o out --contrast age", "unknown name 'age'"),
         ("fit tensor scan.nii.gz -o out", "gradient"),
         ("fit spline scan.nii.gz -o out", "tensor"),
         ("fit tensor scan.nii.gz -o out --bvals b", "go together"),
@@ -172,3 +171,22 @@ def test_help_loads_nothing_heavy():
     script = "\n".join(lines)
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "doctor" in ran.stdout and not {"numpy", "napari", "numba"} & set(ran.stderr.split())
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_ctrl_c_ends_a_command_quietly(medgpu, scan, monkeypatch, tmp_path, wrapped):
+    def interrupted(*arguments, **options):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt as error:
+            if wrapped:
+                raise SystemError("from compiled code") from error
+            raise
+
+    monkeypatch.setattr(mg.fmri, "group_test", interrupted)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert medgpu("group", "scan.nii.gz", "-o", "out") == (130, "", "")
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert not (tmp_path / "out").exists()

@@ -1,11 +1,12 @@
 """The `medgpu` command. Each command imports what it needs when it runs, so that help appears at once."""
 
+import io
 import sys
 from collections.abc import Sequence
 
 import typer
 
-from napari_medgpu.cli import analyses, tools
+from napari_medgpu.cli import analyses, group, randomise, tools
 from napari_medgpu.errors import MedGPUError
 
 app = typer.Typer(
@@ -15,14 +16,28 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (tools.demo, tools.doctor, analyses.denoise, analyses.group, analyses.fit, analyses.cluster):
+for _command in (tools.demo, tools.doctor, analyses.denoise, group.group, analyses.fit, analyses.cluster):
     app.command()(_command)
+app.command(context_settings=randomise.CONTEXT)(randomise.randomise)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exit with 0, or with 2 and one line for a fault that the user can mend."""
+    """Exit with 0, with 2 and one line for a fault that the user can mend, or silently with 130 on Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a contrast's name may not fit a pipe's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="medgpu")
     except MedGPUError as error:
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(2)
+    except BaseException as error:
+        if not _is_interruption(error):
+            raise
+        sys.exit(130)
+
+
+def _is_interruption(error: BaseException | None) -> bool:
+    """Ctrl-C may arrive as the cause of another error, when it lands in an import or in compiled code."""
+    return error is not None and (
+        isinstance(error, KeyboardInterrupt) or _is_interruption(error.__cause__ or error.__context__)
+    )

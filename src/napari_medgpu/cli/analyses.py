@@ -1,7 +1,7 @@
 """One command for each operator."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -32,33 +32,10 @@ def denoise(
     from napari_medgpu.denoise.operator import adaptive_result
 
     check_destination(destination, [source], is_folder=False)
-    options = {"method": method, "sigma": sigma, "dimensions": dimensions, "fourth_axis": fourth_axis}
+    options: dict[str, Any] = {"method": method, "sigma": sigma, "dimensions": dimensions, "fourth_axis": fourth_axis}
     result = run(adaptive_result, read(source), **options, device=device)
     mg.save(result["denoised"], destination)
     report(result, destination)
-
-
-def group(
-    maps: Annotated[list[Path], typer.Argument(metavar="MAPS...", help="One 4D file, or a 3D file for each subject.")],
-    output: Folder,
-    mask: Mask = None,
-    n_permutations: Annotated[
-        int | None, typer.Option("--n-permutations", "-n", help="The number of shuffles. By default 5000.")
-    ] = None,
-    two_sided: Annotated[bool, typer.Option("--two-sided", help="Test for means above or below zero.")] = False,
-    seed: Seed = None,
-    device: Device = "auto",
-) -> None:
-    """Test whether the subjects' mean is above zero, by sign flips, with family-wise error control.
-
-    Writes t, p_fwe (p itself, not 1 - p), effect and the null distribution. Assumes symmetric errors.
-
-    Nichols and Holmes 2002, doi 10.1002/hbm.1058.
-    """
-    check_destination(output, [], is_folder=True)
-    options = {"n_permutations": n_permutations, "two_sided": two_sided, "seed": seed, "device": device}
-    result = run(mg.fmri.group_test, [read(path) for path in maps], mask=read(mask), **options)
-    save_folder(result, output, [*maps, mask])
 
 
 def fit(
@@ -101,6 +78,6 @@ def cluster(
     Writes labels (1 to k, and 0 outside the mask) and a table of the clusters. Features are not rescaled.
     """
     check_destination(output, [], is_folder=True)
-    options = {"restarts": restarts, "max_iter": max_iter, "tol": tol, "seed": seed, "device": device}
+    options: dict[str, Any] = {"restarts": restarts, "max_iter": max_iter, "tol": tol, "seed": seed, "device": device}
     result = run(mg.cluster.kmeans, [read(path) for path in images], k, mask=read(mask), **options)
     save_folder(result, output, [*images, mask])

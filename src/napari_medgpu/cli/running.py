@@ -1,9 +1,9 @@
 """What every analysis command does around its operator: check the output, show progress, save and report."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, overload
 
 import typer
 
@@ -19,6 +19,10 @@ Mask = Annotated[Path | None, typer.Option(help="Use only the voxels where this 
 Seed = Annotated[int | None, typer.Option(help="The same seed gives the same result. By default 0.")]
 
 
+@overload
+def read(path: Path) -> "Volume": ...
+@overload
+def read(path: None) -> None: ...
 def read(path: Path | None) -> "Volume | None":
     """Load an image, and pass on any doubts about it."""
     from napari_medgpu.io import load
@@ -26,19 +30,23 @@ def read(path: Path | None) -> "Volume | None":
     if path is None:
         return None
     volume = load(path)
-    for note in volume.notes:
-        print(f"warning: {note}", file=sys.stderr)
+    warn(volume.notes)
     return volume
 
 
-def run(operator: Callable[..., "Result"], *arguments: Any, **options: Any) -> "Result":
+def warn(warnings: Iterable[str]) -> None:
+    for text in warnings:
+        print(f"warning: {text}", file=sys.stderr)
+
+
+def run(operator: Callable[..., "Result"], *arguments: Any, quiet: bool = False, **options: Any) -> "Result":
     """Call an operator under a progress bar. An option of None is left out, so defaults live in the operator alone."""
     from rich.console import Console
     from rich.progress import Progress
 
     console = Console(stderr=True)
     given = {name: value for name, value in options.items() if value is not None}
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(console=console, transient=True, disable=quiet or not console.is_terminal) as bar:
         task = bar.add_task("Working", total=None)
         return operator(*arguments, **given, progress=lambda done, total: bar.update(task, completed=done, total=total))
 
@@ -55,7 +63,7 @@ def check_destination(destination: Path, inputs: Sequence[Path | None], *, is_fo
 
 
 def protect(inputs: Sequence[Path | None], outputs: Sequence[Path]) -> None:
-    """Refuse to write an image over one that was read."""
+    """Refuse to write a file over one that was read."""
     from napari_medgpu.io.names import files_of
 
     sources = [file for path in inputs if path is not None for file in files_of(path)]
@@ -67,14 +75,17 @@ def protect(inputs: Sequence[Path | None], outputs: Sequence[Path]) -> None:
 def save_folder(result: "Result", folder: Path, inputs: Sequence[Path | None]) -> None:
     from napari_medgpu.io.files import map_path, save
 
-    protect(inputs, [map_path(folder, name) for name in result])
+    tables = [folder / f"{name}.tsv" for name in result.tables]
+    protect(inputs, [*(map_path(folder, name) for name in result), *tables])
     save(result, folder)
     report(result, folder)
 
 
 def report(result: "Result", destination: Path) -> None:
-    for text in result.warnings:
-        print(f"warning: {text}", file=sys.stderr)
+    warn(result.warnings)
     for name, value in result.summary.items():
-        print(f"{name.replace('_', ' ')}: {format(value, '.6g') if isinstance(value, float) else value}")
+        folder, slash, figure = name.rpartition("/")
+        print(
+            f"{folder}{slash}{figure.replace('_', ' ')}: {format(value, '.6g') if isinstance(value, float) else value}"
+        )
     print(f"{result.seconds:.2f} s on {result.device}; wrote {destination}")

@@ -1,0 +1,75 @@
+"""One run of `medgpu randomise`, from its flags to its files."""
+
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+
+from napari_medgpu.cli.randomise import outputs
+from napari_medgpu.cli.randomise.flags import Flags
+from napari_medgpu.cli.randomise.names import find_image, output_suffix
+from napari_medgpu.cli.randomise.plan import analyses_for, check_flags, design_for, kinds_of
+from napari_medgpu.cli.running import protect, read, run, warn
+from napari_medgpu.fmri.group_result import analyse, prefixes
+from napari_medgpu.fmri.shuffles import Shuffles, shuffles_for
+from napari_medgpu.io.atomic import check_writable, writing
+from napari_medgpu.io.files import write_volume
+from napari_medgpu.volume import Volume
+
+
+def run_randomise(flags: Flags) -> None:
+    warnings, suffix = check_flags(flags), output_suffix()
+    image, mask_image = find_image(flags.image), find_image(flags.mask) if flags.mask else None
+    volume, mask_volume = read(image), read(mask_image)
+    volume.require_frames(2, "a group test", "Merge the subjects' maps into one image.")
+    mask = volume.mask_from(mask_volume)
+    if mask_volume is not None and ((mask_volume.data != 0) & (mask_volume.data <= 0.5)).any():
+        warnings.append(f"{mask_image} is not binary: every voxel that is not 0 is tested.")
+    design = design_for(flags, volume.n_frames)
+    analyses = analyses_for(flags, design, warnings)
+    plans = {label: shuffles_for(design, analysis) for label, analysis in analyses.items()}
+    if not flags.count_only:
+        check_writable(Path(f"{flags.root}_{next(iter(analyses))}{suffix}"), is_folder=False)
+    warn([*design.warnings, *warnings])
+    if flags.count_only or not flags.quiet:
+        for label, shuffles in plans.items():
+            print(_count(label, shuffles))
+    if flags.count_only:
+        return
+
+    listed = list(analyses.values())
+    result = run(analyse, volume, mask, design, listed, device=flags.device, quiet=flags.quiet)
+    maps: dict[str, Volume] = outputs.glm_maps(flags, volume, mask, design, analyses)
+    texts: dict[str, Iterator[str]] = {}
+    lines = []
+    for (label, analysis), prefix in zip(analyses.items(), prefixes(listed), strict=True):
+        maps |= outputs.inference_maps(flags, label, analysis, result, prefix)
+        texts |= outputs.texts(flags, label, analysis, plans[label], result, prefix)
+        for theirs, ours in kinds_of(flags, analysis).items():
+            critical = result.summary[f"{prefix}critical_{ours}"]
+            lines.append(f"Critical Value for: {flags.root}_{theirs}_corrp_{label} is: {critical:.6g}")
+    tables = [Path(name) for name in (flags.design, flags.contrasts, flags.f_tests, flags.blocks) if name]
+    _write(flags.root, {name + suffix: item for name, item in maps.items()}, texts, [image, mask_image, *tables])
+
+    # A contrast with no inference has one shuffle on purpose.
+    unshuffled = tuple(f"For {item.contrast.name}," for item in listed if not kinds_of(flags, item))
+    warn(text for text in result.warnings if text not in design.warnings and not text.startswith(unshuffled))
+    if not flags.quiet:
+        print(*lines, f"{result.seconds:.2f} s on {result.device}; wrote {flags.root}_*", sep="\n")
+
+
+def _count(label: str, shuffles: Shuffles) -> str:
+    """In randomise's words, which scripts read."""
+    kind = "sign-flips" if shuffles.flips else "permutations"
+    count = shuffles.possible if shuffles.possible < 10**6 else format(Decimal(shuffles.possible), ".5e")
+    return f"{count} {kind} required for exhaustive test of {label.replace('stat', '-test ')}"
+
+
+def _write(root: str, maps: dict[str, Volume], texts: dict[str, Iterator[str]], inputs: list[Path | None]) -> None:
+    paths = {ending: Path(f"{root}_{ending}") for ending in (*maps, *texts)}
+    protect(inputs, list(paths.values()))
+    with writing(Path(f"{root}_*")) as stage:
+        for ending, volume in maps.items():
+            write_volume(volume, paths[ending], stage)
+        for ending, lines in texts.items():
+            with stage(paths[ending]).open("w", encoding="ascii", newline="\n") as file:
+                file.writelines(lines)
