@@ -40,14 +40,17 @@ def execute(script, **names):
 def check_outcome(viewer, open_scan, tmp_path):
     """Checks that a run's layers lie over their scan, survive saving, and come from its script too."""
 
-    def check(panel, source, device):
+    def check(panel, source, device, shown=()):
         result, scan = panel.result, viewer.layers[0]
         assert result is not None, panel.report.plain_text
         assert (device == "cpu") == result.device.startswith("cpu") and result.device in panel.report.plain_text
         script = copied_script(panel)
         assert "from_layer" not in script
         again = execute(script)
-        layers = {name: next(layer for layer in viewer.layers if layer.name.startswith(f"{name} (")) for name in result}
+        layers = {
+            name: next(layer for layer in viewer.layers if layer.name.startswith(f"{name} ("))
+            for name in shown or result
+        }
         assert any(layer.visible for layer in layers.values())
         written = dict(zip(viewer.layers, viewer.layers.save(str(tmp_path), plugin="napari-medgpu"), strict=True))
         for name, layer in layers.items():
@@ -85,7 +88,7 @@ def test_a_group_test_of_real_maps_opened_as_a_stack(
     viewer.layers.clear()
     scan, panel = open_scan(tmp_path / "in" / "pain.nii"), GroupPanel(viewer)
     run(panel, mask=open_scan(folder / "mask.nii.gz"), n_permutations=500, device=real_device)
-    check_outcome(panel, files[0], real_device)
+    check_outcome(panel, files[0], real_device, ["t", "p_fwe", "effect"])
     expected = stats.ttest_1samp(scan.data.astype(float), 0).statistic
     np.testing.assert_allclose(viewer.layers["t (pain)"].data, expected, rtol=1e-4, atol=1e-5)
 

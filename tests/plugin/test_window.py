@@ -41,6 +41,30 @@ def test_on_screen_the_right_front_is_top_left_and_only_what_is_significant_show
 
 
 @pytest.mark.canvas
+def test_the_corrected_map_shows_on_screen_follows_the_slider_and_rings_its_peak(qtbot, viewer, run):
+    def counts():
+        red, green, blue = canvas(viewer).transpose(2, 0, 1)
+        return ((red > 200) & (blue < 100)).sum(), ((green > 200) & (red < 50) & (blue < 50)).sum()
+
+    maps = np.random.default_rng(0).normal(size=(12, 5, 20, 20))
+    maps[:, 1, 4:7, 4:7] += 4
+    mg.show(mg.Volume(maps, np.diag([2, 2, 2, 1]), name="maps"), viewer)
+    panel = viewer.window.add_plugin_dock_widget("napari-medgpu", "Group test")[1]
+    run(panel, n_permutations=200, device="cpu")
+    qtbot.waitUntil(lambda: not panel.findings.busy)
+    viewer.layers[-1].colorbar.visible = False
+    assert counts() == (0, 0)  # the middle slice
+    panel.findings.clusters.clicked.emit(panel.findings.clusters.model().index(0, 0))
+    coloured, ring = counts()
+    assert 500 < coloured < 0.05 * canvas(viewer)[..., 0].size and ring > 100
+    viewer.dims.ndisplay = 3
+    assert counts()[0] > 200
+    viewer.dims.ndisplay = 2
+    panel.findings.slider.setValue(0)
+    assert counts() == (0, 0)
+
+
+@pytest.mark.canvas
 def test_a_painted_mask_takes_the_grid_of_its_open_scan_after_that_is_renamed_and_moved(viewer, oblique):
     (scan,) = mg.show(mg.Volume(np.arange(210.0).reshape(5, 6, 7), oblique), viewer)
     scan.name, scan.translate = "moved", scan.translate + 2
@@ -76,7 +100,7 @@ def test_the_whole_demo_shows_six_tiles_and_a_heart_that_beats_along_the_slider(
     assert tiles == [
         ["heart"],
         ["denoised (heart)"],
-        ["anatomy", "t (subjects)"],
+        ["anatomy", "significant t (subjects)"],
         ["ndi (dwi, noddi)"],
         ["direction (dwi, noddi)"],
         ["labels (brain)"],
@@ -98,7 +122,7 @@ def test_closing_the_window_during_a_run_ends_the_demo(qapp, tmp_path, monkeypat
     choose = Panel.choose
 
     def choose_a_long_run_then_close(panel, **values):
-        choose(panel, **values, n_permutations=5_000_000)
+        choose(panel, **values | {"n_permutations": 5_000_000})
         QTimer.singleShot(100, panel.window().close)
 
     monkeypatch.setattr(Panel, "choose", choose_a_long_run_then_close)

@@ -65,6 +65,17 @@ def appearance(item: Map) -> tuple[dict[str, Any], Threshold | None]:
     return {"contrast_limits": (low, high), "colormap": "gray"}, None
 
 
+def significant_appearance(item: Map) -> dict[str, Any]:
+    """For a statistic that is NaN, and so clear, where it is not significant. A value keeps its colour at any level."""
+    values = to_host(item.volume.data)
+    values = values[np.isfinite(values)]
+    top = float((np.abs(values) if item.two_sided else values).max(initial=0)) or 1.0
+    if not item.two_sided:
+        return {"contrast_limits": (0.0, top), "colormap": Colormap(_HOT, name="significant")}
+    colormap = Colormap([*_COLD, *_HOT], controls=[0, 0.5 - _EDGE, 0.5 + _EDGE, 1], name="significant, signed")
+    return {"contrast_limits": (-top, top), "colormap": colormap}
+
+
 def hold_threshold(event: Any) -> None:
     """Keep a threshold at its value when contrast or gamma changes; a colour map alone would slide along with it."""
     layer = event.source

@@ -1,10 +1,12 @@
 """Small pieces of a panel's layout."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from qtpy.QtWidgets import QFormLayout, QLabel, QPushButton, QWidget
+from qtpy.QtWidgets import QComboBox, QFormLayout, QHBoxLayout, QLabel, QPushButton, QWidget
 
-from napari_medgpu.plugin.fields import Field
+if TYPE_CHECKING:
+    from napari_medgpu.plugin.fields import Field
 
 
 def button(text: str, tip: str, action: Callable[[], None]) -> QPushButton:
@@ -14,16 +16,35 @@ def button(text: str, tip: str, action: Callable[[], None]) -> QPushButton:
     return made
 
 
-def form(fields: Sequence[Field]) -> QWidget:
-    """A row for each field: its label, then its widget."""
+def keep_narrow(box: QComboBox) -> QComboBox:
+    """A long name must not widen the panel."""
+    box.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
+    box.setMinimumContentsLength(8)
+    return box
+
+
+def row(*widgets: QWidget) -> QWidget:
+    made = QWidget()
+    layout = QHBoxLayout(made)
+    layout.setContentsMargins(0, 0, 0, 0)
+    for widget in widgets:
+        layout.addWidget(widget)
+    return made
+
+
+def form(fields: Sequence["Field | QWidget"]) -> QWidget:
+    """A row for each field: its label, then its widget. A bare widget gets the whole width."""
     made = QWidget()
     rows = QFormLayout(made)
     rows.setContentsMargins(0, 0, 0, 0)
     rows.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
     for field in fields:
-        label = QLabel(field.label)
-        label.setToolTip(field.tip)
-        rows.addRow(label, field.widget.native)
+        if isinstance(field, QWidget):
+            rows.addRow(field)
+        else:
+            label = QLabel(field.label)
+            label.setToolTip(field.tip)
+            rows.addRow(label, field.native())
     return made
 
 

@@ -41,8 +41,8 @@ _DEMOS = {
         "group",
         "Group test",
         {"maps": "subjects", "mask": "group mask"},
-        {"two_sided": True},
-        (("anatomy", "t (subjects)"),),
+        {"two_sided": True, "inference": ("tfce",), "n_permutations": 500},
+        (("anatomy", "significant t (subjects)"),),
         (("subjects",),),
     ),
     "diffusion": _Demo(

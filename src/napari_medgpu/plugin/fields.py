@@ -1,16 +1,19 @@
 """The inputs that a panel can declare. Each makes a magicgui widget, and gives its argument as a value and as code."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from magicgui import widgets
 from napari.components import ViewerModel
 from napari.layers import Image, Labels, Layer
-from qtpy.QtWidgets import QComboBox
+from qtpy.QtWidgets import QComboBox, QFileDialog, QWidget
 
 from napari_medgpu.dmri import read_gradients
 from napari_medgpu.errors import MedGPUError, check_amount
+from napari_medgpu.plugin.controls import button, keep_narrow, row
 from napari_medgpu.plugin.from_layers import from_layer
 from napari_medgpu.plugin.script import layer_code
 
@@ -28,9 +31,12 @@ class Field:
         """Make `widget`, showing the operator's default."""
         self.widget = self._make(default, viewer)
         self.widget.tooltip = self.tip
-        if isinstance(box := self.widget.native, QComboBox):  # a long name must not widen the panel
-            box.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
-            box.setMinimumContentsLength(8)
+        if isinstance(self.widget.native, QComboBox):
+            keep_narrow(self.widget.native)
+
+    def native(self) -> QWidget:
+        """What stands beside the label."""
+        return self.widget.native
 
     def _make(self, default: Any, viewer: ViewerModel) -> Any:
         raise NotImplementedError
@@ -41,11 +47,11 @@ class Field:
     def refresh(self) -> None:
         """Follow a change in the list of layers."""
 
-    def value(self, scan: Layer) -> Any:
-        """The argument, for a run on the layer `scan`."""
+    def value(self, scan: Layer | None) -> Any:
+        """The argument, for a run on the layer `scan`, or on files if that is None."""
         return self.widget.value
 
-    def code(self, scan: Layer) -> str:
+    def code(self, scan: Layer | None) -> str:
         return repr(self.value(scan))
 
 
@@ -85,6 +91,14 @@ class Count(Field):
 
 
 @dataclass
+class Seed(Count):
+    name: str = "seed"
+    label: str = "Seed"
+    tip: str = "The same seed gives the same result."
+    least: int = 0
+
+
+@dataclass
 class Amount(Field):
     """A real number, typed as text: a spin box would round one such as 1e-6."""
 
@@ -99,7 +113,7 @@ class Amount(Field):
     def set(self, value: Any) -> None:
         self.widget.value = "" if value is None else str(value)
 
-    def value(self, scan: Layer) -> float | None:
+    def value(self, scan: Layer | None) -> float | None:
         text = self.widget.value.strip()
         if not text and self.when_empty:
             return None
@@ -107,6 +121,89 @@ class Amount(Field):
             return check_amount(self.label, float(text))
         except ValueError:
             raise MedGPUError(f"{self.label} must be a number such as 0.5 or 1e-4, not {text!r}.") from None
+
+
+@dataclass
+class Ticks(Field):
+    """Any number of a few options, as a tuple."""
+
+    choices: Mapping[str, Any]
+    always: tuple[Any, ...] = ()
+    """Those that the operator does in any case, and so have no box."""
+
+    def _make(self, default: Any, viewer: ViewerModel) -> Any:
+        boxes = [widgets.CheckBox(text=text, value=value in default) for text, value in self.choices.items()]
+        group = widgets.Container(widgets=boxes, layout="horizontal", labels=False)
+        group.margins = (0, 0, 0, 0)
+        return group
+
+    def set(self, value: Any) -> None:
+        for box, choice in zip(self.widget, self.choices.values(), strict=True):
+            box.value = choice in value
+
+    def value(self, scan: Layer | None) -> tuple[Any, ...]:
+        ticked = (choice for box, choice in zip(self.widget, self.choices.values(), strict=True) if box.value)
+        return (*self.always, *ticked)
+
+
+@dataclass
+class Text(Field):
+    """Words, or the name of a file."""
+
+    when_empty: str = ""
+    files: str = ""
+    """The filter of a file dialog, if a file will do."""
+
+    def _make(self, default: Any, viewer: ViewerModel) -> Any:
+        edit = widgets.LineEdit(value=default or "")
+        edit.native.setPlaceholderText(self.when_empty)
+        return edit
+
+    def native(self) -> QWidget:
+        if not self.files:
+            return self.widget.native
+        browse = button("…", "Choose a file.", self._browse)
+        browse.setFixedWidth(28)
+        return row(self.widget.native, browse)
+
+    def _browse(self) -> None:
+        if name := QFileDialog.getOpenFileName(self.widget.native, self.label, "", f"{self.files};;All files (*)")[0]:
+            self.set(name)
+
+    def set(self, value: Any) -> None:
+        self.widget.value = str(value or "")
+
+    def value(self, scan: Layer | None) -> Any:
+        return self._read(self.widget.value) or None
+
+    def _read(self, text: str) -> str:
+        text = text.strip()
+        # A script may be run in another folder. A bare word is a column's name, even if some file is called that too.
+        if self.files and Path(text).suffix and os.path.isfile(path := os.path.expanduser(text)):  # noqa: PTH111, PTH113
+            return str(Path(path).absolute())
+        return text
+
+
+@dataclass
+class Lines(Text):
+    """One text, or a list of them with one on each line."""
+
+    def _make(self, default: Any, viewer: ViewerModel) -> Any:
+        edit = widgets.TextEdit()
+        box = edit.native
+        box.setPlaceholderText(self.when_empty)
+        box.setAcceptRichText(False)
+        box.setTabChangesFocus(True)
+        box.document().setDocumentMargin(1)
+        box.setFixedHeight(2 * box.fontMetrics().lineSpacing() + 14)
+        return edit
+
+    def set(self, value: Any) -> None:
+        self.widget.native.setPlainText("\n".join(map(str, value)) if isinstance(value, list) else str(value or ""))
+
+    def value(self, scan: Layer | None) -> Any:
+        lines = [self._read(line) for line in self.widget.value.splitlines() if line.strip()]
+        return lines if len(lines) > 1 else next(iter(lines), None)
 
 
 @dataclass
@@ -121,22 +218,25 @@ class Scan(Field):
         return widgets.ComboBox()
 
     def refresh(self) -> None:
+        offer(self.widget, [(layer.name, layer) for layer in self._layers if isinstance(layer, Image)], self._best())
+
+    def _best(self) -> Image | None:
         images = [layer for layer in self._layers if isinstance(layer, Image)]
         candidates = [self.widget.value, self._layers.selection.active, *reversed(images)]
         candidates = [layer for layer in candidates if layer in images]
-        best = max(candidates, key=self.suits, default=None)
-        _offer(self.widget, [(layer.name, layer) for layer in images], best)
+        return max(candidates, key=self.suits, default=None)
 
-    def layer(self) -> Image:
+    def layers(self) -> list[Image]:
+        """Those that a run reads. Its results are laid over the first."""
         if self.widget.value is None:
             raise MedGPUError("No image is open. Open a scan, or try File > Open Sample > MedGPU.")
-        return self.widget.value
+        return [self.widget.value]
 
-    def value(self, scan: Layer) -> Any:
-        return from_layer(scan)
+    def value(self, scan: Layer | None) -> Any:
+        return from_layer(self.layers()[0])
 
-    def code(self, scan: Layer) -> str:
-        return layer_code(scan)
+    def code(self, scan: Layer | None) -> str:
+        return layer_code(self.layers()[0])
 
 
 @dataclass
@@ -153,12 +253,12 @@ class Mask(Field):
         layers = [layer for layer in self._layers if isinstance(layer, Labels)]
         layers += [layer for layer in self._layers if isinstance(layer, Image) and not layer.rgb]
         chosen = self.widget.value if self.widget.value in layers else None
-        _offer(self.widget, [("none", None), *((layer.name, layer) for layer in layers)], chosen)
+        offer(self.widget, [("none", None), *((layer.name, layer) for layer in layers)], chosen)
 
-    def value(self, scan: Layer) -> Any:
+    def value(self, scan: Layer | None) -> Any:
         return None if self.widget.value is None else from_layer(self.widget.value, like=scan)
 
-    def code(self, scan: Layer) -> str:
+    def code(self, scan: Layer | None) -> str:
         return "None" if self.widget.value is None else layer_code(self.widget.value, like=scan)
 
 
@@ -189,14 +289,14 @@ class GradientFiles(Field):
             raise MedGPUError("Only one gradient file is chosen. Choose both the .bval and the .bvec, or neither.")
         return paths
 
-    def value(self, scan: Layer) -> Any:
+    def value(self, scan: Layer | None) -> Any:
         return read_gradients(*paths) if (paths := self._paths()) else None
 
-    def code(self, scan: Layer) -> str:
+    def code(self, scan: Layer | None) -> str:
         return f"mg.dmri.read_gradients({paths[0]!r}, {paths[1]!r})" if (paths := self._paths()) else "None"
 
 
-def _offer(box: Any, choices: list[tuple[str, Layer | None]], chosen: Layer | None) -> None:
+def offer(box: Any, choices: list[tuple[str, Any]], chosen: Any) -> None:
     """magicgui goes by an item's text, so it would lose a layer that is renamed and move to another one unasked."""
     with box.changed.blocked():
         box.native.clear()

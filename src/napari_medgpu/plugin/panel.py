@@ -1,9 +1,8 @@
 """The runner that every panel shares. A panel only declares its operator and its inputs."""
 
 import inspect
-import logging
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,9 +20,11 @@ from napari_medgpu.plugin.controls import button, form, unfolder
 from napari_medgpu.plugin.fields import Choice, Field, Scan
 from napari_medgpu.plugin.from_layers import locate, unwrapped
 from napari_medgpu.plugin.jobs import Job
+from napari_medgpu.plugin.latest import explained
+from napari_medgpu.plugin.placement import Placement
 from napari_medgpu.plugin.report import Report
 from napari_medgpu.plugin.script import script
-from napari_medgpu.plugin.to_layers import show_over
+from napari_medgpu.plugin.to_layers import layer_beneath, show_over
 from napari_medgpu.result import Result
 from napari_medgpu.volume import Volume
 
@@ -31,15 +32,13 @@ _POLL_MS = 50
 _BAR_STEPS = 1000
 _DEVICES = {"GPU if there is one": "auto", "CPU": "cpu", "GPU": "cuda"}
 
-_log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class _Task:
     job: Job
     doing: str
-    needs: Layer | None
-    """The task is cancelled if this layer is closed, as it is when the viewer closes."""
+    needs: Sequence[Layer] | None
+    """The task is cancelled if one of these is closed. None stands for a task that cannot be stopped."""
     then: Callable[[Any], None]
 
 
@@ -58,7 +57,7 @@ class Panel(QtWidgets.QScrollArea):
     public_name
         What scripts call it, after ``mg.``.
     scan, options, rare
-        Its inputs. The rare ones are folded away.
+        Its inputs. The rare ones are folded away. A bare widget among the options is shown in its place.
     saved_as
         What a script would pass to `mg.save`.
     """
@@ -74,7 +73,7 @@ class Panel(QtWidgets.QScrollArea):
         public_name: str,
         about: str,
         scan: Scan,
-        options: Sequence[Field],
+        options: Sequence[Field | QtWidgets.QWidget],
         rare: Sequence[Field] = (),
         saved_as: str = "result",
     ) -> None:
@@ -87,7 +86,7 @@ class Panel(QtWidgets.QScrollArea):
 
         device = Choice("device", "Device", "Where to compute. `medgpu doctor` says why a GPU is not used.", _DEVICES)
         self._parameters = inspect.signature(operator).parameters
-        declared = {field.name: field for field in (scan, *options, *rare, device)}
+        declared = {field.name: field for field in (scan, *options, *rare, device) if isinstance(field, Field)}
         self.fields = {name: declared[name] for name in sorted(declared, key=list(self._parameters).index)}
         for name, field in self.fields.items():
             field.build(self._parameters[name].default, self.viewer)
@@ -119,18 +118,21 @@ class Panel(QtWidgets.QScrollArea):
             return
         self.result = None
         with self._errors_in_place():
-            layer = self._scan.layer()
+            layers = self._scan.layers()
+            layer = next(iter(layers), None)
             arguments = {name: field.value(layer) for name, field in self.fields.items()}
-            placement, operator = locate(layer)[1], self.operator
-            notes = [note for value in arguments.values() if isinstance(value, Volume) for note in value.notes]
+            placement, operator = None if layer is None else locate(layer)[1], self.operator
+            given = [item for value in arguments.values() for item in (value if isinstance(value, list) else [value])]
+            notes = [note for item in given if isinstance(item, Volume) for note in item.notes]
 
             def show(result: Result) -> None:
-                show_over(result, self.viewer, placement, layer)
+                place = placement or layer_beneath(next(iter(result.values())), result.source, self.viewer)[0]
+                figures = self._present(result, place, layer)
                 self.result = result
                 status = f"Done in {result.seconds:.2f} s on {result.device}."
-                self.report.tell(status, result.summary, [*notes, *result.warnings])
+                self.report.tell(status, figures, [*notes, *result.warnings])
 
-            self._start(lambda progress: operator(**arguments, progress=progress), "Running", layer, show)
+            self._start(lambda progress: operator(**arguments, progress=progress), "Running", layers, show)
         if not self.busy:
             self._end()
 
@@ -140,7 +142,7 @@ class Panel(QtWidgets.QScrollArea):
 
     def script(self) -> str:
         """Python that does what Run would do now."""
-        layer = self._scan.layer()
+        layer = next(iter(self._scan.layers()), None)
         arguments = {name: field.code(layer) for name, field in self.fields.items()}
         positional = sum(self._parameters[name].default is inspect.Parameter.empty for name in arguments)
         return script(self._public_name, arguments, positional=positional, destination=self._saved_as)
@@ -158,7 +160,12 @@ class Panel(QtWidgets.QScrollArea):
             self.cancel()
         return super().event(event)
 
-    def _lay_out(self, about: str, usual: Sequence[Field], rare: Sequence[Field]) -> None:
+    def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
+        """Show a new result, and return the figures to list under the buttons."""
+        show_over(result, self.viewer, placement, layer)
+        return result.summary
+
+    def _lay_out(self, about: str, usual: Sequence[Field | QtWidgets.QWidget], rare: Sequence[Field]) -> None:
         self.run_button = button("Run", "Run in the background. Running again updates the layers.", self.run)
         self.cancel_button = button("Cancel", "Stop the run.", self.cancel)
         self.script_button = button("Copy as script", "Copy Python that runs these settings.", self._copy_script)
@@ -172,15 +179,19 @@ class Panel(QtWidgets.QScrollArea):
         buttons = QtWidgets.QGridLayout()
         for place, item in enumerate((self.run_button, self.cancel_button, self.script_button, self.save_button)):
             buttons.addWidget(item, *divmod(place, 2))
-        content = QtWidgets.QWidget()
-        column = QtWidgets.QVBoxLayout(content)
-        column.addWidget(introduction)
-        column.addWidget(form(usual))
+        self._inputs = QtWidgets.QWidget()
+        inputs = QtWidgets.QVBoxLayout(self._inputs)
+        inputs.setContentsMargins(0, 0, 0, 0)
+        inputs.addWidget(introduction)
+        inputs.addWidget(form(usual))
         if rare:
             folded = form(rare)
             self.more_button = unfolder(folded)
-            column.addWidget(self.more_button)
-            column.addWidget(folded)
+            inputs.addWidget(self.more_button)
+            inputs.addWidget(folded)
+        content = QtWidgets.QWidget()
+        column = self._column = QtWidgets.QVBoxLayout(content)
+        column.addWidget(self._inputs)
         column.addLayout(buttons)
         for widget in (self.bar, self._note, self.report):
             column.addWidget(widget)
@@ -194,11 +205,16 @@ class Panel(QtWidgets.QScrollArea):
     def _follow_layers(self) -> None:
         for field in self.fields.values():
             field.refresh()
-        if self._task and self._task.needs is not None and self._task.needs not in self.viewer.layers:
-            self._abandon(f"Cancelled, because {self._task.needs.name} was closed.")
+        needs = (self._task and self._task.needs) or ()
+        if closed := [layer for layer in needs if layer not in self.viewer.layers]:
+            self._abandon(f"Cancelled, because {closed[0].name} was closed.")
 
     def _start(
-        self, work: Callable[[ProgressCallback], Any], doing: str, needs: Layer | None, then: Callable[[Any], None]
+        self,
+        work: Callable[[ProgressCallback], Any],
+        doing: str,
+        needs: Sequence[Layer] | None,
+        then: Callable[[Any], None],
     ) -> None:
         self._task = _Task(Job(work), doing, needs, then)
         self._jobs.add(self._task.job)
@@ -256,13 +272,10 @@ class Panel(QtWidgets.QScrollArea):
         self._note.hide()
         try:
             yield
-        except MedGPUError as error:
-            self.error = error.with_traceback(None)  # its frames hold the job's arrays, some on the GPU
-            self.report.fail(str(error))
         except Exception as error:
-            self.error = error
-            _log.exception("%s failed", self._public_name)
-            self.report.fail(f"Something unexpected went wrong ({error!r}). Please report it, with napari's log.")
+            self.report.fail(explained(error))
+            # The frames hold the job's arrays, some on the GPU.
+            self.error = error.with_traceback(None) if isinstance(error, MedGPUError) else error
 
     def _copy_script(self) -> None:
         with self._errors_in_place():

@@ -5,9 +5,12 @@ from napari.layers import Image
 
 import napari_medgpu as mg
 from napari_medgpu.denoise.operator import adaptive_result
-from napari_medgpu.plugin.fields import Amount, Choice, Count, GradientFiles, Mask, Scan, Switch
+from napari_medgpu.plugin.fields import Amount, Choice, Count, GradientFiles, Mask, Scan, Seed
+from napari_medgpu.plugin.group_panel import GroupPanel
 from napari_medgpu.plugin.panel import Panel
-from napari_medgpu.plugin.placement import METADATA_KEY
+from napari_medgpu.plugin.placement import has_gradients
+
+__all__ = ["ClusterPanel", "DenoisePanel", "DiffusionPanel", "GroupPanel"]
 
 
 class DenoisePanel(Panel):
@@ -39,28 +42,6 @@ class DenoisePanel(Panel):
         )
 
 
-class GroupPanel(Panel):
-    def __init__(self, napari_viewer: ViewerModel) -> None:
-        super().__init__(
-            napari_viewer,
-            operator=mg.fmri.group_test,
-            public_name="fmri.group_test",
-            about="Tests where the subjects' mean is above zero, with the family-wise error held at 5% by sign flips.",
-            scan=Scan(
-                "maps",
-                "Subjects",
-                "A 4D layer with one map a subject. File > Open Files as Stack makes one from 3D files.",
-                suits=lambda layer: layer.ndim == 4 and not _has_gradients(layer),
-            ),
-            options=[
-                Mask(),
-                Count("n_permutations", "Permutations", "More give more exact p values.", step=1000),
-                Switch("two_sided", "Two-sided", "Also test where the mean is below zero."),
-            ],
-            rare=[_seed()],
-        )
-
-
 class DiffusionPanel(Panel):
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__(
@@ -68,7 +49,7 @@ class DiffusionPanel(Panel):
             operator=mg.dmri.fit,
             public_name="dmri.fit",
             about="Fits a diffusion model to each voxel. Most of its maps arrive as hidden layers.",
-            scan=Scan("dwi", "Scan", "A diffusion scan, corrected for motion and eddy currents.", suits=_has_gradients),
+            scan=Scan("dwi", "Scan", "A diffusion scan, corrected for motion and eddy currents.", suits=has_gradients),
             options=[
                 Choice("model", "Model", "NODDI needs two or more shells.", {"tensor": "tensor", "NODDI": "noddi"}),
                 Mask(),
@@ -90,18 +71,10 @@ class ClusterPanel(Panel):
                 Count("restarts", "Restarts", "The best of this many starts is kept."),
                 Count("max_iter", "Most iterations", "A start ends after this many iterations.", step=50),
                 Amount("tol", "Tolerance", "A start ends when the centres move less than this, relative to the data."),
-                _seed(),
+                Seed(),
             ],
         )
 
 
-def _seed() -> Count:
-    return Count("seed", "Seed", "The same seed gives the same result.", least=0)
-
-
 def _is_grey(layer: Image) -> bool:
     return not layer.rgb
-
-
-def _has_gradients(layer: Image) -> bool:
-    return METADATA_KEY in layer.metadata and layer.metadata[METADATA_KEY].scan.gradients is not None

@@ -5,9 +5,11 @@ is then axial, anterior up, with the patient's right on the left. Arrays are fli
 napari cannot slice a tilted layer, so an oblique scan is shown along its own axes, with its centre in the right place.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from napari.layers import Layer
 from nibabel.orientations import io_orientation
 
 from napari_medgpu.compute import Array
@@ -113,6 +115,12 @@ class Placement:
         grid = (1, *self.shape)[-3:] if lead else self.shape[-3:]
         return self.scan.with_data(data.reshape(data.shape[:lead] + grid))
 
+    def index_of(self, point_mm: Sequence[float]) -> list[int]:
+        """The index in the layer of the voxel at a point in RAS millimetres."""
+        voxel = np.rint(np.linalg.solve(self.scan.affine, [*point_mm, 1])[len(self.axes) - 1 :: -1]).astype(int)
+        steps = zip(voxel[list(self.axes)].tolist(), self.geometry.shape, self.flipped, strict=True)
+        return [length - 1 - index if flip else index for index, length, flip in steps]
+
     def _flips(self) -> tuple[object, ...]:
         return (..., *(slice(None, None, -1 if flip else 1) for flip in self.flipped))
 
@@ -131,6 +139,10 @@ class Placement:
         if now.geometry.shape == self.geometry.shape:  # the whole scan was moved, along the scanner's axes
             affine[:, 3] += (true + shown_now - shown - affine) @ _centre((*self.shape[::-1], 1)[:3])
         return affine
+
+
+def has_gradients(layer: Layer) -> bool:
+    return METADATA_KEY in layer.metadata and layer.metadata[METADATA_KEY].scan.gradients is not None
 
 
 def _centre(size: tuple[int, ...]) -> np.ndarray:

@@ -1,13 +1,13 @@
 """A panel's settings as Python."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from napari.layers import Layer
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io import load
+from napari_medgpu.io import load, stem
 from napari_medgpu.plugin.from_layers import locate
 from napari_medgpu.volume import Volume
 
@@ -17,7 +17,7 @@ _FROM_LAYER = "mg.from_layer("
 def script(function: str, arguments: Mapping[str, str], *, positional: int, destination: str) -> str:
     """A script that calls `mg.<function>`. The arguments are code, and the first `positional` go without a name."""
     lines = [code if place < positional else f"{name}={code}" for place, (name, code) in enumerate(arguments.items())]
-    needs_viewer = any(code.startswith(_FROM_LAYER) for code in arguments.values())
+    needs_viewer = any(code.lstrip("[ \n").startswith(_FROM_LAYER) for code in arguments.values())
     return (
         ("# This reads layers, so run it in napari's console.\n" if needs_viewer else "")
         + f"import napari_medgpu as mg\n\nresult = mg.{function}(\n"
@@ -33,6 +33,20 @@ def layer_code(layer: Layer, like: Layer | None = None) -> str:
         return f"mg.load({str(placement.scan.path)!r})"
     scan = "" if like is None else f", like=viewer.layers[{like.name!r}]"
     return f"{_FROM_LAYER}viewer.layers[{layer.name!r}]{scan})"
+
+
+def layers_code(layers: Sequence[Layer]) -> str:
+    """Code for a list of volumes. Files serve only if all are named as their layers, since names match table rows."""
+    codes = [layer_code(layer) for layer in layers]
+    paths = [locate(layer)[1].scan.path for layer in layers]
+    renamed = any(path is None or stem(path) != layer.name for path, layer in zip(paths, layers, strict=True))
+    if renamed or any(code.startswith(_FROM_LAYER) for code in codes):
+        codes = [f"{_FROM_LAYER}viewer.layers[{layer.name!r}])" for layer in layers]
+    return list_code(codes)
+
+
+def list_code(items: Iterable[str]) -> str:
+    return "[\n" + "".join(f"        {item},\n" for item in items) + "    ]"
 
 
 def _file_holds(path: Path, volume: Volume) -> bool:

@@ -11,15 +11,18 @@ from napari.layers import Image, Labels, Layer
 
 from napari_medgpu.compute import is_dask, to_host
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.fmri.inference import ALPHA
 from napari_medgpu.io import as_volume
 from napari_medgpu.io.files import holds_labels
-from napari_medgpu.plugin import colours
+from napari_medgpu.plugin import anatomy, colours
 from napari_medgpu.plugin.from_layers import VECTORS_KEY, locate, remember, unwrapped
+from napari_medgpu.plugin.inferences import KINDS, Inference, first_shown, inferences_in
 from napari_medgpu.plugin.placement import METADATA_KEY, Placement
 from napari_medgpu.result import Map, Result
 from napari_medgpu.volume import Volume
 
 _ROLE_KEY = "medgpu role"
+_RUN_KEY = "medgpu run"
 
 
 class LayerData(NamedTuple):
@@ -38,6 +41,8 @@ class _Role:
     map: str
     layer_name: str = ""
     """A layer that the user has renamed or duplicated is theirs to keep."""
+    wanted_name: str = ""
+    """napari adds a number to a name that is taken."""
 
 
 def show(result: Result | Volume, viewer: ViewerModel) -> list[Layer]:
@@ -51,14 +56,16 @@ def show(result: Result | Volume, viewer: ViewerModel) -> list[Layer]:
     if isinstance(result, Result):
         if not result.maps:
             return []
-        return show_over(result, viewer, *_layer_beneath(next(iter(result.values())), result.source, viewer))
+        return show_over(result, viewer, *layer_beneath(next(iter(result.values())), result.source, viewer))
     volume = as_volume(result)
-    placement, _ = _layer_beneath(volume, volume.name, viewer)
+    placement, _ = layer_beneath(volume, volume.name, viewer)
     return _put(viewer, (volume.name, str(volume.shape), str(volume.affine)), {"": layer_data(volume, placement)})
 
 
 def show_over(result: Result, viewer: ViewerModel, placement: Placement, source: Layer | None) -> list[Layer]:
     """Show a result where its input is. A filtered image gets the contrast of `source`, for a fair comparison."""
+    if inferences := inferences_in(result):
+        return show_inference(first_shown(inferences), ALPHA, viewer, placement)
     analysis = (result.source, *([str(result.settings["model"])] if "model" in result.settings else []))
     visible = [name for name, item in result.maps.items() if item.primary] or list(result)[:1]
     layers = {}
@@ -73,11 +80,85 @@ def show_over(result: Result, viewer: ViewerModel, placement: Placement, source:
     shown = _put(viewer, (result.operator, *analysis), layers)
     for name, added in zip(layers, shown, strict=True):
         if isinstance(added, Image) and not added.rgb and result.maps[name].kind != "image":
-            added.colorbar.update({"visible": True, "size": (10, 80), "font_size": 8, "position": "bottom_right"})
-            added.contrast_limits_range = added.contrast_limits  # not an earlier run's
-            added.events.contrast_limits.connect(colours.hold_threshold)
-            added.events.gamma.connect(colours.hold_threshold)
+            _add_scale(added)
     return shown
+
+
+def show_inference(inference: Inference, alpha: float, viewer: ViewerModel, placement: Placement) -> list[Layer]:
+    """Show one test of a result over the anatomy. The last layer is the corrected map; another test replaces them."""
+    result, statistic, name = inference.result, inference.statistic, inference.figure("statistic")
+    placement = placement if placement.holds(statistic.volume) else Placement.of(statistic.volume)
+    hidden = {
+        "effect": ("effect", inference.effect),
+        "p": (inference.p_name, inference.p),
+        "statistic": (name, replace(statistic, threshold=None)),
+    }
+    suffix = f"({result.source}, {inference.contrast})" if inference.prefix else f"({result.source})"
+    layers = {}
+    for role, (title, item) in hidden.items():
+        if item is not None:
+            layers[role] = layer = _map_layer(item, result, placement)
+            layer.settings.update(name=f"{title} {suffix}", visible=False)
+            layer.settings["metadata"].update(description=item.description, unit=item.unit)
+    look = colours.significant_appearance(statistic)
+    layers["significant"] = layer = _layer(inference.significant(alpha), placement, "image", rgb=False, **look)
+    layer.settings["name"] = f"significant {name} {suffix}"
+    # In the 3D view the anatomy would bury it, and interpolating with NaN would eat its edges.
+    layer.settings.update(blending="translucent_no_depth", interpolation3d="nearest")
+    layer.settings["metadata"].update(_about(inference, alpha))
+
+    before = list(viewer.layers)
+    beneath = _anatomy(statistic.volume, placement, viewer)
+    # Only what is significant has colour. Where there is no anatomy, the whole statistic stands in for it.
+    layers["statistic"].settings.update(colormap="gray", visible=beneath is None)
+    shown = _put(viewer, (result.operator, result.source), layers)
+    for added in shown:
+        _add_scale(added)
+    if beneath is not None and not (beneath in before and shown[-1] in before):  # later, the order is the user's
+        beneath.visible = True
+        viewer.layers.move(viewer.layers.index(beneath), min(map(viewer.layers.index, shown)))
+    if shown[-1] not in before:
+        viewer.layers.selection.active = shown[-1]
+    return shown
+
+
+def show_level(layer: Layer, inference: Inference, alpha: float, viewer: ViewerModel) -> bool:
+    """Set the corrected map from `show_inference` to another level, unless it was closed, renamed or taken over."""
+    is_ours = layer.metadata[_RUN_KEY] == _about(inference, alpha)[_RUN_KEY]
+    if not (is_ours and layer in viewer.layers and layer.name == layer.metadata[_ROLE_KEY].layer_name):
+        return False
+    layer.data = layer.metadata[METADATA_KEY].to_layer(inference.significant(alpha).data)
+    layer.metadata.update(_about(inference, alpha))
+    return True
+
+
+def _about(inference: Inference, alpha: float) -> dict[str, Any]:
+    where = f"where its corrected p ({KINDS[inference.kind]}) is at most {alpha:g}"
+    run = (id(inference.result), inference.prefix, inference.kind)
+    return {"description": f"{inference.figure('statistic')} of {inference.contrast}, {where}", _RUN_KEY: run}
+
+
+def _anatomy(statistic: Volume, placement: Placement, viewer: ViewerModel) -> Layer | None:
+    """The layer to see beneath a statistic. The template is opened for it if need be."""
+    template = next((layer for layer in viewer.layers if anatomy.TEMPLATE_KEY in layer.metadata), None)
+    fits = anatomy.lies_in_mni_space(statistic)
+    if template is not None and not fits:  # from an earlier run, on other maps
+        template.visible = False
+    if (scan := anatomy.open_anatomy(viewer, statistic, placement)) is not None or not fits:
+        return scan
+    if template is None and (volume := anatomy.mni_template()) is not None:
+        new = layer_data(volume)
+        new.settings["metadata"][anatomy.TEMPLATE_KEY] = True
+        new.settings["contrast_limits"] = (0, 1.25 * new.settings["contrast_limits"][1])  # lets the colours stand out
+        template = viewer.add_layer(Layer.create(*new))
+    return template
+
+
+def _add_scale(layer: Any) -> None:
+    layer.colorbar.update({"visible": True, "size": (10, 80), "font_size": 8, "position": "bottom_right"})
+    layer.contrast_limits_range = layer.contrast_limits  # not an earlier run's
+    layer.events.contrast_limits.connect(colours.hold_threshold)
+    layer.events.gamma.connect(colours.hold_threshold)
 
 
 def layer_data(volume: Volume, placement: Placement | None = None) -> LayerData:
@@ -126,7 +207,7 @@ def _map_layer(item: Map, result: Result, placement: Placement) -> LayerData:
     return layer
 
 
-def _layer_beneath(volume: Volume, name: str, viewer: ViewerModel) -> tuple[Placement, Layer | None]:
+def layer_beneath(volume: Volume, name: str, viewer: ViewerModel) -> tuple[Placement, Layer | None]:
     """Where an open layer shows the grid of `volume`, and that layer if it is the one called `name`."""
     for layer in sorted(viewer.layers, key=lambda layer: layer.name != name):
         if isinstance(layer, Image | Labels) and (layer.name == name or METADATA_KEY in layer.metadata):
@@ -143,13 +224,15 @@ def _put(viewer: ViewerModel, analysis: tuple[str, ...], layers: dict[str, Layer
         if name in earlier and _can_become(earlier[name], new):
             layer = earlier.pop(name)
             _update(layer, new)
+            if layer.metadata[_ROLE_KEY].wanted_name != new.settings["name"]:
+                layer.name = new.settings["name"]
         else:
             layer = viewer.add_layer(Layer.create(*new))
         shown.append(layer)
     for stale in earlier.values():
         viewer.layers.remove(stale)
     for name, layer in zip(layers, shown, strict=True):
-        layer.metadata[_ROLE_KEY] = _Role(analysis, name, layer.name)
+        layer.metadata[_ROLE_KEY] = _Role(analysis, name, layer.name, layers[name].settings["name"])
     return shown
 
 
@@ -166,7 +249,7 @@ def _can_become(layer: Layer, new: LayerData) -> bool:
 
 
 def _update(layer: Any, new: LayerData) -> None:
-    """Its name, visibility, opacity and place in the list stay as the user has set them."""
+    """Its visibility, opacity and place in the list stay as the user has set them."""
     layer.metadata.update(new.settings["metadata"])
     layer.data = new.data
     layer.rotate, layer.shear = np.eye(layer.ndim), np.eye(layer.ndim)

@@ -1,0 +1,126 @@
+"""The group test's panel."""
+
+from collections.abc import Sequence
+
+from napari.components import ViewerModel
+
+import napari_medgpu as mg
+from napari_medgpu.fmri.analysis import Design
+from napari_medgpu.fmri.design import build_design
+from napari_medgpu.plugin.design_preview import Build, DesignPreview
+from napari_medgpu.plugin.fields import Amount, Choice, Count, Lines, Mask, Seed, Switch, Text, Ticks
+from napari_medgpu.plugin.inference_panel import InferencePanel
+from napari_medgpu.plugin.maps_field import Maps
+from napari_medgpu.plugin.placement import has_gradients
+
+_MODEL = ("design", "contrasts", "formula", "f_tests", "blocks")
+
+
+class GroupPanel(InferencePanel):
+    def __init__(self, napari_viewer: ViewerModel) -> None:
+        self.preview = DesignPreview(self._prepare_design)
+        self.maps = Maps(
+            "maps",
+            "Maps",
+            "One map a subject: the frames of a 4D layer, several layers, or files.",
+            suits=lambda layer: layer.ndim == 4 and not has_gradients(layer),
+        )
+        super().__init__(
+            napari_viewer,
+            operator=mg.fmri.group_test,
+            public_name="fmri.group_test",
+            about="Permutation tests across subjects.",
+            scan=self.maps,
+            options=[
+                Mask(),
+                Text(
+                    "design",
+                    "Table",
+                    "A participants table with a row for each map, FSL's design.mat, or a matrix as CSV.",
+                    "none: test the mean",
+                    files="Tables and designs (*.tsv *.csv *.txt *.mat)",
+                ),
+                Text(
+                    "formula",
+                    "Formula",
+                    "The table's columns to fit, joined by + or *. Without one, the table is the design matrix.",
+                    "such as: group + age",
+                ),
+                Lines(
+                    "contrasts",
+                    "Contrasts",
+                    "One on each line: an expression, weights such as 1 -1 0, or FSL's design.con. "
+                    "Semicolons join several into one F test.",
+                    "such as: patients - controls",
+                    files="Contrasts (*.con *.csv *.txt)",
+                ),
+                self.preview,
+                Ticks(
+                    "inference",
+                    "Inference",
+                    "Voxelwise inference is always done. Add cluster extent, cluster mass or threshold-free "
+                    "cluster enhancement.",
+                    {"extent": "extent", "mass": "mass", "TFCE": "tfce"},
+                    always=("voxel",),
+                ),
+                Count("n_permutations", "Shuffles", "More give more exact p values.", step=1000),
+                Switch("two_sided", "Two-sided", "Also test where the contrast is below zero."),
+            ],
+            rare=[
+                Amount("cluster_threshold", "Cluster from", "The t or F that forms clusters.", "p = 0.001"),
+                Choice(
+                    "connectivity",
+                    "Neighbours",
+                    "Which voxels touch, for clusters and TFCE.",
+                    {"26; 6 for TFCE": None, "6: faces": 6, "18: edges too": 18, "26: corners too": 26},
+                ),
+                Choice(
+                    "tfce_convention",
+                    "TFCE as",
+                    "The exact integral, or another program's sum over steps.",
+                    {"the exact integral": "exact", "PALM": "palm", "FSL randomise": "randomise"},
+                ),
+                Text(
+                    "f_tests",
+                    "F tests",
+                    "FSL's design.fts, which says which contrasts to test together.",
+                    "none",
+                    files="F tests (*.fts *.csv *.txt)",
+                ),
+                Text(
+                    "blocks",
+                    "Blocks",
+                    "Maps are shuffled only within these: a column, such as the subject, or FSL's design.grp.",
+                    "none",
+                    files="Blocks (*.grp *.csv *.txt)",
+                ),
+                Switch("whole_blocks", "Whole blocks", "Shuffle the blocks as units, and not within them."),
+                Choice(
+                    "shuffle",
+                    "Shuffle by",
+                    "Automatic flips signs to test a mean, and otherwise permutes.",
+                    {"automatic": "auto", "permuting": "permute", "flipping signs": "flip"},
+                ),
+                Amount("variance_fwhm", "Variance FWHM", "Smooths the variance by so many mm, for small groups."),
+                Seed(),
+            ],
+        )
+        for name in ("maps", *_MODEL):
+            self.fields[name].widget.changed.connect(self.preview.refresh)
+
+    def _follow_layers(self) -> None:
+        super()._follow_layers()
+        self.preview.refresh()
+
+    def _prepare_design(self) -> Build | None:
+        if self.maps.widget.value is None:
+            return None
+        find_names = self.maps.names()
+        model = {name: self.fields[name].value(None) for name in _MODEL}
+
+        def build() -> tuple[Design, Sequence[str]]:
+            if len(names := find_names()) < 2:
+                raise mg.MedGPUError("This is one map. Choose a 4D layer, select several layers, or choose files.")
+            return build_design(names, **model), names
+
+        return build
