@@ -119,6 +119,7 @@ def test_fsls_layout_gives_values_and_names(file, text):
         (CON.replace("Waves\t2", "Waves\t3"), "says /NumWaves 3, but has 2 columns"),
         (CON.replace("0.5", "nan"), "nan in row 2, column 2"),
         (CON.replace("0.5", "x"), "Line 9"),
+        ("#DIV/0!,1,0\n0,1,0\n", "Line 1 .* '#DIV/0!'"),
         (CON.replace("1 -1", "l -1").replace("/NumContrasts\t2", ""), "Line 8"),
     ],
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.text import is_number, parse_numbers, read_text
+from napari_medgpu.io.text import is_number, parse_numbers, read_text, without_comment
 
 _HEADER_LINE = re.compile(r'[\s"]*/([A-Za-z]+\d*)(.*)')
 _MATRIX_LINE = re.compile(r'^[ \t"]*/Matrix\b', re.IGNORECASE | re.MULTILINE)
@@ -37,7 +37,7 @@ def read_matrix(path: Path) -> MatrixFile:
     values = parse_numbers(lines, path)
     # A first row with a slip in it could pass for a heading, and the rest would then be renumbered.
     filled = [
-        (number, cells) for number, line in enumerate(lines, 1) if (cells := _CELL.findall(line.partition("#")[0]))
+        (number, cells) for number, line in enumerate(lines, 1) if (cells := _CELL.findall(without_comment(line)))
     ]
     for number, cells in filled[: -len(values)]:
         if len(cells) == values.shape[1] and any(map(is_number, cells)):

@@ -12,6 +12,7 @@ from napari_medgpu.errors import MedGPUError
 
 _LARGEST_BYTES = 1 << 24
 _FIELD = re.compile(r'"[^"]*"|[^\s;"]+')
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # but not a spreadsheet's error, such as #DIV/0!
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf)", re.IGNORECASE)
 _NUMBER_START = re.compile(r"[-+.\d]|nan\b|inf\b", re.IGNORECASE)
 _THOUSANDS_OR_DECIMAL = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
@@ -62,8 +63,12 @@ def read_text(path: Path) -> str:
     return text.replace("\N{MINUS SIGN}", "-")
 
 
+def without_comment(line: str) -> str:
+    return _COMMENT.sub("", line)
+
+
 def _fields(line: str) -> list[str]:
-    return [field for found in _FIELD.findall(line.partition("#")[0]) if (field := found.strip('", '))]
+    return [field for found in _FIELD.findall(without_comment(line)) if (field := found.strip('", '))]
 
 
 def _is_heading(fields: list[str]) -> bool:

@@ -66,8 +66,8 @@ class Flags:
     device: str
 
 
-def _option(name: str, metavar: str | None, text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=text)
+def _option(name: str, metavar: str, text: str) -> Any:
+    return typer.Option(name, metavar=metavar or " ", help=text)
 
 
 def randomise(
@@ -79,33 +79,33 @@ def randomise(
     f_tests: Annotated[str | None, _option("-f", "design.fts", "The F tests.")] = None,
     blocks: Annotated[str | None, _option("-e", "design.grp", "Exchangeability blocks.")] = None,
     mask: Annotated[str | None, _option("-m", "IMAGE", "The mask.")] = None,
-    one_sample: Annotated[bool, _option("-1", None, "Flip signs. Without -d, test the mean.")] = False,
-    demean: Annotated[bool, _option("-D", None, "Remove the mean from the data and the design.")] = False,
+    one_sample: Annotated[bool, _option("-1", "", "Flip signs. Without -d, test the mean.")] = False,
+    demean: Annotated[bool, _option("-D", "", "Remove the mean from the data and the design.")] = False,
     n_permutations: Annotated[int, _option("-n", "N", "The number of shuffles; 0 for all.")] = 5000,
-    voxelwise: Annotated[bool, _option("-x", None, "Voxelwise inference.")] = False,
-    tfce: Annotated[bool, _option("-T", None, "Threshold-free cluster enhancement.")] = False,
-    tfce_2d: Annotated[bool, _option("--T2", None, "TFCE for skeletons: H = 2, E = 1, 26 neighbours.")] = False,
+    voxelwise: Annotated[bool, _option("-x", "", "Voxelwise inference.")] = False,
+    tfce: Annotated[bool, _option("-T", "", "Threshold-free cluster enhancement.")] = False,
+    tfce_2d: Annotated[bool, _option("--T2", "", "TFCE for skeletons: H = 2, E = 1, 26 neighbours.")] = False,
     t_extent: Annotated[float | None, _option("-c", "T", "Cluster extent above this t.")] = None,
     t_mass: Annotated[float | None, _option("-C", "T", "Cluster mass above this t.")] = None,
     f_extent: Annotated[float | None, _option("-F", "F", "Cluster extent above this F.")] = None,
     f_mass: Annotated[float | None, _option("-S", "F", "Cluster mass above this F.")] = None,
     variance_sigma: Annotated[float, _option("-v", "MM", "Smooth the variance of t: sigma, not FWHM.")] = 0.0,
-    raw: Annotated[bool, _option("-R", None, "Write the cluster and TFCE statistics too.")] = False,
-    uncorrected: Annotated[bool, _option("--uncorrp", None, "Write uncorrected 1 - p for -x and TFCE.")] = False,
-    null_text: Annotated[bool, _option("-N", None, "Write each null distribution as text.")] = False,
-    shuffles_text: Annotated[bool, _option("-P", None, "Write the shuffles as text.")] = False,
-    count_only: Annotated[bool, _option("-q", None, "Print how many shuffles there are, and stop.")] = False,
+    raw: Annotated[bool, _option("-R", "", "Write the cluster and TFCE statistics too.")] = False,
+    uncorrected: Annotated[bool, _option("--uncorrp", "", "Write uncorrected 1 - p for -x and TFCE.")] = False,
+    null_text: Annotated[bool, _option("-N", "", "Write each null distribution as text.")] = False,
+    shuffles_text: Annotated[bool, _option("-P", "", "Write the shuffles as text.")] = False,
+    count_only: Annotated[bool, _option("-q", "", "Print how many shuffles there are, and stop.")] = False,
     seed: Annotated[int, _option("--seed", "N", "The same seed gives the same result.")] = 0,
-    f_only: Annotated[bool, _option("--fonly", None, "Do only the F tests.")] = False,
-    whole_blocks: Annotated[bool, _option("--permuteBlocks", None, "Shuffle whole blocks.")] = False,
+    f_only: Annotated[bool, _option("--fonly", "", "Do only the F tests.")] = False,
+    whole_blocks: Annotated[bool, _option("--permuteBlocks", "", "Shuffle whole blocks.")] = False,
     tfce_height: Annotated[float | None, _option("--tfce_H", "H", "The power of height. By default 2.")] = None,
     tfce_extent: Annotated[float | None, _option("--tfce_E", "E", "The power of extent. By default 0.5.")] = None,
     tfce_connectivity: Annotated[float | None, _option("--tfce_C", "6|18|26", "Neighbours. By default 6.")] = None,
     tfce_step: Annotated[float | None, _option("--tfce_D", "STEP", "By default a hundredth of the peak.")] = None,
-    glm_output: Annotated[bool, _option("--glm_output", None, "Write pe, cope, varcope and sigmasqr.")] = False,
-    keep_constant: Annotated[bool, _option("--norcmask", None, "Keep constant voxels in --glm_output.")] = False,
-    quiet: Annotated[bool, _option("--quiet", None, "Print only warnings and errors.")] = False,
-    verbose: Annotated[bool, _option("-V", None, "Print messages, as is done without it.")] = False,
+    glm_output: Annotated[bool, _option("--glm_output", "", "Write pe, cope, varcope and sigmasqr.")] = False,
+    keep_constant: Annotated[bool, _option("--norcmask", "", "Keep constant voxels in --glm_output.")] = False,
+    quiet: Annotated[bool, _option("--quiet", "", "Print only warnings and errors.")] = False,
+    verbose: Annotated[bool, _option("-V", "", "Print messages, as is done without it.")] = False,
     device: Device = "auto",
 ) -> None:
     """Run a command that was written for FSL's randomise, with its flags, conventions and file names.
