@@ -194,6 +194,7 @@ class Lines(Text):
         box.setPlaceholderText(self.when_empty)
         box.setAcceptRichText(False)
         box.setTabChangesFocus(True)
+        box.textChanged.connect(lambda: edit.changed.emit(edit.value))  # magicgui drops a signal that has no value
         box.document().setDocumentMargin(1)
         box.setFixedHeight(2 * box.fontMetrics().lineSpacing() + 14)
         return edit
