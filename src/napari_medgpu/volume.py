@@ -71,6 +71,10 @@ class Volume:
     header: Header = field(default_factory=Header)
     path: Path | None = None
     """The file that holds exactly these data."""
+    origin: Path | None = None
+    """The file that this image descends from, which tells apart scans of one name."""
+    filtered: tuple[str, str] | None = None
+    """For the output of a filter: the operator, and the name of its input."""
     notes: tuple[str, ...] = ()
     """Doubts that arose when the file was read."""
 
@@ -86,6 +90,8 @@ class Volume:
         placed: bool = True,
         header: Header | None = None,
         path: Path | None = None,
+        origin: Path | None = None,
+        filtered: tuple[str, str] | None = None,
         notes: Sequence[str] = (),
     ) -> None:
         self.__dict__.update(
@@ -98,6 +104,8 @@ class Volume:
             placed=placed and affine is not None,
             header=header or Header(),
             path=path,
+            origin=origin,
+            filtered=filtered,
             notes=tuple(notes),
         )
 
@@ -132,13 +140,13 @@ class Volume:
 
     def with_data(self, data: Array, **changes: Any) -> "Volume":
         """The same scan with other values, as from a filter."""
-        changes.setdefault("path", None)
+        changes = {"path": None, "filtered": None} | changes
         return replace(self, data=data, **changes)
 
     def map_of(self, data: Array, name: str) -> "Volume":
         """A new quantity on this grid: it keeps the place, and drops the timing, gradients and intent."""
         place = Header(self.header.sform_code, self.header.qform_code, self.header.qform)
-        return Volume(data, self.affine, name=name, placed=self.placed, header=place)
+        return Volume(data, self.affine, name=name, placed=self.placed, header=place, origin=self.origin)
 
     def require_frames(self, least: int, purpose: str, remedy: str) -> None:
         """Refuse an image that is not 4D with at least `least` frames."""

@@ -30,7 +30,10 @@ def assert_same(result, other):
 
 @pytest.mark.parametrize(
     ("model", "scalars"),
-    [("tensor", ["fa", "md", "ad", "rd", "s0"]), ("noddi", ["ndi", "odi", "fiso", "neurite_fraction", "s0", "residual"])],
+    [
+        ("tensor", ["fa", "md", "ad", "rd", "s0"]),
+        ("noddi", ["ndi", "odi", "fiso", "neurite_fraction", "s0", "residual"]),
+    ],
 )
 def test_maps_are_described_and_can_be_saved(device, tmp_path, model, scalars):
     mask = np.arange(24).reshape(2, 3, 4) % 3 > 0

@@ -1,6 +1,7 @@
 """The four panels, from a file on disk to saved layers and scripts."""
 
 import inspect
+import threading
 from pathlib import Path
 
 import nibabel
@@ -28,6 +29,8 @@ NOISE = np.random.default_rng(0).normal(1, 1, (6, 7, 8, 9)).astype(np.float32)
 def copied_script(panel):
     QApplication.clipboard().clear()
     panel.script_button.click()
+    while panel._copying.busy:
+        QApplication.processEvents()
     return QApplication.clipboard().text()
 
 
@@ -215,3 +218,59 @@ def test_wrong_inputs_get_their_remedy_in_place(viewer, run, oblique):
     ]:
         assert run(panel, **choices) is None and message in panel.report.plain_text
     assert len(viewer.layers) == 2
+
+
+def test_a_script_updates_the_layer_of_its_own_scan_among_scans_of_one_name(
+    viewer, write_scan, open_scan, oblique, run, tmp_path
+):
+    scans = []
+    for subject in (0, 1):
+        (tmp_path / str(subject)).mkdir()
+        scans.append(open_scan(write_scan(NOISE[..., subject], oblique, f"{subject}/t1.nii.gz")))
+    for panel, argument in ((ClusterPanel(viewer), "data"), (DenoisePanel(viewer), "image")):
+        made = []
+        for scan in scans:
+            run(panel, **{argument: scan})
+            made.append(viewer.layers[-1])
+        first = made[0].data.copy()
+        assert mg.show(execute(copied_script(panel)), viewer) == made[1:]
+        np.testing.assert_array_equal(made[0].data, first)
+    assert made[1].contrast_limits == scans[1].contrast_limits
+
+
+def test_filtered_scans_of_one_name_and_grid_get_a_layer_each(viewer, write_scan, oblique, tmp_path):
+    (tmp_path / "other").mkdir()
+    for frame, name in enumerate(("t1.nii", "other/t1.nii")):
+        mg.show(mg.denoise.adaptive(write_scan(NOISE[..., frame], oblique, name)), viewer)
+    assert [layer.name for layer in viewer.layers] == ["denoised (t1)", "denoised (t1) [1]"]
+
+
+def test_a_mask_drawn_on_a_plain_array_reopens_where_it_was(viewer, open_scan, run, tmp_path):
+    image, mask = viewer.add_image(NOISE[0], rgb=False), viewer.add_labels((NOISE[1] > 1).astype(np.uint8))
+    mask.save(str(tmp_path / "mask.nii.gz"), plugin="napari-medgpu")
+    again = open_scan(tmp_path / "mask.nii.gz")
+    np.testing.assert_array_equal(again.data, mask.data)
+    np.testing.assert_array_equal(again.extent.world, mask.extent.world)
+    np.testing.assert_array_equal(run(ClusterPanel(viewer), data=image, mask=again)["labels"].data > 0, mask.data)
+
+
+def test_undo_after_a_new_run_leaves_the_new_labels_alone(viewer, run):
+    panel, image = ClusterPanel(viewer), viewer.add_image(NOISE[0], rgb=False)
+    run(panel, data=image, k=2)
+    viewer.layers[-1].paint((3, 3, 3), 9)
+    result = run(panel, k=5)
+    viewer.layers[-1].undo()
+    np.testing.assert_array_equal(viewer.layers[-1].data, result["labels"].data)
+
+
+def test_copying_the_script_of_a_slow_file_leaves_the_window_free(
+    viewer, write_scan, open_scan, oblique, qtbot, monkeypatch
+):
+    open_scan(write_scan(NOISE, oblique))
+    panel, arrived = DenoisePanel(viewer), threading.Event()
+    monkeypatch.setattr("napari_medgpu.plugin.script.load", lambda path: arrived.wait(30) and mg.load(path))
+    QApplication.clipboard().clear()
+    panel.script_button.click()
+    assert QApplication.clipboard().text() == ""
+    arrived.set()
+    qtbot.waitUntil(lambda: "mg.load" in QApplication.clipboard().text())

@@ -110,9 +110,10 @@ def adaptive_result(
         raise MedGPUError(f"Every voxel of {volume.name} is NaN or infinite. Check the image.")
     if n_missing:
         record.warn(f"{n_missing:,} voxels of {volume.name} are NaN or infinite; they were left as they are.")
+    denoised = volume.with_data(data, name="denoised", filtered=(record.operator, volume.name), notes=())
     return record.result(
         volume,
-        [Map(volume.with_data(data, name="denoised", notes=()), "image", "The denoised scan", primary=True)],
+        [Map(denoised, "image", "The denoised scan", primary=True)],
         device=backend.description,
         settings={
             "method": method,

@@ -30,7 +30,7 @@ def load(path: str | os.PathLike[str]) -> Volume:
         what = "is a folder" if path.is_dir() else "is not named like an image"
         raise MedGPUError(f"{path} {what}. Give a NIfTI or Analyze file ({', '.join(IMAGE_SUFFIXES)}).")
     volume = with_gradients(with_sidecar(nifti.read(path), path), path)
-    return replace(volume, path=path.absolute())
+    return replace(volume, path=path.absolute(), origin=path.resolve())
 
 
 def save(volume: Any, path: str | os.PathLike[str]) -> None:

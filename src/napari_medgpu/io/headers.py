@@ -16,6 +16,7 @@ LONGEST_TR = 100.0
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI unit code
 _SECONDS = {"sec": 1.0, "msec": 1e-3, "usec": 1e-6}
 _NIFTI1_LONGEST_AXIS = 32767
+_UNPLACED = b"plain array, with no place"  # the description of an image whose identity affine only fills the field
 
 
 def volume_from(image: Any, data: Array, name: str) -> Volume:
@@ -52,7 +53,8 @@ def volume_from(image: Any, data: Array, name: str) -> Volume:
     tr, notes = _repetition_time(kept.frame_step, kept.frame_unit, name) if data.ndim == 4 else (None, [])
     if not kept.has_orientation:
         notes.append(f"The header of {name} gives no orientation, so left and right are a guess.")
-    return Volume(data, to_mm @ image.affine, tr=tr, name=name, header=kept, notes=notes)
+    placed = header["descrip"] != _UNPLACED or not np.array_equal(image.affine, np.eye(4))
+    return Volume(data, to_mm @ image.affine, tr=tr, name=name, placed=bool(placed), header=kept, notes=notes)
 
 
 def _repetition_time(step: float, unit: str, name: str) -> tuple[float | None, list[str]]:
@@ -90,6 +92,7 @@ def header_for(volume: Volume, dtype: np.dtype, *, pair: bool = False) -> Any:
     header["pixdim"][4] = step
     header.set_xyzt_units("mm", unit)
     header["dim_info"] = kept.dim_info
+    header["descrip"] = b"" if volume.placed else _UNPLACED
     header["intent_code"] = kept.intent_code
     header["intent_p1"], header["intent_p2"], header["intent_p3"] = kept.intent_parameters
     return header

@@ -15,7 +15,7 @@ from napari_medgpu.dmri import read_gradients
 from napari_medgpu.errors import MedGPUError, check_amount
 from napari_medgpu.plugin.controls import button, keep_narrow, row
 from napari_medgpu.plugin.from_layers import from_layer
-from napari_medgpu.plugin.script import layer_code
+from napari_medgpu.plugin.script import Code, layer_code
 
 _LARGEST_COUNT = 2**31 - 1  # Qt's
 
@@ -51,7 +51,7 @@ class Field:
         """The argument, for a run on the layer `scan`, or on files if that is None."""
         return self.widget.value
 
-    def code(self, scan: Layer | None) -> str:
+    def code(self, scan: Layer | None) -> Code:
         return repr(self.value(scan))
 
 
@@ -236,7 +236,7 @@ class Scan(Field):
     def value(self, scan: Layer | None) -> Any:
         return from_layer(self.layers()[0])
 
-    def code(self, scan: Layer | None) -> str:
+    def code(self, scan: Layer | None) -> Code:
         return layer_code(self.layers()[0])
 
 
@@ -259,7 +259,7 @@ class Mask(Field):
     def value(self, scan: Layer | None) -> Any:
         return None if self.widget.value is None else from_layer(self.widget.value, like=scan)
 
-    def code(self, scan: Layer | None) -> str:
+    def code(self, scan: Layer | None) -> Code:
         return "None" if self.widget.value is None else layer_code(self.widget.value, like=scan)
 
 
@@ -293,7 +293,7 @@ class GradientFiles(Field):
     def value(self, scan: Layer | None) -> Any:
         return read_gradients(*paths) if (paths := self._paths()) else None
 
-    def code(self, scan: Layer | None) -> str:
+    def code(self, scan: Layer | None) -> Code:
         return f"mg.dmri.read_gradients({paths[0]!r}, {paths[1]!r})" if (paths := self._paths()) else "None"
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from qtpy.QtCore import QObject, QTimer, Signal
@@ -32,10 +32,14 @@ class Latest(QObject):
     def busy(self) -> bool:
         return self._outcome is not None
 
-    def ask(self, work: Callable[[], Any]) -> None:
+    def ask(self, work: Callable[[], Any], *, patience: float = 0) -> None:
+        """Work that ends within `patience` seconds is answered before this returns."""
         self.forget()
         self._outcome = self._thread.submit(work)
         self._timer.start()
+        if patience:
+            wait([self._outcome], patience)
+            self._poll()
 
     def forget(self) -> None:
         self._timer.stop()

@@ -18,7 +18,7 @@ from napari_medgpu.io.names import image_suffix
 from napari_medgpu.plugin.controls import button, row
 from napari_medgpu.plugin.fields import Scan, offer
 from napari_medgpu.plugin.from_layers import from_layer
-from napari_medgpu.plugin.script import layer_code, layers_code, list_code
+from napari_medgpu.plugin.script import Code, layer_code, layers_code, list_code
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +100,7 @@ class Maps(Scan):
         maps = maps or [str(path) for path in self.widget.value.files]
         return maps if len(maps) > 1 else maps[0]
 
-    def code(self, scan: Layer | None) -> str:
+    def code(self, scan: Layer | None) -> Code:
         if layers := self.layers():
             return layers_code(layers) if len(layers) > 1 else layer_code(layers[0])
         return list_code(repr(str(path)) for path in self.widget.value.files)

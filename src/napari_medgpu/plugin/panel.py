@@ -5,13 +5,14 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from napari.components import ViewerModel
 from napari.layers import Layer
 from qtpy import QtWidgets
-from qtpy.QtCore import QEvent, Qt, QTimer, Signal
+from qtpy.QtCore import QEvent, QTimer, Signal
 
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.errors import MedGPUError
@@ -20,7 +21,7 @@ from napari_medgpu.plugin.controls import button, form, unfolder
 from napari_medgpu.plugin.fields import Choice, Field, Scan
 from napari_medgpu.plugin.from_layers import locate, unwrapped
 from napari_medgpu.plugin.jobs import Job
-from napari_medgpu.plugin.latest import explained
+from napari_medgpu.plugin.latest import Latest, explained
 from napari_medgpu.plugin.placement import Placement
 from napari_medgpu.plugin.report import Report
 from napari_medgpu.plugin.script import script
@@ -30,6 +31,7 @@ from napari_medgpu.volume import Volume
 
 _POLL_MS = 50
 _BAR_STEPS = 1000
+_PATIENCE = 0.2  # seconds for which the window may wait
 _DEVICES = {"GPU if there is one": "auto", "CPU": "cpu", "GPU": "cuda"}
 
 
@@ -92,6 +94,9 @@ class Panel(QtWidgets.QScrollArea):
             field.build(self._parameters[name].default, self.viewer)
         self._lay_out(about, [scan, *options, device], rare)
 
+        self._copying = Latest(self)
+        self._copying.answered.connect(self._to_clipboard)
+        self._copying.failed.connect(self.report.fail)
         self._timer = QTimer(self)
         self._timer.setInterval(_POLL_MS)
         self._timer.timeout.connect(self._poll)
@@ -142,10 +147,13 @@ class Panel(QtWidgets.QScrollArea):
 
     def script(self) -> str:
         """Python that does what Run would do now."""
+        return self._script_writer()()
+
+    def _script_writer(self) -> Callable[[], str]:
         layer = next(iter(self._scan.layers()), None)
         arguments = {name: field.code(layer) for name, field in self.fields.items()}
         positional = sum(self._parameters[name].default is inspect.Parameter.empty for name in arguments)
-        return script(self._public_name, arguments, positional=positional, destination=self._saved_as)
+        return partial(script, self._public_name, arguments, positional=positional, destination=self._saved_as)
 
     def save_result(self, folder: Path) -> None:
         """Write the last result's maps, tables and settings."""
@@ -279,14 +287,14 @@ class Panel(QtWidgets.QScrollArea):
 
     def _copy_script(self) -> None:
         with self._errors_in_place():
-            QtWidgets.QApplication.setOverrideCursor(Qt.CursorShape.WaitCursor)  # layers are compared with their files
-            try:
-                text = self.script()
-            finally:
-                QtWidgets.QApplication.restoreOverrideCursor()
-            if (clipboard := QtWidgets.QApplication.clipboard()) is not None:
-                clipboard.setText(text)
-                self._aside("The script is on the clipboard.")
+            work = self._script_writer()
+            self._aside("Comparing the layers with their files…")
+            self._copying.ask(work, patience=_PATIENCE)
+
+    def _to_clipboard(self, text: str) -> None:
+        if (clipboard := QtWidgets.QApplication.clipboard()) is not None:
+            clipboard.setText(text)
+            self._aside("The script is on the clipboard.")
 
     def _ask_and_save(self) -> None:
         if folder := QtWidgets.QFileDialog.getSaveFileName(self, "Save the result as a new folder", "result")[0]:

@@ -1,7 +1,8 @@
 """A panel's settings as Python."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 from napari.layers import Layer
@@ -13,9 +14,13 @@ from napari_medgpu.volume import Volume
 
 _FROM_LAYER = "mg.from_layer("
 
+Code: TypeAlias = str | Callable[[], str]
+"""An argument's code, or a function that works it out from files, which is slow and touches no layer or widget."""
 
-def script(function: str, arguments: Mapping[str, str], *, positional: int, destination: str) -> str:
+
+def script(function: str, given: Mapping[str, Code], *, positional: int, destination: str) -> str:
     """A script that calls `mg.<function>`. The arguments are code, and the first `positional` go without a name."""
+    arguments = {name: code if isinstance(code, str) else code() for name, code in given.items()}
     lines = [code if place < positional else f"{name}={code}" for place, (name, code) in enumerate(arguments.items())]
     needs_viewer = any(code.lstrip("[ \n").startswith(_FROM_LAYER) for code in arguments.values())
     return (
@@ -26,23 +31,26 @@ def script(function: str, arguments: Mapping[str, str], *, positional: int, dest
     )
 
 
-def layer_code(layer: Layer, like: Layer | None = None) -> str:
+def layer_code(layer: Layer, like: Layer | None = None) -> Callable[[], str]:
     """Code for a layer's volume: from its file if that still holds the same, since that runs without napari."""
     volume, placement = locate(layer, like)
-    if placement.scan.path is not None and _file_holds(placement.scan.path, volume):
-        return f"mg.load({str(placement.scan.path)!r})"
-    scan = "" if like is None else f", like=viewer.layers[{like.name!r}]"
-    return f"{_FROM_LAYER}viewer.layers[{layer.name!r}]{scan})"
+    path, scan = placement.scan.path, "" if like is None else f", like=viewer.layers[{like.name!r}]"
+    from_layer = f"{_FROM_LAYER}viewer.layers[{layer.name!r}]{scan})"
+    return lambda: f"mg.load({str(path)!r})" if path is not None and _file_holds(path, volume) else from_layer
 
 
-def layers_code(layers: Sequence[Layer]) -> str:
+def layers_code(layers: Sequence[Layer]) -> Code:
     """Code for a list of volumes. Files serve only if all are named as their layers, since names match table rows."""
     codes = [layer_code(layer) for layer in layers]
     paths = [locate(layer)[1].scan.path for layer in layers]
     renamed = any(path is None or stem(path) != layer.name for path, layer in zip(paths, layers, strict=True))
-    if renamed or any(code.startswith(_FROM_LAYER) for code in codes):
-        codes = [f"{_FROM_LAYER}viewer.layers[{layer.name!r}])" for layer in layers]
-    return list_code(codes)
+    from_layers = list_code(f"{_FROM_LAYER}viewer.layers[{layer.name!r}])" for layer in layers)
+
+    def from_files() -> str:
+        found = [code() for code in codes]
+        return from_layers if any(code.startswith(_FROM_LAYER) for code in found) else list_code(found)
+
+    return from_layers if renamed else from_files
 
 
 def list_code(items: Iterable[str]) -> str:

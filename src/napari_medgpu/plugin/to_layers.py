@@ -1,5 +1,6 @@
 """Any `Volume` or `Result` as layers."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from napari_medgpu.plugin import anatomy, colours
 from napari_medgpu.plugin.from_layers import VECTORS_KEY, locate, remember, unwrapped
 from napari_medgpu.plugin.inferences import KINDS, Inference, first_shown, inferences_in
 from napari_medgpu.plugin.placement import METADATA_KEY, Placement
-from napari_medgpu.result import Map, Result
+from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
 
 _ROLE_KEY = "medgpu role"
@@ -53,13 +54,19 @@ def show(result: Result | Volume, viewer: ViewerModel) -> list[Layer]:
     if not isinstance(viewer, ViewerModel):
         raise MedGPUError(f"show needs a napari viewer, not {type(viewer).__name__}. Pass napari.Viewer().")
     viewer = unwrapped(viewer)
-    if isinstance(result, Result):
-        if not result.maps:
-            return []
-        return show_over(result, viewer, *layer_beneath(next(iter(result.values())), result.source, viewer))
-    volume = as_volume(result)
-    placement, _ = layer_beneath(volume, volume.name, viewer)
-    return _put(viewer, (volume.name, str(volume.shape), str(volume.affine)), {"": layer_data(volume, placement)})
+    if not isinstance(result, Result):
+        volume = as_volume(result)
+        if volume.filtered is None:
+            placement, _ = layer_beneath(volume, volume.name, viewer)
+            identity = (volume.name, str(volume.origin), str(volume.shape), str(volume.affine))
+            return _put(viewer, identity, {"": layer_data(volume, placement)})
+        operator, source = volume.filtered  # a filter gives a script its image, but gives the panel this result
+        image = Map(volume, "image", f"The {volume.name} scan", primary=True)
+        result = Record(operator).result(replace(volume, name=source), [image], device="", settings={}, summary={})
+    if not result.maps:
+        return []
+    placement, layer = layer_beneath(next(iter(result.values())), result.source, viewer)
+    return show_over(result if layer is None else replace(result, source=layer.name), viewer, placement, layer)
 
 
 def show_over(result: Result, viewer: ViewerModel, placement: Placement, source: Layer | None) -> list[Layer]:
@@ -77,7 +84,7 @@ def show_over(result: Result, viewer: ViewerModel, placement: Placement, source:
         if item.kind == "image" and isinstance(source, Image) and not source.rgb:
             layer.settings.update(contrast_limits=source.contrast_limits, colormap=source.colormap, gamma=source.gamma)
         layers[name] = layer
-    shown = _put(viewer, (result.operator, *analysis), layers)
+    shown = _put(viewer, (*_input_of(result), *analysis), layers)
     for name, added in zip(layers, shown, strict=True):
         if isinstance(added, Image) and not added.rgb and result.maps[name].kind != "image":
             _add_scale(added)
@@ -111,7 +118,7 @@ def show_inference(inference: Inference, alpha: float, viewer: ViewerModel, plac
     beneath = _anatomy(statistic.volume, placement, viewer)
     # Only what is significant has colour. Where there is no anatomy, the whole statistic stands in for it.
     layers["statistic"].settings.update(colormap="gray", visible=beneath is None)
-    shown = _put(viewer, (result.operator, result.source), layers)
+    shown = _put(viewer, _input_of(result), layers)
     for added in shown:
         _add_scale(added)
     if beneath is not None and not (beneath in before and shown[-1] in before):  # later, the order is the user's
@@ -130,6 +137,10 @@ def show_level(layer: Layer, inference: Inference, alpha: float, viewer: ViewerM
     layer.data = layer.metadata[METADATA_KEY].to_layer(inference.significant(alpha).data)
     layer.metadata.update(_about(inference, alpha))
     return True
+
+
+def _input_of(result: Result) -> tuple[str, ...]:
+    return result.operator, result.source, str(next(iter(result.values())).origin)
 
 
 def _about(inference: Inference, alpha: float) -> dict[str, Any]:
@@ -208,12 +219,19 @@ def _map_layer(item: Map, result: Result, placement: Placement) -> LayerData:
 
 
 def layer_beneath(volume: Volume, name: str, viewer: ViewerModel) -> tuple[Placement, Layer | None]:
-    """Where an open layer shows the grid of `volume`, and that layer if it is the one called `name`."""
-    for layer in sorted(viewer.layers, key=lambda layer: layer.name != name):
-        if isinstance(layer, Image | Labels) and (layer.name == name or METADATA_KEY in layer.metadata):
+    """Where an open layer shows the grid of `volume`, and that layer if it is the input called `name`."""
+
+    def is_input(layer: Layer) -> bool:
+        origin = layer.metadata[METADATA_KEY].scan.origin if METADATA_KEY in layer.metadata else None
+        if origin is None or volume.origin is None:
+            return bool(layer.name == name)
+        return origin == volume.origin and name in (layer.name, re.sub(r" \[\d+]$", "", layer.name))  # napari's number
+
+    for layer in sorted(viewer.layers, key=lambda layer: (not is_input(layer), layer.name != name)):
+        if isinstance(layer, Image | Labels) and (is_input(layer) or METADATA_KEY in layer.metadata):
             with suppress(MedGPUError):
                 if (placement := locate(layer)[1]).holds(volume):
-                    return placement, layer if layer.name == name else None
+                    return placement, layer if is_input(layer) else None
     return Placement.of(volume), None
 
 
@@ -252,6 +270,8 @@ def _update(layer: Any, new: LayerData) -> None:
     """Its visibility, opacity and place in the list stay as the user has set them."""
     layer.metadata.update(new.settings["metadata"])
     layer.data = new.data
+    if isinstance(layer, Labels):
+        layer._reset_history()  # or Undo would paint the old labels over the new; napari has no public way
     layer.rotate, layer.shear = np.eye(layer.ndim), np.eye(layer.ndim)
     for key in sorted(new.settings.keys() - {"name", "visible", "rgb", "metadata"}):  # colormap before contrast_limits
         setattr(layer, key, new.settings[key])
