@@ -126,3 +126,7 @@ def test_fsls_layout_gives_values_and_names(file, text):
 def test_a_faulty_fsl_file_is_refused(file, text, message):
     with pytest.raises(MedGPUError, match=message):
         read_matrix(file(text))
+
+
+def test_a_comma_inside_quotes_parts_nothing(file):
+    assert read_table(file('group age\n"d, e" 1\n"d, e" 2\n')).labels("group") == ["d, e", "d, e"]

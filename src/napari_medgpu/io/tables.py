@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -143,9 +144,8 @@ def read_table(path: Path) -> Table | None:
 
 def _split(lines: dict[int, str], path: Path) -> dict[int, list[str]]:
     """Each line's cells, less the empty ones at its end, by the first separator that most lines have."""
-    separator = next(
-        (mark for mark in _SEPARATORS if 2 * sum(mark in line.strip(" ") for line in lines.values()) > len(lines)), "\t"
-    )
+    unquoted = [re.sub(r'"[^"]*"', "x", line).strip(" ") for line in lines.values()]
+    separator = next((mark for mark in _SEPARATORS if 2 * sum(mark in line for line in unquoted) > len(lines)), "\t")
     numbers, rows = list(lines), {}
     reader = csv.reader((f"{line.strip(' ')}\n" for line in lines.values()), delimiter=separator, skipinitialspace=True)
     while reader.line_num < len(numbers):  # a quoted cell may span lines
