@@ -25,11 +25,17 @@ def fields(rng: np.random.Generator, count: int = MAPS) -> np.ndarray:
 
 
 def study(
-    tested: np.ndarray, fixed: np.ndarray | None, nuisance: bool, shared: np.ndarray | None = None, **options: Any
+    tested: np.ndarray,
+    fixed: np.ndarray | None,
+    nuisance: bool,
+    shared: np.ndarray | None = None,
+    means: str = "",
+    **options: Any,
 ) -> Study:
     """`fixed` columns have real effects, as do two nuisance covariates, one of which follows what is tested.
 
-    Maps with the same value in `shared` have a random effect in common that the design leaves out.
+    Maps with the same value in `shared` have a random effect in common that the design leaves out. `means` puts
+    the covariates' means over such maps in the design, "too" or "only".
     """
 
     def draw(rng: np.random.Generator) -> tuple[np.ndarray, dict[str, Any]]:
@@ -37,6 +43,9 @@ def study(
         if nuisance:
             covariates = rng.normal(size=(MAPS, 2))
             covariates[:, 0] += tested[:, 0] - tested[:, 0].mean()
+            if means and shared is not None:
+                averaged = (shared[:, None] == shared) @ covariates / np.bincount(shared)[shared, None]
+                covariates = averaged if means == "only" else np.hstack([covariates, averaged])
             others = np.hstack([others, covariates - covariates.mean(axis=0)])
         maps = fields(rng)
         if others.size:
@@ -53,42 +62,58 @@ def study(
 def studies() -> Iterator[tuple[str, Study]]:
     rows, ones = np.arange(MAPS)[:, None], np.ones((MAPS, 1))
     pairs, halves = rows[:, 0] // 2, (rows < MAPS // 2) * 1.0
+    whole = {"shared": pairs, "blocks": pairs, "whole_blocks": True}
     for nuisance in (False, True):
         suffix = ", 2 nuisance covariates" * nuisance
         yield f"One sample{suffix}", study(ones, None, nuisance)
         yield f"Two samples{suffix}", study(halves, ones, nuisance)
         yield f"Paired, within blocks{suffix}", study(rows % 2, np.eye(MAPS // 2)[pairs], nuisance, blocks=pairs)
-        yield (
-            f"Two samples of pairs, whole blocks{suffix}",
-            study(halves, ones, nuisance, pairs, blocks=pairs, whole_blocks=True),
-        )
+        name = f"Two samples of pairs, whole blocks{suffix}{' that vary within pairs' * nuisance}"
+        yield name, study(halves, ones, nuisance, **whole)
     yield "F over three groups, 2 nuisance covariates", study((rows % 3 == [0, 1]) * 1.0, ones, True)
     yield "One sample, two-sided, variance smoothing", study(ones, None, False, two_sided=True, variance_fwhm=4)
+    yield "One sample of pairs, whole blocks flipped", study(ones, None, False, **whole)
+    yield (
+        "Two samples of pairs, whole blocks, 2 nuisance covariates of the pairs",
+        study(halves, ones, True, means="only", **whole),
+    )
+    yield (
+        "Two samples of pairs, whole blocks, 2 nuisance covariates and their pair means",
+        study(halves, ones, True, means="too", **whole),
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", type=int, default=1000)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--rows", type=int, nargs="+", help="only these rows of the table, from 0")
     options = parser.parse_args()
     low, high = np.divide(stats.binom.interval(0.995, options.studies, 0.05), options.studies)
     print(f"The 99.5% binomial interval is {low:.1%} to {high:.1%}.\n")
     print("| Design | Voxel | Extent | Mass | TFCE |\n|---|---|---|---|---|")
     valid = True
     for number, (name, draw) in enumerate(studies()):
-        errors = np.zeros(len(KINDS))
+        if options.rows and number not in options.rows:
+            continue
+        errors, warned = np.zeros(len(KINDS)), 0
         for seed in range(options.studies):
             maps, model = draw(np.random.default_rng([number, seed, 1]))
             result = mg.fmri.group_test(
                 maps, **model, inference=KINDS, n_permutations=SHUFFLES, seed=seed, device=options.device
             )
             errors += [result.summary[f"significant_{kind}"] > 0 for kind in KINDS]
+            warned += bool(result.warnings)
         rates = errors / options.studies
         # Extent is a whole number, so ties can only make its test stricter.
-        valid &= all(
+        is_approximate = warned > options.studies / 2
+        valid &= is_approximate or all(
             rate <= high and (rate >= low or kind == "extent") for kind, rate in zip(KINDS, rates, strict=True)
         )
-        print(f"| {name} | {' | '.join(f'{rate:.1%}' for rate in rates)} |", flush=True)
+        print(
+            f"| {name}{' (warned of as liberal)' * is_approximate} | {' | '.join(f'{rate:.1%}' for rate in rates)} |",
+            flush=True,
+        )
     sys.exit(0 if valid else "A rate lies outside the interval.")
 
 

@@ -138,6 +138,10 @@ class Volume:
         """The size of a voxel along each axis of a frame, in the array's order."""
         return np.linalg.norm(self.affine[:3, : len(self.grid_shape)], axis=0)[::-1]
 
+    @property
+    def voxel_mm3(self) -> float:
+        return float(f"{abs(np.linalg.det(self.affine)):.12g}")  # 8 rather than 7.999999999999998
+
     def with_data(self, data: Array, **changes: Any) -> "Volume":
         """The same scan with other values, as from a filter."""
         changes = {"path": None, "filtered": None} | changes

@@ -190,3 +190,9 @@ def test_ctrl_c_ends_a_command_quietly(medgpu, scan, monkeypatch, tmp_path, wrap
     finally:
         signal.signal(signal.SIGINT, previous)
     assert not (tmp_path / "out").exists()
+
+
+def test_maps_that_an_earlier_analysis_leaves_in_the_folder_are_named(medgpu, scan):
+    assert medgpu("group", "scan.nii.gz", "-o", "out", "--tfce")[2] == ""
+    code, _, err = medgpu("group", "scan.nii.gz", "-o", "out")
+    assert code == 0 and "earlier analysis" in err and "tfce, tfce_p_fwe" in err

@@ -254,7 +254,8 @@ def test_rows_follow_the_ids_in_the_names(order, spelling, count):
         (["p1b_t", "p10_t", "p1_t"], {"ID": ["P1", "p1b", "p10"]}, [1, 2, 0], ""),
         (["cope1_02", "cope1_01"], {"id": [1, 2]}, [1, 0], "taken for IDs"),
         (["cope1", "cope1"], {"id": [2, 1]}, [0, 1], "paired by order"),
-        (["", ""], {"id": [2, 1]}, [0, 1], ""),
+        (["", ""], {"id": [2, 1]}, [0, 1], "are not in order"),
+        (["", ""], {"id": [2, 10]}, [0, 1], ""),
         (
             ["sub-2_post", "sub-2_pre", "sub-1_post"],
             {"id": [1, 1, 2, 2], "t": ["pre", "post"] * 2},

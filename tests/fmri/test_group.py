@@ -43,7 +43,7 @@ def test_the_threshold_marks_exactly_the_significant_voxels(real_device, subject
     result = mg.fmri.group_test(maps, n_permutations=count, two_sided=two_sided, seed=seed, device=real_device)
     t, p = result["t"].data, result["p_fwe"].data
     t = np.abs(t) if two_sided else t
-    np.testing.assert_array_equal(t >= result.maps["t"].threshold, p <= 0.05)
+    np.testing.assert_array_equal(t >= (result.maps["t"].threshold or np.inf), p <= 0.05)
     assert p.min() >= np.float32(1 / count) and null_of(result)[0] == pytest.approx(t.max())
 
 
@@ -152,3 +152,7 @@ def test_finds_the_peak_that_nilearn_finds_in_a_real_study(real_device, data):
         mean = signs @ values / 30
         maxima.extend((mean / np.sqrt((squares - 30 * mean**2) / (29 * 30))).max(axis=1))
     assert stats.ks_2samp(null_of(result), maxima).pvalue > 0.01
+
+
+def test_a_study_with_no_effect_gets_no_warning():
+    assert not mg.fmri.group_test(study(12) - 5).warnings

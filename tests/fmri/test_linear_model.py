@@ -4,6 +4,7 @@ import itertools
 import math
 
 import numpy as np
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -163,7 +164,8 @@ def test_a_voxel_that_the_design_fits_perfectly_harms_no_other(device):
     design = np.column_stack([np.arange(8) < 4, AGE, np.ones(8)])
     values[:, 0, 0, 0], values[:, 0, 0, 1] = 3 * AGE + 1, design[:, 0]
     result = mg.fmri.group_test(values, design, [1, 0, 0], inference=["mass", "tfce"], n_permutations=50, device=device)
-    assert not result["t"].data[0, 0, :2].any() and "fits 2 voxels perfectly" in result.warnings[0]
+    assert result["t"].data[0, 0, 0] == 0 and result["t"].data[0, 0, 1] > 1e6
+    assert "fits 2 voxels perfectly" in result.warnings[0]
     assert all(np.isfinite(result[name].data).all() for name in result)
     np.testing.assert_allclose(
         result["t"].data[0, 0, 2:], fit(design, np.array([1, 0, 0]), values[:, 0, 0, 2:]), rtol=1e-5
@@ -222,3 +224,82 @@ def test_each_contrast_has_a_null_and_a_safe_folder_of_its_own(tmp_path):
     np.testing.assert_array_equal(
         result["A_gt_B_2/p_fwe"].data, mg.fmri.group_test(maps, GROUPS, [-1, 1])["p_fwe"].data
     )
+
+
+def test_perfect_fits_of_binary_maps_tie_with_those_of_the_shuffles(device):
+    groups = np.arange(6) < 3
+    maps = np.array(list(itertools.product([0, 1], repeat=6))[1:-1]).T.reshape(6, 1, 2, 31)  # every pattern once
+    options = {"inference": ("mass", "tfce"), "cluster_threshold": 100, "device": device}
+    result = mg.fmri.group_test(maps, GROUPS, [1, -1], **options)
+    perfect = (groups == maps.T).all(axis=-1).T
+    assert result["p_uncorrected"].data[perfect] == np.float32(1 / 20)
+    assert result["p_fwe"].data[perfect] == result["mass_p_fwe"].data[perfect] == 1
+    np.testing.assert_allclose(result.tables["null"]["tfce"], 1e9 / 3, rtol=1e-4)
+    assert "20 tie" in result.warnings[-1]
+
+
+SESSIONS = pandas.DataFrame(
+    {"subject": np.repeat(list("abcdefgh"), 2), "time": ["pre", "post"] * 8, "group": np.repeat(["pat", "con"], 8)}
+).assign(motion=np.random.default_rng(0).normal(size=16) + np.arange(16) / 4, site=[0] * 5 + [1] * 3 + [0] * 3 + [1] * 5)
+
+
+@pytest.mark.parametrize(
+    ("formula", "contrast", "options", "message"),
+    [
+        ("group * time", "pat:post - con:post", {}, "50% of what .* is a difference between blocks"),
+        ("time", "mean", {}, "needs sign flips.*shuffle whole blocks"),
+        ("subject + time", "post", {"whole_blocks": True}, "fits each block's own mean"),
+    ],
+)
+def test_blocks_that_would_give_false_positives_are_refused(formula, contrast, options, message):
+    maps = np.random.default_rng(0).normal(size=(16, 2, 2, 2))
+    with pytest.raises(mg.MedGPUError, match=message):
+        mg.fmri.group_test(maps, SESSIONS, contrast, formula=formula, blocks="subject", **options)
+
+
+@pytest.mark.parametrize(
+    ("formula", "contrast", "options", "warning"),
+    [
+        ("subject + time + motion", "post - pre", {}, None),
+        ("subject + group * time", "group:time", {}, None),
+        ("group * time", "pat - con", {"whole_blocks": True}, None),
+        ("group + motion", "pat - con", {"whole_blocks": True}, "may be liberal"),
+        ("group + motion", "pat - con", {"blocks": "site"}, "liberal if the blocks differ"),
+        ("group + motion + C(site)", "pat - con", {"blocks": "site"}, None),
+        ("time", "mean", {"shuffle": "flip"}, "map by map"),
+    ],
+)
+def test_only_an_approximate_use_of_blocks_is_warned_of(formula, contrast, options, warning):
+    maps = np.random.default_rng(0).normal(size=(16, 2, 2, 2))
+    result = mg.fmri.group_test(maps, SESSIONS, contrast, formula=formula, **({"blocks": "subject"} | options))
+    said = [text for text in result.warnings if "block" in text]
+    assert (warning in said[0]) if warning else not said
+
+
+def test_columns_that_are_redundant_but_for_rounding_are_noticed():
+    rng = np.random.default_rng(0)
+    maps, parts = rng.normal(size=(20, 2, 2, 2)), rng.normal(0, 50, (20, 2))
+    design = np.column_stack([np.ones(20), parts, parts.sum(axis=1)])
+    with pytest.raises(mg.MedGPUError, match="cannot be estimated"):
+        mg.fmri.group_test(maps, np.char.mod("%e", design).astype(float), [0, 1, 0, 0])
+    assert "can barely be estimated" in mg.fmri.group_test(maps, design.round(2), [0, 1, 0, 0]).warnings[0]
+    assert not mg.fmri.group_test(maps, np.column_stack([np.ones(20), 2010 + parts[:, 0] / 20]), [0, 1]).warnings
+
+
+def test_files_of_one_name_are_matched_by_their_folders(tmp_path):
+    scores = np.random.default_rng(0).normal(size=6)
+    files = [tmp_path / f"sub-{number}" / "cope.nii" for number in range(6)]
+    for file, score in zip(files, scores, strict=True):
+        mg.save(score + np.random.default_rng(1).normal(size=(2, 2, 2)) * score**2, file)
+    table = pandas.DataFrame({"participant_id": [file.parent.name for file in files], "score": scores})[::-1]
+    result = mg.fmri.group_test(files, table, "score", formula="score")
+    np.testing.assert_allclose(result.tables["design"]["score"], scores - scores.mean())
+    assert not result.warnings
+    stacked = np.array([mg.load(file).data for file in files])
+    assert "are not in order" in mg.fmri.group_test(stacked, table, "score", formula="score").warnings[0]
+    assert "listed 2 times" in mg.fmri.group_test([*files, files[0]]).warnings[0]
+
+
+def test_one_cluster_threshold_is_not_used_for_both_t_and_f():
+    with pytest.raises(mg.MedGPUError, match="both t and F"):
+        mg.fmri.group_test(np.ones((6, 2, 2, 2)), GROUPS, [1, -1], f_tests=[[1]], inference="mass", cluster_threshold=3)

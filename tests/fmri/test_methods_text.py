@@ -83,7 +83,7 @@ def test_freedman_and_lane_are_cited_only_for_nuisance_beyond_the_mean(formula, 
 def test_blocks_are_named_only_where_they_bind():
     assert "permutations within 6 exchangeability" in methods_text(run(TABLE, "a - b", formula="group", blocks="pair"))
     assert "64 distinct sign flips of 6 whole" in methods_text(run(blocks=TABLE["pair"], whole_blocks=True))
-    assert "blocks" not in methods_text(run(blocks=TABLE["pair"]))
+    assert "blocks" not in methods_text(run(blocks=TABLE["pair"], shuffle="flip"))
 
 
 def test_an_f_test_among_several_contrasts_has_two_degrees_of_freedom_and_no_sides():
@@ -98,3 +98,8 @@ def test_what_was_not_run_is_refused():
     for arguments in [(result, "other/"), (result, "", "tfce"), (replace(result, operator="cluster.kmeans"),)]:
         with pytest.raises(mg.MedGPUError):
             methods_text(*arguments)
+
+
+def test_a_level_that_the_shuffles_cannot_reach_is_not_claimed():
+    with pytest.raises(mg.MedGPUError, match="no p below"):
+        methods_text(run(), alpha=1e-5)

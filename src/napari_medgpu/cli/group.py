@@ -2,19 +2,14 @@
 
 import os
 import re
-from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import napari_medgpu as mg
 from napari_medgpu.cli.running import Device, Folder, Mask, Seed, check_destination, read, run, save_folder
 from napari_medgpu.errors import MedGPUError
-
-if TYPE_CHECKING:
-    from napari_medgpu.volume import Volume
 
 _MODEL, _INFERENCE = "Model", "Inference"
 
@@ -109,7 +104,7 @@ def group(
     contrasts = [_split_name(text) for text in contrast or ()]
     result = run(
         mg.fmri.group_test,
-        _read_maps(maps),
+        [read(path) for path in maps],
         design,
         [{name: text} if name else text for name, text in contrasts] or None,
         formula=formula,
@@ -135,16 +130,3 @@ def group(
 def _split_name(text: str) -> tuple[str, str]:
     named = re.fullmatch(r"(\w[\w -]*)=(.+)", text)
     return (named[1], named[2]) if named and not os.path.isfile(text) else ("", text)  # noqa: PTH113 - never raises
-
-
-def _read_maps(paths: list[Path]) -> list["Volume"]:
-    """Maps of one name, as in sub-01/cope1.nii.gz, take on their folders' names, which may hold the IDs."""
-    volumes = [read(path) for path in paths]
-    if len({volume.name for volume in volumes}) == len(volumes):
-        return volumes
-    folders = [path.absolute().parent.parts for path in paths]
-    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*folders, strict=False))))
-    return [
-        replace(volume, name="_".join((*parts[shared:], volume.name)))
-        for volume, parts in zip(volumes, folders, strict=True)
-    ]

@@ -1,13 +1,14 @@
 """What every analysis command does around its operator: check the output, show progress, save and report."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, overload
 
 import typer
 
-from napari_medgpu.errors import MedGPUError
+from napari_medgpu.errors import MedGPUError, MedGPUWarning
 
 if TYPE_CHECKING:
     from napari_medgpu.result import Result
@@ -77,7 +78,10 @@ def save_folder(result: "Result", folder: Path, inputs: Sequence[Path | None]) -
 
     tables = [folder / f"{name}.tsv" for name in result.tables]
     protect(inputs, [*(map_path(folder, name) for name in result), *tables])
-    save(result, folder)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", MedGPUWarning)
+        save(result, folder)
+    warn(str(warning.message) for warning in caught)
     report(result, folder)
 
 

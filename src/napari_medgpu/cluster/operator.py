@@ -100,7 +100,7 @@ def kmeans(
     if not best.sizes.all():
         record.warn(f"{(best.sizes == 0).sum()} of the {k} clusters ended empty.")
     sizes = best.sizes[order]
-    columns = {"label": np.arange(1, k + 1), "voxels": sizes, "volume_mm3": sizes * abs(np.linalg.det(volume.affine))}
+    columns = {"label": np.arange(1, k + 1), "voxels": sizes, "volume_mm3": sizes * volume.voxel_mm3}
     centre_table = pandas.DataFrame(best.centres[order]).add_prefix("centre_")
     return record.result(
         volume,

@@ -38,7 +38,7 @@ def cluster_table(statistic: Volume, p: Volume, alpha: float, connectivity: int 
         {
             "cluster": np.arange(1, found + 1),
             "voxels": sizes[order],
-            "volume_mm3": sizes[order] * abs(np.linalg.det(statistic.affine)),
+            "volume_mm3": sizes[order] * statistic.voxel_mm3,
             "peak": heights[peaks],
             **{"x_mm": x, "y_mm": y, "z_mm": z},
             "p_fwe": least_p[order].astype(np.float32),

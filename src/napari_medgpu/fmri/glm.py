@@ -16,10 +16,10 @@ from napari_medgpu.compute import Array, array_module
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.analysis import Contrast, Design
 
-LEAST_RSS = {4: 1e-7, 8: 1e-28}
+LEAST_RSS = {4: 1e-7, 8: 1e-12}
 """By the bytes of a float: what a perfect fit's residual counts as, which keeps its statistic huge but finite."""
 
-_RANK_TOLERANCE = 1e-7  # designs often come as text with about this many digits
+_RANK_TOLERANCE = 2e-6  # designs often come as text with seven digits
 _LARGEST_Z, _Z_POINTS = 36.0, 4096  # beyond this a p value underflows
 
 
@@ -32,10 +32,17 @@ class Model:
     """(the contrast's rows, maps): takes a voxel's values to the contrast's effect."""
     df: int
     is_f: bool
+    inflation: float
+    """How many times larger the contrast's standard error is than it would be with uncorrelated columns."""
 
     @property
     def rank(self) -> int:
         return int(self.tested.shape[1])
+
+    @property
+    def ceiling(self) -> float:
+        """Where clusters and TFCE cut the statistic off. A perfect fit lies above it, however float32 rounds."""
+        return 1e6 / self.rank if self.is_f else 1e3
 
     def statistic(self, a: Array, rss: Array) -> Array:
         """t or F from the (..., rank, voxels) products with the tested basis and the (..., voxels) residual."""
@@ -96,4 +103,8 @@ def model_for(design: Design, contrast: Contrast) -> Model:
     _, strength, axes = np.linalg.svd(rows)
     n_tested = int((strength > _RANK_TOLERANCE * strength[0]).sum())
     tested = axes[:n_tested] if contrast.is_f else rows
-    return Model(left @ tested.T, left @ axes[n_tested:].T, within @ left.T, len(matrix) - rank, contrast.is_f)
+    spreads = np.linalg.norm(matrix - matrix.mean(axis=0), axis=0)
+    alone = np.linalg.norm(weights / np.where(spreads > _RANK_TOLERANCE, spreads, 1), axis=1)
+    inflation = float((np.linalg.norm(within, axis=1) / np.maximum(alone, math.ulp(0))).max())
+    df = len(matrix) - rank
+    return Model(left @ tested.T, left @ axes[n_tested:].T, within @ left.T, df, contrast.is_f, inflation)

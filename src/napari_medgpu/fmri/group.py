@@ -1,5 +1,6 @@
 """`fmri.group_test`: its options and checks."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from napari_medgpu.fmri.design import build_design
 from napari_medgpu.fmri.glm import model_for
 from napari_medgpu.fmri.group_result import analyse
 from napari_medgpu.fmri.loops import CONNECTIVITIES
+from napari_medgpu.fmri.subjects import map_names
 from napari_medgpu.io import ImageLike, as_mask, as_stack, as_volume
 from napari_medgpu.result import Record, Result
 
@@ -129,10 +131,18 @@ def group_test(
     listed = [as_volume(item, f"maps[{n}]") for n, item in enumerate(maps)] if isinstance(maps, list | tuple) else None
     volume = as_stack(maps if listed is None else listed, "maps")
     volume.require_frames(2, "a group test", "Give one map for each subject.")
-    names = [item.name for item in listed or ()]
-    if len(names) != volume.n_frames or any(name.startswith("maps[") for name in names):
+    names = map_names([(item.name, item.origin, item.n_frames) for item in listed or [volume]])
+    if any(name.startswith("maps[") for name in names):
         names = [""] * volume.n_frames
+    files = Counter(item.path for item in listed or () if item.path is not None)
+    record.warnings += [
+        f"{file} is listed {count} times, and counts as that many maps." for file, count in files.items() if count > 1
+    ]
     linear = build_design(names, design, contrasts, formula=formula, f_tests=f_tests, blocks=blocks)
+    if cluster_threshold is not None and len({contrast.is_f for contrast in linear.contrasts}) > 1:
+        raise MedGPUError(
+            "One cluster_threshold cannot serve both t and F contrasts. Leave it out, or test them apart."
+        )
 
     def analysis_of(contrast: Contrast) -> Analysis:
         threshold = cluster_threshold

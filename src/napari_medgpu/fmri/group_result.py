@@ -12,7 +12,7 @@ from napari_medgpu.compute import Array, Progress, ProgressCallback, in_threads,
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.analysis import Analysis, Design
 from napari_medgpu.fmri.cluster_table import cluster_table
-from napari_medgpu.fmri.inference import ALPHA, corrected_p, critical_value, false_discovery_rate
+from napari_medgpu.fmri.inference import ALPHA, corrected_p, critical_value, false_discovery_rate, least_p
 from napari_medgpu.fmri.permutation import Outcome, run_test
 from napari_medgpu.fmri.shuffles import Shuffles, shuffles_for
 from napari_medgpu.result import Map, Record, Result
@@ -25,6 +25,7 @@ _SCORES = {
 }
 _BY = {"voxel": "the voxel statistic", "extent": "cluster extent", "mass": "cluster mass", "tfce": "TFCE"}
 _LONGEST_FOLDER = 60
+_NEARLY_REDUNDANT = 100
 
 
 def prefixes(analyses: Sequence[Analysis]) -> list[str]:
@@ -72,11 +73,7 @@ def analyse(
         summary: dict[str, Any] = {"subjects": volume.n_frames, "voxels": values.shape[1]}
         for prefix, analysis, shuffles in zip(prefixes(analyses), analyses, plans, strict=True):
             outcome = run_test(backend, values, tested, volume.spacing_mm, analysis, shuffles, counter)
-            _warn_if_too_few(record, analysis, shuffles, outcome)
-            if outcome.without_residual and not maps:
-                record.warn(
-                    f"The design fits {outcome.without_residual:,} voxels perfectly; their statistic is set to 0."
-                )
+            record.warnings += [text for text in _doubts(analysis, shuffles, outcome) if text not in record.warnings]
             own = _maps(volume, tested, analysis, outcome, shown=not maps)
             maps += [replace(item, volume=replace(item.volume, name=prefix + name)) for name, item in own.items()]
             tables[f"{prefix}null"] = pandas.DataFrame(outcome.maxima)
@@ -110,16 +107,27 @@ def _testable(volume: Volume, mask: np.ndarray | None, record: Record) -> tuple[
     return volume.gather(tested, dtype), tested
 
 
-def _warn_if_too_few(record: Record, analysis: Analysis, shuffles: Shuffles, outcome: Outcome) -> None:
-    """Mirror images of the observed data tie with it in a two-sided test, and so raise the smallest p."""
-    smallest = int(outcome.counts["voxel"].min()) / len(shuffles)
-    if smallest > ALPHA and (shuffles.exhaustive or len(shuffles) < 1 / ALPHA):
-        cause = "the design allows only" if shuffles.exhaustive else "there are only"
-        remedy = "More subjects or larger blocks are needed" if shuffles.exhaustive else "Raise n_permutations"
-        record.warn(
-            f"For {analysis.contrast.name}, {cause} {len(shuffles)} shuffles, and no p value is below {smallest:.3g}. "
-            f"{remedy} to reach {ALPHA}."
+def _doubts(analysis: Analysis, shuffles: Shuffles, outcome: Outcome) -> list[str]:
+    name, doubts = analysis.contrast.name, list(shuffles.doubts)
+    if shuffles.model.inflation > _NEARLY_REDUNDANT:
+        doubts.append(
+            f"The contrast {name} can barely be estimated: the design's columns are nearly redundant, which makes its "
+            f"standard error {shuffles.model.inflation:,.0f} times larger. Drop a column, or centre the covariates."
         )
+    if outcome.without_residual:
+        doubts.append(
+            f"The design fits {outcome.without_residual:,} voxels perfectly, so their statistic is 0 or huge."
+        )
+    if (least := least_p(outcome.maxima["voxel"])) > ALPHA:
+        few = shuffles.wanted < 1 / ALPHA and not shuffles.exhaustive
+        cause = "the design allows" if shuffles.exhaustive else "there are"
+        ties = round(least * len(shuffles))
+        doubts.append(
+            f"For {name}, {cause} only {len(shuffles)} shuffles{f', of which {ties} tie' * (ties > 1)}, so no "
+            f"voxel's corrected p can be below {least:.3g}. "
+            f"{'Raise n_permutations' if few else 'More subjects are needed'} to reach {ALPHA}."
+        )
+    return doubts
 
 
 def _maps(volume: Volume, tested: np.ndarray, analysis: Analysis, outcome: Outcome, *, shown: bool) -> dict[str, Map]:
@@ -138,7 +146,7 @@ def _maps(volume: Volume, tested: np.ndarray, analysis: Analysis, outcome: Outco
         outcome.statistic,
         "statistic",
         f"{pseudo}{letter} of {contrast.name}",
-        threshold=threshold if n >= 1 / ALPHA else None,
+        threshold=threshold if least_p(outcome.maxima["voxel"]) <= ALPHA else None,
         two_sided=analysis.two_sided,
         primary=shown and last == "voxel",
     )

@@ -20,6 +20,11 @@ def critical_value(maxima: np.ndarray, alpha: float = ALPHA) -> float:
     return float(np.sort(maxima)[::-1][min(int(alpha * len(maxima) + 1e-9), len(maxima) - 1)])
 
 
+def least_p(maxima: np.ndarray) -> float:
+    """The least p that these shuffles allow. It is above 1/N where the largest maxima tie, as mirror images do."""
+    return float(np.isclose(maxima, maxima.max(), rtol=_TIE, atol=0).mean())
+
+
 def false_discovery_rate(counts: np.ndarray, shuffles: int) -> np.ndarray:
     """Benjamini and Hochberg's adjustment of the p values `counts / shuffles`."""
     at_most = np.cumsum(np.bincount(counts))

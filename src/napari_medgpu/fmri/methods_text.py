@@ -5,7 +5,7 @@ import numpy as np
 from napari_medgpu.errors import MedGPUError, check_choice
 from napari_medgpu.fmri.analysis import Contrast, Design
 from napari_medgpu.fmri.glm import model_for
-from napari_medgpu.fmri.inference import ALPHA, critical_value
+from napari_medgpu.fmri.inference import ALPHA, critical_value, least_p
 from napari_medgpu.result import Result
 
 _REFERENCES = {
@@ -35,6 +35,8 @@ def methods_text(result: Result, prefix: str = "", kind: str = "voxel", alpha: f
         raise MedGPUError("A methods paragraph can be written only for a result of fmri.group_test.")
     check_choice("The prefix", prefix, [name.removesuffix("null") for name in result.tables if name.endswith("null")])
     check_choice("The inference", kind, result.tables[f"{prefix}null"].columns)
+    if alpha < (least := least_p(result.tables[f"{prefix}null"]["voxel"].to_numpy())):
+        raise MedGPUError(f"These shuffles allow no p below {least:.2g}. Raise the level, or use more shuffles.")
     test = _Test(result, prefix)
     sentences = [*test.model(), *test.shuffling(), *test.correction(kind, alpha)]
     cited = [entry for key, entry in _REFERENCES.items() if any(f"{key})" in text for text in sentences)]

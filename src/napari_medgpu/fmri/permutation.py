@@ -50,13 +50,14 @@ def run_test(
         smooth = MaskedGaussian(backend, mask, analysis.variance_fwhm / FWHM_PER_SIGMA / spacing_mm)
     data = Residuals(backend, loops, values, model, two_sided, smooth, progress)
     scores = {"voxel": np.abs(data.observed) if two_sided else data.observed}
+    heights = np.clip(data.observed, -model.ceiling, model.ceiling)
     counts = {"voxel": backend.xp.zeros(data.voxels, np.int32)}
     if analysis.extent_threshold is not None or analysis.mass_threshold is not None:
         clusters = Clusters(backend, loops, mask, analysis)
-        scores |= clusters.observed(data.observed)
+        scores |= clusters.observed(heights)
     if analysis.tfce is not None:
         enhancer = Enhancer(backend, loops, mask, model, two_sided, analysis.tfce)
-        scores["tfce"] = enhancer.observed(data.observed)
+        scores["tfce"] = enhancer.observed(heights)
         if analysis.tfce.uncorrected:
             counts["tfce"] = backend.xp.zeros(data.voxels, np.int32)
             tfce_bar = backend.upload(scores["tfce"] * (1 - _TIE), np.float32)
@@ -72,7 +73,10 @@ def run_test(
         if len(new):
             rows = rows if len(new) == len(rows) else rows[new]
             maps = data.shuffled(rows, reached["voxel"])
-            found = {"voxel": data.maxima(maps, rows)} | (clusters.maxima(maps) if clusters else {})
+            found = {"voxel": data.maxima(maps, rows)}
+            if found["voxel"].max() > model.ceiling:
+                backend.xp.clip(maps, -model.ceiling, model.ceiling, out=maps)
+            found |= clusters.maxima(maps) if clusters else {}
             if enhancer:
                 enhanced = enhancer.scores(maps, whole="tfce" in counts)
                 if "tfce" in counts:
@@ -103,7 +107,7 @@ def run_test(
     return Outcome(
         data.observed,
         data.effect,
-        int(data.without_residual.sum()),
+        data.without_residual,
         scores,
         maxima,
         {k: backend.download(c) for k, c in counts.items()},

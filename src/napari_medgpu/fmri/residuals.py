@@ -13,7 +13,6 @@ _MOST_VALUES = 1 << 25  # in a tile on a GPU
 _CPU_TILE = 2048  # voxels, whose products then stay in the cache
 _MOST_PRODUCT_BYTES = 1 << 29
 _NOTHING_LEFT = 1e-24  # of a voxel's sum of squares: less than this after removing the nuisance is rounding
-_PERFECT = 1e-12  # an unexplained share that is the rounding of float32 data
 _TIE = 2e-6  # between a float32 statistic and the observed one
 
 
@@ -48,7 +47,7 @@ class Residuals:
         self.held_bytes *= backend.is_gpu
         self.bytes_per_map = 4 * self.voxels + (0 if smooth is None else smooth.bytes_per_map + 16 * self.voxels)
         self.effect, self.observed, self._energy = self._fit(progress)
-        strength = np.abs(self.observed) if two_sided else self.observed
+        strength = np.minimum(np.abs(self.observed) if two_sided else self.observed, model.ceiling)
         self._bar = backend.upload(strength - _TIE * np.maximum(np.abs(strength), 1), np.float32)
 
     def _fit(self, progress: Progress) -> tuple[np.ndarray, np.ndarray, Array]:
@@ -64,15 +63,12 @@ class Residuals:
             unit, energy[part] = _unit_residuals(data, nuisance)
             a = tested.T @ unit
             rss[part] = ((unit - tested @ a) ** 2).sum(axis=0)  # 1 - |a|^2 would cancel for a very large t
-            has_residual = rss[part] > _PERFECT  # without one, t is 0 over 0 or infinite, and means nothing
-            unit *= has_residual
-            statistic[part] = model.statistic(a * has_residual, rss[part])
+            statistic[part] = model.statistic(a, rss[part])
             tile[...] = unit if isinstance(tile, xp.ndarray) else backend.download(unit)
 
         backend.each(fit, range(len(self._parts)), lambda _: progress.advance(0))
-        self.without_residual = backend.download(rss <= _PERFECT)
-        energy = energy * (rss > _PERFECT)
-        energy /= xp.maximum(energy.mean(), 1e-300)
+        self.without_residual = int((rss <= LEAST_RSS[8]).sum())
+        energy = energy / xp.maximum(energy.mean(), 1e-300)
         if self._smooth is not None:
             variance = xp.maximum(rss, LEAST_RSS[8]) * energy
             statistic = statistic * xp.sqrt(variance / xp.maximum(self._smooth(variance[None])[0], 1e-300))
@@ -107,7 +103,6 @@ class Residuals:
         peaks = self._backend.download(self._loops.peaks(maps, 0 if self._two_sided else 1))
         if self._smooth is None:
             values = compute.to_host(self._values.take(peaks, axis=1)).astype(np.float64)
-            values *= ~self.without_residual[peaks]
             products = np.einsum("skn,ns->ks", rows, _unit_residuals(values, self._model.nuisance)[0])
             best = self._model.statistic(products[: self._model.rank], 1 - (products**2).sum(axis=0))
         else:  # a smoothed variance depends on the neighbours too

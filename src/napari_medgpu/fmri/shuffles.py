@@ -10,6 +10,7 @@ import numpy as np
 from napari_medgpu.compute import spans
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.analysis import Analysis, Design
+from napari_medgpu.fmri.exchangeability import check_blocks, indicators, refuse_if_unmoved, shares_in
 from napari_medgpu.fmri.glm import Model, model_for
 
 _BLOCK = 2048
@@ -35,6 +36,7 @@ class Shuffles:
     """For each unit, the set within which it may move, from 0."""
     wanted: int
     seed: int
+    doubts: tuple[str, ...]
 
     @cached_property
     def _members(self) -> np.ndarray:
@@ -126,7 +128,7 @@ def _advance(items: list[int]) -> None:
 
 def shuffles_for(design: Design, analysis: Analysis) -> Shuffles:
     """Permutations leave the maps' mean as it is, so a contrast that depends on the mean gets sign flips."""
-    contrast, model, n = analysis.contrast, model_for(design, analysis.contrast), len(design.matrix)
+    model, n = model_for(design, analysis.contrast), len(design.matrix)
     needs_flips = np.linalg.norm(model.tested.sum(axis=0)) > _MEAN_MATTERS * math.sqrt(n)
     flips = bool(needs_flips if analysis.shuffle == "auto" else analysis.shuffle == "flip")
     if analysis.whole_blocks and design.blocks is None:
@@ -145,24 +147,9 @@ def shuffles_for(design: Design, analysis: Analysis) -> Shuffles:
                     f"{sizes.max()} maps. Drop the incomplete ones, or average the maps of each block."
                 )
             orbits = np.argsort(np.argsort(blocks, kind="stable")) % sizes[0]
-        constant = np.equal.outer(orbits, np.arange(orbits.max() + 1)) / np.sqrt(np.bincount(orbits))
-        _refuse_if_unmoved(design.matrix @ np.linalg.pinv(contrast.weights), constant, design, analysis)
+        refuse_if_unmoved(orbits, design, analysis)
         # Nuisance that is constant on every orbit stays orthogonal to the residuals, and needs no product.
-        share, directions = np.linalg.eigh(nuisance.T @ constant @ (constant.T @ nuisance))
-        nuisance = nuisance @ directions[:, share < 1 - 1e-12]
-    basis = np.hstack([model.tested, nuisance])
-    return Shuffles(model, basis, flips, unit_of, pools, analysis.n_permutations, analysis.seed)
-
-
-def _refuse_if_unmoved(regressors: np.ndarray, constant: np.ndarray, design: Design, analysis: Analysis) -> None:
-    if np.abs(regressors - constant @ (constant.T @ regressors)).max() > 1e-9 * np.abs(regressors).max():
-        return
-    tested = f"what the contrast {analysis.contrast.name} tests"
-    if design.blocks is None or len(np.unique(design.blocks)) == 1:
-        raise MedGPUError(f"No permutation changes {tested}, since it is the same for every map. Use sign flips.")
-    if analysis.whole_blocks:
-        raise MedGPUError(f"Whole blocks allow no shuffle: {tested} is the same in all. Shuffle within blocks instead.")
-    raise MedGPUError(
-        f"The blocks allow no shuffle: {tested} is constant within each. FEAT's design.grp holds variance groups, "
-        "not exchangeability blocks: leave it out. If the blocks are subjects, shuffle whole blocks."
-    )
+        shares, directions = shares_in(indicators(orbits), nuisance)
+        nuisance = directions[:, shares < 1 - 1e-12]
+    basis, doubts = np.hstack([model.tested, nuisance]), check_blocks(blocks, model, analysis, flips=flips)
+    return Shuffles(model, basis, flips, unit_of, pools, analysis.n_permutations, analysis.seed, tuple(doubts))

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
+from pathlib import Path
 from typing import TypeAlias
 
 from napari_medgpu.errors import MedGPUError
@@ -17,6 +18,23 @@ _SUBJECT_WORDS = ("sub", "subj", "subject", "participant")
 _PIECE = re.compile(r"\d+|[^\W\d_]+")
 _BIDS_SUBJECT = re.compile(r"(?<![^\W_])sub-([^\W_]+)", re.IGNORECASE)
 _BY_ORDER = "or drop the ID column to pair rows and maps by order"
+
+
+def map_names(images: Sequence[tuple[str, Path | None, int]]) -> list[str]:
+    """A name for each map, from each image's name, file and number of frames. The frames of a 4D image have none.
+
+    Files of one name, as in sub-01/cope1.nii.gz, take on their folders' names, which may hold the IDs.
+    """
+    names, files, frames = zip(*images, strict=True)
+    if max(frames) > 1:
+        return [""] * sum(frames)
+    plain = [re.sub(r" \[\d+]$", "", name) for name in names]  # napari numbers layers of one name
+    if len(set(plain)) == len(plain):
+        return list(names)
+    if None in files:
+        return plain
+    folders = [file.parent.parts for file in files]
+    return ["_".join((*parts[_shared_length(folders) :], name)) for parts, name in zip(folders, plain, strict=True)]
 
 
 def id_column(table: Table) -> str | None:
@@ -56,7 +74,13 @@ def rows_for(names: Sequence[str], table: Table, warnings: list[str]) -> Table:
     check_paired_by_order(names, len(table), table.name, warnings)
     if column is not None and any(names):
         warnings.append(f"The maps' names do not hold the IDs in column {column!r}, so rows were paired by order.")
+    elif column is not None and not _is_sorted(list(dict.fromkeys(table.columns[column]))):
+        warnings.append(f"Rows were paired with the maps by order, but the IDs in column {column!r} are not in order.")
     return table
+
+
+def _is_sorted(ids: list[str]) -> bool:
+    return ids in (sorted(ids), sorted(ids, key=lambda text: [piece.zfill(20) for piece in _key(text)]))
 
 
 def _subjects(names: Sequence[str], table: Table, column: str) -> list[str] | None:

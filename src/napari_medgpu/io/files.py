@@ -2,11 +2,12 @@
 
 import json
 import os
+import warnings
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from napari_medgpu.errors import MedGPUError
+from napari_medgpu.errors import MedGPUError, MedGPUWarning
 from napari_medgpu.io import nifti
 from napari_medgpu.io.atomic import Stage, writing
 from napari_medgpu.io.gradient_files import with_gradients, write_gradients
@@ -30,7 +31,7 @@ def load(path: str | os.PathLike[str]) -> Volume:
         what = "is a folder" if path.is_dir() else "is not named like an image"
         raise MedGPUError(f"{path} {what}. Give a NIfTI or Analyze file ({', '.join(IMAGE_SUFFIXES)}).")
     volume = with_gradients(with_sidecar(nifti.read(path), path), path)
-    return replace(volume, path=path.absolute(), origin=path.resolve())
+    return replace(volume, path=path.absolute(), origin=Path(os.path.abspath(path)))  # noqa: PTH100 - links stay
 
 
 def save(volume: Any, path: str | os.PathLike[str]) -> None:
@@ -79,6 +80,11 @@ def _write_result(result: Result, folder: Path, stage: Stage) -> None:
     if image_suffix(folder):
         example = f"result[{next(iter(result))!r}]"
         raise MedGPUError(f"{folder} is named like an image, but a result is a folder. Rename it, or save {example}.")
+    if left := [name for name in _earlier_maps(folder) if name not in result and map_path(folder, name).exists()]:
+        message = (
+            f"{folder} also holds maps of an earlier analysis, which this one does not replace: {', '.join(left)}."
+        )
+        warnings.warn(message, MedGPUWarning, stacklevel=3)
     for name, item in result.maps.items():
         write_volume(as_labels(item.volume) if item.kind == "labels" else item.volume, map_path(folder, name), stage)
     for name, table in result.tables.items():
@@ -94,6 +100,13 @@ def _write_result(result: Result, folder: Path, stage: Stage) -> None:
     }
     text = json.dumps(description, indent=2, allow_nan=False)
     stage(folder / "result.json").write_text(text + "\n", encoding="utf-8")
+
+
+def _earlier_maps(folder: Path) -> list[str]:
+    try:
+        return [str(name) for name in json.loads((folder / "result.json").read_bytes())["maps"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
 
 
 def _as_path(path: object) -> Path:

@@ -7,7 +7,7 @@ import numpy as np
 
 from napari_medgpu.compute import to_host
 from napari_medgpu.fmri.cluster_table import cluster_table
-from napari_medgpu.fmri.inference import critical_value
+from napari_medgpu.fmri.inference import critical_value, least_p
 from napari_medgpu.result import Map, Result
 from napari_medgpu.volume import Volume
 
@@ -69,10 +69,7 @@ class Inference:
 
     @property
     def p_floor(self) -> float:
-        """The least p that any data could reach. Among all the shuffles there are, mirror images tie."""
-        maxima = self.result.tables[f"{self.prefix}null"]["voxel"].to_numpy(np.float64)
-        ties = np.isclose(maxima, maxima.max(), rtol=1e-9, atol=0).sum() if self.figure("exhaustive") else 1
-        return int(ties) / len(maxima)
+        return least_p(self.result.tables[f"{self.prefix}null"]["voxel"].to_numpy())
 
     def critical(self, alpha: float) -> float:
         return critical_value(self.maxima, alpha)

@@ -13,11 +13,13 @@ from napari.layers import Image, Layer
 from qtpy.QtWidgets import QFileDialog, QVBoxLayout, QWidget
 
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.fmri.subjects import map_names
 from napari_medgpu.io import IMAGE_SUFFIXES, load, stem
 from napari_medgpu.io.names import image_suffix
 from napari_medgpu.plugin.controls import button, row
 from napari_medgpu.plugin.fields import Scan, offer
 from napari_medgpu.plugin.from_layers import from_layer
+from napari_medgpu.plugin.placement import origin_of
 from napari_medgpu.plugin.script import Code, layer_code, layers_code, list_code
 
 
@@ -36,8 +38,8 @@ class _Several:
         return f"{len(names)} {'files' if self.files else 'layers'}: {names[0]} …"
 
     @cached_property
-    def frames_in_files(self) -> list[tuple[str, int]]:
-        return [(stem(path), _frames_in(path)) for path in self.files]
+    def frames_in_files(self) -> list[tuple[str, Path, int]]:
+        return [(stem(path), path, _frames_in(path)) for path in self.files]
 
 
 @dataclass
@@ -87,13 +89,10 @@ class Maps(Scan):
     def names(self) -> Callable[[], list[str]]:
         """What gives each map's name, as the test will see it. It may read files, so call it in the background."""
         layers, chosen = self.layers(), self.widget.value
-        frames = [(layer.name, int(layer.level_shapes[0][0]) if layer.ndim == 4 else 1) for layer in layers]
-
-        def find() -> list[str]:
-            names, counts = zip(*(frames or chosen.frames_in_files), strict=True)
-            return list(names) if max(counts) == 1 else [""] * sum(counts)
-
-        return find
+        images = [
+            (layer.name, origin_of(layer), int(layer.level_shapes[0][0]) if layer.ndim == 4 else 1) for layer in layers
+        ]
+        return lambda: map_names(images or chosen.frames_in_files)
 
     def value(self, scan: Layer | None) -> Any:
         maps: list[Any] = [from_layer(layer) for layer in self.layers()]

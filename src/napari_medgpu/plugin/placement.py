@@ -7,6 +7,7 @@ napari cannot slice a tilted layer, so an oblique scan is shown along its own ax
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from napari.layers import Layer
@@ -139,6 +140,10 @@ class Placement:
         if now.geometry.shape == self.geometry.shape:  # the whole scan was moved, along the scanner's axes
             affine[:, 3] += (true + shown_now - shown - affine) @ _centre((*self.shape[::-1], 1)[:3])
         return affine
+
+
+def origin_of(layer: Layer) -> Path | None:
+    return layer.metadata[METADATA_KEY].scan.origin if METADATA_KEY in layer.metadata else None
 
 
 def has_gradients(layer: Layer) -> bool:

@@ -18,7 +18,7 @@ from napari_medgpu.io.files import holds_labels
 from napari_medgpu.plugin import anatomy, colours
 from napari_medgpu.plugin.from_layers import VECTORS_KEY, locate, remember, unwrapped
 from napari_medgpu.plugin.inferences import KINDS, Inference, first_shown, inferences_in
-from napari_medgpu.plugin.placement import METADATA_KEY, Placement
+from napari_medgpu.plugin.placement import METADATA_KEY, Placement, origin_of
 from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
 
@@ -222,7 +222,7 @@ def layer_beneath(volume: Volume, name: str, viewer: ViewerModel) -> tuple[Place
     """Where an open layer shows the grid of `volume`, and that layer if it is the input called `name`."""
 
     def is_input(layer: Layer) -> bool:
-        origin = layer.metadata[METADATA_KEY].scan.origin if METADATA_KEY in layer.metadata else None
+        origin = origin_of(layer)
         if origin is None or volume.origin is None:
             return bool(layer.name == name)
         return origin == volume.origin and name in (layer.name, re.sub(r" \[\d+]$", "", layer.name))  # napari's number

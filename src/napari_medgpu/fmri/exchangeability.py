@@ -1,0 +1,78 @@
+"""Whether shuffling by blocks can give a valid test of a contrast.
+
+The maps of a block, such as one subject's sessions, may share noise. Shuffling within blocks cannot test a difference
+between them, and shuffling whole blocks needs blocks left over to compare with.
+"""
+
+import numpy as np
+
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.fmri.analysis import Analysis, Design
+from napari_medgpu.fmri.glm import Model
+
+_TRACE, _SUBSTANTIAL = 0.01, 0.25  # shares of a regressor's sum of squares
+
+
+def indicators(sets: np.ndarray) -> np.ndarray:
+    """An orthonormal basis of what is constant within each of the sets, which are numbered from 0."""
+    return np.asarray(np.equal.outer(sets, np.arange(sets.max() + 1)) / np.sqrt(np.bincount(sets)))
+
+
+def shares_in(space: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`basis` turned so that each direction has a definite share in `space`: the shares, rising, and the directions."""
+    shares, turn = np.linalg.eigh(basis.T @ space @ (space.T @ basis))
+    return shares, basis @ turn
+
+
+def refuse_if_unmoved(orbits: np.ndarray, design: Design, analysis: Analysis) -> None:
+    """Refuse permutations within `orbits` that leave the tested regressors as they are."""
+    regressors, constant = design.matrix @ np.linalg.pinv(analysis.contrast.weights), indicators(orbits)
+    if np.abs(regressors - constant @ (constant.T @ regressors)).max() > 1e-9 * np.abs(regressors).max():
+        return
+    tested = f"what the contrast {analysis.contrast.name} tests"
+    if design.blocks is None or len(np.unique(design.blocks)) == 1:
+        raise MedGPUError(f"No permutation changes {tested}, since it is the same for every map. Use sign flips.")
+    if analysis.whole_blocks:
+        raise MedGPUError(f"Whole blocks allow no shuffle: {tested} is the same in all. Shuffle within blocks instead.")
+    raise MedGPUError(
+        f"The blocks allow no shuffle: {tested} is constant within each. FEAT's design.grp holds variance groups, "
+        "not exchangeability blocks: leave it out. If the blocks are subjects, shuffle whole blocks."
+    )
+
+
+def check_blocks(blocks: np.ndarray, model: Model, analysis: Analysis, *, flips: bool) -> list[str]:
+    """Refuse a use of blocks that would find far too much, and return doubts about one that is only approximate."""
+    n_blocks, name = blocks.max() + 1, analysis.contrast.name
+    if n_blocks in (1, len(blocks)):
+        return []
+    between = indicators(blocks)
+    tested, nuisance = (shares_in(between, basis)[0] for basis in (model.tested, model.nuisance))
+    has_mixed_nuisance = ((nuisance > _TRACE) & (nuisance < 1 - _TRACE)).any()
+
+    if analysis.whole_blocks:
+        whole_design = shares_in(between, np.hstack([model.tested, model.nuisance]))[0]
+        if tested[-1] > _TRACE and (whole_design > 1 - 1e-9).sum() >= n_blocks:
+            raise MedGPUError(
+                f"The contrast {name} compares whole blocks, but the design fits each block's own mean, which leaves "
+                "nothing to compare with. Take the blocks' columns out of the design."
+            )
+        if tested[-1] > _TRACE and has_mixed_nuisance:
+            return [
+                f"The test of {name} may be liberal with few blocks, because a nuisance varies both within and "
+                "between them. Add its mean in each block to the design, as a column of its own."
+            ]
+    elif flips:
+        if analysis.shuffle == "auto":
+            raise MedGPUError(
+                f"The contrast {name} depends on the maps' mean, so it needs sign flips, which have no use for blocks "
+                "unless they flip them whole. If the blocks are subjects, shuffle whole blocks. If the maps are "
+                "independent, leave the blocks out."
+            )
+        return [f"For {name}, signs are flipped map by map whatever the blocks, which assumes independent maps."]
+    elif tested[-1] > _TRACE and has_mixed_nuisance:
+        problem = f"{tested[-1]:.0%} of what the contrast {name} tests is a difference between blocks"
+        remedy = "If they are subjects, shuffle whole blocks. If they are sites, add them to the design."
+        if tested[-1] > _SUBSTANTIAL:
+            raise MedGPUError(f"{problem}, which shuffling within them cannot test. {remedy}")
+        return [f"{problem}, so its test is liberal if the blocks differ. {remedy}"]
+    return []
