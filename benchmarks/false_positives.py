@@ -29,13 +29,13 @@ def study(
     fixed: np.ndarray | None,
     nuisance: bool,
     shared: np.ndarray | None = None,
-    means: str = "",
+    of_shared: bool = False,
     **options: Any,
 ) -> Study:
     """`fixed` columns have real effects, as do two nuisance covariates, one of which follows what is tested.
 
-    Maps with the same value in `shared` have a random effect in common that the design leaves out. `means` puts
-    the covariates' means over such maps in the design, "too" or "only".
+    Maps with the same value in `shared` have a random effect in common that the design leaves out. With `of_shared`,
+    they have their covariates in common too.
     """
 
     def draw(rng: np.random.Generator) -> tuple[np.ndarray, dict[str, Any]]:
@@ -43,9 +43,8 @@ def study(
         if nuisance:
             covariates = rng.normal(size=(MAPS, 2))
             covariates[:, 0] += tested[:, 0] - tested[:, 0].mean()
-            if means and shared is not None:
-                averaged = (shared[:, None] == shared) @ covariates / np.bincount(shared)[shared, None]
-                covariates = averaged if means == "only" else np.hstack([covariates, averaged])
+            if of_shared and shared is not None:
+                covariates = (shared[:, None] == shared) @ covariates / np.bincount(shared)[shared, None]
             others = np.hstack([others, covariates - covariates.mean(axis=0)])
         maps = fields(rng)
         if others.size:
@@ -73,14 +72,11 @@ def studies() -> Iterator[tuple[str, Study]]:
     yield "F over three groups, 2 nuisance covariates", study((rows % 3 == [0, 1]) * 1.0, ones, True)
     yield "One sample, two-sided, variance smoothing", study(ones, None, False, two_sided=True, variance_fwhm=4)
     yield "One sample of pairs, whole blocks flipped", study(ones, None, False, **whole)
-    yield (
-        "Two samples of pairs, whole blocks, 2 nuisance covariates of the pairs",
-        study(halves, ones, True, means="only", **whole),
-    )
-    yield (
-        "Two samples of pairs, whole blocks, 2 nuisance covariates and their pair means",
-        study(halves, ones, True, means="too", **whole),
-    )
+    for tested, fixed, name in ((halves, ones, "Two samples"), (ones, None, "One sample")):
+        yield (
+            f"{name} of pairs, whole blocks, 2 nuisance covariates of the pairs",
+            study(tested, fixed, True, of_shared=True, **whole),
+        )
 
 
 def main() -> None:
@@ -96,22 +92,20 @@ def main() -> None:
     for number, (name, draw) in enumerate(studies()):
         if options.rows and number not in options.rows:
             continue
-        errors, warned = np.zeros(len(KINDS)), 0
+        errors = np.zeros(len(KINDS))
         for seed in range(options.studies):
             maps, model = draw(np.random.default_rng([number, seed, 1]))
             result = mg.fmri.group_test(
                 maps, **model, inference=KINDS, n_permutations=SHUFFLES, seed=seed, device=options.device
             )
             errors += [result.summary[f"significant_{kind}"] > 0 for kind in KINDS]
-            warned += bool(result.warnings)
         rates = errors / options.studies
         # Extent is a whole number, so ties can only make its test stricter.
-        is_approximate = warned > options.studies / 2
-        valid &= is_approximate or all(
+        valid &= all(
             rate <= high and (rate >= low or kind == "extent") for kind, rate in zip(KINDS, rates, strict=True)
         )
         print(
-            f"| {name}{' (warned of as liberal)' * is_approximate} | {' | '.join(f'{rate:.1%}' for rate in rates)} |",
+            f"| {name} | {' | '.join(f'{rate:.1%}' for rate in rates)} |",
             flush=True,
         )
     sys.exit(0 if valid else "A rate lies outside the interval.")

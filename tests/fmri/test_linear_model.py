@@ -240,7 +240,7 @@ def test_perfect_fits_of_binary_maps_tie_with_those_of_the_shuffles(device):
 
 SESSIONS = pandas.DataFrame(
     {"subject": np.repeat(list("abcdefgh"), 2), "time": ["pre", "post"] * 8, "group": np.repeat(["pat", "con"], 8)}
-).assign(motion=np.random.default_rng(0).normal(size=16) + np.arange(16) / 4, site=[0] * 5 + [1] * 3 + [0] * 3 + [1] * 5)
+).assign(site=[0] * 5 + [1] * 3 + [0] * 3 + [1] * 5, motion=lambda table: np.sin(np.arange(16)) + table["site"])
 
 
 @pytest.mark.parametrize(
@@ -263,7 +263,7 @@ def test_blocks_that_would_give_false_positives_are_refused(formula, contrast, o
         ("subject + time + motion", "post - pre", {}, None),
         ("subject + group * time", "group:time", {}, None),
         ("group * time", "pat - con", {"whole_blocks": True}, None),
-        ("group + motion", "pat - con", {"whole_blocks": True}, "may be liberal"),
+        ("group + motion", "pat - con", {"whole_blocks": True}, None),
         ("group + motion", "pat - con", {"blocks": "site"}, "liberal if the blocks differ"),
         ("group + motion + C(site)", "pat - con", {"blocks": "site"}, None),
         ("time", "mean", {"shuffle": "flip"}, "map by map"),
@@ -303,3 +303,16 @@ def test_files_of_one_name_are_matched_by_their_folders(tmp_path):
 def test_one_cluster_threshold_is_not_used_for_both_t_and_f():
     with pytest.raises(mg.MedGPUError, match="both t and F"):
         mg.fmri.group_test(np.ones((6, 2, 2, 2)), GROUPS, [1, -1], f_tests=[[1]], inference="mass", cluster_threshold=3)
+
+
+def test_whole_blocks_with_a_nuisance_keep_the_family_wise_error(real_device):
+    """Plain Freedman-Lane finds an effect in about 15% of these studies."""
+    found, blocks = 0, np.arange(30) // 3
+    for seed in range(400):
+        rng = np.random.default_rng(seed)
+        design = np.column_stack([rng.normal(size=(10, 4)), np.ones(10)])[blocks]
+        maps = rng.normal(size=(10, 1, 10, 10))[blocks] * 0.3 + rng.normal(size=(30, 1, 10, 10))
+        options = {"blocks": blocks, "whole_blocks": True, "n_permutations": 60, "seed": seed, "device": real_device}
+        found += mg.fmri.group_test(maps, design, [1, 0, 0, 0, 0], **options).summary["significant_voxel"] > 0
+    low, high = stats.binom.interval(0.995, 400, 0.05)
+    assert low <= found <= high, found

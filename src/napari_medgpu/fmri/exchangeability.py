@@ -40,6 +40,25 @@ def refuse_if_unmoved(orbits: np.ndarray, design: Design, analysis: Analysis) ->
     )
 
 
+def restoration(blocks: np.ndarray, nuisance: np.ndarray, moving: np.ndarray) -> np.ndarray | None:
+    """A matrix that readies residuals for shuffling as whole blocks, or None if they need none.
+
+    Removing the nuisance takes a larger share of the few degrees of freedom between blocks than of those within them.
+    Shuffles spread that loss over the tested direction but not over most of the residual, so their statistics come out
+    too small, and the family-wise error too large: 9% with 12 pairs and two covariates. So each part is scaled up for
+    its own loss. `moving` is the part of the nuisance's basis that the shuffles turn.
+    """
+    between, n = indicators(blocks), len(blocks)
+    all_between, moving_between = (float(((between.T @ basis) ** 2).sum()) for basis in (nuisance, moving))
+    left = np.array([between.shape[1] - all_between, n - between.shape[1] - (nuisance.shape[1] - all_between)])
+    if left.min() < 0.5:  # only one part is left, and a common scale changes nothing
+        return None
+    gain_between, gain_within = np.sqrt(1 + np.array([moving_between, moving.shape[1] - moving_between]) / left)
+    if abs(gain_between / gain_within - 1) < 1e-9:
+        return None
+    return np.asarray(gain_within * np.eye(n) + (gain_between - gain_within) * between @ between.T)
+
+
 def check_blocks(blocks: np.ndarray, model: Model, analysis: Analysis, *, flips: bool) -> list[str]:
     """Refuse a use of blocks that would find far too much, and return doubts about one that is only approximate."""
     n_blocks, name = blocks.max() + 1, analysis.contrast.name
@@ -56,11 +75,6 @@ def check_blocks(blocks: np.ndarray, model: Model, analysis: Analysis, *, flips:
                 f"The contrast {name} compares whole blocks, but the design fits each block's own mean, which leaves "
                 "nothing to compare with. Take the blocks' columns out of the design."
             )
-        if tested[-1] > _TRACE and has_mixed_nuisance:
-            return [
-                f"The test of {name} may be liberal with few blocks, because a nuisance varies both within and "
-                "between them. Add its mean in each block to the design, as a column of its own."
-            ]
     elif flips:
         if analysis.shuffle == "auto":
             raise MedGPUError(

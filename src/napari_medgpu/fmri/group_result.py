@@ -192,6 +192,8 @@ def _summary(analysis: Analysis, shuffles: Shuffles, outcome: Outcome) -> dict[s
         "exhaustive": shuffles.exhaustive,
         "peak": float(outcome.statistic[outcome.scores["voxel"].argmax()]),
     }
+    if shuffles.restoration is not None:
+        summary["residuals_rescaled"] = True
     for threshold in (analysis.mass_threshold, analysis.extent_threshold):
         if threshold is not None:
             summary["cluster_threshold"] = float(threshold)

@@ -105,6 +105,11 @@ class _Test:
         # Permuting the data, and permuting what is left of them after their mean, are the same test.
         if nuisance.size and (name != "permutations" or np.ptp(nuisance, axis=0).max() > 1e-6):
             sentences.append("Nuisance effects were handled by shuffling their residuals (Freedman and Lane, 1983).")
+            if self._own.get("residuals_rescaled"):
+                sentences.append(
+                    "Their parts between and within blocks were each rescaled for the degrees of freedom that the "
+                    "nuisance took."
+                )
         return sentences
 
     def correction(self, kind: str, alpha: float) -> list[str]:

@@ -48,7 +48,7 @@ def run_test(
     smooth = clusters = enhancer = None
     if analysis.variance_fwhm and not model.is_f:
         smooth = MaskedGaussian(backend, mask, analysis.variance_fwhm / FWHM_PER_SIGMA / spacing_mm)
-    data = Residuals(backend, loops, values, model, two_sided, smooth, progress)
+    data = Residuals(backend, loops, values, shuffles, two_sided, smooth, progress)
     scores = {"voxel": np.abs(data.observed) if two_sided else data.observed}
     heights = np.clip(data.observed, -model.ceiling, model.ceiling)
     counts = {"voxel": backend.xp.zeros(data.voxels, np.int32)}

@@ -5,8 +5,9 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.compute import Array, Backend, Progress, spans
 from napari_medgpu.filters.gaussian import MaskedGaussian
-from napari_medgpu.fmri.glm import LEAST_RSS, Model
+from napari_medgpu.fmri.glm import LEAST_RSS
 from napari_medgpu.fmri.loops import Loops
+from napari_medgpu.fmri.shuffles import Shuffles
 
 _BYTES_WHILE_FITTING = 48  # for each value, with its float64 temporaries
 _MOST_VALUES = 1 << 25  # in a tile on a GPU
@@ -27,11 +28,12 @@ class Residuals:
         backend: Backend,
         loops: Loops,
         values: Array,
-        model: Model,
+        shuffles: Shuffles,
         two_sided: bool,
         smooth: MaskedGaussian | None,
         progress: Progress,
     ) -> None:
+        model, self._restoration = shuffles.model, shuffles.restoration
         self._backend, self._loops, self._values, self._model = backend, loops, values, model
         self._two_sided, self._smooth = two_sided, smooth
         n, self.voxels = values.shape
@@ -54,7 +56,8 @@ class Residuals:
         """Fills the tiles. Returns the effect and statistic in float64, and each voxel's relative sum of squares."""
         backend, model, xp = self._backend, self._model, self._backend.xp
         tested, nuisance, estimator = (backend.upload(m) for m in (model.tested, model.nuisance, model.estimator[0]))
-        effect, energy, rss, statistic = backend.empty((4, self.voxels), np.float64)
+        restoration = None if self._restoration is None else backend.upload(self._restoration)
+        effect, energy, rss, statistic, gain = backend.empty((5, self.voxels), np.float64)
 
         def fit(number: int) -> None:
             part, tile = self._parts[number], self._tiles[number]
@@ -64,6 +67,7 @@ class Residuals:
             a = tested.T @ unit
             rss[part] = ((unit - tested @ a) ** 2).sum(axis=0)  # 1 - |a|^2 would cancel for a very large t
             statistic[part] = model.statistic(a, rss[part])
+            unit, gain[part] = _restored(unit, restoration)
             tile[...] = unit if isinstance(tile, xp.ndarray) else backend.download(unit)
 
         backend.each(fit, range(len(self._parts)), lambda _: progress.advance(0))
@@ -72,7 +76,7 @@ class Residuals:
         if self._smooth is not None:
             variance = xp.maximum(rss, LEAST_RSS[8]) * energy
             statistic = statistic * xp.sqrt(variance / xp.maximum(self._smooth(variance[None])[0], 1e-300))
-        return backend.download(effect), backend.download(statistic), energy.astype(np.float32)
+        return backend.download(effect), backend.download(statistic), (energy * gain).astype(np.float32)
 
     def shuffled(self, rows: np.ndarray, counts: Array) -> Array:
         """The float32 maps of the shuffled bases `rows`. Adds to `counts` where they reach the observed statistic."""
@@ -103,7 +107,8 @@ class Residuals:
         peaks = self._backend.download(self._loops.peaks(maps, 0 if self._two_sided else 1))
         if self._smooth is None:
             values = compute.to_host(self._values.take(peaks, axis=1)).astype(np.float64)
-            products = np.einsum("skn,ns->ks", rows, _unit_residuals(values, self._model.nuisance)[0])
+            unit = _restored(_unit_residuals(values, self._model.nuisance)[0], self._restoration)[0]
+            products = np.einsum("skn,ns->ks", rows, unit)
             best = self._model.statistic(products[: self._model.rank], 1 - (products**2).sum(axis=0))
         else:  # a smoothed variance depends on the neighbours too
             best = self._backend.download(maps[np.arange(len(maps)), peaks]).astype(np.float64)
@@ -118,3 +123,8 @@ def _unit_residuals(data: Array, nuisance: Array) -> tuple[Array, Array]:
         data = data - nuisance @ (nuisance.T @ data)
         energy = (data * data).sum(axis=0)
     return data * ((energy > _NOTHING_LEFT * total) / xp.sqrt(xp.maximum(energy, 1e-300))), energy
+
+
+def _restored(unit: Array, restoration: Array | None) -> tuple[Array, Array]:
+    """Unit columns as they are shuffled, and the factor by which that raises their sums of squares."""
+    return (unit, 1.0) if restoration is None else _unit_residuals(restoration @ unit, restoration[:, :0])

@@ -10,7 +10,7 @@ import numpy as np
 from napari_medgpu.compute import spans
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.analysis import Analysis, Design
-from napari_medgpu.fmri.exchangeability import check_blocks, indicators, refuse_if_unmoved, shares_in
+from napari_medgpu.fmri.exchangeability import check_blocks, indicators, refuse_if_unmoved, restoration, shares_in
 from napari_medgpu.fmri.glm import Model, model_for
 
 _BLOCK = 2048
@@ -37,6 +37,8 @@ class Shuffles:
     wanted: int
     seed: int
     doubts: tuple[str, ...]
+    restoration: np.ndarray | None
+    """Applied to the residuals before they are shuffled."""
 
     @cached_property
     def _members(self) -> np.ndarray:
@@ -152,4 +154,5 @@ def shuffles_for(design: Design, analysis: Analysis) -> Shuffles:
         shares, directions = shares_in(indicators(orbits), nuisance)
         nuisance = directions[:, shares < 1 - 1e-12]
     basis, doubts = np.hstack([model.tested, nuisance]), check_blocks(blocks, model, analysis, flips=flips)
-    return Shuffles(model, basis, flips, unit_of, pools, analysis.n_permutations, analysis.seed, tuple(doubts))
+    restore = restoration(blocks, model.nuisance, nuisance) if analysis.whole_blocks else None
+    return Shuffles(model, basis, flips, unit_of, pools, analysis.n_permutations, analysis.seed, tuple(doubts), restore)
