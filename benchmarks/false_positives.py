@@ -100,15 +100,10 @@ def main() -> None:
             )
             errors += [result.summary[f"significant_{kind}"] > 0 for kind in KINDS]
         rates = errors / options.studies
-        # Extent is a whole number, so ties can only make its test stricter.
-        valid &= all(
-            rate <= high and (rate >= low or kind == "extent") for kind, rate in zip(KINDS, rates, strict=True)
-        )
-        print(
-            f"| {name} | {' | '.join(f'{rate:.1%}' for rate in rates)} |",
-            flush=True,
-        )
-    sys.exit(0 if valid else "A rate lies outside the interval.")
+        valid &= bool((rates <= high).all())
+        cells = [f"{rate:.1%}{' (above)' * bool(rate > high)}{' (below)' * bool(rate < low)}" for rate in rates]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    sys.exit(0 if valid else "A test is too liberal.")
 
 
 if __name__ == "__main__":

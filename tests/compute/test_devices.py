@@ -101,3 +101,12 @@ def test_overlapping_jobs_leave_blas_as_they_found_it():
     first, second = compute.on("cpu"), compute.on("cpu")
     first.__enter__(), second.__enter__(), first.__exit__(None, None, None), second.__exit__(None, None, None)
     assert threadpool_info() == before
+
+
+def test_small_arrays_do_not_pin_the_memory_of_large_ones_that_were_freed(gpu, monkeypatch):
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "100MB")
+    with compute.on(gpu) as backend:
+        small = []
+        for megabytes in (40, 50, 60, 90):
+            assert backend.empty(megabytes * 10**6, np.uint8).nbytes == megabytes * 10**6
+            small.append(backend.empty(10**6, np.uint8))

@@ -39,9 +39,8 @@ def test_maps_are_described_and_can_be_saved(device, tmp_path, model, scalars):
     mask = np.arange(24).reshape(2, 3, 4) % 3 > 0
     result = fit(SCAN, model, gradients=GRADIENTS, mask=mask, device=device)
     assert list(result) == [*scalars, "direction", "status"]
-    assert (
-        [name for name, item in result.maps.items() if item.primary] == [result.maps["direction"].weight] == scalars[:1]
-    )
+    assert [name for name, item in result.maps.items() if item.primary] == scalars[:1]
+    assert result.maps["direction"].weight == {"tensor": "fa", "noddi": "neurite_fraction"}[model]
     assert all(not result[name].data[..., ~mask].any() for name in result)
     assert result.summary["voxels"] == 16 and result["status"].data[mask].all()
     axes = result["direction"].data[:, mask]

@@ -14,6 +14,7 @@ from napari_medgpu.compute.arrays import Array, is_cupy
 from napari_medgpu.compute.backend import Backend
 from napari_medgpu.compute.kernels import Kernels, with_defines
 from napari_medgpu.compute.memory import format_size, shortage
+from napari_medgpu.compute.pool import JobPool
 
 _SHARE_OF_FREE_MEMORY = 0.8  # the rest is for the display, libraries' workspaces and kernels' local memory
 _OLDEST_ARCHITECTURE = 75
@@ -60,17 +61,15 @@ class CudaBackend(Backend):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        pool = cupy.cuda.MemoryPool()
+        pool = JobPool(self.budget)
         with super().active(), self._device, cupy.cuda.using_allocator(pool.malloc):
-            # The pool rounds each array up, and the small ones that no job counts need room too.
-            pool.set_limit(size=self.budget + (1 << 20))
             try:
                 yield
             except cupy.cuda.memory.OutOfMemoryError as error:
                 raise shortage(f"this job did not fit in {format_size(self.budget)}", is_gpu=True) from error
             finally:
                 self.synchronise()
-                pool.free_all_blocks()
+                pool.release()
 
     def upload(self, array: Array, dtype: DTypeLike | None = None) -> Array:
         if is_cupy(array):

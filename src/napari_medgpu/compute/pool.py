@@ -1,0 +1,49 @@
+"""A job's GPU memory, held to a limit. Importing this module imports CuPy."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import cupy
+
+_SMALL = 1 << 16
+_CLASSES_PER_DOUBLING = 16
+_SHARED_PART = 16
+_SPARE = 1 << 20  # pools round each array up, and the small ones that no job counts need room too
+
+
+class JobPool:
+    """Caches freed memory, and gives it back when it would otherwise pass `limit` bytes.
+
+    A CuPy pool cuts small arrays out of large free blocks, which it then cannot give back. One pool would so run out
+    with half of the limit in use. Only a small part of the limit is therefore shared between sizes; beyond it, arrays
+    come from a pool for their size.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit + _SPARE
+        self._pools: defaultdict[int, Any] = defaultdict(cupy.cuda.MemoryPool)
+
+    def malloc(self, size: int) -> Any:
+        shared = self._pools[0]
+        if size < _SMALL:
+            return shared.malloc(size)
+        fits_in_shared = shared.total_bytes() + size <= self._limit // _SHARED_PART
+        pool = shared if fits_in_shared else self._pools[int(math.log2(size) * _CLASSES_PER_DOUBLING)]
+        try:
+            return self._within_limit(pool, size)
+        except cupy.cuda.memory.OutOfMemoryError:
+            self.release()
+            return self._within_limit(pool, size)
+
+    def release(self) -> None:
+        for pool in self._pools.values():
+            pool.free_all_blocks()
+
+    def _within_limit(self, pool: Any, size: int) -> Any:
+        elsewhere = sum(other.total_bytes() for other in self._pools.values() if other is not pool)
+        pool.set_limit(size=max(1, self._limit - elsewhere))
+        try:
+            return pool.malloc(size)
+        finally:
+            pool.set_limit(size=0)  # none
