@@ -3,6 +3,7 @@
 import contextlib
 import io
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ _TISSUES = 4096  # distinct truths; every voxel has noise of its own
 _SPHERE_POINTS = 2000
 _S0, _SNR = 1000, 25
 _PEER_VOXELS = 5000
+_CPU_CHAINS = 500
 
 
 def run(device: str, quick: bool) -> list[Row]:
@@ -40,7 +42,21 @@ def run(device: str, quick: bool) -> list[Row]:
             noddi |= {"peer": "AMICO, one core", "peer_seconds": time * voxels / len(some)}
             peer_error = np.median(np.abs(peer_ndi - true_ndi[: len(some)]))
             noddi["note"] = f"{noddi['note']} (peer: {peer_error:.3f}); peer scaled up from {len(some):,} voxels"
-    return [tensor, noddi]
+    return [tensor, noddi, *_other_models(fit, f"{voxels:,} x {len(gradients)}", mask)]
+
+
+def _other_models(fit: Callable[..., mg.Result], size: str, mask: np.ndarray) -> list[Row]:
+    jobs = {
+        "kurtosis": partial(fit, "kurtosis"),
+        "NODDI-Bingham": partial(fit, "noddi-bingham"),
+        "ball and 2 sticks with gamma": partial(fit, "ball-sticks", gamma=True),
+    }
+    rows: list[Row] = [{"job": f"`dmri.fit` {name}, {size}"} | measure(job) for name, job in jobs.items()]
+    if not fit("tensor").device.startswith("cuda"):  # a whole brain takes a CPU many minutes
+        mask = mask & (np.cumsum(mask).reshape(mask.shape) <= _CPU_CHAINS)
+        size = f"{np.count_nonzero(mask):,} x {size.partition(' x ')[2]}"
+    sample = partial(fit, "ball-sticks", gamma=True, sampler="mcmc", mask=mask)
+    return [*rows, {"job": f"`dmri.fit` the same by MCMC, 1,000 + 1,250 sweeps, {size}"} | measure(sample)]
 
 
 def _hemisphere(count: int) -> np.ndarray:

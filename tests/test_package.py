@@ -25,7 +25,7 @@ def test_the_public_names_are_these_and_no_others():
     assert {name: set(getattr(mg, name).__all__) for name in ("cluster", "denoise", "dmri", "fmri")} == {
         "cluster": {"kmeans"},
         "denoise": {"adaptive"},
-        "dmri": {"Gradients", "fit", "read_gradients"},
+        "dmri": {"Gradients", "Model", "fit", "read_gradients"},
         "fmri": {"group_test"},
     }
 

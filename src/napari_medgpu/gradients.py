@@ -1,12 +1,13 @@
 """The diffusion weighting of each volume of a scan."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from napari_medgpu.compute import to_host
-from napari_medgpu.errors import MedGPUError
+from napari_medgpu.errors import MedGPUError, check_choice
 
 HIGHEST_REFERENCE_B = 100.0
 """s/mm^2. Volumes up to this are references: scanners give their unweighted volumes b-values from 0 to about 65."""
@@ -23,22 +24,27 @@ class Gradients:
     bvals : (N,) array
         In s/mm^2.
     bvecs : (N, 3) or (3, N) array
-        In FSL's frame: along the image's i, j and k axes, with i reversed if the affine's determinant is positive.
         Vectors are scaled to unit length and the b-values are kept. A reference volume's may be zero or NaN.
+    frame : {"fsl", "scanner"}
+        FSL's vectors lie along the image's i, j and k axes, with i reversed if the affine's determinant is positive.
+        The scanner's, which MRtrix uses, are in RAS axes.
 
     Attributes
     ----------
     bvals : (N,) array
     bvecs : (N, 3) array
         Unit vectors, or zeros where a reference volume has no direction.
+    frame : str
     """
 
     bvals: np.ndarray
     bvecs: np.ndarray
+    frame: Literal["fsl", "scanner"]
     lengths: np.ndarray
     """Private to the package: the vectors' lengths as given, in which some scanners encode a weighting."""
 
-    def __init__(self, bvals: ArrayLike, bvecs: ArrayLike) -> None:
+    def __init__(self, bvals: ArrayLike, bvecs: ArrayLike, *, frame: Literal["fsl", "scanner"] = "fsl") -> None:
+        check_choice("frame", frame, ("fsl", "scanner"))
         values = _checked_bvals(_numbers(bvals, "b-values"))
         vectors = _one_vector_a_row(_numbers(bvecs, "gradient vectors"), len(values))
         with np.errstate(over="ignore"):
@@ -53,7 +59,7 @@ class Gradients:
         vectors[~missing] /= lengths[~missing, None]
         for array in (values, vectors, lengths):
             array.flags.writeable = False
-        self.__dict__.update(bvals=values, bvecs=vectors, lengths=lengths)
+        self.__dict__.update(bvals=values, bvecs=vectors, frame=frame, lengths=lengths)
 
     def __len__(self) -> int:
         return len(self.bvals)
@@ -66,6 +72,14 @@ def fsl_to_scanner(affine: np.ndarray) -> np.ndarray:
     """The matrix that takes a vector in FSL's frame to RAS axes, for an image with this affine."""
     axes = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)
     return axes * (-1, 1, 1) if np.linalg.det(axes) > 0 else axes
+
+
+def in_fsl_frame(gradients: Gradients, affine: np.ndarray) -> Gradients:
+    """The same gradients in FSL's frame, for an image with this affine."""
+    if gradients.frame == "fsl":
+        return gradients
+    turned = Gradients(gradients.bvals, gradients.bvecs @ np.linalg.inv(fsl_to_scanner(affine)).T)
+    return Gradients(gradients.bvals, turned.bvecs * gradients.lengths[:, None])
 
 
 def _numbers(values: ArrayLike, what: str) -> np.ndarray:

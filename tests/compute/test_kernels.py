@@ -31,6 +31,8 @@ def tiny_jobs():
     yield lambda device: np.log(mg.fmri.group_test(noise[:4], **kinds, device=device).tables["null"])
     yield lambda device: mg.dmri.fit(dwi, "tensor", device=device)["fa"].data
     yield lambda device: mg.dmri.fit(dwi, "noddi", device=device)["ndi"].data
+    chain = {"sampler": "mcmc", "burn_in": 2, "length": 2, "thin": 1, "keep": "predicted"}
+    yield lambda device: mg.dmri.fit(dwi, "ball-sticks", sticks=1, **chain, device=device)["predicted"].data
 
 
 def test_every_kernel_runs_on_the_host_and_compiles_for_turing_and_hopper(emulated):

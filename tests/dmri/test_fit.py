@@ -32,7 +32,7 @@ def assert_same(result, other):
     ("model", "scalars"),
     [
         ("tensor", ["fa", "md", "ad", "rd", "s0"]),
-        ("noddi", ["ndi", "odi", "fiso", "neurite_fraction", "s0", "residual"]),
+        ("noddi", ["ndi", "odi", "fiso", "neurite_fraction", "s0", "residual", "aic", "bic"]),
     ],
 )
 def test_maps_are_described_and_can_be_saved(device, tmp_path, model, scalars):
@@ -202,7 +202,7 @@ def in_a_plane():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model": "dki"}, "model must be one of 'tensor', 'noddi'"),
+        ({"model": "dki"}, "model must be one of 'tensor', 'kurtosis', 'noddi'"),
         ({"dwi": SCAN[0]}, "is 3D"),
         ({"dwi": SCAN[:5]}, "has 5 frames"),
         ({"dwi": SCAN[:-1]}, "has 27 entries, but dwi has 26 volumes"),

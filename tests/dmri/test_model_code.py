@@ -7,20 +7,24 @@ import sys
 
 import numpy as np
 import pytest
-from dmri.truth import noddi_signals, shells, unit_vectors
+from dmri.truth import bingham_signals, frames, noddi_signals, shells, stick_signals, unit_vectors
 from hypothesis import given
 from hypothesis import strategies as st
 from support.nvrtc import compile_for
 
 from napari_medgpu import compute
 from napari_medgpu.compute.kernels import with_defines
-from napari_medgpu.dmri import code_cache, cpu_maths, levenberg, model_code, noddi, tensor
+from napari_medgpu.dmri import catalogue, code_cache, cpu_maths, levenberg, mcmc, model_code, problem, tensor
 
 FORWARD = """
-extern "C" __global__ void forward(const float* states, const float* rows, float* out) {
-  float hoisted[N_HOISTED];
-  prepare(states + 13 * blockIdx.x, hoisted);
-  evaluate(hoisted, rows + N_COLUMNS * threadIdx.x, out + 7 * (blockIdx.x * blockDim.x + threadIdx.x));
+extern "C" __global__ void forward(const float* states, const float* stored, const float* rows, float* out) {
+  float hoisted[N_HOISTED], few[N_SIGNAL_HOISTED];
+  const float* row = rows + N_COLUMNS * threadIdx.x;
+  out += (2 + N_FREE) * (blockIdx.x * blockDim.x + threadIdx.x);
+  prepare_signal(stored + N_STORED * blockIdx.x, few);
+  signal_at(few, row, out);
+  prepare(states + (N_PARAMETERS + 9 * N_AXES) * blockIdx.x, hoisted);
+  evaluate(hoisted, row, out + 1);
 }
 """
 
@@ -31,60 +35,132 @@ def frames_of(axes):
     return np.stack([axes, first, np.cross(axes, first)], axis=1)
 
 
-def generated(device, order, gradients, s0, fiso, ndi, kappa, axes):
-    """(voxels, measurements, the signal and its six derivatives)."""
-    code = noddi.code_at(order)
-    states = np.column_stack([s0, fiso, ndi, 1 / (1 + kappa), frames_of(axes).reshape(-1, 9)]).astype(np.float32)
-    rows = np.ascontiguousarray(code.tabulate(gradients.bvals / 1000, gradients.bvecs).T)
+def computed(device, code, gradients, parameters, turned):
+    """(voxels, measurements, outputs): the sampler's signal, the solver's, and its slopes in the user's units."""
+    sizes = np.array([item.size for item in code.layout.parameters])
+    states, stored = (
+        np.ascontiguousarray(np.column_stack([parameters / sizes, vectors.reshape(len(vectors), -1)]), np.float32)
+        for vectors in (turned, turned[:, :, : 1 + code.layout.twists])
+    )
+    known = dict(zip(code.layout.columns, [gradients.bvals, *gradients.bvecs.T], strict=True))
+    rows = np.ascontiguousarray(code.tabulate(known).T, np.float32)
     with compute.on(device) as backend:
-        out = backend.empty((len(states), len(rows), 7))
+        out = backend.empty((len(states), len(rows), 2 + len(code.layout.freedoms)))
         if backend.is_gpu:
-            kernels = backend.load(code.cuda + FORWARD)
-            kernels.launch("forward", len(states), len(rows), backend.upload(states), backend.upload(rows), out)
+            inputs = map(backend.upload, (states, stored, rows))
+            backend.load(code.cuda + FORWARD).launch("forward", len(states), len(rows), *inputs, out)
         else:
             module = code_cache.import_text(code.numba)
-            hoisted = np.empty(module.N_HOISTED, np.float32)
-            for state, voxel in zip(states, out, strict=True):
+            hoisted, few = np.empty(module.N_HOISTED, np.float32), np.empty(module.N_SIGNAL_HOISTED, np.float32)
+            for state, short, voxel in zip(states, stored, out, strict=True):
                 module.prepare(state, hoisted)
+                module.prepare_signal(short, few)
                 for row, values in zip(rows, voxel, strict=True):
-                    module.evaluate(hoisted, row, values)
-        return backend.download(out)
+                    module.signal_at(few, row, values)
+                    module.evaluate(hoisted, row, values[1:])
+        out = backend.download(out)
+    out[..., 2 : 2 + len(sizes)] /= sizes
+    return out
+
+
+def watson(device, order, gradients, ndi, kappa, fiso, axes):
+    """(2, voxels, measurements): the sampler's signal and the solver's."""
+    parameters = np.column_stack([np.ones(len(ndi)), ndi, 2 / np.pi * np.arctan2(1, kappa), fiso])
+    out = computed(device, catalogue.noddi_code(order), gradients, parameters, frames_of(axes)[:, None])
+    return np.moveaxis(out[..., :2], 2, 0)
+
+
+def sticks_code(sticks=2, gamma=True):
+    return model_code.code_for("sticks_model", sticks=sticks, gamma=gamma)
+
+
+def true_watson(gradients, p, turned):
+    return p[:, :1] * noddi_signals(gradients, p[:, 1], 1 / np.tan(np.pi / 2 * p[:, 2]), p[:, 3], turned[:, 0, 0])
+
+
+def true_ex_vivo(gradients, p, turned):
+    tissue = (p[:, 1], p[:, 2], p[:, 2], p[:, 3], turned[:, 0, 0], turned[:, 0, 1], 0.6e-3, 2e-3, p[:, 4])
+    return p[:, :1] * bingham_signals(gradients, *tissue)
+
+
+def true_bingham(gradients, p, turned):
+    odi_p = p[:, 2] + p[:, 3] * (1 - p[:, 2])
+    return p[:, :1] * bingham_signals(gradients, p[:, 1], p[:, 2], odi_p, p[:, 4], turned[:, 0, 0], turned[:, 0, 1])
+
+
+def true_sticks(gradients, p, turned):
+    count = turned.shape[1]
+    return p[:, :1] * stick_signals(gradients, p[:, 1 : 1 + count], turned[:, :, 0], *p.T[1 + count :])
+
+
+MODELS = {
+    "watson": (lambda: catalogue.noddi_code(24), true_watson),
+    "ex-vivo": (lambda: catalogue.noddi_code(20, "ex-vivo"), true_ex_vivo),
+    "bingham": (lambda: catalogue.noddi_code(None), true_bingham),
+    "sticks": (lambda: sticks_code(2, False), true_sticks),
+    "gamma": (lambda: sticks_code(3, True), true_sticks),
+}
+
+
+def anywhere(code, count, shares):
+    """Parameters at `shares` of their ranges, with an s0 of 1 or so, and frames turned at random."""
+    layout, rng = code.layout, np.random.default_rng(0)
+    lower, upper = np.array([(0.9, 1.1), *((item.lower, item.upper) for item in layout.parameters[1:])]).T
+    parameters = lower + rng.choice(shares, (count, len(lower))) * (upper - lower)
+    return parameters, frames(count * len(layout.axes) // (1 + layout.twists)).reshape(count, -1, 3, 3)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_signal_matches_brute_force_across_its_bounds(device, name):
+    code, truth = MODELS[name][0](), MODELS[name][1]
+    gradients = shells((5, 300, 1000, 3000, 10_000), directions=6, references=1)
+    parameters, turned = anywhere(code, 150, [0, 0.003, 0.03, 0.15, 0.5, 0.9, 1])
+    expected = truth(gradients, parameters, turned)
+    if name == "gamma":  # the quadrature needs a shape of at least 0.04; the rest is held to the closed form
+        wide = parameters[:, 5] > 5 * parameters[:, 4]
+        (s0, *fractions, d, spread), axes = parameters[wide].T[:, :, None], turned[wide, :, 0].transpose(1, 0, 2)
+        squares = [1, *((axes @ gradients.bvecs.T) ** 2)]
+        decays = [(1 + gradients.bvals * square * spread**2 / d) ** -((d / spread) ** 2) for square in squares]
+        expected[wide] = s0 * sum(f * x for f, x in zip([1 - sum(fractions), *fractions], decays, strict=True))
+    error = np.abs(computed(device, code, gradients, parameters, turned)[..., :2] - expected[..., None]).max()
+    assert error < 1e-4
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_jacobian_matches_finite_differences_of_brute_force(device, name):
+    code, truth, gradients = MODELS[name][0](), MODELS[name][1], shells((1000, 2000), directions=5)
+    parameters, turned = anywhere(code, 16, [0.02, 0.05, 0.1, 0.2, 0.3] + [0, 1] * (truth is not true_sticks))
+    sizes = [item.size for item in code.layout.parameters]
+    steps = [(shift, 0, (0, 0)) for shift in np.diag(sizes)]
+    for axis in range(turned.shape[1]):
+        steps += [(np.zeros(len(sizes)), axis, plane) for plane in [(0, 1), (0, 2), (1, 2)][: 2 + code.layout.twists]]
+    slopes = np.moveaxis(computed(device, code, gradients, parameters, turned)[..., 2:], 2, 0)
+    for slope, (shift, axis, (one, other)) in zip(slopes, steps, strict=True):
+        turn = np.zeros_like(turned)
+        if one != other:
+            turn[:, axis, one], turn[:, axis, other] = turned[:, axis, other], -turned[:, axis, one]
+        above, below = (truth(gradients, parameters + h * shift, turned + h * turn) for h in (1e-5, -1e-5))
+        expected = (above - below) / (2e-5 * (shift.max() or 1))
+        assert np.abs(slope - expected).max() < 1e-3 * np.abs(expected).max()
 
 
 def test_signals_match_the_noddi_toolbox(device, data, two_shells):
     reference = np.load(data("dmri/reference/toolbox_forward.npz"))
     ndi, kappa, fiso = reference["ndi_kappa_fiso_mu"][:, :3].T
     axes = reference["ndi_kappa_fiso_mu"][:, 3:]
-    out = generated(device, 16, two_shells.gradients, np.ones(len(ndi)), fiso, ndi, kappa, axes)
-    assert np.abs(out[..., 0] - reference["signal"]).max() < 1e-4
+    out = watson(device, 16, two_shells.gradients, ndi, kappa, fiso, axes)
+    assert np.abs(out - reference["signal"]).max() < 1e-4
 
 
-@pytest.mark.parametrize(("highest_b", "order"), noddi.ORDERS.items())
+@pytest.mark.parametrize(("highest_b", "order"), catalogue.ORDERS.items())
 def test_signals_match_a_sphere_integral_across_the_bounds(device, highest_b, order):
     gradients = shells((5, 300, 1000, highest_b / 2, highest_b), directions=12, references=1)
     kappa, ndi, fiso = (
         grid.ravel() for grid in np.meshgrid([0, 0.01, 0.11, 0.41, 2, 8, 30, 64], [0, 0.5, 1], [0, 0.3, 1])
     )
     axes = np.where(kappa[:, None] == 64, gradients.bvecs[-1], unit_vectors(len(kappa)))  # the series' worst angle
-    out = generated(device, order, gradients, np.ones(len(ndi)), fiso, ndi, kappa, axes)
-    assert np.abs(out[..., 0] - noddi_signals(gradients, ndi, kappa, fiso, axes)).max() < 2e-5
-
-
-def test_jacobian_matches_finite_differences_of_the_sphere_integral(device):
-    gradients, rng = shells((1000, 2000), directions=10), np.random.default_rng(0)
-    point = np.column_stack([rng.uniform((0.5, 0, 0, 0.016), (2, 1, 1, 1), (24, 4)), np.zeros((24, 2))])
-    point[:4, 3] = 1 / 65, 1 / 65, 1, 1
-    frames = frames_of(unit_vectors(len(point)))
-
-    def signal(s0, fiso, ndi, spread, first, second):
-        axes = frames[:, 0] + first[:, None] * frames[:, 1] + second[:, None] * frames[:, 2]
-        return s0[:, None] * noddi_signals(gradients, ndi, 1 / spread - 1, fiso, axes)
-
-    s0, fiso, ndi, spread = point.T[:4]
-    out = generated(device, 16, gradients, s0, fiso, ndi, 1 / spread - 1, frames[:, 0])
-    for index, step in enumerate(1e-6 * np.eye(6)):
-        expected = (signal(*(point + step).T) - signal(*(point - step).T)) / 2e-6
-        assert np.abs(out[..., 1 + index] - expected).max() < 5e-4 * np.abs(expected).max()
+    out = watson(device, order, gradients, ndi, kappa, fiso, axes)
+    assert np.abs(out - noddi_signals(gradients, ndi, kappa, fiso, axes)).max() < 2e-5
 
 
 @given(st.floats(-40, 40, width=32))
@@ -100,18 +176,22 @@ def test_the_cpu_logarithm_is_as_good_as_float32_allows(x):
 def kernel_source(name):
     if name == "tensor":
         return with_defines(compute.read_source(tensor.SOURCE), tensor.DEFINES)
-    return with_defines(levenberg.cuda_source(noddi.code_at(name)), {"LANES": levenberg.LANES})
+    if name in ("gaussian", "rician"):
+        defines = {"LANES": 4, "BLOCK": mcmc.BLOCK, "RICIAN": name == "rician"}
+        return with_defines(problem.cuda_source(sticks_code(), "mcmc"), defines)
+    code = sticks_code() if name == "sticks" else catalogue.noddi_code(name)
+    return with_defines(problem.cuda_source(code, "levenberg"), {"LANES": levenberg.LANES})
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-@pytest.mark.parametrize("name", ["tensor", 16, 32])
+@pytest.mark.parametrize("name", ["tensor", 16, 32, "sticks", "gaussian", "rician"])
 def test_kernels_compile_and_stay_in_registers(name, architecture):
     log = compile_for(kernel_source(name), architecture)
     assert "registers" in log
     assert not re.search(r"\b[1-9]\d* bytes (stack frame|spill)", log), log
 
 
-@pytest.mark.parametrize("name", ["tensor", 16])
+@pytest.mark.parametrize("name", ["tensor", 16, None, "gaussian", "rician"])
 def test_kernels_have_no_double_arithmetic(name):
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="NVRTC is not installed (the nvrtc dependency group)")
     _, program = nvrtc.nvrtcCreateProgram(kernel_source(name).encode(), b"kernels.cu", 0, [], [])
@@ -123,15 +203,15 @@ def test_kernels_have_no_double_arithmetic(name):
 
 
 def test_a_second_process_neither_derives_nor_compiles():
-    levenberg.compile_for_cpu(noddi.code_at(16))
+    problem.cpu_kernels(catalogue.noddi_code(16), "levenberg")
     if not os.access(code_cache.folder(), os.W_OK):
         pytest.skip("needs a cache folder that can be written")
     script = """
 import sys
 import napari_medgpu.dmri
 assert not {"sympy", "numba"} & set(sys.modules)
-from napari_medgpu.dmri import code_cache, noddi
-assert code_cache.cpu_kernels("levenberg_cpu", noddi.code_at(16).numba).descend.stats.cache_hits
+from napari_medgpu.dmri import catalogue, problem
+assert problem.cpu_kernels(catalogue.noddi_code(16), "levenberg").descend.stats.cache_hits
 assert "sympy" not in sys.modules
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -142,14 +222,14 @@ def test_the_cache_is_keyed_on_constants_and_mends_damage(tmp_path, monkeypatch)
     monkeypatch.setattr(code_cache, "folder", lambda: tmp_path)
 
     def code(parallel):
-        return model_code.code_for.__wrapped__("noddi_model", order=2, parallel=parallel, isotropic=3, highest_kappa=8)
+        return model_code.code_for.__wrapped__("noddi_model", order=2, parallel=parallel, isotropic=3, highest_kappa=64)
 
     first = code(1.7)
     (path,) = tmp_path.iterdir()
     whole = path.read_bytes()
     path.write_bytes(whole[:100])
-    assert code(1.7).table == first.table and path.read_bytes() == whole
-    assert code(0.6).table != first.table
+    assert code(1.7).arrays == first.arrays and path.read_bytes() == whole
+    assert code(0.6).arrays != first.arrays
 
 
 def test_kernels_run_where_the_cache_cannot_be_written(tmp_path, monkeypatch):

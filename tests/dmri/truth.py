@@ -1,6 +1,8 @@
 """Signals with a known truth, in float64 and by routes that share nothing with the package."""
 
 import numpy as np
+from scipy import special
+from scipy.spatial.transform import Rotation
 
 from napari_medgpu.dmri import Gradients
 
@@ -24,7 +26,7 @@ def as_scan(signals):
 
 def flat(result, name):
     """A map as (voxels,), or as (voxels, 3) for a direction."""
-    return result[name].data.reshape(3, -1).T if name == "direction" else result[name].data.ravel()
+    return result[name].data.reshape(3, -1).T if result.maps[name].kind == "direction" else result[name].data.ravel()
 
 
 def degrees_between(axes, others):
@@ -65,3 +67,38 @@ def tissue(gradients, count, *, noise=0.0, seed=0):
     axes = unit_vectors(count, seed + 100)
     signals = noddi_signals(gradients, ndi, kappa_of(odi), fiso, axes)
     return signals + rng.normal(0, noise, signals.shape), {"ndi": ndi, "odi": odi, "fiso": fiso, "direction": axes}
+
+
+def bingham_signals(gradients, ndi, odi_s, odi_p, fiso, axes, fans, parallel=PARALLEL, isotropic=ISOTROPIC, dot=0):
+    """Tariq's model, by the same sum over the sphere. With odi_p = odi_s it is Zhang's."""
+    z, weights = np.polynomial.legendre.leggauss(96)
+    z, azimuth = np.meshgrid(z, np.arange(192) * np.pi / 96, indexing="ij")
+    radius = np.sqrt(1 - z**2)
+    points = np.stack([radius * np.cos(azimuth), radius * np.sin(azimuth), z], axis=-1).reshape(-1, 3)
+    ndi, odi_s, odi_p, fiso, dot = (np.asarray(x, float).reshape(-1, 1) for x in (ndi, odi_s, odi_p, fiso, dot))
+    kappa, beta = kappa_of(odi_s), kappa_of(odi_s) - kappa_of(odi_p)
+    density = np.exp(kappa * (axes @ points.T) ** 2 + beta * (fans @ points.T) ** 2) * np.repeat(weights, 192)
+    density /= density.sum(axis=1, keepdims=True)
+    b, squares = gradients.bvals, (points @ gradients.bvecs.T) ** 2
+    inside = density @ np.exp(-b * parallel * squares)
+    outside = np.exp(-b * parallel * (1 - ndi + ndi * (density @ squares)))
+    return (1 - fiso) * (dot + (1 - dot) * (ndi * inside + (1 - ndi) * outside)) + fiso * np.exp(-b * isotropic)
+
+
+def stick_signals(gradients, fractions, axes, d, d_std=None):
+    """A ball and sticks, from (voxels, sticks) fractions. A gamma distribution is summed over 400 of its quantiles."""
+    diffusivities, weights = np.asarray(d, float).reshape(-1, 1), np.ones(1)
+    if d_std is not None:
+        steps = np.linspace(-3, 3, 400)  # the tanh-sinh rule, since the quantiles are singular at both ends
+        shares = 1 / (1 + np.exp(np.pi * np.sinh(steps)))
+        weights = np.cosh(steps) * shares * (1 - shares)
+        scale = np.reshape(d_std, (-1, 1)) ** 2 / diffusivities
+        diffusivities, weights = special.gammainccinv(diffusivities / scale, shares) * scale, weights / weights.sum()
+    squares = np.concatenate([np.ones((len(axes), 1, len(gradients))), (axes @ gradients.bvecs.T) ** 2], axis=1)
+    decays = np.exp(-(gradients.bvals * squares)[..., None] * diffusivities[:, None, None]) @ weights
+    return np.einsum("vc,vcm->vm", np.column_stack([1 - fractions.sum(axis=1), fractions]), decays)
+
+
+def frames(count, seed=0):
+    """(count, 3, xyz): three perpendicular unit vectors each, turned at random."""
+    return Rotation.random(count, random_state=seed).as_matrix()

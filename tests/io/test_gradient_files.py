@@ -107,3 +107,81 @@ def test_real_tables(data, name):
     gradients = read_gradients(*paths)
     np.testing.assert_array_equal(gradients.bvals, bvals)
     np.testing.assert_allclose(gradients.bvecs, np.nan_to_num(bvecs if len(bvecs) > 3 else bvecs.T), atol=1e-4)
+
+
+def test_mrtrixs_table_gives_the_axes_that_fsls_files_give_for_either_handedness(data, tmp_path):
+    scan, table = mg.load(data("dmri/wholebrain/2axis.nii.gz")), data("dmri/wholebrain/2axis_world.b")
+    for sign in (1, -1):
+        affine = scan.affine @ np.diag([sign, 1, 1, 1])
+        volume = mg.Volume(scan.data[:, 15:18], affine, gradients=scan.gradients)
+        fsl, mrtrix = (mg.dmri.fit(volume, "tensor", gradients=given) for given in (None, table))
+        cosines = np.abs((fsl["direction"].data * mrtrix["direction"].data).sum(axis=0))[fsl["fa"].data > 0.3]
+        assert np.median(cosines) > 1 - 1e-5
+        mg.save(mg.Volume(volume.data, affine, gradients=mg.dmri.read_gradients(table)), tmp_path / "dwi.nii")
+        np.testing.assert_allclose(mg.load(tmp_path / "dwi.nii").gradients.bvecs, scan.gradients.bvecs, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "fsl_pair"),
+    [("dmipy_hcp_stejskaltanner.scheme", "tables/dmipy_hcp"), ("mdt_b1k_b2k.prtcl", "b1k_b2k/dwi")],
+)
+def test_real_schemes_hold_what_their_fsl_files_hold(data, name, fsl_pair):
+    table = mg.dmri.read_gradients(data(f"dmri/tables/{name}"))
+    fsl = mg.dmri.read_gradients(*(data(f"dmri/{fsl_pair}.{suffix}") for suffix in ("bval", "bvec")))
+    weighted = fsl.bvals > 100
+    np.testing.assert_allclose(table.bvals[weighted], fsl.bvals[weighted], rtol=0.01)
+    np.testing.assert_allclose(table.bvecs[weighted], fsl.bvecs[weighted], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("dipy_gtab_3shell.txt", "lengths encode b"), ("hcph_multishell.txt", "in which axes")]
+)
+def test_real_tables_that_do_not_state_their_convention_are_refused(data, name, message):
+    with pytest.raises(mg.MedGPUError, match=message):
+        mg.dmri.read_gradients(data(f"dmri/tables/{name}"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "frame"),
+    [
+        ("a.b", "# command_history: mrinfo\n0 0 0 0\n0 0.6 0.8 1000\n", "scanner"),
+        ("a.b", "0 0 0 0\n0 0.3 0.4 4000\n", "scanner"),
+        ("a.scheme", "# made by hand\nVERSION: BVECTOR\n0 0 0 0\n0 0.6 0.8 1e9\n", "fsl"),
+        ("a.txt", "VERSION: BVECTOR\r0 0 0 0\r0 0.6 0.8 1000\r", "fsl"),
+        ("a.scheme", "VERSION: 1\n0 0 0 0 0 0 0.1\n0 0.6 0.8 0.0227423 0.04 0.03 0.1\n", "fsl"),
+        ("a.prtcl", "#b,gx,gy,gz\n0 0 0 0\n1e9 0 0.6 0.8\n", "fsl"),
+    ],
+)
+def test_one_file_can_hold_the_whole_table(tmp_path, name, text, frame):
+    (tmp_path / name).write_text(text)
+    table = mg.dmri.read_gradients(tmp_path / name)
+    np.testing.assert_allclose(table.bvals, [0, 1000], rtol=1e-4)
+    np.testing.assert_allclose(table.bvecs, [[0, 0, 0], [0, 0.6, 0.8]])
+    assert table.frame == frame
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.b", "0 0 0\n1 0 0\n", "must have x y z b"),
+        ("a.b", "0 0 0 0\n1 0 0\n", "Line 2"),
+        ("a.scheme", "VERSION: TRSE\n0 0 0 0\n", "version is TRSE"),
+        ("a.scheme", "VERSION: 1\n1 0 0 0.02 0.01 0.04 0.1\n", "Delta before delta"),
+        ("a.bval", "0 1000 1000 1000 1000\n", "both the .bval and the .bvec"),
+    ],
+)
+def test_a_faulty_whole_table_is_refused(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(mg.MedGPUError, match=message):
+        mg.dmri.read_gradients(tmp_path / name)
+
+
+def test_dipys_table_is_taken_unless_its_encoding_is_not_linear():
+    gradient_table = pytest.importorskip("dipy.core.gradients").gradient_table
+    bvals, bvecs = np.repeat([0, 1000], [1, 12]), np.random.default_rng(0).normal(size=(13, 3))
+    bvecs /= np.linalg.norm(bvecs, axis=1, keepdims=True)
+    scan = np.exp(-bvals * (bvecs**2 @ [1.7e-3, 3e-4, 3e-4])).reshape(-1, 1, 1, 1)
+    result = mg.dmri.fit(scan, "tensor", gradients=gradient_table(bvals, bvecs=bvecs, btens="LTE"))
+    assert result["ad"].data.item() == pytest.approx(1.7e-3, rel=1e-4)
+    with pytest.raises(mg.MedGPUError, match="planar or spherical"):
+        mg.dmri.fit(scan, "tensor", gradients=gradient_table(bvals, bvecs=bvecs, btens="PTE"))

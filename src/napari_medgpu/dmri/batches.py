@@ -26,16 +26,27 @@ class Batch:
     signals: Array
     measurements: int
     voxels: int
+    part: slice
+    """Which of all the voxels they are."""
+    report: Callable[[float], None]
+    """Tells what share of a long job is done, and lets the user cancel. On the CPU, tasks are short instead."""
 
 
 def in_batches(
-    backend: Backend, signals: Array, job: Callable[[Batch], Array], rows: int, progress: Progress
+    backend: Backend,
+    signals: Array,
+    job: Callable[[Batch], Array],
+    rows: int,
+    progress: Progress,
+    *,
+    working_bytes: int = 0,
+    effort: float = 1,
 ) -> np.ndarray:
     """Collect `job(batch)`, a (rows, voxels) array on the device, over `signals`, which are (measurement, voxel)."""
     measurements, voxels = signals.shape
-    workers, values = backend.workers, _GPU_VALUES if backend.is_gpu else _CPU_VALUES
+    workers, values = backend.workers, _GPU_VALUES if backend.is_gpu else int(_CPU_VALUES / max(1, effort / 4))
     size = backend.how_many_fit(
-        workers * (4 * measurements + _WORKING_BYTES),
+        workers * (4 * measurements + _WORKING_BYTES + working_bytes),
         reserved=_TABLE_BYTES * measurements,
         most=max(1, min(values // measurements, compute.blocks(voxels, workers))),
     )
@@ -43,15 +54,29 @@ def in_batches(
 
     def run(part: slice) -> np.ndarray:
         block = signals[:, part]
-        batch = Batch(backend.upload(block if backend.is_gpu else block.T), measurements, block.shape[1])
+
+        def report(share: float) -> None:
+            if backend.is_gpu:
+                backend.synchronise()
+                progress.advance(max(0, part.start + int(share * (block.shape[1] - 1)) - progress.done))
+
+        batch = Batch(backend.upload(block if backend.is_gpu else block.T), measurements, block.shape[1], part, report)
         return backend.download(job(batch))
 
     def done(part: slice) -> None:
-        progress.advance(part.stop - part.start)
+        progress.advance(part.stop - progress.done)
 
     out = np.empty((rows, voxels), np.float32)
     backend.each(lambda part: np.copyto(out[:, part], run(part)), parts, done)
     return out
+
+
+def peaks(backend: Backend, batch: Batch) -> Array:
+    """As `Tensors.peak`, without a tensor. A voxel must be finite, with two different positive values."""
+    xp, signals = backend.xp, batch.signals if backend.is_gpu else batch.signals.T
+    top, is_finite = signals.max(axis=0), xp.isfinite(signals).all(axis=0)
+    peak = xp.where(is_finite, xp.maximum(top, -signals.min(axis=0)), np.float32(1))
+    return xp.where(is_finite & ((signals > 0) & (signals < top)).any(axis=0), peak, -peak)
 
 
 def whole_vectors(table: np.ndarray) -> np.ndarray:

@@ -1,219 +1,162 @@
-"""Turns a SymPy model into code for both devices: its signal and its Jacobian, in float32.
+"""Turns a SymPy model into float32 code for both devices, and into array code. No name of the user's reaches it.
 
-Each part of the expression is computed as seldom as it can be:
+Each function reads one or two arrays and fills another:
 
-- what depends on the measurement alone becomes a column of a table, which `tabulate` makes once, in float64;
-- what depends on the unknowns alone is hoisted into `prepare(state, hoisted)`, which runs once a step;
-- the rest is `evaluate(hoisted, row, out)`, which gives the signal and then its derivatives for one row of the table.
-
-A state holds the parameters and then, for each axis, its unit vector and two tangents. An axis's two derivatives are
-along those tangents, so that no direction is a pole.
+- `prepare(state, hoisted)` runs once a step, and `evaluate(hoisted, row, out)` then gives the signal and its
+  derivatives for one row of the table. Here a state holds the parameters and then, for each axis, its unit vector and
+  two tangents. An axis's derivatives are along those tangents, so that no direction is a pole. Where axes come in
+  pairs, the second is the first tangent, and a third derivative is for turning it about the first.
+  `hoisted` begins with each constraint, which must not be negative, followed by its derivatives.
+- `prepare_signal` and `signal_at` do the same without any derivatives, for a state without tangents.
+- `rician(state, out)` is `rician_misfit` of three numbers.
 """
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import sympy
 from sympy import Expr, Symbol
-from sympy.printing.numpy import NumPyPrinter
-from sympy.printing.precedence import precedence
-from sympy.printing.str import StrPrinter
-from sympy.utilities.misc import as_int
 
-from napari_medgpu.dmri.model import GRADIENT, B, Model
+from napari_medgpu.dmri import expressions
+from napari_medgpu.dmri.layout import Layout
+from napari_medgpu.dmri.model import symbol_for
 from napari_medgpu.dmri.model_code import ModelCode
-from napari_medgpu.dmri.primitives import Recurrence
+from napari_medgpu.dmri.primitives import rician_misfit
+from napari_medgpu.dmri.printers import ArrayPrinter, CudaPrinter, FastCudaPrinter, NumbaPrinter
+from napari_medgpu.dmri.program import Program
 
-_MEASUREMENT = (B, *GRADIENT)
+_NUMBA_HEAD = """\
+import math
 
-_CUDA = """\
-{constants}
-
-__device__ __forceinline__ void prepare(const float* state, float* hoisted) {{
-{prepare}
-}}
-
-__device__ __forceinline__ void evaluate(const float* hoisted, const float* row, float* out) {{
-{evaluate}
-}}
-"""
-
-_NUMBA = """\
 from numpy import float32
 
-from napari_medgpu.dmri.cpu_maths import exp, inlined
-
-{constants}
-
-
-@inlined
-def prepare(state, hoisted):
-{prepare}
-
-
-@inlined
-def evaluate(hoisted, row, out):
-{evaluate}
+from napari_medgpu.dmri.cpu_maths import any_log, exp, inlined, select
 """
 
-_TABLE = """\
-import numpy
-
+_ARRAY_HEAD = """\
+from napari_medgpu.dmri.model_code import special
 from napari_medgpu.dmri.stick import stick_moment
-
-
-def tabulate({arguments}):
-    return numpy.stack([{columns}])
 """
 
 
-def generate(model: Model) -> ModelCode:
-    """Differentiate `model` and print it."""
-    program = _Program(model)
+class _Function(NamedTuple):
+    name: str
+    inputs: tuple[str, ...]
+    output: str
+    steps: list[tuple[Symbol, Expr]]
+    results: Sequence[Expr]
+    is_fast: bool = False
+
+    def cuda(self) -> str:
+        printer = FastCudaPrinter() if self.is_fast else CudaPrinter()
+        arguments = "".join(f"const float* {name}, " for name in self.inputs)
+        body = printer.body(self.steps, self.output, self.results)
+        return f"__device__ __forceinline__ void {self.name}({arguments}float* {self.output}) {{\n{body}\n}}\n"
+
+    def numba(self) -> str:
+        body = NumbaPrinter().body(self.steps, self.output, self.results)
+        return f"\n@inlined\ndef {self.name}({', '.join(self.inputs)}, {self.output}):\n{body}\n"
+
+    def arrays(self) -> str:
+        body = ArrayPrinter().body(self.steps, self.output, self.results)
+        head = f"\ndef {self.name}(xp, {', '.join(self.inputs)}):\n    {self.output} = {{}}"
+        return f"{head}\n{body}\n    return list({self.output}.values())\n"
+
+
+def generate(layout: Layout, signal: Expr, limits: list[Expr], derived: list[Expr]) -> ModelCode:
+    """Differentiate a model and print it."""
+    parameters, cosines, measurement = (
+        list(sympy.symbols(f"{letter}:{len(names)}"))
+        for letter, names in (("p", layout.names), ("c", layout.axes), ("m", layout.columns))
+    )
+    in_units = [symbol * sympy.Rational(item.size) for symbol, item in zip(parameters, layout.parameters, strict=True)]
+    names = map(symbol_for, [*layout.names, *layout.axis_names, *layout.columns])
+    done = dict(zip(names, [*in_units, *cosines, *measurement], strict=True))
+    signal = expressions.plain(signal, done)
+    limits = [expressions.plain(limit, done) for limit in limits]
+    gradient = sympy.Matrix(measurement[1:4])
+
+    def slopes(expr: Expr) -> list[Expr]:
+        return [
+            sympy.S.Zero if item.is_constant else _slope(expr, symbol, item.lower / item.size, item.upper / item.size)
+            for symbol, item in zip(parameters, layout.parameters, strict=True)
+        ]
+
+    vectors = sympy.Matrix(len(cosines), 3, sympy.symbols(f"a:{3 * len(cosines)}"))
+    alone = Program([*parameters, *vectors], measurement, dict(zip(cosines, vectors * gradient, strict=True)))
+    signal_functions = _stages(alone, ("prepare_signal", "signal_at"), limits, [signal], is_fast=True)
+
+    state, projections, turns = list(parameters), {}, []
+    for index in range(0, len(cosines), 1 + layout.twists):
+        frame = sympy.Matrix(3, 3, sympy.symbols(f"t{index}_:9"))
+        state += list(frame)
+        along, first, second = frame * gradient
+        projections[cosines[index]] = along
+        slope = _slope(signal, cosines[index], -1, 1)
+        if layout.twists:
+            projections[cosines[index + 1]] = first
+            across = _slope(signal, cosines[index + 1], -1, 1)
+            turns += [slope * cosines[index + 1] - across * cosines[index], slope * second, across * second]
+        else:
+            turns += [slope * first, slope * second]
+    whole = Program(state, measurement, projections)
+    whole.columns += alone.columns  # one table serves both, and the signal alone reads only its first columns
+    walls = [part for limit in limits for part in (limit, *slopes(limit))]
+    functions = _stages(whole, ("prepare", "evaluate"), walls, [signal, *slopes(signal), *turns])
+
+    three = sympy.symbols("x:3")
+    kernels = [*functions, *signal_functions, _straight("rician", three, [rician_misfit(*three)], is_fast=True)]
     constants = {
-        "N_PARAMETERS": len(model.parameters),
-        "N_AXES": len(model.cosines),
-        "N_COLUMNS": len(program.columns),
-        "N_HOISTED": len(program.hoisted),
+        "N_PARAMETERS": len(parameters),
+        "N_AXES": len(cosines) // (1 + layout.twists),
+        "TWISTS": int(layout.twists),
+        "N_FREE": len(layout.freedoms),
+        "N_STORED": layout.stored,
+        "N_LIMITS": len(limits),
+        "N_COLUMNS": len(whole.columns),
+        "N_HOISTED": len(whole.hoisted),
+        "N_SIGNAL_COLUMNS": len(alone.columns),
+        "N_SIGNAL_HOISTED": len(alone.hoisted),
     }
-
-    def printed(template: str, printer: _Float32Printer) -> str:
-        return template.format(
-            constants="\n".join(printer.constant.format(*item) for item in constants.items()),
-            prepare=printer.body(program.per_step, "hoisted", program.hoisted),
-            evaluate=printer.body(program.per_measurement, "out", program.outputs),
-        )
-
+    in_users_units = dict(zip(map(symbol_for, layout.names), parameters, strict=True))
+    on_arrays = [
+        *functions,
+        _straight("tabulate", measurement, whole.columns),
+        _straight("limits", parameters, limits),
+        _straight("derive", parameters, [expressions.plain(item, in_users_units) for item in derived]),
+    ]
     return ModelCode(
-        names=[str(parameter.symbol) for parameter in model.parameters],
-        lower=[parameter.lower for parameter in model.parameters],
-        upper=[parameter.upper for parameter in model.parameters],
-        cuda=printed(_CUDA, _CudaPrinter()),
-        numba=printed(_NUMBA, _NumbaPrinter()),
-        table=_TABLE.format(
-            arguments=", ".join(map(str, _MEASUREMENT)),
-            columns=", ".join(map(_TablePrinter().doprint, program.columns)),
-        ),
+        layout=layout,
+        operations=sum(max(1, len(value.args) - 1) for _, value in alone.per_measurement),
+        cuda="".join(f"constexpr int {name} = {value};\n" for name, value in constants.items())
+        + "\n".join(map(_Function.cuda, kernels)),
+        numba=_NUMBA_HEAD
+        + "".join(f"{name} = {value}\n" for name, value in constants.items())
+        + "\n".join(map(_Function.numba, kernels)),
+        arrays=_ARRAY_HEAD + "\n".join(map(_Function.arrays, on_arrays)),
     )
 
 
-class _Program:
-    """A model's signal and Jacobian as single operations, each done once and in the stage that it belongs to."""
-
-    def __init__(self, model: Model) -> None:
-        state = [parameter.symbol for parameter in model.parameters]
-        outputs = [model.signal, *map(model.signal.diff, state)]
-        # Cosines stay symbols. Written out, SymPy would multiply each constant into the three terms of their sums.
-        self._cosines: dict[Symbol, Expr] = {}
-        for cosine in model.cosines:
-            frame = sympy.Matrix(3, 3, lambda *_: sympy.Dummy())
-            state += list(frame)
-            self._cosines[cosine], *along_tangents = frame * sympy.Matrix(GRADIENT)
-            outputs += [model.signal.diff(cosine) * along for along in along_tangents]
-
-        self.columns: list[Expr] = []
-        self.hoisted: list[Expr] = []
-        self.per_step: list[tuple[Symbol, Expr]] = []
-        self.per_measurement: list[tuple[Symbol, Expr]] = []
-        self._unknowns = set(state)
-        self._names = {symbol: Symbol(f"state[{index}]") for index, symbol in enumerate(state)}
-        self.outputs = [self._in_loop(output) for output in outputs]
-
-    def _is_per_step(self, expr: Expr) -> bool:
-        return expr.free_symbols <= self._unknowns
-
-    def _is_column(self, expr: Expr) -> bool:
-        return expr.free_symbols <= set(_MEASUREMENT)
-
-    def _in_loop(self, expr: Expr) -> Expr:
-        """What stands for `expr` inside `evaluate`."""
-        if expr.is_number:
-            return expr
-        if expr in self._cosines:
-            return self._in_loop(self._cosines[expr])
-        if self._is_column(expr):
-            return _slot("row", self.columns, expr)
-        if self._is_per_step(expr):
-            value = self._before_loop(expr)
-            return value if value.is_number else _slot("hoisted", self.hoisted, value)
-        if expr not in self._names:
-            if isinstance(expr, Recurrence):
-                self._names[expr] = self._in_loop(expr.definition())
-            else:
-                self._assign(expr, expr.func(*map(self._in_loop, self._operands(expr))), self.per_measurement)
-        return self._names[expr]
-
-    def _before_loop(self, expr: Expr) -> Expr:
-        """What stands for `expr` inside `prepare`."""
-        if expr.is_number:
-            return expr
-        if expr not in self._names:
-            if isinstance(expr, Recurrence):
-                self._names[expr] = self._before_loop(expr.definition())
-            else:
-                self._assign(expr, expr.func(*map(self._before_loop, expr.args)), self.per_step)
-        return self._names[expr]
-
-    def _operands(self, expr: Expr) -> Iterable[Expr]:
-        """Those of a sum or product are grouped by stage, so that each group can leave the loop as a whole."""
-        if not (expr.is_Add or expr.is_Mul):
-            return expr.args
-        per_step, rest = sympy.sift(expr.args, self._is_per_step, binary=True)
-        columns, mixed = sympy.sift(rest, self._is_column, binary=True)
-        return [expr.func(*per_step), expr.func(*columns), *mixed]
-
-    def _assign(self, expr: Expr, value: Expr, stage: list[tuple[Symbol, Expr]]) -> None:
-        self._names[expr] = Symbol(f"v{len(self.per_step) + len(self.per_measurement)}")
-        stage.append((self._names[expr], value))
+def _slope(expr: Expr, unknown: Symbol, lower: float, upper: float) -> Expr:
+    slope = expressions.derivative(expr, unknown)
+    if expressions.unsupported_part(slope) is None:
+        return slope
+    return expressions.difference_quotient(expr, unknown, lower, upper)
 
 
-def _slot(array: str, slots: list[Expr], expr: Expr) -> Symbol:
-    if expr not in slots:
-        slots.append(expr)
-    return Symbol(f"{array}[{slots.index(expr)}]")
+def _stages(
+    program: Program, names: tuple[str, str], leading: list[Expr], outputs: list[Expr], *, is_fast: bool = False
+) -> list[_Function]:
+    """The function that runs once a step, whose results begin with `leading`, and the one for each measurement."""
+    program.hoisted += map(program.before_loop, leading)
+    results = [program.in_loop(output) for output in outputs]
+    return [
+        _Function(names[0], ("state",), "hoisted", program.per_step, program.hoisted),
+        _Function(names[1], ("hoisted", "row"), "out", program.per_measurement, results, is_fast),
+    ]
 
 
-class _Float32Printer(StrPrinter):
-    """SymPy's own code printers write double literals and `pow`, either of which makes a loop many times slower."""
-
-    constant: str
-    literal: str
-    define: str
-    store: str
-
-    def body(self, steps: list[tuple[Symbol, Expr]], array: str, results: list[Expr]) -> str:
-        lines = [self.define.format(name, self.doprint(value)) for name, value in steps]
-        lines += [self.store.format(array, index, self.doprint(value)) for index, value in enumerate(results)]
-        return "\n".join(lines)
-
-    def _print(self, expr: Any, **settings: Any) -> str:
-        return self.literal.format(float(expr)) if expr.is_number else super()._print(expr, **settings)
-
-    def _print_Mul(self, expr: Expr) -> str:
-        return " * ".join(self.parenthesize(factor, precedence(expr), strict=True) for factor in expr.args)
-
-    def _print_Pow(self, expr: Expr, rational: bool = False) -> str:
-        product = " * ".join([self.parenthesize(expr.base, precedence(expr))] * abs(as_int(expr.exp)))
-        return f"({product})" if expr.exp > 0 else f"({self._print(sympy.S.One)} / ({product}))"
-
-
-class _CudaPrinter(_Float32Printer):
-    constant = "constexpr int {} = {};"
-    literal = "{!r}f"
-    define = "  const float {} = {};"
-    store = "  {}[{}] = {};"
-
-    def _print_exp(self, expr: Expr) -> str:
-        return f"expf({self._print(expr.args[0])})"
-
-
-class _NumbaPrinter(_Float32Printer):
-    constant = "{} = {}"
-    literal = "float32({!r})"
-    define = "    {} = {}"
-    store = "    {}[{}] = {}"
-
-
-class _TablePrinter(NumPyPrinter):
-    def _print_StickMoment(self, expr: Expr) -> str:
-        return f"stick_moment({', '.join(map(self._print, expr.args))})"
+def _straight(name: str, inputs: Sequence[Symbol], outputs: list[Expr], *, is_fast: bool = False) -> _Function:
+    program = Program(inputs)
+    results = [program.before_loop(output) for output in outputs]
+    return _Function(name, ("state",), "out", program.per_step, results, is_fast)

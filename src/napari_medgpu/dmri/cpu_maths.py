@@ -1,4 +1,4 @@
-"""Building blocks of the Numba kernels: scratch on the stack, an exp and a log that vectorise, and a small solver."""
+"""Building blocks of the Numba kernels: stack scratch, an exp and a log that vectorise, axes, draws, a solver."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numba
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from numpy import float32, int32
+from numpy import float32, int32, uint64
 
 Floats: TypeAlias = Any
 """A pointer to float32 values, from `scratch`."""
@@ -28,6 +28,11 @@ _SMALLEST_PIVOT = 1e-6  # as a share of the diagonal; below this a float32 pivot
 def inlined(function: Callable[..., Any]) -> Any:
     """Compile a part of a kernel."""
     return numba.njit(forceinline=True, **_OPTIONS)(function)
+
+
+def shared(function: Callable[..., Any]) -> Any:
+    """Compile a large part of several kernels once."""
+    return numba.njit(**_OPTIONS)(function)
 
 
 def kernel(signature: str) -> Callable[[Callable[..., None]], Any]:
@@ -77,6 +82,61 @@ def log(x: Any) -> Any:
     s = z * z
     series = float32(2) + s * (float32(2 / 3) + s * (float32(2 / 5) + s * (float32(2 / 7) + s * float32(2 / 9))))
     return z * series + float32(twos) * float32(_LOG_2)
+
+
+@inlined
+def any_log(x: Any) -> Any:
+    return select(x, log(x), float32(-math.inf) if x == 0 else float32(math.nan))
+
+
+@inlined
+def select(test: Any, then: Any, otherwise: Any) -> Any:
+    return then if test > 0 else otherwise
+
+
+@inlined
+def is_allowed(hoisted: Floats, limits: int) -> bool:
+    """Whether the state that `prepare_signal` was given meets the constraints."""
+    allowed = True
+    for i in range(limits):
+        allowed &= hoisted[i] >= 0
+    return allowed
+
+
+@inlined
+def normalise(state: Floats, at: int) -> None:
+    scale = 1.0 / math.sqrt(state[at] ** 2 + state[at + 1] ** 2 + state[at + 2] ** 2)
+    for i in range(at, at + 3):
+        state[i] *= scale
+
+
+@inlined
+def straighten(state: Floats, at: int, twists: int) -> None:
+    """Make an axis a unit vector, and the second of a pair a perpendicular one."""
+    normalise(state, at)
+    if twists:
+        along = state[at] * state[at + 3] + state[at + 1] * state[at + 4] + state[at + 2] * state[at + 5]
+        for i in range(at, at + 3):
+            state[i + 3] -= along * state[i]
+        normalise(state, at + 3)
+
+
+@inlined
+def uniforms(first: int, second: int, third: int, seed: int) -> tuple[Any, Any, Any, Any]:
+    """Philox4x32-10 (Salmon et al. 2011) of a counter of three words, as four numbers strictly between 0 and 1."""
+    word, half = uint64(0xFFFFFFFF), uint64(32)
+    a, b, c, d = uint64(first), uint64(second), uint64(third), uint64(0)
+    low, high = uint64(seed) & word, uint64(seed) >> half
+    for _ in range(10):
+        one, other = uint64(0xD2511F53) * a, uint64(0xCD9E8D57) * c
+        a, b, c, d = (other >> half) ^ b ^ low, other & word, (one >> half) ^ d ^ high, one & word
+        low, high = (low + uint64(0x9E3779B9)) & word, (high + uint64(0xBB67AE85)) & word
+    return _unit(a), _unit(b), _unit(c), _unit(d)
+
+
+@inlined
+def _unit(bits: Any) -> Any:
+    return (float32(int32(bits >> uint64(9))) + float32(0.5)) * float32(2.0**-23)
 
 
 @inlined

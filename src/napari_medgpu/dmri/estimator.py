@@ -1,14 +1,13 @@
 """What `fit` needs of a way to estimate maps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import Any
 
 from napari_medgpu.compute import Array, Backend
 from napari_medgpu.dmri.batches import Batch
-from napari_medgpu.dmri.protocol import Protocol
 from napari_medgpu.result import Kind
 
 
@@ -23,39 +22,45 @@ class Status(IntEnum):
 
 @dataclass(frozen=True)
 class Quantity:
-    """A scalar map's name and meaning."""
+    """A map's name and meaning."""
 
     name: str
     kind: Kind
     description: str
     unit: str = ""
+    frames: int = 1
+    holds_axes: bool = False
+    """Whether its frames are x, y and z, once or more, which `fit` takes from the gradients' frame to the scanner's."""
+    weight: str | None = None
+
+    @classmethod
+    def axis(cls, name: str, description: str, weight: str | None) -> "Quantity":
+        return cls(name, "direction", description, frames=3, holds_axes=True, weight=weight)
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A batch's maps on the device. Where a voxel cannot be fitted they are finite, but mean nothing."""
+    """A batch's maps on the device, as (voxels,) or (frames, voxels). They mean nothing where `peak` is not above 0."""
 
-    scalars: dict[str, Array]
-    axis: Array
-    """(3, voxels), in the gradients' frame."""
+    maps: dict[str, Array]
     status: Array
     peak: Array
     """As `Tensors.peak`."""
 
 
 class Estimator(ABC):
-    """Made from a protocol, which it refuses if that cannot determine the model."""
+    """It is made for one protocol, and refuses one that cannot determine the model."""
 
-    quantities: ClassVar[tuple[Quantity, ...]]
+    quantities: Sequence[Quantity]
     """The first is the one that is shown."""
-    direction: ClassVar[str]
-    direction_weight: ClassVar[str]
-    statuses: ClassVar[dict[Status, str]]
+    statuses: dict[Status, str]
     """The meaning of each status that a fitted voxel can have."""
-    settings: ClassVar[dict[str, Any]]
-
-    def __init__(self, protocol: Protocol, name: str) -> None:
-        self.protocol = protocol
+    settings: dict[str, Any]
+    doubts: Sequence[str] = ()
+    working_bytes = 0
+    """What a voxel needs beyond the usual."""
+    effort = 1.0
+    """A voxel's work, where a least-squares fit is 1."""
 
     @abstractmethod
     def build(self, is_gpu: bool) -> None:

@@ -1,40 +1,60 @@
 """`fit`: from a scan to its maps."""
 
+import itertools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.compute import Array, Progress, ProgressCallback
 from napari_medgpu.compute.memory import shortage
-from napari_medgpu.dmri import quality
+from napari_medgpu.dmri import catalogue, given, quality
 from napari_medgpu.dmri.batches import Batch, cancellable, in_batches
 from napari_medgpu.dmri.estimator import Estimate, Estimator, Status
-from napari_medgpu.dmri.noddi import Noddi
-from napari_medgpu.dmri.protocol import doubts_about, protocol_of
+from napari_medgpu.dmri.kurtosis import Kurtosis
+from napari_medgpu.dmri.mcmc import Chain
+from napari_medgpu.dmri.model_fit import ModelFit, Request
+from napari_medgpu.dmri.priors import PriorLike
+from napari_medgpu.dmri.protocol import Protocol, doubts_about, protocol_of
 from napari_medgpu.dmri.tensor import Tensor
 from napari_medgpu.errors import MedGPUError, check_choice
-from napari_medgpu.gradients import Gradients, fsl_to_scanner
+from napari_medgpu.gradients import Gradients, fsl_to_scanner, in_fsl_frame
 from napari_medgpu.io import ImageLike, as_mask, as_volume
-from napari_medgpu.io.gradient_files import check_length, gradient_fault, read_gradients
+from napari_medgpu.io.gradient_files import GradientsLike, as_gradients, check_length, gradient_fault
 from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
 
-GradientsLike: TypeAlias = Gradients | tuple[str | os.PathLike[str], str | os.PathLike[str]]
+if TYPE_CHECKING:
+    from napari_medgpu.dmri.model import Model
 
-MODELS: dict[str, type[Estimator]] = {"tensor": Tensor, "noddi": Noddi}
+_SEARCHES = ("grid", "lm")
 
 
 def fit(
     dwi: ImageLike,
-    model: Literal["tensor", "noddi"],
+    model: "str | os.PathLike[str] | Model",
     *,
     gradients: GradientsLike | None = None,
     mask: ImageLike | None = None,
+    sticks: int = 2,
+    gamma: bool = False,
+    preset: Literal["in-vivo", "ex-vivo"] = "in-vivo",
+    constants: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    start: Mapping[str, Any] | None = None,
+    search: str | Sequence[str] = _SEARCHES,
+    sampler: Literal["mcmc"] | None = None,
+    burn_in: int = 1000,
+    length: int = 1250,
+    thin: int = 25,
+    noise: Literal["gaussian", "rician"] = "gaussian",
+    priors: Mapping[str, PriorLike] | None = None,
+    seed: int = 0,
+    keep: str | Sequence[str] = (),
     device: str = "auto",
     progress: ProgressCallback | None = None,
 ) -> Result:
@@ -44,13 +64,39 @@ def fit(
     ----------
     dwi : Volume, file name, nibabel image or array
         A diffusion scan, corrected for motion and eddy currents. An array is in the order ``(t, z, y, x)``.
-    model : {"tensor", "noddi"}
-        The diffusion tensor by weighted least squares, or NODDI with a Watson distribution by Levenberg-Marquardt
-        least squares. NODDI needs two or more shells.
-    gradients : Gradients, or the names of a .bval and a .bvec file, optional
-        By default those that were found beside the scan.
+    model : {"tensor", "kurtosis", "noddi", "noddi-bingham", "ball-sticks"}, Model, or the name of a .py file
+        The tensor and kurtosis are fitted by weighted least squares, and take no option from `sticks` to `keep`.
+        NODDI needs two or more shells, or a fixed ``fiso``. A file is run as Python.
+    gradients : Gradients, DIPY's GradientTable, or what `read_gradients` takes, optional
+        Files are given as one name, or as a pair. By default the .bval and .bvec files beside the scan.
     mask : Volume, file name, nibabel image or array, optional
         The voxels to fit. By default every voxel that has signal.
+    sticks : {1, 2, 3}
+        The number of sticks in "ball-sticks".
+    gamma : bool
+        Whether the diffusivity in "ball-sticks" has a gamma distribution, which suits several shells.
+    preset : {"in-vivo", "ex-vivo"}
+        NODDI's fixed diffusivities. "ex-vivo" also fits a share of water that does not move.
+    constants : dict, optional
+        The values of a `Model`'s constants: a number for each volume, or a map or one number for the voxels.
+    fixed : dict, optional
+        Parameters or axes that are not fitted, each with a value or a map.
+    start : Result or dict, optional
+        Where the fit begins: an earlier result's maps of the same names, or values or maps by name.
+    search : "grid", "lm", both or ()
+        A grid search over the parameters that have a grid, and then Levenberg-Marquardt least squares.
+    sampler : {None, "mcmc"}
+        Whether to go on to sample the posterior. The maps are then posterior means.
+    burn_in, length, thin : int
+        The sweeps that are discarded, the sweeps that follow, and how many of those give one sample.
+    noise : {"gaussian", "rician"}
+        The sampler's likelihood.
+    priors : dict, optional
+        Priors by name, in place of the model's own. See `Model.parameter`.
+    seed : int
+        The same seed gives the same draws.
+    keep : "samples", "predicted" or both
+        Large maps to add: the posterior samples, and the predicted signal.
     device : {"auto", "cpu", "cuda", "cuda:N"}
         Where to compute.
     progress : callable, optional
@@ -59,10 +105,10 @@ def fit(
     Returns
     -------
     Result
-        For the tensor ``fa``, ``md``, ``ad`` and ``rd`` (in mm^2/s); for NODDI ``ndi``, ``odi``, ``fiso``,
-        ``neurite_fraction`` and ``residual``;
-        for both ``s0``, ``direction`` and ``status``. Directions are unit vectors in RAS axes, or in
-        the gradients' own frame if the scan has no affine.
+        For the tensor ``fa``, ``md``, ``ad`` and ``rd`` (in mm^2/s); for NODDI ``ndi``, ``odi`` and ``fiso``; for
+        ball and sticks ``f1``, ``f2`` and ``d``; for all ``s0``, ``direction`` and ``status``. ``result.maps``
+        describes these and the rest. Directions are unit vectors in RAS axes, or in the gradients' own frame if the
+        scan has no affine.
 
     References
     ----------
@@ -80,22 +126,55 @@ def fit(
     0.799
     """
     record = Record("dmri.fit")
-    check_choice("model", model, MODELS)
+    check_choice("sampler", sampler, (None, "mcmc"))
+    name = model if isinstance(model, str) and model in catalogue.NAMES else None
+    is_generated = name not in ("tensor", "kurtosis")
+    _refuse_idle("the model 'ball-sticks'", name == "ball-sticks", sticks=sticks, gamma=gamma)
+    _refuse_idle("the NODDI models", name in ("noddi", "noddi-bingham"), preset=preset)
+    _refuse_idle("sampler='mcmc'", bool(sampler), burn_in=burn_in, length=length, thin=thin, noise=noise, priors=priors)
+    options = {"constants": constants, "fixed": fixed, "start": start, "search": search, "sampler": sampler}
+    _refuse_idle("the models that are not fitted by linear least squares", is_generated, **options, keep=keep)
+    request = Request(
+        given.named(constants, "constants"),
+        given.named(fixed, "fixed"),
+        given.named(start, "start"),
+        given.named(priors, "priors"),
+        _some_of("search", search, _SEARCHES),
+        Chain.checked(burn_in, length, thin, noise, seed) if sampler else None,
+        _some_of("keep", keep, ("samples", "predicted")),
+    )
+    if not sampler and (not request.search or "samples" in request.keep):
+        raise MedGPUError(f"{'keep=samples' if request.search else 'An empty search'} needs sampler='mcmc'. Add that.")
     volume = as_volume(dwi, "dwi")
-    volume.require_frames(7, "a diffusion fit", "Give the whole scan, with a volume for each gradient.")
-    table = _gradients_for(volume, gradients)
-    protocol = protocol_of(table, volume.name)
-    estimator = MODELS[model](protocol, volume.name)
+    volume.require_frames(7 if name else 2, "a diffusion fit", "Give the whole scan, with a volume for each gradient.")
     inside = as_mask(mask, volume)
-
     counter = Progress(progress, math.prod(volume.grid_shape) if inside is None else int(np.count_nonzero(inside)))
+    to_scanner = fsl_to_scanner(volume.affine) if volume.placed else np.eye(3)
+
+    entry = None if name else cancellable(partial(catalogue.users, model), counter)
+    has_axes = entry is None or bool(entry.code.layout.axes)
+    needs_table = entry is None or entry.code.layout.uses_gradient
+    needs_table |= entry is not None and entry.code.layout.uses_b and "b" not in request.constants
+    table = _gradients_for(volume, gradients) if needs_table else None
+    protocol = protocol_of(table, volume.name) if table and has_axes else None
+    estimator: Estimator
+    if protocol and not is_generated:
+        estimator = Tensor(protocol) if name == "tensor" else Kurtosis(protocol, volume.name)
+    else:
+        entry = entry or cancellable(
+            partial(_built_in, name, protocol, volume.name, request.fixed, sticks, gamma, preset), counter
+        )
+        estimator = ModelFit(entry, request, given.Voxels(volume, inside, to_scanner), table, protocol)
+
     signals = _gathered(volume, inside, counter)  # first, since the budget is taken from the memory that is left
     with compute.on(device) as backend:
         cancellable(partial(estimator.build, backend.is_gpu), counter)
-        to_scanner = fsl_to_scanner(volume.affine) if volume.placed else np.eye(3)
         blank = Status.OUTSIDE if inside is None else Status.NOT_FITTED
         job = partial(_rows, estimator, estimator.on(backend), to_scanner, blank)
-        rows = in_batches(backend, signals, job, len(estimator.quantities) + 4, counter)
+        count = sum(quantity.frames for quantity in estimator.quantities) + 1
+        rows = in_batches(
+            backend, signals, job, count, counter, working_bytes=estimator.working_bytes, effort=estimator.effort
+        )
 
     status = rows[-1].astype(np.uint8)
     counts = {value: int(np.count_nonzero(status == int(value))) for value in Status}
@@ -105,41 +184,69 @@ def fit(
             f"No voxel of {volume.name} can be fitted: each is constant, without signal, or holds NaN or infinity. "
             "Check the scan and the mask."
         )
-    if not volume.header.has_orientation:
+    if has_axes and not volume.header.has_orientation:
         record.warn(
             f"The header of {volume.name} gives no orientation, so left and right in the directions are a guess."
         )
-    record.warnings += doubts_about(table, protocol)
-    record.warnings += quality.doubts_about_levels(signals, fitted, protocol)
+    if table and protocol:
+        record.warnings += doubts_about(table, protocol)
+        record.warnings += quality.doubts_about_levels(signals, fitted, protocol)
+    record.warnings += estimator.doubts
     record.warnings += quality.doubts_about_counts(counts, voxels)
     return record.result(
         volume,
-        _maps(estimator, volume, inside, [*rows[:-4], rows[-4:-1], status]),
+        _maps(estimator, volume, inside, rows, status),
         device=backend.description,
-        settings={"model": model, **estimator.settings},
+        settings=estimator.settings,
         summary={
             "voxels": voxels,
-            "measurements": len(table),
+            "measurements": volume.n_frames,
             **{value.name.lower(): counts[value] for value in (*estimator.statuses, Status.NOT_FITTED)},
         },
     )
 
 
-def _gradients_for(volume: Volume, given: GradientsLike | None) -> Gradients:
-    gradients = volume.gradients if given is None else given
+def _refuse_idle(owner: str, applies: bool, **options: Any) -> None:
+    """An option that would have no effect is a mistake, which must not pass for a result."""
+    for name, value in options.items():
+        default = (fit.__kwdefaults__ or {})[name]
+        if not applies and not (isinstance(value, type(default)) and value == default):
+            raise MedGPUError(f"{name} is an option only of {owner}. Leave it out.")
+
+
+def _some_of(option: str, chosen: str | Sequence[str], choices: tuple[str, ...]) -> tuple[str, ...]:
+    names = list(chosen) if isinstance(chosen, Iterable) and not isinstance(chosen, str) else [chosen]
+    for name in names:
+        check_choice(f"Each part of {option}", name, choices)
+    return tuple(choice for choice in choices if choice in names)
+
+
+def _built_in(
+    name: str | None,
+    protocol: Protocol | None,
+    scan: str,
+    fixed: Mapping[str, Any],
+    sticks: int,
+    gamma: bool,
+    preset: str,
+) -> catalogue.Entry:
+    assert protocol is not None
+    if name == "ball-sticks":
+        return catalogue.ball_sticks(protocol, fixed, sticks, gamma)
+    return catalogue.noddi(protocol, scan, fixed, preset, bingham=name == "noddi-bingham")
+
+
+def _gradients_for(volume: Volume, chosen: GradientsLike | None) -> Gradients:
+    gradients = volume.gradients if chosen is None else chosen
     if gradients is None:
         raise MedGPUError(
             gradient_fault(volume)
             or f"{volume.name} has no gradients. Put its .bval and .bvec files beside it, with the same name, "
             "or give them as the gradients."
         )
-    if isinstance(gradients, tuple | list) and len(gradients) == 2:
-        is_named = all(isinstance(part, str | os.PathLike) for part in gradients)
-        gradients = read_gradients(*gradients) if is_named else gradients
-    if not isinstance(gradients, Gradients):
-        raise MedGPUError("gradients must be Gradients(bvals, bvecs), or the names of a .bval and a .bvec file.")
-    check_length(gradients, volume)
-    return gradients
+    table = as_gradients(gradients)
+    check_length(table, volume)
+    return in_fsl_frame(table, volume.affine) if volume.placed else table
 
 
 def _gathered(volume: Volume, inside: np.ndarray | None, progress: Progress) -> Array:
@@ -153,28 +260,37 @@ def _gathered(volume: Volume, inside: np.ndarray | None, progress: Progress) -> 
 def _rows(
     estimator: Estimator, job: Callable[[Batch], Estimate], to_scanner: np.ndarray, blank: Status, batch: Batch
 ) -> Array:
-    """A batch's scalars, direction and status as one array. `blank` is the status of a voxel that is all zeros."""
+    """A batch's maps and status as one array. `blank` is the status of a voxel that is all zeros."""
     estimate = job(batch)
     xp, fitted = compute.array_module(estimate.peak), estimate.peak > 0
-    values = [estimate.scalars[quantity.name] for quantity in estimator.quantities]
-    values += _direction(estimate.axis, to_scanner)
+    values = []
+    with np.errstate(all="ignore"):  # what is not fitted may hold anything
+        for quantity in estimator.quantities:
+            value = estimate.maps[quantity.name]
+            value = _directions(value.reshape(-1, 3, batch.voxels), to_scanner) if quantity.holds_axes else value
+            values.append(value.reshape(-1, batch.voxels))
     status = xp.where(fitted, estimate.status, xp.where(estimate.peak < 0, int(Status.NOT_FITTED), int(blank)))
-    return xp.concatenate([xp.where(fitted, xp.stack(values), np.float32(0)), status.astype(np.float32)[None]])
+    return xp.concatenate([xp.where(fitted, xp.concatenate(values), np.float32(0)), status.astype(np.float32)[None]])
 
 
-def _direction(axis: Array, to_scanner: np.ndarray) -> list[Array]:
-    """An axis in the scanner, as the unit vector whose largest component is positive."""
-    xp = compute.array_module(axis)
-    x, y, z = (axis[0] * a + axis[1] * b + axis[2] * c for a, b, c in to_scanner.tolist())
+def _directions(axes: Array, to_scanner: np.ndarray) -> Array:
+    """(axes, 3, voxels) in the scanner, as the unit vectors whose largest components are positive."""
+    xp = compute.array_module(axes)
+    x, y, z = (axes[:, 0] * a + axes[:, 1] * b + axes[:, 2] * c for a, b, c in to_scanner.tolist())
     largest = xp.where(abs(x) >= abs(y), x, y)
     largest = xp.where(abs(largest) >= abs(z), largest, z)
     length = xp.copysign(xp.maximum(xp.sqrt(x * x + y * y + z * z), 1e-30), largest)
-    return [x / length, y / length, z / length]
+    return xp.stack([x / length, y / length, z / length], axis=1)
 
 
-def _maps(estimator: Estimator, volume: Volume, inside: np.ndarray | None, values: list[np.ndarray]) -> list[Map]:
-    names = [*(quantity.name for quantity in estimator.quantities), "direction", "status"]
-    *scalars, direction, status = compute.in_threads(
+def _maps(
+    estimator: Estimator, volume: Volume, inside: np.ndarray | None, rows: np.ndarray, status: np.ndarray
+) -> list[Map]:
+    quantities = estimator.quantities
+    edges = itertools.pairwise(itertools.accumulate((quantity.frames for quantity in quantities), initial=0))
+    values = [*(rows[first] if last == first + 1 else rows[first:last] for first, last in edges), status]
+    names = [*(quantity.name for quantity in quantities), "status"]
+    *images, labels = compute.in_threads(
         lambda index: volume.scatter(values[index], inside, names[index]), range(len(names))
     )
     meanings = {
@@ -182,12 +298,18 @@ def _maps(estimator: Estimator, volume: Volume, inside: np.ndarray | None, value
         Status.NOT_FITTED: "not fitted (NaN, infinite, constant or without signal)",
         **estimator.statuses,
     }
-    frame = "RAS axes" if volume.placed else "the gradients' frame"
+    frame = ", in RAS axes" if volume.placed else ", in the gradients' frame"
     return [
         *(
-            Map(scalar, quantity.kind, quantity.description, quantity.unit, primary=scalar is scalars[0])
-            for scalar, quantity in zip(scalars, estimator.quantities, strict=True)
+            Map(
+                image,
+                quantity.kind,
+                quantity.description + frame * quantity.holds_axes,
+                quantity.unit,
+                weight=quantity.weight,
+                primary=image is images[0],
+            )
+            for image, quantity in zip(images, quantities, strict=True)
         ),
-        Map(direction, "direction", f"{estimator.direction}, in {frame}", weight=estimator.direction_weight),
-        Map(status, "labels", "; ".join(f"{value:d}: {meanings[value]}" for value in sorted(meanings))),
+        Map(labels, "labels", "; ".join(f"{value:d}: {meanings[value]}" for value in sorted(meanings))),
     ]

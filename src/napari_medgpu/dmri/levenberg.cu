@@ -2,31 +2,22 @@
 // and levenberg.py, which describes the method and the arrays, defines LANES.
 // LANES neighbouring threads share a voxel. They split its measurements, add up their sums, and then all take the same
 // step in their own registers. Signals are (measurement, voxel), so neighbouring voxels share their reads.
-#include "device.cuh"
+#include "model.cuh"
 #include "solve.cuh"
 
-constexpr int N_FREE = N_PARAMETERS + 2 * N_AXES;
 constexpr int N_STATE = N_PARAMETERS + 9 * N_AXES;
-constexpr int N_STORED = N_PARAMETERS + 3 * N_AXES;
-constexpr int N_QUADS = (N_COLUMNS + 3) / 4;
 constexpr int TRIANGLE = packed(N_FREE, 0);
 
-struct Rules { float first_damping, least_damping, relative_gain, absolute_gain, most_steps; };
+struct Rules { float first_damping, least_damping, relative_gain, absolute_gain, most_steps, margin, stiffness; };
 
-// The sum of squares about a state, as cost - 2 slope.step + step.curvature.step.
-struct Quadratic { float cost, slope[N_FREE], curvature[TRIANGLE]; };
+// The sum of squares about a state, as cost - 2 slope.step + step.curvature.step. The cost includes the penalty.
+struct Quadratic { float cost, penalty, slope[N_FREE], curvature[TRIANGLE]; };
 
-// Every lane gets the same bits, so the lanes of a voxel never disagree about a branch.
-__device__ __forceinline__ float voxel_sum(float value) {
-#pragma unroll
-  for (int step = LANES / 2; step > 0; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
-  return value;
-}
-
-// Makes an axis a unit vector and puts two tangents after it (Duff et al. 2017).
+// Makes an axis a unit vector and puts two tangents after it (Duff et al. 2017). A pair has the first already.
 __device__ __forceinline__ void complete_frame(float* frame) {
-  const float scale = rsqrtf(frame[0] * frame[0] + frame[1] * frame[1] + frame[2] * frame[2]);
-  const float x = frame[0] * scale, y = frame[1] * scale, z = frame[2] * scale;
+  straighten(frame);
+  if constexpr (TWISTS != 0) return cross(frame, frame + 3, frame + 6);
+  const float x = frame[0], y = frame[1], z = frame[2];
   const float sign = copysignf(1.0f, z), a = -1.0f / (sign + z), b = x * y * a;
   const float whole[9] = {x, y, z, 1.0f + sign * x * x * a, sign * b, -sign * x, b, sign + y * y * a, -y};
 #pragma unroll
@@ -34,17 +25,14 @@ __device__ __forceinline__ void complete_frame(float* frame) {
 }
 
 __device__ __forceinline__ Quadratic linearise(const float* state, const float* signals, int voxels, float gain,
-                                               const float4* table, int measurements, bool wanted) {
+                                               const float4* table, int measurements, bool wanted,
+                                               const Rules& rules) {
   float hoisted[N_HOISTED];
   prepare(state, hoisted);
   Quadratic sums = {};
   for (int m = wanted ? threadIdx.x % LANES : measurements; m < measurements; m += LANES) {
-    float row[4 * N_QUADS], out[1 + N_FREE];
-#pragma unroll
-    for (int i = 0; i < N_QUADS; ++i) {
-      const float4 quad = __ldg(table + i * measurements + m);
-      row[4 * i] = quad.x, row[4 * i + 1] = quad.y, row[4 * i + 2] = quad.z, row[4 * i + 3] = quad.w;
-    }
+    float row[N_COLUMNS + 3], out[1 + N_FREE];
+    read_row<N_COLUMNS>(table, measurements, m, row);
     evaluate(hoisted, row, out);
     const float residual = __ldg(signals + (long long)m * voxels) * gain - out[0];
     sums.cost += residual * residual;
@@ -55,11 +43,28 @@ __device__ __forceinline__ Quadratic linearise(const float* state, const float* 
       for (int j = 0; j <= i; ++j) sums.curvature[packed(i, j)] += out[1 + i] * out[1 + j];
     }
   }
-  sums.cost = voxel_sum(sums.cost);
+  sums.cost = voxel_sum<LANES>(sums.cost);
 #pragma unroll
-  for (int i = 0; i < N_FREE; ++i) sums.slope[i] = voxel_sum(sums.slope[i]);
+  for (int i = 0; i < N_FREE; ++i) sums.slope[i] = voxel_sum<LANES>(sums.slope[i]);
 #pragma unroll
-  for (int i = 0; i < TRIANGLE; ++i) sums.curvature[i] = voxel_sum(sums.curvature[i]);
+  for (int i = 0; i < TRIANGLE; ++i) sums.curvature[i] = voxel_sum<LANES>(sums.curvature[i]);
+#pragma unroll
+  for (int limit = 0; limit != N_LIMITS; ++limit) {
+    const float *wall = hoisted + limit * (1 + N_PARAMETERS), *normal = wall + 1;
+    float square = 1e-30f;
+#pragma unroll
+    for (int i = 0; i < N_PARAMETERS; ++i) square += normal[i] * normal[i];
+    const float depth = rules.margin * sqrtf(square) - wall[0];
+    const float weight = depth > 0.0f ? rules.stiffness * measurements / square : 0.0f;
+    sums.penalty += weight * depth * depth;
+#pragma unroll
+    for (int i = 0; i < N_PARAMETERS; ++i) {
+      sums.slope[i] += weight * depth * normal[i];
+#pragma unroll
+      for (int j = 0; j <= i; ++j) sums.curvature[packed(i, j)] += weight * normal[i] * normal[j];
+    }
+  }
+  if (N_LIMITS) sums.cost += sums.penalty;
   return sums;
 }
 
@@ -73,6 +78,8 @@ __device__ __forceinline__ float propose(const float* state, const Quadratic& he
     held[i] = here.slope[i] < 0.0f ? state[i] <= lower[i] : state[i] >= upper[i];
     trial[i] = state[i];
   }
+#pragma unroll
+  for (int i = N_PARAMETERS; i < N_FREE; ++i) held[i] = lower[i] > upper[i];
   for (bool crossed = true; crossed;) {
     float matrix[TRIANGLE], vector[N_FREE];
 #pragma unroll
@@ -102,10 +109,14 @@ __device__ __forceinline__ float propose(const float* state, const Quadratic& he
   }
 #pragma unroll
   for (int axis = 0; axis < N_AXES; ++axis) {
-    const float *frame = state + N_PARAMETERS + 9 * axis, *along = step + N_PARAMETERS + 2 * axis;
+    const float *frame = state + N_PARAMETERS + 9 * axis, *along = step + N_PARAMETERS + (2 + TWISTS) * axis;
     float* moved = trial + N_PARAMETERS + 9 * axis;
 #pragma unroll
     for (int i = 0; i < 3; ++i) moved[i] = frame[i] + along[0] * frame[3 + i] + along[1] * frame[6 + i];
+    if constexpr (TWISTS != 0) {
+#pragma unroll
+      for (int i = 0; i < 3; ++i) moved[3 + i] = frame[3 + i] - along[0] * frame[i] + along[2] * frame[6 + i];
+    }
     complete_frame(moved);
   }
   float promised = 0.0f;
@@ -120,7 +131,9 @@ __device__ __forceinline__ float propose(const float* state, const Quadratic& he
 }
 
 // Where row `i` of a stored state, which has no tangents, stands in a working one.
-__device__ constexpr int place(int i) { return i < N_PARAMETERS ? i : i + (i - N_PARAMETERS) / 3 * 6; }
+__device__ constexpr int place(int i) {
+  return i < N_PARAMETERS ? i : i + (i - N_PARAMETERS) / AXIS_STORED * (9 - AXIS_STORED);
+}
 
 extern "C" __global__ void descend(const float* __restrict__ signals, const float* __restrict__ scales,
                                    const float4* __restrict__ table, const float* __restrict__ bounds, Rules rules,
@@ -144,7 +157,7 @@ extern "C" __global__ void descend(const float* __restrict__ signals, const floa
   bool done = !wanted;
   for (int steps = 0; steps < int(rules.most_steps); ++steps) {
     if (LANES == 1 ? done : __all_sync(ALL_LANES, done)) break;
-    const Quadratic there = linearise(trial, signals + voxel, voxels, gain, table, measurements, !done);
+    const Quadratic there = linearise(trial, signals + voxel, voxels, gain, table, measurements, !done, rules);
     if (done) continue;
     if (there.cost < here.cost) {
       if (promised > 0.0f) {
@@ -159,15 +172,16 @@ extern "C" __global__ void descend(const float* __restrict__ signals, const floa
       damping *= growth;
       growth *= 2.0f;
     }
-    promised = propose(state, here, damping, bounds, bounds + N_PARAMETERS, trial);
+    promised = propose(state, here, damping, bounds, bounds + N_FREE, trial);
     done = fabsf(promised) <= rules.relative_gain * here.cost + rules.absolute_gain * measurements;
   }
 
   const auto stored = [&](int row) -> float& { return best[(long long)row * voxels + voxel]; };
-  if (wanted && thread % LANES == 0 && here.cost < stored(N_STORED)) {
+  const float penalty = N_LIMITS ? here.penalty : 0.0f;
+  if (wanted && thread % LANES == 0 && here.cost - penalty < stored(N_STORED)) {
 #pragma unroll
     for (int i = 0; i < N_STORED; ++i) stored(i) = state[place(i)];
-    stored(N_STORED) = here.cost;
-    stored(N_STORED + 1) = done;
+    stored(N_STORED) = here.cost - penalty;
+    stored(N_STORED + 1) = done * (1 + (penalty > 0.0f));
   }
 }

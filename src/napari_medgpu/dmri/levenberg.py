@@ -4,21 +4,18 @@ The damping is the same for every unknown, since all are about 1, and follows th
 fall that was promised (Nielsen's rule). A parameter that a step would carry past a bound is held there while the
 step is solved again for the others, and is let go as soon as the slope points inward. So a bound is reached exactly
 and can be left, which a change of variable allows only in the limit.
+
+A constraint is a steep penalty that begins just inside it, so that a fit slides along it and still ends inside.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array, Backend
-from napari_medgpu.dmri import code_cache
-from napari_medgpu.dmri.batches import Batch, whole_vectors
-from napari_medgpu.dmri.model_code import ModelCode
-from napari_medgpu.dmri.protocol import Protocol
+from napari_medgpu.compute import Array
+from napari_medgpu.dmri.batches import Batch
+from napari_medgpu.dmri.problem import Problem, cpu_kernels, cuda_source
 
 LANES = 4
 """GPU threads that share a voxel: 1, 2, 4, 8, 16 or 32."""
@@ -34,70 +31,31 @@ class Rules(NamedTuple):
     """A fit has converged when a step promises less than this share of the cost, plus `absolute_gain`."""
     absolute_gain: float = 1e-14
     most_steps: float = 200.0
+    margin: float = 2e-4
+    """The distance from a constraint at which its penalty begins."""
+    stiffness: float = 300.0
+    """Per measurement, the penalty for a distance of 1."""
 
 
 RULES = Rules()
 
 
-@dataclass(frozen=True)
-class Solution:
-    """Arrays over a batch's voxels. They mean nothing where a voxel was skipped."""
-
-    parameters: dict[str, Array]
-    axes: Array
-    """(axis, 3, voxel)"""
-    cost: Array
-    converged: Array
-    at_bound: Array
-
-
-def cuda_source(code: ModelCode) -> str:
-    return code.cuda + compute.read_source(Path(__file__).with_suffix(".cu"))
-
-
-def compile_for_cpu(code: ModelCode) -> None:
-    code_cache.cpu_kernels("levenberg_cpu", code.numba)
-
-
 class Solver:
-    """One model and one protocol on one device."""
-
-    def __init__(self, backend: Backend, code: ModelCode, protocol: Protocol) -> None:
-        self._backend, self._names = backend, code.names
-        self._bounds = backend.upload(np.array([code.lower, code.upper], np.float32))
-        table = code.tabulate(protocol.b, protocol.vectors)
-        if backend.is_gpu:
-            quads = np.pad(table, ((0, -len(table) % 4), (0, 0))).reshape(-1, 4, len(protocol.b))
-            self._table = backend.upload(quads.transpose(0, 2, 1))
-            self._gpu = backend.load(cuda_source(code), LANES=LANES)
+    def __init__(self, problem: Problem) -> None:
+        self._backend, self._table = problem.backend, problem.table
+        freedoms = problem.layout.freedoms
+        bounds = np.tile([[-np.inf], [np.inf]], len(freedoms))
+        bounds[:, : problem.bounds.shape[1]] = problem.bounds
+        # With its bounds the wrong way round, an unknown is at the one that its slope points to, and so is held.
+        bounds[:, [name in problem.fixed for name in freedoms]] = [[np.inf], [-np.inf]]
+        self._bounds = self._backend.upload(bounds, np.float32)
+        if self._backend.is_gpu:
+            self._gpu = self._backend.load(cuda_source(problem.code, "levenberg"), LANES=LANES)
         else:
-            self._table = whole_vectors(table)
-            self._cpu = code_cache.cpu_kernels("levenberg_cpu", code.numba)
+            self._cpu = cpu_kernels(problem.code, "levenberg")
 
-    def best_of(self, batch: Batch, scales: Array, starts: Iterable[Array]) -> Solution:
-        """Descend from each start, and keep each voxel's lowest end.
-
-        A start is (rows, voxels): the parameters, then x, y and z of each axis. A voxel's signal is divided by its
-        scale, and skipped if that is not positive.
-        """
-        best = None
-        for start in starts:
-            if best is None:
-                best = self._backend.xp.zeros((len(start) + 2, batch.voxels), np.float32)  # then cost and convergence
-                best[-2] = np.inf
-            self._descend(batch, scales, start, best)
-        assert best is not None
-        values = best[: len(self._names)]
-        at_bound = (values <= self._bounds[0, :, None]) | (values >= self._bounds[1, :, None])
-        return Solution(
-            parameters={name: values[row] for row, name in enumerate(self._names)},
-            axes=best[len(self._names) : -2].reshape(-1, 3, batch.voxels),
-            cost=self._backend.xp.where(scales > 0, best[-2], np.float32(0)),
-            converged=best[-1] > 0,
-            at_bound=at_bound.any(axis=0),
-        )
-
-    def _descend(self, batch: Batch, scales: Array, start: Array, best: Array) -> None:
+    def descend(self, batch: Batch, scales: Array, start: Array, best: Array) -> None:
+        """Improve `best` (see forward.py) from a start. Its last row becomes 2 for convergence at a constraint."""
         if not self._backend.is_gpu:
             self._cpu.descend(batch.signals, scales, self._table, self._bounds, tuple(RULES), start, best)
             return

@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy import float32
 
-from napari_medgpu.dmri.cpu_maths import Floats, inlined, kernel, packed, scratch, solve
+from napari_medgpu.dmri.cpu_maths import Floats, inlined, kernel, packed, scratch, solve, straighten
 
 if TYPE_CHECKING:  # what the generated code defines
-    N_PARAMETERS = N_AXES = N_COLUMNS = N_HOISTED = 0
+    N_PARAMETERS = N_AXES = TWISTS = N_FREE = N_STORED = N_LIMITS = N_COLUMNS = N_HOISTED = 0
     prepare: Any = None
     evaluate: Any = None
 
-N_FREE = N_PARAMETERS + 2 * N_AXES
+AXIS_STORED = 3 + 3 * TWISTS
 N_STATE = N_PARAMETERS + 9 * N_AXES
-N_STORED = N_PARAMETERS + 3 * N_AXES
 N_OUTPUTS = 1 + N_FREE
 TRIANGLE = N_FREE * (N_FREE + 1) // 2
 # The sum of squares about a state is cost - 2 slope.step + step.curvature.step. The three are kept in a row.
@@ -27,9 +26,13 @@ COST, SLOPE, CURVATURE, N_SUMS = 0, 1, 1 + N_FREE, 1 + N_FREE + TRIANGLE
 
 @inlined
 def complete_frame(state: Floats, at: int) -> None:
-    """Make an axis a unit vector and put two tangents after it (Duff et al. 2017)."""
-    scale = 1.0 / math.sqrt(state[at] ** 2 + state[at + 1] ** 2 + state[at + 2] ** 2)
-    x, y, z = state[at] * scale, state[at + 1] * scale, state[at + 2] * scale
+    """Make an axis a unit vector and put two tangents after it (Duff et al. 2017). A pair has the first already."""
+    straighten(state, at, TWISTS)
+    x, y, z = np.float64(state[at]), np.float64(state[at + 1]), np.float64(state[at + 2])
+    if TWISTS:
+        u, v, w = state[at + 3], state[at + 4], state[at + 5]
+        state[at + 6], state[at + 7], state[at + 8] = y * w - z * v, z * u - x * w, x * v - y * u
+        return
     sign = math.copysign(1.0, z)
     a = -1 / (sign + z)
     b = x * y * a
@@ -38,7 +41,16 @@ def complete_frame(state: Floats, at: int) -> None:
 
 
 @inlined
-def linearise(state: Floats, values: np.ndarray, table: np.ndarray, measurements: int, result: Floats) -> None:
+def linearise(
+    state: Floats,
+    values: np.ndarray,
+    table: np.ndarray,
+    measurements: int,
+    margin: float,
+    stiffness: float,
+    result: Floats,
+) -> float:
+    """Fill `result`, and return the part of its cost that is the constraints' penalty."""
     hoisted, row, out, sums = scratch(N_HOISTED), scratch(N_COLUMNS), scratch(N_OUTPUTS), scratch(N_SUMS)
     prepare(state, hoisted)
     for i in range(N_SUMS):
@@ -58,6 +70,21 @@ def linearise(state: Floats, values: np.ndarray, table: np.ndarray, measurements
                     sums[CURVATURE + packed(i, j)] += out[1 + i] * out[1 + j]
     for i in range(N_SUMS):
         result[i] = sums[i]
+    penalty = 0.0
+    for limit in range(N_LIMITS):
+        normal, square = limit * (1 + N_PARAMETERS) + 1, 1e-30
+        for i in range(N_PARAMETERS):
+            square += hoisted[normal + i] ** 2
+        depth = margin * math.sqrt(square) - hoisted[normal - 1]
+        weight = stiffness * measurements / square if depth > 0 else 0.0
+        penalty += weight * depth * depth
+        for i in range(N_PARAMETERS):
+            result[SLOPE + i] += weight * depth * hoisted[normal + i]
+            for j in range(N_PARAMETERS):
+                if j <= i:
+                    result[CURVATURE + packed(i, j)] += weight * hoisted[normal + i] * hoisted[normal + j]
+    result[COST] += penalty
+    return penalty
 
 
 @inlined
@@ -65,7 +92,7 @@ def propose(state: Floats, here: Floats, damping: float, bounds: np.ndarray, tri
     """Fill `trial` with the damped step from `state`, within the bounds. Return the fall in cost that it promises."""
     held, step, matrix, vector = scratch(N_FREE), scratch(N_FREE), scratch(TRIANGLE), scratch(N_FREE)
     for i in range(N_FREE):
-        held[i] = step[i] = 0
+        held[i], step[i] = bounds[0, i] > bounds[1, i], 0
     for i in range(N_PARAMETERS):
         held[i] = state[i] <= bounds[0, i] if here[SLOPE + i] < 0 else state[i] >= bounds[1, i]
         trial[i] = state[i]
@@ -91,9 +118,11 @@ def propose(state: Floats, here: Floats, damping: float, bounds: np.ndarray, tri
                         step[i] = trial[i] - state[i]
                         held[i] = crossed = True
     for axis in range(N_AXES):
-        at, along = N_PARAMETERS + 9 * axis, N_PARAMETERS + 2 * axis
+        at, along = N_PARAMETERS + 9 * axis, N_PARAMETERS + (2 + TWISTS) * axis
         for i in range(at, at + 3):
             trial[i] = state[i] + step[along] * state[i + 3] + step[along + 1] * state[i + 6]
+            if TWISTS:
+                trial[i + 3] = state[i + 3] - step[along] * state[i] + step[along + 2] * state[i + 6]
         complete_frame(trial, at)
     promised = 0.0
     for i in range(N_FREE):
@@ -107,11 +136,11 @@ def propose(state: Floats, here: Floats, damping: float, bounds: np.ndarray, tri
 @inlined
 def place(i: int) -> int:
     """Where row `i` of a stored state, which has no tangents, stands in a working one."""
-    return i if i < N_PARAMETERS else i + (i - N_PARAMETERS) // 3 * 6
+    return i if i < N_PARAMETERS else i + (i - N_PARAMETERS) // AXIS_STORED * (9 - AXIS_STORED)
 
 
 @kernel(
-    "void(Array(float32, 2, 'C', readonly=True), float32[::1], float32[:, ::1], float32[:, ::1], UniTuple(float64, 5),"
+    "void(Array(float32, 2, 'C', readonly=True), float32[::1], float32[:, ::1], float32[:, ::1], UniTuple(float64, 7),"
     " float32[:, ::1], float32[:, ::1])"
 )
 def descend(
@@ -119,12 +148,12 @@ def descend(
     scales: np.ndarray,
     table: np.ndarray,
     bounds: np.ndarray,
-    rules: tuple[float, float, float, float, float],
+    rules: tuple[float, ...],
     start: np.ndarray,
     best: np.ndarray,
 ) -> None:
     """`signals` are (voxel, measurement). The table is padded to whole vectors."""
-    first_damping, least_damping, relative_gain, absolute_gain, most_steps = rules
+    first_damping, least_damping, relative_gain, absolute_gain, most_steps, margin, stiffness = rules
     measurements = signals.shape[1]
     values = np.zeros(table.shape[1], float32)
     state, trial, here, there = scratch(N_STATE), scratch(N_STATE), scratch(N_SUMS), scratch(N_SUMS)
@@ -139,14 +168,14 @@ def descend(
             complete_frame(trial, N_PARAMETERS + 9 * axis)
 
         here[COST] = math.inf
-        damping, growth, promised, done = first_damping * measurements, 2.0, 0.0, False
+        damping, growth, promised, penalty, done = first_damping * measurements, 2.0, 0.0, 0.0, False
         for _ in range(int(most_steps)):
-            linearise(trial, values, table, measurements, there)
+            penalty_there = linearise(trial, values, table, measurements, margin, stiffness, there)
             if there[COST] < here[COST]:
                 if promised > 0:
                     trust = 2 * min((here[COST] - there[COST]) / promised, 1.0) - 1
                     damping = max(damping * max(0.2, 1 - trust**3), least_damping * measurements)
-                growth = 2.0
+                growth, penalty = 2.0, penalty_there
                 for i in range(N_SUMS):
                     here[i] = there[i]
                 for i in range(N_STATE):
@@ -159,7 +188,7 @@ def descend(
             if done:
                 break
 
-        if here[COST] < best[N_STORED, voxel]:
+        if here[COST] - penalty < best[N_STORED, voxel]:
             for i in range(N_STORED):
                 best[i, voxel] = state[place(i)]
-            best[N_STORED, voxel], best[N_STORED + 1, voxel] = here[COST], done
+            best[N_STORED, voxel], best[N_STORED + 1, voxel] = max(here[COST] - penalty, 0), done * (1 + (penalty > 0))

@@ -1,42 +1,72 @@
-"""A model as generated code, which is kept on disk so that only its first use needs SymPy."""
+"""A model as generated code, which is kept on disk so that only its first use has to derive it."""
 
 import json
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from napari_medgpu.dmri import code_cache
+from napari_medgpu.dmri.layout import Layout
 
-_GENERATOR = ("codegen", "model", "model_code", "primitives")
+if TYPE_CHECKING:
+    from napari_medgpu.dmri.model import Model
+
+_GENERATOR = ("codegen", "expressions", "layout", "model", "model_code", "primitives", "printers", "priors", "program")
 
 
 @dataclass(frozen=True, eq=False)
 class ModelCode:
-    """The names and bounds of a model's parameters, and the source texts that `codegen` describes."""
+    """A model's layout, and the source texts that `codegen` describes."""
 
-    names: list[str]
-    lower: list[float]
-    upper: list[float]
+    layout: Layout
+    operations: int
+    """About how many the signal of one measurement takes."""
     cuda: str
     numba: str
-    table: str
+    arrays: str
 
-    def tabulate(self, b: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-        """What the model needs of each measurement, as (columns, measurements). `b` is in ms/um^2."""
-        return code_cache.import_text(self.table).tabulate(b, *vectors.T).astype(np.float32)
+    @property
+    def on_arrays(self) -> ModuleType:
+        """Functions that take NumPy or CuPy and then lists of arrays, and return such a list."""
+        return code_cache.import_text(self.arrays)
+
+    def tabulate(self, known: Mapping[str, np.ndarray]) -> np.ndarray:
+        """What the model needs of each measurement, as (columns, measurements) in float64."""
+        with np.errstate(all="ignore"):  # both sides of a branch are computed
+            return np.stack(self.on_arrays.tabulate(np, [known.get(name) for name in self.layout.columns]))
+
+
+def special(xp: ModuleType) -> ModuleType:
+    return import_module("scipy.special" if xp is np else "cupyx.scipy.special")
 
 
 @cache
-def code_for(module: str, **constants: float) -> ModelCode:
-    """The code of the model that `build(**constants)` returns in this package's `module`."""
-    key = code_cache.digest(repr(constants), *map(code_cache.source_of, (module, *_GENERATOR)))
-    path = code_cache.folder() / f"{module}_{key}.json"
-    with suppress(OSError, ValueError, TypeError):  # absent or damaged
-        return ModelCode(**json.loads(path.read_bytes()))
-    model = import_module(f"{__package__}.{module}").build(**constants)
-    code = import_module(f"{__package__}.codegen").generate(model)
-    code_cache.keep(path, json.dumps(asdict(code)))
-    return code
+def code_for(module: str, **options: Any) -> ModelCode:
+    """The code of the model that `build(**options)` returns in this package's `module`. If kept, it needs no SymPy."""
+    key = [repr(options), code_cache.source_of(module), code_cache.source_of("bingham")]
+    return _kept(key, lambda: import_module(f"{__package__}.{module}").build(**options))
+
+
+def code_of(model: "Model") -> ModelCode:
+    """The code of a user's model, as it stands now."""
+    return _kept([import_module("sympy").srepr(part) for part in model._finished()], lambda: model)
+
+
+def _kept(key: list[str], build: Callable[[], "Model"]) -> ModelCode:
+    path = code_cache.folder() / f"model_{code_cache.digest(*key, *map(code_cache.source_of, _GENERATOR))}.json"
+    with suppress(OSError, ValueError, TypeError, KeyError):  # absent or damaged
+        return _from_json(path.read_bytes())
+    text = json.dumps(asdict(import_module(f"{__package__}.codegen").generate(*build()._finished())))
+    code_cache.keep(path, text)
+    return _from_json(text)
+
+
+def _from_json(text: str | bytes) -> ModelCode:
+    fields = json.loads(text)
+    return ModelCode(**fields | {"layout": Layout.from_json(fields["layout"])})

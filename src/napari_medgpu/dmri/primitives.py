@@ -3,14 +3,35 @@
 The usual closed forms of these (Dawson's integral and erf, with power series) cancel so badly that they need float64.
 """
 
+from collections.abc import Sequence
+
 import sympy
 from sympy import Expr, Rational
 
 _DEEPEST_ORDER = 48  # where the continued fraction starts; deep enough for orders up to 34 and kappa up to 64
+_SERIES_BELOW = 0.125  # where log(1 + u) / u has lost three bits to rounding
 
 
-class Recurrence(sympy.Function):
-    """A function of an order and a number that generated code computes from its neighbouring orders."""
+class Primitive(sympy.Function):
+    """A function that generated code can compute."""
+
+
+class Select(Primitive):
+    """The second argument where the first is above 0, and otherwise the third."""
+
+    @classmethod
+    def eval(cls, test: Expr, then: Expr, otherwise: Expr) -> Expr | None:
+        if then == otherwise:
+            return then
+        return (then if test > 0 else otherwise) if test.is_number else None
+
+
+class InverseRoot(Primitive):
+    """1 / sqrt(x), which a GPU has as one instruction, in a form that SymPy does not merge with other powers."""
+
+
+class Recurrence(Primitive):
+    """A function that generated code computes from its definition, often by way of its neighbouring orders."""
 
     def definition(self) -> Expr:
         raise NotImplementedError
@@ -58,8 +79,60 @@ class WatsonRatio(Recurrence):
         return 2 * (n - 1) / ((2 * n - 1) * (2 * n + 1)) * (kappa / (1 + kappa * below))
 
 
-class StickMoment(sympy.Function):
+class LogRatio(Recurrence):
+    """log(1 + u) / u, for u of 0 or more."""
+
+    def definition(self) -> Expr:
+        (u,) = self.args
+        return Select(u - _SERIES_BELOW, sympy.log(1 + u) / u, polynomial(u, [(-1) ** n / (n + 1) for n in range(6)]))
+
+    def fdiff(self, argindex: int = 1) -> Expr:
+        (u,) = self.args
+        series = polynomial(u, [(-1) ** n * n / (n + 1) for n in range(1, 8)])
+        return Select(u - _SERIES_BELOW, (1 / (1 + u) - self) / u, series)
+
+
+class ComplexRoot(Recurrence):
+    """Of (x + iy)^(-n/2), for n of 1 or 3, the real (0) or imaginary (1) part. Its arguments are n, part, x and y.
+
+    It loses accuracy only near the negative real axis.
+    """
+
+    def definition(self) -> Expr:
+        n, part, x, y = self.args
+        if n == 3:
+            real, imaginary = ComplexRoot(1, 0, x, y), ComplexRoot(1, 1, x, y)
+            return imaginary * (3 * real**2 - imaginary**2) if part else real * (real**2 - 3 * imaginary**2)
+        inverse_length = InverseRoot(x**2 + y**2)
+        half = ((x**2 + y**2) * inverse_length + x) / 2
+        return (-y / 2 if part else half) * InverseRoot(half) * inverse_length
+
+    def fdiff(self, argindex: int = 3) -> Expr:
+        _, part, x, y = self.args
+        return -ComplexRoot(3, part, x, y) / 2 if argindex == 3 else (1 - 2 * part) * ComplexRoot(3, 1 - part, x, y) / 2
+
+
+class StickMoment(Primitive):
     """`stick.stick_moment`. It is tabulated on the host, so its argument may depend on the measurement alone."""
+
+
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """By Horner's rule, from the constant term up."""
+    return coefficients[0] + x * polynomial(x, coefficients[1:]) if coefficients else sympy.S.Zero
+
+
+def log_scaled_bessel(x: Expr) -> Expr:
+    """log(exp(-x) I0(x)) for x of 0 or more, to 5e-7 (Abramowitz and Stegun 9.8.1 and 9.8.2)."""
+    near = polynomial((x / 3.75) ** 2, [1, 3.5156229, 3.0899424, 1.2067492, 0.2659732, 0.0360768, 0.0045813])
+    far = [0.39894228, 0.01328592, 0.00225319, -0.00157565, 0.00916281, -0.02057706, 0.02635537, -0.01647633]
+    scaled = polynomial(3.75 * InverseRoot(x) ** 2, [*far, 0.00392377]) * InverseRoot(x)
+    return sympy.log(Select(x - 3.75, scaled, near)) - Select(x - 3.75, 0, x)
+
+
+def rician_misfit(measured: Expr, signal: Expr, precision: Expr) -> Expr:
+    """-log of the Rician density, without -log(measured precision). A measured value below 0 counts as 0."""
+    measured, signal = Select(measured, measured, 0), Select(signal, signal, -signal)
+    return (measured - signal) ** 2 * precision / 2 - log_scaled_bessel(measured * signal * precision)
 
 
 def watson_mean_square(kappa: Expr) -> Expr:

@@ -8,7 +8,6 @@ raised to its voxel's smallest positive one, a rule that does not depend on the 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
 
 import numpy as np
 
@@ -24,7 +23,7 @@ DEFINES = {"ROWS": 14, "SWEEPS": 5}  # Jacobi's method converges quadratically, 
 BLOCK = 128
 S0 = Quantity("s0", "scalar", "The fitted signal without diffusion weighting, in the scan's units")
 
-_HIGHEST_LOG_S0 = 10  # extrapolating noise can give anything, and this keeps it finite
+HIGHEST_LOG_S0 = 10  # extrapolating noise can give anything, and this keeps it finite
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class TensorSolver:
             )
         else:
             self._cpu.fit_tensors(batch.signals, self._table, DEFINES["SWEEPS"], out)
-        return Tensors(out[0], xp.exp(xp.minimum(out[1], _HIGHEST_LOG_S0)), out[2:5], out[5:].reshape(3, 3, -1))
+        return Tensors(out[0], xp.exp(xp.minimum(out[1], HIGHEST_LOG_S0)), out[2:5], out[5:].reshape(3, 3, -1))
 
 
 class Tensor(Estimator):
@@ -78,14 +77,13 @@ class Tensor(Estimator):
         Quantity("ad", "scalar", "Axial diffusivity: the largest eigenvalue", "mm^2/s"),
         Quantity("rd", "scalar", "Radial diffusivity: the mean of the two smaller eigenvalues", "mm^2/s"),
         S0,
+        Quantity.axis("direction", "The eigenvector of the largest eigenvalue", "fa"),
     )
-    direction = "The eigenvector of the largest eigenvalue"
-    direction_weight = "fa"
-    statuses: ClassVar[dict[Status, str]] = {
-        Status.CONVERGED: "fitted",
-        Status.AT_BOUND: "at a bound (a negative eigenvalue was set to 0)",
-    }
-    settings: ClassVar[dict[str, Any]] = {"method": "weighted least squares"}
+
+    def __init__(self, protocol: Protocol) -> None:
+        self.protocol = protocol
+        self.statuses = {Status.CONVERGED: "fitted", Status.AT_BOUND: "at a bound (a negative eigenvalue was set to 0)"}
+        self.settings = {"model": "tensor", "method": "weighted least squares"}
 
     def build(self, is_gpu: bool) -> None:
         if not is_gpu:
@@ -96,18 +94,24 @@ class Tensor(Estimator):
 
         def estimate(batch: Batch) -> Estimate:
             tensors = solver(batch)
-            values = xp.maximum(tensors.eigenvalues, 0)
-            first, second, third = values[0], values[1], values[2]
-            differences = xp.square(first - second) + xp.square(second - third) + xp.square(third - first)
-            size = 2 * (first * first + second * second + third * third)
-            scalars = {
-                "fa": xp.sqrt(xp.minimum(differences / xp.maximum(size, 1e-30), 1)),
-                "md": (first + second + third) * (UNIT / 3),
-                "ad": first * UNIT,
-                "rd": (second + third) * (UNIT / 2),
-                "s0": tensors.s0 * tensors.peak,
-            }
-            status = xp.where(third > 0, int(Status.CONVERGED), int(Status.AT_BOUND))
-            return Estimate(scalars, tensors.eigenvectors[0], status, tensors.peak)
+            maps = diffusivity_maps(tensors.eigenvalues)
+            maps |= {"s0": tensors.s0 * tensors.peak, "direction": tensors.eigenvectors[0]}
+            status = xp.where(tensors.eigenvalues[2] > 0, int(Status.CONVERGED), int(Status.AT_BOUND))
+            return Estimate(maps, status, tensors.peak)
 
         return estimate
+
+
+def diffusivity_maps(eigenvalues: Array) -> dict[str, Array]:
+    """From (3, voxels) in um^2/ms, largest first. A negative one counts as 0."""
+    xp = compute.array_module(eigenvalues)
+    values = xp.maximum(eigenvalues, 0)
+    first, second, third = values[0], values[1], values[2]
+    differences = xp.square(first - second) + xp.square(second - third) + xp.square(third - first)
+    size = 2 * (first * first + second * second + third * third)
+    return {
+        "fa": xp.sqrt(xp.minimum(differences / xp.maximum(size, 1e-30), 1)),
+        "md": (first + second + third) * (UNIT / 3),
+        "ad": first * UNIT,
+        "rd": (second + third) * (UNIT / 2),
+    }

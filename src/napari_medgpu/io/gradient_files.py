@@ -1,30 +1,127 @@
-"""Gradient tables as FSL's pair of text files."""
+"""Gradient tables as FSL's pair of text files, and in the forms of MRtrix, Camino, MDT and DIPY."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.gradients import Gradients
+from napari_medgpu.gradients import Gradients, in_fsl_frame
 from napari_medgpu.io.atomic import Stage
 from napari_medgpu.io.names import beside
-from napari_medgpu.io.text import read_numbers
+from napari_medgpu.io.text import as_path, parse_numbers, read_numbers, read_text
 from napari_medgpu.volume import Volume
 
+GradientsLike: TypeAlias = Any
+"""`Gradients`, DIPY's `GradientTable`, the name of a file that holds a whole table, or the names of FSL's two."""
+
 _IGNORED = "The gradient files are ignored. "
+_PROTON = 2.675987e8  # rad/s/T, as Camino has it
+_SI = 1e6  # s/m^2 in one s/mm^2. No b-value in the one unit could be taken for one in the other.
+_SCHEME_VERSION = re.compile(r"^\W*VERSION\W+(\w+).*$", re.IGNORECASE | re.MULTILINE)
+_SCHEME_COLUMNS = {"BVECTOR": "x y z b", "STEJSKALTANNER": "x y z |G| Delta delta TE", "1": "x y z |G| Delta delta TE"}
+_MDT_HEADING = re.compile(r"^\W*#(.*\bgx\b.*)$", re.MULTILINE)
+_UNIT_LENGTH = 0.01
 
 
-def read_gradients(bvals_path: str | os.PathLike[str], bvecs_path: str | os.PathLike[str]) -> Gradients:
-    """Read FSL's `.bval` and `.bvec` files, with the volumes along either the rows or the columns."""
-    if not (isinstance(bvals_path, str | os.PathLike) and isinstance(bvecs_path, str | os.PathLike)):
-        raise MedGPUError("read_gradients takes two file names. For arrays, use Gradients(bvals, bvecs).")
-    bvals, bvecs = (read_numbers(Path(os.path.expanduser(path))) for path in (bvals_path, bvecs_path))  # noqa: PTH111
+def read_gradients(bvals_path: str | os.PathLike[str], bvecs_path: str | os.PathLike[str] | None = None) -> Gradients:
+    """Read FSL's `.bval` and `.bvec` files in either layout, or one file that holds the whole table.
+
+    That is MRtrix's `.b`, whose vectors are in the scanner's axes, or a Camino scheme or an MDT protocol, whose vectors
+    are taken to be in FSL's frame.
+    """
+    if not (isinstance(bvals_path, str | os.PathLike) and isinstance(bvecs_path, str | os.PathLike | None)):
+        raise MedGPUError("read_gradients takes two file names, or one. For arrays, use Gradients(bvals, bvecs).")
+    if bvecs_path is None:
+        return _read_whole_table(as_path(bvals_path))
+    bvals, bvecs = (read_numbers(as_path(path)) for path in (bvals_path, bvecs_path))
     try:
         return Gradients(bvals, bvecs.T if bvecs.shape == (3, 3) else bvecs)  # FSL's own layout, where both would fit
     except MedGPUError as error:
         raise MedGPUError(f"{bvals_path} and {bvecs_path}: {error}") from None
+
+
+def as_gradients(given: GradientsLike) -> Gradients:
+    if isinstance(given, Gradients):
+        return given
+    names = given if isinstance(given, tuple | list) else [given]
+    if len(names) in (1, 2) and all(isinstance(name, str | os.PathLike) for name in names):
+        return read_gradients(*names)
+    if not (hasattr(given, "bvals") and hasattr(given, "bvecs")):
+        raise MedGPUError(
+            "gradients must be Gradients(bvals, bvecs), DIPY's GradientTable, the names of a .bval and a .bvec file, "
+            "or that of an MRtrix .b file or a Camino scheme."
+        )
+    if getattr(given, "btens", None) is not None and np.linalg.matrix_rank(given.btens, rtol=1e-3).max() > 1:
+        raise MedGPUError("The GradientTable has planar or spherical encoding. Give only the linearly encoded volumes.")
+    return Gradients(given.bvals, given.bvecs)
+
+
+def _read_whole_table(path: Path) -> Gradients:
+    text = "\n".join(read_text(path).splitlines())
+    rows = parse_numbers(_SCHEME_VERSION.sub("", text).splitlines(), path)
+    try:
+        if version := _SCHEME_VERSION.search(text):
+            return _from_camino(rows, version[1].upper())
+        if path.suffix.lower() == ".b":
+            return _from_mrtrix(rows)
+        if heading := _MDT_HEADING.search(text):
+            return _from_mdt(rows, re.findall(r"\w+", heading[1]))
+    except MedGPUError as error:
+        raise MedGPUError(f"{path}: {error}") from None
+    shape = f"{path} holds {len(rows)} rows of {rows.shape[1]} numbers"
+    if 4 in rows.shape:
+        raise MedGPUError(
+            f"{shape}, and does not say which are the b-values or in which axes the vectors are. If it is MRtrix's, "
+            "give it the suffix .b; otherwise use Gradients(bvals, bvecs, frame=...)."
+        )
+    if 3 in rows.shape and np.nanmax(np.abs(rows), initial=0) > 1 + _UNIT_LENGTH:
+        raise MedGPUError(
+            f"{shape}, which seem to be vectors whose lengths encode b, by a rule that it does not state. "
+            "Work out the b-values, and use Gradients(bvals, bvecs)."
+        )
+    raise MedGPUError(f"{shape}, which is no whole gradient table. Give both the .bval and the .bvec file.")
+
+
+def _check_columns(rows: np.ndarray, names: list[str]) -> None:
+    if rows.shape[1] != len(names):
+        raise MedGPUError(f"Its rows have {rows.shape[1]} numbers, and must have {' '.join(names)}. Mend the file.")
+
+
+def _from_mrtrix(rows: np.ndarray) -> Gradients:
+    """In this format, vectors that are not of unit length scale their b-values by their squared lengths."""
+    _check_columns(rows, ["x", "y", "z", "b"])
+    given = Gradients(rows[:, 3], rows[:, :3], frame="scanner")
+    lengths = np.where(given.lengths > 0, given.lengths, 1)
+    is_scaled = np.abs(lengths - 1).max() > _UNIT_LENGTH
+    return Gradients(given.bvals * lengths**2, given.bvecs, frame="scanner") if is_scaled else given
+
+
+def _from_camino(rows: np.ndarray, version: str) -> Gradients:
+    if version not in _SCHEME_COLUMNS:
+        raise MedGPUError(f"Its version is {version}. Convert it to a BVECTOR or STEJSKALTANNER scheme.")
+    _check_columns(rows, _SCHEME_COLUMNS[version].split())
+    if version == "BVECTOR":
+        return Gradients(_in_either_unit(rows[:, 3]), rows[:, :3])
+    strength, separation, duration = rows[:, 3:6].T
+    if (duration > separation).any():
+        raise MedGPUError("Its pulses last longer than their separation. Put Delta before delta.")
+    return Gradients((_PROTON * strength * duration) ** 2 * (separation - duration / 3) / _SI, rows[:, :3])
+
+
+def _from_mdt(rows: np.ndarray, names: list[str]) -> Gradients:
+    _check_columns(rows, names)
+    if missing := [name for name in ("gx", "gy", "gz", "b") if name not in names]:
+        raise MedGPUError(f"It has no column {missing[0]}. Add it, or give a .bval and a .bvec file.")
+    columns = dict(zip(names, rows.T, strict=True))
+    return Gradients(_in_either_unit(columns["b"]), np.column_stack([columns[name] for name in ("gx", "gy", "gz")]))
+
+
+def _in_either_unit(bvals: np.ndarray) -> np.ndarray:
+    return bvals / _SI if bvals.max() >= _SI else bvals
 
 
 def check_length(gradients: Gradients, volume: Volume) -> None:
@@ -60,6 +157,7 @@ def write_gradients(volume: Volume, path: Path, stage: Stage) -> None:
     present = with_gradients(replace(volume, gradients=None), path).gradients
     if (gradients := volume.gradients) is not None:
         check_length(gradients, volume)
+        gradients = in_fsl_frame(gradients, volume.affine)
         if present is not None and all(map(np.array_equal, _numbers(present), _numbers(gradients))):
             return  # most likely the input's own files
         np.savetxt(stage(bvals), gradients.bvals[None], "%.10g")

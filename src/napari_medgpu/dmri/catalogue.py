@@ -1,0 +1,86 @@
+"""From what a user gives as the model to its code: the built-in models' options, and the protocols that they need."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from napari_medgpu.dmri.model_code import ModelCode, code_for, code_of
+from napari_medgpu.dmri.protocol import UNIT, Protocol
+from napari_medgpu.errors import MedGPUError, check_choice, check_count
+from napari_medgpu.io.text import as_path
+
+NAMES = ("tensor", "kurtosis", "noddi", "noddi-bingham", "ball-sticks")
+
+
+class Preset(NamedTuple):
+    """NODDI's fixed diffusivities, along neurites and in free water, in mm^2/s, and whether some water is still."""
+
+    parallel: float
+    isotropic: float
+    dot: bool
+
+
+PRESETS = {"in-vivo": Preset(1.7e-3, 3.0e-3, False), "ex-vivo": Preset(0.6e-3, 2.0e-3, True)}
+HIGHEST_KAPPA = 64.0
+FREE_WATER = 0.95
+"""From this fiso on, too little signal comes from tissue to describe it."""
+ORDERS = {3300: 16, 6600: 20, 11000: 24, 22000: 32}
+"""For each highest b-value in vivo, the order at which Watson's series is within 2e-5. Round ones may jitter."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    code: ModelCode
+    settings: dict[str, Any] = field(default_factory=dict)
+    doubts: list[str] = field(default_factory=list)
+    free_water: float | None = None
+    """The fiso from which a voxel is flagged."""
+
+
+def noddi_code(order: int | None, preset: str = "in-vivo") -> ModelCode:
+    return code_for("noddi_model", order=order, highest_kappa=HIGHEST_KAPPA, **PRESETS[preset]._asdict())
+
+
+def noddi(protocol: Protocol, scan: str, fixed: Collection[str], preset: str, *, bingham: bool) -> Entry:
+    check_choice("preset", preset, PRESETS)
+    highest, (parallel, isotropic, dot) = protocol.b.max() / UNIT, PRESETS[preset]
+    if protocol.is_single_shell and not (needed := {"fiso", "fdot"} if dot else {"fiso"}) <= set(fixed):
+        raise MedGPUError(
+            f"{scan} has a single shell (b = {highest:g}), which cannot tell neurite density from free water. "
+            "NODDI needs two or more, such as b = 1000 and 2000; fit the tensor to this scan instead, or assume "
+            f"a value with fixed={dict.fromkeys(sorted(needed), 0)}."
+        )
+    reach = PRESETS["in-vivo"].parallel / parallel
+    order = next((order for limit, order in ORDERS.items() if highest <= limit * reach), None)
+    if order is None and not bingham:
+        raise MedGPUError(
+            f"{scan} has b-values up to {highest:g}, but NODDI's {preset} model is computed only up to "
+            f"{max(ORDERS) * reach:.0f} s/mm^2. Leave the higher shells out."
+        )
+    settings = {"parallel_diffusivity": parallel, "isotropic_diffusivity": isotropic, "highest_kappa": HIGHEST_KAPPA}
+    doubt = "With a single shell, ndi rests on the fiso that was assumed: it is too low where there is more free water."
+    code = noddi_code(None if bingham else order, preset)
+    return Entry(code, {"preset": preset, **settings}, [doubt] * protocol.is_single_shell, FREE_WATER)
+
+
+def ball_sticks(protocol: Protocol, fixed: Collection[str], sticks: int, gamma: bool) -> Entry:
+    check_choice("gamma", gamma, (False, True))
+    options = {"sticks": check_count("sticks", sticks, 1, 3), "gamma": bool(gamma)}
+    doubt = "With a single shell the gamma model's d and d_std are poorly determined. Prefer gamma=False."
+    is_doubtful = options["gamma"] and protocol.is_single_shell and "d_std" not in fixed
+    return Entry(code_for("sticks_model", **options), options, [doubt] * is_doubtful)
+
+
+def users(model: Any) -> Entry:
+    """A `Model`, or the one in a Python file."""
+    settings = {}
+    if isinstance(model, str | os.PathLike) and str(model).lower().endswith(".py"):
+        settings["file"] = str(as_path(model))
+        model = import_module(f"{__package__}.model_file").load_model(as_path(model))
+    if isinstance(model, str) or not isinstance(model, import_module(f"{__package__}.model").Model):
+        raise MedGPUError(
+            f"model must be one of {', '.join(map(repr, NAMES))}, a Model or the name of a .py file, not {model!r}."
+        )
+    return Entry(code_of(model), settings | {"signal": str(model.signal)})

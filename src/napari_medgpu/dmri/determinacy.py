@@ -1,0 +1,60 @@
+"""Whether a protocol can determine a model: the rank of its Jacobian at a few points near its start."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from napari_medgpu.dmri.model_code import ModelCode
+from napari_medgpu.errors import MedGPUError
+
+_POINTS = 6
+_LEAST_SINGULAR_VALUE = 1e-4  # of unit columns; b-values that only jitter about one shell give less
+_LEAST_COLUMN = 0.01  # of the signal's length; a shorter column is not stretched, since the signal hardly feels it
+
+
+def check(code: ModelCode, table: np.ndarray, fixed: Mapping[str, np.ndarray], scan: str) -> None:
+    """Refuse a model that is not finite, or whose free unknowns can trade off exactly, at every point."""
+    layout = code.layout
+    free = [index for index, name in enumerate(layout.freedoms) if name not in fixed]
+    if not free:
+        raise MedGPUError(f"Every unknown of {layout.name} is fixed. Leave at least one to fit.")
+    with np.errstate(all="ignore"):
+        outputs = code.on_arrays.evaluate(np, code.on_arrays.prepare(np, _states(code, fixed)), table)
+    values = np.stack(np.broadcast_arrays(*outputs), axis=-1)[..., [0, *(1 + index for index in free)]]
+    is_finite = np.isfinite(values).all(axis=2)
+    if not is_finite.all(axis=1).any():
+        raise MedGPUError(
+            f"The signal of {layout.name}, or its slope, is not finite in volume {is_finite.sum(axis=0).argmin()} of "
+            f"{scan} (counting from 0). Check the starts, and give a case such as b = 0 its limit with Piecewise."
+        )
+    values = values[is_finite.all(axis=1)]
+    lengths = np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-300)
+    jacobians = values[..., 1:] / np.maximum(lengths[..., 1:], _LEAST_COLUMN * lengths[..., :1])
+    squares, vectors = np.linalg.eigh(jacobians.transpose(0, 2, 1) @ jacobians)
+    best = squares[:, 0].argmax()
+    if (is_lost := squares[best] < _LEAST_SINGULAR_VALUE**2).any():
+        shares = np.linalg.norm(vectors[best][:, is_lost], axis=1)
+        names = dict.fromkeys(layout.freedoms[index] for index, share in zip(free, shares, strict=True) if share > 0.05)
+        raise MedGPUError(
+            f"The {table.shape[1]} volumes of {scan} cannot determine {', '.join(names)} in {layout.name}: other "
+            f"values give the same signals. Fix {is_lost.sum()} with fixed=, or use a scan with more kinds of volume."
+        )
+
+
+def _states(code: ModelCode, fixed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """Each row of a state with tangents, as (points, 1). The start itself may be special, as when two are equal."""
+    layout, rng, rows = code.layout, np.random.default_rng(0), []
+    for item in layout.parameters:
+        if item.name == "s0":
+            rows.append(np.ones(_POINTS))
+        elif item.name in fixed:
+            usable = fixed[item.name][np.isfinite(fixed[item.name])].astype(np.float64)
+            typical = usable[usable != 0] if usable.any() else usable  # a map's background is 0
+            rows.append(typical[rng.integers(len(typical), size=_POINTS)])
+        else:
+            reach = abs(item.start) / 2 or item.size / 4
+            lowest, highest = max(item.lower, item.start - reach), min(item.upper, item.start + reach)
+            rows.append(rng.uniform(lowest, highest, _POINTS) / item.size)
+    for _ in layout.axes[:: 1 + layout.twists]:
+        rows += list(np.linalg.qr(rng.normal(size=(_POINTS, 3, 3)))[0].reshape(_POINTS, 9).T)
+    return [row[:, None] for row in rows]

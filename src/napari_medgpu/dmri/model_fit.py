@@ -1,0 +1,210 @@
+"""Fitting a generated model: from its starts, by grid search, least squares and sampling, to its maps."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from napari_medgpu.compute import Array, Backend
+from napari_medgpu.dmri import determinacy, forward, given, levenberg, mcmc, model_maps, posterior, states, tensor
+from napari_medgpu.dmri.batches import Batch, peaks
+from napari_medgpu.dmri.catalogue import Entry
+from napari_medgpu.dmri.estimator import Estimate, Estimator, Status
+from napari_medgpu.dmri.problem import Problem, cpu_kernels
+from napari_medgpu.dmri.protocol import Protocol
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.gradients import Gradients
+from napari_medgpu.result import Result
+
+_SIGNALS_PER_FIT = 200  # a least-squares fit takes about as long as computing this many
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `fit` that only generated models have."""
+
+    constants: Mapping[str, Any]
+    fixed: Mapping[str, Any]
+    start: Mapping[str, Any]
+    priors: Mapping[str, Any]
+    search: tuple[str, ...]
+    chain: mcmc.Chain | None
+    keep: tuple[str, ...]
+
+
+class ModelFit(Estimator):
+    def __init__(
+        self,
+        entry: Entry,
+        request: Request,
+        voxels: given.Voxels,
+        gradients: Gradients | None,
+        protocol: Protocol | None,
+    ) -> None:
+        code, layout, chain, volume = entry.code, entry.code.layout, request.chain, voxels.volume
+        self.entry, self.request, self.protocol = entry, request, protocol
+        self.table = code.tabulate(given.measurement_values(layout, volume, gradients, request.constants))
+        self.fixed = voxels.fixed(layout, request.fixed, request.constants)
+        self.given = voxels.starts(layout, request.start) | self.fixed
+        self.priors = given.priors_of(layout, request.priors)
+        self.grid = forward.grid_of(layout, self.given) if "grid" in request.search else None
+        if request.search == ("grid",) and self.grid is None:
+            raise MedGPUError(f"No free parameter of {layout.name} has a grid. Give one grid=, or search with 'lm'.")
+        determinacy.check(code, self.table, self.fixed, volume.name)
+        self.unknowns = sum(name not in self.fixed for name in layout.freedoms)
+        if chain and not self.unknowns + 2 <= volume.n_frames <= mcmc.MOST_MEASUREMENTS:
+            raise MedGPUError(
+                f"{volume.name} has {volume.n_frames} volumes, but sampling {layout.name} and the noise needs from "
+                f"{self.unknowns + 2} to {mcmc.MOST_MEASUREMENTS}. Fit it without the sampler."
+            )
+        self.places = voxels.places.astype(np.uint32) if chain else None
+        self.needs_forward = bool(chain or self.grid is not None or "predicted" in request.keep)
+
+        samples = chain.samples if chain else 0
+        self.quantities = model_maps.quantities(layout, self.fixed, samples, request.keep, volume.n_frames)
+        self.statuses, self.settings, self.doubts = self._statuses(), self._settings(), list(entry.doubts)
+        if gaps := [name for name, values in self.fixed.items() if np.isnan(values).any()]:
+            self.doubts.append(f"Voxels where the map of {' or '.join(gaps)} is NaN or out of bounds were not fitted.")
+        frames = sum(item.frames for item in self.quantities)
+        self.working_bytes = 20 * (layout.stored + frames) + (0 if layout.axes else 8 * volume.n_frames)
+        self.working_bytes += samples * (
+            8 * (layout.stored + len(layout.derived)) + 64 + 4 * _steps(entry)
+        ) + 512 * bool(chain)
+        signals = (chain.sweeps * self.unknowns if chain else 0) + (0 if self.grid is None else len(self.grid))
+        self.effort = 1 + signals / _SIGNALS_PER_FIT
+
+    def _statuses(self) -> dict[Status, str]:
+        statuses = {
+            Status.CONVERGED: "converged",
+            Status.AT_BOUND: "converged at a bound or a constraint",
+            Status.NOT_CONVERGED: "stopped at the step limit, or outside a constraint",
+        }
+        if self.request.chain:
+            statuses = {Status.CONVERGED: "sampled", Status.NOT_CONVERGED: "the mean breaks a constraint"}
+        if (level := self.entry.free_water) is not None:
+            statuses[Status.FREE_WATER] = f"free water (fiso of {level} or more: the tissue's maps are undetermined)"
+        return statuses
+
+    def _settings(self) -> dict[str, Any]:
+        request = self.request
+        used = {
+            "grid search": self.grid is not None,
+            "Levenberg-Marquardt least squares": "lm" in request.search,
+            "MCMC": request.chain,
+        }
+        options = {name: given.described(getattr(request, name)) for name in ("constants", "fixed", "priors")}
+        is_result = isinstance(request.start, Result)
+        options["start"] = given.described({k: v for k, v in request.start.items() if k in self.given or not is_result})
+        return {
+            "model": self.entry.code.layout.name,
+            "method": ", then ".join(name for name, is_used in used.items() if is_used),
+            **self.entry.settings,
+            **{name: values for name, values in options.items() if values},
+            **(asdict(request.chain) if request.chain else {}),
+        }
+
+    def build(self, is_gpu: bool) -> None:
+        if is_gpu:
+            return
+        code, chain = self.entry.code, self.request.chain
+        if code.layout.axes:
+            tensor.compile_for_cpu()
+        if self.needs_forward:
+            cpu_kernels(code, "forward")
+        if "lm" in self.request.search:
+            cpu_kernels(code, "levenberg")
+        if chain:
+            cpu_kernels(code, "mcmc", RICIAN=chain.is_rician)
+
+    def on(self, backend: Backend) -> Callable[[Batch], Estimate]:
+        return _Job(self, backend)
+
+
+def _steps(entry: Entry) -> int:
+    """How many arrays computing the derived maps holds at once."""
+    return entry.code.arrays.rpartition("def derive")[2].count("\n")
+
+
+class _Job:
+    """A `ModelFit` on one device."""
+
+    def __init__(self, fit: ModelFit, backend: Backend) -> None:
+        self._fit, self._backend, self._code, self._layout = fit, backend, fit.entry.code, fit.entry.code.layout
+        problem, chain = Problem(backend, self._code, fit.table, fit.fixed), fit.request.chain
+        self._tensors = tensor.TensorSolver(backend, fit.protocol) if fit.protocol and self._layout.axes else None
+        self._solver = levenberg.Solver(problem) if "lm" in fit.request.search else None
+        self._sampler = mcmc.Sampler(problem, chain, fit.priors) if chain else None
+        self._grid = None if fit.grid is None else backend.upload(fit.grid)
+        self._bounds = problem.bounds.astype(np.float32).T.tolist()
+        if fit.needs_forward:
+            self._forward = forward.Forward(problem)
+
+    def __call__(self, batch: Batch) -> Estimate:
+        with np.errstate(all="ignore"):  # voxels that cannot be fitted, and branches not taken, may hold anything
+            return self._estimate(batch)
+
+    def _estimate(self, batch: Batch) -> Estimate:
+        fit, backend, layout, xp = self._fit, self._backend, self._layout, self._backend.xp
+        tensors = self._tensors(batch) if self._tensors else None
+        peak = tensors.peak if tensors else peaks(backend, batch)
+        known = {
+            name: backend.upload(values[:, batch.part] if values.shape[1] > 1 else values)
+            for name, values in fit.given.items()
+        }
+        for name in fit.fixed:
+            peak = xp.where(xp.isfinite(known[name]).all(axis=0), peak, -abs(peak))
+
+        best = self._best_of(batch, peak, states.starts(backend, layout, peak, tensors, known))
+        state, cost, least = best[:-2], best[-2], best[-2]
+        states.rank(layout, fit.fixed, state[None])
+        if self._sampler:
+            assert fit.places is not None
+            samples = self._sampler(batch, peak, backend.upload(fit.places[batch.part]), state, cost)
+            states.rank(layout, fit.fixed, samples)
+            maps = model_maps.summaries_of(self._code, samples, peak)
+            state = posterior.mean(samples[:, :-1])
+            for name in layout.axis_names:
+                state[layout.rows(name)] = maps[name]
+            states.square_pairs(layout, state)
+            maps |= {name: state[layout.rows(name)] for name in layout.axis_names}
+            cost = self._forward.cost(batch, peak, state)
+            least = xp.where(xp.isfinite(maps["sigma"]), xp.minimum(least, cost), np.float32(np.inf))
+            status = xp.full(batch.voxels, int(Status.CONVERGED))
+        else:
+            maps = model_maps.values_of(self._code, state, peak)
+            status = xp.where(self._at_bound(best), int(Status.AT_BOUND), int(Status.CONVERGED))
+            status = xp.where(best[-1] > 0, status, int(Status.NOT_CONVERGED))
+        for limit in self._code.on_arrays.limits(xp, state):
+            status = xp.where(limit >= 0, status, int(Status.NOT_CONVERGED))
+        if fit.entry.free_water is not None:
+            status = xp.where(maps["fiso"] >= fit.entry.free_water, int(Status.FREE_WATER), status)
+
+        maps["residual"] = xp.sqrt(cost / np.float32(batch.measurements)) * peak
+        maps |= model_maps.criteria(least, peak, batch.measurements, fit.unknowns)
+        if "predicted" in fit.request.keep:
+            maps["predicted"] = self._forward.predict(state) * peak
+        return Estimate(maps, status, xp.where(xp.isfinite(cost + least), peak, -abs(peak)))
+
+    def _best_of(self, batch: Batch, peak: Array, starts: Iterable[Array]) -> Array:
+        """The lowest end from any start, as `forward` describes it, with 2 for convergence at a constraint."""
+        best = None
+        for start in starts:
+            best = forward.unsolved(start) if best is None else best
+            if self._grid is not None:
+                found = forward.unsolved(start) if self._solver else best
+                self._forward.search(batch, peak, self._grid, start, found)
+                start = found[:-2]
+            if self._solver:
+                self._solver.descend(batch, peak, start, best)
+            elif self._grid is None:
+                cost = self._forward.cost(batch, peak, start)
+                best[:-1] = self._backend.xp.where(cost < best[-2], self._backend.xp.vstack([start, cost]), best[:-1])
+        assert best is not None
+        return best
+
+    def _at_bound(self, best: Array) -> Array:
+        free = (row for row, name in enumerate(self._layout.names) if name not in self._fit.fixed)
+        hits = ((best[row] <= self._bounds[row][0]) | (best[row] >= self._bounds[row][1]) for row in free)
+        return reduce(self._backend.xp.logical_or, hits, best[-1] > 1)

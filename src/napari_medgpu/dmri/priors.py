@@ -1,0 +1,47 @@
+"""The priors of a number, all as one family, so that changing them compiles nothing."""
+
+import math
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
+
+from napari_medgpu.errors import MedGPUError
+
+PriorLike: TypeAlias = str | tuple[str, float] | tuple[str, float, float]
+
+
+class Prior(NamedTuple):
+    """Within the bounds, -log p(x) = logarithmic log x + linear x + quadratic (x - centre)^2."""
+
+    logarithmic: float = 0.0
+    linear: float = 0.0
+    quadratic: float = 0.0
+    centre: float = 0.0
+
+    def in_units_of(self, size: float) -> "Prior":
+        return Prior(self.logarithmic, self.linear * size, self.quadratic * size**2, self.centre / size)
+
+
+def prior_from(given: PriorLike, name: str, lower: float) -> Prior:
+    """The prior that a user describes for the parameter `name`, whose lower bound is `lower`."""
+    kind, *numbers = given if isinstance(given, tuple | list) and given else (given,)
+    is_sound = isinstance(kind, str) and all(isinstance(value, Real) and math.isfinite(value) for value in numbers)
+    parts: list[Any] = [kind, *map(float, numbers)] if is_sound else []
+    match parts:
+        case ("uniform",):
+            return Prior()
+        case ("gaussian", mean, sd) if sd > 0:
+            return Prior(quadratic=0.5 / sd**2, centre=mean)
+        case ("gamma", shape, rate) if shape > 0 and rate > 0:
+            prior = Prior(logarithmic=1 - shape, linear=rate)
+        case ("ard",):
+            prior = Prior(logarithmic=1.0)
+        case ("ard", weight) if weight > 0:
+            prior = Prior(logarithmic=weight)
+        case _:
+            raise MedGPUError(
+                f"The prior of {name} is {given!r}. Give 'uniform', ('gaussian', mean, sd), ('gamma', shape, rate), "
+                "'ard' or ('ard', weight), where every number but the mean is above 0."
+            )
+    if lower < 0:
+        raise MedGPUError(f"The prior {kind!r} is for positive numbers, so {name} needs a lower bound of 0 or more.")
+    return prior
