@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -97,6 +98,13 @@ def test_fit_finds_the_sidecars_or_takes_the_files_named(medgpu, real_device):
         np.testing.assert_allclose(
             abs(nibabel.load(f"{folder}/direction.nii.gz").get_fdata()[0, 0, 0]), [0, 1, 0], atol=1e-4
         )
+    Path("mine.py").write_text(
+        "import sympy, napari_medgpu as mg\nmodel = mg.dmri.Model('mine')\n"
+        "model.signal = model.s0 * sympy.exp(-model.b * model.parameter('d', 0, 3e-3))"
+    )
+    assert medgpu("fit", "mine.py", "dwi.nii", "-o", "mine", "--mcmc", "--device", real_device)[0] == 0
+    mean, spread = (nibabel.load(f"mine/{name}.nii.gz").get_fdata() for name in ("d", "d_sd"))
+    assert (abs(mean - np.log(500 / signal[1:].mean()) / 1000) < spread).all() and (spread < 0.5e-3).all()
     np.savetxt("b", bvals[:-1])
     np.savetxt("g", vectors[:-1])
     code, _, err = medgpu("fit", "tensor", "dwi.nii", "-o", "short", "--bvals", "b", "--bvecs", "g")

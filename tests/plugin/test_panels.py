@@ -127,7 +127,11 @@ def test_defaults_are_those_of_the_public_function(kind, function, viewer):
     assert {name: panel.fields[name].value(scan) for name in optional} == {
         name: parameters[name].default for name in optional
     }
-    assert parameters.keys() - panel.fields.keys() <= {"progress", "init", "method"}
+    for_scripts = {"progress", "init", "method"}
+    if kind is DiffusionPanel:
+        for_scripts |= {"sticks", "gamma", "preset", "constants", "fixed", "start", "search", "keep"}
+        for_scripts |= {"sampler", "burn_in", "length", "thin", "noise", "priors", "seed"}
+    assert parameters.keys() - panel.fields.keys() <= for_scripts
 
 
 @pytest.mark.parametrize("kind", PANELS)

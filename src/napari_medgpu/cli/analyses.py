@@ -39,18 +39,22 @@ def denoise(
 
 
 def fit(
-    model: Annotated[str, typer.Argument(metavar="tensor|noddi", help="The model.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="tensor, kurtosis, noddi, noddi-bingham, ball-sticks, or a FILE.py.")
+    ],
     dwi: Annotated[Path, typer.Argument(metavar="DWI", help="A 4D diffusion scan.")],
     output: Folder,
     mask: Mask = None,
     bvals: Annotated[Path | None, typer.Option(help="FSL's b-values. By default the .bval file beside DWI.")] = None,
     bvecs: Annotated[Path | None, typer.Option(help="FSL's vectors. By default the .bvec file beside DWI.")] = None,
+    mcmc: Annotated[bool, typer.Option("--mcmc", help="Sample the posterior, and write its means and SDs.")] = False,
+    seed: Seed = None,
     device: Device = "auto",
 ) -> None:
     """Fit a diffusion model in each voxel.
 
     The tensor gives fa and md, NODDI gives ndi, odi and fiso, and both give a direction in scanner (RAS) axes. NODDI
-    needs two shells or more.
+    needs two shells or more. A model file is run as Python, so use only one that you trust.
 
     Zhang et al. 2012, doi 10.1016/j.neuroimage.2012.03.072.
     """
@@ -58,7 +62,8 @@ def fit(
     if (bvals is None) != (bvecs is None):
         raise MedGPUError("--bvals and --bvecs go together. Give both, or neither to use the files beside the scan.")
     gradients = mg.dmri.read_gradients(bvals, bvecs) if bvals and bvecs else None
-    result = run(mg.dmri.fit, read(dwi), model, gradients=gradients, mask=read(mask), device=device)
+    options = {"gradients": gradients, "sampler": "mcmc" if mcmc else None, "seed": seed, "device": device}
+    result = run(mg.dmri.fit, read(dwi), model, mask=read(mask), **options)
     save_folder(result, output, [dwi, mask])
 
 

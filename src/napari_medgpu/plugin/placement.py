@@ -165,7 +165,7 @@ def _frame_axis(volume: Volume, *, in_pixels: bool) -> FrameAxis:
 
 def _with_affine(scan: Volume, affine: np.ndarray) -> Volume:
     gradients, old = scan.gradients, scan.header
-    if gradients is not None and np.linalg.det(affine) * np.linalg.det(scan.affine) < 0:
+    if gradients is not None and gradients.frame == "fsl" and np.linalg.det(affine) * np.linalg.det(scan.affine) < 0:
         mirrored = gradients.bvecs * gradients.lengths[:, None] * (-1, 1, 1)  # FSL's frame depends on the handedness
         gradients = Gradients(gradients.bvals, mirrored)
     header = replace(old, sform_code=old.sform_code or old.qform_code, qform_code=0, qform=None)
