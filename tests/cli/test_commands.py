@@ -104,7 +104,7 @@ def test_fit_finds_the_sidecars_or_takes_the_files_named(medgpu, real_device):
     )
     assert medgpu("fit", "mine.py", "dwi.nii", "-o", "mine", "--mcmc", "--device", real_device)[0] == 0
     mean, spread = (nibabel.load(f"mine/{name}.nii.gz").get_fdata() for name in ("d", "d_sd"))
-    assert (abs(mean - np.log(500 / signal[1:].mean()) / 1000) < spread).all() and (spread < 0.5e-3).all()
+    assert (abs(mean - np.log(500 / decay[1:].mean()) / 1000) < spread).all() and (spread < 0.5e-3).all()
     np.savetxt("b", bvals[:-1])
     np.savetxt("g", vectors[:-1])
     code, _, err = medgpu("fit", "tensor", "dwi.nii", "-o", "short", "--bvals", "b", "--bvecs", "g")

@@ -189,3 +189,11 @@ def test_finds_the_tissue_classes_of_the_mni_t1(real_device):
         dice = 2 * (tissue & (labels == label)).sum() / (tissue.sum() + (labels == label).sum())
         print(f"MNI T1, label {label}: Dice {dice:.3f}")
         assert dice > 0.88
+
+
+def test_seeding_and_streaming_fit_a_gpu_budget_of_half_the_data(gpu, monkeypatch):
+    image = image_of(blobs(2_000_000, 16, 8, spread=2)[0])
+    expected = mg.cluster.kmeans(image, 8, max_iter=5, restarts=2, device=gpu)
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "64MB")
+    result = mg.cluster.kmeans(image, 8, max_iter=5, restarts=2, device=gpu)
+    np.testing.assert_array_equal(labels_of(result), labels_of(expected))

@@ -295,3 +295,11 @@ def test_a_diffusion_scan_with_a_faulty_table_is_still_not_filtered_across_frame
         filtered = mg.denoise.adaptive(tmp_path / "dwi.nii", device="cpu")
     assert "2" in str(caught[0].message) and "diffusion scan" in str(caught[1].message)
     np.testing.assert_array_equal(filtered.data, mg.denoise.adaptive(noisy, dimensions=3, device="cpu"))
+
+
+def test_an_image_with_nan_is_filtered_within_a_gpu_budget_that_it_fills(gpu, monkeypatch):
+    _, noisy = ball((6, 90, 130, 150))
+    noisy[3, 40:50, 60, 70] = np.nan
+    whole = mg.denoise.adaptive(noisy, device=gpu)
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "400MB")
+    np.testing.assert_allclose(mg.denoise.adaptive(noisy, device=gpu), whole, atol=1e-5)

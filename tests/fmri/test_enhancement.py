@@ -149,3 +149,15 @@ def test_the_cluster_table_keeps_signs_apart_and_gives_peaks_in_mm():
     table = cluster_table(mg.Volume(t, affine), mg.Volume(p, affine), 0.05)
     np.testing.assert_allclose(table, [[1, 2, 48, -7, 84, -4, 9, 0.002], [2, 2, 48, 6, 86, -4, 9, 0.01]], rtol=1e-6)
     assert cluster_table(mg.Volume(t, affine), mg.Volume(p, affine), 0.001).empty
+
+
+@pytest.mark.parametrize(
+    "options", [{"inference": ("mass", "tfce")}, {"variance_fwhm": 3}, {"inference": "tfce", "tfce_convention": "palm"}]
+)
+@pytest.mark.parametrize("limit", ["40MB", "150MB"])
+def test_a_gpu_budget_that_the_test_fills_is_enough(gpu, monkeypatch, options, limit):
+    maps, design = smooth_study(60, (40, 45, 50)), np.column_stack([np.arange(60), np.arange(60) % 7, np.ones(60)])
+    expected = mg.fmri.group_test(maps, design, [1, 0, 0], **options, n_permutations=200, device=gpu)
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", limit)
+    result = mg.fmri.group_test(maps, design, [1, 0, 0], **options, n_permutations=200, device=gpu)
+    np.testing.assert_allclose(result.tables["null"], expected.tables["null"], rtol=2e-3)

@@ -5,6 +5,7 @@ Here every image is 4D, (t, z, y, x). Its last `n` axes are filtered together, a
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -78,12 +79,12 @@ def filter_image(
     order = [axis for axis in range(data.ndim) if axis not in axes] + list(axes)
     source, target = (array.transpose(order)[(None,) * (4 - data.ndim)] for array in (data, output))
     job = _Job(backend, (1 / step).tolist(), sigma, cyclic, progress)
-    try:
+    with suppress(_FoundMissingError):  # left before the second try, since the exception holds the first one's memory
         job.run(source, target, background=None)
-    except _FoundMissingError:
-        sample = np.concatenate([block.ravel() for block in sample_blocks(data, axes)])
-        usable = sample[np.isfinite(sample)]
-        job.run(source, target, background=float(np.median(usable)) if len(usable) else 0.0)
+        return 0
+    sample = np.concatenate([block.ravel() for block in sample_blocks(data, axes)])
+    usable = sample[np.isfinite(sample)]
+    job.run(source, target, background=float(np.median(usable)) if len(usable) else 0.0)
     return job.n_missing
 
 
