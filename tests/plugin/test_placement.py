@@ -88,3 +88,13 @@ def test_a_file_with_two_axes_is_a_slice_in_space(write_scan, open_scan, oblique
     layer = open_scan(write_scan(values, oblique))
     assert layer.data.shape == (5, 1, 4)
     np.testing.assert_array_equal(mg.from_layer(layer).data, values.T)
+
+
+@given(seed=st.integers(0, 9999), slices=st.integers(2, 200), frames=st.integers(2, 200))
+def test_the_sliders_reach_the_last_slice_and_frame(viewer, seed, slices, frames):
+    rng, affine = np.random.default_rng(seed), np.eye(4)
+    affine[:3, :3] = Rotation.from_rotvec(rng.uniform(-0.2, 0.2, 3)).as_matrix() * rng.uniform(0.3, 4, 3)
+    affine[:3, 3] = rng.uniform(-200, 200, 3)
+    viewer.layers.clear()
+    mg.show(mg.Volume(np.zeros((frames, slices, 7, 9), np.uint8), affine, tr=round(rng.uniform(0.3, 3), 2)), viewer)
+    assert viewer.dims.nsteps == (frames, slices, 7, 9)

@@ -62,7 +62,12 @@ def fit(
     if (bvals is None) != (bvecs is None):
         raise MedGPUError("--bvals and --bvecs go together. Give both, or neither to use the files beside the scan.")
     gradients = mg.dmri.read_gradients(bvals, bvecs) if bvals and bvecs else None
-    options = {"gradients": gradients, "sampler": "mcmc" if mcmc else None, "seed": seed, "device": device}
+    options: dict[str, Any] = {
+        "gradients": gradients,
+        "sampler": "mcmc" if mcmc else None,
+        "seed": seed,
+        "device": device,
+    }
     result = run(mg.dmri.fit, read(dwi), model, mask=read(mask), **options)
     save_folder(result, output, [dwi, mask])
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from napari.layers import Layer
 from nibabel.orientations import io_orientation
+from numpy.typing import ArrayLike
 
 from napari_medgpu.compute import Array
 from napari_medgpu.gradients import Gradients
@@ -51,7 +52,7 @@ class Placement:
         shape = tuple(size[axis] for axis in voxel_axes)
         matrix = np.diag([*spacing[voxel_axes], 1])
         matrix[:, 3] += _WORLD_TO_RAS @ volume.affine @ _centre(size) - matrix @ _centre(shape)
-        geometry = Geometry(shape, matrix, ("millimeter",) * 3, (1.0,) * 3, AXIS_LABELS)
+        geometry = Geometry(shape, _exact(matrix), ("millimeter",) * 3, (1.0,) * 3, AXIS_LABELS)
         axes, flipped = tuple((2 - voxel_axes).tolist()), tuple((sign[voxel_axes] > 0).tolist())
         return cls(volume, volume.shape, axes, flipped, geometry).carrying(volume)
 
@@ -150,6 +151,12 @@ def has_gradients(layer: Layer) -> bool:
     return METADATA_KEY in layer.metadata and layer.metadata[METADATA_KEY].scan.gradients is not None
 
 
+def _exact(values: ArrayLike) -> np.ndarray:
+    """Rounded so that sums and multiples are exact. napari counts a slider's steps by dividing the extent by the step
+    and rounding down, so the least error would put the last slice or frame out of reach."""
+    return np.asarray(np.round(np.multiply(values, 2.0**36)) / 2.0**36)
+
+
 def _centre(size: tuple[int, ...]) -> np.ndarray:
     return np.array([*((length - 1) / 2 for length in size), 1])
 
@@ -160,7 +167,7 @@ def _frame_axis(volume: Volume, *, in_pixels: bool) -> FrameAxis:
     # Subjects and gradients are counted in seconds too: napari drops all units if layers disagree about an axis.
     if volume.tr is None or volume.gradients is not None:
         return FrameAxis(1.0, 0.0, "second", "volume", None)
-    return FrameAxis(volume.tr, 0.0, "second", "t", volume.tr)
+    return FrameAxis(float(_exact(volume.tr)), 0.0, "second", "t", volume.tr)
 
 
 def _with_affine(scan: Volume, affine: np.ndarray) -> Volume:
