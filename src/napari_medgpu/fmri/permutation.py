@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Progress, spans
+from napari_medgpu.compute import Array, Backend, Progress, blocks, spans
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, MaskedGaussian
 from napari_medgpu.fmri.analysis import Analysis
 from napari_medgpu.fmri.enhancement import Clusters, Enhancer
@@ -101,7 +101,7 @@ def run_test(
     most = max(1, min(most, _CPU_BATCH // shuffles.basis.size))  # the bases are shuffled on the host
     size = backend.how_many_fit(1.25 * each * backend.workers, reserved=data.held_bytes, most=most)
     for part, order, signs in shuffles:
-        even = -(-len(order) // -(-len(order) // size))
+        even = blocks(len(order), blocks(len(order), size))
         batches = [(part.start + some.start, order[some], signs[some]) for some in spans(len(order), even)]
         backend.each(evaluate, batches, lambda batch: progress.advance(len(batch[1])))
     return Outcome(

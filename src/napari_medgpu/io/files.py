@@ -13,6 +13,7 @@ from napari_medgpu.io.atomic import Stage, writing
 from napari_medgpu.io.gradient_files import with_gradients, write_gradients
 from napari_medgpu.io.names import IMAGE_SUFFIXES, image_suffix
 from napari_medgpu.io.sidecars import with_sidecar, write_sidecar
+from napari_medgpu.io.text import as_path
 from napari_medgpu.result import Map, Result
 from napari_medgpu.volume import Volume
 
@@ -112,4 +113,4 @@ def _earlier_maps(folder: Path) -> list[str]:
 def _as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise MedGPUError(f"The path must be a file name, not {type(path).__name__}.")
-    return Path(os.path.expanduser(path))  # noqa: PTH111 - leaves an unknown ~name as it is
+    return as_path(path)
