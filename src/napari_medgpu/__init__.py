@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from napari_medgpu import cluster, denoise, dmri, fmri
+    from napari_medgpu import cluster, denoise, dmri, filters, fmri
     from napari_medgpu.errors import MedGPUError, MedGPUWarning
     from napari_medgpu.io import save
     from napari_medgpu.io.scripting import load
@@ -25,6 +25,7 @@ __all__ = [
     "cluster",
     "denoise",
     "dmri",
+    "filters",
     "fmri",
     "from_layer",
     "load",

@@ -4,7 +4,7 @@ from napari_medgpu.compute.arrays import Array, array_module, empty_beside, is_c
 from napari_medgpu.compute.backend import Backend
 from napari_medgpu.compute.devices import Choice, choose, on
 from napari_medgpu.compute.kernels import Kernels, blocks, read_source
-from napari_medgpu.compute.progress import Progress, ProgressCallback
+from napari_medgpu.compute.progress import Progress, ProgressCallback, cancellable
 from napari_medgpu.compute.threads import in_threads, thread_count
 from napari_medgpu.compute.tiles import Tile, plan_tiles, process_tiles, spans
 
@@ -18,6 +18,7 @@ __all__ = [
     "Tile",
     "array_module",
     "blocks",
+    "cancellable",
     "choose",
     "empty_beside",
     "in_threads",

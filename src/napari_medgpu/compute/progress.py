@@ -1,10 +1,12 @@
 """Progress reports, which are also the points at which a job can be cancelled."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeAlias, TypeVar
 
 ProgressCallback: TypeAlias = Callable[[int, int], object]
 """`progress(done, total)`, called in the thread that called the operator. It may raise to cancel."""
+Output = TypeVar("Output")
 
 
 class Progress:
@@ -24,3 +26,13 @@ class Progress:
 
     def finish(self) -> None:
         self.advance(self.total)
+
+
+def cancellable(work: Callable[[], Output], progress: Progress) -> Output:
+    """Wait for work that cannot report progress, such as compiling. If cancelled, it ends in the background."""
+    pool = ThreadPoolExecutor(1, "medgpu")
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    while not wait([future], timeout=0.1).done:
+        progress.advance(0)
+    return future.result()

@@ -1,16 +1,12 @@
 """Running a per-voxel job over batches that fit the budget, in the layout that each device reads fastest."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.compute import Array, Backend, Progress
-
-Output = TypeVar("Output")
 
 _GPU_VALUES = 1 << 25  # in a batch; keeps a launch well under a second on a small card
 _CPU_VALUES = 1 << 18  # in a task; fits the processor's cache, and takes well under a second
@@ -82,13 +78,3 @@ def peaks(backend: Backend, batch: Batch) -> Array:
 def whole_vectors(table: np.ndarray) -> np.ndarray:
     """A (columns, measurements) table padded with zeros, so that a CPU loop over it has no slow, scalar remainder."""
     return np.ascontiguousarray(np.pad(table, ((0, 0), (0, -table.shape[1] % _VECTOR))), np.float32)
-
-
-def cancellable(work: Callable[[], Output], progress: Progress) -> Output:
-    """Wait for work that cannot report progress, such as compiling. If cancelled, it ends in the background."""
-    pool = ThreadPoolExecutor(1, "medgpu")
-    future = pool.submit(work)
-    pool.shutdown(wait=False)
-    while not wait([future], timeout=0.1).done:
-        progress.advance(0)
-    return future.result()

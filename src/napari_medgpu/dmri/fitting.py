@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array, Progress, ProgressCallback
+from napari_medgpu.compute import Array, Progress, ProgressCallback, cancellable
 from napari_medgpu.compute.memory import shortage
 from napari_medgpu.dmri import catalogue, given, quality
-from napari_medgpu.dmri.batches import Batch, cancellable, in_batches
+from napari_medgpu.dmri.batches import Batch, in_batches
 from napari_medgpu.dmri.estimator import Estimate, Estimator, Status
 from napari_medgpu.dmri.kurtosis import Kurtosis
 from napari_medgpu.dmri.mcmc import Chain
