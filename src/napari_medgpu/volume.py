@@ -36,6 +36,15 @@ class Header:
     def has_orientation(self) -> bool:
         return bool(self.sform_code or self.qform_code)
 
+    @property
+    def slice_axis(self) -> int | None:
+        """0, 1 or 2 if the slices are known to be stacked along i, j or k."""
+        code = self.dim_info >> 4 & 3
+        return code - 1 if code else None
+
+    def with_slice_axis(self, axis: int) -> "Header":
+        return replace(self, dim_info=self.dim_info & 15 | (axis + 1) << 4)
+
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Volume:
@@ -52,6 +61,9 @@ class Volume:
         Seconds between frames.
     slice_times : sequence of float, optional
         Seconds from the start of a frame to each slice.
+    start_time : float, optional
+        For a run whose slice timing has been corrected: seconds from the start of a frame to the moment that all its
+        slices now stand for. It is BIDS's StartTime.
     gradients : Gradients, optional
         The diffusion weighting of each frame.
     name : str, optional
@@ -63,6 +75,7 @@ class Volume:
     _: KW_ONLY
     tr: float | None
     slice_times: tuple[float, ...] | None
+    start_time: float | None
     gradients: Gradients | None
     name: str
     # The rest is private to the package.
@@ -85,6 +98,7 @@ class Volume:
         *,
         tr: float | None = None,
         slice_times: Sequence[float] | None = None,
+        start_time: float | None = None,
         gradients: Gradients | None = None,
         name: str = "image",
         placed: bool = True,
@@ -99,6 +113,7 @@ class Volume:
             affine=_checked_affine(np.eye(4) if affine is None else affine, name),
             tr=None if tr is None else check_amount("tr", tr, zero=False),
             slice_times=None if slice_times is None else tuple(map(float, slice_times)),
+            start_time=None if start_time is None else check_amount("start_time", start_time),
             gradients=gradients,
             name=name,
             placed=placed and affine is not None,

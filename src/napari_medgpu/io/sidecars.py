@@ -12,6 +12,8 @@ from napari_medgpu.io.headers import LONGEST_TR
 from napari_medgpu.io.names import beside
 from napari_medgpu.volume import Volume
 
+_DIRECTIONS: tuple[Any, ...] = ("i", "j", "k", "i-", "j-", "k-")
+
 
 def with_sidecar(volume: Volume, path: Path) -> Volume:
     """Add the timing in the sidecar of the image `path`. A faulty sidecar becomes a note: the image still opens."""
@@ -36,23 +38,49 @@ def with_sidecar(volume: Volume, path: Path) -> Volume:
             notes.append(f"SliceTiming in {sidecar.name} is ignored: it is no list of times in seconds.")
         else:
             slice_times = tuple(time or 0.0 for time in times)
-    return replace(volume, tr=tr, slice_times=slice_times, notes=tuple(notes))
+    header = volume.header
+    direction: Any = fields.get("SliceEncodingDirection")
+    if direction in _DIRECTIONS:
+        header = header.with_slice_axis("ijk".index(direction[0]))
+        if slice_times and direction.endswith("-"):  # the list begins with the last slice
+            slice_times = slice_times[::-1]
+    elif direction is not None and slice_times:
+        notes.append(f"SliceTiming in {sidecar.name} is ignored: {direction!r} is no SliceEncodingDirection.")
+        slice_times = None
+    start_time = _seconds(fields.get("StartTime")) if volume.ndim == 4 else None
+    if volume.ndim == 4 and "StartTime" in fields and (start_time is None or start_time > (tr or LONGEST_TR)):
+        notes.append(f"StartTime in {sidecar.name} is ignored: {fields['StartTime']!r} is no time in s within the TR.")
+        start_time = None
+    if str(fields.get("SliceTimingCorrected")).lower() == "true":
+        slice_times = None
+        if "StartTime" not in fields:
+            notes.append(f"{sidecar.name} says that the slice timing is corrected, but gives no StartTime.")
+    return replace(volume, tr=tr, slice_times=slice_times, start_time=start_time, header=header, notes=tuple(notes))
 
 
 def write_sidecar(volume: Volume, path: Path, stage: Stage) -> None:
     """Write the timing that a header cannot hold. A sidecar that is there keeps its other fields."""
     sidecar = beside(path, ".json")
-    if volume.slice_times is None and not sidecar.exists():
+    has_timing = volume.slice_times is not None or volume.start_time is not None
+    if not has_timing and not sidecar.exists():
         return
     try:
         old = _fields(sidecar)
     except MedGPUError:
-        if volume.slice_times is None:
+        if not has_timing:
             return  # some other file; it will not be read as timing either
         raise MedGPUError(f"{sidecar} is in the way and is no sidecar. Move it, or choose another name.") from None
-    timing = {"RepetitionTime": volume.tr, "SliceTiming": list(volume.slice_times or ())}
-    new = old | {key: value for key, value in timing.items() if value}
-    if volume.slice_times is None and isinstance(times := old.get("SliceTiming"), list):
+    new = old | ({"RepetitionTime": volume.tr} if volume.tr else {})
+    if volume.start_time is not None:
+        new |= {"StartTime": volume.start_time, "SliceTimingCorrected": volume.slice_times is None}
+        new.pop("SliceTiming", None)
+    elif has_timing or "StartTime" in old:  # they described the image that this one replaces
+        new = {key: value for key, value in new.items() if key not in ("StartTime", "SliceTimingCorrected")}
+    if volume.slice_times:
+        new["SliceTiming"] = list(volume.slice_times)
+        if "SliceEncodingDirection" in old or volume.header.slice_axis in (0, 1):
+            new["SliceEncodingDirection"] = "k" if volume.header.slice_axis is None else "ijk"[volume.header.slice_axis]
+    elif isinstance(times := new.get("SliceTiming"), list):
         latest = max((_seconds(time) or 0 for time in times), default=0)
         if len(times) not in volume.grid_shape or latest >= (volume.tr or math.inf):
             raise MedGPUError(

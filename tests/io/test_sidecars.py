@@ -1,0 +1,46 @@
+"""What a sidecar says about slices: their direction, and the moment to which they have been shifted."""
+
+import json
+
+import numpy as np
+import pytest
+
+import napari_medgpu as mg
+
+RUN = np.ones((2, 3, 4, 5), np.float32)
+
+
+def loaded(folder, **fields):
+    mg.save(mg.Volume(RUN, np.eye(4), tr=2), folder / "run.nii")
+    (folder / "run.json").write_text(json.dumps(fields))
+    return mg.load(folder / "run.nii")
+
+
+def test_the_start_time_is_saved_and_does_not_outlive_its_image(tmp_path):
+    raw = loaded(tmp_path, SliceTiming=[0, 1, 0.5], EchoTime=0.03)
+    mg.save(raw.with_data(RUN, slice_times=None, start_time=0.5), tmp_path / "run.nii")
+    fields = json.loads((tmp_path / "run.json").read_text())
+    assert fields == {"EchoTime": 0.03, "RepetitionTime": 2, "StartTime": 0.5, "SliceTimingCorrected": True}
+    assert mg.load(tmp_path / "run.nii").start_time == 0.5
+    mg.save(raw, tmp_path / "run.nii")
+    again = mg.load(tmp_path / "run.nii")
+    assert (again.start_time, again.slice_times) == (None, (0, 1, 0.5))
+
+
+def test_corrected_slices_have_no_times_of_their_own(tmp_path):
+    run = loaded(tmp_path, SliceTiming=[0, 1, 0.5], SliceTimingCorrected=True, StartTime=0)
+    assert (run.slice_times, run.start_time, run.notes) == (None, 0, ())
+
+
+@pytest.mark.parametrize("value", [975, -1, "soon", None, [1]])
+def test_an_impossible_start_time_is_ignored_with_a_note(tmp_path, value):
+    run = loaded(tmp_path, StartTime=value)
+    assert run.start_time is None and "StartTime" in run.notes[0]
+
+
+def test_the_slice_direction_is_honoured_through_saving(tmp_path):
+    run = loaded(tmp_path, SliceTiming=[0, 0.5, 1, 1.5], SliceEncodingDirection="j-")
+    for name in ("run.nii", "other.nii"):
+        mg.save(run, tmp_path / name)
+        again = mg.load(tmp_path / name)
+        assert (again.slice_times, again.header.slice_axis) == ((1.5, 1, 0.5, 0), 1)
