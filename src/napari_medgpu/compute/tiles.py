@@ -2,17 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
-from napari_medgpu.compute.arrays import Array
+from napari_medgpu.compute.arrays import Array, array_module, is_cupy, to_host
 from napari_medgpu.compute.backend import Backend
 
 TILE_BUFFERS = 4
-"""The float32 arrays of a tile's size that `process_tiles` holds: two for input and two for output."""
+"""The float32 arrays of a tile's size that `process_tiles` holds: two for input and two for each output."""
 
 
 def spans(count: int, most: int) -> list[slice]:
@@ -51,14 +51,23 @@ class Tile:
 
 
 def plan_tiles(
-    shape: Sequence[int], halo: Sequence[int], backend: Backend, bytes_per_voxel: int, most_voxels: int
+    shape: Sequence[int],
+    halo: Sequence[int],
+    backend: Backend,
+    bytes_per_voxel: int,
+    most_voxels: int,
+    *,
+    wrapped: Collection[int] = (),
 ) -> list[Tile]:
     """Tiles that cover `shape`, fit the budget with their halos, and waste little on them.
 
-    An axis whose halo is its whole length is never cut. `most_voxels` is a wish; the budget is a limit.
+    An axis whose halo is its whole length is never cut. `most_voxels` is a wish; the budget is a limit. Where one of
+    the `wrapped` axes is cut, halos reach past its ends, and `process_tiles` reads them from the other end.
     """
 
     def padded(axis: int, cuts: int) -> int:
+        if axis in wrapped and cuts > 1:
+            return -(-shape[axis] // cuts) + 2 * halo[axis]
         return min(shape[axis], -(-shape[axis] // cuts) + min(2, cuts - 1) * halo[axis])
 
     def choices(axis: int) -> list[int]:
@@ -79,6 +88,8 @@ def plan_tiles(
 
     def boxes(axis: int) -> list[tuple[slice, slice]]:
         cores = spans(shape[axis], -(-shape[axis] // options[axis][best[axis]]))
+        if axis in wrapped and len(cores) > 1:
+            return [(c, slice(c.start - halo[axis], c.stop + halo[axis])) for c in cores]
         return [(c, slice(max(0, c.start - halo[axis]), min(shape[axis], c.stop + halo[axis]))) for c in cores]
 
     return [Tile(*zip(*box, strict=True)) for box in itertools.product(*map(boxes, range(len(shape))))]
@@ -89,17 +100,33 @@ def process_tiles(
 ) -> None:
     """Call `work(tile, padded_input, core_output)` on the device for each tile of `source`, and fill `target`.
 
-    While one tile is computed, the next is read and the last is written. `work` may overwrite its input.
+    While one tile is computed, the next is read and the last is written. `work` may overwrite its input. Both of
+    its arrays are float32. If `target` has more axes than `source`, in front, so has the core.
     """
-    inputs = [backend.empty(max(math.prod(tile.shape) for tile in tiles)) for _ in tiles[:2]]
-    outputs = [backend.empty(max(math.prod(tile.core_shape) for tile in tiles)) for _ in tiles[:2]]
+    leading = tuple(target.shape[: len(target.shape) - len(source.shape)])
+    most_read = max(math.prod(tile.shape) for tile in tiles)
+    most_written = max(math.prod(tile.core_shape) for tile in tiles)
+    # Short integers cross the bus as they are; two buffers of them and one of floats are no more than two of floats.
+    short = backend.is_gpu and source.dtype.kind in "biu" and source.dtype.itemsize <= 2
+    inputs = [backend.empty(most_read, source.dtype.newbyteorder("=") if short else np.float32) for _ in tiles[:2]]
+    converted = backend.empty(most_read * short)
+    outputs = [backend.empty(math.prod(leading) * most_written) for _ in tiles[:2]]
     backend.synchronise()
 
     def read(number: int) -> Array:
-        tile = tiles[number]
-        padded = inputs[number % 2][: math.prod(tile.shape)].reshape(tile.shape)
-        backend.copy(source[tile.padded], padded)
+        padded = _view(inputs[number % 2], tiles[number].shape)
+        with np.errstate(over="ignore"):
+            backend.copy(_box_of(source, tiles[number].padded), padded)
         return padded
+
+    def write(core: Array, tile: Tile) -> None:
+        box = (slice(None),) * len(leading) + tile.core
+        if isinstance(target, np.ndarray) or is_cupy(target):
+            backend.copy(core, target[box])
+        else:  # an array in a file, whose slices are copies
+            values = np.empty(core.shape, np.float32)
+            backend.copy(core, values)
+            target[box] = values
 
     with ThreadPoolExecutor(1, "medgpu-read") as reader, ThreadPoolExecutor(1, "medgpu-write") as writer:
         reading, writing = reader.submit(read, 0), None
@@ -107,11 +134,32 @@ def process_tiles(
             padded = reading.result()
             if number + 1 < len(tiles):
                 reading = reader.submit(read, number + 1)
-            core = outputs[number % 2][: math.prod(tile.core_shape)].reshape(tile.core_shape)
+            if short:
+                integers, padded = padded, _view(converted, tile.shape)
+                padded[...] = integers
+            core = _view(outputs[number % 2], leading + tile.core_shape)
             work(tile, padded, core)
             backend.synchronise()
             if writing is not None:
                 writing.result()  # frees the buffer that the next tile fills
-            writing = writer.submit(backend.copy, core, target[tile.core])
+            writing = writer.submit(write, core, tile)
         if writing is not None:
             writing.result()
+
+
+def _view(memory: Array, shape: tuple[int, ...]) -> Array:
+    return memory[: math.prod(shape)].reshape(shape)
+
+
+def _box_of(source: Array, box: tuple[slice, ...]) -> Array:
+    """`source[box]`, continued from the other end of an axis where the box reaches past it."""
+    for axis, (span, length) in enumerate(zip(box, source.shape, strict=True)):
+        if span.start < 0 or span.stop > length:
+            laps = range(span.start // length * length, span.stop, length)
+            runs = (slice(max(span.start - lap, 0), min(span.stop - lap, length)) for lap in laps)
+            parts = [_box_of(source, (*box[:axis], run, *box[axis + 1 :])) for run in runs]
+            if not is_cupy(source):
+                return np.concatenate([to_host(part) for part in parts], axis)
+            with source.device:
+                return array_module(source).concatenate(parts, axis)
+    return source[box]

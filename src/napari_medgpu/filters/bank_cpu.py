@@ -1,0 +1,182 @@
+"""The loops of a bank of kernels on the CPU. Every inner loop runs over contiguous floats, so that it is vectorised."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy import fft
+
+from napari_medgpu.compute import in_threads, spans, thread_count
+from napari_medgpu.compute.jit import compiled
+from napari_medgpu.filters.bank import Box, Planes
+
+_PRODUCTS_PER_TASK = 1 << 28
+_TASKS_PER_THREAD = 4
+_BAND = 2048  # voxels whose sums stay in the first cache
+_LANES = 128  # frequencies that are multiplied side by side
+
+
+class CpuLoops:
+    """See `bank.Loops`."""
+
+    transform_cost, product_cost, setup_cost = 60.0, 3.0, 2e6
+
+    def __init__(self, may_cancel: Callable[[], None]) -> None:
+        self._may_cancel = may_cancel
+
+    def gather(self, image: np.ndarray, places: Sequence[np.ndarray], outside: float) -> np.ndarray:
+        planes = np.empty(tuple(map(len, places)), np.float32)
+        slices = _combinations(*map(range, planes.shape[:2]))
+        self._share(lambda part: _gather(slices[part], image, *places, np.float32(outside), planes), len(slices), 1)
+        return planes
+
+    def direct(self, planes: Planes, weights: np.ndarray, out: np.ndarray, box: Box) -> None:
+        start, size = np.array([span.start for span in box]), np.array([span.stop - span.start for span in box])
+        rows = max(1, _BAND // planes.values.shape[3])
+        bands = _combinations(range(size[0]), range(size[1]), range(0, size[2], rows))
+        arguments = rows, planes.values, planes.at_t, planes.at_z, weights, out, start, size
+        self._share(lambda part: _direct(bands[part], *arguments), len(bands), weights.size * rows * size[3])
+
+    def fourier(self, planes: Planes, weights: np.ndarray, out: np.ndarray, box: Box) -> None:
+        shape, workers = planes.values.shape[2:], thread_count()
+        frames, slices, height, width = (span.stop - span.start for span in box)
+        spectra = _in_lanes(fft.rfft2(planes.values, workers=workers))
+        products = np.empty((frames, slices, shape[0], shape[1] // 2 + 1), np.complex64)
+        pairs = products.view(np.float32).reshape(frames, slices, -1)
+
+        def multiply(response: np.ndarray) -> None:
+            arguments = spectra, planes.at_t, planes.at_z, response, pairs
+            each = 2 * frames * slices * response[0].size
+            self._share(lambda part: _multiply(part.start, part.stop, *arguments), len(spectra), each)
+
+        for own, into in zip(weights, out, strict=True):
+            along_x = fft.rfft(own, shape[1], workers=workers)
+            multiply(_in_lanes(fft.fft(along_x, shape[0], axis=2, workers=workers)))
+            rows = fft.ifft(products, axis=2, overwrite_x=True, workers=workers)[:, :, :height]
+            into[box] = fft.irfft(rows, shape[1], workers=workers)[..., :width]
+
+    def _share(self, work: Callable[[slice], None], count: int, products_each: int) -> None:
+        most = min(_PRODUCTS_PER_TASK // products_each, count // (_TASKS_PER_THREAD * thread_count()))
+        in_threads(work, spans(count, max(1, most)), lambda _: self._may_cancel())
+
+
+def _combinations(*ranges: range) -> np.ndarray:
+    return np.array(list(itertools.product(*ranges)))
+
+
+def _in_lanes(spectra: np.ndarray) -> np.ndarray:
+    """(t, z, y, x) spectra as (groups of frequencies, t, z, real and imaginary, lanes)."""
+    flat = spectra.reshape(*spectra.shape[:2], -1)
+    lanes = np.zeros((-(-flat.shape[2] // _LANES), *flat.shape[:2], 2, _LANES), np.float32)
+    _split(flat, lanes)
+    return lanes
+
+
+@compiled
+def _split(spectra: np.ndarray, lanes: np.ndarray) -> None:
+    for t, z in np.ndindex(spectra.shape[:2]):
+        for group in range(len(lanes)):
+            values, into = spectra[t, z, group * _LANES : (group + 1) * _LANES], lanes[group, t, z]
+            for i in range(len(values)):
+                into[0, i], into[1, i] = values[i].real, values[i].imag
+
+
+@compiled
+def _gather(
+    slices: np.ndarray,
+    image: np.ndarray,
+    ts: np.ndarray,
+    zs: np.ndarray,
+    ys: np.ndarray,
+    xs: np.ndarray,
+    outside: float,
+    planes: np.ndarray,
+) -> None:
+    for t, z in slices:
+        for y in range(len(ys)):
+            into = planes[t, z, y]
+            if min(ts[t], zs[z], ys[y]) < 0:
+                into.fill(outside)
+                continue
+            row = image[ts[t], zs[z], ys[y]]
+            for x in range(len(xs)):
+                into[x] = row[xs[x]] if xs[x] >= 0 else outside
+
+
+@compiled
+def _add_row(sums: np.ndarray, values: np.ndarray, weights: np.ndarray) -> None:
+    """Correlate with one row of a kernel, taking as many taps in each pass over `sums` as is left of 7, 3 and 1."""
+    while len(weights) >= 7:
+        a, b, c, d, e, f, g = weights[0], weights[1], weights[2], weights[3], weights[4], weights[5], weights[6]
+        for i in range(len(sums)):
+            first = sums[i] + a * values[i] + b * values[i + 1] + c * values[i + 2]
+            sums[i] = first + (d * values[i + 3] + e * values[i + 4] + f * values[i + 5] + g * values[i + 6])
+        values, weights = values[7:], weights[7:]
+    while len(weights) >= 3:
+        a, b, c = weights[0], weights[1], weights[2]
+        for i in range(len(sums)):
+            sums[i] = sums[i] + a * values[i] + b * values[i + 1] + c * values[i + 2]
+        values, weights = values[3:], weights[3:]
+    for a in weights:
+        for i in range(len(sums)):
+            sums[i] += a * values[i]
+        values = values[1:]
+
+
+@compiled
+def _direct(
+    bands: np.ndarray,
+    rows: int,
+    planes: np.ndarray,
+    at_t: np.ndarray,
+    at_z: np.ndarray,
+    weights: np.ndarray,
+    out: np.ndarray,
+    start: np.ndarray,
+    size: np.ndarray,
+) -> None:
+    """A band of rows is one flat run, which takes in the columns between them."""
+    pitch = planes.shape[3]
+    memory = np.empty(rows * pitch, np.float32)
+    for t, z, top in bands:
+        height = min(rows, size[2] - top)
+        sums = memory[: (height - 1) * pitch + size[3]]
+        for k in range(len(weights)):
+            sums.fill(0)
+            for a, b in np.ndindex(weights.shape[1:3]):
+                plane = planes[at_t[t + a], at_z[z + b]].ravel()
+                for c in range(weights.shape[3]):
+                    _add_row(sums, plane[(top + c) * pitch :], weights[k, a, b, c])
+            for y in range(height):
+                into, row = out[k, start[0] + t, start[1] + z, start[2] + top + y, start[3] :], sums[y * pitch :]
+                for x in range(size[3]):
+                    into[x] = row[x]
+
+
+@compiled
+def _multiply(
+    first: int,
+    stop: int,
+    spectra: np.ndarray,
+    at_t: np.ndarray,
+    at_z: np.ndarray,
+    weights: np.ndarray,
+    products: np.ndarray,
+) -> None:
+    """Convolve groups of frequencies along t and z with the conjugate weights. `products` hold complex pairs."""
+    real, imaginary = np.empty(_LANES, np.float32), np.empty(_LANES, np.float32)
+    for group in range(first, stop):
+        values, w = spectra[group], weights[group]
+        for t, z in np.ndindex(products.shape[:2]):
+            real.fill(0)
+            imaginary.fill(0)
+            for a in range(w.shape[0]):
+                for b in range(w.shape[1]):
+                    p, q = np.uintp(at_t[t + a]), np.uintp(at_z[z + b])
+                    for i in range(_LANES):
+                        x, y, u, v = values[p, q, 0, i], values[p, q, 1, i], w[a, b, 0, i], w[a, b, 1, i]
+                        real[i] = real[i] + u * x + v * y
+                        imaginary[i] = imaginary[i] + u * y - v * x
+            into = products[t, z, 2 * group * _LANES : 2 * (group + 1) * _LANES]
+            for i in range(len(into) // 2):
+                into[2 * i], into[2 * i + 1] = real[i], imaginary[i]
