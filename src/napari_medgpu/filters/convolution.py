@@ -129,7 +129,8 @@ def _checked_modes(mode: Any, volume: Volume, reverse: bool) -> list[Mode]:
         )
     for each in modes:
         check_choice("mode", each, get_args(Mode))
-    return [*["reflect"] * (4 - volume.ndim), *(modes[::-1] if reverse else modes)]
+    modes = ["reflect"] * (4 - volume.ndim) + (modes[::-1] if reverse else modes)
+    return modes
 
 
 def _convolve_tiles(

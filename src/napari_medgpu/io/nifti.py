@@ -5,15 +5,17 @@ allocated, plain files are memory-mapped, and compressed ones go through ISA-L.
 """
 
 import math
+import uuid
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import nibabel
 import numpy as np
 from isal import igzip, igzip_threaded, isal_zlib
 
-from napari_medgpu.compute import thread_count, to_host
+from napari_medgpu.compute import Array, thread_count, to_host
 from napari_medgpu.compute.memory import format_size
 from napari_medgpu.compute.tiles import pieces
 from napari_medgpu.errors import MedGPUError
@@ -24,12 +26,15 @@ from napari_medgpu.volume import Volume
 
 _BEST_COMPRESSION = 1032  # deflate cannot shrink anything further
 _CHUNK_BYTES = 1 << 24
+_MOST_CONVERTED = 0.5  # of the free memory
 _CORRUPT: tuple[Any, ...] = (EOFError, zlib.error, isal_zlib.error, igzip.BadGzipFile)
 _AGAIN = "Copy or convert it again."
 
+Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
-def read(path: Path) -> Volume:
-    """The image in `path`, without its sidecars."""
+
+def read(path: Path, allocate: Allocate | None = None) -> Volume:
+    """The image in `path`, without its sidecars. `allocate` gives room for values that must be unpacked or scaled."""
     header_path, data_path = _halves(path)
     try:
         for half in {header_path, data_path}:
@@ -38,15 +43,14 @@ def read(path: Path) -> Volume:
             if half.stat().st_size == 0:
                 raise MedGPUError(f"{half} is empty. {_AGAIN}")
         image = _open(header_path, data_path)
-        data = _scaled(_stored_values(image.dataobj, data_path), image.dataobj.slope, image.dataobj.inter)
+        stored = _stored_values(image.dataobj, data_path, allocate or np.empty)
+        data = _scaled(stored, image.dataobj.slope, image.dataobj.inter, allocate)
     except _CORRUPT as error:
         raise MedGPUError(f"{path} is truncated or corrupt: its compressed data cannot be read. {_AGAIN}") from error
     except OSError as error:
         raise MedGPUError(f"Cannot read {path}: {error.strerror or error}.") from error
     except MemoryError as error:
-        raise MedGPUError(
-            f"{path} does not fit in memory. Unpacked and unscaled, it would be read as needed."
-        ) from error
+        raise MedGPUError(f"{path} does not fit in memory. Unpacked, it would be read as needed.") from error
     return volume_from(image, data, stem(path))
 
 
@@ -92,7 +96,7 @@ def _open(header_path: Path, data_path: Path) -> Any:
             log.removeFilter(silence)
 
 
-def _stored_values(proxy: Any, path: Path) -> np.ndarray:
+def _stored_values(proxy: Any, path: Path, allocate: Allocate) -> np.ndarray:
     shape, dtype, offset = tuple(map(int, proxy.shape[::-1])), proxy.dtype, int(proxy.offset)
     check_real(dtype, path)
     if min(shape, default=0) < 1 or offset < 0:
@@ -103,8 +107,11 @@ def _stored_values(proxy: Any, path: Path) -> np.ndarray:
     if offset + needed > stored * (_BEST_COMPRESSION if compressed else 1):
         raise short
     if not compressed:
-        return np.memmap(path, dtype, "c", offset, shape)  # copy on write: painting on it never reaches the file
-    values = np.empty(needed, np.uint8)
+        try:
+            return np.memmap(path, dtype, "c", offset, shape)  # copy on write: painting on it never reaches the file
+        except OSError:  # the system will not promise memory for a copy of all of it
+            return np.memmap(path, dtype, "r", offset, shape)
+    values = allocate((needed,), np.dtype(np.uint8))
     with igzip.open(path, "rb") as file:
         file.seek(offset)
         for start in range(0, needed, _CHUNK_BYTES):
@@ -115,13 +122,34 @@ def _stored_values(proxy: Any, path: Path) -> np.ndarray:
     return values.view(dtype).reshape(shape)
 
 
-def _scaled(values: np.ndarray, slope: float, intercept: float) -> np.ndarray:
-    """Values in their real units and this machine's byte order. Unscaled integers stay integers."""
-    if slope == 1 and intercept == 0:
-        return values if values.dtype.isnative else np.array(values, values.dtype.newbyteorder("="))
-    scaled = np.empty(values.shape, np.result_type(values.dtype, np.float32))
+def _scaled(values: np.ndarray, slope: float, intercept: float, allocate: Allocate | None) -> Array:
+    """Values in their real units and this machine's byte order. Unscaled integers stay integers.
+
+    If they would crowd the memory and there is no `allocate`, they are a Dask array that converts what is read of it.
+    """
+    import psutil
+
+    plain = slope == 1 and intercept == 0
+    if plain and values.dtype.isnative:
+        return values
+    dtype = values.dtype.newbyteorder("=") if plain else np.result_type(values.dtype, np.float32)
+
+    def converted(part: tuple[int | slice, ...]) -> np.ndarray:
+        return np.asarray(values[part] if plain else values[part] * np.float64(slope) + intercept, dtype)
+
+    if allocate is None and values.size * dtype.itemsize > _MOST_CONVERTED * psutil.virtual_memory().available:
+        import dask.array
+
+        def block(block_info: Any) -> np.ndarray:
+            return converted(tuple(slice(*ends) for ends in block_info[None]["array-location"]))
+
+        sizes = (1, "auto", -1, -1)[-values.ndim :] if values.ndim <= 4 else "auto"
+        chunks = dask.array.core.normalize_chunks(sizes, values.shape, _CHUNK_BYTES, dtype)
+        name, meta = f"medgpu-read-{uuid.uuid4().hex}", np.empty((0,) * values.ndim, dtype)
+        return dask.array.map_blocks(block, chunks=chunks, dtype=dtype, name=name, meta=meta)
+    scaled = (allocate or np.empty)(values.shape, dtype)
     for part in pieces(values.shape, _CHUNK_BYTES // 8):
-        scaled[part] = values[part] * np.float64(slope) + intercept
+        scaled[part] = converted(part)
     return scaled
 
 
@@ -143,9 +171,14 @@ def write(volume: Volume, path: Path, stage: Stage) -> None:
         }
         with create(halves[".hdr"]) as file:
             file.write(header.binaryblock)
+    else:
+        header.set_data_offset(header.single_vox_offset)
+        if getattr(volume.data, "filename", None) == stage(path):  # the voxels are in their place already
+            with stage(path).open("r+b") as file:
+                file.write(header.binaryblock)
+            return
     with create(halves[".img"] if pair else path) as file:
         if not pair:
-            header.set_data_offset(header.single_vox_offset)
             file.write(header.binaryblock + bytes(4))
         for part in pieces(volume.shape, _CHUNK_BYTES // dtype.itemsize):
             file.write(np.ascontiguousarray(to_host(volume.data[part]), dtype).tobytes())
