@@ -5,6 +5,7 @@ import pytest
 
 import napari_medgpu as mg
 from napari_medgpu import samples
+from napari_medgpu.fmri.preprocessing import preprocess
 
 
 def test_the_heart_is_denoised(real_device):
@@ -46,6 +47,20 @@ def test_kmeans_finds_the_three_tissues(real_device):
         assert 2 * (found & true).sum() / (found.sum() + true.sum()) > 0.9
 
 
+def test_preprocessing_finds_the_motion_and_uncovers_the_activity(real_device):
+    run = samples.task_run()
+    result = preprocess(run.bold, device=real_device)
+    error = np.abs(result.tables["motion"].to_numpy()[:, :6] - run.motion)
+    assert np.ptp(run.motion[:, 1]) > 1 and error[:, :3].max() < 0.05 and np.degrees(error[:, 3:]).max() < 0.08
+    assert np.mean(result["mask"].data == run.mask.data) > 0.97
+    times = result["bold"].start_time + run.bold.tr * np.arange(run.bold.n_frames) - 5  # the response lags by 5 s
+    for condition, other in (("faces", "houses"), ("houses", "faces")):
+        blocks = run.events[run.events.trial_type == condition]
+        on = sum((times >= onset) & (times < onset + length) for onset, length in blocks.to_numpy()[:, :2])
+        region = (run.activity[condition] > 0.025) & (run.activity[other] == 0)
+        assert np.corrcoef(on, result["bold"].data[:, region].mean(axis=1))[0, 1] > 0.85
+
+
 @pytest.mark.parametrize(
     ("make", "scan"),
     [
@@ -53,6 +68,7 @@ def test_kmeans_finds_the_three_tissues(real_device):
         (samples.group_study, "maps"),
         (samples.diffusion_scan, "dwi"),
         (samples.brain, "t1"),
+        (samples.task_run, "bold"),
     ],
 )
 def test_the_seed_decides_the_noise(make, scan):

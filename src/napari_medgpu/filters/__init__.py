@@ -1,1 +1,5 @@
 """Image operations that several fields need."""
+
+from napari_medgpu.filters.smoothing import smooth
+
+__all__ = ["smooth"]

@@ -1,10 +1,11 @@
-"""Gaussian smoothing inside a mask."""
+"""Gaussian smoothing on a device, of whole volumes or of a mask's voxels."""
 
 import math
 
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend
+from napari_medgpu.filters.separable import along_axes
 
 FWHM_PER_SIGMA = math.sqrt(8 * math.log(2))
 
@@ -17,10 +18,7 @@ def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
 
 
 class MaskedGaussian:
-    """Smooths many maps of a 3D mask's voxels. Only those contribute, so the mask's edge is not darkened.
-
-    Each axis is one product with a banded matrix, which BLAS does faster than a loop over taps on either device.
-    """
+    """Smooths many maps of a 3D mask's voxels. Only those contribute, so the mask's edge is not darkened."""
 
     def __init__(self, backend: Backend, mask: np.ndarray, sigma_voxels: np.ndarray) -> None:
         box = mask[bounding_box(mask)]
@@ -35,14 +33,32 @@ class MaskedGaussian:
         return self._blur(maps) / self._weight
 
     def _blur(self, maps: Array) -> Array:
-        (depth, height, width), count = self._shape, len(maps)
-        along_z, along_y, along_x = (band.astype(maps.dtype, copy=False) for band in self._bands)
-        grid = self._backend.xp.zeros((count, depth * height * width), maps.dtype)
+        grid = self._backend.xp.zeros((len(maps), math.prod(self._shape)), maps.dtype)
         grid[:, self._places] = maps
-        grid = grid.reshape(-1, width) @ along_x
-        grid = along_y @ grid.reshape(-1, height, width)
-        grid = along_z @ grid.reshape(count, depth, -1)
-        return grid.reshape(count, -1).take(self._places, axis=1)
+        bands = [band.astype(maps.dtype, copy=False) for band in self._bands]
+        return along_axes(grid.reshape(-1, *self._shape), bands).reshape(len(maps), -1).take(self._places, axis=1)
+
+
+class Gaussian:
+    """Smooths (n, z, y, x) float32 volumes. Nothing is assumed beyond their faces, so these are not darkened."""
+
+    BYTES_PER_VOXEL = 28
+    """The most that a call takes, with its input."""
+
+    def __init__(self, backend: Backend, shape: tuple[int, ...], sigma_voxels: np.ndarray) -> None:
+        bands = [_band(n, sigma) for n, sigma in zip(shape, sigma_voxels, strict=True)]
+        self._xp = backend.xp
+        self._bands = [backend.upload(band / band.sum(axis=1, keepdims=True)) for band in bands]
+
+    def __call__(self, volumes: Array, inside: Array | None = None) -> Array:
+        """Only voxels `inside` contribute, and the others become 0. It is one volume of booleans for all, or n."""
+        if inside is None:
+            return along_axes(volumes, self._bands)
+        zero = np.float32(0)
+        weight = along_axes(inside.astype(np.float32), self._bands)
+        smoothed = along_axes(self._xp.where(inside, volumes, zero), self._bands)
+        smoothed /= self._xp.where(inside, weight, np.float32(1))
+        return self._xp.where(inside, smoothed, zero)
 
 
 def _band(length: int, sigma: float) -> np.ndarray:

@@ -7,5 +7,17 @@ from napari_medgpu.samples.brain import Brain, brain
 from napari_medgpu.samples.diffusion import DiffusionScan, diffusion_scan
 from napari_medgpu.samples.group import GroupStudy, group_study
 from napari_medgpu.samples.heart import Heart, beating_heart
+from napari_medgpu.samples.task import TaskRun, task_run
 
-__all__ = ["Brain", "DiffusionScan", "GroupStudy", "Heart", "beating_heart", "brain", "diffusion_scan", "group_study"]
+__all__ = [
+    "Brain",
+    "DiffusionScan",
+    "GroupStudy",
+    "Heart",
+    "TaskRun",
+    "beating_heart",
+    "brain",
+    "diffusion_scan",
+    "group_study",
+    "task_run",
+]

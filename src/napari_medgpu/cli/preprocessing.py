@@ -1,0 +1,44 @@
+"""`medgpu preprocess`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from napari_medgpu.cli.running import Device, Folder, check_destination, protect, read, run, save_folder
+
+_STEPS = "Some of slice-timing,motion,smooth,detrend. By default all."
+_ORDERS = (
+    "ascending, descending, interleaved, interleaved-descending, interleaved-from-second or interleaved-siemens. "
+    "By default the sidecar's SliceTiming."
+)
+
+
+def preprocess(
+    bold: Annotated[Path, typer.Argument(metavar="BOLD", help="A 4D fMRI run.")],
+    output: Folder,
+    steps: Annotated[str | None, typer.Option(metavar="LIST", help=_STEPS)] = None,
+    reference: Annotated[
+        int | None, typer.Option(metavar="N", help="The volume to align with, from 0. By default the middle one.")
+    ] = None,
+    tr: Annotated[float | None, typer.Option(metavar="S", help="By default the sidecar's or the header's.")] = None,
+    slice_order: Annotated[str | None, typer.Option(metavar="ORDER", help=_ORDERS)] = None,
+    multiband: Annotated[int | None, typer.Option(help="With --slice-order: slices acquired at once.")] = None,
+    fwhm: Annotated[float | None, typer.Option(metavar="MM", help="The smoothing. By default 6.")] = None,
+    mask: Annotated[Path | None, typer.Option(help="Smooth only inside it, and keep it as the mask.")] = None,
+    device: Device = "auto",
+) -> None:
+    """Correct slice timing and head motion, smooth, and remove drift.
+
+    Writes bold, a brain mask, and motion.tsv with fMRIPrep's column names. For `medgpu subject`, which smooths and
+    detrends by itself, use --steps slice-timing,motion.
+    """
+    from napari_medgpu.fmri import preprocessing
+    from napari_medgpu.io.files import map_path
+
+    check_destination(output, [], is_folder=True)
+    scan, inside = read(bold), read(mask)
+    protect([bold, mask], [map_path(output, name) for name in ("bold", "mask")])
+    options: dict[str, Any] = {"steps": steps, "reference": reference, "tr": tr, "fwhm": fwhm, "device": device}
+    result = run(preprocessing.preprocess, scan, slice_order=slice_order, multiband=multiband, mask=inside, **options)
+    save_folder(result, output, [bold, mask])

@@ -1,0 +1,72 @@
+// Affine resampling with B-splines of ORDER 0, 1 or 3.
+// One thread an output voxel and one row of blocks a volume. Neighbouring threads read neighbouring voxels unless the
+// turn is large, so the cache serves nearly all the taps.
+
+constexpr int TAPS = ORDER + 1;
+
+struct Taps {
+  int index[TAPS];
+  float weight[TAPS];
+};
+
+__device__ inline Taps taps_at(float place, int length) {
+  place = fminf(fmaxf(place, 0.f), length - 1.f);
+  const int below = int(ORDER ? place : place + 0.5f);
+  Taps taps;
+#pragma unroll
+  for (int tap = 0; tap < TAPS; ++tap) taps.index[tap] = min(max(below + tap - ORDER / 2, 0), length - 1);
+#if ORDER == 0
+  taps.weight[0] = 1;
+#else
+  const float t = place - below, s = 1 - t;
+#if ORDER == 1
+  taps.weight[0] = s;
+  taps.weight[1] = t;
+#else
+  taps.weight[0] = s * s * s * (1.f / 6);
+  taps.weight[1] = 2.f / 3 - t * t * (1 - 0.5f * t);
+  taps.weight[2] = 2.f / 3 - s * s * (1 - 0.5f * s);
+  taps.weight[3] = t * t * t * (1.f / 6);
+#endif
+#endif
+  return taps;
+}
+
+// A job is 16 numbers: a 3x4 matrix, the reach along each axis, and the volume to read.
+extern "C" __global__ void sample(const float* __restrict__ volumes, int depth, int height, int width,
+                                  const float* __restrict__ jobs, float fill, const bool* __restrict__ where,
+                                  float* __restrict__ out, int out_depth, int out_height, int out_width) {
+  const unsigned voxel = blockIdx.x * blockDim.x + threadIdx.x, voxels = out_depth * out_height * out_width;
+  if (voxel >= voxels) return;
+  const float* job = jobs + 16 * blockIdx.y;
+  const unsigned row = voxel / out_width;
+  const float z = row / out_height, y = row % out_height, x = voxel % out_width;
+  const int lengths[3] = {depth, height, width};
+  float place[3];
+  bool inside = !where || where[voxel];
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    const float *m = job + 4 * axis, reach = job[12 + axis];
+    place[axis] = m[0] * z + m[1] * y + m[3] + m[2] * x;
+    inside &= place[axis] >= -reach && place[axis] <= lengths[axis] - 1 + reach;
+  }
+  float value = fill;
+  if (inside) {
+    const float* volume = volumes + (long long)job[15] * depth * height * width;
+    const Taps along_z = taps_at(place[0], depth), along_y = taps_at(place[1], height);
+    const Taps along_x = taps_at(place[2], width);
+    value = 0;
+#pragma unroll
+    for (int k = 0; k < TAPS; ++k) {
+#pragma unroll
+      for (int j = 0; j < TAPS; ++j) {
+        const int start = (along_z.index[k] * height + along_y.index[j]) * width;
+        float line = 0;
+#pragma unroll
+        for (int i = 0; i < TAPS; ++i) line += along_x.weight[i] * volume[start + along_x.index[i]];
+        value += along_z.weight[k] * along_y.weight[j] * line;
+      }
+    }
+  }
+  out[(long long)blockIdx.y * voxels + voxel] = value;
+}

@@ -1,0 +1,80 @@
+"""`filters.smooth`."""
+
+import numpy as np
+
+from napari_medgpu import compute
+from napari_medgpu.compute import Progress, ProgressCallback, Tile
+from napari_medgpu.errors import check_amount
+from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, Gaussian
+from napari_medgpu.io import ImageLike, as_mask, as_volume, like
+
+_TILE_VOXELS = {False: 1 << 21, True: 1 << 25}  # by whether the device is a GPU
+
+
+def smooth(
+    image: ImageLike,
+    fwhm: float,
+    *,
+    mask: ImageLike | None = None,
+    device: str = "auto",
+    progress: ProgressCallback | None = None,
+) -> ImageLike:
+    """Smooth each volume with a Gaussian that is `fwhm` mm wide.
+
+    Parameters
+    ----------
+    image : Volume, file name, nibabel image, or NumPy, CuPy or Dask array in the order (t, z, y, x)
+        2D, 3D or 4D. Nothing is smoothed along time. The voxels of a plain array count as 1 mm.
+    fwhm : float
+        The full width at half maximum, in mm.
+    mask : image, optional
+        Only voxels inside it contribute, so the brain's edge is not darkened. The others become 0.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+        Where to compute.
+    progress : callable, optional
+        Called as ``progress(done, total)``; it may raise to cancel.
+
+    Returns
+    -------
+    The smoothed image as float32, in the form in which it was given. NaN and infinite voxels do not contribute, and
+    stay as they are unless they are outside the mask.
+
+    Examples
+    --------
+    >>> point = np.zeros((21, 21))
+    >>> point[10, 10] = 1
+    >>> blob = smooth(point, 4, device="cpu")
+    >>> round(float(blob[10, 12] / blob[10, 10]), 3)
+    0.5
+    """
+    fwhm = check_amount("fwhm", fwhm)
+    volume = as_volume(image)
+    shape = (1, 1, *volume.shape)[-4:]
+    inside = as_mask(mask, volume)
+    sigma = np.r_[0, np.minimum(fwhm / FWHM_PER_SIGMA / volume.spacing_mm, 1e9)][-3:]
+    halo = [0, *np.minimum(4 * sigma + 0.5, shape[1:]).astype(int).tolist()]
+    data = compute.empty_beside(volume.data, np.float32)
+    source, target = volume.data[(None,) * (4 - volume.ndim)], data.reshape(shape)
+
+    with compute.on(device) as backend:
+        xp = backend.xp
+
+        def work(tile: Tile) -> None:
+            values = backend.upload(source[tile.padded], np.float32)
+            gaussian = Gaussian(backend, tile.shape[1:], sigma)
+            wanted = None if inside is None else backend.upload(inside.reshape(shape[1:])[tile.padded[1:]][None])
+            finite = xp.isfinite(values)
+            if finite.all():
+                smoothed = gaussian(values, wanted)
+            else:
+                wanted = xp.ones_like(finite) if wanted is None else wanted
+                smoothed = xp.where(wanted & ~finite, values, gaussian(values, wanted & finite))
+            smoothed = xp.ascontiguousarray(smoothed[tile.inner])
+            backend.synchronise()
+            backend.copy(smoothed, target[tile.core])
+
+        per_voxel = Gaussian.BYTES_PER_VOXEL * backend.workers
+        tiles = compute.plan_tiles(shape, halo, backend, per_voxel, _TILE_VOXELS[backend.is_gpu])
+        counter = Progress(progress, len(tiles))
+        backend.each(work, tiles, lambda _: counter.advance())
+    return like(image, volume.with_data(data, name="smoothed", filtered=("filters.smooth", volume.name), notes=()))

@@ -1,0 +1,230 @@
+"""`fmri.preprocess`: its options, its checks and the order of its steps."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from napari_medgpu import compute
+from napari_medgpu.compute import Progress, ProgressCallback
+from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
+from napari_medgpu.filters.brain_mask import brain_mask
+from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA
+from napari_medgpu.fmri.preprocessing import slice_timing
+from napari_medgpu.fmri.preprocessing import steps as do
+from napari_medgpu.fmri.preprocessing.motion import FEWEST_SLICES, MotionCorrector, check_alignable
+from napari_medgpu.fmri.preprocessing.rigid import motion_table
+from napari_medgpu.fmri.preprocessing.series import PASS, Series
+from napari_medgpu.fmri.preprocessing.slice_timing import SLICE_ORDERS, SliceOrder
+from napari_medgpu.io import ImageLike, as_mask, as_volume
+from napari_medgpu.io.headers import LONGEST_TR
+from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.volume import Volume
+
+STEPS = ("slice-timing", "motion", "smooth", "detrend")
+
+
+def preprocess(
+    bold: ImageLike,
+    *,
+    tr: float | None = None,
+    steps: Sequence[str] = STEPS,
+    slice_order: SliceOrder | None = None,
+    multiband: int = 1,
+    reference: int | None = None,
+    fwhm: float = 6.0,
+    mask: ImageLike | None = None,
+    device: str = "auto",
+    progress: ProgressCallback | None = None,
+) -> Result:
+    """Correct a run's slice timing and head motion, smooth it, remove its drift, and find the brain.
+
+    Parameters
+    ----------
+    bold : Volume, file name, nibabel image, or NumPy, CuPy or Dask array in the order (t, z, y, x)
+        The run. The voxels of a plain array count as 1 mm.
+    tr : float, optional
+        Seconds between volumes. By default, what the sidecar or the header says. Only slice timing needs it.
+    steps : sequence of "slice-timing", "motion", "smooth" and "detrend"
+        Which to do; they are done in this order. `subject_test` smooths and detrends by itself, so prepare a run
+        for it with the first two only.
+    slice_order : str, optional
+        "ascending", "descending", "interleaved" (0, 2, ..., 1, 3, ...), "interleaved-descending" (the same from the
+        last slice), "interleaved-from-second" (1, 3, ..., 0, 2, ...) or "interleaved-siemens" (from the second if
+        the number is even). By default the sidecar's slice times are used; without any, the step is skipped.
+    multiband : int
+        With `slice_order`, how many slices were acquired at once.
+    reference : int, optional
+        The volume that the others are aligned with, counted from 0. By default the middle one.
+    fwhm : float
+        The full width at half maximum of the smoothing, in mm.
+    mask : image, optional
+        Takes the place of the automatic mask. Smoothing then uses only its voxels, and sets the others to 0.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+        Where to compute.
+    progress : callable, optional
+        Called as ``progress(done, total)``; it may raise to cancel.
+
+    Returns
+    -------
+    Result
+        The maps ``bold`` (float32) and ``mask``. After slice timing, ``result["bold"].start_time`` is the moment
+        that all slices stand for. After motion correction, ``tables["motion"]`` says how the head has moved from the
+        reference: it turned by ``rot_x``, ``rot_y`` and then ``rot_z`` (radians, right-handed, about the middle of
+        the image), and shifted by ``trans_x``, ``trans_y`` and ``trans_z`` (mm to the right, the front and the top).
+        It also holds the ``framewise_displacement`` in mm.
+
+    References
+    ----------
+    Eklund, Andersson and Knutsson 2010, doi 10.1109/ICASSP.2010.5495134, on registration by local phase.
+
+    Examples
+    --------
+    >>> z, y, x = np.ogrid[-12:12, -16:16, -16:16]
+    >>> run = np.stack([np.exp(-(z**2 / 20 + y**2 / 60 + (x - shift) ** 2 / 40)) for shift in (0, 1.5)])
+    >>> result = preprocess(run, steps=["motion"], reference=0, device="cpu")
+    >>> result.tables["motion"]["trans_x"].round(2).tolist()
+    [0.0, 1.5]
+    """
+    record = Record("fmri.preprocess")
+    steps = _checked_steps(steps)
+    check_choice("slice_order", slice_order, [*SLICE_ORDERS, None])
+    multiband, fwhm = check_count("multiband", multiband), check_amount("fwhm", fwhm)
+    volume = as_volume(bold, "bold")
+    volume.require_frames(2, "preprocessing", "Choose an fMRI run.")
+    tr = _repetition_time(volume, tr, record)
+    reference = (
+        volume.n_frames // 2 if reference is None else check_count("reference", reference, 0, len(volume.data) - 1)
+    )
+    given_mask = as_mask(mask, volume)
+    times = _slice_times(volume, tr, slice_order, multiband, record) if "slice-timing" in steps else None
+    skipped = {"slice-timing": times is None, "smooth": fwhm == 0}
+    steps = [step for step in steps if not skipped.get(step)]
+    if "detrend" in steps:
+        volume.require_frames(do.TREND_DEGREE + 2, "removing a cubic trend", "Leave that step out.")
+    if "motion" in steps:
+        check_alignable(volume.grid_shape, volume.name)
+    if not volume.placed and {"motion", "smooth"} & set(steps):
+        record.warn(f"{volume.name} has no voxel size, so 1 mm is assumed. Give it as mg.Volume(data, affine).")
+
+    timing: dict[str, Any] = {"tr": tr}
+    summary: dict[str, Any] = {}
+    tables = {}
+    data = compute.empty_beside(volume.data, np.float32)  # first, since the budget comes from what is left
+    with compute.on(device) as backend:
+        counter = Progress(progress, PASS * (1 + len(steps) + ("motion" in steps) + (given_mask is None)))
+        series = Series(backend, volume.data, data, counter)
+        usable = _mend(series, volume.name, record)
+        if "motion" in steps:  # measured first, since interpolating in time would blur a sudden movement
+            name = f"Volume {reference} of {volume.name}"
+            corrector = MotionCorrector(backend, series.volume(reference), volume.affine, name)
+            series.reserved += corrector.nbytes
+            poses, failed = do.estimate_motion(series, corrector, reference)
+            tables["motion"] = motion_table(poses)
+            summary |= _report_motion(tables["motion"], failed, corrector.in_plane, volume.name, record)
+        if times is not None and tr is not None:
+            summary["start_time"] = round(float(times.min() + times.max()) / 2, 6)
+            timing |= {"slice_times": None, "start_time": summary["start_time"]}
+            do.shift_slices(series, slice_timing.slice_axis(volume), (summary["start_time"] - times) / tr)
+        in_view = do.undo_motion(series, corrector, poses) if "motion" in steps else np.ones_like(usable)
+        brain = brain_mask(do.mean_volume(series), volume.spacing_mm) if given_mask is None else given_mask
+        if "smooth" in steps:
+            contributing = None if given_mask is None and usable.all() else usable & (mask is None or brain)
+            do.smooth(series, fwhm / FWHM_PER_SIGMA / volume.spacing_mm, contributing)
+        if "detrend" in steps:
+            do.detrend(series)
+        series.finish()
+    counter.finish()
+
+    if lost := np.count_nonzero(brain & usable & ~in_view):
+        record.warn(f"{lost:,} voxels of the brain moved out of the field of view, and are left out of the mask.")
+    brain = brain & usable & in_view
+    if not brain.any():
+        record.warn(f"No brain was found in {volume.name}, so the mask is empty. Has its mean been removed?")
+    processed = volume.with_data(data, name="bold", filtered=(record.operator, volume.name), notes=(), **timing)
+    settings = {"tr": tr, "steps": steps, "slice_order": slice_order, "multiband": multiband}
+    return record.result(
+        volume,
+        [
+            Map(processed, "image", "The preprocessed run", primary=True),
+            Map(volume.map_of(brain.astype(np.uint8), "mask"), "labels", "The brain"),
+        ],
+        device=backend.description,
+        settings=settings | {"reference": reference, "fwhm": fwhm},
+        summary=summary | {"voxels_in_mask": int(brain.sum())},
+        tables=tables,
+    )
+
+
+def _checked_steps(steps: object) -> list[str]:
+    if isinstance(steps, str):
+        steps = [step.strip().lower() for step in steps.split(",") if step.strip()]
+    listed = list(steps) if isinstance(steps, Iterable) else [steps]
+    for step in listed:
+        check_choice("Each of steps", step, STEPS)
+    return [step for step in STEPS if step in listed]
+
+
+def _repetition_time(volume: Volume, tr: float | None, record: Record) -> float | None:
+    seconds = volume.tr if tr is None else check_amount("tr", tr, zero=False)
+    if seconds is not None and seconds > LONGEST_TR:
+        raise MedGPUError(f"A TR of {seconds:g} s is not believable. Is it in ms? Give tr in seconds.")
+    if seconds and volume.tr and not math.isclose(seconds, volume.tr, rel_tol=1e-3):
+        record.warn(f"The TR is taken as {seconds:g} s, as given; {volume.name} itself says {volume.tr:g} s.")
+    return seconds
+
+
+def _slice_times(
+    volume: Volume, tr: float | None, order: str | None, multiband: int, record: Record
+) -> np.ndarray | None:
+    """None, with a warning, where there is nothing to correct them by."""
+    if volume.slice_times is None and volume.start_time is not None:
+        record.warn(f"Slice timing was skipped: that of {volume.name} has been corrected already.")
+        return None
+    if order is None and multiband > 1:
+        raise MedGPUError("multiband goes with a named slice order. Name one, or leave it out to use the sidecar.")
+    if order is None and volume.slice_times is None:
+        record.warn(
+            f"Slice timing was skipped: the slice times of {volume.name} are unknown. "
+            "Give SliceTiming in its sidecar, or name the slice order."
+        )
+        return None
+    if tr is None:
+        raise MedGPUError(f"The TR of {volume.name} is unknown, and slice timing needs it. Give tr in seconds.")
+    if order is None:
+        return slice_timing.checked_times(volume, tr)
+    times = slice_timing.named_times(order, multiband, volume.grid_shape[slice_timing.slice_axis(volume)], tr)
+    own = volume.slice_times
+    if own is not None and (len(own) != len(times) or not np.allclose(own, times, atol=0.02 * tr)):
+        record.warn(f"The slice order is taken as {order}, as given; the slice times of {volume.name} differ from it.")
+    return times
+
+
+def _mend(series: Series, name: str, record: Record) -> np.ndarray:
+    """Fill in missing values, and return the voxels that have any of their own."""
+    if not series.missing:
+        return np.ones(series.grid_shape, bool)
+    if series.missing == series.frames * series.voxels:
+        raise MedGPUError(f"Every voxel of {name} is NaN or infinite. Check the image.")
+    record.warn(
+        f"{series.missing:,} values of {name} are NaN or infinite. Each was given the mean of its voxel; "
+        "a voxel with no other values became 0, and is left out of the mask."
+    )
+    return do.fill_missing(series)
+
+
+def _report_motion(table: Any, failed: np.ndarray, in_plane: bool, name: str, record: Record) -> dict[str, Any]:
+    if in_plane:
+        record.warn(f"{name} has fewer than {FEWEST_SLICES} slices, so only motion within their plane was corrected.")
+    if len(failed):
+        listed = ", ".join(map(str, failed[:10])) + (", ..." if len(failed) > 10 else "")
+        record.warn(
+            f"{len(failed)} of the {len(table)} volumes of {name} could not be aligned with the reference ({listed}; "
+            "counted from 0), and were given the motion of the nearest that could. Look at them, and at the reference."
+        )
+    displacement = table["framewise_displacement"]
+    return {
+        "mean_framewise_displacement_mm": float(displacement.mean()),
+        "largest_framewise_displacement_mm": float(displacement.max()),
+    }

@@ -1,0 +1,55 @@
+"""Rigid movements of the head.
+
+A pose is a 4x4 matrix that takes a point of the head in the reference to where it is in another volume. Points are in
+mm along the scanner's (RAS) axes, measured from the middle of the image.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+COLUMNS = ("trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z")
+_HEAD_RADIUS_MM = 50.0  # Power et al. 2012, doi 10.1016/j.neuroimage.2011.10.018
+
+
+def index_to_mm(axes_mm: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Takes (z, y, x, 1) to a point. The columns of `axes_mm` are the steps from voxel to voxel along z, y and x."""
+    matrix = np.eye(4)
+    matrix[:3, :3] = axes_mm
+    matrix[:3, 3] = -axes_mm @ (np.array(shape) - 1) / 2
+    return matrix
+
+
+def small_movements(steps: np.ndarray) -> np.ndarray:
+    """Poses for (n, 6) translations and small rotation vectors. Cayley's transform keeps them exactly rigid."""
+    half_turn = np.zeros((len(steps), 3, 3))
+    half_turn[:, (2, 0, 1), (1, 2, 0)] = steps[:, 3:] / 2
+    half_turn -= half_turn.transpose(0, 2, 1)
+    poses = np.tile(np.eye(4), (len(steps), 1, 1))
+    poses[:, :3, :3] = np.linalg.solve(np.eye(3) - half_turn, np.eye(3) + half_turn)
+    poses[:, :3, 3] = steps[:, :3]
+    return poses
+
+
+def parameters(poses: np.ndarray) -> np.ndarray:
+    """The `COLUMNS` of each pose: it turns about x, then y, then z, right-handed and in radians, and then shifts."""
+    about_x = np.arctan2(poses[:, 2, 1], poses[:, 2, 2])
+    about_y = np.arctan2(-poses[:, 2, 0], np.hypot(poses[:, 0, 0], poses[:, 1, 0]))
+    about_z = np.arctan2(poses[:, 1, 0], poses[:, 0, 0])
+    # Rounded, so that what cannot move in a single slice is 0 and not a regressor made of rounding errors.
+    return np.column_stack([poses[:, :3, 3], about_x, about_y, about_z]).round(9) + 0.0
+
+
+def motion_table(poses: np.ndarray) -> "DataFrame":
+    """With fMRIPrep's column names. As there, the first volume has no framewise displacement."""
+    import pandas
+
+    values = parameters(poses)
+    change = np.abs(np.diff(values, axis=0, prepend=np.nan))
+    displacement = change[:, :3].sum(axis=1) + _HEAD_RADIUS_MM * change[:, 3:].sum(axis=1)
+    return pandas.DataFrame(
+        np.column_stack([values, displacement.round(9)]), columns=[*COLUMNS, "framewise_displacement"]
+    )

@@ -1,0 +1,181 @@
+"""Slice timing, detrending, the steps together, and bad input. Motion is in test_motion.py."""
+
+import doctest
+
+import dask.array
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import ndimage
+
+import napari_medgpu as mg
+from napari_medgpu.fmri.preprocessing import operator, preprocess
+from napari_medgpu.volume import Header
+
+AFFINE = np.diag([3.0, 3.0, 4.0, 1.0])
+
+
+def waves(slice_times, tr, frames=150):
+    """Two waves, at 0.1 and 0.7 of the Nyquist frequency, as (time, slices, 2, 3)."""
+    phase = np.pi * (np.arange(frames)[:, None] + np.divide(slice_times, tr))
+    return np.tile((1000 + 10 * np.sin(0.1 * phase) + 10 * np.cos(0.7 * phase))[..., None, None], (2, 3))
+
+
+def small_run(frames=12, shape=(12, 24, 20)):
+    random = np.random.default_rng(0)
+    radius = sum(axis**2 for axis in np.ix_(*(np.linspace(-1, 1, n) for n in shape)))
+    head = ndimage.gaussian_filter((radius < 0.5) * random.uniform(500, 1500, shape), 0.8)
+    data = np.stack([ndimage.shift(head, random.uniform(-0.4, 0.4, 3)) for _ in range(frames)])
+    data = (data + random.normal(0, 5, data.shape)).astype(np.float32)
+    return mg.Volume(data, AFFINE, tr=2, slice_times=np.arange(shape[0]) * 7 % shape[0] * 2 / shape[0])
+
+
+@given(fractions=st.lists(st.floats(0, 0.99), min_size=1, max_size=5), tr=st.floats(0.3, 5), axis=st.integers(0, 2))
+def test_every_slice_is_shifted_to_the_start_time(real_device, fractions, tr, axis):
+    times = tr * np.array(fractions)
+    data, header = np.moveaxis(waves(times, tr), 1, 3 - axis), Header().with_slice_axis(axis)
+    run = mg.Volume(data, AFFINE, tr=tr, slice_times=times, header=header)
+    bold = preprocess(run, steps=["slice-timing"], device=real_device)["bold"]
+    assert bold.slice_times is None and bold.start_time == pytest.approx((times.min() + times.max()) / 2, abs=1e-6)
+    error = np.moveaxis(bold.data, 3 - axis, 1) - waves([bold.start_time], tr)
+    assert np.abs(error[16:-16]).max() < 0.03
+
+
+@pytest.mark.parametrize(
+    ("order", "multiband", "turns"),
+    [
+        ("ascending", 1, [0, 1, 2, 3]),
+        ("descending", 1, [3, 2, 1, 0]),
+        ("interleaved", 1, [0, 3, 1, 4, 2]),
+        ("interleaved-descending", 1, [3, 1, 2, 0]),
+        ("interleaved-from-second", 1, [2, 0, 3, 1, 4]),
+        ("interleaved-siemens", 1, [2, 0, 3, 1]),
+        ("interleaved-siemens", 1, [0, 3, 1, 4, 2]),
+        ("interleaved", 3, [0, 2, 1, 0, 2, 1, 0, 2, 1]),
+        ("descending", 2, [2, 1, 0, 2, 1, 0]),
+    ],
+)
+def test_a_named_order_gives_each_slice_its_turn(order, multiband, turns):
+    run = waves(2 * np.array(turns) / (max(turns) + 1), 2)
+    bold = preprocess(run, tr=2, steps="slice-timing", slice_order=order, multiband=multiband, device="cpu")["bold"]
+    assert np.abs(bold.data - waves([bold.start_time], 2))[16:-16].max() < 0.03
+
+
+def test_the_end_of_a_run_does_not_leak_into_its_start_and_constants_stay_exact():
+    data = np.full((40, 2, 1, 2), 1234.567, np.float32)
+    data[-1, :, :, 0] = 9000
+    found = preprocess(data, tr=2, steps=["slice-timing"], slice_order="ascending", device="cpu")["bold"].data
+    assert (found[:20] == data[:20]).all() and (found[..., 1] == data[..., 1]).all()
+
+
+def test_slice_timing_is_skipped_with_a_word_if_unknown_or_done():
+    unknown = preprocess(waves([0, 1], 2), steps=["slice-timing"], device="cpu")
+    assert "skipped" in unknown.warnings[0] and unknown.settings["steps"] == [] and unknown["bold"].start_time is None
+    once = preprocess(unknown["bold"], tr=2, steps=["slice-timing"], slice_order="ascending", device="cpu")["bold"]
+    twice = preprocess(once, steps=["slice-timing"], slice_order="ascending", device="cpu")
+    assert "already" in twice.warnings[0] and twice["bold"].start_time == 0.5
+    np.testing.assert_array_equal(twice["bold"].data, once.data)
+
+
+def test_detrending_leaves_the_mean_and_the_residuals_of_a_cubic_fit(real_device):
+    time = np.arange(50.0)
+    data = np.random.default_rng(0).normal(1e4, 10, (50, 24)) + (time**3 / 100 - 9 * time)[:, None]
+    expected = data - np.vander(time, 4) @ np.polyfit(time, data, 3) + data.mean(axis=0)
+    found = preprocess(data.reshape(50, 2, 3, 4), steps=["detrend"], device=real_device)["bold"].data
+    np.testing.assert_allclose(found.reshape(50, 24), expected, atol=3e-3)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_smoothing_is_that_of_the_filter(real_device, masked):
+    run = small_run(2)
+    mask = run.data[0] > 300 if masked else None
+    result = preprocess(run, steps=["smooth"], fwhm=7, mask=mask, device=real_device)
+    np.testing.assert_allclose(result["bold"].data, mg.filters.smooth(run, 7, mask=mask, device="cpu").data, atol=1e-3)
+    assert not result.tables and (mask is None or (result["mask"].data == mask).all())
+
+
+def test_neither_the_device_nor_the_budget_nor_the_kind_of_array_changes_the_result(device, monkeypatch):
+    monkeypatch.setenv("MEDGPU_THREADS", "1")
+    run = small_run(6)
+    before, expected = run.data.copy(), preprocess(run, device="cpu")
+    assert expected.settings["steps"] == list(operator.STEPS) and not expected.warnings
+    for limit, data in (("", run.data), ("2MB", dask.array.from_array(run.data, chunks=(1, -1, -1, -1)))):
+        monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", limit)
+        found = preprocess(run.with_data(data), device=device)
+        np.testing.assert_allclose(found["bold"].data, expected["bold"].data, atol=0.05)
+        np.testing.assert_allclose(found.tables["motion"], expected.tables["motion"], atol=1e-3)
+        np.testing.assert_array_equal(found["mask"].data, expected["mask"].data)
+    np.testing.assert_array_equal(run.data, before)
+
+
+def test_a_cupy_run_stays_on_its_gpu(gpu):
+    import cupy
+
+    run = small_run()
+    found = preprocess(run.with_data(cupy.asarray(run.data)), device=gpu)["bold"].data
+    np.testing.assert_allclose(found.get(), preprocess(run, device="cpu")["bold"].data, atol=0.05)
+
+
+def test_missing_values_are_counted_and_spoil_nothing(real_device):
+    run = small_run()
+    data = run.data.copy()
+    data[:, :, :2], data[3, 6, 12, 10] = np.nan, np.inf
+    found, expected = (preprocess(scan, device=real_device) for scan in (run.with_data(data), run))
+    assert f"{12 * 12 * 2 * 20 + 1:,} values" in found.warnings[0] and np.isfinite(found["bold"].data).all()
+    inside = expected["mask"].data > 0
+    np.testing.assert_allclose(found["bold"].data[:, inside], expected["bold"].data[:, inside], rtol=0.01)
+
+
+def test_progress_reaches_its_total_and_can_cancel():
+    calls = []
+    preprocess(small_run(), device="cpu", progress=lambda done, total: calls.append((done, total)))
+    assert calls == sorted(calls) and calls[0][0] == 0 and calls[-2][0] == calls[-2][1]
+
+    def cancel(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        preprocess(small_run(), device="cpu", progress=cancel)
+
+
+def test_what_is_given_wins_over_the_file_with_a_warning():
+    result = preprocess(small_run(), tr=3, slice_order="ascending", steps=["slice-timing"], device="cpu")
+    assert result["bold"].tr == 3 and "itself says 2 s" in result.warnings[0] and "differ" in result.warnings[1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"slice_times": [0, 0]}, {}, "12 slices along k, but 2 slice times"),
+        ({"slice_times": np.arange(12) * 160}, {}, "reach 1760 s, but its TR is 2 s. Are they in ms"),
+        ({"slice_times": np.arange(12) / 4}, {}, "Is the TR right"),
+        ({"slice_times": [np.nan] * 12}, {}, "must be seconds"),
+        ({"tr": None}, {}, "TR of image is unknown"),
+        ({}, {"tr": 2000}, "Is it in ms"),
+        ({}, {"tr": 0}, "tr must be a number above 0"),
+        ({}, {"steps": ["motion", "despike"]}, "'detrend', not 'despike'"),
+        ({}, {"steps": 3}, "not 3"),
+        ({}, {"slice_order": "random"}, "slice_order must be one of"),
+        ({}, {"slice_order": "ascending", "multiband": 5}, "12 slices cannot be acquired 5 at a time"),
+        ({}, {"multiband": 2}, "goes with a named slice order"),
+        ({}, {"reference": 12}, "from 0 to 11"),
+        ({}, {"fwhm": -1}, "fwhm must be"),
+        ({}, {"mask": np.ones((3, 3, 3))}, "not on the grid"),
+        ({"data": np.ones((12, 24, 20))}, {}, "needs a 4D image"),
+        ({"data": np.ones((4, 12, 24, 20))}, {}, "has 4 frames, but removing a cubic trend needs 5"),
+        ({"data": np.ones((6, 12, 4, 4))}, {}, "4x4x12 voxels, but motion correction needs 9"),
+        ({"data": np.ones((6, 12, 24, 20))}, {}, "Volume 3 of image is blank"),
+        ({"data": np.full((6, 12, 24, 20), np.nan)}, {}, "Every voxel"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(changes, options, message):
+    run = small_run()
+    with pytest.raises(mg.MedGPUError, match=message):
+        preprocess(run.with_data(**({"data": run.data} | changes)), device="cpu", **options)
+
+
+def test_the_example_runs():
+    outcome = doctest.testmod(operator)
+    assert outcome.attempted and not outcome.failed
