@@ -1,17 +1,22 @@
+from collections import namedtuple
+
 import pytest
 
 from napari_medgpu.cli import main
 
+Outcome = namedtuple("Outcome", "code out err")
+
 
 @pytest.fixture
 def medgpu(capsys, tmp_path, monkeypatch):
-    """Runs the command in an empty folder, and returns its exit code, output and errors."""
+    """Runs the command, given as arguments or one line, in an empty folder. Returns its exit code, output and errors."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("FSLOUTPUTTYPE", raising=False)
 
     def run(*arguments):
+        arguments = arguments[0].split() if len(arguments) == 1 else arguments
         with pytest.raises(SystemExit) as stop:
             main([str(argument) for argument in arguments])
-        return stop.value.code, *capsys.readouterr()
+        return Outcome(stop.value.code, *capsys.readouterr())
 
     return run

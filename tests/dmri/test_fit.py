@@ -31,7 +31,7 @@ def assert_same(result, other):
 @pytest.mark.parametrize(
     ("model", "scalars"),
     [
-        ("tensor", ["fa", "md", "ad", "rd", "s0"]),
+        ("tensor", ["fa", "md", "ad", "rd", "s0", "residual", "aic", "bic"]),
         ("noddi", ["ndi", "odi", "fiso", "neurite_fraction", "s0", "residual", "aic", "bic"]),
     ],
 )

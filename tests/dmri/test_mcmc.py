@@ -1,5 +1,6 @@
 """The sampler, against quadrature and against truths drawn from its priors."""
 
+import numba
 import numpy as np
 import pytest
 import sympy
@@ -44,7 +45,7 @@ def coverage(samples, truth):
 
 def test_the_draws_are_philoxs_known_answer():
     words = np.array([0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8])
-    assert list(cpu_maths.uniforms(0, 0, 0, 0)) == (((words >> 9) + 0.5) / 2**23).tolist()
+    assert list(numba.njit(lambda: cpu_maths.uniforms(0, 0, 0, 0))()) == (((words >> 9) + 0.5) / 2**23).tolist()
 
 
 def test_the_bessel_function_is_scipys():
@@ -93,6 +94,23 @@ def test_credible_intervals_cover_truths_drawn_from_the_prior(real_device, noise
     shares.append(np.mean(degrees_between(axes[:, 0], mean) <= cone))
     assert min(shares) >= 0.87 and max(shares) <= 0.93
     assert np.median(flat(result, "sigma")) == pytest.approx(0.05, rel=0.03)
+
+
+def test_credible_intervals_cover_crossing_sticks_drawn_from_the_prior(real_device):
+    rng, count = np.random.default_rng(0), 1000
+    fractions = rng.normal((0.45, 0.25), 0.04, (count, 2))
+    d, axes = rng.gamma(16, 1e-4, count), frames(2 * count)[:, 0].reshape(count, 2, 3)
+    priors = {"f1": ("gaussian", 0.45, 0.04), "f2": ("gaussian", 0.25, 0.04), "d": ("gamma", 16, 1e4)}
+    signals = noisy(stick_signals(GRADIENTS, fractions, axes, d), 0.04)
+    result = sample_sticks(signals, real_device, priors=priors, burn_in=300, length=1500, thin=3, keep="samples")
+    truths = {"f1": fractions[:, 0], "f2": fractions[:, 1], "d": d}
+    shares = [coverage(result[f"{name}_samples"].data, truth) for name, truth in truths.items()]
+    for index, name in enumerate(["direction", "direction2"]):
+        mean, samples = flat(result, name), result[f"{name}_samples"].data.reshape(500, 3, count)
+        cone = np.quantile(degrees_between(samples.transpose(0, 2, 1), mean), 0.9, axis=0)
+        shares.append(np.mean(degrees_between(axes[:, index], mean) <= cone))
+    print(shares)
+    assert min(shares) >= 0.87 and max(shares) <= 0.93
 
 
 def test_ard_removes_a_stick_that_is_not_there_and_keeps_one_that_is(real_device):

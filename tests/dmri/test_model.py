@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import sympy
-from dmri.truth import as_scan, degrees_between, flat, shells, unit_vectors
-from scipy.optimize import least_squares
+from dmri.truth import as_scan, degrees_between, flat, frames, shells, unit_vectors
+from scipy import stats
+from scipy.optimize import least_squares, minimize
 
 import napari_medgpu as mg
-from napari_medgpu.dmri import Model, fit
+from napari_medgpu.dmri import Model, code_cache, fit
 from napari_medgpu.dmri import model as model_module
 
 EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/models.md").read_text(), re.DOTALL)
@@ -102,6 +103,72 @@ def test_a_parameter_can_be_fixed_to_a_value_or_a_map(device, monkeypatch):
     result = fit_decay(signals, fixed={"s0": 650}, device=device)
     np.testing.assert_allclose(flat(result, "s0"), 650, rtol=1e-6)
     assert (flat(result, "t2") > [30, 90, 400, 50]).all() and result.settings["fixed"] == {"s0": 650}
+
+
+def test_narrowed_bounds_hold_in_the_fit_and_in_the_samples(device):
+    signals, options = decays([30, 70, 200], noise=2), {"bounds": {"t2": (50, 100)}, "device": device}
+    result = fit_decay(signals, **options)
+    assert flat(result, "t2") == pytest.approx([50, 70, 100], rel=0.01) and flat(result, "status").tolist() == [2, 1, 2]
+    samples = fit_decay(signals, sampler="mcmc", burn_in=20, length=20, thin=1, keep="samples", **options)["t2_samples"]
+    assert samples.data.min() >= 50 and samples.data.max() <= 100
+    assert flat(fit_decay(signals, bounds={"t2": (None, 100)}), "t2")[0] == pytest.approx(30, rel=0.02)
+
+
+def test_a_rician_fit_is_the_maximum_of_scipys_likelihood(any_device):
+    real, imaginary = np.random.default_rng(0).normal(0, 1, (2, 6, len(TE))) * np.repeat([50, 2], 3)[:, None]
+    signals = np.hypot(decays([45] * 6) + real, imaginary)
+    result = fit_decay(signals, noise="rician", device=any_device)
+    for measured, *ours, aic in zip(signals, *(flat(result, x) for x in ("s0", "t2", "sigma", "aic")), strict=True):
+
+        def deviance(p, measured=measured):
+            return -2 * stats.rice.logpdf(measured, p[0] * np.exp(-TE / p[1]) / p[2], scale=p[2]).sum()
+
+        best = minimize(deviance, [700, 45, 20], method="Nelder-Mead", bounds=[(1, None)] * 2 + [(0.1, None)])
+        assert ours == pytest.approx(best.x, rel=3e-3) and aic == pytest.approx(best.fun + 6, abs=0.01)
+
+
+def test_a_rician_fit_is_free_of_the_noise_floors_bias_and_of_the_batch(real_device, monkeypatch):
+    real, imaginary = np.random.default_rng(0).normal(0, 60, (2, 400, len(TE)))
+    signals = np.hypot(decays(45) + real, imaginary)
+    signals[0, -1], signals[1, -1], signals[2] = 0, -3, np.nan
+    gaussian, rician = (fit_decay(signals, noise=noise, device=real_device) for noise in ("gaussian", "rician"))
+    assert np.median(flat(gaussian, "t2")) > 52 and np.median(flat(rician, "t2")) == pytest.approx(45, rel=0.06)
+    assert all(np.isfinite(rician[name].data).all() for name in rician) and rician.summary["not_fitted"] == 1
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "100kB")
+    again = fit_decay(signals, noise="rician", device=real_device)
+    np.testing.assert_array_equal(again["t2"].data, rician["t2"].data)
+
+
+@pytest.mark.parametrize("paired", [False, True])
+def test_an_axis_written_by_its_components_fits_as_its_cosine_does(any_device, paired):
+    gradients, axes = shells(), frames(8)
+    model = Model("components")
+    cosines = model.frame("first", "second") if paired else [model.axis("first")]
+    squares = [sum(v * g for v, g in zip(model.vector(x), model.gradient, strict=True)) ** 2 for x in cosines]
+    model.signal = model.s0 * sympy.exp(-model.b * 1e-3 * (squares[0] + 0.4 * sum(squares[1:])))
+    model.add_start(**{"first": (1, 0.3, 0.3)} | ({"second": (0, 1, 0.5)} if paired else {}))
+    along = (axes @ gradients.bvecs.T) ** 2
+    signals = np.exp(-gradients.bvals * 1e-3 * (along[:, 0] + 0.4 * paired * along[:, 1]))
+    result = fit(as_scan(signals), model, gradients=gradients, device=any_device)
+    for index, name in enumerate(["first", "second"][: 1 + paired]):
+        assert degrees_between(flat(result, name), axes[:, index]).max() < 0.01
+
+
+def test_compiling_is_announced_once(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(code_cache, "folder", lambda: tmp_path)
+    notes = []
+
+    def progress(done, total):
+        assert total > 0
+
+    fit_decay(decays(50))
+    assert caplog.messages == [code_cache.COMPILING]
+    progress.note = notes.append
+    fit_decay(decays(50), progress=progress)
+    assert notes == []
+    next(tmp_path.glob("*.json")).unlink()
+    fit_decay(decays(50), progress=progress)
+    assert notes == [code_cache.COMPILING, ""] and len(caplog.messages) == 1
 
 
 def test_a_constraint_is_kept_and_slid_along(device):
@@ -196,7 +263,12 @@ def test_a_mistake_in_a_file_is_named(tmp_path, line, message):
         ({"search": "newton"}, "must be one of 'grid', 'lm'"),
         ({"search": ()}, "needs sampler"),
         ({"keep": "samples"}, "needs sampler"),
-        ({"noise": "rician"}, "only of sampler='mcmc'"),
+        ({"burn_in": 5}, "only of sampler='mcmc'"),
+        ({"noise": "rician", "search": "grid"}, "by least squares"),
+        ({"bounds": {"t2": (0, 100)}}, "within the model's own: 1 to 3000"),
+        ({"bounds": {"t2": (90, 80)}}, "must rise"),
+        ({"bounds": {"t2": 80}}, "Give two numbers"),
+        ({"bounds": {"t2": (60, 80)}, "fixed": {"t2": 50}}, "from 60 to 80"),
         ({"sticks": 3}, "only of the model 'ball-sticks'"),
         ({"sampler": "mcmc", "length": 30}, "under two samples"),
         ({"sampler": "mcmc", "priors": {"t2": ("gaussian", 80, 0)}}, "The prior of t2"),

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 from dmri.truth import bingham_signals, frames, noddi_signals, shells, stick_signals, unit_vectors
@@ -27,6 +28,27 @@ extern "C" __global__ void forward(const float* states, const float* stored, con
   evaluate(hoisted, row, out + 1);
 }
 """
+FORWARD_CPU = """
+import numba
+from napari_medgpu.dmri.cpu_maths import scratch
+N_STATE, N_OUT = N_PARAMETERS + 9 * N_AXES, 1 + N_FREE
+@numba.njit(error_model="numpy")
+def forward(states, stored, rows, out):
+    state, row, values = scratch(N_STATE), scratch(N_COLUMNS), scratch(N_OUT)
+    hoisted, few = scratch(N_HOISTED), scratch(N_SIGNAL_HOISTED)
+    for voxel in range(len(states)):
+        for i in range(N_STATE): state[i] = states[voxel, i]
+        prepare(state, hoisted)
+        for i in range(N_STORED): state[i] = stored[voxel, i]
+        prepare_signal(state, few)
+        for m in range(len(rows)):
+            for i in range(N_COLUMNS): row[i] = rows[m, i]
+            signal_at(few, row, values)
+            out[voxel, m, 0] = values[0]
+            evaluate(hoisted, row, values)
+            for i in range(N_OUT): out[voxel, m, 1 + i] = values[i]
+"""
+exp_and_log = numba.njit(lambda x: (cpu_maths.exp(x), cpu_maths.log(x)))
 
 
 def frames_of(axes):
@@ -50,14 +72,7 @@ def computed(device, code, gradients, parameters, turned):
             inputs = map(backend.upload, (states, stored, rows))
             backend.load(code.cuda + FORWARD).launch("forward", len(states), len(rows), *inputs, out)
         else:
-            module = code_cache.import_text(code.numba)
-            hoisted, few = np.empty(module.N_HOISTED, np.float32), np.empty(module.N_SIGNAL_HOISTED, np.float32)
-            for state, short, voxel in zip(states, stored, out, strict=True):
-                module.prepare(state, hoisted)
-                module.prepare_signal(short, few)
-                for row, values in zip(rows, voxel, strict=True):
-                    module.signal_at(few, row, values)
-                    module.evaluate(hoisted, row, values[1:])
+            code_cache.import_text(code.numba + FORWARD_CPU).forward(states, stored, rows, out)
         out = backend.download(out)
     out[..., 2 : 2 + len(sizes)] /= sizes
     return out
@@ -165,12 +180,12 @@ def test_signals_match_a_sphere_integral_across_the_bounds(device, highest_b, or
 
 @given(st.floats(-40, 40, width=32))
 def test_the_cpu_exponential_is_as_good_as_float32_allows(x):
-    assert cpu_maths.exp(np.float32(x)) == pytest.approx(np.exp(x), rel=1.2e-7 * (2 + abs(x)), abs=0)
+    assert exp_and_log(np.float32(x))[0] == pytest.approx(np.exp(x), rel=1.2e-7 * (2 + abs(x)), abs=0)
 
 
 @given(st.floats(-69, 0))
 def test_the_cpu_logarithm_is_as_good_as_float32_allows(x):
-    assert cpu_maths.log(np.float32(np.exp(x))) == pytest.approx(x, rel=2e-7, abs=1e-7)
+    assert exp_and_log(np.float32(np.exp(x)))[1] == pytest.approx(x, rel=2e-7, abs=1e-7)
 
 
 def kernel_source(name):

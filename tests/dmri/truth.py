@@ -82,7 +82,7 @@ def bingham_signals(gradients, ndi, odi_s, odi_p, fiso, axes, fans, parallel=PAR
     b, squares = gradients.bvals, (points @ gradients.bvecs.T) ** 2
     inside = density @ np.exp(-b * parallel * squares)
     outside = np.exp(-b * parallel * (1 - ndi + ndi * (density @ squares)))
-    return (1 - fiso) * (dot + (1 - dot) * (ndi * inside + (1 - ndi) * outside)) + fiso * np.exp(-b * isotropic)
+    return dot + (1 - dot) * ((1 - fiso) * (ndi * inside + (1 - ndi) * outside) + fiso * np.exp(-b * isotropic))
 
 
 def stick_signals(gradients, fractions, axes, d, d_std=None):

@@ -146,6 +146,8 @@ def test_real_tables_that_do_not_state_their_convention_are_refused(data, name, 
     [
         ("a.b", "# command_history: mrinfo\n0 0 0 0\n0 0.6 0.8 1000\n", "scanner"),
         ("a.b", "0 0 0 0\n0 0.3 0.4 4000\n", "scanner"),
+        ("a.b", "0 0 0 0\n0 0.6042 0.8056 986.146\n", "scanner"),
+        ("a.b", "0 0 0 0\n0 0.6024 0.8032 1000\n", "scanner"),
         ("a.scheme", "# made by hand\nVERSION: BVECTOR\n0 0 0 0\n0 0.6 0.8 1e9\n", "fsl"),
         ("a.txt", "VERSION: BVECTOR\r0 0 0 0\r0 0.6 0.8 1000\r", "fsl"),
         ("a.scheme", "VERSION: 1\n0 0 0 0 0 0 0.1\n0 0.6 0.8 0.0227423 0.04 0.03 0.1\n", "fsl"),

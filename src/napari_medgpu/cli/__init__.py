@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from napari_medgpu.cli import clustering, denoising, diffusion, group, randomise, tools
+from napari_medgpu.cli import bedpostx, clustering, denoising, diffusion, group, randomise, tools
 from napari_medgpu.errors import MedGPUError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 for _command in (tools.demo, tools.doctor, denoising.denoise, group.group, diffusion.fit, clustering.cluster):
     app.command()(_command)
 app.command(context_settings=randomise.CONTEXT)(randomise.randomise)
+app.command()(bedpostx.bedpostx)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -49,7 +49,16 @@ def run(operator: Callable[..., "Result"], *arguments: Any, quiet: bool = False,
     given = {name: value for name, value in options.items() if value is not None}
     with Progress(console=console, transient=True, disable=quiet or not console.is_terminal) as bar:
         task = bar.add_task("Working", total=None)
-        return operator(*arguments, **given, progress=lambda done, total: bar.update(task, completed=done, total=total))
+
+        def progress(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+
+        def note(text: str) -> None:
+            if text and not quiet:
+                console.print(text, markup=False, highlight=False, soft_wrap=True)
+
+        progress.note = note  # type: ignore[attr-defined]
+        return operator(*arguments, **given, progress=progress)
 
 
 def check_destination(destination: Path, inputs: Sequence[Path | None], *, is_folder: bool) -> None:

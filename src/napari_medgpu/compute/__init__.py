@@ -4,7 +4,7 @@ from napari_medgpu.compute.arrays import Array, array_module, empty_beside, is_c
 from napari_medgpu.compute.backend import Backend
 from napari_medgpu.compute.devices import Choice, choose, on
 from napari_medgpu.compute.kernels import Kernels, blocks, read_source
-from napari_medgpu.compute.progress import Progress, ProgressCallback, cancellable
+from napari_medgpu.compute.progress import Progress, ProgressCallback, announce, cancellable
 from napari_medgpu.compute.threads import in_threads, thread_count
 from napari_medgpu.compute.tiles import Tile, plan_tiles, process_tiles, spans
 
@@ -16,6 +16,7 @@ __all__ = [
     "Progress",
     "ProgressCallback",
     "Tile",
+    "announce",
     "array_module",
     "blocks",
     "cancellable",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from napari_medgpu.dmri.layout import Layout
 from napari_medgpu.dmri.model_code import ModelCode, code_for, code_of
 from napari_medgpu.dmri.protocol import UNIT, Protocol
 from napari_medgpu.errors import MedGPUError, check_choice, check_count
@@ -28,6 +29,7 @@ FREE_WATER = 0.95
 """From this fiso on, too little signal comes from tissue to describe it."""
 ORDERS = {3300: 16, 6600: 20, 11000: 24, 22000: 32}
 """For each highest b-value in vivo, the order at which Watson's series is within 2e-5. Round ones may jitter."""
+GAMMA_DOUBT = "With a single shell the gamma model's d and d_std are poorly determined."
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,33 @@ class Entry:
     doubts: list[str] = field(default_factory=list)
     free_water: float | None = None
     """The fiso from which a voxel is flagged."""
+    shown: str | None = None
+    """The map that is shown, if not the first parameter's."""
+
+
+def describe(model: Any, *, sticks: int = 2, gamma: bool = False, preset: str = "in-vivo") -> Layout | None:
+    """What can be fixed, bounded or given a prior, whatever the scan. Kurtosis has nothing of the kind."""
+    if not (isinstance(model, str) and model in NAMES):
+        return _as_model(model)._finished()[0]
+    if model == "kurtosis":
+        return None
+    options: dict[str, Any] = {"sticks": sticks, "gamma": gamma} if model == "ball-sticks" else {}
+    if model.startswith("noddi"):
+        options = _noddi_options(None if model == "noddi-bingham" else min(ORDERS.values()), preset)
+    module = {"tensor": "tensor_model", "ball-sticks": "sticks_model"}.get(model, "noddi_model")
+    return import_module(f"{__package__}.{module}").build(**options)._finished()[0]
+
+
+def tensor() -> Entry:
+    return Entry(code_for("tensor_model"), shown="fa")
+
+
+def _noddi_options(order: int | None, preset: str) -> dict[str, Any]:
+    return {"order": order, "highest_kappa": HIGHEST_KAPPA, **PRESETS[preset]._asdict()}
 
 
 def noddi_code(order: int | None, preset: str = "in-vivo") -> ModelCode:
-    return code_for("noddi_model", order=order, highest_kappa=HIGHEST_KAPPA, **PRESETS[preset]._asdict())
+    return code_for("noddi_model", **_noddi_options(order, preset))
 
 
 def noddi(protocol: Protocol, scan: str, fixed: Collection[str], preset: str, *, bingham: bool) -> Entry:
@@ -68,19 +93,22 @@ def noddi(protocol: Protocol, scan: str, fixed: Collection[str], preset: str, *,
 def ball_sticks(protocol: Protocol, fixed: Collection[str], sticks: int, gamma: bool) -> Entry:
     check_choice("gamma", gamma, (False, True))
     options = {"sticks": check_count("sticks", sticks, 1, 3), "gamma": bool(gamma)}
-    doubt = "With a single shell the gamma model's d and d_std are poorly determined. Prefer gamma=False."
     is_doubtful = options["gamma"] and protocol.is_single_shell and "d_std" not in fixed
-    return Entry(code_for("sticks_model", **options), options, [doubt] * is_doubtful)
+    return Entry(code_for("sticks_model", **options), options, [f"{GAMMA_DOUBT} Prefer gamma=False."] * is_doubtful)
 
 
 def users(model: Any) -> Entry:
     """A `Model`, or the one in a Python file."""
-    settings = {}
+    loaded = _as_model(model)
+    settings = {} if loaded is model else {"file": str(as_path(model))}
+    return Entry(code_of(loaded), settings | {"signal": str(loaded.signal)})
+
+
+def _as_model(model: Any) -> Any:
     if isinstance(model, str | os.PathLike) and str(model).lower().endswith(".py"):
-        settings["file"] = str(as_path(model))
         model = import_module(f"{__package__}.model_file").load_model(as_path(model))
     if isinstance(model, str) or not isinstance(model, import_module(f"{__package__}.model").Model):
         raise MedGPUError(
             f"model must be one of {', '.join(map(repr, NAMES))}, a Model or the name of a .py file, not {model!r}."
         )
-    return Entry(code_of(model), settings | {"signal": str(model.signal)})
+    return model

@@ -1,6 +1,7 @@
 """Generated code in the user's cache folder, under names made from its content."""
 
 import hashlib
+import os
 import sys
 import threading
 from contextlib import suppress
@@ -10,8 +11,11 @@ from types import ModuleType
 
 import platformdirs
 
+from napari_medgpu.compute import announce
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.atomic import writing
+
+COMPILING = "Compiling the model. Later fits take it from the cache."
 
 _importing = threading.Lock()
 
@@ -49,6 +53,8 @@ def import_text(text: str) -> ModuleType:
     with _importing:
         if name not in sys.modules:
             module, path = ModuleType(name), folder() / f"{name}.py"
+            if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it never raises
+                announce(COMPILING)
             if keep(path, text):
                 module.__file__ = str(path)
             sys.modules[name] = module  # Numba finds a cached function's globals by its module's name
@@ -65,4 +71,5 @@ def cpu_kernels(module: str, model: str = "") -> ModuleType:
 
     Numba notices changes only in a kernel's own file, so the copy's name also depends on the helpers that it calls.
     """
-    return import_text(f"# helpers: {digest(source_of('cpu_maths'))}\n{model}\n\n{source_of(module)}")
+    helpers = digest(source_of("cpu_maths"), source_of("traced"))
+    return import_text(f"# helpers: {helpers}\n{model}\n\n{source_of(module)}")

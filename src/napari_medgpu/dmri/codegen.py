@@ -26,11 +26,7 @@ from napari_medgpu.dmri.printers import ArrayPrinter, CudaPrinter, FastCudaPrint
 from napari_medgpu.dmri.program import Program
 
 _NUMBA_HEAD = """\
-import math
-
-from numpy import float32
-
-from napari_medgpu.dmri.cpu_maths import any_log, exp, inlined, select
+from napari_medgpu.dmri import traced
 """
 
 _ARRAY_HEAD = """\
@@ -55,7 +51,7 @@ class _Function(NamedTuple):
 
     def numba(self) -> str:
         body = NumbaPrinter().body(self.steps, self.output, self.results)
-        return f"\n@inlined\ndef {self.name}({', '.join(self.inputs)}, {self.output}):\n{body}\n"
+        return f"\n@traced.traced\ndef {self.name}({', '.join(self.inputs)}, {self.output}):\n{body}\n"
 
     def arrays(self) -> str:
         body = ArrayPrinter().body(self.steps, self.output, self.results)
@@ -72,6 +68,8 @@ def generate(layout: Layout, signal: Expr, limits: list[Expr], derived: list[Exp
     in_units = [symbol * sympy.Rational(item.size) for symbol, item in zip(parameters, layout.parameters, strict=True)]
     names = map(symbol_for, [*layout.names, *layout.axis_names, *layout.columns])
     done = dict(zip(names, [*in_units, *cosines, *measurement], strict=True))
+    vectors = sympy.Matrix(len(cosines), 3, sympy.symbols(f"a:{3 * len(cosines)}"))
+    done |= zip(map(symbol_for, layout.component_names), vectors, strict=True)
     signal = expressions.plain(signal, done)
     limits = [expressions.plain(limit, done) for limit in limits]
     gradient = sympy.Matrix(measurement[1:4])
@@ -82,13 +80,19 @@ def generate(layout: Layout, signal: Expr, limits: list[Expr], derived: list[Exp
             for symbol, item in zip(parameters, layout.parameters, strict=True)
         ]
 
-    vectors = sympy.Matrix(len(cosines), 3, sympy.symbols(f"a:{3 * len(cosines)}"))
+    def turned(axis: int, towards: sympy.Matrix) -> Expr:
+        """The slope by way of an axis's own components, which few models use."""
+        pairs = zip(vectors[axis, :], towards, strict=True)
+        return sympy.Add(*(_slope(signal, part, -1, 1) * step for part, step in pairs if part in used))
+
+    used = signal.free_symbols
     alone = Program([*parameters, *vectors], measurement, dict(zip(cosines, vectors * gradient, strict=True)))
     signal_functions = _stages(alone, ("prepare_signal", "signal_at"), limits, [signal], is_fast=True)
 
     state, projections, turns = list(parameters), {}, []
     for index in range(0, len(cosines), 1 + layout.twists):
         frame = sympy.Matrix(3, 3, sympy.symbols(f"t{index}_:9"))
+        frame[: 1 + layout.twists, :] = vectors[index : index + 1 + layout.twists, :]
         state += list(frame)
         along, first, second = frame * gradient
         projections[cosines[index]] = along
@@ -96,9 +100,14 @@ def generate(layout: Layout, signal: Expr, limits: list[Expr], derived: list[Exp
         if layout.twists:
             projections[cosines[index + 1]] = first
             across = _slope(signal, cosines[index + 1], -1, 1)
-            turns += [slope * cosines[index + 1] - across * cosines[index], slope * second, across * second]
+            rolled = turned(index, frame[1, :]) - turned(index + 1, frame[0, :])
+            turns += [
+                slope * cosines[index + 1] - across * cosines[index] + rolled,
+                slope * second + turned(index, frame[2, :]),
+                across * second + turned(index + 1, frame[2, :]),
+            ]
         else:
-            turns += [slope * first, slope * second]
+            turns += [slope * first + turned(index, frame[1, :]), slope * second + turned(index, frame[2, :])]
     whole = Program(state, measurement, projections)
     whole.columns += alone.columns  # one table serves both, and the signal alone reads only its first columns
     walls = [part for limit in limits for part in (limit, *slopes(limit))]

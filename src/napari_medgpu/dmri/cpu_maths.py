@@ -1,4 +1,4 @@
-"""Building blocks of the Numba kernels: stack scratch, an exp and a log that vectorise, axes, draws, a solver."""
+"""Building blocks of the Numba kernels: stack scratch, axes, draws, a solver."""
 
 import math
 from collections.abc import Callable
@@ -11,6 +11,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import float32, int32, uint64
 
+from napari_medgpu.dmri import traced
+
 Floats: TypeAlias = Any
 """A pointer to float32 values, from `scratch`."""
 
@@ -21,18 +23,18 @@ _OPTIONS: dict[str, Any] = {
     "nogil": True,
     "no_cfunc_wrapper": True,
 }
-_LOG_2 = math.log(2)
+_OF_PARTS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
 _SMALLEST_PIVOT = 1e-6  # as a share of the diagonal; below this a float32 pivot is rounding error
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """Compile a part of a kernel."""
-    return numba.njit(forceinline=True, **_OPTIONS)(function)
+    return numba.njit(forceinline=True, **_OF_PARTS)(function)
 
 
 def shared(function: Callable[..., Any]) -> Any:
     """Compile a large part of several kernels once."""
-    return numba.njit(**_OPTIONS)(function)
+    return numba.njit(**_OF_PARTS)(function)
 
 
 def kernel(signature: str) -> Callable[[Callable[..., None]], Any]:
@@ -59,39 +61,7 @@ def _scratch(context: Any, count: Any) -> Any:
 
 
 scratch: Any = intrinsic(prefer_literal=True)(_scratch)
-
-
-@inlined
-def exp(x: Any) -> Any:
-    """e^x in float32, held between e^-40 and e^40 so that no square of it is denormal, which is slow."""
-    twos = min(max(x, float32(-40)), float32(40)) * float32(1 / _LOG_2)
-    biased = int32(twos + float32(127.5))
-    r = (twos - float32(int32(biased - 127))) * float32(_LOG_2)
-    tail = float32(1 / 24) + r * (float32(1 / 120) + r * (float32(1 / 720) + r * float32(1 / 5040)))
-    series = float32(1) + r * (float32(1) + r * (float32(1 / 2) + r * (float32(1 / 6) + r * tail)))
-    return series * int32(biased << 23).view(float32)
-
-
-@inlined
-def log(x: Any) -> Any:
-    """The natural logarithm of a positive float32, by the series of atanh on a mantissa between 0.707 and 1.414."""
-    bits = float32(x).view(int32)
-    twos = int32(int32(bits - 0x3F3504F3) >> 23)
-    mantissa = int32(bits - (twos << 23)).view(float32)
-    z = (mantissa - float32(1)) / (mantissa + float32(1))
-    s = z * z
-    series = float32(2) + s * (float32(2 / 3) + s * (float32(2 / 5) + s * (float32(2 / 7) + s * float32(2 / 9))))
-    return z * series + float32(twos) * float32(_LOG_2)
-
-
-@inlined
-def any_log(x: Any) -> Any:
-    return select(x, log(x), float32(-math.inf) if x == 0 else float32(math.nan))
-
-
-@inlined
-def select(test: Any, then: Any, otherwise: Any) -> Any:
-    return then if test > 0 else otherwise
+exp, log = traced.traced(traced.exp), traced.traced(traced.log)
 
 
 @inlined
@@ -105,7 +75,8 @@ def is_allowed(hoisted: Floats, limits: int) -> bool:
 
 @inlined
 def normalise(state: Floats, at: int) -> None:
-    scale = 1.0 / math.sqrt(state[at] ** 2 + state[at + 1] ** 2 + state[at + 2] ** 2)
+    x, y, z = state[at], state[at + 1], state[at + 2]
+    scale = 1.0 / math.sqrt(x * x + y * y + z * z)
     for i in range(at, at + 3):
         state[i] *= scale
 
@@ -139,10 +110,17 @@ def _unit(bits: Any) -> Any:
     return (float32(int32(bits >> uint64(9))) + float32(0.5)) * float32(2.0**-23)
 
 
-@inlined
-def packed(row: int, column: int) -> int:
+def _packed(context: Any, row: Any, column: Any) -> Any:
     """The place of an element of a lower triangle that is stored row by row."""
-    return row * (row + 1) // 2 + column
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        row, column = arguments
+        return builder.add(builder.ashr(builder.mul(row, builder.add(row, row.type(1))), row.type(1)), column)
+
+    return types.intp(types.intp, types.intp), emit
+
+
+packed: Any = intrinsic(_packed)
 
 
 @inlined

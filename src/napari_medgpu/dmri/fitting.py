@@ -45,13 +45,14 @@ def fit(
     preset: Literal["in-vivo", "ex-vivo"] = "in-vivo",
     constants: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
+    bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
     start: Mapping[str, Any] | None = None,
-    search: str | Sequence[str] = _SEARCHES,
+    search: str | Sequence[str] | None = None,
+    noise: Literal["gaussian", "rician"] = "gaussian",
     sampler: Literal["mcmc"] | None = None,
     burn_in: int = 1000,
     length: int = 1250,
     thin: int = 25,
-    noise: Literal["gaussian", "rician"] = "gaussian",
     priors: Mapping[str, PriorLike] | None = None,
     seed: int = 0,
     keep: str | Sequence[str] = (),
@@ -65,7 +66,8 @@ def fit(
     dwi : Volume, file name, nibabel image or array
         A diffusion scan, corrected for motion and eddy currents. An array is in the order ``(t, z, y, x)``.
     model : {"tensor", "kurtosis", "noddi", "noddi-bingham", "ball-sticks"}, Model, or the name of a .py file
-        The tensor and kurtosis are fitted by weighted least squares, and take no option from `sticks` to `keep`.
+        The tensor is fitted by weighted least squares, unless an option from `fixed` to `sampler` is given. Kurtosis
+        always is, and takes none of those.
         NODDI needs two or more shells, or a fixed ``fiso``. A file is run as Python.
     gradients : Gradients, DIPY's GradientTable, or what `read_gradients` takes, optional
         Files are given as one name, or as a pair. By default the .bval and .bvec files beside the scan.
@@ -81,16 +83,18 @@ def fit(
         The values of a `Model`'s constants: a number for each volume, or a map or one number for the voxels.
     fixed : dict, optional
         Parameters or axes that are not fitted, each with a value or a map.
+    bounds : dict, optional
+        Narrower bounds than the model's own, each as ``(lower, upper)``. None keeps one as it is.
     start : Result or dict, optional
         Where the fit begins: an earlier result's maps of the same names, or values or maps by name.
-    search : "grid", "lm", both or ()
-        A grid search over the parameters that have a grid, and then Levenberg-Marquardt least squares.
+    search : "grid", "lm", both or (), optional
+        By default both: a grid search over the parameters that have a grid, and then Levenberg-Marquardt.
+    noise : {"gaussian", "rician"}
+        The likelihood that is maximised or sampled.
     sampler : {None, "mcmc"}
         Whether to go on to sample the posterior. The maps are then posterior means.
     burn_in, length, thin : int
         The sweeps that are discarded, the sweeps that follow, and how many of those give one sample.
-    noise : {"gaussian", "rician"}
-        The sampler's likelihood.
     priors : dict, optional
         Priors by name, in place of the model's own. See `Model.parameter`.
     seed : int
@@ -128,23 +132,29 @@ def fit(
     record = Record("dmri.fit")
     check_choice("sampler", sampler, (None, "mcmc"))
     name = model if isinstance(model, str) and model in catalogue.NAMES else None
-    is_generated = name not in ("tensor", "kurtosis")
+    check_choice("noise", noise, ("gaussian", "rician"))
+    options = {"fixed": fixed, "bounds": bounds, "start": start, "search": search, "noise": noise, "sampler": sampler}
+    is_generated = name != "kurtosis" and (name != "tensor" or any(_is_given(*item) for item in options.items()))
     _refuse_idle("the model 'ball-sticks'", name == "ball-sticks", sticks=sticks, gamma=gamma)
     _refuse_idle("the NODDI models", name in ("noddi", "noddi-bingham"), preset=preset)
-    _refuse_idle("sampler='mcmc'", bool(sampler), burn_in=burn_in, length=length, thin=thin, noise=noise, priors=priors)
-    options = {"constants": constants, "fixed": fixed, "start": start, "search": search, "sampler": sampler}
-    _refuse_idle("the models that are not fitted by linear least squares", is_generated, **options, keep=keep)
+    _refuse_idle("sampler='mcmc'", bool(sampler), burn_in=burn_in, length=length, thin=thin, priors=priors)
+    _refuse_idle("your own models", not name, constants=constants)
+    _refuse_idle("the models other than kurtosis", is_generated, **options)
     request = Request(
         given.named(constants, "constants"),
         given.named(fixed, "fixed"),
+        given.named(bounds, "bounds"),
         given.named(start, "start"),
         given.named(priors, "priors"),
-        _some_of("search", search, _SEARCHES),
-        Chain.checked(burn_in, length, thin, noise, seed) if sampler else None,
+        _SEARCHES if search is None else _some_of("search", search, _SEARCHES),
+        noise,
+        Chain.checked(burn_in, length, thin, seed) if sampler else None,
         _some_of("keep", keep, ("samples", "predicted")),
     )
     if not sampler and (not request.search or "samples" in request.keep):
         raise MedGPUError(f"{'keep=samples' if request.search else 'An empty search'} needs sampler='mcmc'. Add that.")
+    if not sampler and request.is_rician and "lm" not in request.search:
+        raise MedGPUError("A grid search alone is by least squares. For Rician noise, add 'lm' to it or the sampler.")
     volume = as_volume(dwi, "dwi")
     volume.require_frames(7 if name else 2, "a diffusion fit", "Give the whole scan, with a volume for each gradient.")
     inside = as_mask(mask, volume)
@@ -159,7 +169,8 @@ def fit(
     protocol = protocol_of(table, volume.name) if table and has_axes else None
     estimator: Estimator
     if protocol and not is_generated:
-        estimator = Tensor(protocol) if name == "tensor" else Kurtosis(protocol, volume.name)
+        predicts = "predicted" in request.keep
+        estimator = Tensor(protocol, predicts) if name == "tensor" else Kurtosis(protocol, volume.name, predicts)
     else:
         entry = entry or cancellable(
             partial(_built_in, name, protocol, volume.name, request.fixed, sticks, gamma, preset), counter
@@ -209,9 +220,15 @@ def fit(
 def _refuse_idle(owner: str, applies: bool, **options: Any) -> None:
     """An option that would have no effect is a mistake, which must not pass for a result."""
     for name, value in options.items():
-        default = (fit.__kwdefaults__ or {})[name]
-        if not applies and not (isinstance(value, type(default)) and value == default):
+        if not applies and _is_given(name, value):
             raise MedGPUError(f"{name} is an option only of {owner}. Leave it out.")
+
+
+def _is_given(option: str, value: Any) -> bool:
+    default = (fit.__kwdefaults__ or {})[option]
+    return not (isinstance(value, type(default)) and value == default) and not (
+        isinstance(value, Mapping) and not value
+    )
 
 
 def _some_of(option: str, chosen: str | Sequence[str], choices: tuple[str, ...]) -> tuple[str, ...]:
@@ -231,6 +248,8 @@ def _built_in(
     preset: str,
 ) -> catalogue.Entry:
     assert protocol is not None
+    if name == "tensor":
+        return catalogue.tensor()
     if name == "ball-sticks":
         return catalogue.ball_sticks(protocol, fixed, sticks, gamma)
     return catalogue.noddi(protocol, scan, fixed, preset, bingham=name == "noddi-bingham")
@@ -261,10 +280,9 @@ def _rows(
     estimator: Estimator, job: Callable[[Batch], Estimate], to_scanner: np.ndarray, blank: Status, batch: Batch
 ) -> Array:
     """A batch's maps and status as one array. `blank` is the status of a voxel that is all zeros."""
-    estimate = job(batch)
-    xp, fitted = compute.array_module(estimate.peak), estimate.peak > 0
-    values = []
-    with np.errstate(all="ignore"):  # what is not fitted may hold anything
+    with np.errstate(all="ignore"):  # voxels that cannot be fitted, and branches not taken, may hold anything
+        estimate, values = job(batch), []
+        xp, fitted = compute.array_module(estimate.peak), estimate.peak > 0
         for quantity in estimator.quantities:
             value = estimate.maps[quantity.name]
             value = _directions(value.reshape(-1, 3, batch.voxels), to_scanner) if quantity.holds_axes else value

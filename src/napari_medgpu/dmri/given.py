@@ -1,7 +1,7 @@
-"""What a user gives a model at run time: constants, fixed values, starts and priors."""
+"""What a user gives a model at run time: constants, bounds, fixed values, starts and priors."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -50,6 +50,36 @@ def measurement_values(
                 f"{volume.n_frames} volumes of {volume.name}."
             )
     return known
+
+
+def narrowed(layout: Layout, bounds: Mapping[str, Any]) -> Layout:
+    """A model's own bounds are those within which its equations hold, so they cannot be widened. None keeps one."""
+    parameters = dict(zip(layout.names, layout.parameters, strict=True))
+    for name, pair in bounds.items():
+        check_choice("A name in bounds", name, layout.unknown_names[1:])
+        item = parameters[name]
+        ends = list(pair) if isinstance(pair, tuple | list) else []
+        if len(ends) != 2 or not all(end is None or isinstance(end, Real) for end in ends):
+            raise MedGPUError(f"The bounds of {name} are {pair!r}. Give two numbers, as (lower, upper).")
+        lower, upper = (
+            own if end is None else float(end) for own, end in zip((item.lower, item.upper), ends, strict=True)
+        )
+        if not item.lower <= lower < upper <= item.upper:
+            raise MedGPUError(
+                f"The bounds of {name} are {pair!r}. They must rise, and lie within the model's own: "
+                f"{item.lower:.6g} to {item.upper:.6g}. None keeps one as it is."
+            )
+        parameters[name] = item.within(lower, upper)
+    starts = [
+        start
+        | {
+            name: min(max(start[name], parameters[name].lower), parameters[name].upper)
+            for name in bounds
+            if name in start
+        }
+        for start in layout.starts
+    ]
+    return replace(layout, parameters=list(parameters.values()), starts=starts)
 
 
 def priors_of(layout: Layout, priors: Mapping[str, Any]) -> list[Prior]:
@@ -110,6 +140,8 @@ class Voxels:
             item = Parameter(name, 0, np.inf) if name == "s0" else layout.parameter(name)
             if isinstance(given, Real):
                 return np.full((1, 1), item.checked(given, role) / item.size, np.float32)
+            if isinstance(given, tuple) or (isinstance(given, list | np.ndarray) and np.ndim(given) == 1):
+                raise MedGPUError(f"{name} takes one number or a map, not a list. Write decimals with a point.")
             values = self._gathered(name, given, 1)
             kept = values.clip(item.lower, item.upper)
             with np.errstate(invalid="ignore"):
@@ -135,7 +167,9 @@ def described(values: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim == 1):
             return [one(part) for part in value]
         if isinstance(value, Real):
-            return float(value)
+            return float(value) if np.isfinite(float(value)) else None
+        if value is None:
+            return None
         return value if isinstance(value, str) else str(getattr(value, "name", "a map"))
 
     return {name: one(value) for name, value in values.items()}

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, array_module
-from napari_medgpu.dmri import tensor
+from napari_medgpu.dmri import criteria, tensor
 from napari_medgpu.dmri.batches import Batch, peaks
 from napari_medgpu.dmri.estimator import Estimate, Estimator, Quantity, Status
 from napari_medgpu.dmri.protocol import Protocol
@@ -30,16 +30,18 @@ _LEAST_EIGENVALUE = 1e-4  # um^2/ms; below it the mean of V / D^2 is meaningless
 _LOG_NODES = range(-9, 21)  # the trapezoid rule in log t is within 1e-5 for eigenvalues from that to 10
 
 
-class Kurtosis(Estimator):
-    quantities = (
-        Quantity("mk", "scalar", "Mean kurtosis: the mean over all directions"),
-        Quantity("ak", "scalar", "Axial kurtosis: along the tensor's main axis"),
-        Quantity("rk", "scalar", "Radial kurtosis: the mean over the directions across that axis"),
-        Quantity("mkt", "scalar", "The mean of the kurtosis tensor, which noise disturbs less than mk"),
-        *tensor.Tensor.quantities,
-    )
+_QUANTITIES = (
+    Quantity("mk", "scalar", "Mean kurtosis: the mean over all directions"),
+    Quantity("ak", "scalar", "Axial kurtosis: along the tensor's main axis"),
+    Quantity("rk", "scalar", "Radial kurtosis: the mean over the directions across that axis"),
+    Quantity("mkt", "scalar", "The mean of the kurtosis tensor, which noise disturbs less than mk"),
+    *tensor.QUANTITIES,
+)
 
-    def __init__(self, protocol: Protocol, name: str) -> None:
+
+class Kurtosis(Estimator):
+    def __init__(self, protocol: Protocol, name: str, predicts: bool) -> None:
+        self.quantities = [*_QUANTITIES, *[criteria.predicted(len(protocol.b))] * predicts]
         b = protocol.b[:, None]
         quartics = np.stack([protocol.vectors[:, powers].prod(axis=1) for powers in _QUARTICS], axis=1)
         self._design = np.column_stack([-b * protocol.quadratic_terms, np.ones(len(b)), b**2 / 6 * quartics])
@@ -50,13 +52,13 @@ class Kurtosis(Estimator):
                 f"The volumes of {name} cannot determine kurtosis, which needs two shells, a reference or a third, and "
                 "15 well-spread directions. Fit the tensor to this scan instead."
             )
-        self.working_bytes = 8 * (4 * _UNKNOWNS**2 + 6 * len(b))
+        self.working_bytes = 8 * (4 * _UNKNOWNS**2 + 9 * len(b))
         self.effort = 16  # for the processor's cache
         self.statuses = {
             Status.CONVERGED: "fitted",
             Status.AT_BOUND: "a kurtosis was held at -3/7 or 10, or set to 0 for want of positive eigenvalues",
         }
-        self.settings = {"model": "kurtosis", "method": "weighted least squares"}
+        self.settings = {"model": "kurtosis", "method": "weighted least squares", "noise": "gaussian"}
 
     def build(self, is_gpu: bool) -> None:
         """There is nothing to compile."""
@@ -84,8 +86,11 @@ def _estimate(backend: Backend, design: Array, inverse: Array, products: Array, 
         is_sound = is_sound & (value > LEAST) & (value < MOST)
         is_defined = is_positive if name in ("mk", "rk") else values[0] > _LEAST_EIGENVALUE
         maps[name] = xp.where(is_defined, xp.clip(value, LEAST, MOST), 0)
-    s0 = xp.minimum(xp.exp(xp.minimum(solution[6], tensor.HIGHEST_LOG_S0)) * peak, float(np.finfo(np.float32).max))
+    s0 = xp.minimum(xp.exp(xp.minimum(solution[6], tensor.HIGHEST_LOG)) * peak, float(np.finfo(np.float32).max))
     maps |= tensor.diffusivity_maps(values) | {"s0": s0, "direction": axes[0]}
+    fitted = xp.exp(xp.minimum(design @ solution, tensor.HIGHEST_LOG))
+    maps |= criteria.maps(xp.square(signals.T - fitted).sum(axis=0), peak, batch.measurements, _UNKNOWNS)
+    maps["predicted"] = fitted * peak
     status = xp.where(is_sound, int(Status.CONVERGED), int(Status.AT_BOUND))
     return Estimate({name: value.astype(np.float32) for name, value in maps.items()}, status, peak)
 
@@ -95,7 +100,7 @@ def _eigensystem(elements: Array) -> tuple[Array, Array]:
     xp = array_module(elements)
     matrix = xp.stack([elements[index] for index in (0, 1, 3, 1, 2, 4, 3, 4, 5)]).reshape(3, 3, -1)
     axes = xp.eye(3)[:, :, None] * xp.ones(elements.shape[1])
-    for p, q in _PAIRS * tensor.DEFINES["SWEEPS"]:
+    for p, q in _PAIRS * tensor.SWEEPS:
         gap = matrix[p, p] - matrix[q, q]
         angle = xp.arctan2(2 * matrix[p, q] * xp.copysign(1.0, gap), abs(gap)) / 2
         cosine, sine = xp.cos(angle), xp.sin(angle)

@@ -4,7 +4,7 @@ A state has a row for each parameter, in units of its `size`, and then x, y and 
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Literal
 
@@ -26,12 +26,18 @@ class Parameter:
     description: str = ""
     is_constant: bool = False
     """A constant for each voxel is a parameter that is always fixed."""
+    size: float = 0.0
+    """The unit in which solvers see it as about 1. A power of two, so that converting rounds nothing."""
 
-    @property
-    def size(self) -> float:
-        """The unit in which solvers see it as about 1. A power of two, so that converting rounds nothing."""
-        typical = min(self.upper - self.lower, 16 * abs(self.start) or math.inf)
-        return 1.0 if math.isinf(typical) else 2.0 ** round(math.log2(typical))
+    def __post_init__(self) -> None:
+        if not self.size:
+            typical = min(self.upper - self.lower, 16 * abs(self.start) or math.inf)
+            object.__setattr__(self, "size", 1.0 if math.isinf(typical) else 2.0 ** round(math.log2(typical)))
+
+    def within(self, lower: float, upper: float) -> "Parameter":
+        """With narrower bounds and the same size, which a model's code has in it."""
+        start, *grid = (min(max(value, lower), upper) for value in (self.start, *self.grid))
+        return replace(self, lower=lower, upper=upper, start=start, grid=list(dict.fromkeys(grid)))
 
     def checked(self, value: Any, role: str) -> float:
         if not (isinstance(value, Real) and math.isfinite(value) and self.lower <= float(value) <= self.upper):
@@ -94,6 +100,10 @@ class Layout:
     @property
     def axis_names(self) -> list[str]:
         return [axis.name for axis in self.axes]
+
+    @property
+    def component_names(self) -> list[str]:
+        return [f"{name}.{letter}" for name in self.axis_names for letter in "xyz"]
 
     @property
     def columns(self) -> list[str]:

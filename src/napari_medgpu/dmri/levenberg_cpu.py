@@ -74,7 +74,7 @@ def linearise(
     for limit in range(N_LIMITS):
         normal, square = limit * (1 + N_PARAMETERS) + 1, 1e-30
         for i in range(N_PARAMETERS):
-            square += hoisted[normal + i] ** 2
+            square += hoisted[normal + i] * hoisted[normal + i]
         depth = margin * math.sqrt(square) - hoisted[normal - 1]
         weight = stiffness * measurements / square if depth > 0 else 0.0
         penalty += weight * depth * depth
@@ -174,7 +174,7 @@ def descend(
             if there[COST] < here[COST]:
                 if promised > 0:
                     trust = 2 * min((here[COST] - there[COST]) / promised, 1.0) - 1
-                    damping = max(damping * max(0.2, 1 - trust**3), least_damping * measurements)
+                    damping = max(damping * max(0.2, 1 - trust * trust * trust), least_damping * measurements)
                 growth, penalty = 2.0, penalty_there
                 for i in range(N_SUMS):
                     here[i] = there[i]

@@ -23,7 +23,7 @@ from napari_medgpu.compute import Array
 from napari_medgpu.dmri.batches import Batch
 from napari_medgpu.dmri.priors import Prior
 from napari_medgpu.dmri.problem import Problem, cpu_kernels, cuda_source
-from napari_medgpu.errors import MedGPUError, check_choice, check_count
+from napari_medgpu.errors import MedGPUError, check_count
 
 BLOCK = 64
 MEASUREMENTS_PER_LANE = 32
@@ -56,17 +56,15 @@ class Chain:
     burn_in: int
     length: int
     thin: int
-    noise: str
     seed: int
 
     @classmethod
-    def checked(cls, burn_in: int, length: int, thin: int, noise: str, seed: int) -> "Chain":
-        check_choice("noise", noise, ("gaussian", "rician"))
+    def checked(cls, burn_in: int, length: int, thin: int, seed: int) -> "Chain":
         thin = check_count("thin", thin, 1, 10**8)
         burn_in, length = check_count("burn_in", burn_in, 0, 10**9), check_count("length", length, 1, 10**9)
         if length < 2 * thin:
             raise MedGPUError(f"A length of {length} thinned by {thin} leaves under two samples. Lengthen the chain.")
-        return cls(burn_in, length, thin, noise, check_count("seed", seed, 0, 2**64 - 1))
+        return cls(burn_in, length, thin, check_count("seed", seed, 0, 2**64 - 1))
 
     @property
     def samples(self) -> int:
@@ -76,21 +74,17 @@ class Chain:
     def sweeps(self) -> int:
         return self.burn_in + self.samples * self.thin
 
-    @property
-    def is_rician(self) -> bool:
-        return self.noise == "rician"
-
 
 def lanes_for(measurements: int) -> int:
     return next((lanes for lanes in (1, 2, 4, 8, 16) if measurements <= lanes * MEASUREMENTS_PER_LANE), 32)
 
 
 class Sampler:
-    def __init__(self, problem: Problem, chain: Chain, priors: list[Prior]) -> None:
+    def __init__(self, problem: Problem, chain: Chain, priors: list[Prior], is_rician: bool) -> None:
         backend, layout = problem.backend, problem.layout
-        self._problem, self._backend, self._chain = problem, backend, chain
+        self._problem, self._backend, self._chain, self._is_rician = problem, backend, chain, is_rician
         names = [*layout.names, *layout.axis_names]
-        moves = [move for move, name in enumerate(names) if name not in problem.fixed] + [len(names)] * chain.is_rician
+        moves = [move for move, name in enumerate(names) if name not in problem.fixed] + [len(names)] * is_rician
         leaders = [names.index(group[0]) for group in layout.ranked if group[0] not in problem.fixed]
         moves += [len(names) + 1 + up * len(priors) + down for up, down in itertools.combinations(leaders, 2)]
         self._moves = backend.upload(np.array(moves, np.int32))
@@ -101,9 +95,9 @@ class Sampler:
         if backend.is_gpu:
             self._lanes = lanes_for(problem.measurements)
             source = cuda_source(problem.code, "mcmc")
-            self._gpu = backend.load(source, LANES=self._lanes, BLOCK=BLOCK, RICIAN=chain.is_rician)
+            self._gpu = backend.load(source, LANES=self._lanes, BLOCK=BLOCK, RICIAN=is_rician)
         else:
-            self._cpu = cpu_kernels(problem.code, "mcmc", RICIAN=chain.is_rician)
+            self._cpu = cpu_kernels(problem.code, "mcmc", RICIAN=is_rician)
 
     def __call__(self, batch: Batch, scales: Array, places: Array, start: Array, cost: Array) -> Array:
         """(samples, rows, voxels): a state's rows, and then the noise's standard deviation in units of the scale.
@@ -123,7 +117,7 @@ class Sampler:
             self._launch(batch, inputs, state, samples)
         else:
             self._cpu.walk(*inputs, tuple(TUNING), chain.seed, chain.sweeps, chain.burn_in, chain.thin, state, samples)
-        if not chain.is_rician:  # the mean of sigma, given a sum of squares, to order 1 / M^2
+        if not self._is_rician:  # the mean of sigma, given a sum of squares, to order 1 / M^2
             samples[:, rows] = xp.sqrt(samples[:, rows] / np.float32(batch.measurements - 1.5))
         return samples
 

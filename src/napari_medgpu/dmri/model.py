@@ -118,6 +118,11 @@ class Model:
         pairs = zip((name, second), descriptions, strict=True)
         return self._add_axes([Axis(part, str(text or part), weight) for part, text in pairs])
 
+    def vector(self, axis: Symbol) -> tuple[Symbol, ...]:
+        """x, y and z of an axis, in the frame of `gradient`. The signal must not depend on the vector's sign."""
+        check_choice("The axis of vector", str(axis), self._layout.axis_names)
+        return tuple(symbol_for(f"{axis}.{letter}") for letter in "xyz")
+
     def per_measurement(self, name: str) -> Symbol:
         """A known number for each volume, such as its echo time. `fit` takes the values in `constants`."""
         symbol = self._declare(name)
@@ -138,7 +143,7 @@ class Model:
     @signal.setter
     def signal(self, signal: Expr) -> None:
         layout = self._layout
-        known = [*layout.names, *layout.axis_names, *layout.per_measurement, "b", *GRADIENT_NAMES]
+        known = [*layout.names, *layout.axis_names, *layout.component_names, *layout.columns]
         signal = self._checked(signal, "The signal", known)
         if signal.as_independent(self.s0, as_Add=False)[1] != self.s0:
             signal = sympy.factor_terms(signal)
@@ -236,7 +241,7 @@ class Model:
         layout = self._layout
         if self._signal is None:
             raise MedGPUError(f"The model {layout.name} has no signal. Set it: model.signal = model.s0 * ...")
-        used = set(map(str, self._signal.free_symbols))
+        used = {str(symbol).partition(".")[0] for symbol in self._signal.free_symbols}
         if idle := [name for name in (*layout.unknown_names, *layout.axis_names) if name not in used]:
             raise MedGPUError(f"The signal of {layout.name} does not use {', '.join(idle)}. Use or remove each.")
         if not layout.axes and not used & {"b", *GRADIENT_NAMES, *layout.per_measurement}:

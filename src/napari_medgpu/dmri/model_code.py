@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from napari_medgpu.compute import announce
 from napari_medgpu.dmri import code_cache
 from napari_medgpu.dmri.layout import Layout
 
@@ -62,6 +63,7 @@ def _kept(key: list[str], build: Callable[[], "Model"]) -> ModelCode:
     path = code_cache.folder() / f"model_{code_cache.digest(*key, *map(code_cache.source_of, _GENERATOR))}.json"
     with suppress(OSError, ValueError, TypeError, KeyError):  # absent or damaged
         return _from_json(path.read_bytes())
+    announce(code_cache.COMPILING)
     text = json.dumps(asdict(import_module(f"{__package__}.codegen").generate(*build()._finished())))
     code_cache.keep(path, text)
     return _from_json(text)

@@ -1,14 +1,26 @@
 """Fitting a generated model: from its starts, by grid search, least squares and sampling, to its maps."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend
-from napari_medgpu.dmri import determinacy, forward, given, levenberg, mcmc, model_maps, posterior, states, tensor
+from napari_medgpu.dmri import (
+    criteria,
+    determinacy,
+    forward,
+    given,
+    levenberg,
+    mcmc,
+    model_maps,
+    posterior,
+    rician,
+    states,
+    tensor,
+)
 from napari_medgpu.dmri.batches import Batch, peaks
 from napari_medgpu.dmri.catalogue import Entry
 from napari_medgpu.dmri.estimator import Estimate, Estimator, Status
@@ -19,6 +31,7 @@ from napari_medgpu.gradients import Gradients
 from napari_medgpu.result import Result
 
 _SIGNALS_PER_FIT = 200  # a least-squares fit takes about as long as computing this many
+_FITS_PER_RICIAN = 10
 
 
 @dataclass(frozen=True)
@@ -27,11 +40,17 @@ class Request:
 
     constants: Mapping[str, Any]
     fixed: Mapping[str, Any]
+    bounds: Mapping[str, Any]
     start: Mapping[str, Any]
     priors: Mapping[str, Any]
     search: tuple[str, ...]
+    noise: str
     chain: mcmc.Chain | None
     keep: tuple[str, ...]
+
+    @property
+    def is_rician(self) -> bool:
+        return self.noise == "rician"
 
 
 class ModelFit(Estimator):
@@ -43,8 +62,9 @@ class ModelFit(Estimator):
         gradients: Gradients | None,
         protocol: Protocol | None,
     ) -> None:
-        code, layout, chain, volume = entry.code, entry.code.layout, request.chain, voxels.volume
-        self.entry, self.request, self.protocol = entry, request, protocol
+        layout, chain, volume = given.narrowed(entry.code.layout, request.bounds), request.chain, voxels.volume
+        code = replace(entry.code, layout=layout)
+        self.entry, self.request, self.protocol = replace(entry, code=code), request, protocol
         self.table = code.tabulate(given.measurement_values(layout, volume, gradients, request.constants))
         self.fixed = voxels.fixed(layout, request.fixed, request.constants)
         self.given = voxels.starts(layout, request.start) | self.fixed
@@ -60,10 +80,13 @@ class ModelFit(Estimator):
                 f"{self.unknowns + 2} to {mcmc.MOST_MEASUREMENTS}. Fit it without the sampler."
             )
         self.places = voxels.places.astype(np.uint32) if chain else None
-        self.needs_forward = bool(chain or self.grid is not None or "predicted" in request.keep)
+        self.needs_forward = bool(chain or self.grid is not None or "predicted" in request.keep or request.is_rician)
 
         samples = chain.samples if chain else 0
-        self.quantities = model_maps.quantities(layout, self.fixed, samples, request.keep, volume.n_frames)
+        listed = model_maps.quantities(
+            entry.code.layout, self.fixed, samples, request.keep, volume.n_frames, is_rician=request.is_rician
+        )
+        self.quantities = sorted(listed, key=lambda item: item.name != entry.shown)
         self.statuses, self.settings, self.doubts = self._statuses(), self._settings(), list(entry.doubts)
         if gaps := [name for name, values in self.fixed.items() if np.isnan(values).any()]:
             self.doubts.append(f"Voxels where the map of {' or '.join(gaps)} is NaN or out of bounds were not fitted.")
@@ -72,8 +95,9 @@ class ModelFit(Estimator):
         self.working_bytes += samples * (
             8 * (layout.stored + len(layout.derived)) + 64 + 4 * _steps(entry)
         ) + 512 * bool(chain)
+        self.working_bytes += rician.BYTES_PER_VALUE * volume.n_frames * request.is_rician
         signals = (chain.sweeps * self.unknowns if chain else 0) + (0 if self.grid is None else len(self.grid))
-        self.effort = 1 + signals / _SIGNALS_PER_FIT
+        self.effort = 1 + signals / _SIGNALS_PER_FIT + _FITS_PER_RICIAN * request.is_rician
 
     def _statuses(self) -> dict[Status, str]:
         statuses = {
@@ -92,14 +116,16 @@ class ModelFit(Estimator):
         used = {
             "grid search": self.grid is not None,
             "Levenberg-Marquardt least squares": "lm" in request.search,
+            "expectation-maximisation": "lm" in request.search and request.is_rician,
             "MCMC": request.chain,
         }
-        options = {name: given.described(getattr(request, name)) for name in ("constants", "fixed", "priors")}
+        options = {name: given.described(getattr(request, name)) for name in ("constants", "fixed", "bounds", "priors")}
         is_result = isinstance(request.start, Result)
         options["start"] = given.described({k: v for k, v in request.start.items() if k in self.given or not is_result})
         return {
             "model": self.entry.code.layout.name,
             "method": ", then ".join(name for name, is_used in used.items() if is_used),
+            "noise": request.noise,
             **self.entry.settings,
             **{name: values for name, values in options.items() if values},
             **(asdict(request.chain) if request.chain else {}),
@@ -116,7 +142,7 @@ class ModelFit(Estimator):
         if "lm" in self.request.search:
             cpu_kernels(code, "levenberg")
         if chain:
-            cpu_kernels(code, "mcmc", RICIAN=chain.is_rician)
+            cpu_kernels(code, "mcmc", RICIAN=self.request.is_rician)
 
     def on(self, backend: Backend) -> Callable[[Batch], Estimate]:
         return _Job(self, backend)
@@ -135,17 +161,13 @@ class _Job:
         problem, chain = Problem(backend, self._code, fit.table, fit.fixed), fit.request.chain
         self._tensors = tensor.TensorSolver(backend, fit.protocol) if fit.protocol and self._layout.axes else None
         self._solver = levenberg.Solver(problem) if "lm" in fit.request.search else None
-        self._sampler = mcmc.Sampler(problem, chain, fit.priors) if chain else None
+        self._sampler = mcmc.Sampler(problem, chain, fit.priors, fit.request.is_rician) if chain else None
         self._grid = None if fit.grid is None else backend.upload(fit.grid)
         self._bounds = problem.bounds.astype(np.float32).T.tolist()
         if fit.needs_forward:
             self._forward = forward.Forward(problem)
 
     def __call__(self, batch: Batch) -> Estimate:
-        with np.errstate(all="ignore"):  # voxels that cannot be fitted, and branches not taken, may hold anything
-            return self._estimate(batch)
-
-    def _estimate(self, batch: Batch) -> Estimate:
         fit, backend, layout, xp = self._fit, self._backend, self._layout, self._backend.xp
         tensors = self._tensors(batch) if self._tensors else None
         peak = tensors.peak if tensors else peaks(backend, batch)
@@ -157,7 +179,11 @@ class _Job:
             peak = xp.where(xp.isfinite(known[name]).all(axis=0), peak, -abs(peak))
 
         best = self._best_of(batch, peak, states.starts(backend, layout, peak, tensors, known))
-        state, cost, least = best[:-2], best[-2], best[-2]
+        state, cost, sigma = best[:-2], best[-2], None
+        if fit.request.is_rician and self._solver:
+            sigma = rician.refine(backend, self._solver, self._forward, batch, peak, best)
+            cost = xp.where(xp.isfinite(cost), self._forward.cost(batch, peak, state), cost)
+        deviance = self._deviance(batch, peak, state, cost, sigma)
         states.rank(layout, fit.fixed, state[None])
         if self._sampler:
             assert fit.places is not None
@@ -170,10 +196,11 @@ class _Job:
             states.square_pairs(layout, state)
             maps |= {name: state[layout.rows(name)] for name in layout.axis_names}
             cost = self._forward.cost(batch, peak, state)
-            least = xp.where(xp.isfinite(maps["sigma"]), xp.minimum(least, cost), np.float32(np.inf))
+            deviance = xp.fmin(deviance, self._deviance(batch, peak, state, cost, maps["sigma"] / peak))
+            deviance = xp.where(xp.isfinite(maps["sigma"]), deviance, np.float32(np.inf))
             status = xp.full(batch.voxels, int(Status.CONVERGED))
         else:
-            maps = model_maps.values_of(self._code, state, peak)
+            maps = model_maps.values_of(self._code, state, peak) | ({} if sigma is None else {"sigma": sigma * peak})
             status = xp.where(self._at_bound(best), int(Status.AT_BOUND), int(Status.CONVERGED))
             status = xp.where(best[-1] > 0, status, int(Status.NOT_CONVERGED))
         for limit in self._code.on_arrays.limits(xp, state):
@@ -181,11 +208,16 @@ class _Job:
         if fit.entry.free_water is not None:
             status = xp.where(maps["fiso"] >= fit.entry.free_water, int(Status.FREE_WATER), status)
 
-        maps["residual"] = xp.sqrt(cost / np.float32(batch.measurements)) * peak
-        maps |= model_maps.criteria(least, peak, batch.measurements, fit.unknowns)
+        maps |= criteria.maps(cost, peak, batch.measurements, fit.unknowns, deviance)
         if "predicted" in fit.request.keep:
             maps["predicted"] = self._forward.predict(state) * peak
-        return Estimate(maps, status, xp.where(xp.isfinite(cost + least), peak, -abs(peak)))
+        return Estimate(maps, status, xp.where(xp.isfinite(cost + deviance), peak, -abs(peak)))
+
+    def _deviance(self, batch: Batch, peak: Array, state: Array, cost: Array, sigma: Array | None) -> Array:
+        if not self._fit.request.is_rician:
+            return criteria.gaussian_deviance(cost, batch.measurements)
+        sigma = self._backend.xp.sqrt(cost / np.float32(batch.measurements)) if sigma is None else sigma
+        return rician.deviance(rician.magnitudes(self._backend, batch, peak), self._forward.predict(state), sigma)
 
     def _best_of(self, batch: Batch, peak: Array, starts: Iterable[Array]) -> Array:
         """The lowest end from any start, as `forward` describes it, with 2 for convergence at a constraint."""

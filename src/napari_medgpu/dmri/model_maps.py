@@ -1,27 +1,19 @@
 """The maps of a generated model: what they are called, and how they come from states or samples."""
 
-import math
 from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from napari_medgpu.compute import Array, array_module
-from napari_medgpu.dmri import posterior
+from napari_medgpu.dmri import criteria, posterior
 from napari_medgpu.dmri.estimator import Quantity
 from napari_medgpu.dmri.layout import Layout
 from napari_medgpu.dmri.model_code import ModelCode
 
-_OF_THE_FIT = (
-    Quantity("residual", "scalar", "The root mean square of measured minus fitted signal, in the scan's units"),
-    Quantity("aic", "scalar", "Akaike's information criterion, for Gaussian noise; lower is better"),
-    Quantity("bic", "scalar", "The Bayesian information criterion, for Gaussian noise; lower is better"),
-)
-_LEAST_VARIANCE = 1e-14  # float32's rounding, for a signal of 1
-
 
 def quantities(
-    layout: Layout, fixed: Collection[str], samples: int, keep: Collection[str], measurements: int
+    layout: Layout, fixed: Collection[str], samples: int, keep: Collection[str], measurements: int, *, is_rician: bool
 ) -> list[Quantity]:
     """`samples` is 0 without a sampler."""
     s0, *parameters = (
@@ -37,9 +29,12 @@ def quantities(
         s0,
     ]
     axes = [Quantity.axis(axis.name, axis.description, axis.weight) for axis in layout.axes]
-    more = []
+    more = [Quantity("sigma", "scalar", "The noise's standard deviation, in the scan's units")] * (
+        samples > 0 or is_rician
+    )
+    if samples and "samples" in keep and is_rician:  # Gaussian noise's level is integrated out, and not sampled
+        more.append(Quantity("sigma_samples", "scalar", "Posterior samples of sigma", frames=samples))
     if samples:
-        more.append(Quantity("sigma", "scalar", "The noise's standard deviation, in the scan's units"))
         for item in (item for item in (*scalars, *axes) if item.name not in fixed):
             name, about = item.name, f"Posterior samples of {item.name}"
             if item.holds_axes:
@@ -54,8 +49,8 @@ def quantities(
                 more.append(kept)
         scalars = [replace(item, description=f"{item.description} (posterior mean)") for item in scalars]
     if "predicted" in keep:
-        more.append(Quantity("predicted", "image", "The signal that the maps predict", frames=measurements))
-    return [*scalars, *_OF_THE_FIT, *axes, *more]
+        more.append(criteria.predicted(measurements))
+    return [*scalars, *criteria.QUANTITIES, *axes, *more]
 
 
 def values_of(code: ModelCode, states: Array, peak: Array) -> dict[str, Array]:
@@ -71,7 +66,7 @@ def values_of(code: ModelCode, states: Array, peak: Array) -> dict[str, Array]:
 
 
 def summaries_of(code: ModelCode, samples: Array, peak: Array) -> dict[str, Array]:
-    maps = {"sigma": posterior.mean(samples[:, -1]) * peak}
+    maps = {"sigma": posterior.mean(samples[:, -1]) * peak, "sigma_samples": samples[:, -1] * peak}
     for name, values in values_of(code, samples, peak).items():
         maps[f"{name}_samples"] = values
         if name in code.layout.axis_names:
@@ -80,11 +75,3 @@ def summaries_of(code: ModelCode, samples: Array, peak: Array) -> dict[str, Arra
             maps[name] = posterior.mean(values)
             maps[f"{name}_sd"], maps[f"{name}_ess"] = posterior.spread(values)
     return maps
-
-
-def criteria(cost: Array, peak: Array, measurements: int, unknowns: int) -> dict[str, Array]:
-    """AIC and BIC from a sum of squares in units of the peak. The noise level counts as one more unknown."""
-    xp = array_module(cost)
-    log_variance = xp.log(xp.maximum(cost / np.float32(measurements), _LEAST_VARIANCE)) + 2 * xp.log(peak)
-    deviance = (log_variance + (1 + math.log(2 * math.pi))) * np.float32(measurements)
-    return {"aic": deviance + 2.0 * (unknowns + 1), "bic": deviance + math.log(measurements) * (unknowns + 1)}

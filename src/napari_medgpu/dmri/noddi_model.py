@@ -42,16 +42,18 @@ def build(order: int | None, parallel: float, isotropic: float, highest_kappa: f
         inside, alignment = _bingham(model, attenuation, least_odi)
     else:
         inside, alignment = _watson(model, attenuation, least_odi, order)
-    fiso = model.parameter("fiso", 0, 1, description="Free water's share of the unweighted signal")
+    whole = "the signal that decays" if dot else "the unweighted signal"
+    fiso = model.parameter("fiso", 0, 1, description=f"Free water's share of {whole}")
 
     # Around the neurites it is the tensor, and not the signal, that is averaged over their directions.
     perpendicular = parallel * (1 - ndi)
     outside = sympy.exp(-model.b * (perpendicular + (parallel - perpendicular) * alignment))
-    tissue, share, formula = ndi * inside + (1 - ndi) * outside, ndi * (1 - fiso), "ndi times (1 - fiso)"
+    decay = (1 - fiso) * (ndi * inside + (1 - ndi) * outside) + fiso * sympy.exp(-model.b * isotropic)
+    share, formula = ndi * (1 - fiso), "ndi times (1 - fiso)"
     if dot:
-        still = model.parameter("fdot", 0, 1, start=0.1, description="The tissue's share that does not decay")
-        tissue, share, formula = still + (1 - still) * tissue, share * (1 - still), f"{formula} times (1 - fdot)"
-    model.signal = model.s0 * ((1 - fiso) * tissue + fiso * sympy.exp(-model.b * isotropic))
+        still = model.parameter("fdot", 0, 1, start=0.1, description="The share of the signal that does not decay")
+        decay, share, formula = still + (1 - still) * decay, share * (1 - still), f"{formula} times (1 - fdot)"
+    model.signal = model.s0 * decay
     description = f"The neurites' share of the whole voxel: {formula}"
     model.derive("neurite_fraction", share, kind="fraction", description=description)
     for start in _BINGHAM_STARTS if order is None else _STARTS:

@@ -84,15 +84,16 @@ class FastCudaPrinter(CudaPrinter):
 
 
 class NumbaPrinter(Printer):
-    literal = "float32({!r})"
-    call = "math.{}({})"
+    """For the values of `traced`."""
+
+    call = "traced.call({!r}, {})"
     calls: ClassVar[dict[str, str]] = {
-        "Select": "select({}, {}, {})",
-        "InverseRoot": "(float32(1) / math.sqrt({}))",
-        "reciprocal": "(float32(1) / {})",
-        "exp": "exp({})",
-        "log": "any_log({})",
-        "loggamma": "math.lgamma({})",
+        "Select": "traced.select({}, {}, {})",
+        "InverseRoot": "(1 / traced.call('sqrt', {}))",
+        "reciprocal": "(1 / {})",
+        "exp": "traced.exp({})",
+        "log": "traced.log({})",
+        "loggamma": "traced.call('lgamma', {})",
     }
 
 

@@ -17,6 +17,15 @@ class Prior(NamedTuple):
     quadratic: float = 0.0
     centre: float = 0.0
 
+    @property
+    def described(self) -> PriorLike:
+        """As a user gives it."""
+        if self.quadratic:
+            return ("gaussian", self.centre, math.sqrt(0.5 / self.quadratic))
+        if self.linear:
+            return ("gamma", 1 - self.logarithmic, self.linear)
+        return {0: "uniform", 1: "ard"}.get(self.logarithmic, ("ard", self.logarithmic))  # type: ignore[call-overload]
+
     def in_units_of(self, size: float) -> "Prior":
         return Prior(self.logarithmic, self.linear * size, self.quadratic * size**2, self.centre / size)
 

@@ -17,7 +17,13 @@ _STARTS = (
 """Each stick's fraction and axis: along the tensor's axes, on either side of the main one, and out of their plane."""
 
 
-def build(sticks: int, gamma: bool) -> Model:
+DEVIATIONS = [f"deviation_{row}{column}" for column in "xyz" for row in "xyz"]
+"""The constants that hold L, in the order of FSL's grad_dev. A voxel's gradient is (I + L) times the nominal one."""
+RATIO_PRIOR = ("gaussian", 0.13, 0.03)
+
+
+def build(sticks: int, gamma: bool, *, floor: bool = False, zeppelins: bool = False, deviations: bool = False) -> Model:
+    """The last three are bedpostx's: a share that does not decay, zeppelins for sticks, and gradient non-linearity."""
     model = Model("ball-sticks")
     groups = [(f"f{n}", "direction" if n == 1 else f"direction{n}") for n in range(1, sticks + 1)]
     fractions, cosines = [], []
@@ -43,11 +49,29 @@ def build(sticks: int, gamma: bool) -> Model:
         """For gamma it is (1 + weighting spread^2 / d)^(-d^2 / spread^2), in a form that holds as the spread falls."""
         return sympy.exp(-weighting * d * (LogRatio(weighting * spread**2 / d) if gamma else 1))
 
+    still, strength = sympy.S.Zero, sympy.S.One
+    if floor:
+        still = model.parameter("f0", 0, 1, start=0.02, description="The share of the signal that does not decay")
+    if zeppelins:
+        description = "A zeppelin's diffusivity across its axis, over that along it"
+        ratio = model.parameter("ratio", 0, 1, start=RATIO_PRIOR[1], prior=RATIO_PRIOR, description=description)
+    if deviations:
+        matrix = sympy.eye(3) + sympy.Matrix(3, 3, [model.per_voxel(name) for name in DEVIATIONS]).T
+        gradient = sympy.Matrix(model.gradient)
+        cosines = [(matrix.T * sympy.Matrix(model.vector(cosine))).dot(gradient) for cosine in cosines]
+        strength = sum(part**2 for part in matrix * gradient)
+
+    def fibre(cosine: Expr) -> Expr:
+        if not zeppelins:
+            return decay(model.b * cosine**2)
+        return sympy.exp(-3 * model.b * d * ((1 - ratio) * cosine**2 + ratio * strength) / (2 * ratio + 1))
+
     total = sympy.Add(*fractions)
-    along = (fraction * decay(model.b * cosine**2) for fraction, cosine in zip(fractions, cosines, strict=True))
-    model.signal = model.s0 * ((1 - total) * decay(model.b) + sympy.Add(*along))
+    along = (fraction * fibre(cosine) for fraction, cosine in zip(fractions, cosines, strict=True))
+    model.signal = model.s0 * (still + (1 - total - still) * decay(model.b * strength) + sympy.Add(*along))
+    if sticks > 1 or floor:
+        model.require(total + still <= 1)
     if sticks > 1:
-        model.require(total <= 1)
         model.derive("f_sum", total, kind="fraction", description="The share of all sticks together")
         model.rank(*groups)
     for start in _STARTS[: sticks + 1]:

@@ -1,6 +1,6 @@
 // Fits the diffusion tensor by weighted least squares on the log signal, and finds its eigensystem.
 // One thread a voxel, walking the measurements; signals are (measurement, voxel), so a warp reads neighbouring floats.
-// tensor.py describes the table and the output, and defines ROWS and SWEEPS.
+// tensor.py describes the table and the output, and defines ROWS, SWEEPS and HIGHEST_LOG.
 #include "device.cuh"
 #include "solve.cuh"
 
@@ -76,6 +76,16 @@ extern "C" __global__ void fit_tensors(const float* __restrict__ signals, const 
   solve<UNKNOWNS>(matrix, change);
 #pragma unroll
   for (int i = 0; i < UNKNOWNS; ++i) fit[i] += change[i];
+
+  float cost = 0.0f;
+  for (int m = 0; m < measurements; ++m) {
+    float predicted = 0.0f;
+#pragma unroll
+    for (int i = 0; i < UNKNOWNS; ++i) predicted += table[i * measurements + m] * fit[i];
+    const float residual = signal(m) * gain - expf(fminf(predicted, HIGHEST_LOG));
+    cost += residual * residual;
+  }
+  store(ROWS - 1, cost);
 
   float axes[9] = {1.0f, 0.0f, 0.0f, 0.0f, 1.0f, 0.0f, 0.0f, 0.0f, 1.0f};
   for (int sweep = 0; sweep < SWEEPS; ++sweep) {

@@ -13,17 +13,25 @@ import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.compute import Array, Backend
-from napari_medgpu.dmri import code_cache
+from napari_medgpu.dmri import code_cache, criteria
 from napari_medgpu.dmri.batches import Batch, whole_vectors
 from napari_medgpu.dmri.estimator import Estimate, Estimator, Quantity, Status
 from napari_medgpu.dmri.protocol import UNIT, Protocol
 
 SOURCE = Path(__file__).with_suffix(".cu")
-DEFINES = {"ROWS": 14, "SWEEPS": 5}  # Jacobi's method converges quadratically, and reaches float32's limit in 4
+HIGHEST_LOG = 10  # of a signal over its peak; extrapolating noise can give anything, and this keeps it finite
+SWEEPS = 5  # Jacobi's method converges quadratically, and reaches float32's limit in 4
+DEFINES = {"ROWS": 15, "SWEEPS": SWEEPS, "HIGHEST_LOG": HIGHEST_LOG}
 BLOCK = 128
-S0 = Quantity("s0", "scalar", "The fitted signal without diffusion weighting, in the scan's units")
-
-HIGHEST_LOG_S0 = 10  # extrapolating noise can give anything, and this keeps it finite
+QUANTITIES = (
+    Quantity("fa", "fraction", "Fractional anisotropy"),
+    Quantity("md", "scalar", "Mean diffusivity: the mean of the three eigenvalues", "mm^2/s"),
+    Quantity("ad", "scalar", "Axial diffusivity: the largest eigenvalue", "mm^2/s"),
+    Quantity("rd", "scalar", "Radial diffusivity: the mean of the two smaller eigenvalues", "mm^2/s"),
+    Quantity("s0", "scalar", "The fitted signal without diffusion weighting, in the scan's units"),
+    *criteria.QUANTITIES,
+    Quantity.axis("direction", "The eigenvector of the largest eigenvalue", "fa"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class Tensors:
     """(3, voxels), largest first, in um^2/ms."""
     eigenvectors: Array
     """(3, xyz, voxels)"""
+    cost: Array
+    """The sum of squares of measured minus fitted signal, in units of the peak."""
 
 
 def compile_for_cpu() -> None:
@@ -66,24 +76,17 @@ class TensorSolver:
                 "fit_tensors", grid, BLOCK, batch.signals, self._table, batch.measurements, batch.voxels, out
             )
         else:
-            self._cpu.fit_tensors(batch.signals, self._table, DEFINES["SWEEPS"], out)
-        return Tensors(out[0], xp.exp(xp.minimum(out[1], HIGHEST_LOG_S0)), out[2:5], out[5:].reshape(3, 3, -1))
+            self._cpu.fit_tensors(batch.signals, self._table, SWEEPS, HIGHEST_LOG, out)
+        return Tensors(out[0], xp.exp(xp.minimum(out[1], HIGHEST_LOG)), out[2:5], out[5:14].reshape(3, 3, -1), out[14])
 
 
 class Tensor(Estimator):
-    quantities = (
-        Quantity("fa", "fraction", "Fractional anisotropy"),
-        Quantity("md", "scalar", "Mean diffusivity: the mean of the three eigenvalues", "mm^2/s"),
-        Quantity("ad", "scalar", "Axial diffusivity: the largest eigenvalue", "mm^2/s"),
-        Quantity("rd", "scalar", "Radial diffusivity: the mean of the two smaller eigenvalues", "mm^2/s"),
-        S0,
-        Quantity.axis("direction", "The eigenvector of the largest eigenvalue", "fa"),
-    )
-
-    def __init__(self, protocol: Protocol) -> None:
-        self.protocol = protocol
+    def __init__(self, protocol: Protocol, predicts: bool) -> None:
+        self.protocol, self.predicts = protocol, predicts
+        self.quantities = [*QUANTITIES, *[criteria.predicted(len(protocol.b))] * predicts]
+        self.working_bytes = 24 * len(protocol.b) * predicts
         self.statuses = {Status.CONVERGED: "fitted", Status.AT_BOUND: "at a bound (a negative eigenvalue was set to 0)"}
-        self.settings = {"model": "tensor", "method": "weighted least squares"}
+        self.settings = {"model": "tensor", "method": "weighted least squares", "noise": "gaussian"}
 
     def build(self, is_gpu: bool) -> None:
         if not is_gpu:
@@ -91,11 +94,17 @@ class Tensor(Estimator):
 
     def on(self, backend: Backend) -> Callable[[Batch], Estimate]:
         solver, xp = TensorSolver(backend, self.protocol), backend.xp
+        scaled = backend.upload((np.sqrt(self.protocol.b) * self.protocol.vectors.T)[:, :, None], np.float32)
 
         def estimate(batch: Batch) -> Estimate:
             tensors = solver(batch)
             maps = diffusivity_maps(tensors.eigenvalues)
             maps |= {"s0": tensors.s0 * tensors.peak, "direction": tensors.eigenvectors[0]}
+            maps |= criteria.maps(tensors.cost, tensors.peak, batch.measurements, unknowns=7)
+            if self.predicts:
+                along = (sum(scaled[i] * tensors.eigenvectors[k, i] for i in range(3)) for k in range(3))
+                logs = xp.log(tensors.s0) - sum(tensors.eigenvalues[k] * xp.square(x) for k, x in enumerate(along))
+                maps["predicted"] = xp.exp(xp.minimum(logs, HIGHEST_LOG)) * tensors.peak
             status = xp.where(tensors.eigenvalues[2] > 0, int(Status.CONVERGED), int(Status.AT_BOUND))
             return Estimate(maps, status, tensors.peak)
 

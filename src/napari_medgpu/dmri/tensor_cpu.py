@@ -59,8 +59,8 @@ def weighted_fit(logs: np.ndarray, table: np.ndarray, fit: Floats) -> None:
         fit[i] += change[i]
 
 
-@kernel("void(Array(float32, 2, 'C', readonly=True), float32[:, ::1], int64, float32[:, ::1])")
-def fit_tensors(signals: np.ndarray, table: np.ndarray, sweeps: int, out: np.ndarray) -> None:
+@kernel("void(Array(float32, 2, 'C', readonly=True), float32[:, ::1], int64, int64, float32[:, ::1])")
+def fit_tensors(signals: np.ndarray, table: np.ndarray, sweeps: int, highest_log: int, out: np.ndarray) -> None:
     """`signals` are (voxel, measurement). The table is padded with zeros to whole vectors."""
     logs = np.zeros(table.shape[1], float32)
     fit, axes = scratch(UNKNOWNS), scratch(9)
@@ -78,13 +78,20 @@ def fit_tensors(signals: np.ndarray, table: np.ndarray, sweeps: int, out: np.nda
         for m in range(len(logs)):
             logs[m] = log(max(max(logs[m], lowest) / peak, float32(1) / LARGEST))
         weighted_fit(logs, table, fit)
+        cost = float32(0)
+        for m in range(signals.shape[1]):
+            predicted = float32(0)
+            for i in range(UNKNOWNS):
+                predicted += table[i, m] * fit[i]
+            residual = signals[voxel, m] / peak - exp(min(predicted, float32(highest_log)))
+            cost += residual * residual
+        out[-1, voxel] = cost
 
         for i in range(9):
             axes[i] = i % 4 == 0
         for _ in range(sweeps):
-            rotate(fit, axes, 0, 1, 2)
-            rotate(fit, axes, 0, 2, 1)
-            rotate(fit, axes, 1, 2, 0)
+            for pair in range(3):
+                rotate(fit, axes, pair // 2, (pair + 3) // 2, 2 - pair)
 
         out[0, voxel], out[1, voxel] = peak, fit[UNKNOWNS - 1]
         for i in range(3):

@@ -92,11 +92,11 @@ def _check_columns(rows: np.ndarray, names: list[str]) -> None:
 
 
 def _from_mrtrix(rows: np.ndarray) -> Gradients:
-    """In this format, vectors that are not of unit length scale their b-values by their squared lengths."""
+    """In this format, the squared lengths scale the b-values, if any of them is more than 1% from 1."""
     _check_columns(rows, ["x", "y", "z", "b"])
     given = Gradients(rows[:, 3], rows[:, :3], frame="scanner")
     lengths = np.where(given.lengths > 0, given.lengths, 1)
-    is_scaled = np.abs(lengths - 1).max() > _UNIT_LENGTH
+    is_scaled = np.abs(np.log(lengths**2)).max() > _UNIT_LENGTH
     return Gradients(given.bvals * lengths**2, given.bvecs, frame="scanner") if is_scaled else given
 
 

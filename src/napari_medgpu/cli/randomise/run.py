@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 
+from napari_medgpu.cli.fsl_names import find_image, output_suffix
 from napari_medgpu.cli.randomise import outputs
 from napari_medgpu.cli.randomise.flags import Flags
-from napari_medgpu.cli.randomise.names import find_image, output_suffix
 from napari_medgpu.cli.randomise.plan import analyses_for, check_flags, design_for, kinds_of
 from napari_medgpu.cli.running import protect, read, run, warn
 from napari_medgpu.fmri.group_result import analyse, prefixes

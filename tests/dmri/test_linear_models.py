@@ -1,0 +1,68 @@
+"""What the tensor and kurtosis share with the general engine: predictions, criteria and some options."""
+
+import numpy as np
+import pytest
+from dmri.truth import as_scan, degrees_between, flat, shells, tensor_signals
+from scipy import stats
+from scipy.optimize import least_squares
+
+import napari_medgpu as mg
+
+GRADIENTS = shells((700, 1500), directions=20)
+EIGENVALUES = np.tile([1.6e-3, 6e-4, 3e-4], (12, 1))
+CLEAN, AXES = tensor_signals(GRADIENTS, EIGENVALUES)
+NOISY = 500 * CLEAN + np.random.default_rng(0).normal(0, 8, CLEAN.shape)
+
+
+def fit(model, device, **options):
+    return mg.dmri.fit(as_scan(NOISY), model, gradients=GRADIENTS, device=device, **options)
+
+
+@pytest.mark.parametrize(("model", "unknowns"), [("tensor", 7), ("kurtosis", 22)])
+def test_the_prediction_is_dipys_and_the_criteria_follow_from_it(device, model, unknowns):
+    table = pytest.importorskip("dipy.core.gradients").gradient_table(GRADIENTS.bvals, bvecs=GRADIENTS.bvecs)
+    from dipy.reconst.dki import DiffusionKurtosisModel
+    from dipy.reconst.dti import TensorModel
+
+    theirs = (TensorModel if model == "tensor" else DiffusionKurtosisModel)(table, return_S0_hat=True).fit(NOISY)
+    result = fit(model, device, keep="predicted")
+    predicted = result["predicted"].data[:, 0, 0].T
+    np.testing.assert_allclose(predicted, theirs.predict(table, S0=theirs.S0_hat), rtol=1e-4)
+    rms = np.sqrt(np.mean((NOISY - predicted) ** 2, axis=1))
+    deviance = -2 * stats.norm.logpdf(NOISY, predicted, rms[:, None]).sum(axis=1)
+    np.testing.assert_allclose(flat(result, "residual"), rms, rtol=1e-4)
+    np.testing.assert_allclose(flat(result, "bic"), deviance + np.log(len(GRADIENTS)) * (unknowns + 1), atol=0.01)
+
+
+def test_the_tensor_by_levenberg_marquardt_is_scipys_nonlinear_fit(any_device):
+    result, (rows, columns) = fit("tensor", any_device, search="lm"), np.triu_indices(3)
+    assert result.settings["method"] == "Levenberg-Marquardt least squares" and result.maps["fa"].primary
+
+    def tensor_of(p):
+        upper = np.zeros((3, 3))
+        upper[rows, columns] = p[1:] * 1e-3
+        return upper + np.triu(upper, 1).T
+
+    def signal_of(p):
+        return 500 * p[0] * np.exp(-GRADIENTS.bvals * ((GRADIENTS.bvecs @ tensor_of(p)) * GRADIENTS.bvecs).sum(axis=1))
+
+    for voxel, measured in enumerate(NOISY):
+        best = least_squares(lambda p, measured=measured: signal_of(p) - measured, [1, 1, 0, 0, 1, 0, 1]).x
+        values, vectors = np.linalg.eigh(tensor_of(best))
+        fa = np.sqrt(1.5 * np.sum((values - values.mean()) ** 2) / np.sum(values**2))
+        ours = [flat(result, name)[voxel] for name in ("l3", "l2", "ad", "md", "fa")]
+        assert ours == pytest.approx([*values, values.mean(), fa], rel=2e-4)
+        assert degrees_between(flat(result, "direction")[voxel], vectors[:, 2]) < 0.02
+
+
+def test_the_tensors_posterior_has_the_spread_of_repeated_scans(real_device):
+    repeats = 500 * CLEAN[0] + np.random.default_rng(1).normal(0, 8, (200, len(GRADIENTS)))
+    options = {"sampler": "mcmc", "burn_in": 200, "length": 500, "thin": 5, "device": real_device}
+    result = mg.dmri.fit(as_scan(repeats), "tensor", gradients=GRADIENTS, **options)
+    for name in ("fa", "md"):
+        assert np.median(flat(result, f"{name}_sd")) == pytest.approx(flat(result, name).std(), rel=0.15)
+
+
+def test_kurtosis_refuses_the_general_engines_options():
+    with pytest.raises(mg.MedGPUError, match="sampler is an option only of the models other than kurtosis"):
+        fit("kurtosis", "cpu", sampler="mcmc")
