@@ -35,6 +35,8 @@ class Tile:
 
     core: tuple[slice, ...]
     padded: tuple[slice, ...]
+    wraps: bool = False
+    """Whether what lies past the image's ends is read from its other ends."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -92,7 +94,8 @@ def plan_tiles(
             return [(c, slice(c.start - halo[axis], c.stop + halo[axis])) for c in cores]
         return [(c, slice(max(0, c.start - halo[axis]), min(shape[axis], c.stop + halo[axis]))) for c in cores]
 
-    return [Tile(*zip(*box, strict=True)) for box in itertools.product(*map(boxes, range(len(shape))))]
+    grid = itertools.product(*map(boxes, range(len(shape))))
+    return [Tile(core, outer, bool(wrapped)) for core, outer in (zip(*box, strict=True) for box in grid)]
 
 
 def process_tiles(
@@ -103,7 +106,7 @@ def process_tiles(
     While one tile is computed, the next is read and the last is written. `work` may overwrite its input. Both of
     its arrays are float32. If `target` has more axes than `source`, in front, so has the core.
     """
-    leading = tuple(target.shape[: len(target.shape) - len(source.shape)])
+    leading = tuple(target.shape[: -len(tiles[0].core)])
     most_read = max(math.prod(tile.shape) for tile in tiles)
     most_written = max(math.prod(tile.core_shape) for tile in tiles)
     # Short integers cross the bus as they are; two buffers of them and one of floats are no more than two of floats.
@@ -114,9 +117,10 @@ def process_tiles(
     backend.synchronise()
 
     def read(number: int) -> Array:
-        padded = _view(inputs[number % 2], tiles[number].shape)
+        tile = tiles[number]
+        padded = _view(inputs[number % 2], tile.shape)
         with np.errstate(over="ignore"):
-            backend.copy(_box_of(source, tiles[number].padded), padded)
+            backend.copy(_wrapped_box(source, tile.padded) if tile.wraps else source[tile.padded], padded)
         return padded
 
     def write(core: Array, tile: Tile) -> None:
@@ -151,13 +155,13 @@ def _view(memory: Array, shape: tuple[int, ...]) -> Array:
     return memory[: math.prod(shape)].reshape(shape)
 
 
-def _box_of(source: Array, box: tuple[slice, ...]) -> Array:
+def _wrapped_box(source: Array, box: tuple[slice, ...]) -> Array:
     """`source[box]`, continued from the other end of an axis where the box reaches past it."""
     for axis, (span, length) in enumerate(zip(box, source.shape, strict=True)):
         if span.start < 0 or span.stop > length:
             laps = range(span.start // length * length, span.stop, length)
             runs = (slice(max(span.start - lap, 0), min(span.stop - lap, length)) for lap in laps)
-            parts = [_box_of(source, (*box[:axis], run, *box[axis + 1 :])) for run in runs]
+            parts = [_wrapped_box(source, (*box[:axis], run, *box[axis + 1 :])) for run in runs]
             if not is_cupy(source):
                 return np.concatenate([to_host(part) for part in parts], axis)
             with source.device:

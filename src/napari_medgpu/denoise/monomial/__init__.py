@@ -1,0 +1,5 @@
+"""Adaptive filtering with monomial filters, after Eklund, Andersson and Knutsson 2011 (docs/monomial.md)."""
+
+from napari_medgpu.denoise.monomial.method import Monomial
+
+__all__ = ["Monomial"]
