@@ -7,7 +7,7 @@ import platform
 
 from napari_medgpu import compute
 
-NAMES = ("denoising", "group", "diffusion", "clustering")
+NAMES = ("denoising", "group", "diffusion", "diffusion_limits", "clustering")
 
 
 def _time(seconds: object) -> str:

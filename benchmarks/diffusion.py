@@ -22,8 +22,8 @@ _CPU_CHAINS = 500
 
 def run(device: str, quick: bool) -> list[Row]:
     voxels = 20_000 if quick else 230_000
-    gradients, mask = _gradients(), brain_mask(voxels)
-    signals, true_ndi = _signals(gradients, voxels)
+    gradients, mask = protocol(102), brain_mask(voxels)
+    signals, true_ndi = simulate(gradients, voxels)
     scan = np.zeros((len(gradients), *mask.shape), np.float32)
     scan[:, mask] = signals
     fit = partial(mg.dmri.fit, scan, gradients=gradients, mask=mask, device=device)
@@ -38,16 +38,25 @@ def run(device: str, quick: bool) -> list[Row]:
             tensor |= {"peer": "DIPY, one core", "peer_seconds": _dipy_seconds(some, gradients) * voxels / len(some)}
             tensor["note"] = f"peer scaled up from {len(some):,} voxels"
         if peer("amico"):
-            time, peer_ndi = _amico(some, gradients)
+            time, peer_ndi, peer_residuals = _amico(some, gradients)
             noddi |= {"peer": "AMICO, one core", "peer_seconds": time * voxels / len(some)}
             peer_error = np.median(np.abs(peer_ndi - true_ndi[: len(some)]))
-            noddi["note"] = f"{noddi['note']} (peer: {peer_error:.3f}); peer scaled up from {len(some):,} voxels"
+            ours = fit("noddi")["residual"].data[mask][: len(some)]
+            against = ", ".join(
+                f"{np.median(ours / theirs):.3f} times that of {what} (lower in {np.mean(ours < theirs):.0%})"
+                for what, theirs in peer_residuals.items()
+            )
+            noddi["note"] = (
+                f"{noddi['note']} (peer: {peer_error:.3f}); the median residual is {against}; "
+                f"peer scaled up from {len(some):,} voxels"
+            )
     return [tensor, noddi, *_other_models(fit, f"{voxels:,} x {len(gradients)}", mask)]
 
 
 def _other_models(fit: Callable[..., mg.Result], size: str, mask: np.ndarray) -> list[Row]:
     jobs = {
         "kurtosis": partial(fit, "kurtosis"),
+        "NODDI with Rician noise": partial(fit, "noddi", noise="rician"),
         "NODDI-Bingham": partial(fit, "noddi-bingham"),
         "ball and 2 sticks with gamma": partial(fit, "ball-sticks", gamma=True),
     }
@@ -65,25 +74,35 @@ def _hemisphere(count: int) -> np.ndarray:
     return np.column_stack([np.sqrt(1 - z**2) * np.cos(azimuth), np.sqrt(1 - z**2) * np.sin(azimuth), z])
 
 
-def _gradients() -> mg.dmri.Gradients:
-    bvecs = np.vstack([np.zeros((6, 3)), _hemisphere(32), _hemisphere(64)])
-    return mg.dmri.Gradients(np.repeat([0, 1000, 2000], [6, 32, 64]), bvecs)
+def protocol(measurements: int) -> mg.dmri.Gradients:
+    """One volume in 17 at b = 0, and of the rest a third at b = 1000 and two thirds at 2000."""
+    references = max(1, measurements // 17)
+    low = (measurements - references) // 3
+    counts = [references, low, measurements - references - low]
+    bvecs = np.vstack([np.zeros((references, 3)), *map(_hemisphere, counts[1:])])
+    return mg.dmri.Gradients(np.repeat([0, 1000, 2000], counts), bvecs)
 
 
-def _signals(gradients: mg.dmri.Gradients, voxels: int) -> tuple[np.ndarray, np.ndarray]:
+def _noddi(
+    gradients: mg.dmri.Gradients, ndi: np.ndarray, odi: np.ndarray, fiso: np.ndarray, axes: np.ndarray
+) -> np.ndarray:
+    """(voxels, measurements), by a sum over the sphere. The fractions are columns."""
+    points = _hemisphere(_SPHERE_POINTS)
+    watson = np.exp((axes @ points.T) ** 2 / np.tan(np.pi / 2 * odi))
+    watson /= watson.sum(axis=1, keepdims=True)
+    along, squares = gradients.bvals * 1.7e-3, (points @ gradients.bvecs.T) ** 2
+    inside, outside = watson @ np.exp(-along * squares), np.exp(-along * (1 - ndi + ndi * (watson @ squares)))
+    return (1 - fiso) * (ndi * inside + (1 - ndi) * outside) + fiso * np.exp(-gradients.bvals * 3e-3)
+
+
+def simulate(gradients: mg.dmri.Gradients, voxels: int) -> tuple[np.ndarray, np.ndarray]:
     """(measurements, voxels) with Rician noise, from white matter to fluid, and each voxel's true NDI."""
     rng = np.random.default_rng(0)
     ndi, odi, free = rng.uniform((0.2, 0.05, 0), (0.8, 0.7, 1), (_TISSUES, 3)).T[:, :, None]
     fiso = free**4  # little free water in most voxels, and nearly all in a few
     axes = rng.normal(size=(_TISSUES, 3))
     axes /= np.linalg.norm(axes, axis=1, keepdims=True)
-    points = _hemisphere(_SPHERE_POINTS)
-    watson = np.exp((axes @ points.T) ** 2 / np.tan(np.pi / 2 * odi))
-    watson /= watson.sum(axis=1, keepdims=True)
-    along, squares = gradients.bvals * 1.7e-3, (points @ gradients.bvecs.T) ** 2
-    inside, outside = watson @ np.exp(-along * squares), np.exp(-along * (1 - ndi + ndi * (watson @ squares)))
-    clean = (1 - fiso) * (ndi * inside + (1 - ndi) * outside) + fiso * np.exp(-gradients.bvals * 3e-3)
-
+    clean = _noddi(gradients, ndi, odi, fiso, axes)
     chosen = rng.integers(_TISSUES, size=voxels)
     real, imaginary = rng.standard_normal((2, len(gradients), voxels), np.float32) / _SNR
     return _S0 * np.hypot(clean.T.astype(np.float32)[:, chosen] + real, imaginary), ndi[chosen, 0]
@@ -98,8 +117,8 @@ def _dipy_seconds(signals: np.ndarray, gradients: mg.dmri.Gradients) -> float:
     return seconds(lambda: model.fit(signals))
 
 
-def _amico(signals: np.ndarray, gradients: mg.dmri.Gradients) -> tuple[float, np.ndarray]:
-    """The time of the fit alone, without reading the scan or building the dictionary, and each voxel's NDI."""
+def _amico(signals: np.ndarray, gradients: mg.dmri.Gradients) -> tuple[float, np.ndarray, dict[str, np.ndarray]]:
+    """The time of the fit alone, without reading the scan or building the dictionary; NDI; and residuals."""
     import amico
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
@@ -109,8 +128,17 @@ def _amico(signals: np.ndarray, gradients: mg.dmri.Gradients) -> tuple[float, np
         amico.lut.precompute_rotation_matrices(12, 500)  # amico.setup() for the default directions alone
         evaluation = amico.Evaluation(folder, ".")
         evaluation.set_config("nthreads", 1)
+        evaluation.set_config("doComputeRMSE", True)
         evaluation.load_data("dwi.nii", "dwi.scheme")
         evaluation.set_model("NODDI")
         evaluation.generate_kernels()
         evaluation.load_kernels()
-        return seconds(evaluation.fit), evaluation.RESULTS["MAPs"][:, 0, 0, 0]
+        time = seconds(evaluation.fit)
+    (ndi, odi, fiso), axes = evaluation.RESULTS["MAPs"][:, 0, 0].T, evaluation.RESULTS["DIRs"][:, 0, 0]
+    s0 = signals[:, gradients.bvals == 0].mean(axis=1)
+    implied = s0[:, None] * _noddi(gradients, ndi[:, None], np.maximum(odi, 0.01)[:, None], fiso[:, None], axes)
+    residuals = {
+        "AMICO's mixture of atoms": evaluation.RESULTS["RMSE"][:, 0, 0] * s0,
+        "NODDI at AMICO's maps": np.sqrt(np.mean((signals - implied) ** 2, axis=1)),
+    }
+    return time, ndi, residuals

@@ -9,7 +9,7 @@ Outcome = namedtuple("Outcome", "code out err")
 
 @pytest.fixture
 def medgpu(capsys, tmp_path, monkeypatch):
-    """Runs the command, given as arguments or one line, in an empty folder. Returns its exit code, output and errors."""
+    """Runs the command, given as arguments or one line, in an empty folder. Gives its exit code, output and errors."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("FSLOUTPUTTYPE", raising=False)
 

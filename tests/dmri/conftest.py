@@ -11,7 +11,7 @@ from napari_medgpu.dmri import levenberg
 def any_device(device, request, monkeypatch):
     """`device` for tests of many voxels: the emulation gets a thread a voxel, since its shuffles are slow."""
     if request.node.callspec.params["device"] == "emulated":
-        monkeypatch.setattr(levenberg, "LANES", 1)
+        monkeypatch.setattr(levenberg, "lanes_for", lambda measurements: 1)
     return device
 
 

@@ -98,18 +98,21 @@ def test_credible_intervals_cover_truths_drawn_from_the_prior(real_device, noise
 
 def test_credible_intervals_cover_crossing_sticks_drawn_from_the_prior(real_device):
     rng, count = np.random.default_rng(0), 1000
-    fractions = rng.normal((0.45, 0.25), 0.04, (count, 2))
+    fractions = rng.normal(0.3, 0.06, (count, 2))
     d, axes = rng.gamma(16, 1e-4, count), frames(2 * count)[:, 0].reshape(count, 2, 3)
-    priors = {"f1": ("gaussian", 0.45, 0.04), "f2": ("gaussian", 0.25, 0.04), "d": ("gamma", 16, 1e4)}
+    priors = {"f1": ("gaussian", 0.3, 0.06), "f2": ("gaussian", 0.3, 0.06), "d": ("gamma", 16, 1e4)}
     signals = noisy(stick_signals(GRADIENTS, fractions, axes, d), 0.04)
     result = sample_sticks(signals, real_device, priors=priors, burn_in=300, length=1500, thin=3, keep="samples")
-    truths = {"f1": fractions[:, 0], "f2": fractions[:, 1], "d": d}
+    found = np.stack([flat(result, "direction"), flat(result, "direction2")], axis=1)
+    straight, crossed = (degrees_between(found, order).sum(axis=1) for order in (axes, axes[:, ::-1]))
+    for values in (fractions, axes):  # the sticks are alike in the prior, so each is known only by its axis
+        values[crossed < straight] = values[crossed < straight, ::-1]
+    truths = {"f1": fractions[:, 0], "f2": fractions[:, 1], "f_sum": fractions.sum(axis=1), "d": d}
     shares = [coverage(result[f"{name}_samples"].data, truth) for name, truth in truths.items()]
     for index, name in enumerate(["direction", "direction2"]):
         mean, samples = flat(result, name), result[f"{name}_samples"].data.reshape(500, 3, count)
         cone = np.quantile(degrees_between(samples.transpose(0, 2, 1), mean), 0.9, axis=0)
         shares.append(np.mean(degrees_between(axes[:, index], mean) <= cone))
-    print(shares)
     assert min(shares) >= 0.87 and max(shares) <= 0.93
 
 

@@ -15,7 +15,7 @@ from support.nvrtc import compile_for
 
 from napari_medgpu import compute
 from napari_medgpu.compute.kernels import with_defines
-from napari_medgpu.dmri import catalogue, code_cache, cpu_maths, levenberg, mcmc, model_code, problem, tensor
+from napari_medgpu.dmri import catalogue, code_cache, cpu_maths, mcmc, model_code, problem, tensor
 
 FORWARD = """
 extern "C" __global__ void forward(const float* states, const float* stored, const float* rows, float* out) {
@@ -195,7 +195,7 @@ def kernel_source(name):
         defines = {"LANES": 4, "BLOCK": mcmc.BLOCK, "RICIAN": name == "rician"}
         return with_defines(problem.cuda_source(sticks_code(), "mcmc"), defines)
     code = sticks_code() if name == "sticks" else catalogue.noddi_code(name)
-    return with_defines(problem.cuda_source(code, "levenberg"), {"LANES": levenberg.LANES})
+    return with_defines(problem.cuda_source(code, "levenberg"), {"LANES": 4})
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])

@@ -41,7 +41,7 @@ def test_recovers_any_truth_along_any_axis(any_device, ndi, odi, fiso, axis):
 @pytest.mark.parametrize("lanes", [1, 2, 4, 8, 16, 32])
 @pytest.mark.parametrize("where", ["gpu", "emulated"])
 def test_any_number_of_lanes_gives_the_truth(request, monkeypatch, where, lanes):
-    monkeypatch.setattr(levenberg, "LANES", lanes)
+    monkeypatch.setattr(levenberg, "lanes_for", lambda measurements: lanes)
     gradients = shells(directions=13)  # fewer measurements than a warp has lanes, and an odd number
     signals, truth = tissue(gradients, 1 + 32 // lanes)
     assert_recovered(fit(signals, gradients, request.getfixturevalue(where)), truth)
@@ -111,7 +111,7 @@ def test_reaches_the_reference_cost_on_a_real_scan(any_device, data, two_shells)
 def test_the_devices_agree_on_a_real_scan(request, monkeypatch, two_shells, where):
     device, signals = request.getfixturevalue(where), two_shells.signals
     if where == "emulated":
-        monkeypatch.setattr(levenberg, "LANES", 1)
+        monkeypatch.setattr(levenberg, "lanes_for", lambda measurements: 1)
         signals = signals[::8]
     cpu, gpu = (fit(signals, two_shells.gradients, name) for name in ("cpu", device))
     assert np.mean(np.abs(flat(gpu, "residual") / flat(cpu, "residual") - 1) < 1e-4) > 0.995

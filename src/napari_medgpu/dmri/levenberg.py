@@ -15,10 +15,9 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.compute import Array
 from napari_medgpu.dmri.batches import Batch
-from napari_medgpu.dmri.problem import Problem, cpu_kernels, cuda_source
+from napari_medgpu.dmri.problem import Problem, cpu_kernels, cuda_source, lanes_within
 
-LANES = 4
-"""GPU threads that share a voxel: 1, 2, 4, 8, 16 or 32."""
+MEASUREMENTS_PER_LANE = 32
 BLOCK = 64
 
 
@@ -40,6 +39,10 @@ class Rules(NamedTuple):
 RULES = Rules()
 
 
+def lanes_for(measurements: int) -> int:
+    return lanes_within(measurements, MEASUREMENTS_PER_LANE)
+
+
 class Solver:
     def __init__(self, problem: Problem) -> None:
         self._backend, self._table = problem.backend, problem.table
@@ -50,7 +53,8 @@ class Solver:
         bounds[:, [name in problem.fixed for name in freedoms]] = [[np.inf], [-np.inf]]
         self._bounds = self._backend.upload(bounds, np.float32)
         if self._backend.is_gpu:
-            self._gpu = self._backend.load(cuda_source(problem.code, "levenberg"), LANES=LANES)
+            self._lanes = lanes_for(problem.measurements)
+            self._gpu = self._backend.load(cuda_source(problem.code, "levenberg"), LANES=self._lanes)
         else:
             self._cpu = cpu_kernels(problem.code, "levenberg")
 
@@ -61,6 +65,6 @@ class Solver:
             return
         rules = np.array([tuple(RULES)], [(name, np.float32) for name in Rules._fields])
         self._gpu.launch(
-            "descend", compute.blocks(batch.voxels * LANES, BLOCK), BLOCK,
+            "descend", compute.blocks(batch.voxels * self._lanes, BLOCK), BLOCK,
             batch.signals, scales, self._table, self._bounds, rules, batch.measurements, batch.voxels, start, best,
         )  # fmt: skip

@@ -22,12 +22,11 @@ from napari_medgpu import compute
 from napari_medgpu.compute import Array
 from napari_medgpu.dmri.batches import Batch
 from napari_medgpu.dmri.priors import Prior
-from napari_medgpu.dmri.problem import Problem, cpu_kernels, cuda_source
+from napari_medgpu.dmri.problem import Problem, cpu_kernels, cuda_source, lanes_within
 from napari_medgpu.errors import MedGPUError, check_count
 
 BLOCK = 64
 MEASUREMENTS_PER_LANE = 32
-"""A voxel gets the fewest GPU threads, up to a warp, that leave each at most this many."""
 MOST_MEASUREMENTS = 4096
 """A block's signals must fit in 48 kB of shared memory."""
 
@@ -76,7 +75,7 @@ class Chain:
 
 
 def lanes_for(measurements: int) -> int:
-    return next((lanes for lanes in (1, 2, 4, 8, 16) if measurements <= lanes * MEASUREMENTS_PER_LANE), 32)
+    return lanes_within(measurements, MEASUREMENTS_PER_LANE)
 
 
 class Sampler:

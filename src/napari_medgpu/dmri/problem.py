@@ -16,6 +16,11 @@ OPERATIONS_PER_LAUNCH = 2e11
 """About a tenth of a second on a small card."""
 
 
+def lanes_within(measurements: int, most_each: int) -> int:
+    """The fewest GPU threads for a voxel, up to a warp, that leave each at most so many measurements."""
+    return next((lanes for lanes in (1, 2, 4, 8, 16) if measurements <= lanes * most_each), 32)
+
+
 def cuda_source(code: ModelCode, method: str) -> str:
     return code.cuda + compute.read_source(Path(__file__).with_name(f"{method}.cu"))
 
