@@ -54,7 +54,7 @@ def _error(found: np.ndarray, motion: np.ndarray) -> str:
 
 
 def _simpleitk(run: mg.Volume) -> np.ndarray:
-    """Least squares of intensities at two scales with linear interpolation, then one cubic resampling; one thread."""
+    """Least squares of a fifth of the intensities at two scales, then one cubic resampling; one thread."""
     import SimpleITK as sitk
 
     sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
@@ -73,7 +73,9 @@ def _simpleitk(run: mg.Volume) -> np.ndarray:
         transform.SetComputeZYX(True)
         method.SetMetricAsMeanSquares()
         method.SetInterpolator(sitk.sitkLinear)
-        method.SetOptimizerAsRegularStepGradientDescent(2.0, 0.01, 100, gradientMagnitudeTolerance=1e-8)
+        method.SetOptimizerAsRegularStepGradientDescent(2.0, 0.002, 300, 0.7, gradientMagnitudeTolerance=1e-8)
+        method.SetMetricSamplingStrategy(method.REGULAR)
+        method.SetMetricSamplingPercentage(0.2, seed=1)
         method.SetOptimizerScalesFromPhysicalShift()
         method.SetShrinkFactorsPerLevel([2, 1])
         method.SetSmoothingSigmasPerLevel([4, 0])

@@ -112,6 +112,14 @@ def test_a_spoilt_volume_is_named_and_gets_its_neighbours_motion(real_device, sp
     np.testing.assert_allclose(result.tables["motion"]["trans_y"], [0, 4, 4], atol=0.02)
 
 
+@pytest.mark.parametrize("where", [0, 1, slice(None)])
+def test_a_wild_voxel_does_not_hold_the_head(real_device, where):
+    image, truth = phantom((22, 36, 28)), 2 * UNITS
+    frames = np.array([image, moved(image, AFFINE, truth)])
+    frames[where, 10, 14, 12] = 1e8
+    assert errors(correct(frames, AFFINE, real_device), truth).max() < 0.05
+
+
 def test_what_leaves_the_field_of_view_leaves_the_mask(real_device):
     tall = phantom((30, 24, 20))
     result = correct([tall[9:21], tall[10:22]], AFFINE, real_device)  # the head sinks by a slice

@@ -165,7 +165,7 @@ def test_what_is_given_wins_over_the_file_with_a_warning():
         ({}, {"mask": np.ones((3, 3, 3))}, "not on the grid"),
         ({"data": np.ones((12, 24, 20))}, {}, "needs a 4D image"),
         ({"data": np.ones((4, 12, 24, 20))}, {}, "has 4 frames, but removing a cubic trend needs 5"),
-        ({"data": np.ones((6, 12, 4, 4))}, {}, "4x4x12 voxels, but motion correction needs 9"),
+        ({"data": np.ones((6, 12, 4, 4))}, {}, "4x4x12 voxels, but motion correction needs 16"),
         ({"data": np.ones((6, 12, 24, 20))}, {}, "Volume 3 of image is blank"),
         ({"data": np.full((6, 12, 24, 20), np.nan)}, {}, "Every voxel"),
     ],

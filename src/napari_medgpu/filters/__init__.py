@@ -1,5 +1,6 @@
 """Image operations that several fields need."""
 
+from napari_medgpu.filters.convolution import convolve
 from napari_medgpu.filters.smoothing import smooth
 
-__all__ = ["smooth"]
+__all__ = ["convolve", "smooth"]

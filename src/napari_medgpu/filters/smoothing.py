@@ -6,6 +6,7 @@ from napari_medgpu import compute
 from napari_medgpu.compute import Progress, ProgressCallback, Tile
 from napari_medgpu.errors import check_amount
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, Gaussian
+from napari_medgpu.filters.values import LARGEST_VALUE
 from napari_medgpu.io import ImageLike, as_mask, as_volume, like
 
 _TILE_VOXELS = {False: 1 << 21, True: 1 << 25}  # by whether the device is a GPU
@@ -63,7 +64,7 @@ def smooth(
             values = backend.upload(source[tile.padded], np.float32)
             gaussian = Gaussian(backend, tile.shape[1:], sigma)
             wanted = None if inside is None else backend.upload(inside.reshape(shape[1:])[tile.padded[1:]][None])
-            finite = xp.isfinite(values)
+            finite = abs(values) <= LARGEST_VALUE
             if finite.all():
                 smoothed = gaussian(values, wanted)
             else:

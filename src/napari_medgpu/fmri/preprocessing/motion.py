@@ -2,22 +2,23 @@
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend
+from napari_medgpu.compute import Array, Backend, array_module
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.affine import sample, spline_matrix
 from napari_medgpu.filters.separable import along_axes
-from napari_medgpu.fmri.preprocessing.phase import SHORTEST_FILTERED, Scale
+from napari_medgpu.fmri.preprocessing.phase import Scale
 from napari_medgpu.fmri.preprocessing.rigid import index_to_mm, small_movements
 
 FEWEST_SLICES = 5
 """With fewer, only movement within their plane is found."""
 
-_COARSEST = 16  # voxels along the longest axis
+_COARSEST = 16  # voxels along the longest axis; a smaller image leaves the filters too little to see
 _SHORTEST_COARSE = 12  # no axis is made shorter than this
 _MOST_ITERATIONS = 12
 # In voxels of the scale: a volume is done after a step this small, and no step is longer.
 _COARSE_TOLERANCE, _FINE_TOLERANCE, _LONGEST_STEP = 0.05, 0.005, 1.5
 _LEAST_AGREEMENT = 0.85
+_SAMPLE, _BRIGHTEST = 4096, 8  # a spike is more than twice the 8th brightest of so many voxels
 
 
 class MotionCorrector:
@@ -31,6 +32,9 @@ class MotionCorrector:
         self, backend: Backend, reference: np.ndarray, affine: np.ndarray, name: str = "The reference"
     ) -> None:
         check_alignable(reference.shape, name)
+        sampled = np.random.default_rng(0).integers(0, reference.size, _SAMPLE)
+        self._sampled = backend.upload(sampled)
+        reference = _without_spikes(np.asarray(reference, np.float32)[None], sampled)[0]
         if reference.min() == reference.max():
             raise MedGPUError(f"{name} is blank, so nothing can be aligned with it. Choose another reference.")
         self._backend, self._shape = backend, reference.shape
@@ -41,30 +45,31 @@ class MotionCorrector:
         self._radius_mm = extent_mm.max() / 3
         # The movements that are looked for, each scaled to shift the head's surface by about 1 mm.
         self._freedom = _freedom(axes_mm, flat) / np.repeat([1, self._radius_mm], 3)[:, None]
-        reference = np.asarray(reference, np.float32)
         self._scales = [Scale(backend, reference, axes_mm, shape, flat) for shape in _pyramid(self._shape, extent_mm)]
         self._to_splines = [backend.upload(spline_matrix(length)) for length in self._shape]
         self._ones = backend.xp.ones((1, *self._shape), np.float32)
         self.nbytes = sum(scale.nbytes for scale in self._scales) + self._ones.nbytes
-        self.bytes_per_volume = reference.nbytes + max(scale.bytes_per_volume for scale in self._scales)
+        self.bytes_per_volume = 2 * reference.nbytes + max(scale.bytes_per_volume for scale in self._scales)
 
     def estimate(self, volumes: Array) -> tuple[np.ndarray, np.ndarray]:
-        """The (n, 4, 4) poses (see `rigid`), and whether each volume then resembles the reference enough to trust."""
-        poses, agreement = np.tile(np.eye(4), (len(volumes), 1, 1)), np.zeros(len(volumes))
+        """The (n, 4, 4) poses (see `rigid`), and whether to trust each: it settled, and the phases then agreed."""
+        poses = np.tile(np.eye(4), (len(volumes), 1, 1))
+        agreement, last_step = np.zeros((2, len(volumes)))
+        volumes = _without_spikes(volumes, self._sampled)
         for scale in self._scales:
             splines, moving = scale.splines(volumes), np.arange(len(volumes))
             tolerance = _FINE_TOLERANCE if scale is self._scales[-1] else _COARSE_TOLERANCE
             for _ in range(_MOST_ITERATIONS):
                 normal, right, agreement[moving] = scale.equations(splines, moving, poses[moving])
                 steps = self._solve(normal, right)
-                length = np.linalg.norm(steps, axis=1) / scale.voxel_mm
+                last_step[moving] = length = np.linalg.norm(steps, axis=1) / scale.voxel_mm
                 steps /= np.maximum(length / _LONGEST_STEP, 1)[:, None]
                 poses[moving] = poses[moving] @ small_movements(steps @ self._freedom.T)
                 moving = moving[length > tolerance]
                 if not len(moving):
                     break
             del splines
-        return poses, agreement >= _LEAST_AGREEMENT
+        return poses, (agreement >= _LEAST_AGREEMENT) & (last_step <= _COARSE_TOLERANCE)
 
     def _solve(self, normal: np.ndarray, right: np.ndarray) -> np.ndarray:
         """Slightly damped, so that what the image says nothing about, such as the turning of a ball, stays still."""
@@ -89,11 +94,19 @@ class MotionCorrector:
 
 
 def check_alignable(shape: tuple[int, ...], name: str) -> None:
-    if sorted(shape)[1] < SHORTEST_FILTERED:
+    if sorted(shape)[1] < _COARSEST:
         raise MedGPUError(
-            f"{name} has {'x'.join(map(str, shape[::-1]))} voxels, but motion correction needs {SHORTEST_FILTERED} or "
+            f"{name} has {'x'.join(map(str, shape[::-1]))} voxels, but motion correction needs {_COARSEST} or "
             "more along two axes. Leave that step out."
         )
+
+
+def _without_spikes(volumes: Array, sampled: Array) -> Array:
+    """Certainty grows with contrast, so one wild voxel would outweigh the whole head."""
+    xp = array_module(volumes)
+    bright = xp.sort(abs(volumes.reshape(len(volumes), -1).take(sampled, axis=1)))[:, -_BRIGHTEST]
+    limit = xp.where(bright > 0, 2 * bright, np.float32(np.inf)).reshape(-1, 1, 1, 1)
+    return xp.clip(volumes, -limit, limit)
 
 
 def _freedom(axes_mm: np.ndarray, flat: np.ndarray) -> np.ndarray:

@@ -24,9 +24,6 @@ _MOST_RESPONSES = 1 << 18
 _THREADS = 256
 _PAIRS = np.triu_indices(6)
 
-SHORTEST_FILTERED = 2 * (_RADIUS + _RIM) + 1
-"""The fewest voxels along an axis that its filter needs."""
-
 
 @cache
 def band_pass() -> np.ndarray:
@@ -118,7 +115,7 @@ class Scale:
 def _strong_responses(image: np.ndarray, taps: np.ndarray, flat: np.ndarray) -> tuple[np.ndarray, ...]:
     """For each response that counts: its voxel, its filter's stride, its value, and its phase's (3, n) gradient."""
     strides = np.array([image.shape[1] * image.shape[2], image.shape[2], 1])
-    filtered = np.flatnonzero(np.array(image.shape) >= SHORTEST_FILTERED)
+    filtered = np.flatnonzero(np.array(image.shape) > 2 * (_RADIUS + _RIM))
     responses = np.zeros((len(filtered), *image.shape), np.complex64)
     strength = np.zeros(responses.shape, np.float32)
     for response, energy, axis in zip(responses, strength, filtered, strict=True):

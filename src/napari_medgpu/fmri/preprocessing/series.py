@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Progress, spans
+from napari_medgpu.filters.values import LARGEST_VALUE
 
 PASS = 100
 """What each pass adds to the progress."""
 
 _VALUES_PER_PART = {False: 1 << 20, True: 1 << 26}  # by whether the device is a GPU
 _MOST_VOLUMES = 4096
-_ROOM_PER_VOXEL = 600  # bytes: the most that a prepared reference and the work on a few volumes take
-_COURSE_COPIES = 6
+_ROOM_PER_VOXEL = 800  # bytes: the most that a prepared reference and the work on a few volumes take
+_COURSE_COPIES = 6  # and slice timing pads each course by 32 values
 
 
 class Series:
@@ -31,7 +32,7 @@ class Series:
         missing = []
 
         def count_missing(volumes: Array, _: slice) -> Array:
-            missing.append(volumes.size - int(backend.xp.count_nonzero(backend.xp.isfinite(volumes))))
+            missing.append(volumes.size - int(backend.xp.count_nonzero(abs(volumes) <= LARGEST_VALUE)))
             return volumes
 
         self._pass(source, self._volume_parts(12 * self.voxels), count_missing)

@@ -4,6 +4,7 @@ import numpy as np
 
 from napari_medgpu.compute import Array
 from napari_medgpu.filters.gaussian import Gaussian
+from napari_medgpu.filters.values import LARGEST_VALUE
 from napari_medgpu.fmri.preprocessing.motion import MotionCorrector
 from napari_medgpu.fmri.preprocessing.series import Series
 from napari_medgpu.fmri.preprocessing.slice_timing import Shift
@@ -17,7 +18,7 @@ def fill_missing(series: Series) -> np.ndarray:
     measured = np.empty(series.grid_shape, bool)
 
     def work(courses: Array, box: tuple[slice, ...]) -> Array:
-        finite = xp.isfinite(courses)
+        finite = abs(courses) <= LARGEST_VALUE
         count = finite.sum(axis=0)
         mean = xp.where(finite, courses, np.float32(0)).sum(axis=0, dtype=np.float64) / xp.maximum(count, 1)
         measured[box] = backend.download(count > 0).reshape(measured[box].shape)
