@@ -22,10 +22,11 @@ def test_the_public_names_are_these_and_no_others():
         *("MedGPUError", "MedGPUWarning", "Result", "Volume", "from_layer", "load", "save", "show"),
         *("cluster", "denoise", "dmri", "filters", "fmri"),
     }
-    assert {name: set(getattr(mg, name).__all__) for name in ("cluster", "denoise", "dmri", "fmri")} == {
+    assert {name: set(getattr(mg, name).__all__) for name in ("cluster", "denoise", "dmri", "filters", "fmri")} == {
         "cluster": {"kmeans"},
         "denoise": {"adaptive"},
         "dmri": {"Gradients", "Model", "fit", "read_gradients"},
+        "filters": {"convolve", "smooth"},
         "fmri": {"group_test"},
     }
 

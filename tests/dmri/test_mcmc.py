@@ -166,7 +166,7 @@ def test_samples_depend_on_the_seed_but_not_on_batches_launches_or_the_mask(devi
 
 
 @pytest.mark.parametrize("where", ["gpu", "emulated"])
-@pytest.mark.parametrize("per_lane", [1, 4, 32])
+@pytest.mark.parametrize("per_lane", [1, 4, 64])
 def test_any_number_of_lanes_makes_the_cpus_moves(request, monkeypatch, where, per_lane):
     monkeypatch.setattr(mcmc, "MEASUREMENTS_PER_LANE", per_lane)
     signals = noisy(100 * np.exp(-TE / np.full((5, 1), 50)), 3)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from napari_medgpu.cli import bedpostx, clustering, denoising, diffusion, group, randomise, tools
+from napari_medgpu.cli import bedpostx, clustering, denoising, diffusion, group, preprocessing, randomise, tools
 from napari_medgpu.errors import MedGPUError
 
 app = typer.Typer(
@@ -16,7 +16,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (tools.demo, tools.doctor, denoising.denoise, group.group, diffusion.fit, clustering.cluster):
+for _command in (
+    tools.demo,
+    tools.doctor,
+    denoising.denoise,
+    preprocessing.preprocess,
+    group.group,
+    diffusion.fit,
+    clustering.cluster,
+):
     app.command()(_command)
 app.command(context_settings=randomise.CONTEXT)(randomise.randomise)
 app.command()(bedpostx.bedpostx)

@@ -17,7 +17,8 @@ from napari_medgpu.compute import Array
 from napari_medgpu.dmri.batches import Batch
 from napari_medgpu.dmri.problem import Problem, cpu_kernels, cuda_source, lanes_within
 
-MEASUREMENTS_PER_LANE = 32
+MEASUREMENTS_PER_LANE = 25
+"""The fastest, as measured in docs/benchmarks.md."""
 BLOCK = 64
 
 

@@ -26,7 +26,8 @@ from napari_medgpu.dmri.problem import Problem, cpu_kernels, cuda_source, lanes_
 from napari_medgpu.errors import MedGPUError, check_count
 
 BLOCK = 64
-MEASUREMENTS_PER_LANE = 32
+MEASUREMENTS_PER_LANE = 64
+"""The fastest, as measured in docs/benchmarks.md."""
 MOST_MEASUREMENTS = 4096
 """A block's signals must fit in 48 kB of shared memory."""
 

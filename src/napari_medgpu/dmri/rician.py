@@ -20,7 +20,7 @@ _MOST_ROUNDS = 200
 _SETTLED = 1e-3
 """A voxel is done when a round moves its signal, and its sigma, by less than this many sigmas (root mean square)."""
 _LEAST_VARIANCE = 1e-14  # float32's rounding, for a signal of 1
-_SERIES_FROM = 50  # where 1 - I1 / I0 has lost seven bits to rounding
+_SERIES_FROM = 50  # where 1 - I1 / I0 has lost seven bits to rounding; from 89 on, CuPy's functions overflow
 
 
 def magnitudes(backend: Backend, batch: Batch, scales: Array) -> Array:
@@ -63,8 +63,16 @@ def deviance(measured: Array, signal: Array, sigma: Array) -> Array:
     """-2 log likelihood. The density at 0 is 0 whatever the fit, so its factor y takes the least positive y there."""
     xp, signal, variance = array_module(measured), abs(signal), sigma * sigma
     least = xp.where(measured > 0, measured, np.float32(1)).min(axis=0)
-    density = special(xp).i0e(measured * signal / variance) * (xp.maximum(measured, least) / variance)
+    density = _scaled_bessel(measured * signal / variance) * (xp.maximum(measured, least) / variance)
     return _sum(xp.square(measured - signal) / variance - 2 * xp.log(density))
+
+
+def _scaled_bessel(z: Array) -> Array:
+    """exp(-z) I0(z)"""
+    xp = array_module(z)
+    inverse = 1 / xp.maximum(z, _SERIES_FROM)
+    series = xp.sqrt(inverse / (2 * np.pi)) * (1 + inverse * (1 / 8 + inverse * (9 / 128)))
+    return xp.where(z < _SERIES_FROM, special(xp).i0e(xp.minimum(z, _SERIES_FROM)), series)
 
 
 def _out_of_phase(z: Array) -> Array:
