@@ -55,7 +55,7 @@ contributions:
       filename_extensions: [.nii.gz, .nii]
     - command: napari-medgpu.write_folder
       display_name: folder of NIfTI files
-      layer_types: ["image*", "labels*"]
+      layer_types: ["image*", "labels*", "vectors*"]
 
   sample_data:
     - { key: heart, display_name: Noisy beating heart (4D), command: napari-medgpu.sample_heart }

@@ -14,11 +14,12 @@ MANIFEST = Path(__file__).parents[2] / "napari.yaml"
 
 @pytest.fixture(scope="session", autouse=True)
 def _plugin_is_registered():
-    """A source tree on PYTHONPATH has no entry point for napari to find."""
+    """A source tree on PYTHONPATH has no entry point for napari to find, and an editable install holds an old copy."""
     manager = npe2.PluginManager.instance()
     manager.discover()
-    if "napari-medgpu" not in manager:
-        manager.register(npe2.PluginManifest.from_file(MANIFEST))
+    if "napari-medgpu" in manager:
+        manager.unregister("napari-medgpu")
+    manager.register(npe2.PluginManifest.from_file(MANIFEST))
 
 
 @pytest.fixture(scope="session", autouse=True)

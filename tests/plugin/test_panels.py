@@ -97,13 +97,17 @@ def test_a_group_test_of_real_maps_opened_as_a_stack(
 
 
 @pytest.mark.parametrize("model", ["tensor", "noddi"])
-def test_fitting_a_real_diffusion_scan(model, data, viewer, open_scan, run, check_outcome, real_device):
+def test_fitting_a_real_diffusion_scan(model, data, viewer, open_scan, run, check_outcome, real_device, tmp_path):
     path = data("files/dwi/small_101D.nii.gz")
     open_scan(path)
     panel = DiffusionPanel(viewer)
-    run(panel, model=model, device=real_device)
+    for name in run(panel, model=model, device=real_device):
+        panel.results.map.setCurrentText(name)
+    panel.results.vectors.click()
     check_outcome(panel, path, real_device)
     assert viewer.layers[f"direction (small_101D, {model})"].rgb
+    lines = mg.load(tmp_path / f"direction_vectors_small_101D_{model}.nii.gz")
+    np.testing.assert_array_equal(lines, panel.result["direction"])
 
 
 def test_clustering_a_real_anatomy(data, viewer, open_scan, run, check_outcome, real_device):
@@ -128,9 +132,6 @@ def test_defaults_are_those_of_the_public_function(kind, function, viewer):
         name: parameters[name].default for name in optional
     }
     for_scripts = {"progress", "init", "method"}
-    if kind is DiffusionPanel:
-        for_scripts |= {"sticks", "gamma", "preset", "constants", "fixed", "start", "search", "keep"}
-        for_scripts |= {"sampler", "burn_in", "length", "thin", "noise", "priors", "seed"}
     assert parameters.keys() - panel.fields.keys() <= for_scripts
 
 
@@ -201,7 +202,7 @@ def test_gradient_files_are_chosen_for_a_plain_array(viewer, run, tmp_path, real
     panel = DiffusionPanel(viewer)
     for files, message in [
         (("", ""), "has no gradients"),
-        ((tmp_path / "b.bval", ""), "Choose both"),
+        ((tmp_path / "b.bval", ""), "Give both"),
         ((tmp_path / "short.bval", tmp_path / "short.bvec"), "12 entries, but dwi has 13"),
     ]:
         assert run(panel, gradients=files) is None and message in panel.report.plain_text

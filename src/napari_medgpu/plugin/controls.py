@@ -1,12 +1,25 @@
 """Small pieces of a panel's layout."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from qtpy.QtWidgets import QComboBox, QFormLayout, QHBoxLayout, QLabel, QPushButton, QWidget
+from qtpy.QtWidgets import QComboBox, QFormLayout, QHBoxLayout, QLabel, QPushButton, QVBoxLayout, QWidget
 
 if TYPE_CHECKING:
     from napari_medgpu.plugin.fields import Field
+
+_last_wishes: set[Callable[[], None]] = set()
+
+
+def when_destroyed(widget: QWidget, action: Callable[..., Any], *arguments: Any) -> None:
+    """Qt may destroy a widget without a word to Python. The arguments must not refer to the widget."""
+
+    def act() -> None:
+        _last_wishes.discard(act)
+        action(*arguments)
+
+    _last_wishes.add(act)  # or the garbage collector may empty it along with the widget, and calling it then crashes
+    widget.destroyed.connect(act)
 
 
 def button(text: str, tip: str, action: Callable[[], None]) -> QPushButton:
@@ -32,6 +45,15 @@ def row(*widgets: QWidget) -> QWidget:
     return made
 
 
+def column(*widgets: QWidget) -> QWidget:
+    made = QWidget()
+    layout = QVBoxLayout(made)
+    layout.setContentsMargins(0, 0, 0, 0)
+    for widget in widgets:
+        layout.addWidget(widget)
+    return made
+
+
 def form(fields: Sequence["Field | QWidget"]) -> QWidget:
     """A row for each field: its label, then its widget. A bare widget gets the whole width."""
     made = QWidget()
@@ -45,7 +67,20 @@ def form(fields: Sequence["Field | QWidget"]) -> QWidget:
             label = QLabel(field.label)
             label.setToolTip(field.tip)
             rows.addRow(label, field.native())
+            field.place = rows, rows.rowCount() - 1
     return made
+
+
+def show_row(field: "Field", shown: bool) -> None:
+    """Show or hide the row that `form` gave a field."""
+    if field.place is None:
+        return
+    rows, number = field.place
+    if hasattr(rows, "setRowVisible"):  # from Qt 6.4; before it, a hidden row keeps its spacing
+        rows.setRowVisible(number, shown)
+        return
+    for role in (QFormLayout.ItemRole.LabelRole, QFormLayout.ItemRole.FieldRole):
+        rows.itemAt(number, role).widget().setVisible(shown)
 
 
 def unfolder(folded: QWidget) -> QPushButton:

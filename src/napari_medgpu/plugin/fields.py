@@ -11,8 +11,8 @@ from napari.components import ViewerModel
 from napari.layers import Image, Labels, Layer
 from qtpy.QtWidgets import QComboBox, QFileDialog, QWidget
 
-from napari_medgpu.dmri import read_gradients
 from napari_medgpu.errors import MedGPUError, check_amount
+from napari_medgpu.io.text import as_path
 from napari_medgpu.plugin.controls import button, keep_narrow, row
 from napari_medgpu.plugin.from_layers import from_layer
 from napari_medgpu.plugin.script import Code, layer_code
@@ -26,6 +26,10 @@ class Field:
     """Of the operator's parameter."""
     label: str
     tip: str
+
+    def __post_init__(self) -> None:
+        self.place: tuple[Any, int] | None = None
+        """Its form, and its row in that."""
 
     def build(self, default: Any, viewer: ViewerModel) -> None:
         """Make `widget`, showing the operator's default."""
@@ -176,6 +180,11 @@ class Text(Field):
     def value(self, scan: Layer | None) -> Any:
         return self._read(self.widget.value) or None
 
+    def path(self) -> str:
+        """For a field that takes only a file: its whole name, or nothing."""
+        text = self.widget.value.strip()
+        return str(as_path(text).absolute()) if text else ""
+
     def _read(self, text: str) -> str:
         text = text.strip()
         # A script may be run in another folder. A bare word is a column's name, even if some file is called that too.
@@ -211,18 +220,28 @@ class Lines(Text):
 class Scan(Field):
     """The Image layer that an operator works on."""
 
-    suits: Callable[[Image], bool] = lambda layer: True
-    """Which layers are chosen unasked. Others can be chosen too, and the operator says what is wrong with them."""
+    suits: Callable[[Image], int] = lambda layer: True
+    """The layer that suits best is chosen unasked. Any can be chosen, and the operator says what is wrong with it."""
+    _is_picked = False
 
     def _make(self, default: Any, viewer: ViewerModel) -> Any:
         self._layers = viewer.layers
-        return widgets.ComboBox()
+        box = widgets.ComboBox()
+        box.native.activated.connect(lambda _: self.set(box.value))
+        return box
+
+    def set(self, value: Any) -> None:
+        super().set(value)
+        self._is_picked = True
 
     def refresh(self) -> None:
         offer(self.widget, [(layer.name, layer) for layer in self._layers if isinstance(layer, Image)], self._best())
 
     def _best(self) -> Image | None:
         images = [layer for layer in self._layers if isinstance(layer, Image)]
+        self._is_picked &= self.widget.value in images
+        if self._is_picked:
+            return self.widget.value
         candidates = [self.widget.value, self._layers.selection.active, *reversed(images)]
         candidates = [layer for layer in candidates if layer in images]
         return max(candidates, key=self.suits, default=None)
@@ -261,40 +280,6 @@ class Mask(Field):
 
     def code(self, scan: Layer | None) -> Code:
         return "None" if self.widget.value is None else layer_code(self.widget.value, like=scan)
-
-
-@dataclass
-class GradientFiles(Field):
-    name: str = "gradients"
-    label: str = "Gradients"
-    tip: str = "FSL's two files. Leave them empty to use those that were found beside the scan."
-
-    def _make(self, default: Any, viewer: ViewerModel) -> Any:
-        edits = []
-        for suffix in ("bval", "bvec"):
-            edit = widgets.FileEdit(filter=f"Gradients (*{suffix}* *.txt);;All files (*)")
-            edit.line_edit.native.setPlaceholderText(f"the scan's .{suffix}")
-            edit.choose_btn.text = "…"
-            edits.append(edit)
-        pair = widgets.Container(widgets=edits, labels=False)
-        pair.margins = (0, 0, 0, 0)
-        return pair
-
-    def set(self, value: Any) -> None:
-        for edit, path in zip(self.widget, value, strict=True):
-            edit.line_edit.value = str(path)
-
-    def _paths(self) -> list[str]:
-        paths = [str(edit.value.expanduser().absolute()) for edit in self.widget if edit.line_edit.value.strip()]
-        if len(paths) == 1:
-            raise MedGPUError("Only one gradient file is chosen. Choose both the .bval and the .bvec, or neither.")
-        return paths
-
-    def value(self, scan: Layer | None) -> Any:
-        return read_gradients(*paths) if (paths := self._paths()) else None
-
-    def code(self, scan: Layer | None) -> Code:
-        return f"mg.dmri.read_gradients({paths[0]!r}, {paths[1]!r})" if (paths := self._paths()) else "None"
 
 
 def offer(box: Any, choices: list[tuple[str, Any]], chosen: Any) -> None:

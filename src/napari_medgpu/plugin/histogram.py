@@ -1,31 +1,22 @@
 """A null distribution, with its critical and observed values."""
 
-from typing import Any
-
 import numpy as np
 import pyqtgraph as pg
-from qtpy.QtCore import QEvent, Qt
-from qtpy.QtGui import QColor
+from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QVBoxLayout, QWidget
+
+from napari_medgpu.plugin.plot import BLUE, GREY, ORANGE, Plot
 
 _BINS = 40
 _HEIGHT = 130
-# Each can be read on the dark theme and on the light one.
-_BARS, _CRITICAL, _OBSERVED = "#8a93a0", "#e0691a", "#2590e0"
 
 
 class NullHistogram(QWidget):
     def __init__(self) -> None:
         super().__init__()
-        self.plot = pg.PlotWidget(background=None)
-        self.plot.setStyleSheet("background: transparent; border: none; padding: 0")
-        self.plot.setMouseEnabled(False, False)
-        self.plot.setMenuEnabled(False)
-        self.plot.hideButtons()
+        self.plot = Plot()
         self.plot.hideAxis("left")
-        self.plot.getAxis("bottom").enableAutoSIPrefix(False)
-        self.plot.getAxis("bottom").setStyle(maxTextLevel=0, maxTickLevel=0)
-        self.bars = pg.BarGraphItem(x0=[0], x1=[1], height=[0], brush=_BARS, pen=pg.mkPen(None))
+        self.bars = pg.BarGraphItem(x0=[0], x1=[1], height=[0], brush=GREY, pen=pg.mkPen(None))
         self.critical, self.observed = (
             pg.InfiniteLine(
                 pen=pg.mkPen(colour, width=2, style=style),
@@ -34,8 +25,8 @@ class NullHistogram(QWidget):
                 labelOpts={"color": colour, "position": 0.92},
             )
             for colour, style, height in [
-                (_CRITICAL, Qt.PenStyle.DashLine, 0.8),
-                (_OBSERVED, Qt.PenStyle.SolidLine, 1.0),
+                (ORANGE, Qt.PenStyle.DashLine, 0.8),
+                (BLUE, Qt.PenStyle.SolidLine, 1.0),
             ]
         )
         for item in (self.bars, self.critical, self.observed):
@@ -70,18 +61,7 @@ class NullHistogram(QWidget):
             line.label.anchors = [(float(leftward), 0.5)] * 2
             line.label.updatePosition()
         self.plot.setLabel("bottom", title)
-        self._follow_theme()
-
-    def changeEvent(self, event: Any) -> None:
-        if event.type() in (QEvent.Type.PaletteChange, QEvent.Type.StyleChange) and hasattr(self, "plot"):
-            self._follow_theme()
-        super().changeEvent(event)
-
-    def _follow_theme(self) -> None:
-        ink = QColor(self.palette().color(self.foregroundRole()))
-        axis = self.plot.getAxis("bottom")
-        axis.setPen(ink)
-        axis.setTextPen(ink)
+        self.plot.follow_theme()
 
 
 def figure(value: float) -> str:

@@ -1,7 +1,7 @@
 """Work in a background thread that can be watched and abandoned. It knows nothing of Qt."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
@@ -9,6 +9,8 @@ from napari_medgpu.compute import ProgressCallback
 
 # Each job budgets for the whole device, so jobs take turns. That includes a cancelled one that has yet to notice.
 _turn = threading.Lock()
+
+WAITING = "Waiting for an earlier run to end…"
 
 
 class _Cancelled(BaseException):
@@ -22,6 +24,8 @@ class Job:
         self.outcome: Future[Any] = Future()
         self.started = False
         self.fraction = 0.0
+        self.remark = ""
+        """What the work says that it is doing while it cannot count, such as compiling."""
         self._cancelled = False
         self._thread = threading.Thread(target=self._run, args=(work,), name="medgpu job")
         self._thread.start()
@@ -30,7 +34,11 @@ class Job:
         """Returns at once. The work ends at its next report of progress."""
         self._cancelled = True
 
-    def _report(self, done: int, total: int) -> None:
+    def note(self, text: str) -> None:
+        self.remark = text
+
+    def __call__(self, done: int, total: int) -> None:
+        """The job is the work's `progress`."""
         if self._cancelled or not threading.main_thread().is_alive():  # Python waits for this thread when it exits
             raise _Cancelled
         self.fraction = done / max(total, 1)
@@ -38,10 +46,15 @@ class Job:
     def _run(self, work: Callable[[ProgressCallback], Any]) -> None:
         try:
             with _turn:
-                self._report(0, 1)
+                self(0, 1)
                 self.started = True
-                self.outcome.set_result(work(self._report))
+                self.outcome.set_result(work(self))
         except _Cancelled:
             self.outcome.cancel()
         except BaseException as error:
             self.outcome.set_exception(error)
+
+
+def cancel_all(jobs: Iterable[Job]) -> None:
+    for job in jobs:
+        job.cancel()

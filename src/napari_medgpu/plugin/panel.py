@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,14 +17,14 @@ from qtpy.QtCore import QEvent, QTimer, Signal
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import save
-from napari_medgpu.plugin.controls import button, form, unfolder
+from napari_medgpu.plugin.controls import button, form, unfolder, when_destroyed
 from napari_medgpu.plugin.fields import Choice, Field, Scan
 from napari_medgpu.plugin.from_layers import locate, unwrapped
-from napari_medgpu.plugin.jobs import Job
+from napari_medgpu.plugin.jobs import WAITING, Job, cancel_all
 from napari_medgpu.plugin.latest import Latest, explained
 from napari_medgpu.plugin.placement import Placement
 from napari_medgpu.plugin.report import Report
-from napari_medgpu.plugin.script import script
+from napari_medgpu.plugin.script import Code, script
 from napari_medgpu.plugin.to_layers import layer_beneath, show_over
 from napari_medgpu.result import Result
 from napari_medgpu.volume import Volume
@@ -44,11 +44,6 @@ class _Task:
     then: Callable[[Any], None]
 
 
-def _cancel_all(jobs: Iterable[Job]) -> None:
-    for job in jobs:
-        job.cancel()
-
-
 class Panel(QtWidgets.QScrollArea):
     """Inputs, Run and Cancel, progress, the outcome, "Copy as script" and "Save result".
 
@@ -60,6 +55,8 @@ class Panel(QtWidgets.QScrollArea):
         What scripts call it, after ``mg.``.
     scan, options, rare
         Its inputs. The rare ones are folded away. A bare widget among the options is shown in its place.
+    elsewhere
+        Inputs that the panel lays out itself.
     saved_as
         What a script would pass to `mg.save`.
     """
@@ -77,6 +74,7 @@ class Panel(QtWidgets.QScrollArea):
         scan: Scan,
         options: Sequence[Field | QtWidgets.QWidget],
         rare: Sequence[Field] = (),
+        elsewhere: Sequence[Field] = (),
         saved_as: str = "result",
     ) -> None:
         super().__init__()
@@ -88,7 +86,8 @@ class Panel(QtWidgets.QScrollArea):
 
         device = Choice("device", "Device", "Where to compute. `medgpu doctor` says why a GPU is not used.", _DEVICES)
         self._parameters = inspect.signature(operator).parameters
-        declared = {field.name: field for field in (scan, *options, *rare, device) if isinstance(field, Field)}
+        inputs = (scan, *options, *rare, *elsewhere, device)
+        declared = {field.name: field for field in inputs if isinstance(field, Field)}
         self.fields = {name: declared[name] for name in sorted(declared, key=list(self._parameters).index)}
         for name, field in self.fields.items():
             field.build(self._parameters[name].default, self.viewer)
@@ -100,9 +99,8 @@ class Panel(QtWidgets.QScrollArea):
         self._timer = QTimer(self)
         self._timer.setInterval(_POLL_MS)
         self._timer.timeout.connect(self._poll)
-        # Qt may destroy the panel without a word to Python, so the jobs to stop then are kept outside it.
-        jobs = self._jobs = weakref.WeakSet[Job]()
-        self.destroyed.connect(lambda: _cancel_all(jobs))
+        self._jobs = weakref.WeakSet[Job]()
+        when_destroyed(self, cancel_all, self._jobs)
         events = self.viewer.layers.events
         for event in (events.inserted, events.removed, events.reordered, events.renamed):
             event.connect(self._follow_layers)
@@ -125,8 +123,8 @@ class Panel(QtWidgets.QScrollArea):
         with self._errors_in_place():
             layers = self._scan.layers()
             layer = next(iter(layers), None)
-            arguments = {name: field.value(layer) for name, field in self.fields.items()}
-            placement, operator = None if layer is None else locate(layer)[1], self.operator
+            arguments = self._arguments(layer)
+            placement = None if layer is None else locate(layer)[1]
             given = [item for value in arguments.values() for item in (value if isinstance(value, list) else [value])]
             notes = [note for item in given if isinstance(item, Volume) for note in item.notes]
 
@@ -137,7 +135,7 @@ class Panel(QtWidgets.QScrollArea):
                 status = f"Done in {result.seconds:.2f} s on {result.device}."
                 self.report.tell(status, figures, [*notes, *result.warnings])
 
-            self._start(lambda progress: operator(**arguments, progress=progress), "Running", layers, show)
+            self._start(self._work(arguments, layer), "Running", layers, show)
         if not self.busy:
             self._end()
 
@@ -149,9 +147,25 @@ class Panel(QtWidgets.QScrollArea):
         """Python that does what Run would do now."""
         return self._script_writer()()
 
+    def _idle(self) -> Collection[str]:
+        """The inputs that have no effect with the present choices. Runs and scripts leave them out."""
+        return ()
+
+    def _arguments(self, layer: Layer | None) -> dict[str, Any]:
+        idle = self._idle()
+        return {name: field.value(layer) for name, field in self.fields.items() if name not in idle}
+
+    def _codes(self, layer: Layer | None) -> dict[str, Code]:
+        idle = self._idle()
+        return {name: field.code(layer) for name, field in self.fields.items() if name not in idle}
+
+    def _work(self, arguments: Mapping[str, Any], layer: Layer | None) -> Callable[[ProgressCallback], Result]:
+        """What a run does in the background."""
+        operator = self.operator
+        return lambda progress: operator(**arguments, progress=progress)
+
     def _script_writer(self) -> Callable[[], str]:
-        layer = next(iter(self._scan.layers()), None)
-        arguments = {name: field.code(layer) for name, field in self.fields.items()}
+        arguments = self._codes(next(iter(self._scan.layers()), None))
         positional = sum(self._parameters[name].default is inspect.Parameter.empty for name in arguments)
         return partial(script, self._public_name, arguments, positional=positional, destination=self._saved_as)
 
@@ -164,9 +178,14 @@ class Panel(QtWidgets.QScrollArea):
     def event(self, event: Any) -> bool:
         # napari closes a panel by taking it out of its dock. One that is only hidden, or behind a tab, runs on.
         closed = event.type() == QEvent.Type.Close or (event.type() == QEvent.Type.ParentChange and not self.parent())
-        if closed and getattr(self, "_task", None):
-            self.cancel()
+        if closed:
+            self._leave()
         return super().event(event)
+
+    def _leave(self) -> None:
+        """The panel is being closed."""
+        if getattr(self, "_task", None):
+            self.cancel()
 
     def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
         """Show a new result, and return the figures to list under the buttons."""
@@ -190,7 +209,8 @@ class Panel(QtWidgets.QScrollArea):
         self._inputs = QtWidgets.QWidget()
         inputs = QtWidgets.QVBoxLayout(self._inputs)
         inputs.setContentsMargins(0, 0, 0, 0)
-        inputs.addWidget(introduction)
+        if about:
+            inputs.addWidget(introduction)
         inputs.addWidget(form(usual))
         if rare:
             folded = form(rare)
@@ -242,7 +262,10 @@ class Panel(QtWidgets.QScrollArea):
                 task.then(task.job.outcome.result())
             self._end()
         elif not task.job.started:
-            self._aside("Waiting for an earlier run to end…")
+            self._aside(WAITING)
+        elif task.job.remark:
+            self._aside(task.job.remark)
+            self.bar.setRange(0, 0)
         elif task.job.fraction:
             self._aside(f"{task.doing}…")
             self.bar.setRange(0, _BAR_STEPS)

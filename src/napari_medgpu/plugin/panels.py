@@ -5,10 +5,10 @@ from napari.layers import Image
 
 import napari_medgpu as mg
 from napari_medgpu.denoise.operator import adaptive_result
-from napari_medgpu.plugin.fields import Amount, Choice, Count, GradientFiles, Mask, Scan, Seed
+from napari_medgpu.plugin.diffusion.panel import DiffusionPanel
+from napari_medgpu.plugin.fields import Amount, Choice, Count, Mask, Scan, Seed
 from napari_medgpu.plugin.group_panel import GroupPanel
 from napari_medgpu.plugin.panel import Panel
-from napari_medgpu.plugin.placement import has_gradients
 
 __all__ = ["ClusterPanel", "DenoisePanel", "DiffusionPanel", "GroupPanel"]
 
@@ -38,22 +38,6 @@ class DenoisePanel(Panel):
                     "How many axes are filtered together. In 2D these are the slices as the file stores them.",
                     {"all dimensions": None, "2D, slice by slice": 2, "3D, frame by frame": 3, "4D": 4},
                 ),
-            ],
-        )
-
-
-class DiffusionPanel(Panel):
-    def __init__(self, napari_viewer: ViewerModel) -> None:
-        super().__init__(
-            napari_viewer,
-            operator=mg.dmri.fit,
-            public_name="dmri.fit",
-            about="Fits a diffusion model to each voxel. Most of its maps arrive as hidden layers.",
-            scan=Scan("dwi", "Scan", "A diffusion scan, corrected for motion and eddy currents.", suits=has_gradients),
-            options=[
-                Choice("model", "Model", "NODDI needs two or more shells.", {"tensor": "tensor", "NODDI": "noddi"}),
-                Mask(),
-                GradientFiles(),
             ],
         )
 

@@ -123,6 +123,17 @@ class Placement:
         steps = zip(voxel[list(self.axes)].tolist(), self.geometry.shape, self.flipped, strict=True)
         return [length - 1 - index if flip else index for index, length, flip in steps]
 
+    def voxel_at(self, index: Sequence[int]) -> tuple[int, ...]:
+        """The scan's (k, j, i) for an index along the layer's spatial axes."""
+        steps = zip(index, self.geometry.shape, self.flipped, strict=True)
+        unflipped = [length - 1 - place if flip else place for place, length, flip in steps]
+        return (0, *(unflipped[axis] for axis in np.argsort(self.axes)))[-len(self.shape[-3:]) :]
+
+    def steps_along(self, directions: np.ndarray) -> np.ndarray:
+        """For (n, 3) vectors in RAS mm, the steps along the layer's spatial axes. They follow the tilt of the view."""
+        steps = (directions @ np.linalg.inv(self.scan.affine[:3, :3]).T)[:, len(self.axes) - 1 :: -1]
+        return steps[:, list(self.axes)] * np.where(self.flipped, -1, 1)
+
     def _flips(self) -> tuple[object, ...]:
         return (..., *(slice(None, None, -1 if flip else 1) for flip in self.flipped))
 

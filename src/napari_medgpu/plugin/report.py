@@ -31,7 +31,9 @@ class Report(QLabel):
         cells = "".join(f"<tr><td>{escape(name)}&nbsp;&nbsp;</td><td>{escape(text)}</td></tr>" for name, text in rows)
         self.plain_text = "\n".join([status, *warnings, *(f"{name}: {text}" for name, text in rows)])
         boxes = "".join(_box(text, _WARNING) for text in warnings)
-        self.setText(f"<p>{escape(status)}</p>{boxes}<table style='margin-top: 6px'>{cells}</table>")
+        self.setText(
+            f"<p>{escape(status)}</p>{boxes}" + f"<table style='margin-top: 6px'>{cells}</table>" * bool(cells)
+        )
 
     def fail(self, message: str) -> None:
         self.plain_text = message
@@ -40,7 +42,7 @@ class Report(QLabel):
 
 def _box(text: str, tint: str) -> str:
     breakable = escape(text).replace("/", "/&#8203;").replace("\\", "\\&#8203;")  # lets a path wrap
-    cell = f"<td style='background-color: {tint}'>{breakable}</td>"
+    cell = f"<td style='background-color: {tint}'><span style='background-color: transparent'>{breakable}</span></td>"
     return f"<table width='100%' cellpadding='6' style='margin-top: 4px'><tr>{cell}</tr></table>"
 
 

@@ -1,5 +1,6 @@
 """A panel's settings as Python."""
 
+import ast
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
@@ -20,15 +21,23 @@ Code: TypeAlias = str | Callable[[], str]
 
 def script(function: str, given: Mapping[str, Code], *, positional: int, destination: str) -> str:
     """A script that calls `mg.<function>`. The arguments are code, and the first `positional` go without a name."""
-    arguments = {name: code if isinstance(code, str) else code() for name, code in given.items()}
-    lines = [code if place < positional else f"{name}={code}" for place, (name, code) in enumerate(arguments.items())]
-    needs_viewer = any(code.lstrip("[ \n").startswith(_FROM_LAYER) for code in arguments.values())
+    call = call_code(function, given, positional=positional)
+    needs_viewer = any(isinstance(node, ast.Name) and node.id == "viewer" for node in ast.walk(ast.parse(call)))
     return (
         ("# This reads layers, so run it in napari's console.\n" if needs_viewer else "")
-        + f"import napari_medgpu as mg\n\nresult = mg.{function}(\n"
-        + "".join(f"    {line},\n" for line in lines)
-        + f")\n# mg.save(result, {destination!r})\n# mg.show(result, viewer)\n"
+        + f"import napari_medgpu as mg\n\nresult = {call}\n"
+        + f"# mg.save(result, {destination!r})\n# mg.show(result, viewer)\n"
     )
+
+
+def call_code(function: str, given: Mapping[str, Code], *, positional: int) -> str:
+    arguments = {name: worked_out(code) for name, code in given.items()}
+    lines = [code if place < positional else f"{name}={code}" for place, (name, code) in enumerate(arguments.items())]
+    return f"mg.{function}(\n" + "".join(f"    {line},\n" for line in lines) + ")"
+
+
+def worked_out(code: Code) -> str:
+    return code if isinstance(code, str) else code()
 
 
 def layer_code(layer: Layer, like: Layer | None = None) -> Callable[[], str]:

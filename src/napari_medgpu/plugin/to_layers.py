@@ -1,7 +1,7 @@
 """Any `Volume` or `Result` as layers."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -15,12 +15,14 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.inference import ALPHA
 from napari_medgpu.io import as_volume
 from napari_medgpu.io.files import holds_labels
-from napari_medgpu.plugin import anatomy, colours
+from napari_medgpu.plugin import anatomy, colours, fibres
 from napari_medgpu.plugin.from_layers import VECTORS_KEY, locate, remember, unwrapped
 from napari_medgpu.plugin.inferences import KINDS, Inference, first_shown, inferences_in
 from napari_medgpu.plugin.placement import METADATA_KEY, Placement, origin_of
 from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
+
+VECTORS = " vectors"
 
 _ROLE_KEY = "medgpu role"
 _RUN_KEY = "medgpu run"
@@ -69,26 +71,71 @@ def show(result: Result | Volume, viewer: ViewerModel) -> list[Layer]:
     return show_over(result if layer is None else replace(result, source=layer.name), viewer, placement, layer)
 
 
-def show_over(result: Result, viewer: ViewerModel, placement: Placement, source: Layer | None) -> list[Layer]:
-    """Show a result where its input is. A filtered image gets the contrast of `source`, for a fair comparison."""
+def show_over(
+    result: Result,
+    viewer: ViewerModel,
+    placement: Placement,
+    source: Layer | None,
+    *,
+    only: Collection[str] | None = None,
+) -> list[Layer]:
+    """Show a result where its input is. A filtered image gets the contrast of `source`, for a fair comparison.
+
+    With `only`, other maps get no new layer until `add_over` is asked for it, but one from an earlier run is updated.
+    """
     if inferences := inferences_in(result):
         return show_inference(first_shown(inferences), ALPHA, viewer, placement)
-    analysis = (result.source, *([str(result.settings["model"])] if "model" in result.settings else []))
     visible = [name for name, item in result.maps.items() if item.primary] or list(result)[:1]
-    layers = {}
-    for name in sorted(reversed(list(result)), key=visible.__contains__):  # the last is on top
-        item = result.maps[name]
-        layer = _map_layer(item, result, placement if placement.holds(item.volume) else Placement.of(item.volume))
-        layer.settings.update(name=f"{name} ({', '.join(analysis)})", visible=name in visible)
-        layer.settings["metadata"].update(description=item.description, unit=item.unit)
-        if item.kind == "image" and isinstance(source, Image) and not source.rgb:
-            layer.settings.update(contrast_limits=source.contrast_limits, colormap=source.colormap, gamma=source.gamma)
-        layers[name] = layer
-    shown = _put(viewer, (*_input_of(result), *analysis), layers)
-    for name, added in zip(layers, shown, strict=True):
-        if isinstance(added, Image) and not added.rgb and result.maps[name].kind != "image":
-            _add_scale(added)
-    return shown
+    lines = [f"{name}{VECTORS}" for name, item in result.maps.items() if item.kind == "direction"]
+    roles = [*sorted(reversed(list(result)), key=visible.__contains__), *lines]  # the last is on top
+    if only is not None:
+        earlier = dict(_earlier_layers(viewer, _analysis_of(result)))
+        roles = [role for role in roles if role in only or role in earlier]
+    layers = {role: _result_layer(result, role, placement, source, role in visible) for role in roles}
+    shown = dict(zip(layers, _put(viewer, _analysis_of(result), layers), strict=True))
+    for role, layer in shown.items():
+        _scale_map(layer, result, role)
+    if viewer.layers.selection.active in [shown.get(role) for role in lines] and visible[0] in shown:
+        viewer.layers.selection.active = shown[visible[0]]
+    return list(shown.values())
+
+
+def add_over(result: Result, role: str, viewer: ViewerModel, placement: Placement, source: Layer | None) -> Layer:
+    """One more layer for a result that is shown: a map's, or with `VECTORS` after its name, a direction's lines."""
+    new = _result_layer(result, role, placement, source, True)
+    layer = viewer.add_layer(Layer.create(*new))
+    layer.metadata[_ROLE_KEY] = _Role(_analysis_of(result), role, layer.name, new.settings["name"])
+    _scale_map(layer, result, role)
+    return layer
+
+
+def _analysis_of(result: Result) -> tuple[str, ...]:
+    return (*_input_of(result), *_title_of(result))
+
+
+def _title_of(result: Result) -> tuple[str, ...]:
+    return (result.source, *([str(result.settings["model"])] if "model" in result.settings else []))
+
+
+def _result_layer(result: Result, role: str, placement: Placement, source: Layer | None, visible: bool) -> LayerData:
+    item = result.maps[role if role in result else role.removesuffix(VECTORS)]
+    placement = placement if placement.holds(item.volume) else Placement.of(item.volume)
+    if role in result:
+        layer = _map_layer(item, result, placement)
+    else:
+        layer = LayerData(
+            *fibres.lines(item.volume, result[item.weight] if item.weight else None, placement), "vectors"
+        )
+    layer.settings.update(name=f"{role} ({', '.join(_title_of(result))})", visible=visible)
+    layer.settings["metadata"].update(description=item.description, unit=item.unit)
+    if item.kind == "image" and isinstance(source, Image) and not source.rgb:
+        layer.settings.update(contrast_limits=source.contrast_limits, colormap=source.colormap, gamma=source.gamma)
+    return layer
+
+
+def _scale_map(layer: Layer, result: Result, role: str) -> None:
+    if isinstance(layer, Image) and not layer.rgb and result.maps[role].kind != "image":
+        _add_scale(layer)
 
 
 def show_inference(inference: Inference, alpha: float, viewer: ViewerModel, placement: Placement) -> list[Layer]:
@@ -139,6 +186,12 @@ def show_level(layer: Layer, inference: Inference, alpha: float, viewer: ViewerM
     return True
 
 
+def role_of(layer: Layer) -> str | None:
+    """The name of the map that a layer was made to show, unless the user has renamed the layer to keep it."""
+    role = layer.metadata.get(_ROLE_KEY)
+    return role.map if isinstance(role, _Role) and role.layer_name == layer.name else None
+
+
 def _input_of(result: Result) -> tuple[str, ...]:
     return result.operator, result.source, str(next(iter(result.values())).origin)
 
@@ -166,10 +219,19 @@ def _anatomy(statistic: Volume, placement: Placement, viewer: ViewerModel) -> La
 
 
 def _add_scale(layer: Any) -> None:
-    layer.colorbar.update({"visible": True, "size": (10, 80), "font_size": 8, "position": "bottom_right"})
+    # A colour bar takes napari as long to make as its layer, so a hidden layer gets one when it is first seen.
+    layer.colorbar.update({"visible": layer.visible, "size": (10, 80), "font_size": 8, "position": "bottom_right"})
+    if not layer.visible:
+        layer.events.visible.connect(_reveal_scale)
     layer.contrast_limits_range = layer.contrast_limits  # not an earlier run's
     layer.events.contrast_limits.connect(colours.hold_threshold)
     layer.events.gamma.connect(colours.hold_threshold)
+
+
+def _reveal_scale(event: Any) -> None:
+    if (layer := event.source).visible:
+        layer.events.visible.disconnect(_reveal_scale)
+        layer.colorbar.visible = True
 
 
 def layer_data(volume: Volume, placement: Placement | None = None) -> LayerData:
@@ -263,7 +325,7 @@ def _earlier_layers(viewer: ViewerModel, analysis: tuple[str, ...]) -> Iterator[
 
 def _can_become(layer: Layer, new: LayerData) -> bool:
     same_kind = type(layer).__name__.lower() == new.type and getattr(layer, "rgb", None) == new.settings.get("rgb")
-    return same_kind and layer.data.ndim == new.data.ndim
+    return same_kind and layer.data.ndim == new.data.ndim and (new.type != "vectors" or layer.ndim == new.data.shape[2])
 
 
 def _update(layer: Any, new: LayerData) -> None:

@@ -11,6 +11,7 @@ from napari_medgpu.io import IMAGE_SUFFIXES
 from napari_medgpu.io.atomic import writing
 from napari_medgpu.io.files import as_labels, write_volume
 from napari_medgpu.io.names import image_suffix
+from napari_medgpu.plugin.fibres import DIRECTION_KEY
 from napari_medgpu.plugin.from_layers import locate_data
 
 _LONGEST_STEM = 60  # characters, of up to 4 bytes each; file systems allow 255 bytes
@@ -44,7 +45,9 @@ def _write_one(path: Path, layer: FullLayerData) -> list[str]:
 def _write(destination: Path, files: Mapping[Path, FullLayerData]) -> list[str]:
     volumes = {}
     for path, (data, meta, layer_type) in files.items():
-        volume = locate_data(data, meta)[0]
+        if layer_type == "vectors" and DIRECTION_KEY not in meta["metadata"]:
+            raise MedGPUError(f"{meta['name']} holds vectors that are on no grid. Leave that layer out.")
+        volume = meta["metadata"][DIRECTION_KEY] if layer_type == "vectors" else locate_data(data, meta)[0]
         volumes[path] = as_labels(volume) if layer_type == "labels" else volume
     with writing(destination) as stage:
         for path, volume in volumes.items():

@@ -1,0 +1,1 @@
+"""The diffusion panel and its parts."""

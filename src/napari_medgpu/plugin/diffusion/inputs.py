@@ -1,0 +1,144 @@
+"""The inputs that only the diffusion panel has: the model, a mask that it can make, and an earlier fit."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from napari.components import ViewerModel
+from napari.layers import Layer
+from qtpy.QtWidgets import QWidget
+
+from napari_medgpu.compute import ProgressCallback, to_host
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.plugin.controls import button, column, row
+from napari_medgpu.plugin.diffusion.fits import MODELS, Fit
+from napari_medgpu.plugin.diffusion.gradients import shells_of
+from napari_medgpu.plugin.fields import Choice, Count, Field, Mask, Seed, Switch, Text, Ticks, offer
+from napari_medgpu.plugin.script import Code, call_code
+from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.volume import Volume
+
+_FILE = "file"
+
+
+class ModelChoice(Choice):
+    """A built-in model, or a Python file."""
+
+    def __init__(self) -> None:
+        choices = {title: name for name, title in MODELS.items()} | {"your own, from a .py file": _FILE}
+        super().__init__("model", "Model", "Kurtosis and NODDI need two or more shells.", choices)
+        self.file = Text("", "Model", "It is run as Python, so choose only a file that you trust.", "model.py")
+        self.file.files = "Python (*.py)"
+
+    def native(self) -> QWidget:
+        chooser = self.file.native()
+        made = column(self.widget.native, chooser)
+        chooser.hide()
+        self.widget.changed.connect(lambda _: chooser.setVisible(self.is_file))
+        return made
+
+    def build(self, default: Any, viewer: ViewerModel) -> None:
+        super().build(default, viewer)
+        self.file.build(None, viewer)
+
+    @property
+    def is_file(self) -> bool:
+        return bool(self.widget.value == _FILE)
+
+    def set(self, value: Any) -> None:
+        if value not in MODELS:
+            self.file.set(value)
+        super().set(value if value in MODELS else _FILE)
+
+    def value(self, scan: Layer | None) -> str:
+        if not self.is_file:
+            return str(self.widget.value)
+        if not (path := self.file.path()).lower().endswith(".py"):
+            raise MedGPUError("Choose the .py file that defines your model.")
+        return path
+
+
+class BrainMask(Mask):
+    def __init__(self, make: Callable[[], None]) -> None:
+        super().__init__()
+        self.button = button("Make", "Find the brain in the mean b = 0 volume, as a layer that you can edit.", make)
+
+    def native(self) -> QWidget:
+        made = row(self.widget.native, self.button)
+        self.button.setFixedWidth(self.button.fontMetrics().horizontalAdvance("Make") + 20)
+        return made
+
+
+def find_brain(scan: Volume, bvals: np.ndarray | None, progress: ProgressCallback) -> Result:
+    """A mask from the mean of the least weighted volumes or, without gradients, of all."""
+    from napari_medgpu.filters.brain_mask import brain_mask
+
+    record = Record("brain mask")
+    scan.require_frames(2, "a diffusion fit", "Choose the whole scan.")
+    frames = range(scan.n_frames) if bvals is None else shells_of(bvals)[0].tolist()
+    total = np.zeros(scan.grid_shape, np.float32)
+    for done, frame in enumerate(frames, 1):
+        total += np.nan_to_num(to_host(scan.data[frame]), posinf=0, neginf=0)
+        progress(done, 2 * len(frames))
+    inside = brain_mask(total / len(frames), scan.spacing_mm)
+    if not inside.any():
+        raise MedGPUError(f"{scan.name} has no signal in which to find a brain. Check the scan.")
+    mask = Map(scan.map_of(inside.astype(np.uint8), "brain mask"), "labels", "The brain", primary=True)
+    return record.result(scan, [mask], device="cpu", settings={}, summary={"voxels": int(inside.sum())})
+
+
+@dataclass
+class EarlierFit(Choice):
+    def offer(self, fits: Sequence[Fit]) -> None:
+        chosen = self.widget.value if self.widget.value in fits else None
+        offer(self.widget, [*self.choices.items(), *((fit.title, fit) for fit in fits)], chosen)
+
+    def set(self, value: Any) -> None:
+        self.widget.native.setCurrentIndex(self.widget.choices.index(value))
+
+    def value(self, scan: Layer | None) -> Any:
+        return None if self.widget.value is None else self.widget.value.result
+
+    def code(self, scan: Layer | None) -> Code:
+        if (fit := self.widget.value) is None:
+            return "None"
+        return lambda: call_code("dmri.fit", fit.codes, positional=2).replace("\n", "\n    ")
+
+
+def options() -> list[Field]:
+    presets = {"in vivo": "in-vivo", "ex vivo": "ex-vivo"}
+    samplers = {"best fit": None, "posterior, by MCMC": "mcmc"}
+    return [
+        Choice("sticks", "Sticks", "How many fibre directions a voxel may have.", {"1": 1, "2": 2, "3": 3}),
+        Switch("gamma", "Gamma", "Gives the diffusivity a gamma distribution, which suits several shells."),
+        Choice("preset", "Tissue", "Sets the diffusivities. Ex vivo also fits water that does not move.", presets),
+        Choice("sampler", "Estimate", "MCMC gives each map's uncertainty too, and takes far longer.", samplers),
+        Choice(
+            "noise",
+            "Noise",
+            "Rician suits magnitude images whose signal nears the noise floor.",
+            {"Gaussian": "gaussian", "Rician": "rician"},
+        ),
+    ]
+
+
+def more_options() -> list[Field]:
+    return [
+        Count("burn_in", "Burn-in", "MCMC's first sweeps, which are discarded.", least=0, step=250),
+        Count("length", "Length", "The sweeps that follow the burn-in.", step=250),
+        Count("thin", "Thinning", "One sample is kept in this many sweeps.", step=5),
+        Seed(),
+        Choice(
+            "search",
+            "Search",
+            "How the best fit is found. Only parameters that have a grid are searched on one.",
+            {"the model's own": None, "Levenberg-Marquardt": "lm", "grid": "grid"},
+        ),
+        Ticks(
+            "keep",
+            "Keep",
+            "Large 4D maps, to save or export. Clicking a voxel needs neither. Only MCMC has samples.",
+            {"samples": "samples", "predicted": "predicted"},
+        ),
+    ]

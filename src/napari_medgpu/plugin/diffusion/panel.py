@@ -1,0 +1,304 @@
+"""The diffusion panel: its inputs, and how they follow one another."""
+
+import itertools
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+from napari.components import ViewerModel
+from napari.layers import Layer
+from qtpy.QtCore import QFileSystemWatcher
+from qtpy.QtWidgets import QTabBar
+
+import napari_medgpu as mg
+from napari_medgpu.compute import ProgressCallback
+from napari_medgpu.dmri import catalogue
+from napari_medgpu.dmri.layout import Layout
+from napari_medgpu.io import as_mask
+from napari_medgpu.plugin.controls import show_row
+from napari_medgpu.plugin.diffusion.fits import Fit, fibre_axes, main_maps, only
+from napari_medgpu.plugin.diffusion.gradients import GradientFiles, count_shells, shells_text, table_for
+from napari_medgpu.plugin.diffusion.inputs import BrainMask, EarlierFit, ModelChoice, find_brain, more_options, options
+from napari_medgpu.plugin.diffusion.pages import Comparison, Results
+from napari_medgpu.plugin.diffusion.parameters import OPTIONS, ParameterTable, TableOption
+from napari_medgpu.plugin.fields import Scan
+from napari_medgpu.plugin.from_layers import locate, unwrapped
+from napari_medgpu.plugin.latest import Latest
+from napari_medgpu.plugin.panel import Panel
+from napari_medgpu.plugin.placement import Placement, has_gradients
+from napari_medgpu.plugin.report import Report
+from napari_medgpu.plugin.slice_preview import Slice, SlicePreview
+from napari_medgpu.plugin.to_layers import role_of, show_over
+from napari_medgpu.result import Result
+
+_PAGES = ("Set up", "Parameters", "Results", "Compare")
+_SET_UP, _PARAMETERS, _RESULTS, _COMPARE = range(len(_PAGES))
+_LINEAR = ("kurtosis",)
+_OF_THE_MODEL = ("sticks", "gamma", "preset")
+_OF_THE_SAMPLER = ("burn_in", "length", "thin", "priors", "seed")
+_FITS_KEPT = 6
+_MAPS_PREVIEWED = 3
+
+
+class DiffusionPanel(Panel):
+    def __init__(self, napari_viewer: ViewerModel) -> None:
+        viewer = unwrapped(napari_viewer)
+        self.fits: list[Fit] = []
+        self._numbers = itertools.count(1)
+        self._shell_count = 0
+        self._layout: Layout | None = None
+        self._last_scan: Layer | None = None
+        self.model, self.gradients, self.mask_field = ModelChoice(), GradientFiles(), BrainMask(self.make_mask)
+        self.earlier = EarlierFit(
+            "start", "Start from", "Begin at an earlier fit's maps.", {"the model's starts": None}
+        )
+        self.table, self.results, self.comparison = ParameterTable(viewer), Results(viewer), Comparison(viewer)
+        self.shells, self.model_report, self.tabs = Report(), Report(), QTabBar()
+        self.hint = Report()
+        self.hint.tell("With one shell, NODDI needs fiso fixed, such as at 0. Do that on the Parameters page.")
+        for title in _PAGES:
+            self.tabs.addTab(title)
+        scan = Scan(
+            "dwi",
+            "Scan",
+            "A diffusion scan, corrected for motion and eddy currents.",
+            suits=lambda layer: has_gradients(layer) + (layer.ndim == 4),
+        )
+        super().__init__(
+            viewer,
+            operator=mg.dmri.fit,
+            public_name="dmri.fit",
+            about="",
+            scan=scan,
+            options=[
+                self.gradients,
+                self.shells,
+                self.mask_field,
+                self.model,
+                self.model_report,
+                self.hint,
+                *options(),
+            ],
+            rare=[*more_options(), self.earlier],
+            elsewhere=[TableOption(name, self.table) for name in OPTIONS],
+        )
+        self.preview = SlicePreview(viewer, lambda: scan.layers()[0], self._prepare_preview, [self._inputs, self.table])
+        self._pages = (self._inputs, self.table, self.results, self.comparison)
+        self.tabs.setDrawBase(False)
+        self.setMinimumWidth(330)
+        self._column.insertWidget(0, self.tabs)
+        for place, widget in enumerate((*self._pages[1:], self.preview), 2):
+            self._column.insertWidget(place, widget)
+
+        self._describing, self._reading, self._watcher = Latest(self), Latest(self), QFileSystemWatcher(self)
+        self._describing.answered.connect(self._show_model)
+        self._describing.failed.connect(self._refuse_model)
+        self._reading.answered.connect(self._show_shells)
+        self._reading.failed.connect(self.shells.fail)
+        self._watcher.fileChanged.connect(self._read_model)
+        # The preview, a fit's map and a comparison would cover one another, so each makes way for the next.
+        for shown in (self.preview.shown, self.comparison.shown):
+            shown.connect(self.results.hide_maps)
+        for shown in (self.preview.shown, self.results.shown):
+            shown.connect(self.comparison.hide_map)
+        for shown in (self.results.shown, self.comparison.shown):
+            shown.connect(self.preview.stop)
+        self.tabs.tabBarClicked.connect(self._return_to)
+        self.tabs.currentChanged.connect(self._turn_page)
+        for signal, slot in [
+            (scan.widget.changed, self._follow_scan),
+            (self.gradients.widget.changed, self._read_gradients),
+            (self.model.widget.changed, self._change_model),
+            (self.model.file.widget.changed, self._change_model),
+            (self.fields["sampler"].widget.changed, self._show_options),
+            *((self.fields[name].widget.changed, self._read_model) for name in _OF_THE_MODEL),
+        ]:
+            signal.connect(slot)
+        self._follow_scan()
+        self._change_model()
+        self._offer_fits()
+        self._turn_page(_SET_UP)
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether the shells or the model's parameters have yet to be shown."""
+        return self._describing.busy or self._reading.busy
+
+    def choose(self, **values: Any) -> None:
+        """A new scan clears the gradients, and a new model the table, so those two come first."""
+        super().choose(**dict(sorted(values.items(), key=lambda item: item[0] not in ("dwi", "model"))))
+
+    def run(self) -> None:
+        self.preview.stop()
+        super().run()
+
+    def make_mask(self) -> None:
+        if self.busy:
+            return
+        with self._errors_in_place():
+            layer, paths, is_weighted = self._scan.layers()[0], self.gradients.paths(), "gradients" not in self._idle()
+            volume, placement = locate(layer)
+
+            def work(progress: ProgressCallback) -> Result:
+                return find_brain(volume, table_for(volume, paths).bvals if is_weighted else None, progress)
+
+            def show(result: Result) -> None:
+                (mask,) = show_over(result, self.viewer, placement, layer)
+                mask.opacity, mask.visible = 0.35, True
+                self.mask_field.set(mask)
+                self._aside(f"The mask has {result.summary['voxels']:,} voxels. Check it, and paint to mend it.")
+
+            self._start(work, "Finding the brain", [layer], show)
+
+    def _leave(self) -> None:
+        super()._leave()
+        if hasattr(self, "preview"):
+            self.preview.stop()
+
+    def _idle(self) -> Collection[str]:
+        name, layout, idle = self.model.widget.value, self._layout, set()
+        if name != "ball-sticks":
+            idle |= {"sticks", "gamma"}
+        if name not in ("noddi", "noddi-bingham"):
+            idle |= {"preset"}
+        if name in _LINEAR:
+            idle |= {*OPTIONS, "sampler", "noise", "search", "start"}
+        if name in _LINEAR or self.fields["sampler"].widget.value is None:
+            idle |= {*_OF_THE_SAMPLER}
+        if not self.model.is_file:
+            idle |= {"constants"}
+        if layout is not None and not (layout.uses_b or layout.uses_gradient):
+            idle |= {"gradients"}
+        return idle
+
+    def _work(self, arguments: Mapping[str, Any], layer: Layer | None) -> Callable[[ProgressCallback], Result]:
+        self._asked = arguments, self._codes(layer)
+        return super()._work(arguments, layer)
+
+    def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
+        assert layer is not None
+        small = only(result, [name for name in result if name != "predicted" and not name.endswith("_samples")])
+        fit = Fit(next(self._numbers), layer, placement, *self._asked, small)
+        self.fits = [*self.fits, fit][-_FITS_KEPT:]
+        if (mask := self.mask_field.widget.value) is not None and role_of(mask) == "brain mask":
+            mask.visible = False
+        self.results.present(fit, result)
+        self._offer_fits()
+        self.tabs.setCurrentIndex(_RESULTS)
+        counts = {name: count for name, count in result.summary.items() if name not in ("voxels", "measurements")}
+        outcomes = ", ".join(f"{count:,}\xa0{name.replace('_', ' ')}" for name, count in counts.items() if count)
+        return {"voxels": outcomes}
+
+    def _prepare_preview(self, layer: Layer, part: Slice) -> Callable[[ProgressCallback], Result]:
+        arguments = self._arguments(layer)
+
+        def work(progress: ProgressCallback) -> Result:
+            scan = arguments["dwi"]
+            arguments.update(mask=scan.map_of(part.mask(as_mask(arguments["mask"], scan)), "the slice"), keep=())
+            result = mg.dmri.fit(**arguments, progress=progress)
+            axes = fibre_axes(result)[:1]
+            weights = [weight for axis in axes if (weight := result.maps[axis].weight)]
+            return only(result, [*main_maps(result)[:_MAPS_PREVIEWED], *weights, *axes])
+
+        return work
+
+    def _follow_layers(self) -> None:
+        super()._follow_layers()
+        self.table.refresh()
+        if any(fit.scan not in self.viewer.layers for fit in self.fits):  # a fit holds its scan's memory
+            self.fits = [fit for fit in self.fits if fit.scan in self.viewer.layers]
+            self._offer_fits()
+        if hasattr(self, "_reading"):
+            self._follow_scan()
+
+    def _offer_fits(self) -> None:
+        if self.results.fit not in self.fits:
+            self.results.forget()
+            if self.tabs.currentIndex() >= _RESULTS:
+                self.tabs.setCurrentIndex(_SET_UP)
+        self.tabs.setTabEnabled(_RESULTS, self.results.fit is not None)
+        self.tabs.setTabEnabled(_COMPARE, bool(self.fits))
+        self.comparison.offer(self.fits)
+        self.earlier.offer(self.fits)
+
+    def _turn_page(self, page: int) -> None:
+        for place, widget in enumerate(self._pages):
+            widget.setVisible(place == page)
+        for widget in (self.preview, self.run_button, self.cancel_button):
+            widget.setVisible(page < _RESULTS or (self.busy and widget is not self.preview))
+
+    def _return_to(self, page: int) -> None:
+        if page == _RESULTS and self.tabs.currentIndex() != _RESULTS:
+            self.results.show_map()
+
+    def _follow_scan(self) -> None:
+        if (layer := self._scan.widget.value) is not self._last_scan or layer is None:
+            self._last_scan = layer
+            with suppress(mg.MedGPUError):
+                self.gradients.find_for(locate(layer)[0])
+            self._read_gradients()
+
+    def _read_gradients(self) -> None:
+        self._reading.forget()
+        self._shell_count = 0
+        try:
+            volume, paths = locate(self._scan.layers()[0])[0], self.gradients.paths()
+        except mg.MedGPUError as error:
+            self.shells.tell(str(error))
+        else:
+            self._reading.ask(lambda: table_for(volume, paths).bvals)
+
+    def _show_shells(self, bvals: np.ndarray) -> None:
+        self._shell_count = count_shells(bvals)
+        self.shells.tell(shells_text(bvals))
+        self._show_options()
+
+    def _change_model(self) -> None:
+        self._layout = None
+        self.table.describe(None)
+        self._read_model()
+
+    def _read_model(self) -> None:
+        self._describing.forget()
+        self._show_options()
+        self.model_report.hide()
+        if self.model.widget.value in _LINEAR:
+            self.table.report.tell("This model is fitted by linear least squares, so it has no parameters to set.")
+            return
+        try:
+            model, idle = self.model.value(None), self._idle()
+        except mg.MedGPUError as error:
+            self.table.report.tell(str(error))
+            return
+        if watched := self._watcher.files():
+            self._watcher.removePaths(watched)
+        if self.model.is_file:
+            self._watcher.addPath(model)
+        self.table.report.tell("Reading the model…")
+        chosen = {name: self.fields[name].value(None) for name in _OF_THE_MODEL if name not in idle}
+        self._describing.ask(partial(catalogue.describe, model, **chosen))
+
+    def _show_model(self, layout: Layout) -> None:
+        self._layout = layout
+        self.table.describe(layout)
+        self.table.report.tell("Empty cells keep the model's own settings, shown in grey. Only MCMC uses priors.")
+        if needed := [*layout.per_measurement, *(item.name for item in layout.parameters if item.is_constant)]:
+            self.model_report.tell(f"Give {', '.join(needed)} on the Parameters page.")
+            self.model_report.show()
+        self._show_options()
+        self.preview.renew()
+
+    def _refuse_model(self, message: str) -> None:
+        self.table.report.fail(message)
+        self.model_report.fail(message)
+        self.model_report.show()
+
+    def _show_options(self) -> None:
+        idle = self._idle()
+        for name, field in self.fields.items():
+            show_row(field, name not in idle)
+        self.shells.setVisible("gradients" not in idle)
+        self.hint.setVisible(self._shell_count == 1 and "preset" not in idle)
+        self.table.show_priors("priors" not in idle)

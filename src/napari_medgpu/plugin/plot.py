@@ -1,0 +1,36 @@
+"""A small, still plot that follows napari's theme."""
+
+from typing import Any
+
+import pyqtgraph as pg
+from qtpy.QtCore import QEvent
+from qtpy.QtGui import QColor
+
+GREY, ORANGE, BLUE = "#8a93a0", "#e0691a", "#2590e0"
+"""Each can be read on the dark theme and on the light one."""
+
+
+class Plot(pg.PlotWidget):
+    _is_built = False
+
+    def __init__(self) -> None:
+        super().__init__(background=None)
+        self.setStyleSheet("background: transparent; border: none; padding: 0")
+        self.setMouseEnabled(False, False)
+        self.setMenuEnabled(False)
+        self.hideButtons()
+        for side in ("left", "bottom"):
+            self.getAxis(side).enableAutoSIPrefix(False)
+            self.getAxis(side).setStyle(maxTextLevel=0, maxTickLevel=0)
+        self._is_built = True
+
+    def changeEvent(self, event: Any) -> None:
+        if event.type() in (QEvent.Type.PaletteChange, QEvent.Type.StyleChange) and self._is_built:
+            self.follow_theme()
+        super().changeEvent(event)
+
+    def follow_theme(self) -> None:
+        ink = QColor(self.palette().color(self.foregroundRole()))
+        for side in ("left", "bottom"):
+            self.getAxis(side).setPen(ink)
+            self.getAxis(side).setTextPen(ink)
