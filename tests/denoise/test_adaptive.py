@@ -231,15 +231,6 @@ def test_progress_ends_complete_and_can_cancel(device):
         mg.denoise.adaptive(noisy, device=device, progress=cancel)
 
 
-def test_a_diffusion_scan_is_filtered_frame_by_frame():
-    _, noisy = ball((4, 8, 8, 8))
-    scan = mg.Volume(noisy, gradients=mg.dmri.Gradients([0, 1000, 1000, 1000], [[0, 0, 0], *np.eye(3)]))
-    with pytest.warns(mg.MedGPUWarning, match="diffusion scan"):
-        filtered = mg.denoise.adaptive(scan, device="cpu")
-    np.testing.assert_array_equal(filtered.data, mg.denoise.adaptive(noisy, dimensions=3, device="cpu"))
-    assert filtered.gradients is scan.gradients
-
-
 @pytest.mark.parametrize(
     ("shape", "options", "message"),
     [
@@ -284,17 +275,6 @@ def test_an_image_that_is_mostly_nan_is_explained(device):
         mg.denoise.adaptive(noisy, device=device)
     with pytest.raises(mg.MedGPUError, match="Every voxel"):
         mg.denoise.adaptive(noisy[1], sigma=1, device=device)
-
-
-def test_a_diffusion_scan_with_a_faulty_table_is_still_not_filtered_across_frames(tmp_path):
-    _, noisy = ball((4, 8, 8, 8))
-    mg.save(noisy, tmp_path / "dwi.nii")
-    (tmp_path / "dwi.bval").write_text("0 1000")
-    (tmp_path / "dwi.bvec").write_text("0 1\n0 0\n0 0")
-    with pytest.warns(mg.MedGPUWarning) as caught:
-        filtered = mg.denoise.adaptive(tmp_path / "dwi.nii", device="cpu")
-    assert "2" in str(caught[0].message) and "diffusion scan" in str(caught[1].message)
-    np.testing.assert_array_equal(filtered.data, mg.denoise.adaptive(noisy, dimensions=3, device="cpu"))
 
 
 def test_an_image_with_nan_is_filtered_within_a_gpu_budget_that_it_fills(gpu, monkeypatch):

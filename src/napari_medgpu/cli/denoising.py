@@ -1,37 +1,69 @@
 """`medgpu denoise`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import napari_medgpu as mg
-from napari_medgpu.cli.running import Device, check_destination, read, report, run
+from napari_medgpu.cli.running import Device, Mask, check_destination, read, report, run, warn
 
 
 def denoise(
     source: Annotated[Path, typer.Argument(metavar="IN", help="A 2D, 3D or 4D scan.")],
     destination: Annotated[Path, typer.Argument(metavar="OUT", help="A .nii or .nii.gz file.")],
-    method: Annotated[str | None, typer.Option(metavar="multiscale", help="The adaptive filter.")] = None,
-    sigma: Annotated[float | None, typer.Option(help="The noise's standard deviation. By default estimated.")] = None,
+    method: Annotated[str | None, typer.Option(metavar="multiscale|monomial", help="The adaptive filter.")] = None,
+    strength: Annotated[float | None, typer.Option(help="Above 1 smooths more, below 1 less. By default 1.")] = None,
+    refine: Annotated[bool, typer.Option("--refine", help="Add a second stage: slower and better.")] = False,
     dimensions: Annotated[
         int | None, typer.Option(metavar="2|3|4", help="2 filters each slice alone, 3 each frame. By default all axes.")
     ] = None,
     fourth_axis: Annotated[
-        str | None, typer.Option(metavar="auto|time|cyclic", help="cyclic: the first frame follows the last.")
+        str | None,
+        typer.Option(
+            metavar="auto|time|cyclic|channels",
+            help="cyclic: the first frame follows the last. channels: directions or echoes. By default from the file.",
+        ),
+    ] = None,
+    noise: Annotated[
+        str | None,
+        typer.Option(
+            metavar="auto|gaussian|rician|poisson",
+            help="rician removes the bias of MR magnitudes; poisson is for counts.",
+        ),
+    ] = None,
+    sigma: Annotated[float | None, typer.Option(help="The noise's standard deviation. By default estimated.")] = None,
+    correlated: Annotated[
+        bool | None,
+        typer.Option("--correlated/--white", help="Whether nearby voxels share noise, as in CT. By default detected."),
+    ] = None,
+    varying: Annotated[
+        bool | None, typer.Option("--varying/--even", help="Whether noise varies over the image. By default detected.")
+    ] = None,
+    noise_region: Annotated[Path | None, typer.Option(help="Measure the noise where this image is not 0.")] = None,
+    mask: Mask = None,
+    convolution: Annotated[
+        str | None, typer.Option(metavar="auto|spatial|fft", help="How the monomial method convolves.")
     ] = None,
     device: Device = "auto",
 ) -> None:
     """Remove noise, keeping edges, vessels and motion.
 
-    Assumes noise that is independent from voxel to voxel. Filtering over time invalidates later fMRI statistics.
+    Filtering across frames invalidates later fMRI statistics.
 
     Eklund, Andersson and Knutsson 2011, doi 10.1155/2011/952819.
     """
+    from napari_medgpu.denoise.axes import fmri_caution
     from napari_medgpu.denoise.operator import adaptive_result
 
-    check_destination(destination, [source], is_folder=False)
-    options: dict[str, Any] = {"method": method, "sigma": sigma, "dimensions": dimensions, "fourth_axis": fourth_axis}
-    result = run(adaptive_result, read(source), **options, device=device)
+    check_destination(destination, [source, noise_region, mask], is_folder=False)
+    options: dict[str, Any] = {"method": method, "strength": strength, "refine": refine, "device": device}
+    options |= {"noise": noise, "sigma": sigma, "correlated": correlated, "varying": varying}
+    options |= {"noise_region": read(noise_region), "mask": read(mask), "convolution": convolution}
+    scan = read(source)
+    caution = fmri_caution(scan, dimensions, fourth_axis or "auto")
+    warn([caution] if caution else [])
+    result = run(adaptive_result, scan, dimensions=dimensions, fourth_axis=fourth_axis, **options)
     mg.save(result["denoised"], destination)
-    report(result, destination)
+    report(replace(result, warnings=tuple(text for text in result.warnings if text != caution)), destination)

@@ -34,14 +34,21 @@ class Task:
 class Method(Protocol):
     """Made from a `Task`."""
 
-    halo: int
-    """Voxels that must be read on each side of a box."""
-    n_fields: int
-    """The float32 arrays of a tile's size that `filter` is lent."""
-    n_own_fields: float
-    """Those that it allocates itself."""
-    n_steps: int
-    """How often `filter` calls `advance`."""
+    @property
+    def halo(self) -> int:
+        """Voxels that must be read on each side of a box."""
+
+    @property
+    def n_fields(self) -> int:
+        """The float32 arrays of a tile's size that `filter` is lent."""
+
+    @property
+    def n_own_fields(self) -> float:
+        """Those that it allocates itself."""
+
+    @property
+    def n_steps(self) -> int:
+        """How often `filter` calls `advance`."""
 
     def filter(
         self, image: Array, variance: Array | None, box: Box, core: Array, fields: Array, advance: Callable[[], None]

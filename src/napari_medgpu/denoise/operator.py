@@ -1,28 +1,44 @@
 """`denoise.adaptive`: its options and checks."""
 
 import warnings
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import ProgressCallback
-from napari_medgpu.denoise.multiscale import filter_image
-from napari_medgpu.denoise.noise import estimate_sigma
+from napari_medgpu.compute import Array, ProgressCallback
+from napari_medgpu.denoise.axes import Axes, FourthAxis, choose_axes, fmri_caution
+from napari_medgpu.denoise.estimate import Request, estimate_noise
+from napari_medgpu.denoise.method import Box, Method, Task
+from napari_medgpu.denoise.multiscale import Multiscale
+from napari_medgpu.denoise.noise import Noise
+from napari_medgpu.denoise.pipeline import Job, filter_image
 from napari_medgpu.errors import MedGPUError, MedGPUWarning, check_amount, check_choice
-from napari_medgpu.io import ImageLike, as_volume, like
-from napari_medgpu.io.gradient_files import gradient_fault
+from napari_medgpu.io import ImageLike, as_mask, as_volume, like
 from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
+
+NoiseModel: TypeAlias = Literal["auto", "gaussian", "rician", "poisson"]
 
 
 def adaptive(
     image: ImageLike,
     *,
-    method: Literal["multiscale"] = "multiscale",
-    sigma: float | None = None,
+    method: Literal["multiscale", "monomial"] = "multiscale",
+    strength: float = 1.0,
+    refine: bool = False,
     dimensions: Literal[2, 3, 4] | None = None,
-    fourth_axis: Literal["auto", "time", "cyclic"] = "auto",
+    fourth_axis: FourthAxis = "auto",
+    noise: NoiseModel = "auto",
+    sigma: float | None = None,
+    correlated: bool | None = None,
+    varying: bool | None = None,
+    noise_region: ImageLike | None = None,
+    mask: ImageLike | None = None,
+    convolution: Literal["auto", "spatial", "fft"] = "auto",
     device: str = "auto",
     progress: ProgressCallback | None = None,
 ) -> ImageLike:
@@ -32,16 +48,33 @@ def adaptive(
     ----------
     image : Volume, file name, nibabel image, or NumPy, CuPy or Dask array in the order (t, z, y, x)
         The scan. Its voxel size is taken into account.
-    method : {"multiscale"}
-        The adaptive filter.
-    sigma : float, optional
-        The standard deviation of the noise, in the image's units. By default it is estimated, which assumes that the
-        noise is independent from voxel to voxel.
+    method : {"multiscale", "monomial"}
+        The adaptive filter. "monomial" is the published method; the default is faster, and as a rule better.
+    strength : float
+        Filter as if the noise were this many times as strong. Above 1 smooths more; 0 changes nothing.
+    refine : bool
+        Add a second stage, which is slower and gives a better result.
     dimensions : {2, 3, 4}, optional
         How many axes are filtered together: 2 takes each slice alone, 3 each frame. By default, all.
-    fourth_axis : {"auto", "time", "cyclic"}
-        With "cyclic" the last frame is followed by the first, as in a heartbeat. "auto" means time, except that the
-        frames of a diffusion scan are filtered one by one.
+    fourth_axis : {"auto", "time", "cyclic", "channels"}
+        With "cyclic" the last frame is followed by the first, as in a heartbeat. Channels, such as diffusion
+        directions or echoes, have no order. "auto" goes by the file, and takes time where that does not tell.
+    noise : {"auto", "gaussian", "rician", "poisson"}
+        "rician" is for MR magnitudes, and also removes their bias where the signal is weak. "poisson" is for counts,
+        or multiples of them. "auto" is Gaussian, with a level that rises with intensity if the image shows that.
+    sigma : float, optional
+        The standard deviation of the noise, in the image's units; for Poisson noise, where the mean is 1. By default
+        it is estimated. If it is given, the noise is white and even, unless another option says otherwise.
+    correlated : bool, optional
+        Whether nearby voxels share their noise, as in CT. By default the image decides.
+    varying : bool, optional
+        Whether the noise is stronger in some places. By default the image decides.
+    noise_region : image, optional
+        Marks a flat part, in which the noise's level and correlation are measured.
+    mask : image, optional
+        Voxels where this is 0 are left as they are, and play no part. A zero-filled background needs no mask.
+    convolution : {"auto", "spatial", "fft"}
+        How the monomial method convolves; by default whichever is faster.
     device : "auto", "cpu", "cuda" or "cuda:N"
         Where to compute.
     progress : callable, optional
@@ -61,83 +94,144 @@ def adaptive(
     >>> bool(adaptive(noisy, device="cpu").std() < 1.5)
     True
     """
-    result = adaptive_result(
-        image,
-        method=method,
-        sigma=sigma,
-        dimensions=dimensions,
-        fourth_axis=fourth_axis,
-        device=device,
-        progress=progress,
-    )
+    options: dict[str, Any] = {name: value for name, value in locals().items() if name != "image"}
+    volume = as_volume(image)
+    if caution := fmri_caution(volume, dimensions, fourth_axis):
+        warnings.warn(caution, MedGPUWarning, stacklevel=2)
+    result = adaptive_result(volume, **options)
     for text in result.warnings:
-        warnings.warn(text, MedGPUWarning, stacklevel=2)
+        if text != caution:
+            warnings.warn(text, MedGPUWarning, stacklevel=2)
     return like(image, result["denoised"])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Denoised(Result):
+    estimate: Noise
+    """For the `estimate` of a later call."""
 
 
 def adaptive_result(
     image: ImageLike,
     *,
-    method: Literal["multiscale"] = "multiscale",
-    sigma: float | None = None,
+    method: Literal["multiscale", "monomial"] = "multiscale",
+    strength: float = 1.0,
+    refine: bool = False,
     dimensions: Literal[2, 3, 4] | None = None,
-    fourth_axis: Literal["auto", "time", "cyclic"] = "auto",
+    fourth_axis: FourthAxis = "auto",
+    noise: NoiseModel = "auto",
+    sigma: float | None = None,
+    correlated: bool | None = None,
+    varying: bool | None = None,
+    noise_region: ImageLike | None = None,
+    mask: ImageLike | None = None,
+    convolution: Literal["auto", "spatial", "fft"] = "auto",
     device: str = "auto",
     progress: ProgressCallback | None = None,
-) -> Result:
-    """`adaptive`, with the noise level, device and time that a panel or a command reports."""
-    record = Record("denoise.adaptive")
-    check_choice("method", method, ["multiscale"])
-    check_choice("dimensions", dimensions, [2, 3, 4, None])
-    check_choice("fourth_axis", fourth_axis, ["auto", "time", "cyclic"])
-    sigma = None if sigma is None else check_amount("sigma", sigma)
-    volume = as_volume(image)
-    axes = _filtered_axes(volume, dimensions, fourth_axis, record)
-    step = np.ones(volume.ndim)  # of one voxel along each axis, in the finest spatial steps; a frame counts as one
-    spatial = [axis for axis in axes if axis >= volume.ndim - 3]
-    step[spatial] = volume.spacing_mm[np.subtract(spatial, volume.ndim)]
-    step[spatial] /= step[spatial].min()
+    estimate: Noise | None = None,
+    part: tuple[slice, ...] | None = None,
+    out: Array | None = None,
+) -> Denoised:
+    """`adaptive`, with the noise, device and time that a panel or a command reports, and three more options.
 
-    data = compute.empty_beside(volume.data, np.float32)  # first, since the budget comes from what is left
+    `estimate`, from an earlier result for this scan, saves measuring the noise again. It holds as long as only the
+    method, `strength` and `refine` change. `part` has a slice for each axis: only that box is computed and returned,
+    with the values that it has in the whole result. `out` receives the result, by assignment to slices.
+    """
+    record = Record("denoise.adaptive")
+    make_method = _method(method, convolution)
+    check_choice("noise", noise, ["auto", "gaussian", "rician", "poisson"])
+    check_choice("refine", _plain(refine), [False, True])
+    for name, value in (("correlated", correlated), ("varying", varying)):
+        check_choice(name, _plain(value), [False, True, None])
+    strength, sigma = check_amount("strength", strength), None if sigma is None else check_amount("sigma", sigma)
+    volume = as_volume(image)
+    axes = choose_axes(volume, dimensions, fourth_axis)
+    if caution := fmri_caution(volume, dimensions, fourth_axis):
+        record.warn(caution)
+    request = Request(
+        noise, sigma, _plain(correlated), _plain(varying), as_mask(noise_region, volume), as_mask(mask, volume)
+    )
+    wanted, computed = _boxes(volume, axes, part)
+    shape = tuple(span.stop - span.start for span in computed[-volume.ndim :])
+    if out is not None and (part is not None or tuple(out.shape) != volume.shape):
+        raise MedGPUError(f"out must have the shape of {volume.name}, {volume.shape}, and cannot go with part.")
+
+    # The result first, since the budget comes from what is left.
+    data = _empty_beside(volume.data, shape) if out is None else out
     with compute.on(device) as backend:
-        level = estimate_sigma(volume.data, axes, volume.name) if sigma is None else sigma
-        if level == 0 and sigma is None:
+        if estimate is None:
+            channels = axes.fourth == "channels"
+            estimate = estimate_noise(volume, axes.filtered, request, channels=channels, warn=record.warn)
+        elif axes.fourth == "channels" and (
+            estimate.components is None or len(estimate.components) != len(volume.data)
+        ):
+            raise MedGPUError(f"This noise estimate was not made for the channels of {volume.name}. Leave it out.")
+        if estimate.sigma == 0 and sigma is None:
             record.warn(f"No noise was found in {volume.name}, so it is unchanged.")
-        n_missing = filter_image(
-            backend, volume.data, data, axes, step[axes], level, cyclic=fourth_axis == "cyclic", progress=progress
-        )
-    if n_missing == data.size:
+        job = Job(volume.name, axes, estimate, make_method, strength, bool(refine), request.mask)
+        n_missing = filter_image(backend, job, volume.data, computed, data, progress)
+    if n_missing == np.prod(volume.shape):
         raise MedGPUError(f"Every voxel of {volume.name} is NaN or infinite. Check the image.")
     if n_missing:
         record.warn(f"{n_missing:,} voxels of {volume.name} are NaN or infinite; they were left as they are.")
     denoised = volume.with_data(data, name="denoised", filtered=(record.operator, volume.name), notes=())
-    return record.result(
+    result = record.result(
         volume,
-        [Map(denoised, "image", "The denoised scan", primary=True)],
+        [Map(denoised if part is None else _cropped(denoised, wanted), "image", "The denoised scan", primary=True)],
         device=backend.description,
         settings={
             "method": method,
-            "sigma": sigma,
+            "strength": strength,
+            "refine": bool(refine),
             "dimensions": dimensions and int(dimensions),
             "fourth_axis": fourth_axis,
+            "noise": noise,
+            "sigma": sigma,
+            "correlated": request.correlated,
+            "varying": request.varying,
+            "convolution": convolution,
         },
-        summary={"sigma": level, "dimensions": len(axes)},
+        summary={"sigma": estimate.sigma, "noise": estimate.describe(), "dimensions": len(axes.filtered)}
+        | ({"fourth_axis": axes.fourth} if axes.fourth else {}),
     )
+    return Denoised(**vars(result), estimate=estimate)
 
 
-def _filtered_axes(volume: Volume, dimensions: int | None, fourth_axis: str, record: Record) -> list[int]:
-    """The axes that are filtered together. One of length 1 is left out, so a cine slice is filtered in (t, y, x)."""
-    if dimensions == 4 or fourth_axis != "auto":
-        purpose = "filtering in 4D" if fourth_axis == "auto" else f"fourth_axis={fourth_axis!r}"
-        volume.require_frames(2, purpose, "Choose a time series, or leave that option at its default.")
-        if dimensions not in (4, None):
-            raise MedGPUError(f"{purpose} filters across frames, but dimensions={dimensions} does not. Drop one.")
-    elif dimensions is None and volume.ndim == 4 and (volume.gradients is not None or gradient_fault(volume)):
-        record.warn(f"{volume.name} is a diffusion scan, so its frames were filtered one by one in 3D.")
-        dimensions = 3
-    if (dimensions or 0) > volume.ndim:
-        raise MedGPUError(f"{volume.name} is {volume.ndim}D, so it cannot be filtered in {dimensions}D.")
-    axes = [axis for axis in range(volume.ndim - (dimensions or volume.ndim), volume.ndim) if volume.shape[axis] > 1]
-    if len(axes) < 2:
-        raise MedGPUError(f"{volume.name} has shape {volume.shape}, but the filter needs two axes longer than 1.")
-    return axes
+def _method(name: str, convolution: Literal["auto", "spatial", "fft"]) -> Callable[[Task], Method]:
+    check_choice("method", name, ["multiscale", "monomial"])
+    check_choice("convolution", convolution, ["auto", "spatial", "fft"])
+    if name == "monomial":
+        from napari_medgpu.denoise.monomial import Monomial
+
+        return partial(Monomial, convolution=convolution)
+    if convolution != "auto":
+        raise MedGPUError("Only the monomial method has a choice of convolution. Choose it, or leave that option out.")
+    return Multiscale
+
+
+def _plain(flag: Any) -> Any:
+    return bool(flag) if isinstance(flag, np.bool_ | int) and flag in (0, 1) else flag
+
+
+def _boxes(volume: Volume, axes: Axes, part: tuple[slice, ...] | None) -> tuple[Box, Box]:
+    """In (t, z, y, x): what is asked for, and what has to be computed for it."""
+    part = (slice(None),) * volume.ndim if part is None else part
+    ranges = [range(length)[span] for span, length in zip(part, volume.shape, strict=False)]
+    if len(part) != volume.ndim or not all(isinstance(r, range) and len(r) and r.step == 1 for r in ranges):
+        raise MedGPUError(f"part must have a slice with some voxels and no step for each axis of {volume.name}.")
+    wanted = (slice(0, 1), slice(0, 1), *(slice(r.start, r.stop) for r in ranges))[-4:]
+    return wanted, (slice(0, volume.n_frames), *wanted[1:]) if axes.fourth in ("cyclic", "channels") else wanted
+
+
+def _empty_beside(array: Array, shape: tuple[int, ...]) -> Array:
+    model = array[tuple(map(slice, shape))] if compute.is_cupy(array) else np.broadcast_to(0, shape)
+    return compute.empty_beside(model, np.float32)
+
+
+def _cropped(computed: Volume, box: Box) -> Volume:
+    """With only the frames of `box`, and in its place."""
+    affine = computed.affine.copy()
+    affine[:, 3] = affine @ [*(span.start for span in box[:0:-1]), 1]
+    data = computed.data if computed.n_frames == box[0].stop - box[0].start else computed.data[box[0]]
+    return replace(computed.map_of(data, computed.name), affine=affine, tr=computed.tr)

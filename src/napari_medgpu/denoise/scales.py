@@ -23,6 +23,7 @@ ROUNDING = 1e-6
 """Float32 cannot tell a tensor's small eigenvalues from this share of its trace. It is added to them, so that beside
 extremely strong edges detail is kept rather than smoothed by chance."""
 
+_CORRELATED_MARGIN = 0.35  # the tensor averages fewer independent values of such noise, so it strays further
 _LOWEST_FREQUENCY = 0.25  # of the Laplacian's response; what lies below is never removed
 _FREQUENCIES = {2: 128, 3: 32, 4: 16}  # along each axis, for the fit of the weights
 
@@ -55,14 +56,17 @@ class Band:
     unblurred_weight: float
 
 
-def design_bands(rates: Sequence[float], sigma: float) -> list[Band]:
-    """`rates` holds, for each axis, the finest voxel size over that axis's."""
+def design_bands(rates: Sequence[float], sigma: float, correlation: np.ndarray) -> list[Band]:
+    """See `method.Task` for the arguments."""
     weights = band_weights(tuple(rates))
     sigma = max(sigma, 1e-30)  # keeps the gains finite in float32
+    if correlation.shape[1] > 1:
+        neighbours = np.sort(correlation[:, correlation.shape[1] // 2 + 1])[-2:].mean()
+        sigma *= 1 + _CORRELATED_MARGIN * max(0.0, neighbours)
     bands = []
     for number, scale in enumerate(SCALES):
         taps = gaussian_taps(scale, rates)
-        first, second = noise_variances(taps, rates)
+        first, second = noise_variances(taps, rates, correlation)
         a, b = GRADIENT_SHARE / first.mean(), (1 - GRADIENT_SHARE) / second.mean()
         axis_gains = 1 / np.sqrt(THRESHOLD * (a * first + b * second))
         unblurred = weights[0] if number == 0 else 0.0
@@ -70,11 +74,19 @@ def design_bands(rates: Sequence[float], sigma: float) -> list[Band]:
     return bands
 
 
-def noise_variances(taps: np.ndarray, rates: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
-    """For blurred white noise of variance 1: the variance of each g_i, and the sum over j of that of H_ij."""
+def variance_after(kernel: np.ndarray, correlation: np.ndarray) -> float:
+    """Of 1D noise with variance 1 and that autocorrelation, once it is filtered by `kernel`."""
+    spread = np.convolve(np.convolve(kernel, kernel[::-1]), correlation)
+    return float(spread[len(spread) // 2])
+
+
+def noise_variances(taps: np.ndarray, rates: Sequence[float], correlation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For blurred noise of variance 1: the variance of each g_i, and the sum over j of that of H_ij."""
 
     def power(kernel: np.ndarray) -> np.ndarray:
-        return np.array([np.sum(np.convolve(row, kernel) ** 2) for row in taps])
+        return np.array(
+            [variance_after(np.convolve(row, kernel), own) for row, own in zip(taps, correlation, strict=True)]
+        )
 
     blurred, rate = power(np.ones(1)), np.asarray(rates)
     slope = rate**2 * power(FIRST_DERIVATIVE) / blurred

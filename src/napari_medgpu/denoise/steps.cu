@@ -79,14 +79,15 @@ mix(float* __restrict__ image, float weight, const float* __restrict__ other, fl
 }
 
 extern "C" __global__ void __launch_bounds__(256) tensor(
-    const float* __restrict__ image, const float* __restrict__ gradient, float* __restrict__ out, Constants c, Region r) {
+    const float* __restrict__ image, const float* __restrict__ gradient, const float* __restrict__ variance,
+    float* __restrict__ out, Constants c, Region r) {
   Stencil s(r);
   if (!s.inside(r)) return;
   const auto clamped = [&](float value) { return fminf(fmaxf(value, -c.strongest), c.strongest); };
   for (int t = r.start[0]; t < r.stop[0]; ++t) {
     s.go_to_frame(r, t);
     float g[DIMS], h[COMPONENTS];
-    const float centre = image[s.at];
+    const float centre = image[s.at], local = variance ? __fdividef(1.0f, variance[s.at]) : 1.0f;
 #pragma unroll
     for (int i = 0; i < DIMS; ++i) {
       const float* slope = gradient + i * r.voxels();
@@ -104,7 +105,7 @@ extern "C" __global__ void __launch_bounds__(256) tensor(
         float sum = g[i] * g[j];
 #pragma unroll
         for (int k = 0; k < DIMS; ++k) sum += h[slot(i, k)] * h[slot(k, j)];
-        out[slot(i, j) * r.voxels() + s.at] = c.axis_gain[i] * c.axis_gain[j] * sum;
+        out[slot(i, j) * r.voxels() + s.at] = c.axis_gain[i] * c.axis_gain[j] * local * sum;
       }
   }
 }

@@ -12,7 +12,7 @@ import numpy as np
 from napari_medgpu.compute import in_threads, spans
 from napari_medgpu.compute.jit import compiled
 from napari_medgpu.denoise import scales
-from napari_medgpu.denoise.multiscale import Box
+from napari_medgpu.denoise.method import Box
 from napari_medgpu.denoise.scales import Band
 
 _VOXELS_PER_TASK = 1 << 16
@@ -44,9 +44,19 @@ class CpuSteps:
     def gradient(self, image: np.ndarray, gradient: np.ndarray, box: Box) -> None:
         self._run(_gradient, box, image, gradient, self._first)
 
-    def tensor(self, image: np.ndarray, gradient: np.ndarray, tensor: np.ndarray, band: Band, box: Box) -> None:
+    def tensor(
+        self,
+        image: np.ndarray,
+        gradient: np.ndarray,
+        variance: np.ndarray | None,
+        tensor: np.ndarray,
+        band: Band,
+        box: Box,
+    ) -> None:
         gains = _single([band.gradient_gain, band.hessian_gain, scales.STRONGEST])
-        self._run(_tensor, box, image, gradient, tensor, self._first, self._second, gains, _single(band.axis_gains))
+        relative = np.empty((0,) * 4, np.float32) if variance is None else variance
+        constants = self._first, self._second, gains, _single(band.axis_gains)
+        self._run(_tensor, box, image, gradient, relative, tensor, *constants)
 
     def mix(self, image: np.ndarray, weight: float, other: np.ndarray, other_weight: float, box: Box) -> None:
         for t in range(box[0].start, box[0].stop):
@@ -208,11 +218,18 @@ def _add_product(out: np.ndarray, factor: float, a: np.ndarray, b: np.ndarray) -
 
 
 @compiled
+def _divide(out: np.ndarray, by: np.ndarray) -> None:
+    for i in range(len(out)):
+        out[i] /= by[i]
+
+
+@compiled
 def _tensor(
     slices: np.ndarray,
     cyclic_axis: int,
     image: np.ndarray,
     gradient: np.ndarray,
+    variance: np.ndarray,
     tensor: np.ndarray,
     first: np.ndarray,
     second: np.ndarray,
@@ -237,6 +254,8 @@ def _tensor(
                 _add_product(out, gain, g[i], g[j])
                 for k in range(n):
                     _add_product(out, gain, h[_slot(i, k, n)], h[_slot(k, j, n)])
+                if variance.size:
+                    _divide(out, variance[t, z].ravel())
 
 
 @compiled

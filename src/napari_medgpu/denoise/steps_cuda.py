@@ -6,7 +6,7 @@ import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source
 from napari_medgpu.denoise import scales
-from napari_medgpu.denoise.multiscale import Box
+from napari_medgpu.denoise.method import Box
 from napari_medgpu.denoise.scales import Band
 
 _BLOCK = (128, 2, 1)  # threads along x, y and z
@@ -49,11 +49,13 @@ class CudaSteps:
     def gradient(self, image: Array, gradient: Array, box: Box) -> None:
         self._each_voxel("gradient", box, image, gradient, self._constants)
 
-    def tensor(self, image: Array, gradient: Array, tensor: Array, band: Band, box: Box) -> None:
+    def tensor(
+        self, image: Array, gradient: Array, variance: Array | None, tensor: Array, band: Band, box: Box
+    ) -> None:
         constants = self._constants.copy()
         constants["gradient_gain"], constants["hessian_gain"] = band.gradient_gain, band.hessian_gain
         constants["axis_gain"][0, : self._n] = band.axis_gains
-        self._each_voxel("tensor", box, image, gradient, tensor, constants)
+        self._each_voxel("tensor", box, image, gradient, variance, tensor, constants)
 
     def mix(self, image: Array, weight: float, other: Array, other_weight: float, box: Box) -> None:
         self._each_voxel("mix", box, image, weight, other, other_weight)

@@ -1,0 +1,247 @@
+"""Learning a scan's noise from the scan alone (docs/denoising.md)."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from napari_medgpu.compute import in_threads
+from napari_medgpu.denoise import correlation, levels, rician
+from napari_medgpu.denoise.background import find_background
+from napari_medgpu.denoise.noise import Noise
+from napari_medgpu.denoise.sample import (
+    Sample,
+    local_means,
+    normal_blocks,
+    second_differences,
+    spread,
+    take_sample,
+    thinning,
+)
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.volume import Volume
+
+_SAMPLE_VOXELS = 1_200_000
+_CHANNEL_SAMPLE_VOXELS = 12_000_000  # principal components need many more voxels than there are channels
+_SMALL_BLOCK = 5, 1728  # frames, and voxels in each
+_LARGE_BLOCK, _LARGE_PATCH = (11, 9261), (11, 2304)  # for correlation, in a volume and in a slice
+_ENOUGH = 20_000  # usable voxels, for an error of about 1%
+_LARGEST_SAMPLE = 80_000_000
+_QUIET_COMPONENTS = 5
+_NEARBY = 7  # voxels along each axis
+_FEW_ZEROS, _MANY_ZEROS = 0.02, 0.25  # shares; rounding to integers makes at most 13% where sigma is 0.5 or more
+_EDGES_ALONE = 0.1  # if no more than this share of the differences that are not zero is left, all are edges
+_CORRELATED = 1.3  # differences over two voxels that exceed those over one by this factor are not of white noise
+_PLAINLY_CORRELATED = 2.5
+_AIR = 2.1  # a magnitude's mean is 1.91 of its standard deviations without any signal, and hardly more with a little
+_VARYING = 0.15  # the standard deviation of the level's logarithm from which a map is better than one level
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user said of the noise; see `adaptive`."""
+
+    model: str
+    sigma: float | None
+    correlated: bool | None
+    varying: bool | None
+    region: np.ndarray | None
+    mask: np.ndarray | None
+
+
+def estimate_noise(
+    volume: Volume, axes: list[int], request: Request, *, channels: bool, warn: Callable[[str], None]
+) -> Noise:
+    """`axes`, of (t, z, y, x), are those that will be filtered."""
+    return _Estimate(volume, axes, request, channels, warn).run()
+
+
+class _Estimate:
+    def __init__(
+        self, volume: Volume, axes: list[int], request: Request, channels: bool, warn: Callable[[str], None]
+    ) -> None:
+        self.volume, self.request, self.channels, self.warn = volume, request, channels, warn
+        self.axes = [axis for axis in axes if (1, 1, *volume.shape)[axis - 4] >= 3]
+        self.is_quiet = channels or 0 in self.axes  # whether differences between frames remove most anatomy
+        self.most_voxels = _CHANNEL_SAMPLE_VOXELS if channels else _SAMPLE_VOXELS
+        self.noise = Noise(request.sigma or 0.0, "gaussian" if request.model == "auto" else request.model)
+
+    def run(self) -> Noise:
+        request = self.request
+        sample = self._survey()
+        if request.region is not None:
+            self._measure_region(request.region)
+        wanted = request.correlated and request.region is None
+        if (request.sigma is None and request.region is None) or wanted or request.varying:
+            self._measure(sample)
+        noise = self.noise if request.sigma is None else replace(self.noise, sigma=request.sigma)
+        ramps = {"poisson": levels.poisson_ramp(noise.sigma), "rician": rician.RAMP}
+        return replace(noise, ramp=ramps.get(noise.model, noise.ramp))
+
+    def _take(self, frames: int, block_voxels: int) -> Sample:
+        frames = self.volume.n_frames if self.channels else frames
+        return take_sample(self.volume.data, self.request.mask, frames, block_voxels, self.most_voxels)
+
+    def _survey(self) -> Sample:
+        """Find the background and the principal components. In the sample that is returned, background is NaN."""
+        while True:
+            sample = self._take(*_SMALL_BLOCK)
+            values = sample.values
+            has_missing, background = bool(np.isnan(values.min())), find_background(values)
+            if background:
+                values[background.where(values)] = np.nan
+            usable = values[~np.isnan(values)] if has_missing or background else values.ravel()
+            if len(usable) >= 5 * _ENOUGH or sample.is_whole or self.most_voxels * 8 > _LARGEST_SAMPLE:
+                break
+            self.most_voxels *= 8  # the image is mostly empty
+        usable = usable[thinning(len(usable), _ENOUGH)]
+        if self.noise.model == "rician" and np.count_nonzero(usable < 0) > 0.05 * len(usable):
+            raise MedGPUError(
+                f"{self.volume.name} has many negative values, so it is no magnitude image with Rician noise. "
+                "Choose Gaussian or automatic noise."
+            )
+        self.noise = replace(
+            self.noise,
+            background=background,
+            has_missing=has_missing,
+            typical_value=float(np.median(usable)) if len(usable) else 0.0,
+            components=_principal_components(values) if self.channels else None,
+        )
+        return sample
+
+    def _noisy_part(self, values: np.ndarray) -> np.ndarray:
+        """Of channels, a few components that hold little but noise. The very weakest would understate it."""
+        if self.noise.components is None:
+            return values
+        quiet = self.noise.components[len(values) // 2 :][:_QUIET_COMPONENTS].astype(np.float32)
+        return np.asarray(np.tensordot(quiet, values, 1))
+
+    def _measure_region(self, region: np.ndarray) -> None:
+        found, sigma, means = correlation.from_region(self.volume.data, region, self.axes)
+        if not sigma > 0:
+            raise MedGPUError(f"The noise region of {self.volume.name} is constant. Mark one that shows the noise.")
+        if self.noise.model == "poisson":
+            if not means.mean() > 0:
+                raise MedGPUError(f"The noise region of {self.volume.name} holds no counts. Mark a brighter one.")
+            sigma /= math.sqrt(means.mean())
+        elif self.noise.model == "rician" and 0 < means.mean() < _AIR * sigma:
+            sigma = float(means.mean()) / rician.FLOOR
+        elif self.noise.model == "rician":
+            observed = sigma
+            for _ in range(20):
+                sigma = observed / math.sqrt(rician.variance(means / sigma).mean())
+        self.noise = replace(self.noise, sigma=sigma, correlation={} if self.request.correlated is False else found)
+
+    def _measure(self, sample: Sample) -> None:
+        name, request = self.volume.name, self.request
+        if not self.axes:
+            raise MedGPUError(f"{name} is too small for its noise level to be estimated. Give sigma.")
+        values, lags = self._noisy_part(sample.values), dict.fromkeys(self.axes, 1)
+        wide_lags = correlation.probe_lags(values.shape, self.axes)
+        brightness = sample.values.mean(axis=0, keepdims=True) if self.channels else values
+        differences, wide, means = in_threads(
+            lambda job: job[0](*job[1:]),
+            [
+                (second_differences, values, lags),
+                (second_differences, values, wide_lags),
+                (local_means, brightness, lags),
+            ],
+        )
+        if np.isnan(differences).all():
+            if self.noise.background and not self.noise.has_missing:
+                return  # nothing but background, or too little to show noise
+            raise MedGPUError(
+                f"Too much of {name} is NaN for its noise level to be estimated. Check it, or give sigma."
+            )
+        if not _keep_noise(differences, self.axes):
+            return
+        if request.region is None and request.correlated is not False:
+            _keep_noise(wide, self.axes)
+            self._measure_correlation(spread(wide) / spread(differences))
+        if self.noise.correlation and _keep_noise(wide, self.axes):
+            differences = wide / correlation.share_kept(self.noise.correlation, wide_lags)
+            means = local_means(brightness, wide_lags)
+            if not self.is_quiet:
+                differences[..., ~normal_blocks(differences, levels.TAIL)[0]] = np.nan
+        self._measure_levels(differences, means, sample.centres)
+
+    def _measure_correlation(self, growth: float) -> None:
+        asked = self.request.correlated
+        if not asked and not (growth > _CORRELATED and self.request.sigma is None):
+            return
+        values = self._take(*(_LARGE_BLOCK if {1, 2, 3} <= set(self.axes) else _LARGE_PATCH)).values
+        if self.noise.background:
+            values[self.noise.background.where(values)] = np.nan
+        found, sure = correlation.from_differences(self._noisy_part(values), self.axes, is_quiet=self.is_quiet)
+        if sure or asked:
+            self.noise = replace(self.noise, correlation=found)
+        elif growth > _PLAINLY_CORRELATED:
+            self.warn(
+                f"The noise of {self.volume.name} is very weak, or correlated in a way that cannot be told from its "
+                "anatomy. If too little was removed, mark a flat part as the noise region."
+            )
+
+    def _measure_levels(self, differences: np.ndarray, means: np.ndarray, centres: tuple[np.ndarray, ...]) -> None:
+        model, varying = self.request.model, self.request.varying
+        if self.request.sigma is not None:
+            varying = bool(varying)
+        ramp, level_map = None, None
+        alike = math.prod(1 + float(row @ row) for row in self.noise.correlation.values())
+        if model == "poisson":
+            sigma = levels.poisson_sigma(differences, means)
+            if self.volume.data.dtype.kind != "f" and sigma < 1.1 and not self.noise.correlation:
+                sigma = 1.0  # plain counts, which are too far from normal for the median where they are few
+            relative = differences / np.sqrt(levels.poisson_ramp(sigma)(means))
+        elif model == "rician":
+            sigma = levels.rician_sigma(differences, means)
+            relative = differences / np.sqrt(rician.RAMP(means / sigma))
+        else:
+            ramp = levels.fit_ramp(differences, means) if model == "auto" and varying is not False else None
+            relative = differences if ramp is None else differences / np.sqrt(ramp(means), dtype=np.float32)
+            sigma = spread(relative)
+        if varying is not False:
+            level_map, variation = levels.fit_level_map(relative, centres, alike)
+            if ramp and variation > _VARYING:  # the level may only have seemed to follow the intensity
+                alone, _ = levels.fit_level_map(differences, centres, alike)
+                if alone and not levels.fit_ramp(differences / alone.factors.ravel().astype(np.float32), means):
+                    ramp, level_map, sigma = None, alone, spread(differences)
+            if model == "rician" and level_map:
+                for _ in range(3):  # the local level decides how far above the floor a mean is
+                    relative = differences / np.sqrt(rician.variance(means / (sigma * level_map.factors.ravel())))
+                    level_map, sigma = levels.fit_level_map(relative, centres, alike)[0] or level_map, spread(relative)
+            if not varying and variation <= _VARYING:
+                level_map = None
+        self.noise = replace(self.noise, sigma=sigma, ramp=ramp, levels=level_map)
+
+
+def _principal_components(values: np.ndarray) -> np.ndarray:
+    rows = values.reshape(len(values), -1)
+    missing = np.isnan(rows)
+    if missing.any():
+        some = ~missing.all(axis=1)  # a channel that is missing throughout must not rule out every voxel
+        rows = np.nan_to_num(rows[:, ~missing[some].any(axis=0)], copy=False)
+    if rows.shape[1] < 2:
+        return np.eye(len(rows))
+    gram, mean = np.zeros((len(rows),) * 2), rows.mean(axis=1, keepdims=True, dtype=float)
+    for part in np.array_split(rows, 1 + rows.size // 500_000, axis=1):
+        centred = part - mean
+        gram += centred @ centred.T
+    return np.asarray(np.linalg.eigh(gram)[1].T[::-1])
+
+
+def _keep_noise(differences: np.ndarray, axes: list[int]) -> bool:
+    """Set to NaN the differences that noise cannot explain, and tell whether any noise is left.
+
+    Exact zeros come from padded or noise-free regions, and what lies among many of them is an edge.
+    """
+    zero = differences == 0
+    if np.count_nonzero(zero) <= _FEW_ZEROS * np.count_nonzero(~np.isnan(differences)):
+        return not np.isnan(differences).all()
+    from scipy import ndimage
+
+    others = np.count_nonzero(np.abs(differences) > 0)
+    known = ndimage.uniform_filter((~np.isnan(differences)).astype(np.float32), _NEARBY, axes=axes)
+    among_zeros = ndimage.uniform_filter(zero.astype(np.float32), _NEARBY, axes=axes) >= _MANY_ZEROS * known
+    differences[among_zeros] = np.nan
+    return bool(np.count_nonzero(np.abs(differences) > 0) > _EDGES_ALONE * others)

@@ -1,0 +1,224 @@
+"""Running a method over a scan, tile by tile, with all that the methods share: filling what is missing, the noise's
+local variance, channels, the second stage and the Rician bias. Images here are in the order of `Axes.arrange`."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from napari_medgpu import compute
+from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback, Tile
+from napari_medgpu.compute.tiles import TILE_BUFFERS
+from napari_medgpu.denoise import dct, gaps, rician
+from napari_medgpu.denoise.axes import Axes
+from napari_medgpu.denoise.background import Background
+from napari_medgpu.denoise.method import Box, Method, Task, widened
+from napari_medgpu.denoise.multiscale import blur, steps_for
+from napari_medgpu.denoise.noise import Noise
+from napari_medgpu.denoise.scales import gaussian_taps, radius_of
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.filters.values import LARGEST_VALUE, largest_size
+
+_MEAN_SCALE = 1.0  # of the Gaussian that gives the mean on which noise depends
+_MOST_GPU_VOXELS = 400_000_000  # enough for the halo to cost little, yet several tiles for transfers to overlap
+_MOST_CPU_BYTES = 1_400_000_000
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    axes: Axes
+    noise: Noise
+    method: Callable[[Task], Method]
+    strength: float
+    refine: bool
+    mask: np.ndarray | None
+
+
+class _FoundMissingError(Exception):
+    """A tile holds NaN, which takes a wider halo than was planned."""
+
+
+def filter_image(
+    backend: Backend, job: Job, data: Array, part: Box, output: Array, progress: ProgressCallback | None
+) -> int:
+    """Filter `part` of `data` into `output`. Returns the number of its voxels that had no usable value.
+
+    The part is in (t, z, y, x), and is whole along a cyclic axis and along channels.
+    """
+    arguments = job.axes.arrange(data), tuple(part[axis] for axis in job.axes.order), job.axes.arrange(output), progress
+    if not (job.noise.has_missing or job.noise.background or job.mask is not None):
+        with suppress(_FoundMissingError):  # left before the second try, since the exception holds the first's memory
+            return _Run(backend, job, fills=False).over(*arguments)
+    return _Run(backend, job, fills=True).over(*arguments)
+
+
+def _moved(box: Box, by: list[int]) -> Box:
+    return tuple(slice(span.start + step, span.stop + step) for span, step in zip(box, by, strict=True))
+
+
+class _Run:
+    def __init__(self, backend: Backend, job: Job, *, fills: bool) -> None:
+        self.backend, self.job, self.noise, self.fills = backend, job, job.noise, fills
+        axes, noise = job.axes, job.noise
+        self.n, self.n_missing = len(axes.filtered), 0
+        self.progress = Progress(None, 1)
+        sigma = job.strength * noise.sigma
+        self.is_idle = sigma == 0
+        task = Task(
+            backend,
+            axes.rates,
+            4 - self.n if axes.fourth == "cyclic" else -1,
+            sigma or 1.0,
+            noise.correlation_rows(axes.filtered),
+            lambda: self.progress.advance(0),
+        )
+        self.steps, self.method = steps_for(task), job.method(task)
+        self.refiner = dct.Refiner(task) if job.refine else None
+        self.rotation = None
+        if axes.fourth == "channels" and noise.components is not None:
+            self.rotation = backend.upload(noise.components, np.float32)
+        # The variance and the level map, the first result, and for channels the rotated image and variance or result.
+        varies = bool(noise.ramp or noise.levels)
+        self.n_extra = varies + job.refine + (self.rotation is not None) * (2 + varies)
+        self.n_temporary = 2 * fills + 3 * bool(noise.levels)
+
+    def over(self, source: Array, part: Box, target: Array, callback: ProgressCallback | None) -> int:
+        backend, method = self.backend, self.method
+        n_fields = max(4, method.n_fields) + self.n_extra
+        size = 4 * (n_fields + method.n_own_fields + self.n_temporary + TILE_BUFFERS)
+        most = _MOST_GPU_VOXELS if backend.is_gpu else _MOST_CPU_BYTES // size
+        tiles = self._plan(source.shape, part, math.ceil(size), int(min(most, getattr(method, "most_voxels", most))))
+        self.progress = Progress(callback, len(tiles) * (method.n_steps + self.job.refine))
+        memory = backend.empty(n_fields * max(math.prod(tile.shape) for tile in tiles))
+        corner = [span.start for span in part]
+
+        def work(tile: Tile, image: Array, core: Array) -> None:
+            fields = memory[: n_fields * image.size].reshape(n_fields, *image.shape)
+            placed = Tile(_moved(tile.core, corner), tile.padded)
+            self._tile(placed, image, source.dtype.kind == "f", core, fields[self.n_extra :], iter(fields))
+
+        compute.process_tiles(backend, source, target, tiles, work)
+        self.progress.finish()
+        return self.n_missing
+
+    def _plan(self, shape: tuple[int, ...], part: Box, bytes_per_voxel: int, most_voxels: int) -> list[Tile]:
+        """Tiles that cover the part. Their cores are counted from its corner, as in the output."""
+        reach = self.method.halo + dct.REACH * self.job.refine + radius_of(gaps.FILL_SCALE) * self.fills
+        if self.noise.background and self.noise.background.by_chance:
+            reach += Background.reach
+        halo = [0] * (4 - self.n) + [reach] * self.n
+        if self.job.axes.fourth in ("cyclic", "channels"):
+            axis = self.job.axes.order.index(0)
+            halo[axis] = 2 * shape[axis]  # never cut
+        read = widened(part, halo, shape)
+        lengths = [span.stop - span.start for span in read]
+        tiles, corner = [], [-span.start for span in part]
+        for tile in compute.plan_tiles(lengths, halo, self.backend, bytes_per_voxel, most_voxels):
+            spans = zip(_moved(tile.core, [span.start for span in read]), part, strict=True)
+            core = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in spans)
+            if all(span.start < span.stop for span in core):
+                tiles.append(Tile(_moved(core, corner), widened(core, halo, shape)))
+        return tiles
+
+    def _tile(
+        self, tile: Tile, image: Array, is_float: bool, core: Array, fields: Array, extra: Iterator[Array]
+    ) -> None:
+        xp, noise, box = self.backend.xp, self.noise, tile.inner
+        skipped = self._skipped(tile, image, is_float)
+        if noise.model == "poisson" and bool((image < 0 if skipped is None else (image < 0) & ~skipped).any()):
+            raise MedGPUError(
+                f"{self.job.name} has negative values, which counts cannot have. Use the image from before any "
+                "background was subtracted, or choose automatic noise, which allows for an offset."
+            )
+        if self.is_idle:
+            core[...] = image[box]
+            return
+        filled = image
+        if skipped is not None:
+            filled = gaps.filled(xp, self.steps, self.job.axes.rates, image, skipped, noise.typical_value, fields)
+        levels = self._levels(tile.padded)
+        variance = self._variance(filled, levels, next(extra), fields[0]) if noise.ramp or noise.levels else None
+        if self.rotation is None:
+            self._stages(tile, filled, variance, core, fields, extra)
+        else:
+            rotated, result = _rotate(xp, self.rotation, filled, next(extra)), _shaped(next(extra), core.shape)
+            variance = None if variance is None else _rotate(xp, self.rotation**2, variance, next(extra))
+            self._stages(tile, rotated, variance, result, fields, extra)
+            _rotate(xp, self.rotation.T, result, core)
+        if noise.model == "rician":
+            sigma = noise.sigma if levels is None else noise.sigma * xp.broadcast_to(levels, image.shape)[box]
+            rician.remove_bias(core, sigma, _shaped(fields, (2, *core.shape)))
+        if skipped is not None:
+            xp.copyto(core, image[box], where=skipped[box])
+
+    def _stages(
+        self, tile: Tile, image: Array, variance: Array | None, core: Array, fields: Array, extra: Iterator[Array]
+    ) -> None:
+        fields = fields[: self.method.n_fields]
+        if self.refiner is None:
+            self.method.filter(image, variance, tile.inner, core, fields, self.progress.advance)
+            return
+        wide = widened(tile.inner, [0] * (4 - self.n) + [dct.REACH] * self.n, image.shape)
+        first = _shaped(next(extra), tuple(span.stop - span.start for span in wide))
+        self.method.filter(image, variance, wide, first, fields, self.progress.advance)
+        self.refiner.refine(image, variance, first, wide, tile.inner, [span.start for span in tile.padded], core)
+        self.backend.synchronise()
+        self.progress.advance()
+
+    def _skipped(self, tile: Tile, image: Array, is_float: bool) -> Array | None:
+        """The voxels that stay as they are: missing, background, or outside the mask. None if there are none."""
+        skipped, axes = None, self.job.axes
+        if is_float and not largest_size(image) < LARGEST_VALUE:
+            if not self.fills:
+                raise _FoundMissingError
+            skipped = ~(abs(image) < LARGEST_VALUE)
+            self.n_missing += int(skipped[tile.inner].sum())
+        if self.noise.background:
+            found = self.noise.background.where(image.transpose(np.argsort(axes.order).tolist())).transpose(axes.order)
+            skipped = found if skipped is None else skipped | found
+        if self.job.mask is not None:
+            mask = axes.arrange(self.job.mask)
+            own = tuple(span if length > 1 else slice(1) for span, length in zip(tile.padded, mask.shape, strict=True))
+            outside = self.backend.xp.broadcast_to(~self.backend.upload(mask[own]), image.shape)
+            skipped = outside if skipped is None else skipped | outside
+        return skipped if skipped is not None and skipped.any() else None
+
+    def _levels(self, box: Box) -> Array | None:
+        """The factor on sigma in a box, with one frame."""
+        if (level_map := self.noise.levels) is None:
+            return None
+        order, xp = self.job.axes.order, self.backend.xp
+        factors = self.backend.upload(level_map.factors, np.float32)
+        for axis in range(3):  # each product moves its axis to the end
+            weights = self.backend.upload(level_map.weights(axis, box[order.index(axis + 1)]).T, np.float32)
+            factors = xp.tensordot(factors, weights, (0, 0))
+        return self.job.axes.arrange(factors)
+
+    def _variance(self, image: Array, levels: Array | None, variance: Array, spare: Array) -> Array:
+        xp, ramp = self.backend.xp, self.noise.ramp
+        if ramp is None:
+            variance.fill(1)
+        else:
+            whole = tuple(slice(0, length) for length in image.shape)
+            blur(self.steps, image, variance, spare, gaussian_taps(_MEAN_SCALE, self.job.axes.rates), whole)
+            is_rician = self.noise.model == "rician"
+            variance *= ramp.slope / self.noise.sigma if is_rician else ramp.slope
+            if is_rician and levels is not None:
+                variance /= levels
+            variance += ramp.offset
+            xp.clip(variance, ramp.least, min(ramp.most, LARGEST_VALUE), out=variance)
+        if levels is not None:
+            variance *= levels * levels
+        return variance
+
+
+def _shaped(memory: Array, shape: tuple[int, ...]) -> Array:
+    return memory.reshape(-1)[: math.prod(shape)].reshape(shape)
+
+
+def _rotate(xp: Array, matrix: Array, channels: Array, out: Array) -> Array:
+    xp.dot(matrix, channels.reshape(len(channels), -1), out=out.reshape(len(out), -1))
+    return out
