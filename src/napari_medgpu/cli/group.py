@@ -101,7 +101,7 @@ def group(
         raise MedGPUError("--cluster-threshold is for cluster inference. Add --clusters, or leave it out.")
     if tfce_convention is not None and not tfce:
         raise MedGPUError("--tfce-convention is for TFCE. Add --tfce, or leave it out.")
-    contrasts = [_split_name(text) for text in contrast or ()]
+    contrasts = [split_name(text) for text in contrast or ()]
     result = run(
         mg.fmri.group_test,
         [read(path) for path in maps],
@@ -127,6 +127,6 @@ def group(
     save_folder(result, output, [*maps, mask, design, f_tests, *files])
 
 
-def _split_name(text: str) -> tuple[str, str]:
+def split_name(text: str) -> tuple[str, str]:
     named = re.fullmatch(r"(\w[\w -]*)=(.+)", text)
     return (named[1], named[2]) if named and not os.path.isfile(text) else ("", text)  # noqa: PTH113 - never raises

@@ -56,7 +56,7 @@ def build_design(
         model = PlainModel(source, tuple(f"EV{column + 1}" for column in range(source.shape[1])))
     else:
         model = PlainModel(np.ones((len(names), 1)), (MEAN,))
-    if not _fits_a_constant(model.matrix):
+    if not fits_a_constant(model.matrix):
         warnings.append(NO_MEAN)
     if table is not None and blocks is None:
         _warn_of_repeats(table, warnings)
@@ -65,11 +65,12 @@ def build_design(
     return Design(model.matrix, model.columns, build_contrasts(contrasts, f_tests, model), blocks, tuple(warnings))
 
 
-def _fits_a_constant(matrix: np.ndarray) -> bool:
-    """Whether some sum of the columns is the same in every row, and not zero."""
-    if ((matrix == matrix[0]).all(axis=0) & (matrix[0] != 0)).any():
+def fits_a_constant(matrix: np.ndarray, rows: np.ndarray | None = None) -> bool:
+    """Whether some sum of the columns is 1 in every row, or in those that `rows` marks and 0 in the others."""
+    if rows is None and ((matrix == matrix[0]).all(axis=0) & (matrix[0] != 0)).any():
         return True
-    ones, scaled = np.ones(len(matrix)), matrix / np.maximum(np.abs(matrix).max(axis=0), np.finfo(float).tiny)
+    ones = np.ones(len(matrix)) if rows is None else rows.astype(float)
+    scaled = matrix / np.maximum(np.abs(matrix).max(axis=0), np.finfo(float).tiny)
     return bool(np.abs(scaled @ np.linalg.lstsq(scaled, ones)[0] - ones).max() < 1e-4)  # files hold about 6 digits
 
 

@@ -17,7 +17,7 @@ from napari_medgpu.result import Record, Result
 
 MOST_PERMUTATIONS = 10_000_000
 KINDS = ("voxel", "extent", "mass", "tfce")
-_CLUSTER_FORMING_P = 0.001
+CLUSTER_FORMING_P = 0.001
 
 
 def group_test(
@@ -107,18 +107,9 @@ def group_test(
     [[4, 4, 4]]
     """
     record = Record("fmri.group_test")
-    kinds = list(inference) if isinstance(inference, list | tuple | set) else [inference]
-    for kind in kinds:
-        check_choice("inference", kind, KINDS)
+    kinds, cluster_threshold = checked_inference(inference, cluster_threshold, connectivity)
     check_choice("shuffle", shuffle, ["auto", "permute", "flip"])
-    check_choice("connectivity", connectivity, [*CONNECTIVITIES, None])
     check_choice("tfce_convention", tfce_convention, ["exact", "palm", "randomise"])
-    if cluster_threshold is not None:
-        cluster_threshold = check_amount("cluster_threshold", cluster_threshold, zero=False)
-        if not {"extent", "mass"} & set(kinds):
-            raise MedGPUError(
-                "cluster_threshold is for cluster inference. Ask for 'extent' or 'mass', or leave it out."
-            )
     shared: dict[str, Any] = {
         "n_permutations": check_count("n_permutations", n_permutations, most=MOST_PERMUTATIONS),
         "seed": check_count("seed", seed, least=0),
@@ -148,7 +139,7 @@ def group_test(
         threshold = cluster_threshold
         if threshold is None and {"extent", "mass"} & set(kinds):
             sides = 2 if two_sided and not contrast.is_f else 1
-            threshold = model_for(linear, contrast).statistic_at(_CLUSTER_FORMING_P / sides)
+            threshold = model_for(linear, contrast).statistic_at(CLUSTER_FORMING_P / sides)
         return Analysis(
             contrast,
             **shared,
@@ -170,3 +161,20 @@ def group_test(
     analyses = [analysis_of(contrast) for contrast in linear.contrasts]
     inside = as_mask(mask, volume)
     return analyse(volume, inside, linear, analyses, device=device, progress=progress, record=record, settings=settings)
+
+
+def checked_inference(
+    inference: str | Sequence[str], cluster_threshold: float | None, connectivity: int | None
+) -> tuple[list[Any], float | None]:
+    """The kinds of inference as a list, and the threshold as a float."""
+    kinds = list(inference) if isinstance(inference, list | tuple | set) else [inference]
+    for kind in kinds:
+        check_choice("inference", kind, KINDS)
+    check_choice("connectivity", connectivity, [*CONNECTIVITIES, None])
+    if cluster_threshold is not None:
+        cluster_threshold = check_amount("cluster_threshold", cluster_threshold, zero=False)
+        if not {"extent", "mass"} & set(kinds):
+            raise MedGPUError(
+                "cluster_threshold is for cluster inference. Ask for 'extent' or 'mass', or leave it out."
+            )
+    return kinds, cluster_threshold

@@ -18,6 +18,7 @@ ROW_LABELS = ""
 """The name of a first column that has none: the index that pandas and R write."""
 
 _GAPS = frozenset({"", "n/a", "na", "nan", "#n/a", "<na>", "null", ".", "-", "?"})
+_FILL_IN = "Fill it in, or leave out that row and its map."
 _SEPARATORS = "\t;,| "
 
 
@@ -39,13 +40,12 @@ class Table:
         columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
         return replace(self, columns=columns, places=[self.places[row] for row in rows])
 
-    def labels(self, column: str) -> list[str]:
+    def labels(self, column: str, remedy: str = _FILL_IN) -> list[str]:
         """A column's text, which must have no gaps."""
         for place, cell in zip(self.places, self.columns[column], strict=True):
             if is_gap(cell):
                 raise MedGPUError(
-                    f"Column {column!r} of {self.name} has no value ({cell or 'empty'}) in {place}. "
-                    "Fill it in, or leave out that row and its map."
+                    f"Column {column!r} of {self.name} has no value ({cell or 'empty'}) in {place}. {remedy}"
                 )
         return self.columns[column]
 
@@ -54,9 +54,9 @@ class Table:
         cells = [cell for cell in self.columns[column] if not is_gap(cell)]
         return column not in self.categorical and 2 * sum(map(is_number, cells)) > len(cells)
 
-    def numbers(self, column: str) -> np.ndarray:
+    def numbers(self, column: str, remedy: str = _FILL_IN) -> np.ndarray:
         values = []
-        for place, cell in zip(self.places, self.labels(column), strict=True):
+        for place, cell in zip(self.places, self.labels(column, remedy), strict=True):
             where = f"Column {column!r} of {self.name}, in {place},"
             if not is_number(cell) or not math.isfinite(value := parse_number(cell, where)):
                 raise MedGPUError(f"{where} has {cell[:30]!r} among numbers. Put a number there.")

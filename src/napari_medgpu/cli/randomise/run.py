@@ -9,7 +9,8 @@ from napari_medgpu.cli.randomise import outputs
 from napari_medgpu.cli.randomise.flags import Flags
 from napari_medgpu.cli.randomise.plan import analyses_for, check_flags, design_for, kinds_of
 from napari_medgpu.cli.running import protect, read, run, warn
-from napari_medgpu.fmri.group_result import analyse, prefixes
+from napari_medgpu.fmri.findings import prefixes
+from napari_medgpu.fmri.group_result import analyse
 from napari_medgpu.fmri.shuffles import Shuffles, shuffles_for
 from napari_medgpu.io.atomic import check_writable, writing
 from napari_medgpu.io.files import write_volume

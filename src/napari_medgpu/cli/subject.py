@@ -1,0 +1,157 @@
+"""`medgpu subject`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import napari_medgpu as mg
+from napari_medgpu.cli.group import split_name
+from napari_medgpu.cli.running import Device, Folder, Seed, check_destination, read, run, save_folder, warn
+from napari_medgpu.errors import MedGPUError
+
+if TYPE_CHECKING:
+    from napari_medgpu.result import Result
+
+_MODEL, _INFERENCE = "Model", "Inference"
+
+
+def _model(text: str, metavar: str | None = None, *flags: str) -> Any:
+    return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel=_MODEL)
+
+
+def _inference(text: str, metavar: str | None = None, *flags: str) -> Any:
+    return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel=_INFERENCE)
+
+
+def subject(
+    bold: Annotated[list[Path], typer.Argument(metavar="BOLD...", help="Runs, corrected for motion and not smoothed.")],
+    output: Folder,
+    events: Annotated[
+        list[str] | None,
+        _model("A BIDS table, NAME=FILE in FSL's 3 columns, or blocks: 'rest 20, task 20'. May be repeated.", "FILE"),
+    ] = None,
+    contrast: Annotated[
+        list[str] | None,
+        _model(
+            "'faces - houses', or 'faces; houses' for F; NAME= before it names its folder. May be repeated.", "EXPR"
+        ),
+    ] = None,
+    mask: Annotated[
+        str | None, typer.Option(metavar="FILE|auto", help="Test only where this image is not 0; auto finds the brain.")
+    ] = None,
+    tr: Annotated[float | None, typer.Option(metavar="S", help="By default that of the sidecar or header.")] = None,
+    preprocess: Annotated[
+        bool, typer.Option("--preprocess", help="Correct raw runs for slice timing and motion first.")
+    ] = False,
+    fwhm: Annotated[float | None, _model("The width of the smoothing. By default 6.", "MM")] = None,
+    noise_model: Annotated[str | None, _model("ar prewhitens the fit. By default ols.", "ols|ar")] = None,
+    hrf: Annotated[str | None, _model("The haemodynamic response. By default spm.", "spm|glover|none")] = None,
+    derivative: Annotated[bool, _model("Add each response's derivative.", None, "--derivative")] = False,
+    drift: Annotated[str | None, _model("By default cubic.", "cubic|cosine|none")] = None,
+    high_pass: Annotated[float | None, _model("The cosine drift's highest frequency. By default 0.01.", "HZ")] = None,
+    confounds: Annotated[
+        list[str] | None,
+        _model("A motion table or fMRIPrep's, for each run; or 'motion' for what --preprocess finds.", "FILE"),
+    ] = None,
+    confound_columns: Annotated[
+        str | None, _model("Such as 'trans_*,rot_*,csf'. By default the six of motion, or else all.", "NAMES")
+    ] = None,
+    design: Annotated[Path | None, _model("A ready design matrix, in place of the events.", "FILE")] = None,
+    statistic: Annotated[str | None, _inference("rcca is restricted CCA. By default t.", "t|rcca")] = None,
+    basis: Annotated[str | None, _inference("The filters of restricted CCA. By default 2d.", "2d|3d")] = None,
+    n_permutations: Annotated[int | None, _inference("By default 5000.", "N", "--n-permutations", "-n")] = None,
+    two_sided: Annotated[bool, _inference("Test for effects above or below zero.", None, "--two-sided")] = False,
+    tfce: Annotated[bool, _inference("Add threshold-free cluster enhancement.", None, "--tfce")] = False,
+    clusters: Annotated[bool, _inference("Add cluster extent and mass.", None, "--clusters")] = False,
+    cluster_threshold: Annotated[
+        float | None, _inference("The statistic that forms clusters. By default that of p = 0.001.")
+    ] = None,
+    connectivity: Annotated[
+        int | None, _inference("Neighbours: 26 for clusters and 6 for TFCE unless given.", "6|18|26")
+    ] = None,
+    seed: Seed = None,
+    device: Device = "auto",
+) -> None:
+    """Find task activity in one subject's fMRI, by a permutation test that allows for the noise's autocorrelation.
+
+    Writes t (or F, or correlation), p_fwe (p itself, not 1 - p) and the null distribution, in a folder for each
+    contrast if there are several. The parametric p maps are for comparison: on real data they are too liberal.
+
+    Eklund et al. 2011, doi 10.1155/2011/627947; Friman et al. 2003, doi 10.1016/S1053-8119(03)00077-6.
+    """
+    check_destination(output, [], is_folder=True)
+    for flag, given, needed, present in [
+        ("--cluster-threshold", cluster_threshold is not None, "--clusters", clusters),
+        ("--basis", basis is not None, "--statistic rcca", statistic == "rcca"),
+        ("--high-pass", high_pass is not None, "--drift cosine", drift == "cosine"),
+        ("--confounds motion", confounds == ["motion"], "--preprocess", preprocess),
+    ]:
+        if given and not present:
+            raise MedGPUError(f"{flag} needs {needed}. Add that, or leave it out.")
+    if not events and design is None:
+        raise MedGPUError("The task's timing is missing. Give --events, or a ready matrix as --design.")
+    sources, contrasts = [split_name(text) for text in events or ()], [split_name(text) for text in contrast or ()]
+    timing = _by_run(sources, len(bold)) if sources else None
+    runs = [read(path) for path in bold]
+    inside = mask if mask in (None, "auto") else read(Path(str(mask)))
+    corrected: list[Result] = []
+    if preprocess:
+        corrected = [
+            run(mg.fmri.preprocess, raw, tr=tr, steps=("slice-timing", "motion"), device=device) for raw in runs
+        ]
+        warn(text for item in corrected for text in item.warnings)
+        if len(runs) > 1:
+            warn(["Each run was corrected for its own motion. The runs were not aligned with one another."])
+        runs = [replace(item["bold"], name=raw.name) for item, raw in zip(corrected, runs, strict=True)]
+    motion = [item.tables["motion"] for item in corrected]
+    result = run(
+        mg.fmri.subject_test,
+        runs,
+        timing,
+        [{name: text} if name else text for name, text in contrasts] or None,
+        tr=tr,
+        mask="auto" if preprocess and inside is None else inside,
+        fwhm=fwhm,
+        statistic=statistic,
+        n_permutations=n_permutations,
+        inference=("voxel", *(("extent", "mass") if clusters else ()), *(("tfce",) if tfce else ())),
+        two_sided=two_sided,
+        noise_model=noise_model,
+        hrf=hrf,
+        derivative=derivative,
+        drift=drift,
+        high_pass=high_pass,
+        confounds=motion if confounds == ["motion"] else confounds or None,
+        confound_columns=confound_columns and [name.strip() for name in confound_columns.split(",")],
+        design=design,
+        basis=basis,
+        cluster_threshold=cluster_threshold,
+        connectivity=connectivity,
+        seed=seed,
+        device=device,
+    )
+    if motion:
+        more = {f"motion_run{number}" if len(motion) > 1 else "motion": own for number, own in enumerate(motion, 1)}
+        result = replace(result, tables={**result.tables, **more})
+    named = [mask or "", *(confounds or ()), *(text for _, text in sources + contrasts)]
+    save_folder(result, output, [*bold, design, *map(Path, filter(os.path.isfile, named))])
+
+
+def _by_run(sources: list[tuple[str, str]], runs: int) -> list[Any]:
+    """Each run's events. Of several runs, tables and each named condition are given once for all, or once for each."""
+    if runs == 1:
+        return [{name: text} if name else text for name, text in sources]
+    each: list[list[Any]] = [[] for _ in range(runs)]
+    for name in dict.fromkeys(name for name, _ in sources):
+        own = [{name: text} if name else text for other, text in sources if other == name]
+        if len(own) not in (1, runs):
+            raise MedGPUError(
+                f"There are {runs} runs, but {len(own)} of --events{f' for {name}' * bool(name)}. "
+                "Give one for all runs or one for each, and FSL's files as NAME=FILE."
+            )
+        for number, listed in enumerate(each):
+            listed.append(own[number % len(own)])
+    return each

@@ -1,0 +1,168 @@
+"""From events, drift and confounds to the design matrix of a subject's runs."""
+
+import math
+import warnings as python_warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.fmri.analysis import Contrast, Design
+from napari_medgpu.fmri.contrasts import build_contrasts
+from napari_medgpu.fmri.design import fits_a_constant, read_design
+from napari_medgpu.fmri.model import PlainModel
+from napari_medgpu.io.confounds import read_confounds
+from napari_medgpu.io.events import Events, events_of_runs
+from napari_medgpu.io.tables import ROW_LABELS, Table
+
+RESPONSES = ("spm", "glover", "none")
+DRIFTS = ("cubic", "cosine", "none")
+DERIVATIVE = "_derivative"
+_RESPONSE_SECONDS = 32.0
+
+Columns: TypeAlias = list[tuple[str, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of one run."""
+
+    name: str
+    volumes: int
+    tr: float
+    start: float = 0.0
+    """The time within a volume to which its slices refer."""
+
+    @property
+    def times(self) -> np.ndarray:
+        return self.start + self.tr * np.arange(self.volumes)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    hrf: str = "spm"
+    derivative: bool = False
+    drift: str = "cubic"
+    high_pass: float = 0.01
+    confounds: Any = None
+    confound_columns: Sequence[str] | str | None = None
+
+
+def design_from_events(runs: Sequence[Timing], events: Any, contrasts: Any, recipe: Recipe) -> tuple[Design, list[str]]:
+    """The design, and the confounds' names. A condition has one column; drift and confounds have one in each run."""
+    warnings: list[str] = []
+    each_run = events_of_runs(events, [(run.name, run.volumes * run.tr) for run in runs], warnings)
+    conditions = sorted({name for own in each_run for name in own})
+    names = [name + suffix for name in conditions for suffix in ("", DERIVATIVE)[: 1 + recipe.derivative]]
+    if len(set(names)) < len(names):
+        raise MedGPUError(f"A condition's name ends in {DERIVATIVE}, like another one's derivative. Rename it.")
+    if len(names) >= (volumes := sum(run.volumes for run in runs)):
+        raise MedGPUError(f"{volumes} volumes are too few for {len(conditions)} conditions. Check the trial types.")
+    task = np.vstack(
+        [
+            np.hstack([_response(own.get(name), run, recipe) for name in conditions])
+            for own, run in zip(each_run, runs, strict=True)
+        ]
+    )
+    if contrasts is None and len(conditions) == 1:
+        contrasts = {conditions[0]: np.eye(len(names))[0]}
+    found = build_contrasts(contrasts, None, PlainModel(task, tuple(names)))
+    confounds = _confounds(runs, recipe, warnings)
+    nuisance = [_drift(run, recipe) + own for run, own in zip(runs, confounds, strict=True)]
+    return _joined(task, names, found, runs, nuisance, warnings), _names(confounds)
+
+
+def design_from_matrix(runs: Sequence[Timing], given: Any, contrasts: Any, recipe: Recipe) -> tuple[Design, list[str]]:
+    """A ready matrix for the runs end to end. Only confounds are added, and a constant for each run that lacks one."""
+    warnings: list[str] = []
+    source, volumes = read_design(given), sum(run.volumes for run in runs)
+    if isinstance(source, Table):
+        names = [name for name in source.columns if name not in (ROW_LABELS, "time")]
+        matrix = np.array([source.numbers(name) for name in names]).reshape(len(names), len(source)).T
+    else:
+        matrix = np.asarray(source)
+        names = [f"EV{column + 1}" for column in range(matrix.shape[1])]
+    if len(matrix) != volumes or not names:
+        raise MedGPUError(
+            f"The design has {len(matrix)} rows and {len(names)} columns, but there are {volumes} volumes. "
+            "Give a row for each."
+        )
+    found = build_contrasts(contrasts, None, PlainModel(matrix, tuple(names)))
+    nuisance = _confounds(runs, recipe, warnings)
+    confounds = _names(nuisance)
+    owner = np.repeat(np.arange(len(runs)), [run.volumes for run in runs])
+    for number, run in enumerate(runs):
+        if not fits_a_constant(matrix, owner == number):
+            nuisance[number].append(("constant", np.ones(run.volumes)))
+            warnings.append(f"A constant was added to the design, which could not fit the mean of {run.name}.")
+    return _joined(matrix, names, found, runs, nuisance, warnings), confounds
+
+
+def _names(own: Sequence[Columns]) -> list[str]:
+    return list(dict.fromkeys(name for listed in own for name, _ in listed))
+
+
+def _joined(
+    shared: np.ndarray,
+    names: Sequence[str],
+    contrasts: Sequence[Contrast],
+    runs: Sequence[Timing],
+    own: Sequence[Columns],
+    warnings: Sequence[str],
+) -> Design:
+    """The columns that the runs share, to which the contrasts refer, and then each run's own."""
+    columns, parts, start = list(names), [shared], 0
+    for number, (run, listed) in enumerate(zip(runs, own, strict=True), 1):
+        for name, values in listed:
+            name = f"run{number}_{name}" if len(runs) > 1 else name
+            while name in columns:
+                name += "_"
+            columns.append(name)
+            parts.append(np.pad(values, (start, len(shared) - start - run.volumes))[:, None])
+        start += run.volumes
+    more = [(0, 0), (0, len(columns) - len(names))]
+    padded = tuple(replace(contrast, weights=np.pad(contrast.weights, more)) for contrast in contrasts)
+    return Design(np.hstack(parts), tuple(columns), padded, warnings=tuple(warnings))
+
+
+def _response(events: Events | None, run: Timing, recipe: Recipe) -> np.ndarray:
+    """A condition's regressor, and its derivative if that is wanted."""
+    from nilearn.glm.first_level import compute_regressor
+
+    if events is None:
+        return np.zeros((run.volumes, 1 + recipe.derivative))
+    model = None if recipe.hrf == "none" else recipe.hrf + " + derivative" * recipe.derivative
+    earliest = max(min(-24.0, events[:, 0].min() - run.start), -2 * _RESPONSE_SECONDS)
+    with python_warnings.catch_warnings():
+        python_warnings.filterwarnings("ignore", "Some stimulus onsets are earlier")
+        return np.asarray(compute_regressor(events.T, model, run.times, min_onset=earliest)[0])
+
+
+def _drift(run: Timing, recipe: Recipe) -> Columns:
+    if recipe.drift == "cosine":
+        count = math.floor(2 * run.volumes * run.tr * recipe.high_pass)
+        if count >= run.volumes - 1:
+            raise MedGPUError(f"A high_pass of {recipe.high_pass:g} Hz removes everything. For 100 s, give 0.01.")
+        shapes = np.cos(np.pi / run.volumes * np.outer(np.arange(1, count + 1), np.arange(run.volumes) + 0.5))
+    else:
+        order = 3 if recipe.drift == "cubic" else 0
+        shapes = np.polynomial.legendre.legvander(np.linspace(-1, 1, run.volumes), order).T[1:]
+    return [*((f"drift_{number}", shape) for number, shape in enumerate(shapes, 1)), ("constant", np.ones(run.volumes))]
+
+
+def _confounds(runs: Sequence[Timing], recipe: Recipe, warnings: list[str]) -> list[Columns]:
+    given = recipe.confounds
+    if given is None:
+        if recipe.confound_columns is not None:
+            raise MedGPUError("confound_columns chooses among the confounds. Give those too, or leave it out.")
+        return [[] for _ in runs]
+    listed = list(given) if isinstance(given, list | tuple) else [given]
+    if len(listed) != len(runs):
+        raise MedGPUError(f"There are {len(runs)} runs, but {len(listed)} tables of confounds. Give one for each run.")
+    tables = (
+        read_confounds(table, recipe.confound_columns, run.name, run.volumes, warnings)
+        for table, run in zip(listed, runs, strict=True)
+    )
+    return [[(name, values - values.mean() * (np.ptp(values) > 0)) for name, values in own.items()] for own in tables]

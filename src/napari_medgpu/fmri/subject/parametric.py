@@ -1,0 +1,95 @@
+"""Parametric corrections, for comparison. They trust the model of the noise, and on real data are often too liberal."""
+
+import itertools
+import math
+
+import numpy as np
+
+from napari_medgpu.compute import Array, Backend, spans
+from napari_medgpu.filters.gaussian import MaskedGaussian
+from napari_medgpu.fmri.glm import Model
+
+METHODS = {"bonferroni": "Bonferroni's correction", "rft": "random field theory", "fdr": "the false discovery rate"}
+_SAMPLED_FRAMES = 64
+_ROUGHNESS = 4 * math.log(2)  # the variance of a unit field's slope, per FWHM
+
+
+def smoothness(backend: Backend, residuals: Array, mask: np.ndarray, smooth: MaskedGaussian, held: int) -> np.ndarray:
+    """The FWHM in voxels along each axis of the smoothed residuals, from the correlation of neighbours."""
+    xp, sample = backend.xp, residuals[:: math.ceil(len(residuals) / _SAMPLED_FRAMES)]
+    numbers = np.where(mask, np.cumsum(mask).reshape(mask.shape) - 1, -1)
+    pairs = []
+    for axis in range(3):
+        along = np.moveaxis(numbers, axis, 0)
+        both = (along[:-1] >= 0) & (along[1:] >= 0)
+        pairs.append((backend.upload(along[:-1][both]), backend.upload(along[1:][both])))
+    squares, products = xp.zeros(sample.shape[1]), [xp.zeros(len(left)) for left, _ in pairs]
+    size = backend.how_many_fit(2 * smooth.bytes_per_map, reserved=held + 80 * mask.size, most=_SAMPLED_FRAMES // 4)
+    for part in spans(len(sample), size):
+        frames = smooth(sample[part])
+        squares += (frames * frames).sum(axis=0)
+        for total, (left, right) in zip(products, pairs, strict=True):
+            total += (frames.take(left, axis=1) * frames.take(right, axis=1)).sum(axis=0)
+    lengths = xp.sqrt(xp.maximum(squares, 1e-60))
+    correlations = [
+        float((total / lengths[left] / lengths[right]).mean()) if len(left) else 0.0
+        for total, (left, right) in zip(products, pairs, strict=True)
+    ]
+    return np.sqrt(-_ROUGHNESS / 2 / np.log(np.clip(correlations, 1e-3, 1 - 1e-6)))
+
+
+def resels(mask: np.ndarray, fwhm_voxels: np.ndarray) -> np.ndarray:
+    """The mask's Euler characteristic, and its diameter, area and volume in FWHMs (Worsley et al. 1996)."""
+    cells: dict[tuple[int, ...], np.ndarray] = {(): mask}
+    for size in (1, 2, 3):
+        for axes in itertools.combinations(range(3), size):
+            along = np.moveaxis(cells[axes[:-1]], axes[-1], 0)
+            cells[axes] = np.moveaxis(along[:-1] & along[1:], 0, axes[-1])
+    counts, found = {axes: np.count_nonzero(cell) for axes, cell in cells.items()}, np.zeros(4)
+    for axes in counts:
+        open_cells = sum((-1) ** (len(more) - len(axes)) * n for more, n in counts.items() if set(axes) <= set(more))
+        found[len(axes)] += open_cells / np.prod(fwhm_voxels[list(axes)])
+    return found
+
+
+def corrections(statistic: np.ndarray, model: Model, two_sided: bool, counts: np.ndarray) -> dict[str, np.ndarray]:
+    """The corrected p values of each of the `METHODS`. `counts` are the resels."""
+    from scipy import special
+
+    values = np.abs(statistic, dtype=np.float64) if two_sided else statistic.astype(np.float64)
+    order = np.argsort(-values)
+    values, sides = values[order], 1 + two_sided
+    p = sides * (special.fdtrc(model.rank, model.df, values) if model.is_f else special.stdtr(model.df, -values))
+    # The Euler characteristic approximates p only for high thresholds, so below its last maximum that is kept.
+    euler = counts[0] * p + sides * (counts[1:] @ _densities(np.maximum(values, 1e-6), model))
+    ranked = {
+        "bonferroni": p * len(p),
+        "rft": np.where(values > 0, np.maximum.accumulate(np.maximum(euler, p)), 1),
+        "fdr": np.minimum.accumulate((p * len(p) / np.arange(1, len(p) + 1))[::-1])[::-1],
+    }
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return {method: np.minimum(found, 1)[places] for method, found in ranked.items()}
+
+
+def _densities(height: np.ndarray, model: Model) -> np.ndarray:
+    """Euler characteristic densities of a t or F field in 1, 2 and 3 dimensions (Worsley 1994).
+
+    Above a positive height, a t field has half those of its square, an F field of rank 1.
+    """
+    k, df = model.rank, model.df
+    x = k * height / df if model.is_f else height**2 / df
+    polynomials = (
+        1,
+        (df - 1) * x - (k - 1),
+        (df - 1) * (df - 2) * x**2 - (2 * df * k - df - k - 1) * x + (k - 1) * (k - 2),
+    )
+    common, log_x = -(df + k - 2) / 2 * np.log1p(x) - math.lgamma(df / 2) - math.lgamma(k / 2), np.log(x)
+    densities = [
+        (_ROUGHNESS / (2 * math.pi)) ** (d / 2)
+        * 2 ** (1 - d / 2)
+        * np.exp(common + math.lgamma((df + k - d) / 2) + (k - d) / 2 * log_x)
+        * polynomial
+        for d, polynomial in enumerate(polynomials, 1)
+    ]
+    return np.array(densities) / (1 if model.is_f else 2)

@@ -1,0 +1,155 @@
+"""The permutation test of all contrasts, from one pass over the permutations."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from napari_medgpu.compute import Array, Backend, Progress, spans
+from napari_medgpu.filters.gaussian import MaskedGaussian
+from napari_medgpu.fmri.analysis import Analysis
+from napari_medgpu.fmri.enhancement import Clusters, Enhancer
+from napari_medgpu.fmri.glm import Model
+from napari_medgpu.fmri.loops import loops_for
+from napari_medgpu.fmri.permutation import Outcome
+from napari_medgpu.fmri.subject import noise
+from napari_medgpu.fmri.subject.parametric import smoothness
+from napari_medgpu.fmri.subject.runs import Fit
+from napari_medgpu.fmri.subject.space import Space
+from napari_medgpu.fmri.subject.spatial_filters import Basis, Box, Gaussian
+from napari_medgpu.fmri.subject.statistics import LeastSquares, Prewhitened, RestrictedCorrelation, Statistic
+from napari_medgpu.fmri.subject.sums import Room, Series, Sums, summer_for
+
+_BLOCK = 32
+"""Permutations drawn from one random stream. Changing it would change every seeded result."""
+_PERFECT = 1e-11  # of a voxel's variance: a residual this small is rounding
+
+
+@dataclass(frozen=True)
+class Tested:
+    outcomes: list[Outcome]
+    fwhm_voxels: np.ndarray
+    """The smoothness of the smoothed residuals, along each axis of the box."""
+
+
+def draw_orders(runs: Sequence[slice], seed: int, part: slice) -> np.ndarray:
+    """The time orders of these permutations. Frames stay within their run."""
+    first, drawn = part.start // _BLOCK, []
+    for block in range(first, (part.stop - 1) // _BLOCK + 1):
+        rng = np.random.default_rng([seed, block])
+        frames = (np.tile(np.arange(run.start, run.stop), (_BLOCK, 1)) for run in runs)
+        drawn.append(np.hstack([rng.permuted(own, axis=1) for own in frames]))
+    return np.vstack(drawn)[part.start - first * _BLOCK : part.stop - first * _BLOCK]
+
+
+def run_tests(
+    backend: Backend,
+    fit: Fit,
+    space: Space,
+    box: Box,
+    filters: Gaussian | Basis,
+    tests: Sequence[tuple[Analysis, Model]],
+    prewhiten: bool,
+    progress: Progress,
+) -> Tested:
+    """The residuals of `fit` are whitened in place."""
+    xp, (frames, voxels), columns = backend.xp, fit.residuals.shape, space.basis.shape[1]
+    regressors = Prewhitened.regressors(space) if prewhiten else space.basis
+    colourless = xp.zeros((noise.LAGS, voxels), np.float32)
+    kept = noise.LAGS * (len(space.runs) + 1) + columns + 8 * len(tests)
+    held = 4 * voxels * (frames + kept) + 16 * box.mask.size
+
+    def sums_of(values: Array, runs: Sequence[slice], against: np.ndarray) -> Sums:
+        series = Series(values, runs, [colourless] * len(runs), against)
+        room = Room(held, 4 * voxels * (filters.count + 6) * regressors.shape[1], 1)
+        return summer_for(backend, box, filters, series, room, steps=prewhiten)(np.arange(len(values))[None])
+
+    def filtered(maps: Array) -> Array:
+        return sums_of(maps, [slice(0, len(maps))], np.eye(len(maps), regressors.shape[1])).products[: len(maps)]
+
+    observed, fitted = sums_of(fit.residuals, space.runs, regressors), filtered(fit.coefficients)
+    unit = fit.scale / backend.download(filtered(xp.ones((1, voxels), np.float32))[0, 0, 0])
+    perfect = int((observed.squares[0, 0] <= _PERFECT * (fitted[:, 0, 0] ** 2).sum(axis=0)).sum())
+    tallies = []
+    for analysis, model in tests:
+        statistic: Statistic
+        effect = np.empty(0)
+        if isinstance(filters, Basis):
+            statistic = RestrictedCorrelation(backend, space, model, filters.count, analysis.two_sided)
+            model = replace(model, is_f=False)  # TFCE takes a correlation as it is
+        else:
+            statistic = (Prewhitened if prewhiten else LeastSquares)(backend, space, model)
+            effect = backend.download(statistic.effect(observed, fitted)) * unit
+        values = backend.download(statistic(observed, fitted))[0]
+        tallies.append(_Tally(backend, box, analysis, model, statistic, Outcome(values, effect, perfect, {}, {}, {})))
+    del observed, fitted
+
+    smooth = MaskedGaussian(backend, box.mask, filters.sigma_voxels)
+    fwhm_voxels = smoothness(backend, fit.residuals, box.mask, smooth, held)
+    colours = []
+    for run in space.runs:
+        model_of_noise = noise.fit_noise(backend, fit.residuals, run, space, box, smooth, held, progress)
+        model_of_noise.whiten(fit.residuals[run])
+        colours.append(model_of_noise.predictors[-1])
+    del model_of_noise, smooth
+
+    count, seed = tests[0][0].n_permutations, tests[0][0].seed
+    room = Room(held, max(tally.bytes_per_map for tally in tallies), count)
+    summer = summer_for(
+        backend, box, filters, Series(fit.residuals, space.runs, colours, regressors), room, steps=prewhiten
+    )
+
+    def evaluate(part: slice) -> None:
+        sums = summer(draw_orders(space.runs, seed, part))
+        for tally in tallies:
+            tally.add(sums, part)
+
+    progress.advance(1)  # the first "permutation" is the observed data
+    parts = (slice(part.start + 1, part.stop + 1) for part in spans(count - 1, summer.batch))
+    backend.each(evaluate, parts, lambda part: progress.advance(part.stop - part.start))
+    return Tested([tally.outcome() for tally in tallies], fwhm_voxels)
+
+
+class _Tally:
+    """One contrast's observed scores, and the maxima and counts that the permutations add to them."""
+
+    def __init__(
+        self, backend: Backend, box: Box, analysis: Analysis, model: Model, statistic: Statistic, observed: Outcome
+    ) -> None:
+        self._backend, self._statistic, self._ceiling = backend, statistic, model.ceiling
+        self._two_sided, self._observed, self._loops = analysis.two_sided, observed, loops_for(backend)
+        self._clusters = self._enhancer = None
+        values = observed.statistic.astype(np.float64)
+        self._scores = {"voxel": np.abs(values) if analysis.two_sided else values}
+        heights = np.clip(values, -model.ceiling, model.ceiling)
+        if analysis.extent_threshold is not None or analysis.mass_threshold is not None:
+            self._clusters = Clusters(backend, self._loops, box.mask, analysis)
+            self._scores |= self._clusters.observed(heights)
+        if analysis.tfce is not None:
+            self._enhancer = Enhancer(backend, self._loops, box.mask, model, analysis.two_sided, analysis.tfce)
+            self._scores["tfce"] = self._enhancer.observed(heights)
+        self._maxima = {kind: np.full(analysis.n_permutations, score.max()) for kind, score in self._scores.items()}
+        self._bar = backend.upload(self._scores["voxel"], np.float32)
+        self._counts, self._adding = backend.xp.ones(len(values), np.int32), threading.Lock()
+        spatial = max(part.bytes_per_map if part else 0 for part in (self._clusters, self._enhancer))
+        self.bytes_per_map = 4 * len(values) * (statistic.maps_needed + 2) + spatial
+
+    def add(self, sums: Sums, part: slice) -> None:
+        backend, xp, maps = self._backend, self._backend.xp, self._statistic(sums)
+        scores = xp.abs(maps) if self._two_sided else maps
+        reached = (scores >= self._bar).sum(axis=0, dtype=np.int32)
+        with self._adding:
+            self._counts += reached
+        found = {"voxel": backend.download(scores[xp.arange(len(scores)), self._loops.peaks(scores, 1)])}
+        if found["voxel"].max() > self._ceiling:
+            xp.clip(maps, -self._ceiling, self._ceiling, out=maps)
+        found |= self._clusters.maxima(maps) if self._clusters else {}
+        if self._enhancer:
+            found["tfce"] = backend.download(self._enhancer.scores(maps, whole=False))
+        for kind, largest in found.items():
+            self._maxima[kind][part] = largest
+
+    def outcome(self) -> Outcome:
+        counts = {"voxel": self._backend.download(self._counts)}
+        return replace(self._observed, scores=self._scores, maxima=self._maxima, counts=counts)

@@ -1,0 +1,75 @@
+"""From the outcomes of a single-subject test to its `Result`, which is named like a group test's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from napari_medgpu.fmri.analysis import Analysis, Design
+from napari_medgpu.fmri.findings import clusters_of, doubts_about, figures_of, maps_of, prefixes
+from napari_medgpu.fmri.glm import Model
+from napari_medgpu.fmri.inference import ALPHA
+from napari_medgpu.fmri.subject.parametric import METHODS, corrections, resels
+from napari_medgpu.fmri.subject.permutation import Tested
+from napari_medgpu.fmri.subject.spatial_filters import Box
+from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.volume import Volume
+
+
+def report(
+    record: Record,
+    volume: Volume,
+    tested: np.ndarray,
+    box: Box,
+    design: Design,
+    tests: Sequence[tuple[Analysis, Model]],
+    found: Tested,
+    settings: Mapping[str, Any],
+    device: str,
+) -> Result:
+    import pandas
+
+    is_rcca, count = settings["statistic"] == "rcca", settings["n_permutations"]
+    maps: list[Map] = []
+    tables = {"design": pandas.DataFrame(design.matrix, columns=list(design.columns))}
+    summary: dict[str, Any] = {
+        "runs": len(settings["volumes"]),
+        "volumes": len(design.matrix),
+        "voxels": int(tested.sum()),
+    }
+    if count < 1 / ALPHA:
+        record.warn(
+            f"With {count} permutations no p can be below {1 / count:.3g}. Raise n_permutations to reach {ALPHA}."
+        )
+    if not is_rcca:
+        counts, extended = resels(box.mask, found.fwhm_voxels), np.array(box.mask.shape) > 1
+        widths = (found.fwhm_voxels * box.spacing_mm)[extended]
+        summary["smoothness_mm"] = float(np.exp(np.log(widths).mean())) if len(widths) else 0.0
+    for prefix, (analysis, model), outcome in zip(
+        prefixes([test[0] for test in tests]), tests, found.outcomes, strict=True
+    ):
+        name = "correlation" if is_rcca else "F" if model.is_f else "t"
+        record.warnings += [text for text in doubts_about(analysis, model, outcome) if text not in record.warnings]
+        own = maps_of(volume, tested, analysis, outcome, name, shown=not maps)
+        figures = {
+            "contrast": analysis.contrast.name,
+            "statistic": name,
+            "df": model.df,
+            "shuffling": "permutations",
+            "shuffles": count,
+            "exhaustive": False,
+            **figures_of(analysis, outcome),
+        }
+        if not is_rcca:
+            for method, p in corrections(outcome.statistic, model, analysis.two_sided, counts).items():
+                placed = volume.scatter(p.astype(np.float32), tested, "p", outside=1)
+                about = f"Parametric p, by {METHODS[method]}; for comparison only"
+                own[f"p_parametric_{method}"] = Map(placed, "p", about, threshold=ALPHA)
+                figures[f"significant_parametric_{method}"] = int((p <= ALPHA).sum())
+        maps += [replace(item, volume=replace(item.volume, name=prefix + title)) for title, item in own.items()]
+        tables[f"{prefix}null"] = pandas.DataFrame(outcome.maxima)
+        tables[f"{prefix}clusters"] = clusters_of(own, name, analysis, list(outcome.maxima))
+        summary |= {prefix + title: value for title, value in figures.items()}
+    maps.append(Map(volume.map_of(tested.astype(np.uint8), "mask"), "labels", "The voxels that were tested"))
+    return record.result(volume, maps, tables=tables, device=device, settings=settings, summary=summary)

@@ -1,0 +1,122 @@
+"""A subject's runs: their timing, the voxels that can be tested, and the fit of the design."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from napari_medgpu.compute import Array, Backend, Progress, in_threads, spans, to_host
+from napari_medgpu.errors import MedGPUError, check_amount
+from napari_medgpu.filters.brain_mask import brain_mask
+from napari_medgpu.fmri.subject.space import Space
+from napari_medgpu.io import ImageLike, as_mask, as_volume
+from napari_medgpu.io.headers import LONGEST_TR
+from napari_medgpu.volume import Volume
+
+FEWEST_VOLUMES = 20
+_VALUES_PER_TASK, _VALUES_PER_COPY = 1 << 21, 1 << 25
+
+
+def as_runs(bold: ImageLike | Sequence[ImageLike]) -> list[Volume]:
+    """One run or a list of them, all on the grid of the first."""
+    if isinstance(bold, list | tuple):
+        runs = [as_volume(run, f"bold[{number}]") for number, run in enumerate(bold)]
+    else:
+        runs = [as_volume(bold, "bold")]
+    if not runs:
+        raise MedGPUError("No runs were given.")
+    for run in runs:
+        run.require_frames(FEWEST_VOLUMES, "a single-subject test", "Give a whole run, with time as its first axis.")
+    first = runs[0]
+    return [first, *(run.with_data(run.data_on_grid_of(first), affine=first.affine) for run in runs[1:])]
+
+
+def tr_of(run: Volume, tr: float | None, warnings: list[str]) -> float:
+    if tr is None:
+        if run.tr is None:
+            raise MedGPUError(f"The TR of {run.name} is not known. Give tr, the seconds from one volume to the next.")
+        tr = run.tr
+    tr = check_amount("tr", tr, zero=False)
+    if tr > LONGEST_TR:
+        raise MedGPUError(f"A TR of {tr:g} s is not plausible. If it is in ms, give {tr / 1000:g}.")
+    if run.tr is not None and not math.isclose(tr, run.tr, rel_tol=1e-3):
+        warnings.append(f"The TR of {run.name} is taken as {tr:g} s, as given; the scan itself says {run.tr:g} s.")
+    return tr
+
+
+def mask_for(runs: Sequence[Volume], mask: ImageLike | None) -> np.ndarray | None:
+    if not (isinstance(mask, str) and mask == "auto"):
+        return as_mask(mask, runs[0])
+    sample = to_host(runs[0].data[:: max(1, runs[0].n_frames // 32)])
+    found = brain_mask(sample.mean(axis=0, dtype=np.float32), runs[0].spacing_mm)
+    if not found.any():
+        raise MedGPUError(f"No brain was found in the mean of {runs[0].name}. Give a mask, or leave it out.")
+    return found
+
+
+def testable(runs: Sequence[Volume], mask: np.ndarray | None, warnings: list[str]) -> tuple[np.ndarray, float]:
+    """The voxels that are finite and vary in every run, and a power of two near their typical range."""
+    finite = varying = np.ones(math.prod(runs[0].grid_shape) if mask is None else int(mask.sum()), bool)
+    for run in runs:
+        least, most = _extremes(run, mask)
+        finite, varying = finite & np.isfinite(least) & np.isfinite(most), varying & (least < most)
+    usable = finite & varying
+    if not usable.any():
+        raise MedGPUError(
+            f"No voxel of {runs[0].name} can be tested: each is NaN or constant. Check the scan and mask."
+        )
+    if mask is not None and not usable.all():
+        warnings.append(f"{(~usable).sum():,} masked voxels were left out: NaN at some time, or constant in a run.")
+    elif not finite.all():
+        warnings.append(f"{(~finite).sum():,} voxels were left out, since they are NaN at some time.")
+    typical = np.log2(most[usable].astype(np.float64) - least[usable]).mean()
+    return runs[0].scatter(usable, mask, "tested").data, 2.0 ** np.clip(round(typical), -120, 120)
+
+
+def _extremes(run: Volume, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    def of(part: slice) -> tuple[np.ndarray, np.ndarray]:
+        values = run.with_data(run.data[part]).gather(mask)
+        return to_host(values.min(axis=0)), to_host(values.max(axis=0))
+
+    size = max(_VALUES_PER_TASK // math.prod(run.grid_shape), run.n_frames // 32, 1)
+    least, most = zip(*in_threads(of, spans(run.n_frames, size)), strict=True)
+    return np.min(least, axis=0), np.max(most, axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """The least-squares fit of the unsmoothed data, divided by `scale`, on the device."""
+
+    residuals: Array
+    """(frames, voxels)"""
+    coefficients: Array
+    """(columns, voxels), of the space's basis."""
+    scale: float
+
+
+def fit_design(
+    backend: Backend, runs: Sequence[Volume], tested: np.ndarray, scale: float, space: Space, progress: Progress
+) -> Fit:
+    (frames, columns), voxels = space.basis.shape, int(tested.sum())
+    held = 4 * (frames + columns) * voxels
+    width = backend.how_many_fit(32 * frames * backend.workers, reserved=held, most=voxels)
+    width = min(width, max(1, (_VALUES_PER_COPY if backend.is_gpu else _VALUES_PER_TASK // 16) // frames))
+    values, coefficients = backend.empty((frames, voxels)), backend.empty((columns, voxels))
+    at_once = max(1, min(_VALUES_PER_COPY, (backend.budget - held) // 8) // tested.size)
+    backend.synchronise()
+    for run, place in zip(runs, space.runs, strict=True):
+        for part in spans(run.n_frames, at_once):
+            gathered = run.with_data(run.data[part]).gather(None if voxels == tested.size else tested)
+            backend.copy(gathered, values[place][part])
+            progress.advance(0)
+    basis = backend.upload(space.basis)
+
+    def fit(part: slice) -> None:  # in float64, once, since a scan's mean may be a million times its noise
+        data = values[:, part].astype(np.float64) / scale
+        coefficients[:, part] = found = basis.T @ data
+        data -= basis @ found
+        values[:, part] = data
+
+    backend.each(fit, spans(voxels, width), lambda _: progress.advance(0))
+    return Fit(values, coefficients, scale)
