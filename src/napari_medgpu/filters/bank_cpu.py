@@ -2,18 +2,21 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from scipy import fft
 
-from napari_medgpu.compute import in_threads, spans, thread_count
+from napari_medgpu.compute import blocks, in_threads, spans, thread_count
 from napari_medgpu.compute.jit import compiled
 from napari_medgpu.filters.bank import Box, Planes
 
 _PRODUCTS_PER_TASK = 1 << 28
 _TASKS_PER_THREAD = 4
 _BAND = 2048  # voxels whose sums stay in the first cache
-_LANES = 128  # frequencies that are multiplied side by side
+_LANES = 144  # frequencies that are multiplied side by side; a power of two would make their rows collide in the cache
+_TAPS = 4  # along z, that `_multiply` takes at a time
+_Complex: TypeAlias = tuple[float, float]
 
 
 class CpuLoops:
@@ -42,16 +45,17 @@ class CpuLoops:
         frames, slices, height, width = (span.stop - span.start for span in box)
         spectra = _in_lanes(fft.rfft2(planes.values, workers=workers))
         products = np.empty((frames, slices, shape[0], shape[1] // 2 + 1), np.complex64)
+        at_z = np.pad(planes.at_z, (0, _TAPS), "edge")
         pairs = products.view(np.float32).reshape(frames, slices, -1)
 
         def multiply(response: np.ndarray) -> None:
-            arguments = spectra, planes.at_t, planes.at_z, response, pairs
+            arguments = spectra, planes.at_t, at_z, response, pairs
             each = 2 * frames * slices * response[0].size
             self._share(lambda part: _multiply(part.start, part.stop, *arguments), len(spectra), each)
 
         for own, into in zip(weights, out, strict=True):
             along_x = fft.rfft(own, shape[1], workers=workers)
-            multiply(_in_lanes(fft.fft(along_x, shape[0], axis=2, workers=workers)))
+            multiply(_in_lanes(fft.fft(along_x, shape[0], axis=2, workers=workers), _TAPS))
             rows = fft.ifft(products, axis=2, overwrite_x=True, workers=workers)[:, :, :height]
             into[box] = fft.irfft(rows, shape[1], workers=workers)[..., :width]
 
@@ -64,10 +68,11 @@ def _combinations(*ranges: range) -> np.ndarray:
     return np.array(list(itertools.product(*ranges)))
 
 
-def _in_lanes(spectra: np.ndarray) -> np.ndarray:
-    """(t, z, y, x) spectra as (groups of frequencies, t, z, real and imaginary, lanes)."""
+def _in_lanes(spectra: np.ndarray, multiple: int = 1) -> np.ndarray:
+    """(t, z, y, x) spectra as (groups of frequencies, t, z, real and imaginary, lanes), z filled to a multiple."""
     flat = spectra.reshape(*spectra.shape[:2], -1)
-    lanes = np.zeros((-(-flat.shape[2] // _LANES), *flat.shape[:2], 2, _LANES), np.float32)
+    frames, slices, frequencies = flat.shape
+    lanes = np.zeros((blocks(frequencies, _LANES), frames, slices + -slices % multiple, 2, _LANES), np.float32)
     _split(flat, lanes)
     return lanes
 
@@ -154,6 +159,17 @@ def _direct(
 
 
 @compiled
+def _at(lanes: np.ndarray, t: int, z: int, i: int) -> _Complex:
+    return lanes[t, z, 0, i], lanes[t, z, 1, i]
+
+
+@compiled
+def _plus(total: _Complex, w: _Complex, x: _Complex) -> _Complex:
+    """total + conj(w) x"""
+    return total[0] + w[0] * x[0] + w[1] * x[1], total[1] + w[0] * x[1] - w[1] * x[0]
+
+
+@compiled
 def _multiply(
     first: int,
     stop: int,
@@ -164,19 +180,28 @@ def _multiply(
     products: np.ndarray,
 ) -> None:
     """Convolve groups of frequencies along t and z with the conjugate weights. `products` hold complex pairs."""
-    real, imaginary = np.empty(_LANES, np.float32), np.empty(_LANES, np.float32)
+    frames, slices = products.shape[:2]
+    real, imaginary = np.empty(2 * _LANES, np.float32), np.empty(2 * _LANES, np.float32)
     for group in range(first, stop):
-        values, w = spectra[group], weights[group]
-        for t, z in np.ndindex(products.shape[:2]):
-            real.fill(0)
-            imaginary.fill(0)
-            for a in range(w.shape[0]):
-                for b in range(w.shape[1]):
-                    p, q = np.uintp(at_t[t + a]), np.uintp(at_z[z + b])
-                    for i in range(_LANES):
-                        x, y, u, v = values[p, q, 0, i], values[p, q, 1, i], w[a, b, 0, i], w[a, b, 1, i]
-                        real[i] = real[i] + u * x + v * y
-                        imaginary[i] = imaginary[i] + u * y - v * x
-            into = products[t, z, 2 * group * _LANES : 2 * (group + 1) * _LANES]
-            for i in range(len(into) // 2):
-                into[2 * i], into[2 * i + 1] = real[i], imaginary[i]
+        v, w = spectra[group], weights[group]
+        for z in range(0, slices, 2):  # two slices at a time, since they share most of their loads
+            for t in range(frames):
+                real.fill(0)
+                imaginary.fill(0)
+                for a in range(w.shape[0]):
+                    for b in range(0, w.shape[1], _TAPS):
+                        p, q = at_t[t + a], z + b
+                        z0, z1, z2, z3, z4 = at_z[q], at_z[q + 1], at_z[q + 2], at_z[q + 3], at_z[q + 4]
+                        for i in range(_LANES):
+                            x0, x1, x2 = _at(v, p, z0, i), _at(v, p, z1, i), _at(v, p, z2, i)
+                            x3, x4 = _at(v, p, z3, i), _at(v, p, z4, i)
+                            w0, w1 = _at(w, a, b, i), _at(w, a, b + 1, i)
+                            w2, w3 = _at(w, a, b + 2, i), _at(w, a, b + 3, i)
+                            j = i + _LANES
+                            one, two = (real[i], imaginary[i]), (real[j], imaginary[j])
+                            real[i], imaginary[i] = _plus(_plus(_plus(_plus(one, w0, x0), w1, x1), w2, x2), w3, x3)
+                            real[j], imaginary[j] = _plus(_plus(_plus(_plus(two, w0, x1), w1, x2), w2, x3), w3, x4)
+                for j in range(min(2, slices - z)):
+                    into = products[t, z + j, 2 * group * _LANES : 2 * (group + 1) * _LANES]
+                    for i in range(len(into) // 2):
+                        into[2 * i], into[2 * i + 1] = real[j * _LANES + i], imaginary[j * _LANES + i]
