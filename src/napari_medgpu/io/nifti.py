@@ -173,7 +173,7 @@ def write(volume: Volume, path: Path, stage: Stage) -> None:
             file.write(header.binaryblock)
     else:
         header.set_data_offset(header.single_vox_offset)
-        if getattr(volume.data, "filename", None) == stage(path):  # the voxels are in their place already
+        if str(getattr(volume.data, "filename", "")) == str(stage(path)):  # the voxels are mapped onto it already
             with stage(path).open("r+b") as file:
                 file.write(header.binaryblock)
             return

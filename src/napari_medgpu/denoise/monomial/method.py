@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from napari_medgpu.compute import Array
 from napari_medgpu.denoise.method import Box, Task, widened
 from napari_medgpu.denoise.monomial import design
+from napari_medgpu.denoise.multiscale import blur, steps_for
 from napari_medgpu.denoise.scales import gaussian_taps, radius_of
 from napari_medgpu.filters.bank import HIGHEST_CONTRAST, SCRATCH_FIELDS, Bank, Mode, Way
 from napari_medgpu.filters.values import largest_size, sample_of
@@ -33,7 +34,8 @@ class Monomial:
     n_own_fields = SCRATCH_FIELDS
     n_steps = 2
     most_voxels = 200_000_000
-    halo = _MEAN_REACH + max(_TENSOR_REACH + design.TENSOR_TAPS // 2, design.RECONSTRUCTION_TAPS // 2)
+    tensor_halo = _TENSOR_REACH + design.TENSOR_TAPS // 2
+    halo = _MEAN_REACH + max(tensor_halo, design.RECONSTRUCTION_TAPS // 2)
 
     def __init__(self, task: Task, convolution: Way = "auto") -> None:
         self._task, self._convolution, self._n = task, convolution, len(task.rates)
@@ -44,7 +46,7 @@ class Monomial:
         """The structure tensor is in units of the square of this."""
         self._monomials = self._bank(design.monomial_kernels(tuple(task.rates)))
         self._reconstruction = self._bank(design.reconstruction_kernels(tuple(task.rates)))
-        self._blurs, self._voxelwise = _loops(task)
+        self._steps, self._voxelwise = steps_for(task), _voxelwise(task)
 
     def filter(
         self, image: Array, variance: Array | None, box: Box, core: Array, fields: Array, advance: Callable[[], None]
@@ -64,16 +66,17 @@ class Monomial:
 
     def structure_tensor(self, image: Array, variance: Array | None, box: Box, fields: Array) -> Array:
         """The smoothed tensor in `box`, as a view of `fields`, whose first becomes the image less a typical value."""
-        centred, spare, responses = fields[0], fields[1], fields[2 : 2 + self._n + self.n_components]
+        centred, spare, responses = fields[0], fields[1], fields[3 : 3 + self._n + self.n_components]
         self._task.backend.xp.subtract(
             image, np.median(sample_of(image)), out=centred
         )  # rounding grows with a baseline
         around = self._widened(box, _TENSOR_REACH, image)
         self._convolve(self._monomials, centred, around, responses)
         self._voxelwise.tensor(responses, 1 / self.noise_amplitude, variance, around)
-        for component in responses[: self.n_components]:
-            self._blur(component, component, spare, design.TENSOR_SCALE, box)
-        return responses[: self.n_components]
+        smoothed = fields[2 : 2 + self.n_components]  # each component moves to the field before its own
+        for component, into in zip(responses, smoothed, strict=False):
+            self._blur(component, into, spare, design.TENSOR_SCALE, box)
+        return smoothed
 
     def _bank(self, kernels: np.ndarray) -> Bank:
         modes: list[Mode] = ["wrap" if axis == self._task.cyclic_axis else "reflect" for axis in range(4)]
@@ -87,25 +90,17 @@ class Monomial:
         bank.apply(image, box, out, box, way, room=max(image.nbytes * self.n_own_fields, min(unclaimed, 2e8)))
 
     def _blur(self, source: Array, target: Array, spare: Array, scale: float, box: Box) -> None:
-        taps, reach = gaussian_taps(scale, self._task.rates), radius_of(scale)
-        if self._n > 2:
-            self._blurs.blur_outer(source, spare, taps, widened(box, [0, 0, reach, reach], source.shape))
-        else:
-            spare[...] = source
-        self._blurs.blur_inner(spare, target, taps, box)
+        blur(self._steps, source, target, spare, gaussian_taps(scale, self._task.rates), box)
 
     def _widened(self, box: Box, margin: int, image: Array) -> Box:
         return widened(box, [0] * (4 - self._n) + [margin] * self._n, image.shape)
 
 
-def _loops(task: Task) -> tuple[Any, Voxelwise]:
-    """The separable blurs, which the multi-scale filter has already, and the voxelwise steps."""
+def _voxelwise(task: Task) -> Voxelwise:
     if task.backend.is_gpu:
         from napari_medgpu.denoise.monomial.voxelwise_cuda import CudaVoxelwise
-        from napari_medgpu.denoise.steps_cuda import CudaSteps
 
-        return CudaSteps(task.backend, task.rates, task.cyclic_axis), CudaVoxelwise(task.backend, len(task.rates))
+        return CudaVoxelwise(task.backend, len(task.rates))
     from napari_medgpu.denoise.monomial.voxelwise_cpu import CpuVoxelwise
-    from napari_medgpu.denoise.steps_cpu import CpuSteps
 
-    return CpuSteps(task.rates, task.cyclic_axis, task.may_cancel), CpuVoxelwise(len(task.rates), task.may_cancel)
+    return CpuVoxelwise(len(task.rates), task.may_cancel)

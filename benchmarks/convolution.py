@@ -1,0 +1,69 @@
+"""A bank of 4D kernels, the monomial denoiser that is built on it, and denoising from file to file."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import napari_medgpu as mg
+from benchmarks.denoising import _beating_ball
+from benchmarks.timing import Row, measure, noise, peer, seconds
+from napari_medgpu.compute.memory import format_size
+
+
+def _size(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape[::-1]))
+
+
+def bank(device: str, quick: bool) -> list[Row]:
+    image, kernels = noise((10, 16, 32, 32) if quick else (20, 64, 128, 128)), noise((14, 7, 7, 7, 7))
+    if device == "cpu":
+        name, peer_seconds = (
+            "scipy.ndimage, one core",
+            14 * seconds(lambda: peer("scipy.ndimage").convolve(image, kernels[0])),
+        )
+    else:
+        cupy, ndimage = peer("cupy"), peer("cupyx.scipy.ndimage")
+
+        def with_cupy() -> list[np.ndarray]:
+            there = cupy.asarray(image)
+            return [ndimage.convolve(there, cupy.asarray(kernel)).get() for kernel in kernels]
+
+        name, peer_seconds = "cupyx.scipy.ndimage, same GPU", measure(with_cupy, repeats=1)["seconds"]
+    return [
+        {"job": f"`filters.convolve`, {_size(image.shape)}, 14 kernels of 7^4, {method}"}
+        | measure(lambda method=method: mg.filters.convolve(image, kernels, method=method, device=device), repeats=3)
+        | {"peer": name, "peer_seconds": peer_seconds}
+        for method in ("spatial", "fft")
+    ]
+
+
+def monomial(device: str, quick: bool) -> Row:
+    image = _beating_ball((20, 56, 64, 64) if quick else (20, 448, 512, 512))
+    row: Row = {"job": f"`denoise.adaptive`, monomial, {_size(image.shape)} float32"}
+    return row | measure(lambda: mg.denoise.adaptive(image, method="monomial", device=device), repeats=1)
+
+
+def streaming(device: str, quick: bool) -> Row:
+    """The command's whole time, and its resident memory as seen every 10 ms."""
+    shape, peak = (20, 112, 256, 256) if quick else (20, 448, 512, 512), 0
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        source, destination = Path(folder, "in.nii"), Path(folder, "out.nii")
+        mg.save(_beating_ball(shape), source)
+        command = [sys.executable, "-m", "napari_medgpu.cli", "denoise", source, destination, "--device", device]
+        start = time.perf_counter()
+        with psutil.Popen(command, stdout=subprocess.DEVNULL) as process, suppress(psutil.NoSuchProcess):
+            while process.poll() is None:
+                peak = max(peak, process.memory_info().rss)
+                time.sleep(0.01)
+        note = f"{format_size(peak)} of memory for {format_size(destination.stat().st_size)} in and as much out"
+        return {"job": f"`medgpu denoise`, {_size(shape)} .nii", "seconds": time.perf_counter() - start, "note": note}
+
+
+def run(device: str, quick: bool) -> list[Row]:
+    return [*bank(device, quick), monomial(device, quick), streaming(device, quick)]
