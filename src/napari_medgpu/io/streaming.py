@@ -1,0 +1,132 @@
+"""Filtering from file to file with neither in memory.
+
+The scan and its output are ordinary arrays to an operator, but large ones are mapped onto files: a plain NIfTI file
+itself, and otherwise a nameless file beside the output, since the system's temporary folder may be small or in memory.
+"""
+
+import errno
+import math
+import mmap
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from napari_medgpu.compute.memory import format_size
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import nifti
+from napari_medgpu.io.atomic import writing
+from napari_medgpu.io.files import check_image_name, load, write_volume
+from napari_medgpu.io.gradient_files import with_gradients
+from napari_medgpu.io.headers import header_for
+from napari_medgpu.io.names import image_suffix
+from napari_medgpu.io.sidecars import with_sidecar
+from napari_medgpu.io.text import as_path
+from napari_medgpu.volume import Volume
+
+_MOST_IN_MEMORY = 1 << 27  # bytes of one array
+_FLOAT = np.dtype(np.float32)
+_RELEASE_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Stream:
+    volume: Volume
+    out: np.ndarray
+    """A float32 array of the volume's shape, to be filled."""
+    save: Callable[[Volume], None]
+    """Takes the volume whose data are `out`. Its file and sidecars get their names when the stream ends."""
+
+
+@contextmanager
+def streamed(source: Path, destination: Path) -> Iterator[Stream]:
+    """Open `source`, and make room for an output of its shape. A failure leaves `destination` as it was."""
+    check_image_name(destination)
+    with writing(destination) as stage, _Mappings(destination) as mappings:
+        volume = _load(source, mappings.allocate)
+        mappings.watch(volume.data)
+        if image_suffix(destination) == ".nii" and _is_large(volume.shape, _FLOAT):
+            with stage(destination).open("w+b") as file:
+                out = mappings.map(file, volume.shape, _FLOAT, header_for(volume, _FLOAT).single_vox_offset)
+        else:
+            out = mappings.allocate(volume.shape, _FLOAT)
+        yield Stream(volume, out, lambda filtered: write_volume(filtered, destination, stage))
+        if isinstance(out, np.memmap) and out.filename:
+            out.flush()  # so that a fault of the disk shows before the file gets its name
+
+
+def _load(source: Path, allocate: nifti.Allocate) -> Volume:
+    path = as_path(source)
+    if not (os.path.isfile(path) and image_suffix(path)):  # noqa: PTH113 - unlike Path.is_file, it never raises
+        return load(path)  # which says what is wrong
+    volume = with_gradients(with_sidecar(nifti.read(path, allocate), path), path)
+    return replace(volume, path=path.absolute(), origin=path.absolute())
+
+
+def _is_large(shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    return math.prod(shape) * dtype.itemsize > _MOST_IN_MEMORY
+
+
+class _Mappings:
+    """Arrays in files. Every page that is touched would count as this process's memory until the system ran short, so
+    a thread keeps handing them back to the system's file cache. That changes no value."""
+
+    def __init__(self, destination: Path) -> None:
+        self._destination = destination
+        self._folder = next(parent for parent in destination.resolve().parents if parent.is_dir())
+        self._watched: list[weakref.ref[mmap.mmap]] = []
+        self._ended = threading.Event()
+
+    def __enter__(self) -> "_Mappings":
+        if hasattr(mmap, "MADV_DONTNEED"):
+            threading.Thread(target=self._keep_releasing, name="medgpu-release", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        if not _is_large(shape, dtype):
+            return np.empty(shape, dtype)
+        with tempfile.TemporaryFile(prefix=".medgpu-", dir=self._folder) as file:
+            return self.map(file, shape, dtype, 0)
+
+    def map(self, file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype, offset: int) -> np.ndarray:
+        """The room is claimed first, since a mapped write to a full disk ends the process."""
+        size = offset + math.prod(shape) * dtype.itemsize
+        full = MedGPUError(
+            f"The disk of {self._destination} has no room for {format_size(size)} more. Free some, or choose another."
+        )
+        if size > shutil.disk_usage(self._folder).free:
+            raise full
+        if hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # which only say that it cannot be claimed
+                    raise full from error
+        array = np.memmap(file, dtype, "r+", offset, shape)
+        self.watch(array)
+        return array
+
+    def watch(self, array: Any) -> None:
+        """`array` must not be a copy-on-write map that is written to."""
+        while isinstance(array, np.ndarray):
+            array = array.base
+        if isinstance(array, mmap.mmap):
+            self._watched.append(weakref.ref(array))
+
+    def _keep_releasing(self) -> None:
+        while not self._ended.wait(_RELEASE_SECONDS):
+            for watched in self._watched:
+                with suppress(OSError):
+                    if (mapping := watched()) is not None:
+                        mapping.madvise(mmap.MADV_DONTNEED)
