@@ -4,7 +4,7 @@ import napari
 import numpy as np
 import pytest
 from PIL import Image
-from qtpy.QtCore import QTimer
+from qtpy.QtCore import Qt, QTimer
 
 import napari_medgpu as mg
 from napari_medgpu.plugin import demo
@@ -88,6 +88,23 @@ def test_closing_a_dock_or_the_viewer_cancels_a_run(qtbot, viewer):
         qtbot.waitUntil(lambda job=job: job.started, timeout=20_000)
         (dock.destroyOnClose if closing == "dock" else viewer.close)()
         qtbot.waitUntil(job.outcome.cancelled, timeout=20_000)
+
+
+@pytest.mark.canvas
+def test_a_click_on_the_canvas_plots_the_voxel_and_a_closed_panel_leaves_no_preview(qtbot, viewer, run):
+    viewer.open_sample("napari-medgpu", "diffusion")
+    dock, panel = viewer.window.add_plugin_dock_widget("napari-medgpu", "Diffusion fit")
+    run(panel, device="cpu")
+    plot = panel.results.voxel
+    qtbot.mouseClick(viewer.window._qt_viewer.canvas.native, Qt.MouseButton.LeftButton)
+    qtbot.waitUntil(plot.plot.isVisible, timeout=60_000)
+    middle = viewer.layers["dwi"].data[:, 2, 45, 37]
+    np.testing.assert_array_equal(plot.dots.getData()[1], middle)
+
+    panel.preview.switch.click()
+    qtbot.waitUntil(lambda: "fa (dwi preview, tensor)" in viewer.layers, timeout=60_000)
+    dock.destroyOnClose()
+    assert not any("preview" in layer.name for layer in viewer.layers)
 
 
 @pytest.mark.canvas

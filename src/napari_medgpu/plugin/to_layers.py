@@ -128,6 +128,8 @@ def _result_layer(result: Result, role: str, placement: Placement, source: Layer
         )
     layer.settings.update(name=f"{role} ({', '.join(_title_of(result))})", visible=visible)
     layer.settings["metadata"].update(description=item.description, unit=item.unit)
+    if item.kind == "fraction":
+        layer.settings["gamma"] = 1.0
     if item.kind == "image" and isinstance(source, Image) and not source.rgb:
         layer.settings.update(contrast_limits=source.contrast_limits, colormap=source.colormap, gamma=source.gamma)
     return layer

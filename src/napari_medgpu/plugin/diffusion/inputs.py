@@ -10,6 +10,7 @@ from napari.layers import Layer
 from qtpy.QtWidgets import QWidget
 
 from napari_medgpu.compute import ProgressCallback, to_host
+from napari_medgpu.dmri.layout import Layout
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.controls import button, column, row
 from napari_medgpu.plugin.diffusion.fits import MODELS, Fit
@@ -142,3 +143,17 @@ def more_options() -> list[Field]:
             {"samples": "samples", "predicted": "predicted"},
         ),
     ]
+
+
+def idle_options(model: str, sampler: str | None, layout: Layout | None) -> set[str]:
+    """The options that have no effect on this fit. `layout` is None while the model is being read."""
+    is_linear = model == "kurtosis"
+    applies = {
+        ("sticks", "gamma"): model == "ball-sticks",
+        ("preset",): model in ("noddi", "noddi-bingham"),
+        ("constants",): model == _FILE,
+        ("fixed", "bounds", "start", "search", "noise", "sampler"): not is_linear,
+        ("burn_in", "length", "thin", "priors", "seed"): sampler is not None and not is_linear,
+        ("gradients",): layout is None or layout.uses_b or layout.uses_gradient,
+    }
+    return {name for names, is_used in applies.items() if not is_used for name in names}

@@ -17,6 +17,9 @@ from napari_medgpu.plugin.to_layers import VECTORS, add_over, role_of, show_over
 from napari_medgpu.plugin.voxel_plot import VoxelPlot
 from napari_medgpu.result import Result
 
+_ALONE, _BENEATH_LINES = ("inferno", 1.0), ("gray", 1.8)
+"""A fraction's colour map and gamma. Colour or brightness would drown the lines."""
+
 
 class Results(QWidget):
     """The last fit: which of its maps is in view, and the voxel that was clicked."""
@@ -84,8 +87,9 @@ class Results(QWidget):
         for role, layer in ours.items():
             if layer.visible != (role in roles):
                 layer.visible = role in roles
-        if result.maps[name].kind == "fraction" and ours[name].colormap.name in ("gray", "inferno"):
-            ours[name].colormap = "gray" if len(roles) > 1 else "inferno"  # colours would drown the lines' own
+        before, after = (_ALONE, _BENEATH_LINES) if len(roles) > 1 else (_BENEATH_LINES, _ALONE)
+        if result.maps[name].kind == "fraction" and (ours[name].colormap.name, ours[name].gamma) == before:
+            ours[name].colormap, ours[name].gamma = after
         for layer in map(ours.__getitem__, roles):
             if any(above.visible and isinstance(above, Image) for above in layers[layers.index(layer) + 1 :]):
                 layers.move(layers.index(layer), len(layers))
@@ -113,13 +117,15 @@ class Comparison(QWidget):
         self._layer: Layer | None = None
         self.first, self.second, self.report = keep_narrow(QComboBox()), keep_narrow(QComboBox()), Report()
         self.button = button("Compare by BIC", "BIC weighs a closer fit against more unknowns.", self._compare)
-        rows = QFormLayout(self)
-        rows.setContentsMargins(0, 0, 0, 0)
+        rows = QFormLayout()
         rows.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
         rows.addRow("Fit", self.first)
         rows.addRow("Against", self.second)
-        rows.addRow(self.button)
-        rows.addRow(self.report)
+        column = QVBoxLayout(self)
+        column.setContentsMargins(0, 0, 0, 0)
+        column.addLayout(rows)
+        column.addWidget(self.button)
+        column.addWidget(self.report)
         self._comparing = Latest(self)
         self._comparing.answered.connect(self._show)
         self._comparing.failed.connect(self.report.fail)

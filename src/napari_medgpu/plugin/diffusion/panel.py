@@ -20,7 +20,15 @@ from napari_medgpu.io import as_mask
 from napari_medgpu.plugin.controls import show_row
 from napari_medgpu.plugin.diffusion.fits import Fit, fibre_axes, main_maps, only
 from napari_medgpu.plugin.diffusion.gradients import GradientFiles, count_shells, shells_text, table_for
-from napari_medgpu.plugin.diffusion.inputs import BrainMask, EarlierFit, ModelChoice, find_brain, more_options, options
+from napari_medgpu.plugin.diffusion.inputs import (
+    BrainMask,
+    EarlierFit,
+    ModelChoice,
+    find_brain,
+    idle_options,
+    more_options,
+    options,
+)
 from napari_medgpu.plugin.diffusion.pages import Comparison, Results
 from napari_medgpu.plugin.diffusion.parameters import OPTIONS, ParameterTable, TableOption
 from napari_medgpu.plugin.fields import Scan
@@ -35,9 +43,7 @@ from napari_medgpu.result import Result
 
 _PAGES = ("Set up", "Parameters", "Results", "Compare")
 _SET_UP, _PARAMETERS, _RESULTS, _COMPARE = range(len(_PAGES))
-_LINEAR = ("kurtosis",)
 _OF_THE_MODEL = ("sticks", "gamma", "preset")
-_OF_THE_SAMPLER = ("burn_in", "length", "thin", "priors", "seed")
 _FITS_KEPT = 6
 _MAPS_PREVIEWED = 3
 
@@ -158,20 +164,7 @@ class DiffusionPanel(Panel):
             self.preview.stop()
 
     def _idle(self) -> Collection[str]:
-        name, layout, idle = self.model.widget.value, self._layout, set()
-        if name != "ball-sticks":
-            idle |= {"sticks", "gamma"}
-        if name not in ("noddi", "noddi-bingham"):
-            idle |= {"preset"}
-        if name in _LINEAR:
-            idle |= {*OPTIONS, "sampler", "noise", "search", "start"}
-        if name in _LINEAR or self.fields["sampler"].widget.value is None:
-            idle |= {*_OF_THE_SAMPLER}
-        if not self.model.is_file:
-            idle |= {"constants"}
-        if layout is not None and not (layout.uses_b or layout.uses_gradient):
-            idle |= {"gradients"}
-        return idle
+        return idle_options(self.model.widget.value, self.fields["sampler"].widget.value, self._layout)
 
     def _work(self, arguments: Mapping[str, Any], layer: Layer | None) -> Callable[[ProgressCallback], Result]:
         self._asked = arguments, self._codes(layer)
@@ -188,6 +181,8 @@ class DiffusionPanel(Panel):
         self._offer_fits()
         self.tabs.setCurrentIndex(_RESULTS)
         counts = {name: count for name, count in result.summary.items() if name not in ("voxels", "measurements")}
+        if fit.arguments.get("sampler"):  # that a chain ran does not say that it converged
+            counts = {{"converged": "sampled"}.get(name, name): count for name, count in counts.items()}
         outcomes = ", ".join(f"{count:,}\xa0{name.replace('_', ' ')}" for name, count in counts.items() if count)
         return {"voxels": outcomes}
 
@@ -264,7 +259,7 @@ class DiffusionPanel(Panel):
         self._describing.forget()
         self._show_options()
         self.model_report.hide()
-        if self.model.widget.value in _LINEAR:
+        if self.model.widget.value == "kurtosis":
             self.table.report.tell("This model is fitted by linear least squares, so it has no parameters to set.")
             return
         try:

@@ -31,6 +31,7 @@ class Row:
         self.item: Parameter | Axis | None = None
         self._offered: list[Layer] = []
         self._has_priors = False
+        self._place: tuple[QGridLayout, int] | None = None
         self.label = _label(name)
         self.mode, self.prior = _tight_box(), _tight_box()
         self.fixed, self.lower, self.upper = QLineEdit(), QLineEdit(), QLineEdit()
@@ -39,8 +40,8 @@ class Row:
         self.prior.setInsertPolicy(QComboBox.InsertPolicy.NoInsert)
         self.prior.addItems(_PRIORS)
         self.prior.setCurrentIndex(-1)
-        self.prior.lineEdit().editingFinished.connect(self._rewind_prior)
-        self._rewind_prior()
+        self.prior.editTextChanged.connect(self._place_prior)
+        self.prior.setToolTip(f"One of: {'; '.join(_PRIORS)}")
         self.widgets: list[QWidget] = [self.label, self.mode, self.fixed, self.lower, self.upper, self.prior]
         for widget in self.widgets[2:]:
             widget.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
@@ -69,10 +70,12 @@ class Row:
         self.refresh()
 
     def place(self, grid: QGridLayout, line: int, has_priors: bool) -> None:
-        self._has_priors = has_priors
-        for column, widget in enumerate((self.label, self.mode, self.lower, self.upper, self.prior)):
+        """It takes `line` and the next."""
+        self._has_priors, self._place = has_priors, (grid, line)
+        for column, widget in enumerate((self.label, self.mode, self.lower, self.upper)):
             grid.addWidget(widget, line, column)
-        grid.addWidget(self.fixed, line, 2, 1, 2)
+        grid.addWidget(self.fixed, line, 2, 1, 2 + has_priors)
+        self._place_prior()
         self._show_cells()
 
     def refresh(self) -> None:
@@ -103,7 +106,6 @@ class Row:
 
     def assume(self, prior: PriorLike | None) -> None:
         self.prior.setEditText(_as_text(prior))
-        self._rewind_prior()
 
     def value(self) -> Any:
         """What it is fixed at: a number, a vector or a layer."""
@@ -127,10 +129,12 @@ class Row:
         numbers = _numbers(rest, f"the prior of {self.name}")
         return (kind, *numbers) if numbers else kind or None
 
-    def _rewind_prior(self) -> None:
-        """A long one shows its kind, and the whole of it when pointed at."""
-        self.prior.lineEdit().setCursorPosition(0)
-        self.prior.setToolTip(self.prior.currentText() or f"One of: {'; '.join(_PRIORS)}")
+    def _place_prior(self) -> None:
+        """One that has numbers needs a line of its own."""
+        if self._place is not None:
+            grid, line = self._place
+            is_long = " " in (self.prior.currentText().strip() or self.prior.lineEdit().placeholderText())
+            grid.addWidget(self.prior, *((line + 1, 2, 1, 3) if is_long else (line, 4)))
 
     def _layer(self) -> Layer | None:
         return self._offered[self.mode.currentIndex() - 2] if self.mode.currentIndex() > _FIX else None
@@ -143,7 +147,7 @@ class Row:
         return not layer.rgb and layer.ndim < 4
 
     def _show_cells(self) -> None:
-        if self.label.parent() is None:
+        if self._place is None:
             return
         is_open = self.is_free and isinstance(self.item, Parameter) and self.name != "s0"
         self.fixed.setVisible(not self.is_free)

@@ -96,8 +96,8 @@ class ParameterTable(QWidget):
 
     def _arrange(self) -> None:
         rows = self._all_rows()
-        for line, row in enumerate(rows, 1):
-            row.place(self._grid, line, self._has_priors)
+        for line, row in enumerate(rows):
+            row.place(self._grid, 1 + 2 * line, self._has_priors)
         for place, (heading, stretch) in enumerate(zip(self._headings, _STRETCH, strict=True)):
             is_shown = self._has_priors or heading is not self._headings[-1]
             heading.setVisible(is_shown and bool(rows))
