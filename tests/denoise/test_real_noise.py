@@ -205,9 +205,20 @@ def test_channels_have_no_order_and_keep_their_means(real_device):
     filtered = result["denoised"].data
     assert result.summary["sigma"] == pytest.approx(0.05, rel=0.04)
     assert error(filtered, clean) < 0.7 * error(mg.denoise.adaptive(noisy, dimensions=3, device=real_device), clean)
-    np.testing.assert_allclose(filtered.mean(axis=(1, 2, 3)), noisy.mean(axis=(1, 2, 3)), atol=1e-5)
+    np.testing.assert_allclose(filtered.mean(axis=(1, 2, 3)), noisy.mean(axis=(1, 2, 3)), atol=0.05 / 100)
     shuffled = mg.denoise.adaptive(noisy[order], fourth_axis="channels", device=real_device)
     np.testing.assert_allclose(shuffled, filtered[order], atol=1e-3)
+
+
+def test_a_small_lesion_unlike_any_other_tissue_survives_among_channels():
+    clean = channels(16, (20, 50, 50))
+    signature = np.linalg.svd(clean.reshape(16, -1)[:, ::97], full_matrices=False)[0][:, 5, None, None, None]
+    lesion = np.s_[:, 9:12, 20:23, 20:23]
+    noisy = clean + 0.05 * normal(clean.shape)
+    noisy[lesion] += 0.25 * signature
+    result = adaptive_result(noisy, fourth_axis="channels", device="cpu")
+    assert result.estimate.components.n_signal == 2, "the lesion should be too small to make a component"
+    assert ((result["denoised"].data - clean)[lesion] * signature).sum(axis=0)[1, 1, 1] > 0.5 * 0.25
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import numpy as np
 from napari_medgpu.compute import in_threads
 from napari_medgpu.denoise import correlation, levels, rician
 from napari_medgpu.denoise.background import find_background
+from napari_medgpu.denoise.channels import find_components
 from napari_medgpu.denoise.noise import Noise
 from napari_medgpu.denoise.sample import (
     Sample,
@@ -28,7 +29,6 @@ _SMALL_BLOCK = 5, 1728  # frames, and voxels in each
 _LARGE_BLOCK, _LARGE_PATCH = (11, 9261), (11, 2304)  # for correlation, in a volume and in a slice
 _ENOUGH = 20_000  # usable voxels, for an error of about 1%
 _LARGEST_SAMPLE = 80_000_000
-_QUIET_COMPONENTS = 5
 _NEARBY = 7  # voxels along each axis
 _FEW_ZEROS, _MANY_ZEROS = 0.02, 0.25  # shares; rounding to integers makes at most 13% where sigma is 0.5 or more
 _EDGES_ALONE = 0.1  # if no more than this share of the differences that are not zero is left, all are edges
@@ -106,16 +106,12 @@ class _Estimate:
             background=background,
             has_missing=has_missing,
             typical_value=float(np.median(usable)) if len(usable) else 0.0,
-            components=_principal_components(values) if self.channels else None,
+            components=find_components(values) if self.channels else None,
         )
         return sample
 
     def _noisy_part(self, values: np.ndarray) -> np.ndarray:
-        """Of channels, a few components that hold little but noise. The very weakest would understate it."""
-        if self.noise.components is None:
-            return values
-        quiet = self.noise.components[len(values) // 2 :][:_QUIET_COMPONENTS].astype(np.float32)
-        return np.asarray(np.tensordot(quiet, values, 1))
+        return values if self.noise.components is None else self.noise.components.noisy_part(values)
 
     def _measure_region(self, region: np.ndarray) -> None:
         found, sigma, means = correlation.from_region(self.volume.data, region, self.axes)
@@ -213,21 +209,6 @@ class _Estimate:
             if not varying and variation <= _VARYING:
                 level_map = None
         self.noise = replace(self.noise, sigma=sigma, ramp=ramp, levels=level_map)
-
-
-def _principal_components(values: np.ndarray) -> np.ndarray:
-    rows = values.reshape(len(values), -1)
-    missing = np.isnan(rows)
-    if missing.any():
-        some = ~missing.all(axis=1)  # a channel that is missing throughout must not rule out every voxel
-        rows = np.nan_to_num(rows[:, ~missing[some].any(axis=0)], copy=False)
-    if rows.shape[1] < 2:
-        return np.eye(len(rows))
-    gram, mean = np.zeros((len(rows),) * 2), rows.mean(axis=1, keepdims=True, dtype=float)
-    for part in np.array_split(rows, 1 + rows.size // 500_000, axis=1):
-        centred = part - mean
-        gram += centred @ centred.T
-    return np.asarray(np.linalg.eigh(gram)[1].T[::-1])
 
 
 def _keep_noise(differences: np.ndarray, axes: list[int]) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from napari_medgpu.denoise.background import Background
+from napari_medgpu.denoise.channels import Components
 
 _LEAST_POWER = 0.005  # of the noise at any frequency, so that no filter expects none
 
@@ -51,8 +52,8 @@ class Noise:
     levels: LevelMap | None = None
     correlation: dict[int, np.ndarray] = field(default_factory=dict)
     """Between voxels 1, 2, ... apart, for those of the axes (t, z, y, x) along which there is any."""
-    components: np.ndarray | None = None
-    """For channels: their principal components as rows, the strongest first."""
+    components: Components | None = None
+    """For channels."""
     background: Background | None = None
     typical_value: float = 0.0
     has_missing: bool = False

@@ -164,7 +164,7 @@ def adaptive_result(
             channels = axes.fourth == "channels"
             estimate = estimate_noise(volume, axes.filtered, request, channels=channels, warn=record.warn)
         elif axes.fourth == "channels" and (
-            estimate.components is None or len(estimate.components) != len(volume.data)
+            estimate.components is None or len(estimate.components.rows) != volume.n_frames
         ):
             raise MedGPUError(f"This noise estimate was not made for the channels of {volume.name}. Leave it out.")
         if estimate.sigma == 0 and sigma is None:

@@ -14,6 +14,7 @@ from napari_medgpu.compute.tiles import TILE_BUFFERS
 from napari_medgpu.denoise import dct, gaps, rician
 from napari_medgpu.denoise.axes import Axes
 from napari_medgpu.denoise.background import Background
+from napari_medgpu.denoise.channels import Rotation
 from napari_medgpu.denoise.method import Box, Method, Task, widened
 from napari_medgpu.denoise.multiscale import blur, steps_for
 from napari_medgpu.denoise.noise import Noise
@@ -79,7 +80,7 @@ class _Run:
         self.refiner = dct.Refiner(task) if job.refine else None
         self.rotation = None
         if axes.fourth == "channels" and noise.components is not None:
-            self.rotation = backend.upload(noise.components, np.float32)
+            self.rotation = Rotation(task, noise.components)
         # The variance and the level map, the first result, and for channels the rotated image and variance or result.
         varies = bool(noise.ramp or noise.levels)
         self.n_extra = varies + job.refine + (self.rotation is not None) * (2 + varies)
@@ -144,10 +145,12 @@ class _Run:
         if self.rotation is None:
             self._stages(tile, filled, variance, core, fields, extra)
         else:
-            rotated, result = _rotate(xp, self.rotation, filled, next(extra)), _shaped(next(extra), core.shape)
-            variance = None if variance is None else _rotate(xp, self.rotation**2, variance, next(extra))
+            rotated, result = self.rotation.components(filled, next(extra)), _shaped(next(extra), core.shape)
+            variance = None if variance is None else self.rotation.variance(variance, next(extra))
             self._stages(tile, rotated, variance, result, fields, extra)
-            _rotate(xp, self.rotation.T, result, core)
+            self.rotation.channels(
+                result, None if variance is None else variance[box], _shaped(fields, core.shape), core
+            )
         if noise.model == "rician":
             sigma = noise.sigma if levels is None else noise.sigma * xp.broadcast_to(levels, image.shape)[box]
             rician.remove_bias(core, sigma, _shaped(fields, (2, *core.shape)))
@@ -217,8 +220,3 @@ class _Run:
 
 def _shaped(memory: Array, shape: tuple[int, ...]) -> Array:
     return memory.reshape(-1)[: math.prod(shape)].reshape(shape)
-
-
-def _rotate(xp: Array, matrix: Array, channels: Array, out: Array) -> Array:
-    xp.dot(matrix, channels.reshape(len(channels), -1), out=out.reshape(len(out), -1))
-    return out

@@ -1,0 +1,92 @@
+"""Frames with no order, such as diffusion directions or echoes, are filtered as their principal components."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from napari_medgpu.compute import Array
+from napari_medgpu.denoise.method import Task
+from napari_medgpu.denoise.scales import SCALES, gaussian_taps, variance_after
+
+_LEAST_CHANNELS = 8  # for the median component to be taken for noise
+_QUIET_COMPONENTS = 5
+_GENTLER = 0.2
+"""Smoothing flattens the faintest signal most, which in a diffusion scan is the anisotropy. Such components are
+filtered with this much less strength."""
+_STANDS_OUT = 3.0
+"""In a component that looks like noise alone, what stands this far above the noise that the filter leaves is halved.
+Less is dropped, and more, such as a small lesion unlike any other tissue, is kept."""
+
+
+@dataclass(frozen=True, eq=False)
+class Components:
+    rows: np.ndarray
+    """Orthonormal, the strongest first."""
+    means: np.ndarray
+    strengths: np.ndarray
+    n_signal: int
+    """The rest vary no more than noise alone would."""
+
+    def noisy_part(self, values: np.ndarray) -> np.ndarray:
+        """A few components of `values` that hold little but noise. The very weakest would understate it."""
+        return np.tensordot(self.rows[len(values) // 2 :][:_QUIET_COMPONENTS].astype(np.float32), values, 1)
+
+
+def find_components(values: np.ndarray) -> Components:
+    """From a `Sample`'s values."""
+    count, voxels = len(values), values.reshape(len(values), -1)
+    if (missing := np.isnan(voxels)).any():
+        some = ~missing.all(axis=1)  # a channel that is missing throughout must not rule out every voxel
+        voxels = np.nan_to_num(voxels[:, ~missing[some].any(axis=0)], copy=False)
+    if voxels.shape[1] < 2:
+        return Components(np.eye(count), np.zeros(count), np.ones(count), count)
+    gram, mean = np.zeros((count, count)), voxels.mean(axis=1, dtype=float)
+    for part in np.array_split(voxels, 1 + voxels.size // 500_000, axis=1):
+        centred = part - mean[:, None]
+        gram += centred @ centred.T
+    powers, columns = np.linalg.eigh(gram)
+    rows, floor = columns.T[::-1], np.median(powers)
+    if count < _LEAST_CHANNELS or voxels.shape[1] < 4 * count or not floor > 1e-12 * powers[-1]:
+        return Components(rows, rows @ mean, np.ones(count), count)
+    # The largest power that noise alone reaches, by the Marchenko-Pastur law.
+    ratios, edge = powers[::-1] / floor, 1.02 * (1 + math.sqrt(count / voxels.shape[1])) ** 2
+    faintness = np.clip(10 * (ratios - edge), 0, 1) * 2 / np.maximum(ratios, 2)
+    return Components(rows, rows @ mean, 1 - _GENTLER * faintness, int(np.count_nonzero(ratios > edge)))
+
+
+class Rotation:
+    """Between channels and components, on a device. Each method fills and returns `out`."""
+
+    def __init__(self, task: Task, components: Components) -> None:
+        self._xp, self._n_signal = task.backend.xp, components.n_signal
+        rows, strengths = components.rows, components.strengths[:, None]
+        # Scaling a component up has the effect of a lower strength.
+        matrices = rows / strengths, rows**2, (rows * strengths).T, components.means[self._n_signal :, None, None, None]
+        self._forward, self._squares, self._back, self._means = (task.backend.upload(m, np.float32) for m in matrices)
+        left = math.prod(map(variance_after, gaussian_taps(SCALES[-1], task.rates), task.correlation))
+        self._threshold = _STANDS_OUT * task.sigma * math.sqrt(left + 0.002)  # edges that noise feigns leave a little
+
+    def components(self, channels: Array, out: Array) -> Array:
+        return self._product(self._forward, channels, out)
+
+    def variance(self, of_channels: Array, out: Array) -> Array:
+        return self._product(self._squares, of_channels, out)
+
+    def channels(self, filtered: Array, variance: Array | None, spare: Array, out: Array) -> Array:
+        """`filtered` is overwritten. `variance` and `spare` have its shape."""
+        xp, weak, factor = self._xp, filtered[self._n_signal :], spare[self._n_signal :]
+        weak -= self._means
+        xp.clip(weak, -1e6 * self._threshold, 1e6 * self._threshold, out=factor)
+        factor /= max(self._threshold, 1e-30)
+        factor *= factor
+        if variance is not None:
+            factor /= variance[self._n_signal :]
+        factor += 1
+        weak -= xp.divide(weak, factor, out=factor)
+        weak += self._means
+        return self._product(self._back, filtered, out)
+
+    def _product(self, matrix: Array, fields: Array, out: Array) -> Array:
+        self._xp.dot(matrix, fields.reshape(len(fields), -1), out=out.reshape(len(out), -1))
+        return out
