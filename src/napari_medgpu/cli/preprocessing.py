@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+import napari_medgpu as mg
 from napari_medgpu.cli.running import Device, Folder, check_destination, protect, read, run, save_folder
 
 _STEPS = "Some of slice-timing,motion,smooth,detrend. By default all."
@@ -33,12 +34,11 @@ def preprocess(
     Writes bold, a brain mask, and motion.tsv with fMRIPrep's column names. For `medgpu subject`, which smooths and
     detrends by itself, use --steps slice-timing,motion.
     """
-    from napari_medgpu.fmri import preprocessing
     from napari_medgpu.io.files import map_path
 
     check_destination(output, [], is_folder=True)
     scan, inside = read(bold), read(mask)
     protect([bold, mask], [map_path(output, name) for name in ("bold", "mask")])
     options: dict[str, Any] = {"steps": steps, "reference": reference, "tr": tr, "fwhm": fwhm, "device": device}
-    result = run(preprocessing.preprocess, scan, slice_order=slice_order, multiband=multiband, mask=inside, **options)
+    result = run(mg.fmri.preprocess, scan, slice_order=slice_order, multiband=multiband, mask=inside, **options)
     save_folder(result, output, [bold, mask])
