@@ -7,7 +7,7 @@ import platform
 
 from napari_medgpu import compute
 
-NAMES = ("denoising", "preprocessing", "group", "diffusion", "diffusion_limits", "clustering")
+NAMES = ("denoising", "convolution", "preprocessing", "group", "subject", "diffusion", "diffusion_limits", "clustering")
 
 
 def _time(seconds: object) -> str:

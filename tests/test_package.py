@@ -23,11 +23,11 @@ def test_the_public_names_are_these_and_no_others():
         *("cluster", "denoise", "dmri", "filters", "fmri"),
     }
     assert {name: set(getattr(mg, name).__all__) for name in ("cluster", "denoise", "dmri", "filters", "fmri")} == {
-        "cluster": {"kmeans"},
+        "cluster": {"kmeans", "predict"},
         "denoise": {"adaptive"},
         "dmri": {"Gradients", "Model", "fit", "read_gradients"},
         "filters": {"convolve", "smooth"},
-        "fmri": {"group_test"},
+        "fmri": {"group_test", "preprocess", "subject_test"},
     }
 
 
@@ -43,7 +43,7 @@ def test_imports_point_only_downward(monkeypatch):
     assert linter.lint_imports(no_cache=True) == 0
 
 
-@pytest.mark.parametrize("operator", ["denoise.adaptive", "fmri.group_test", "cluster.kmeans"])
+@pytest.mark.parametrize("operator", ["denoise.adaptive", "fmri.group_test", "cluster.kmeans", "cluster.predict"])
 def test_the_example_in_a_docstring_runs(operator):
     package, name = operator.split(".")
     outcome = doctest.testmod(importlib.import_module(getattr(getattr(mg, package), name).__module__))

@@ -166,3 +166,29 @@ inline float cospif(float value) { return std::cos(M_PI * value); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 #define __expf expf
 #define __logf logf
+
+// In place of halves.cuh. Like a tensor core, `multiply_add` cuts its sum off rather than round it.
+#define MEDGPU_HALVES_CUH
+inline unsigned short to_half(float value) {
+  const int exponent = value ? std::max(std::ilogb(value), -14) : -14;
+  const int bits = (exponent + 14) * 1024 + int(std::nearbyint(std::ldexp(std::abs(value), 10 - exponent)));
+  return std::min(bits, 0x7c00) | std::signbit(value) << 15;
+}
+inline float from_half(unsigned short half) {
+  const int exponent = half >> 10 & 31, digits = (half & 1023) + (exponent ? 1024 : 0);
+  return (half >> 15 ? -1 : 1) * (exponent == 31 ? INFINITY : float(digits * double(1ull << std::max(exponent, 1)) * 0x1p-25));
+}
+inline void multiply_add(const unsigned* upper, const unsigned* lower, const unsigned* column, float* sums) {
+  static float offered[1024][3][4];
+  const unsigned* operands[] = {upper, lower, column};
+  for (int i = 0; i < 12; ++i) offered[host::current][i / 4][i % 4] = from_half(operands[i / 4][i % 4 / 2] >> i % 2 * 16);
+  __syncwarp();
+  const unsigned quad = host::current / 4 * 4, columns = host::current / 32 * 32 + host::current % 4 * 8;
+  for (int i = 0; i < 4; ++i) {
+    double sum = sums[i];
+    for (int j = 0; j < 16; ++j)
+      sum += double(offered[quad + j / 4][i / 2][j % 4]) * offered[columns + i % 2 * 4 + j / 4][2][j % 4];
+    sums[i] = std::abs(float(sum)) > std::abs(sum) ? std::nextafter(float(sum), 0.0f) : float(sum);
+  }
+  __syncwarp();
+}

@@ -1,12 +1,24 @@
 """The `medgpu` command. Each command imports what it needs when it runs, so that help appears at once."""
 
 import io
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 
 import typer
 
-from napari_medgpu.cli import bedpostx, clustering, denoising, diffusion, group, preprocessing, randomise, tools
+from napari_medgpu.cli import (
+    bedpostx,
+    clustering,
+    denoising,
+    diffusion,
+    group,
+    preprocessing,
+    randomise,
+    subject,
+    tools,
+)
 from napari_medgpu.errors import MedGPUError
 
 app = typer.Typer(
@@ -21,6 +33,7 @@ for _command in (
     tools.doctor,
     denoising.denoise,
     preprocessing.preprocess,
+    subject.subject,
     group.group,
     diffusion.fit,
     clustering.cluster,
@@ -34,6 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0, with 2 and one line for a fault that the user can mend, or silently with 130 on Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a contrast's name may not fit a pipe's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    if threading.current_thread() is threading.main_thread():  # a scheduler's kill then removes unfinished files too
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(arguments, prog_name="medgpu")
     except MedGPUError as error:

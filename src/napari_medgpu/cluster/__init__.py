@@ -1,5 +1,6 @@
 """Clustering of voxels."""
 
 from napari_medgpu.cluster.operator import kmeans
+from napari_medgpu.cluster.prediction import predict
 
-__all__ = ["kmeans"]
+__all__ = ["kmeans", "predict"]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from napari_medgpu.cluster.lloyd import Centres
-from napari_medgpu.compute import in_threads, spans
+from napari_medgpu.cluster.points import Points
+from napari_medgpu.compute import in_threads, spans, thread_count
 from napari_medgpu.compute.jit import compiled
 
 _SCORES = 1 << 16  # in one block, which stays in a core's own cache
@@ -13,53 +13,65 @@ _WORK_PER_TASK = 1 << 29  # multiply-adds
 
 
 class CpuLoops:
-    """See `lloyd.Loops`."""
-
-    def __init__(self, may_cancel: Callable[[], None]) -> None:
-        self._may_cancel = may_cancel
+    """See `points.Loops`."""
 
     def summarise(self, values: np.ndarray) -> np.ndarray:
         return np.array(in_threads(_summarise, values))
 
-    def tabulate(self, lengths: np.ndarray, minus_twice: np.ndarray, mean: np.ndarray) -> list[np.ndarray]:
-        return [np.ascontiguousarray(terms, np.float32) for terms in (lengths, minus_twice, mean)]
-
-    def assign(
+    def settle(
         self,
         values: np.ndarray,
         mean: np.ndarray,
         scale: np.ndarray,
-        centres: Centres,
+        centres: np.ndarray,
+        choices: np.ndarray,
         labels: np.ndarray,
         sums: np.ndarray,
     ) -> None:
-        (features, count), k = values.shape, centres.exact.shape[1]
-        width = min(count, max(256, _SCORES // max(k, features)))
-        (lengths, minus_twice, single_mean), rounding = centres.table, np.float32(centres.rounding)
-
-        def work(task: slice) -> np.ndarray:
+        def work(part: slice) -> np.ndarray:
             changes = np.zeros_like(sums)
-            block, scores = np.zeros((features, width), np.float32), np.empty((k, width), np.float32)
-            for start in range(task.start, task.stop, width):
-                stop = min(start + width, task.stop)
-                _centre(values, start, stop, single_mean, block)
-                np.dot(minus_twice, block, out=scores)
-                choices = _nearest(block, scores, lengths, rounding)
-                _settle(values, start, stop, mean, scale, centres.exact, choices, labels, changes)
+            _settle(values, part.start, part.stop, mean, scale, centres, choices[part], labels, changes)
             return changes
 
-        per_task = width * max(1, min(64, _WORK_PER_TASK // (width * k * features)))
-        for tasks in spans(count, 64 * per_task):  # in rounds, so that few sets of changes are held at once
-            parts = [slice(start, min(start + per_task, count)) for start in range(tasks.start, tasks.stop, per_task)]
-            sums += sum(in_threads(work, parts, lambda _: self._may_cancel()))
+        sums += sum(in_threads(work, spans(len(labels), max(_SCORES, len(labels) // thread_count() + 1))))
 
-    def distances(self, values: np.ndarray, centres: Centres, labels: np.ndarray) -> np.ndarray:
+    def distances(self, values: np.ndarray, centres: np.ndarray, labels: np.ndarray) -> np.ndarray:
         out = np.zeros(values.shape[1])
         in_threads(
-            lambda part: _distances(values, part.start, centres.exact, labels[part], out[part]),
-            spans(len(out), _SCORES),
+            lambda part: _distances(values, part.start, centres, labels[part], out[part]), spans(len(out), _SCORES)
         )
         return out
+
+
+class CpuScores:
+    """See `assignment.Chooser` and scores.cu."""
+
+    name = "brute-force"
+
+    def __init__(self, points: Points) -> None:
+        self._points = points
+
+    def __call__(self, centres: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        points, (k, features), centred = self._points, centres.shape, centres - self._points.mean
+        lengths, minus_twice = (np.ascontiguousarray(x, np.float32) for x in ((centred**2).sum(axis=1), -2 * centred))
+
+        def choose(values: np.ndarray) -> np.ndarray:
+            choices = np.empty(values.shape[1], np.int32)
+            width = min(len(choices), max(256, _SCORES // max(k, features)))
+
+            def work(task: slice) -> None:
+                block, scores = np.zeros((features, width), np.float32), np.empty((k, width), np.float32)
+                for start in range(task.start, task.stop, width):
+                    stop = min(start + width, task.stop)
+                    _centre(values, start, stop, points.single_mean, block)
+                    np.dot(minus_twice, block, out=scores)
+                    choices[start:stop] = _nearest(block, scores, lengths, np.float32(points.rounding))[: stop - start]
+
+            per_task = width * max(1, min(64, _WORK_PER_TASK // (width * k * features)))
+            in_threads(work, spans(len(choices), per_task), lambda _: points.progress.advance(0))
+            return choices
+
+        return choose
 
 
 @compiled
@@ -82,7 +94,7 @@ def _centre(values: np.ndarray, start: int, stop: int, mean: np.ndarray, block: 
 
 @compiled
 def _nearest(block: np.ndarray, products: np.ndarray, lengths: np.ndarray, rounding: float) -> np.ndarray:
-    """Each point's best centre by float32 scores, or -1 where that is in doubt (see `nearest` in loops.cu)."""
+    """Each point's best centre by float32 scores, or -1 where that is in doubt (see `nearest` in scores.cu)."""
     width = block.shape[1]
     best, second = np.full(width, np.inf, np.float32), np.full(width, np.inf, np.float32)
     choices, length = np.zeros(width, np.int32), np.zeros(width, np.float32)

@@ -1,22 +1,25 @@
-"""`cluster.kmeans`: its options, checks and result."""
+"""`cluster.kmeans`: its options and checks, and its restarts."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from napari_medgpu import compute
-from napari_medgpu.cluster.lloyd import Fit, Points, lloyd
-from napari_medgpu.cluster.seeding import seed_centres
-from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback
+from napari_medgpu.cluster.assignment import WAYS, chooser_for
+from napari_medgpu.cluster.lloyd import Fit, lloyd
+from napari_medgpu.cluster.metrics import Metric
+from napari_medgpu.cluster.outcome import result_of
+from napari_medgpu.cluster.seeding import seed_centres, split_centres
+from napari_medgpu.cluster.subspaces import fit_subspaces, seed_subspaces
+from napari_medgpu.cluster.voxels import LARGEST_VALUE, usable_points
+from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
 from napari_medgpu.io import ImageLike, as_mask, as_stack
-from napari_medgpu.result import Map, Record, Result
-from napari_medgpu.volume import Volume
+from napari_medgpu.result import Record, Result
 
 MOST_CLUSTERS = 65_535
-_LARGEST_VALUE = 1e15  # squares of larger ones could overflow float32; they are markers for "no data"
 
 
 def kmeans(
@@ -24,15 +27,19 @@ def kmeans(
     k: int,
     *,
     mask: ImageLike | None = None,
+    metric: Literal["euclidean", "correlation", "axial", "subspace"] = "euclidean",
+    components: int | None = None,
+    position_weight: float = 0.0,
     max_iter: int = 300,
     tol: float = 1e-4,
-    init: Literal["k-means++"] | ArrayLike = "k-means++",
+    init: Literal["k-means++", "lbg"] | ArrayLike = "k-means++",
     restarts: int = 1,
+    assignment: Literal["auto", "brute-force", "kd-tree"] = "auto",
     seed: int = 0,
     device: str = "auto",
     progress: ProgressCallback | None = None,
 ) -> Result:
-    """Group voxels into `k` clusters by the Euclidean distance between their values.
+    """Group voxels into `k` clusters by the distance between their values.
 
     Parameters
     ----------
@@ -43,14 +50,25 @@ def kmeans(
         The number of clusters.
     mask : image, optional
         The voxels to cluster. Those with a NaN or infinite feature are always left out.
+    metric : "euclidean", "correlation", "axial" or "subspace"
+        The distance: squared Euclidean; 1 - r, for time courses; 1 - (v.c)^2, for three frames that hold a direction
+        whose sign means nothing; or the squared residual from a cluster's own principal components (clustered PCA).
+    components : int, optional
+        How many of those each cluster has. The subspace metric needs it.
+    position_weight : float
+        Adds to the distance the square of this times a voxel's distance in mm from the cluster's centroid.
     max_iter : int
         The most iterations of one start.
     tol : float
         Stop when the centres' summed squared movement is at most this share of the features' mean variance.
-    init : "k-means++" or a (k, features) array
-        How the centres start. Label i + 1 grows from row i of an array; otherwise labels rise with the centres' means.
+        Subspaces stop when the error falls by at most this share.
+    init : "k-means++", "lbg" or a (k, features) array
+        How the centres start: drawn far apart, grown by splitting, or as given. Label i + 1 grows from row i of an
+        array. Otherwise labels rise with the centres' means or, for correlation and axes, as their sizes fall.
     restarts : int
         The number of starts, of which the one with the least error is kept.
+    assignment : "auto", "brute-force" or "kd-tree"
+        How the nearest centres are found, which changes the speed but no label.
     seed : int
         The same seed gives the same labels on any device.
     device : "auto", "cpu", "cuda" or "cuda:N"
@@ -62,99 +80,98 @@ def kmeans(
     -------
     Result
         The map ``labels`` (1 to k, and 0 where left out) and the table ``clusters``, with sizes and centres.
+        Subspaces also give the table ``components``. `predict` labels other data by this result.
 
     References
     ----------
     Arthur and Vassilvitskii 2007, "k-means++: the advantages of careful seeding".
+    Linde, Buzo and Gray 1980, doi:10.1109/TCOM.1980.1094577.
+    Hall and Hart 2004, "GPU acceleration of iterative clustering".
 
     Examples
     --------
     >>> kmeans(np.array([[1, 2, 50], [1, 51, 52]]), 2, device="cpu")["labels"].data.tolist()
     [[1, 1, 2], [1, 2, 2]]
     """
-    import pandas
-
     record = Record("cluster.kmeans")
     k, max_iter = check_count("k", k, most=MOST_CLUSTERS), check_count("max_iter", max_iter)
     restarts, seed, tol = check_count("restarts", restarts), check_count("seed", seed, 0), check_amount("tol", tol)
+    check_choice("assignment", assignment, WAYS)
     volume = as_stack(data, "data")
-    inside = as_mask(mask, volume)
-    start = _given_centres(init, k, volume.n_frames, restarts)
+    inside, measure = as_mask(mask, volume), Metric.checked(metric, volume.n_frames, position_weight, volume.name)
+    start, components = _given_centres(init, k, measure, restarts), _checked_components(components, measure)
+    if components and (start is not None or init != "k-means++" or assignment == "kd-tree"):
+        raise MedGPUError(
+            "The subspace metric has a seeding and an assignment of its own. Leave out init and assignment."
+        )
 
     with compute.on(device) as backend:
         counter = Progress(progress, restarts * max_iter)
-        points, inside = _usable_points(backend, volume, inside, k, record, counter)
+        points, inside = usable_points(
+            backend, volume, inside, measure, k, record, counter, least=max(k, components + 1)
+        )
+        used = set()
+
+        def attempt(rng: np.random.Generator) -> Fit:
+            if components:
+                return fit_subspaces(points, seed_subspaces(points, k, components, rng), max_iter, tol)
+            if start is not None:
+                centres = backend.upload(measure.embedded(start.T).T)
+            else:
+                centres = split_centres(points, measure, k, tol, rng) if init == "lbg" else seed_centres(points, k, rng)
+            chooser = chooser_for(points, k, assignment)
+            used.add(chooser.name)
+            return lloyd(points, measure, chooser, centres, max_iter, tol)
+
         best: Fit | None = None
-        for attempt in range(restarts):
-            rng = np.random.default_rng([seed, attempt])
-            centres = seed_centres(points, k, rng, counter) if start is None else backend.upload(start)
-            fit = lloyd(points, centres, max_iter, tol, counter)
+        for number in range(restarts):
+            fit = attempt(np.random.default_rng([seed, number]))
             counter.advance(max_iter - fit.iterations)
-            best = fit if best is None or fit.error < best.error else best
+            # With a margin, so that equal fits are not ranked by the order in which a device adds.
+            best = fit if best is None or fit.error < best.error * (1 - 1e-12) else best
         assert best is not None
-        order = np.argsort(best.centres.mean(axis=1), kind="stable") if start is None else np.arange(k)
-        labels = backend.download(backend.upload(np.argsort(order) + 1, np.int32).take(best.labels))
-
-    if not best.converged:
-        record.warn(f"The clusters were still changing after {max_iter} iterations. Raise max_iter to let them settle.")
-    if not best.sizes.all():
-        record.warn(f"{(best.sizes == 0).sum()} of the {k} clusters ended empty.")
-    sizes = best.sizes[order]
-    columns = {"label": np.arange(1, k + 1), "voxels": sizes, "volume_mm3": sizes * volume.voxel_mm3}
-    centre_table = pandas.DataFrame(best.centres[order]).add_prefix("centre_")
-    return record.result(
-        volume,
-        [Map(volume.scatter(labels, inside, "labels"), "labels", "The cluster of each voxel", primary=True)],
-        tables={"clusters": pandas.concat([pandas.DataFrame(columns), centre_table], axis=1)},
-        device=backend.description,
-        settings={
-            "k": k,
-            "max_iter": max_iter,
-            "tol": tol,
-            "init": init if start is None else start.tolist(),
-            "restarts": restarts,
-            "seed": seed,
-        },
-        summary={"voxels": len(labels), "iterations": best.iterations, "squared_error": best.error},
-    )
+        if not best.converged:
+            record.warn(
+                f"The clusters were still changing after {max_iter} iterations. Raise max_iter to let them settle."
+            )
+        if not best.sizes.all():
+            record.warn(f"{(best.sizes == 0).sum()} of the {k} clusters ended empty.")
+        rank = -best.sizes if measure.is_constrained else best.centres[:, : measure.frames].mean(axis=1)
+        order = np.argsort(rank, kind="stable") if start is None else np.arange(k)
+        settings: dict[str, Any] = {"components": components} if components else {"assignment": used.pop()}
+        settings |= {"max_iter": max_iter, "tol": tol, "init": init if start is None else start.tolist()}
+        settings |= {"restarts": restarts, "seed": seed}
+        return result_of(
+            backend, record, volume, inside, measure, best, order, settings, {"iterations": best.iterations}
+        )
 
 
-def _given_centres(init: object, k: int, features: int, restarts: int) -> np.ndarray | None:
+def _checked_components(components: int | None, metric: Metric) -> int:
+    if metric.name != "subspace":
+        if components is not None:
+            raise MedGPUError("components is an option only of metric='subspace'. Leave it out.")
+        return 0
+    if metric.frames < 2:
+        raise MedGPUError("The subspace metric needs 2 features or more. Give a 4D image, or several images.")
+    return check_count("components", components, 1, metric.frames - 1)
+
+
+def _given_centres(init: object, k: int, metric: Metric, restarts: int) -> np.ndarray | None:
     if isinstance(init, str):
-        check_choice("init", init, ["k-means++"])
+        check_choice("init", init, ["k-means++", "lbg"])
         return None
     try:
         centres = compute.to_host(init).astype(np.float64)
     except (TypeError, ValueError):
-        raise MedGPUError("init must be 'k-means++' or an array of numbers.") from None
+        raise MedGPUError("init must be 'k-means++', 'lbg' or an array of numbers.") from None
     centres = centres[:, None] if centres.ndim == 1 else centres
-    if centres.shape != (k, features):
-        raise MedGPUError(f"init has shape {centres.shape}, but {k} centres of {features} features are needed.")
-    if not (np.abs(centres) < _LARGEST_VALUE).all():
-        raise MedGPUError("init holds NaN or infinite values. Give finite centres.")
+    if centres.shape != (k, metric.columns):
+        position = ", the last three being x, y and z in mm," * bool(metric.position_weight)
+        raise MedGPUError(
+            f"init has shape {centres.shape}, but {k} centres of {metric.columns} features{position} are needed."
+        )
+    if not (np.abs(metric.embedded(centres.T)) < LARGEST_VALUE).all():
+        raise MedGPUError(f"init has a centre {metric.unusable.rstrip(',')}. Give another.")
     if restarts > 1:
         raise MedGPUError("Every restart from the given init would end alike. Leave out restarts or init.")
     return centres
-
-
-def _usable_points(
-    backend: Backend, volume: Volume, inside: np.ndarray | None, k: int, record: Record, progress: Progress
-) -> tuple[Points, np.ndarray | None]:
-    """The voxels inside the mask whose features are all finite, and the mask of those."""
-
-    def points_of(values: Array) -> Points:
-        if values.shape[1] < k:
-            raise MedGPUError(f"k is {k}, but {volume.name} has {values.shape[1]} usable voxels. Lower k or check it.")
-        return Points(backend, values, k, progress)
-
-    values = volume.gather(inside)
-    points = points_of(values)
-    if points.largest < _LARGEST_VALUE:
-        return points, inside
-    del points
-    usable = np.ones(values.shape[1], bool)
-    for feature in values:
-        usable &= compute.to_host(abs(feature) < _LARGEST_VALUE)
-    record.warn(f"{(~usable).sum():,} voxels with NaN or infinite values were left out, and have the label 0.")
-    inside = volume.scatter(usable, inside, "mask").data
-    return points_of(volume.gather(inside)), inside

@@ -1,22 +1,28 @@
-"""Greedy k-means++: each new centre is the best of a few points, drawn by their squared distance from the others."""
+"""Where the centres start: by k-means++, or by splitting."""
 
 import math
 
 import numpy as np
 
-from napari_medgpu.cluster.lloyd import Points
-from napari_medgpu.compute import Array, Progress
+from napari_medgpu.cluster.assignment import chooser_for
+from napari_medgpu.cluster.lloyd import TooFewValues, lloyd
+from napari_medgpu.cluster.metrics import Metric
+from napari_medgpu.cluster.points import Points
+from napari_medgpu.compute import Array
 
 _LEAST_SAMPLE = 1 << 15
 _SAMPLE_PER_CENTRE = 32
 _MOST_VALUES = 1 << 24
+_ITERATIONS_PER_SPLIT = 10
+_NUDGE = 0.01  # of a cluster's spread
 
 
-def seed_centres(points: Points, k: int, rng: np.random.Generator, progress: Progress) -> Array:
-    """`k` starting centres, from a sample: seeding on every point would cost as much as the fit.
+def seed_centres(points: Points, k: int, rng: np.random.Generator) -> Array:
+    """Greedy k-means++: each new centre is the best of a few points, drawn by their squared distance from the others.
 
-    The draws are made on the host, so every device and budget starts alike. If the sample has fewer than `k` distinct
-    points, some centres repeat, and the fit treats them as empty clusters.
+    It works on a sample, since every point would cost as much as the fit. The draws are made on the host, so every
+    device and budget starts alike. If the sample has fewer than `k` distinct points, some centres repeat, and the fit
+    treats them as empty clusters.
     """
     backend, xp = points.backend, points.backend.xp
     size = min(points.count, max(min(_LEAST_SAMPLE, _MOST_VALUES // points.features), _SAMPLE_PER_CENTRE * k))
@@ -43,5 +49,33 @@ def seed_centres(points: Points, k: int, rng: np.random.Generator, progress: Pro
         best = outcomes.sum(axis=1).astype(np.float32).argmin(keepdims=True)
         chosen.append(candidates.take(best))
         nearest = outcomes.take(best, axis=0)[0]
-        progress.advance(0)
+        points.progress.advance(0)
     return sample.take(xp.concatenate(chosen), axis=1).T + points.mean
+
+
+def split_centres(points: Points, metric: Metric, k: int, tol: float, rng: np.random.Generator) -> Array:
+    """Linde, Buzo and Gray's growth from one centre: split the clusters of largest error, fit briefly, and repeat.
+
+    A round splits at most half of the clusters, so that those which hold little error do not get as many centres.
+    """
+    backend, xp = points.backend, points.backend.xp
+    centres = metric.constrained(points.mean[None])
+    while (count := len(centres)) < k:
+        try:
+            chooser = chooser_for(points, count, "auto")
+            fit = lloyd(points, metric, chooser, centres, _ITERATIONS_PER_SPLIT, tol, step=0)
+        except TooFewValues as error:
+            raise TooFewValues(k, error.distinct) from None
+        del chooser
+        exact, errors = backend.upload(fit.centres.T), np.zeros(count)
+        for part, values in points:
+            distances = points.loops.distances(values, exact, fit.labels[part])
+            errors += backend.download(xp.bincount(fit.labels[part], distances, count))
+        errors = errors.astype(np.float32)  # so that the order in which a device adds leaves no trace
+        worst = np.argsort(-errors, kind="stable")[: min(k - count, max(1, count // 2))]
+        shares = errors[worst] / np.maximum(fit.sizes[worst], 1) / max(points.variances.sum(), 1e-300)
+        spreads = np.sqrt(np.outer(shares, points.variances)).astype(np.float32)
+        nudges, rows = _NUDGE * spreads * rng.standard_normal(spreads.shape), fit.centres.copy()
+        rows[worst] -= nudges
+        centres = metric.constrained(backend.upload(np.concatenate([rows, rows[worst] + 2 * nudges])))
+    return centres

@@ -1,0 +1,64 @@
+"""From a fit to a `Result`, and back from its tables to the centres."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from napari_medgpu.cluster.lloyd import Fit
+from napari_medgpu.cluster.metrics import Metric
+from napari_medgpu.compute import Backend
+from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.volume import Volume
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+POSITION = ["x_mm", "y_mm", "z_mm"]
+
+
+def centre_columns(metric: Metric) -> list[str]:
+    return [f"centre_{frame}" for frame in range(metric.frames)] + POSITION * bool(metric.position_weight)
+
+
+def component_columns(metric: Metric) -> list[str]:
+    return [f"value_{frame}" for frame in range(metric.frames)]
+
+
+def result_of(
+    backend: Backend,
+    record: Record,
+    volume: Volume,
+    inside: np.ndarray | None,
+    metric: Metric,
+    fit: Fit,
+    order: np.ndarray,
+    settings: Mapping[str, Any],
+    summary: Mapping[str, Any],
+) -> Result:
+    """Label n + 1 goes to the fit's cluster `order[n]`."""
+    labels = backend.download(backend.upload(np.argsort(order) + 1, np.int32).take(fit.labels))
+    numbers, sizes = np.arange(1, len(order) + 1), fit.sizes[order]
+    leading = {"label": numbers, "voxels": sizes, "volume_mm3": sizes * volume.voxel_mm3}
+    tables = {"clusters": _table(leading, metric.readable(fit.centres)[order], centre_columns(metric))}
+    if fit.components is not None and fit.variances is not None:
+        each = fit.components.shape[1]
+        leading = {"label": numbers.repeat(each), "component": np.tile(np.arange(1, each + 1), len(order))}
+        leading["variance"] = fit.variances[order].ravel()
+        tables["components"] = _table(
+            leading, fit.components[order].reshape(-1, metric.frames), component_columns(metric)
+        )
+    return record.result(
+        volume,
+        [Map(volume.scatter(labels, inside, "labels"), "labels", "The cluster of each voxel", primary=True)],
+        tables=tables,
+        device=backend.description,
+        settings={"k": len(order), "metric": metric.name, "position_weight": metric.position_weight, **settings},
+        summary={"voxels": len(labels), **summary, "squared_error": fit.error},
+    )
+
+
+def _table(leading: Mapping[str, np.ndarray], values: np.ndarray, names: list[str]) -> "DataFrame":
+    import pandas
+
+    return pandas.concat([pandas.DataFrame(leading), pandas.DataFrame(values, columns=names)], axis=1)

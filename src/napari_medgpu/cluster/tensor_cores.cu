@@ -1,0 +1,233 @@
+// Assignment on tensor cores; tensor_cores.py describes the passes. With x and c measured from the points' mean, a score
+// is |c|^2 / 2 - x.c, less a bound on its error, which is the point's `length` times the centre's `weight`.
+//
+// A row's features are cut into chunks of 16 STEPS halves, and a chunk into four pieces, one for each lane of a quad.
+// Pieces lie as (rows / 8, chunks, high and low, 8 rows, 4), so a warp reads its operands straight into registers.
+// Each lane meets the centres of one slot, which are neighbours by number, so a word can say where the doubts lie.
+#include "device.cuh"
+#include "halves.cuh"
+
+struct alignas(8 * STEPS) Piece { unsigned words[2 * STEPS]; };
+struct alignas(8) Terms { float bias, weight; };
+struct alignas(8) Doubt { int point; unsigned slots; };
+
+constexpr int PER_PIECE = 4 * STEPS, PLANES = 1 + FINE, COLUMNS = 4, SLOTS = 4 * SHARING, POINTS = 16 * TILES * WARPS;
+constexpr int THREADS = WARP * WARPS * SHARING;
+constexpr float USUAL_LOW = 2.1e-4f;  // the low halves' length over the whole; any value here gives a true bound
+constexpr float LARGEST_HALF = 6e4f, FARTHEST = 1e15f, NEVER = 2e30f;
+
+__device__ inline size_t first_piece(int row, int chunks) { return (size_t)(row / 8) * chunks * 2 * WARP + row % 8 * 4; }
+
+// Splits one piece of a row, and adds up the squares of its values and of their low halves.
+template <class Value>
+__device__ inline void pack(Value value_of, int first, Piece* out, double& squares, double& low_squares) {
+  Piece high = {}, low = {};
+#pragma unroll
+  for (int i = 0; i < PER_PIECE; ++i) {
+    const float value = value_of(first + i), rest = value - from_half(to_half(value));
+    high.words[i / 2] |= unsigned(to_half(value)) << 16 * (i % 2);
+    low.words[i / 2] |= unsigned(to_half(rest)) << 16 * (i % 2);
+    squares += double(value) * value, low_squares += double(rest) * rest;
+  }
+  out[0] = high, out[WARP] = low;
+}
+
+// With a little more, which covers low halves that are too small for float16's full precision.
+__device__ inline float length_of(double squares, int features) { return sqrt(squares) + sqrtf(features) / 8; }
+
+// A quad of threads for each point. `lengths` is (coarse and fine, rows).
+extern "C" __global__ void pack_points(const float* __restrict__ values, int count, int features,
+                                       const float* __restrict__ mean, float scale, int chunks, int rows,
+                                       Piece* __restrict__ pieces, float* __restrict__ lengths) {
+  const int row = blockIdx.x * (blockDim.x / 4) + threadIdx.x / 4, part = threadIdx.x % 4;
+  if (row >= rows) return;
+  const auto value_of = [&](int f) {
+    return row < count && f < features ? (values[(size_t)f * count + row] - mean[f]) * scale : 0.0f;
+  };
+  double squares = 0, low_squares = 0;
+  for (int chunk = 0; chunk < chunks; ++chunk)
+    pack(value_of, (4 * chunk + part) * PER_PIECE, pieces + first_piece(row, chunks) + chunk * 2 * WARP + part, squares,
+         low_squares);
+  for (int step = 1; step < 4; step *= 2) {
+    squares += __shfl_xor_sync(ALL_LANES, squares, step);
+    low_squares += __shfl_xor_sync(ALL_LANES, low_squares, step);
+  }
+  if (part) return;
+  lengths[rows + row] = length_of(squares, features);
+  lengths[row] = 1.001f * fmaxf(lengths[rows + row], sqrt(low_squares) / USUAL_LOW);
+}
+
+// A warp for each row of the table, which is (groups, SHARING, COLUMNS, 8). `terms` is (coarse and fine, rows).
+extern "C" __global__ void pack_centres(const double* __restrict__ centres, int k, int features,
+                                        const double* __restrict__ mean, double scale, int chunks, int groups,
+                                        float coarse_error, float fine_error, Piece* __restrict__ pieces,
+                                        Terms* __restrict__ terms) {
+  const int row = blockIdx.x, slot = row / WARP % SHARING * 4 + row % 8 / 2;
+  const int centre = (slot * groups + row / (WARP * SHARING)) * 8 + row / 8 % COLUMNS * 2 + row % 2;
+  const auto exactly = [&](int f) {
+    return centre < k && f < features ? (mean[f] - centres[(size_t)centre * features + f]) * scale : 0.0;
+  };
+  double squares = 0, unused = 0, low_squares = 0;
+  for (int f = threadIdx.x; f < features; f += WARP) squares += exactly(f) * exactly(f);
+  squares = fmin(warp_sum(squares), double(FARTHEST) * FARTHEST);
+  const bool fits = squares < double(LARGEST_HALF) * LARGEST_HALF;  // if not, its whole product counts as error
+  for (int piece = threadIdx.x; piece < 4 * chunks; piece += WARP)
+    pack([&](int f) { return fits ? float(exactly(f)) : 0.0f; }, piece * PER_PIECE,
+         pieces + first_piece(row, chunks) + piece / 4 * 2 * WARP + piece % 4, unused, low_squares);
+  const float low = sqrt(warp_sum(low_squares)), length = length_of(squares, features);
+  if (threadIdx.x >= 2) return;
+  const float error = threadIdx.x ? fine_error : coarse_error;
+  const float weight = (error + !fits) * length + (threadIdx.x ? 0.0f : low + USUAL_LOW * length);
+  terms[threadIdx.x * gridDim.x + row] = {centre < k ? float(squares / 2 * (1 - double(error))) : NEVER, weight};
+}
+
+using Rows = Piece[2 * TILES][PLANES];
+
+// Adds one chunk's products. The small ones go first, so that they are not truncated beside the large.
+__device__ __forceinline__ void multiply(const Rows& x, const Piece* centres, int chunks, float (*scores)[COLUMNS][4]) {
+  Piece c[COLUMNS][PLANES];
+#pragma unroll
+  for (int n = 0; n < COLUMNS; ++n)
+#pragma unroll
+    for (int plane = 0; plane < PLANES; ++plane) c[n][plane] = centres[(2 * n * chunks + plane) * WARP];
+#pragma unroll
+  for (int n = 0; n < COLUMNS; ++n)
+#pragma unroll
+    for (int m = 0; m < TILES; ++m) {
+      constexpr bool IS_APART = FINE && !CHUNKS;
+      float apart[4] = {};
+#pragma unroll
+      for (int term = 2 * FINE; term >= 0; --term)
+#pragma unroll
+        for (int word = 0; word < 2 * STEPS; word += 2)
+          multiply_add(x[2 * m][term / 2].words + word, x[2 * m + 1][term / 2].words + word,
+                       c[n][term % 2].words + word, IS_APART ? apart : scores[m][n]);
+#pragma unroll
+      for (int i = 0; i < 4 * IS_APART; ++i) scores[m][n][i] += apart[i];
+    }
+}
+
+// One pass over all the points, or over those that are `listed`. Each of a block's WARPS has points of its own, and
+// SHARING warps divide the centres. A lane keeps its two best scores for each point, tagged in their last three bits
+// with the centre's place in its group. A thread for each point then compares the slots.
+extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) screen(
+    const Piece* __restrict__ pieces, const float* __restrict__ lengths, int count, int any_chunks,
+    const Doubt* __restrict__ listed, const int* __restrict__ listed_count, const Piece* __restrict__ centres,
+    const Terms* __restrict__ terms, int groups, float error, int* __restrict__ choices, Doubt* __restrict__ doubts,
+    int* __restrict__ tally) {
+  __shared__ float bests[SLOTS][POINTS + 8], seconds[SLOTS][POINTS + 8];
+  __shared__ int winners[SLOTS][POINTS + 8];
+  const int chunks = CHUNKS ? CHUNKS : any_chunks, lane = threadIdx.x % WARP, share = threadIdx.x / WARP % SHARING;
+  const int own = threadIdx.x / (WARP * SHARING) * 16 * TILES + lane / 4, total = listed ? *listed_count : count;
+
+  for (int start = blockIdx.x * POINTS; start < total; start += gridDim.x * POINTS) {
+    const auto point_at = [&](int i) { return listed ? listed[min(start + i, total - 1)].point : min(start + i, total - 1); };
+    const Piece* rows[2 * TILES];
+    float length[2 * TILES], best[2 * TILES], second[2 * TILES];
+    int winner[2 * TILES] = {};
+#pragma unroll
+    for (int r = 0; r < 2 * TILES; ++r) {
+      const int point = point_at(own + 8 * r);
+      rows[r] = pieces + first_piece(point, chunks) + lane % 4;
+      length[r] = lengths[point];
+      best[r] = second[r] = infinity();
+    }
+    Rows x[CHUNKS ? CHUNKS : 1];
+    const auto read = [&](int chunk, Rows& into) {
+#pragma unroll
+      for (int r = 0; r < 2 * TILES; ++r)
+#pragma unroll
+        for (int plane = 0; plane < PLANES; ++plane) into[r][plane] = rows[r][(2 * chunk + plane) * WARP];
+    };
+#pragma unroll
+    for (int chunk = 0; chunk != CHUNKS; ++chunk) read(chunk, x[chunk]);
+
+    for (int group = 0; group < groups; ++group) {
+      const int first = (group * SHARING + share) * WARP;
+      float scores[TILES][COLUMNS][4];
+#pragma unroll
+      for (int n = 0; n < COLUMNS; ++n) {
+        const float4 two = reinterpret_cast<const float4*>(terms + first + 8 * n)[lane % 4];
+#pragma unroll
+        for (int r = 0; r < 2 * TILES; ++r) {
+          scores[r / 2][n][r % 2 * 2] = two.x - length[r] * two.y;
+          scores[r / 2][n][r % 2 * 2 + 1] = two.z - length[r] * two.w;
+        }
+      }
+      const Piece* table = centres + first_piece(first, chunks) + lane;
+#pragma unroll (CHUNKS ? CHUNKS : 2 - FINE)
+      for (int chunk = 0; chunk < chunks; ++chunk) {
+        if (!CHUNKS) read(chunk, x[0]);
+        multiply(x[CHUNKS ? chunk : 0], table + chunk * 2 * WARP, chunks, scores);
+      }
+#pragma unroll
+      for (int r = 0; r < 2 * TILES; ++r) {
+        const float before = best[r];
+#pragma unroll
+        for (int place = 0; place < 2 * COLUMNS; ++place) {
+          const float score = __int_as_float((__float_as_int(scores[r / 2][place / 2][r % 2 * 2 + place % 2]) & ~7) | place);
+          second[r] = fminf(second[r], fmaxf(best[r], score));
+          best[r] = fminf(best[r], score);
+        }
+        if (best[r] < before) winner[r] = group;
+      }
+    }
+
+    const int slot = 4 * share + lane % 4;
+#pragma unroll
+    for (int r = 0; r < 2 * TILES; ++r)
+      bests[slot][own + 8 * r] = best[r], seconds[slot][own + 8 * r] = second[r], winners[slot][own + 8 * r] = winner[r];
+    __syncthreads();
+    for (int i = threadIdx.x; i < POINTS && start + i < total; i += THREADS) {
+      int leader = 0;
+      float least = bests[0][i];
+#pragma unroll
+      for (int s = 1; s < SLOTS; ++s)
+        if (bests[s][i] < least) least = bests[s][i], leader = s;
+      const int point = point_at(i), group = winners[leader][i], place = __float_as_int(least) & 7;
+      const Terms its = terms[(group * SHARING + leader / 4) * WARP + place / 2 * 8 + leader % 4 * 2 + place % 2];
+      const float most = least + 2.01f * (lengths[point] * its.weight + error * its.bias);
+      unsigned slots = 0;
+#pragma unroll
+      for (int s = 0; s < SLOTS; ++s) slots |= unsigned(bests[s][i] <= most) << s;
+      if (slots == 1u << leader && seconds[leader][i] > most) choices[point] = (leader * groups + group) * 8 + place;
+      else doubts[atomicAdd(tally, 1)] = {point, slots};
+    }
+    __syncthreads();
+  }
+}
+
+// The nearest centre in float64, for each doubt. A block takes a point, and each of its warps a centre at a time.
+extern "C" __global__ void decide(const float* __restrict__ values, int count, int features,
+                                  const double* __restrict__ centres, int k, int groups,
+                                  const Doubt* __restrict__ doubts, const int* __restrict__ tally,
+                                  int* __restrict__ choices) {
+  DYNAMIC_SHARED(float, point);
+  __shared__ double leasts[WARP];
+  __shared__ int nearest[WARP];
+  const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
+  for (int item = blockIdx.x; item < *tally; item += gridDim.x) {
+    const Doubt doubt = doubts[item];
+    for (int f = threadIdx.x; f < features; f += blockDim.x) point[f] = values[(size_t)f * count + doubt.point];
+    __syncthreads();
+    double least = infinity();
+    int choice = k;
+    for (int slot = 0; slot < SLOTS; ++slot)
+      for (int c = 8 * groups * slot + warp; (doubt.slots >> slot & 1) && c < min(k, 8 * groups * (slot + 1)); c += warps) {
+        double distance = 0;
+#pragma unroll 4
+        for (int f = lane; f < features; f += WARP) {
+          const double difference = point[f] - centres[(size_t)c * features + f];
+          distance += difference * difference;
+        }
+        distance = warp_sum(distance);
+        if (distance < least) least = distance, choice = c;
+      }
+    if (lane == 0) leasts[warp] = least, nearest[warp] = choice;
+    __syncthreads();
+    if (warp) continue;
+    least = lane < warps ? leasts[lane] : infinity(), choice = lane < warps ? nearest[lane] : k;
+    warp_argmin(least, choice);
+    if (lane == 0) choices[doubt.point] = choice;
+  }
+}

@@ -1,0 +1,84 @@
+"""From an image's voxels to the engine's points."""
+
+import math
+
+import numpy as np
+
+from napari_medgpu import compute
+from napari_medgpu.cluster.metrics import Metric
+from napari_medgpu.cluster.points import Points
+from napari_medgpu.compute import Array, Backend, Progress
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.result import Record
+from napari_medgpu.volume import Volume
+
+LARGEST_VALUE = 1e15  # squares of larger ones could overflow float32; they are markers for "no data"
+_GPU_VALUES, _CPU_VALUES = 1 << 25, 1 << 18  # that are embedded at a time
+_BYTES_PER_VALUE = 48
+
+
+def usable_points(
+    backend: Backend,
+    volume: Volume,
+    inside: np.ndarray | None,
+    metric: Metric,
+    k: int,
+    record: Record,
+    progress: Progress,
+    *,
+    least: int,
+) -> tuple[Points, np.ndarray | None]:
+    """The voxels inside the mask that the metric can use, of which there must be `least`, and the mask of those."""
+
+    def points_of(values: Array, is_ours: bool) -> Points:
+        if (count := values.shape[1]) < least:
+            cause = f" Those {metric.unusable.rstrip(',')} do not count." if is_ours else ""
+            raise MedGPUError(f"k is {k}, but {volume.name} has {count} usable voxels.{cause} Lower k or check it.")
+        return Points(backend, values, k, progress, is_ours=is_ours)
+
+    values = (
+        compute.cancellable(lambda: volume.gather(inside), progress)
+        if compute.is_dask(volume.data)
+        else volume.gather(inside)
+    )
+    if metric.is_plain:
+        points = points_of(values, False)
+        if points.largest < LARGEST_VALUE:
+            return points, inside
+        del points
+    values, usable = _embedded(backend, values, metric, _positions(volume, inside) if metric.position_weight else None)
+    if left_out := np.count_nonzero(~usable):
+        record.warn(f"{left_out:,} voxels {metric.unusable} were left out, and have the label 0.")
+        inside = volume.scatter(usable, inside, "mask").data
+    return points_of(values, True), inside
+
+
+def _positions(volume: Volume, inside: np.ndarray | None) -> np.ndarray:
+    """(3, voxels), in RAS mm."""
+    shape = (1, *volume.grid_shape)[-3:]
+    places = np.arange(math.prod(shape)) if inside is None else np.flatnonzero(inside)
+    return volume.affine[:3, :3] @ np.stack(np.unravel_index(places, shape)[::-1]) + volume.affine[:3, 3:]
+
+
+def _embedded(
+    backend: Backend, values: Array, metric: Metric, positions: np.ndarray | None
+) -> tuple[Array, np.ndarray]:
+    """The usable voxels' features, on the device if there is room, and which voxels those are."""
+    xp, count, rows = backend.xp, values.shape[1], metric.columns + 3 * (metric.name == "axial")
+    stays = backend.is_gpu and 4 * rows * count <= 0.2 * backend.budget
+    most = max(1, (_GPU_VALUES if backend.is_gpu else _CPU_VALUES) // rows)
+    size = backend.how_many_fit(2 * backend.workers * _BYTES_PER_VALUE * rows, most=most)
+    usable, pieces = np.empty(count, bool), {}
+
+    def embed(part: slice) -> None:
+        columns = backend.upload(values[:, part]).astype(np.float64)
+        is_usable = (abs(columns) < LARGEST_VALUE).all(axis=0)
+        if positions is not None:
+            columns = xp.concatenate([columns, backend.upload(positions[:, part])])
+        features = metric.embedded(columns)
+        is_usable &= (abs(features) < LARGEST_VALUE).all(axis=0)
+        piece = features.take(xp.flatnonzero(is_usable), axis=1).astype(np.float32)
+        usable[part], pieces[part.start] = backend.download(is_usable), piece if stays else backend.download(piece)
+
+    backend.each(embed, compute.spans(count, size), lambda _: None)
+    return (xp if stays else np).concatenate([pieces.pop(start) for start in sorted(pieces)], axis=1), usable
