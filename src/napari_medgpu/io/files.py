@@ -23,15 +23,15 @@ RESULT_FORMAT = 1
 _LABEL_INTENT = 1002
 
 
-def load(path: str | os.PathLike[str]) -> Volume:
-    """An image with its sidecars. Doubts about them are in its `notes`."""
+def load(path: str | os.PathLike[str], allocate: nifti.Allocate | None = None) -> Volume:
+    """An image with its sidecars. Doubts about them are in its `notes`. For `allocate`, see `nifti.read`."""
     path = _as_path(path)
     if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it never raises
         raise MedGPUError(f"{path} does not exist. Check the name and the folder.")
     if path.is_dir() or not image_suffix(path):
         what = "is a folder" if path.is_dir() else "is not named like an image"
         raise MedGPUError(f"{path} {what}. Give a NIfTI or Analyze file ({', '.join(IMAGE_SUFFIXES)}).")
-    volume = with_gradients(with_sidecar(nifti.read(path), path), path)
+    volume = with_gradients(with_sidecar(nifti.read(path, allocate), path), path)
     return replace(volume, path=path.absolute(), origin=Path(os.path.abspath(path)))  # noqa: PTH100 - links stay
 
 

@@ -14,7 +14,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,13 +22,10 @@ import numpy as np
 
 from napari_medgpu.compute.memory import format_size
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io import nifti
 from napari_medgpu.io.atomic import writing
 from napari_medgpu.io.files import check_image_name, load, write_volume
-from napari_medgpu.io.gradient_files import with_gradients
 from napari_medgpu.io.headers import header_for
 from napari_medgpu.io.names import image_suffix
-from napari_medgpu.io.sidecars import with_sidecar
 from napari_medgpu.io.text import as_path
 from napari_medgpu.volume import Volume
 
@@ -49,9 +46,10 @@ class Stream:
 @contextmanager
 def streamed(source: Path, destination: Path) -> Iterator[Stream]:
     """Open `source`, and make room for an output of its shape. A failure leaves `destination` as it was."""
+    destination = as_path(destination)
     check_image_name(destination)
     with writing(destination) as stage, _Mappings(destination) as mappings:
-        volume = _load(source, mappings.allocate)
+        volume = load(source, mappings.allocate)
         mappings.watch(volume.data)
         if image_suffix(destination) == ".nii" and _is_large(volume.shape, _FLOAT):
             with stage(destination).open("w+b") as file:
@@ -61,14 +59,6 @@ def streamed(source: Path, destination: Path) -> Iterator[Stream]:
         yield Stream(volume, out, lambda filtered: write_volume(filtered, destination, stage))
         if isinstance(out, np.memmap) and out.filename:
             out.flush()  # so that a fault of the disk shows before the file gets its name
-
-
-def _load(source: Path, allocate: nifti.Allocate) -> Volume:
-    path = as_path(source)
-    if not (os.path.isfile(path) and image_suffix(path)):  # noqa: PTH113 - unlike Path.is_file, it never raises
-        return load(path)  # which says what is wrong
-    volume = with_gradients(with_sidecar(nifti.read(path, allocate), path), path)
-    return replace(volume, path=path.absolute(), origin=path.absolute())
 
 
 def _is_large(shape: tuple[int, ...], dtype: np.dtype) -> bool:
