@@ -1,0 +1,167 @@
+"""`cluster.sweep`."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from napari_medgpu import compute
+from napari_medgpu.cluster.operator import MOST_CLUSTERS, kmeans
+from napari_medgpu.cluster.prediction import predict
+from napari_medgpu.cluster.presets import agreement
+from napari_medgpu.cluster.presets.shared import STEPS, centres_in, positions_mm, stage
+from napari_medgpu.compute import Progress, ProgressCallback
+from napari_medgpu.errors import MedGPUError, check_choice, check_count
+from napari_medgpu.io import ImageLike, as_mask, as_stack
+from napari_medgpu.result import Record, Result
+from napari_medgpu.volume import Volume
+
+_MOST_CHOICES = 1000
+_SHARE_OF_BUDGET = 0.2  # data up to this size stay on a GPU between the fits
+
+
+def sweep(
+    data: ImageLike | Sequence[ImageLike],
+    k: int | Iterable[int] = 10,
+    *,
+    mask: ImageLike | None = None,
+    metric: Literal["euclidean", "correlation", "axial", "subspace"] = "euclidean",
+    components: int | None = None,
+    position_weight: float = 0.0,
+    split: Literal["voxels", "frames"] = "voxels",
+    samples: int = 2000,
+    max_iter: int = 300,
+    tol: float = 1e-4,
+    restarts: int = 1,
+    seed: int = 0,
+    device: str = "auto",
+    progress: ProgressCallback | None = None,
+) -> Result:
+    """Run `kmeans` for several numbers of clusters, and measure each by its error, silhouette and stability.
+
+    Parameters
+    ----------
+    data : image, or a list of images on one grid
+    k : int, or several
+        The numbers of clusters to try. One number stands for all from 2 up to it.
+    mask, metric, components, position_weight, max_iter, tol, restarts, seed
+        As for `kmeans`.
+    split : "voxels" or "frames"
+        The halves that are clustered apart to measure stability: random halves of the voxels, or the first and the
+        second half of a run.
+    samples : int
+        The number of random voxels on which the silhouette is measured.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+        Where to compute.
+    progress : callable, optional
+        Called as ``progress(done, total)``; it may raise to cancel.
+
+    Returns
+    -------
+    Result
+        The table ``sweep`` with ``k``, ``squared_error``, ``silhouette`` and ``stability``, and what `kmeans` gives for
+        ``best_k`` in the summary: the k with the largest silhouette.
+
+    References
+    ----------
+    Rousseeuw 1987, doi:10.1016/0377-0427(87)90125-7. Lange et al. 2004, doi:10.1162/089976604773717621.
+
+    Examples
+    --------
+    >>> image = np.arange(60).reshape(6, 10) % 3 * 10 + np.linspace(0, 1, 10)
+    >>> sweep(image, 5, device="cpu").summary["best_k"]
+    3
+    """
+    import pandas
+
+    record = Record("cluster.sweep")
+    choices, samples, seed = _choices(k), check_count("samples", samples, 10, 20_000), check_count("seed", seed, 0)
+    check_choice("split", split, ["voxels", "frames"])
+    volume = as_stack(data, "data")
+    inside = as_mask(mask, volume)
+    if split == "frames":
+        volume.require_frames(6, "a split by frames", "Split by voxels instead.")
+    options: dict[str, Any] = {"metric": metric, "components": components, "position_weight": position_weight}
+    options |= {"max_iter": max_iter, "tol": tol, "restarts": restarts, "device": device}
+    counter = Progress(progress, STEPS * len(choices))
+    rows: list[tuple[float, ...]] = []
+    best, rng = None, np.random.default_rng(seed)
+
+    with compute.on(device) as backend:
+        resident = volume
+        if backend.is_gpu and 4 * volume.data.size <= _SHARE_OF_BUDGET * backend.budget:
+            resident = volume.with_data(backend.upload(volume.data, np.float32))
+        for count in reversed(choices):  # one that is too large is refused before the others are fitted
+            fit: partial[Result] = partial(kmeans, k=count, **options)
+            whole = fit(resident, mask=inside, seed=seed, progress=stage(counter, STEPS // 2))
+            if best is None:
+                usable = whole["labels"].data > 0
+                half, sample = _drawn(usable, (usable.sum() + 1) // 2, rng), _drawn(usable, samples, rng)
+                points = agreement.as_points(compute.to_host(resident.gather(sample, np.float64)).T, metric)
+                if position_weight:
+                    points = np.hstack([points, position_weight * positions_mm(volume, np.flatnonzero(sample)).T])
+            own = whole["labels"].data[sample] - 1
+            if metric == "subspace":
+                means = centres_in(whole.tables["clusters"])
+                bases = centres_in(whole.tables["components"], "value_").reshape(count, -1, volume.n_frames)
+                silhouette = agreement.subspace_silhouette(backend, points, own, means, bases)
+            else:
+                silhouette = agreement.silhouette(backend, points, own)
+            try:
+                stability = _stability(fit, resident, usable, half if split == "voxels" else None, seed, counter)
+            except MedGPUError as error:
+                stability = np.nan
+                record.warn(f"Stability is unknown for k = {count}, since a half could not be clustered: {error}")
+            counter.advance(STEPS * (len(rows) + 1) - counter.done)
+            rows.append((count, whole.summary["squared_error"], silhouette, stability, whole.summary["iterations"]))
+            record.warnings += [text for text in whole.warnings if text not in record.warnings]
+            if best is None or silhouette >= best[0] or np.isnan(best[0]):
+                best = silhouette, whole
+
+    assert best is not None
+    chosen = best[1]
+    table = pandas.DataFrame(rows[::-1], columns=["k", "squared_error", "silhouette", "stability", "iterations"])
+    return record.result(
+        volume,
+        chosen.maps.values(),
+        tables={"sweep": table, **chosen.tables},
+        device=chosen.device,
+        settings=dict(chosen.settings) | {"k": choices, "split": split, "samples": samples},
+        summary={"best_k": chosen.settings["k"], **chosen.summary},
+    )
+
+
+def _choices(k: object) -> list[int]:
+    if isinstance(k, str) or not isinstance(k, Iterable):
+        k = range(2, check_count("k", k, 2, MOST_CLUSTERS) + 1)
+    choices = sorted({check_count("k", count, most=MOST_CLUSTERS) for count in k})
+    if not 1 <= len(choices) <= _MOST_CHOICES:
+        raise MedGPUError(f"k has {len(choices):,} values. Give from 1 to {_MOST_CHOICES:,} numbers of clusters.")
+    return choices
+
+
+def _drawn(inside: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """A mask of `count` random voxels of those `inside`, or of all if there are no more."""
+    voxels, drawn = np.flatnonzero(inside), np.zeros(inside.shape, bool)
+    drawn.flat[rng.choice(voxels, min(count, len(voxels)), replace=False, shuffle=False)] = True
+    return drawn
+
+
+def _stability(
+    fit: "partial[Result]", volume: Volume, usable: np.ndarray, half: np.ndarray | None, seed: int, counter: Progress
+) -> float:
+    """The agreement of two fits that share no data: to a `half` of the voxels and the rest, or to halves of the run."""
+    if half is None:
+        middle = volume.n_frames // 2
+        early, late = (volume.map_of(frames, volume.name) for frames in (volume.data[:middle], volume.data[middle:]))
+        one = fit(early, mask=usable, seed=seed + 1, progress=stage(counter, STEPS // 5))
+        other = fit(late, mask=usable, seed=seed + 2, progress=stage(counter, STEPS // 5))
+    else:
+        rest = usable & ~half
+        learnt = fit(volume, mask=half, seed=seed + 1, progress=stage(counter, STEPS // 5))
+        one = predict(volume, learnt, mask=rest, device=fit.keywords["device"], progress=stage(counter, STEPS // 20))
+        other = fit(volume, mask=rest, seed=seed + 2, progress=stage(counter, STEPS // 5))
+    first, second = one["labels"].data, other["labels"].data
+    both = (first > 0) & (second > 0)
+    return agreement.adjusted_rand(first[both], second[both])

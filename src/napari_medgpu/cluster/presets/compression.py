@@ -1,0 +1,151 @@
+"""`cluster.compress`."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from napari_medgpu import compute
+from napari_medgpu.cluster.operator import kmeans
+from napari_medgpu.cluster.presets.shared import STEPS, centres_in, parts, stage
+from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback
+from napari_medgpu.errors import MedGPUError, check_count
+from napari_medgpu.io import ImageLike, as_stack
+from napari_medgpu.result import Map, Record, Result
+
+_BITS = 32  # of a value, in the data and in what stands for them
+
+
+def compress(
+    data: ImageLike | Sequence[ImageLike],
+    k: int,
+    *,
+    components: int = 0,
+    mask: ImageLike | None = None,
+    max_iter: int = 300,
+    tol: float = 1e-4,
+    restarts: int = 1,
+    seed: int = 0,
+    device: str = "auto",
+    progress: ProgressCallback | None = None,
+) -> Result:
+    """Approximate each voxel's values by its cluster's mean, plus a few of that cluster's principal components.
+
+    Parameters
+    ----------
+    data : image, or a list of images on one grid
+    k : int
+        The number of clusters.
+    components : int
+        The components of each cluster: 0 is vector quantisation, and more is clustered PCA.
+    mask : image, optional
+        The voxels to keep. The others, and those with a NaN or infinite value, become 0.
+    max_iter, tol, restarts, seed
+        As for `kmeans`.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+        Where to compute.
+    progress : callable, optional
+        Called as ``progress(done, total)``; it may raise to cancel.
+
+    Returns
+    -------
+    Result
+        The maps ``reconstruction``, ``error`` and ``labels`` and the table ``clusters``; with components also the map
+        ``weights`` and the table ``components``. The summary has ``rms_error``, ``explained_variance`` and ``ratio``.
+
+    References
+    ----------
+    Kambhatla and Leen 1997, doi:10.1162/neco.1997.9.7.1493.
+
+    Examples
+    --------
+    >>> compress(np.array([[1, 3], [50, 52]]), 2, device="cpu")["reconstruction"].data.tolist()
+    [[2.0, 2.0], [51.0, 51.0]]
+    """
+    record = Record("cluster.compress")
+    components, volume = check_count("components", components, 0), as_stack(data, "data")
+    features = volume.n_frames
+    if components >= features:
+        problem = f"{volume.name} has {features} frame(s), so {components} component(s) would not compress it"
+        raise MedGPUError(f"{problem}. Lower components.")
+    counter = Progress(progress, STEPS)
+    fit = kmeans(
+        volume,
+        k,
+        mask=mask,
+        metric="subspace" if components else "euclidean",
+        components=components or None,
+        max_iter=max_iter,
+        tol=tol,
+        restarts=restarts,
+        seed=seed,
+        device=device,
+        progress=stage(counter, STEPS * 9 // 10),
+    )
+    record.warnings += fit.warnings
+    table, inside = fit.tables["clusters"].copy(), fit["labels"].data > 0
+    own, means = fit["labels"].data[inside] - 1, centres_in(table)
+    k, count = len(means), len(own)
+    bases = centres_in(fit.tables["components"], "value_") if components else np.empty(0)
+    with compute.on(device) as backend:
+        rebuilt, weights, errors, scatter = _rebuild(
+            backend, volume.gather(inside), own, means, bases.reshape(k, components, features), counter
+        )
+    counter.finish()
+
+    image = volume.scatter(rebuilt, inside, "reconstruction").data.reshape(volume.shape)
+    rms = np.sqrt(errors / features).astype(np.float32)
+    maps = [
+        Map(volume.with_data(image, name="reconstruction", notes=()), "image", "The data as rebuilt", primary=True),
+        Map(volume.scatter(rms, inside, "error"), "scalar", "The root mean square difference from the data"),
+        Map(fit["labels"], "labels", "The cluster of each voxel"),
+    ]
+    if components:
+        maps.append(Map(volume.scatter(weights, inside, "weights"), "scalar", "The weight of each component"))
+    table.insert(3, "rms_error", np.sqrt(np.bincount(own, errors, k) / (features * table["voxels"])))
+    bits = count * (math.ceil(math.log2(k)) + _BITS * components) + _BITS * k * (components + 1) * features
+    summary = {
+        "voxels": count,
+        "iterations": fit.summary["iterations"],
+        "rms_error": math.sqrt(errors.mean() / features),
+        "explained_variance": float(1 - errors.sum() / scatter) if scatter > 0 else 1.0,
+        "ratio": _BITS * count * features / bits,
+    }
+    settings = {name: fit.settings[name] for name in ("k", "max_iter", "tol", "restarts", "seed")}
+    settings["components"] = components
+    tables = dict(fit.tables) | {"clusters": table}
+    return record.result(volume, maps, tables=tables, device=fit.device, settings=settings, summary=summary)
+
+
+def _rebuild(
+    backend: Backend, values: Array, labels: np.ndarray, means: np.ndarray, bases: np.ndarray, progress: Progress
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+    """The (features, voxels) reconstruction, the (components, voxels) weights, each voxel's squared error, and the
+    data's summed squared distance from their mean."""
+    xp, (features, count), (k, components) = backend.xp, values.shape, bases.shape[:2]
+    middle = backend.upload(np.bincount(labels, minlength=k) @ means / count, np.float32)
+    means, bases = backend.upload(means, np.float32), backend.upload(bases, np.float32)
+    rebuilt, weights = np.empty(values.shape, np.float32), np.empty((components, count), np.float32)
+    errors, spreads = np.empty((2, count))
+
+    def work(part: slice) -> None:
+        order = np.argsort(labels[part], kind="stable")  # so that each cluster's voxels make one matrix
+        own, order = labels[part][order], backend.upload(order)
+        rows = xp.ascontiguousarray(backend.upload(values[:, part]).T).take(order, axis=0)
+        guesses = means.take(backend.upload(own), axis=0)
+        loads = backend.empty((len(own), components))
+        if components:
+            residuals = rows - guesses
+            for label, start, size in zip(*np.unique(own, return_index=True, return_counts=True), strict=True):
+                run, basis = slice(int(start), int(start + size)), bases[int(label)]
+                loads[run] = residuals[run] @ basis.T
+                guesses[run] += loads[run] @ basis
+        back = xp.argsort(order)
+        for target, source in ((rebuilt, guesses), (weights, loads))[: 1 + bool(components)]:
+            target[:, part] = backend.download(xp.ascontiguousarray(source.take(back, axis=0).T))
+        for total, centre in ((errors, guesses), (spreads, middle)):
+            total[part] = backend.download(xp.square(rows - centre).sum(axis=1, dtype=np.float64).take(back))
+
+    pieces = parts(backend, count, features, 40, means.nbytes + bases.nbytes, scale=8)
+    backend.each(work, pieces, lambda _: progress.advance(0))
+    return rebuilt, weights, errors, float(spreads.sum())

@@ -1,0 +1,132 @@
+"""`cluster.parcels`."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from napari_medgpu import compute
+from napari_medgpu.cluster.operator import MOST_CLUSTERS, kmeans
+from napari_medgpu.cluster.presets.connecting import connect
+from napari_medgpu.cluster.presets.shared import STEPS, cluster_table, means_by_label, positions_mm, stage
+from napari_medgpu.compute import Progress, ProgressCallback
+from napari_medgpu.errors import check_count
+from napari_medgpu.io import ImageLike, as_mask, as_stack
+from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.volume import Volume
+
+_COMPACTNESS = 0.7  # the default position weight, times the width of a parcel
+
+
+def parcels(
+    data: ImageLike | Sequence[ImageLike],
+    k: int,
+    *,
+    mask: ImageLike | None = None,
+    position_weight: float | None = None,
+    connected: bool = False,
+    max_iter: int = 300,
+    tol: float = 1e-4,
+    restarts: int = 1,
+    seed: int = 0,
+    device: str = "auto",
+    progress: ProgressCallback | None = None,
+) -> Result:
+    """Divide an fMRI or perfusion run into `k` parcels of nearby voxels whose time courses correlate.
+
+    Parameters
+    ----------
+    data : 4D image, or a list of images on one grid
+        Remove motion and drift first, or the parcels will follow those.
+    k : int
+        The number of parcels.
+    mask : image, optional
+        The voxels to divide. Those that are constant, or have a NaN or infinite value, are always left out.
+    position_weight : float, optional
+        Per mm. A voxel's distance from a parcel is 1 - r, plus the square of this times the millimetres to its
+        centroid. By default it is 0.7 over the width of an average parcel. With 0, parcels are networks.
+    connected : bool
+        Make each parcel one piece: its smaller pieces join the touching parcel that they correlate with best.
+    max_iter, tol, restarts, seed
+        As for `kmeans`.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+        Where to compute.
+    progress : callable, optional
+        Called as ``progress(done, total)``; it may raise to cancel.
+
+    Returns
+    -------
+    Result
+        The map ``labels``, the table ``clusters`` with sizes, centroids and means, and the table ``time_courses`` with
+        a row for each frame and a column for each parcel, in the data's own units.
+
+    Examples
+    --------
+    >>> run = np.array([[1, 3, 9, 7], [2, 4, 5, 3], [6, 8, 4, 2]]).reshape(3, 1, 1, 4)
+    >>> sorted(parcels(run, 2, device="cpu").tables["time_courses"].iloc[0, 1:].tolist())
+    [2.0, 8.0]
+    """
+    import pandas
+
+    record = Record("cluster.parcels")
+    k, volume = check_count("k", k, most=MOST_CLUSTERS), as_stack(data, "data")
+    volume.require_frames(3, "a parcellation", "Give a run of time points, or use tissues.")
+    inside = as_mask(mask, volume)
+    if position_weight is None:
+        position_weight = _COMPACTNESS / _parcel_width_mm(volume, inside, k)
+    counter = Progress(progress, STEPS)
+    fit = kmeans(
+        volume,
+        k,
+        mask=inside,
+        metric="correlation",
+        position_weight=position_weight,
+        max_iter=max_iter,
+        tol=tol,
+        restarts=restarts,
+        seed=seed,
+        device=device,
+        progress=stage(counter, STEPS * 9 // 10),
+    )
+    record.warnings += fit.warnings
+    labels, summary = fit["labels"].data, {"iterations": fit.summary["iterations"]}
+    with compute.on(device) as backend:
+        sizes, means = means_by_label(backend, volume, labels, k, counter)
+        if connected:
+            before, labels = labels, connect(backend, volume, labels, means, counter)
+            summary["moved_voxels"] = int(np.count_nonzero((labels != before) & (labels > 0)))
+            if lost := np.count_nonzero(before) - np.count_nonzero(labels):
+                record.warn(f"{lost:,} voxels lie in islands that touch no parcel, and have the label 0.")
+            sizes, means = means_by_label(backend, volume, labels, k, counter)
+    counter.finish()
+
+    voxels = np.flatnonzero(labels)
+    centroids = {
+        name: np.bincount(labels.ravel()[voxels] - 1, along, k) / np.where(sizes, sizes, np.nan)
+        for name, along in zip(("x_mm", "y_mm", "z_mm"), positions_mm(volume, voxels), strict=True)
+    }
+    courses = pandas.DataFrame(means.T, columns=[f"parcel_{label}" for label in range(1, k + 1)])
+    courses.insert(0, "frame", range(volume.n_frames))
+    if volume.tr is not None:
+        courses.insert(1, "time_s", (volume.start_time or 0) + volume.tr * np.arange(volume.n_frames))
+    settings = {name: fit.settings[name] for name in ("k", "max_iter", "tol", "restarts", "seed")}
+    return record.result(
+        volume,
+        [Map(volume.map_of(labels, "labels"), "labels", "The parcel of each voxel", primary=True)],
+        tables={"clusters": cluster_table(volume, sizes, means, **centroids), "time_courses": courses},
+        device=backend.description,
+        settings=settings | {"position_weight": float(position_weight), "connected": bool(connected)},
+        summary={"voxels": len(voxels)} | summary,
+    )
+
+
+def _parcel_width_mm(volume: Volume, inside: np.ndarray | None, k: int) -> float:
+    """The side of a cube, or in a single slice of a square, that holds a k-th of the voxels with signal."""
+    if inside is None:
+        frames = (compute.to_host(volume.data[at]) for at in (0, volume.n_frames // 2, -1))
+        inside = np.logical_or.reduce([np.isfinite(frame) & (frame != 0) for frame in frames])
+    if np.count_nonzero(inside) < 2:
+        inside = np.ones(volume.grid_shape, bool)
+    spread = [np.ptp(indices) > 0 for indices in np.nonzero(inside)]
+    size = np.count_nonzero(inside) * math.prod(volume.spacing_mm[spread]) / k
+    return float(size ** (1 / max(1, sum(spread))))

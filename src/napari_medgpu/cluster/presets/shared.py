@@ -1,0 +1,84 @@
+"""What the presets share: nested progress, sums by label, and the table of clusters."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback, spans
+from napari_medgpu.volume import Volume
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+STEPS = 1000
+"""The total of a preset's progress."""
+_VALUES_ON_CPU, _VALUES_ON_GPU = 1 << 17, 1 << 24  # in one part of a job
+
+
+def stage(counter: Progress, steps: int) -> ProgressCallback:
+    """A callback for an inner job, whose whole work counts as the next `steps` of `counter`."""
+    start = counter.done
+
+    def report(done: int, total: int) -> None:
+        counter.advance(start + steps * done // total - counter.done)
+
+    report.note = counter.note  # type: ignore[attr-defined]
+    return report
+
+
+def parts(
+    backend: Backend, count: int, values_each: int, bytes_per_value: int, reserved: float = 0, scale: int = 1
+) -> list[slice]:
+    """`count` items in parts that suit the device's caches, and of which all workers' fit in its budget.
+
+    `scale` makes a CPU's parts larger, for work that has much to do once a part.
+    """
+    most = max(1, (_VALUES_ON_GPU if backend.is_gpu else scale * _VALUES_ON_CPU) // values_each)
+    each = values_each * bytes_per_value * backend.workers
+    return spans(count, backend.how_many_fit(each, reserved=reserved, most=most))
+
+
+def sums_by_label(backend: Backend, values: Array, labels: np.ndarray, count: int, progress: Progress) -> np.ndarray:
+    """The (count, features) float64 sums of (features, voxels) values, for labels from 0."""
+    sizes = np.bincount(labels, minlength=count)
+    used = np.flatnonzero(sizes)
+    order = backend.xp.argsort(backend.upload(labels))
+    starts = backend.upload((np.cumsum(sizes) - sizes)[used])
+    sums = np.zeros((count, len(values)))
+
+    def add(part: slice) -> None:
+        rows = backend.upload(values[part]).take(order, axis=1).astype(np.float64)
+        sums[used, part] = backend.download(backend.xp.add.reduceat(rows, starts, axis=1)).T
+
+    backend.each(add, parts(backend, len(values), len(labels), 40, order.nbytes), lambda _: progress.advance(0))
+    return sums
+
+
+def means_by_label(
+    backend: Backend, volume: Volume, labels: np.ndarray, k: int, progress: Progress
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sizes and (k, frames) means of labels 1 to k of an image. An empty one has NaN."""
+    inside = labels > 0
+    own = labels[inside] - 1
+    sizes = np.bincount(own, minlength=k)
+    sums = sums_by_label(backend, volume.gather(inside), own, k, progress)
+    return sizes, sums / np.where(sizes, sizes, np.nan)[:, None]
+
+
+def cluster_table(volume: Volume, sizes: np.ndarray, centres: np.ndarray, **more: np.ndarray) -> "DataFrame":
+    """The table `clusters`, with the columns that `kmeans` gives it."""
+    import pandas
+
+    columns = {"label": np.arange(1, len(sizes) + 1), "voxels": sizes, "volume_mm3": sizes * volume.voxel_mm3}
+    return pandas.concat([pandas.DataFrame(columns | more), pandas.DataFrame(centres).add_prefix("centre_")], axis=1)
+
+
+def centres_in(table: "DataFrame", prefix: str = "centre_") -> np.ndarray:
+    """The numbered columns of a table, as an array."""
+    return np.asarray(table.filter(regex=rf"^{prefix}\d+$"), np.float64)
+
+
+def positions_mm(volume: Volume, voxels: np.ndarray) -> np.ndarray:
+    """The (3, n) RAS positions of voxels, given by their flat indices."""
+    indices = np.unravel_index(voxels, (1, *volume.grid_shape)[-3:])[::-1]
+    return volume.affine[:3, :3] @ np.array(indices) + volume.affine[:3, 3:]

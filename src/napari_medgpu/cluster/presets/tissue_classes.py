@@ -1,0 +1,198 @@
+"""`cluster.tissues`: its background, scaling, options and result."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from napari_medgpu import compute
+from napari_medgpu.cluster.operator import kmeans
+from napari_medgpu.cluster.presets.mixture import Field, classes_of
+from napari_medgpu.cluster.presets.shared import STEPS, centres_in, cluster_table, stage, sums_by_label
+from napari_medgpu.cluster.voxels import LARGEST_VALUE
+from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback
+from napari_medgpu.errors import MedGPUError, check_amount, check_count
+from napari_medgpu.filters.brain_mask import brain_mask
+from napari_medgpu.io import ImageLike, as_mask, as_stack
+from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.volume import Volume
+
+_MOST_CLASSES, _MOST_FEATURES = 32, 64
+_SAMPLE = 1 << 16  # voxels, from which the scales and the start are taken
+_STARTS = 3
+
+
+def tissues(
+    data: ImageLike | Sequence[ImageLike],
+    k: int = 3,
+    *,
+    mask: ImageLike | None = None,
+    smoothness: float = 0.7,
+    max_iter: int = 300,
+    tol: float = 1e-3,
+    seed: int = 0,
+    device: str = "auto",
+    progress: ProgressCallback | None = None,
+) -> Result:
+    """Divide an image into `k` tissue classes, with soft memberships that neighbours tend to share.
+
+    Parameters
+    ----------
+    data : image, or a list of images on one grid
+        Such as a T1, a T1 and a T2, or fitted diffusion maps. Each is scaled, so their units do not matter.
+    k : int
+        The number of tissues, not counting the background.
+    mask : image, optional
+        The voxels to classify. Without one, the background is where every image is 0 or else, if the first image has
+        a dark surround, that surround.
+    smoothness : float
+        What a neighbour that is sure of its class adds to that class's log odds. With 0, position plays no part.
+    max_iter : int
+        The most iterations.
+    tol : float
+        Stop when an iteration moves at most this share of the volume between classes.
+    seed : int
+        Of the k-means fit from which the classes start.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+        Where to compute.
+    progress : callable, optional
+        Called as ``progress(done, total)``; it may raise to cancel.
+
+    Returns
+    -------
+    Result
+        ``labels`` (rising with the mean of the first image, and 0 for background), the maps ``membership_1`` to
+        ``membership_k``, and the table ``clusters`` with sizes and means.
+
+    References
+    ----------
+    Celeux, Forbes and Peyrard 2003, doi:10.1016/S0031-3203(02)00027-4.
+
+    Examples
+    --------
+    >>> tissues(np.array([[0, 80, 81, 20], [0, 79, 21, 19]]), 2, device="cpu")["labels"].data.tolist()
+    [[0, 2, 2, 1], [0, 2, 1, 1]]
+    """
+    record = Record("cluster.tissues")
+    k, max_iter = check_count("k", k, 2, _MOST_CLASSES), check_count("max_iter", max_iter)
+    smoothness, tol = check_amount("smoothness", smoothness), check_amount("tol", tol)
+    seed = check_count("seed", seed, 0)
+    if smoothness > 10:
+        raise MedGPUError(f"smoothness must be at most 10, not {smoothness:g}. Values up to 1 are usual.")
+    volume = as_stack(data, "data")
+    if volume.n_frames > _MOST_FEATURES:
+        problem = f"{volume.name} has {volume.n_frames} frames, but tissues takes at most {_MOST_FEATURES}"
+        raise MedGPUError(f"{problem}. Give its mean or fitted maps, or use parcels for time courses.")
+    inside = as_mask(mask, volume)
+
+    with compute.on(device) as backend:
+        counter = Progress(progress, STEPS)
+        inside = _foreground(volume, record) if inside is None else inside
+        count = int(np.count_nonzero(inside))
+        backend.how_many_fit(1, reserved=Field.resident_bytes(inside.shape, volume.n_frames, count, k))
+        values, inside = _usable_values(backend, volume, inside, k, record)
+        scaled, sample = _scaled(backend, values, volume.name, np.random.default_rng(seed), record)
+        points, report = Volume(sample[:, None, None], name=volume.name), stage(counter, STEPS // 10)
+        start = kmeans(points, k, restarts=_STARTS, seed=seed, device=device, progress=report).tables["clusters"]
+        classes = classes_of(start["voxels"].to_numpy(float), centres_in(start), _scatter(backend, sample))
+        scatter = _scatter(backend, scaled)
+        field = Field(backend, scaled, inside, volume.spacing_mm, k, counter)
+        del scaled
+        report, iterations, moved = stage(counter, STEPS - counter.done - 1), 0, np.inf
+        while iterations < max_iter and moved > tol:
+            classes, moved = field.update(classes, smoothness, scatter)
+            iterations += 1
+            report(iterations, max_iter)
+        likeliest = field.likeliest()
+        labels = backend.download(likeliest[backend.upload(inside)]) - 1
+        sizes = np.bincount(labels, minlength=k)
+        means = sums_by_label(backend, values, labels, k, counter) / np.where(sizes, sizes, np.nan)[:, None]
+        order = np.lexsort(means.T[::-1])
+        renumbered = backend.download(backend.upload(np.r_[0, np.argsort(order) + 1], np.int32).take(likeliest))
+        maps = [Map(volume.map_of(renumbered, "labels"), "labels", "The likeliest tissue of each voxel", primary=True)]
+        for label, old in enumerate(order.tolist(), 1):
+            shares = volume.map_of(backend.download(field.memberships(old)), f"membership_{label}")
+            maps.append(Map(shares, "fraction", f"The probability of tissue {label}"))
+        counter.finish()
+
+    if moved > tol:
+        record.warn(f"The tissues were still changing after {max_iter} iterations. Raise max_iter to let them settle.")
+    if not sizes.all():
+        record.warn(f"{(sizes == 0).sum()} of the {k} tissues are the likeliest nowhere. Lower k or smoothness.")
+    soft = classes.weights[order] * volume.voxel_mm3
+    return record.result(
+        volume,
+        maps,
+        tables={"clusters": cluster_table(volume, sizes[order], means[order], membership_mm3=soft)},
+        device=backend.description,
+        settings={"k": k, "smoothness": smoothness, "max_iter": max_iter, "tol": tol, "seed": seed},
+        summary={"voxels": len(labels), "iterations": iterations},
+    )
+
+
+def _foreground(volume: Volume, record: Record) -> np.ndarray:
+    """The voxels that are not 0 throughout. If the border is among them but dark, the bright part instead."""
+    frames = [compute.to_host(frame) for frame in (volume.data if volume.ndim == 4 else [volume.data])]
+    inside = np.logical_or.reduce([abs(frame) > 0 if frame.dtype.kind == "f" else frame != 0 for frame in frames])
+    if _share_of_border(inside) > 0.5:
+        bright = brain_mask(frames[0], volume.spacing_mm)
+        if bright.any() and _share_of_border(bright) < 0.2:
+            record.warn("No mask was given, so the dark surround was taken as background. A brain mask is safer.")
+            return bright
+        record.warn("No mask was given and no background was found, so any air counts as a tissue. Give a brain mask.")
+    return inside
+
+
+def _share_of_border(inside: np.ndarray) -> float:
+    """Of the faces along the two longest axes, since a thin slab's other faces cut through the head."""
+    faces = [inside.take([0, -1], axis).ravel() for axis in np.argsort(inside.shape, kind="stable")[-2:]]
+    return float(np.concatenate(faces).mean())
+
+
+def _usable_values(
+    backend: Backend, volume: Volume, inside: np.ndarray, k: int, record: Record
+) -> tuple[Array, np.ndarray]:
+    values = backend.upload(volume.gather(inside))
+    usable = (abs(values) < LARGEST_VALUE).all(axis=0)
+    count = int(usable.sum())
+    if count < k:
+        raise MedGPUError(f"k is {k}, but {volume.name} has {count} usable voxels. Lower k or check it.")
+    if count == len(usable):
+        return values, inside
+    record.warn(f"{len(usable) - count:,} voxels with NaN or infinite values were left out, and have the label 0.")
+    inside = volume.scatter(backend.download(usable), inside, "mask").data
+    return values.take(backend.xp.flatnonzero(usable), axis=1), inside
+
+
+def _scaled(
+    backend: Backend, values: Array, name: str, rng: np.random.Generator, record: Record
+) -> tuple[Array, Array]:
+    """The features that vary, with mean 0 and variance 1 and their far outliers drawn in; and a sample of them."""
+    xp, count = backend.xp, values.shape[1]
+    least, most = backend.download(xp.stack([values.min(axis=1), values.max(axis=1)]))
+    if (least == most).all():
+        raise MedGPUError(f"{name} is constant in the voxels to classify, so it shows no tissues. Check the image.")
+    if (least == most).any():
+        constant = ", ".join(map(str, np.flatnonzero(least == most)))
+        record.warn(f"Frame(s) {constant} of {name}, counted from 0, are constant and played no part.")
+    varying = np.flatnonzero(least < most)
+    values, least, most = values.take(backend.upload(varying), axis=0), least[varying], most[varying]
+    extremes = xp.concatenate([values.argmin(axis=1), values.argmax(axis=1)])  # so that the sample varies too
+    chosen = xp.arange(count)
+    if count > _SAMPLE:
+        chosen = xp.concatenate([backend.upload(rng.choice(count, _SAMPLE, replace=False)), extremes])
+    sample = backend.download(values.take(chosen, axis=1)).astype(np.float64)
+    low, high = np.quantile(sample, [0.005, 0.995], axis=1)
+    low, high = np.where(low < high, [2 * low - high, 2 * high - low], [least, most])[..., None]
+    sample = sample.clip(low, high)
+    terms = low, high, sample.mean(axis=1, keepdims=True), sample.std(axis=1, keepdims=True)
+    low, high, mean, spread = backend.upload(np.array(terms), np.float32)
+    xp.minimum(xp.maximum(values, low, out=values), high, out=values)
+    values -= mean
+    values /= spread
+    return values, values.take(chosen, axis=1)
+
+
+def _scatter(backend: Backend, values: Array) -> np.ndarray:
+    """The mean outer product of (features, voxels) values."""
+    pieces = (values[:, part].astype(np.float64) for part in compute.spans(values.shape[1], 4 * _SAMPLE))
+    return backend.download(sum(piece @ piece.T for piece in pieces)) / values.shape[1]
