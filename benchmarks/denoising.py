@@ -1,6 +1,9 @@
-"""4D denoising of an image the size of a cardiac CT."""
+"""Denoising an image the size of a cardiac CT, and a diffusion scan."""
+
+import math
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 import napari_medgpu as mg
 from benchmarks.timing import Row, measure, noise, peer, seconds
@@ -19,6 +22,21 @@ def _beating_ball(shape: tuple[int, ...]) -> np.ndarray:
     return image
 
 
+def _diffusion(device: str, quick: bool) -> Row:
+    shape = (64, 24, 48, 48) if quick else (108, 145, 174, 145)
+    scan = _beating_ball(shape)
+    row: Row = {"job": f"`denoise.adaptive`, {'x'.join(map(str, shape[:0:-1]))} with {shape[0]} channels"}
+    row |= measure(lambda: mg.denoise.adaptive(scan, fourth_axis="channels", device=device), repeats=3)
+    if pca := peer("dipy.denoise.localpca"):
+        small = scan[:, :12, :16, :16].T.copy()
+        patches = [math.prod(n - 4 for n in grid) for grid in (shape[1:], small.shape[:3])]
+        row["peer"] = "DIPY MP-PCA, one core"
+        with threadpool_limits(1):
+            row["peer_seconds"] = seconds(lambda: pca.mppca(small, suppress_warning=True)) * patches[0] / patches[1]
+        row["note"] = f"peer scaled up from {patches[1]:,} patches"
+    return row
+
+
 def run(device: str, quick: bool) -> list[Row]:
     shape = (20, 56, 64, 64) if quick else (20, 448, 512, 512)
     image = _beating_ball(shape)
@@ -29,4 +47,6 @@ def run(device: str, quick: bool) -> list[Row]:
         row["peer"] = "scikit-image TV, one core"
         row["peer_seconds"] = seconds(lambda: restoration.denoise_tv_chambolle(small, 0.1)) * image.size / small.size
         row["note"] = "" if quick else "peer scaled up from 64x64x56x20"
-    return [row]
+    refined: Row = {"job": "the same with `refine=True`"}
+    refined |= measure(lambda: mg.denoise.adaptive(image, refine=True, device=device), repeats=1)
+    return [row, refined, _diffusion(device, quick)]

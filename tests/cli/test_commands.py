@@ -31,6 +31,39 @@ def scan(tmp_path):
     return values
 
 
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--noise rician --strength 1.5 --refine", {"noise": "rician", "strength": 1.5, "refine": True}),
+        ("--noise poisson --fourth-axis channels", {"noise": "poisson", "fourth_axis": "channels"}),
+        ("--method monomial --dimensions 2 --sigma 2", {"method": "monomial", "dimensions": 2, "sigma": 2}),
+        ("--correlated --even --mask left.nii", {"correlated": True, "varying": False, "mask": "left.nii"}),
+        (
+            "--white --varying --noise-region left.nii",
+            {"correlated": False, "varying": True, "noise_region": "left.nii"},
+        ),
+    ],
+)
+def test_denoise_does_what_the_function_does(medgpu, flags, options):
+    counts = np.random.default_rng(0).poisson(np.linspace(2, 40, 30), (5, 8, 20, 30)).astype(np.int16)
+    mg.save(mg.Volume(counts, AFFINE), "counts.nii")
+    mg.save(mg.Volume(np.indices(counts.shape[1:], np.uint8)[2] // 10 % 2, AFFINE), "left.nii")
+    code, out, _ = medgpu("denoise", "counts.nii", "clean.nii.gz", *flags.split(), "--device", "cpu")
+    assert code == 0 and f"noise: {options.get('noise', 'gaussian').capitalize()}" in out
+    expected = mg.denoise.adaptive("counts.nii", device="cpu", **options).data
+    np.testing.assert_array_equal(mg.load("clean.nii.gz").data, expected)
+    assert not np.allclose(expected, mg.denoise.adaptive("counts.nii", device="cpu").data, atol=0.01)
+
+
+def test_denoise_warns_of_fmri_once_and_writes_nothing_if_it_fails(medgpu, scan):
+    mg.save(mg.load("scan.nii.gz"), "bold.nii")
+    code, _, err = medgpu("denoise", "bold.nii", "clean.nii", "--device", "cpu")
+    assert code == 0 and err.count("looks like fMRI") == 1
+    code, _, err = medgpu("denoise", "bold.nii", "counts.nii", "--noise", "poisson")
+    assert code == 2 and err.index("looks like fMRI") < err.index("negative values")
+    assert not list(Path().glob("*counts*"))
+
+
 def test_denoise_keeps_the_grid_and_the_tr(medgpu, scan, real_device):
     code, out, _ = medgpu("denoise", "scan.nii.gz", "new/clean.nii", "--fourth-axis", "cyclic", "--device", real_device)
     image = nibabel.load("new/clean.nii")

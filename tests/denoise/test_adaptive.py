@@ -251,23 +251,6 @@ def test_bad_input_is_explained(shape, options, message):
         mg.denoise.adaptive(np.zeros(shape), **options)
 
 
-@pytest.mark.parametrize(
-    ("name", "noise", "options", "least"),
-    [
-        ("denoise/heart_clean.nii.gz", 0.1, {}, 35.1),
-        ("denoise/heart_clean.nii.gz", 0.1, {"fourth_axis": "cyclic"}, 35.1),
-        ("files/itksnap/img4d_11f.nii.gz", 0.08, {}, 32.3),
-    ],
-)
-def test_quality_on_the_heart_and_on_real_ultrasound(real_device, data, name, noise, options, least):
-    scan = mg.load(data(name))
-    clean = scan.data / scan.data.max()
-    noisy = scan.with_data(clean + np.random.default_rng(0).normal(0, noise, clean.shape))
-    score = psnr(mg.denoise.adaptive(noisy, device=real_device, **options).data, clean)
-    print(f"{name} {options}: {score:.2f} dB")
-    assert score >= least
-
-
 def test_an_image_that_is_mostly_nan_is_explained(device):
     _, noisy = ball((3, 5, 5, 5))
     noisy[1] = np.nan

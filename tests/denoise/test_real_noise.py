@@ -126,7 +126,7 @@ def test_the_rician_signal_is_recovered_from_its_mean():
     np.testing.assert_allclose(means / 7, [*signal, 0, 0, 1e20], atol=5e-3, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("peak", "unit"), [(40, 1), (40, 0.03), (2, 1)])
+@pytest.mark.parametrize(("peak", "unit"), [(40, 1), (40, 0.03), (2, 1.0)])
 @pytest.mark.parametrize("noise", ["poisson", "auto"])
 def test_counts_are_filtered_by_their_own_noise_and_all_kept(real_device, noise, peak, unit):
     clean = peak * phantom(SHAPES[1]) ** 2

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-import napari_medgpu as mg
 from napari_medgpu.cli.running import Device, Mask, check_destination, read, report, run, warn
 
 
@@ -56,14 +55,16 @@ def denoise(
     """
     from napari_medgpu.denoise.axes import fmri_caution
     from napari_medgpu.denoise.operator import adaptive_result
+    from napari_medgpu.io.streaming import streamed
 
     check_destination(destination, [source, noise_region, mask], is_folder=False)
     options: dict[str, Any] = {"method": method, "strength": strength, "refine": refine, "device": device}
     options |= {"noise": noise, "sigma": sigma, "correlated": correlated, "varying": varying}
     options |= {"noise_region": read(noise_region), "mask": read(mask), "convolution": convolution}
-    scan = read(source)
-    caution = fmri_caution(scan, dimensions, fourth_axis or "auto")
-    warn([caution] if caution else [])
-    result = run(adaptive_result, scan, dimensions=dimensions, fourth_axis=fourth_axis, **options)
-    mg.save(result["denoised"], destination)
+    with streamed(source, destination) as stream:
+        caution = fmri_caution(stream.volume, dimensions, fourth_axis or "auto")
+        warn([*stream.volume.notes, *([caution] if caution else [])])
+        options |= {"dimensions": dimensions, "fourth_axis": fourth_axis}
+        result = run(adaptive_result, stream.volume, **options, out=stream.out)
+        stream.save(result["denoised"])
     report(replace(result, warnings=tuple(text for text in result.warnings if text != caution)), destination)

@@ -11,7 +11,8 @@ from napari_medgpu.denoise.scales import SCALES, gaussian_taps, variance_after
 
 _LEAST_CHANNELS = 8  # for the median component to be taken for noise
 _QUIET_COMPONENTS = 5
-_GENTLER = 0.2
+_FAINT = 10.0  # times the power of the noise
+_GENTLER = 0.28
 """Smoothing flattens the faintest signal most, which in a diffusion scan is the anisotropy. Such components are
 filtered with this much less strength."""
 _STANDS_OUT = 3.0
@@ -51,7 +52,7 @@ def find_components(values: np.ndarray) -> Components:
         return Components(rows, rows @ mean, np.ones(count), count)
     # The largest power that noise alone reaches, by the Marchenko-Pastur law.
     ratios, edge = powers[::-1] / floor, 1.02 * (1 + math.sqrt(count / voxels.shape[1])) ** 2
-    faintness = np.clip(10 * (ratios - edge), 0, 1) * 2 / np.maximum(ratios, 2)
+    faintness = np.clip(10 * (ratios - edge), 0, 1) * _FAINT / np.maximum(ratios, _FAINT)
     return Components(rows, rows @ mean, 1 - _GENTLER * faintness, int(np.count_nonzero(ratios > edge)))
 
 

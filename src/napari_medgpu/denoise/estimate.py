@@ -64,6 +64,7 @@ class _Estimate:
         self.volume, self.request, self.channels, self.warn = volume, request, channels, warn
         self.axes = [axis for axis in axes if (1, 1, *volume.shape)[axis - 4] >= 3]
         self.is_quiet = channels or 0 in self.axes  # whether differences between frames remove most anatomy
+        self.has_whole_numbers = False
         self.most_voxels = _CHANNEL_SAMPLE_VOXELS if channels else _SAMPLE_VOXELS
         self.noise = Noise(request.sigma or 0.0, "gaussian" if request.model == "auto" else request.model)
 
@@ -96,6 +97,7 @@ class _Estimate:
                 break
             self.most_voxels *= 8  # the image is mostly empty
         usable = usable[thinning(len(usable), _ENOUGH)]
+        self.has_whole_numbers = bool((usable % 1 == 0).all())
         if self.noise.model == "rician" and np.count_nonzero(usable < 0) > 0.05 * len(usable):
             raise MedGPUError(
                 f"{self.volume.name} has many negative values, so it is no magnitude image with Rician noise. "
@@ -186,7 +188,7 @@ class _Estimate:
         alike = math.prod(1 + float(row @ row) for row in self.noise.correlation.values())
         if model == "poisson":
             sigma = levels.poisson_sigma(differences, means)
-            if self.volume.data.dtype.kind != "f" and sigma < 1.1 and not self.noise.correlation:
+            if self.has_whole_numbers and sigma < 1.1 and not self.noise.correlation:
                 sigma = 1.0  # plain counts, which are too far from normal for the median where they are few
             relative = differences / np.sqrt(levels.poisson_ramp(sigma)(means))
         elif model == "rician":
