@@ -243,9 +243,10 @@ def test_the_measures_are_scikit_learns_for_any_labels(labels):
     assert agreement.silhouette(compute.Backend(), points, labels[0]) == pytest.approx(expected, abs=1e-6, nan_ok=True)
 
 
-def test_noise_is_unstable_and_a_half_that_is_too_small_is_reported(real_device):
+def test_noise_is_unstable_and_too_few_voxels_are_reported(real_device):
     noise = np.random.default_rng(0).normal(size=(30, *BLOCKS.shape))
     assert sweep(noise, [4], device=real_device).tables["sweep"]["stability"][0] < 0.2
+    assert "Raise samples" in sweep(noise, [4], samples=19, device=real_device).warnings[0]
     result = sweep(np.arange(1, 7).reshape(2, 3) ** 2, [1, 2, 5], device=real_device)
     assert result.tables["sweep"].isna().sum().tolist() == [0, 0, 1, 1, 0] and "k = 5" in result.warnings[0]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, spans
+from napari_medgpu.compute import Backend, spans
 
 _ROWS_AT_ONCE = 256
 
@@ -41,13 +41,14 @@ def silhouette(backend: Backend, points: np.ndarray, labels: np.ndarray) -> floa
     rows, starts = backend.upload(points[order] - points.mean(axis=0)), backend.upload(starts)
     lengths = (rows * rows).sum(axis=1)
 
-    def summed_distances(part: slice) -> Array:
+    def widths(part: slice) -> np.ndarray:
         squares = lengths[part, None] + lengths - 2 * rows[part] @ rows.T
-        return backend.download(xp.add.reduceat(xp.sqrt(xp.maximum(squares, 0)), starts, axis=1))
+        sums = backend.download(xp.add.reduceat(xp.sqrt(xp.maximum(squares, 0)), starts, axis=1))
+        others = sizes - (own[part, None] == np.arange(len(sizes)))
+        return np.where(others.all(axis=1), _contrast(sums / np.maximum(others, 1), own[part]), 0)
 
-    sums = np.concatenate([summed_distances(part) for part in spans(len(own), _ROWS_AT_ONCE)])
-    sizes = sizes - (own[:, None] == np.arange(len(sizes)))
-    return float(np.where(sizes.all(axis=1), _contrast(sums / np.maximum(sizes, 1), own), 0).mean())
+    step = backend.how_many_fit(40 * len(own), reserved=rows.nbytes, most=_ROWS_AT_ONCE)
+    return float(np.concatenate([widths(part) for part in spans(len(own), step)]).mean())
 
 
 def subspace_silhouette(

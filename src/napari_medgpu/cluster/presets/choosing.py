@@ -18,6 +18,7 @@ from napari_medgpu.result import Record, Result
 from napari_medgpu.volume import Volume
 
 _MOST_CHOICES = 1000
+_SAMPLES_PER_CLUSTER = 5  # with fewer, many are alone in their cluster, and count as 0
 _SHARE_OF_BUDGET = 0.2  # data up to this size stay on a GPU between the fits
 
 
@@ -119,6 +120,8 @@ def sweep(
             if best is None or silhouette >= best[0] or np.isnan(best[0]):
                 best = silhouette, whole
 
+    if len(points) < min(usable.sum(), _SAMPLES_PER_CLUSTER * choices[-1]) and metric != "subspace":
+        record.warn(f"{samples:,} voxels are too few for the silhouette of {choices[-1]} clusters. Raise samples.")
     assert best is not None
     chosen = best[1]
     table = pandas.DataFrame(rows[::-1], columns=["k", "squared_error", "silhouette", "stability", "iterations"])
