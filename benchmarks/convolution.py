@@ -4,11 +4,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
+from scipy import ndimage
 
 import napari_medgpu as mg
 from benchmarks.denoising import _beating_ball
@@ -20,27 +24,31 @@ def _size(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape[::-1]))
 
 
+def _with_cupy(image: Any, kernels: np.ndarray, keep: Callable[[Any], Any]) -> list[Any]:
+    cupy, cupy_ndimage = peer("cupy"), peer("cupyx.scipy.ndimage")
+    there = cupy.asarray(image)
+    outputs = [keep(cupy_ndimage.convolve(there, cupy.asarray(kernel))) for kernel in kernels]
+    cupy.cuda.Device().synchronize()
+    return outputs
+
+
 def bank(device: str, quick: bool) -> list[Row]:
     image, kernels = noise((10, 16, 32, 32) if quick else (20, 64, 128, 128)), noise((14, 7, 7, 7, 7))
+    job = f"`filters.convolve`, {_size(image.shape)}, 14 kernels of 7^4"
+
+    def rows(image: Any, where: str, name: str, peer_seconds: object) -> list[Row]:
+        return [
+            {"job": f"{job}, {method}{where}", "peer": name, "peer_seconds": peer_seconds}
+            | measure(partial(mg.filters.convolve, image, kernels, method=method, device=device), repeats=3)
+            for method in ("spatial", "fft")
+        ]
+
     if device == "cpu":
-        name, peer_seconds = (
-            "scipy.ndimage, one core",
-            14 * seconds(lambda: peer("scipy.ndimage").convolve(image, kernels[0])),
-        )
-    else:
-        cupy, ndimage = peer("cupy"), peer("cupyx.scipy.ndimage")
-
-        def with_cupy() -> list[np.ndarray]:
-            there = cupy.asarray(image)
-            return [ndimage.convolve(there, cupy.asarray(kernel)).get() for kernel in kernels]
-
-        name, peer_seconds = "cupyx.scipy.ndimage, same GPU", measure(with_cupy, repeats=1)["seconds"]
-    return [
-        {"job": f"`filters.convolve`, {_size(image.shape)}, 14 kernels of 7^4, {method}"}
-        | measure(lambda method=method: mg.filters.convolve(image, kernels, method=method, device=device), repeats=3)
-        | {"peer": name, "peer_seconds": peer_seconds}
-        for method in ("spatial", "fft")
-    ]
+        return rows(image, "", "scipy.ndimage, one core", 14 * seconds(lambda: ndimage.convolve(image, kernels[0])))
+    name, there = "cupyx.scipy.ndimage, same GPU", peer("cupy").asarray(image)
+    from_host = measure(lambda: _with_cupy(image, kernels, lambda output: output.get()), repeats=1)["seconds"]
+    on_device = measure(lambda: _with_cupy(there, kernels, lambda output: output), repeats=1)["seconds"]
+    return rows(image, "", name, from_host) + rows(there, ", CuPy arrays", name, on_device)
 
 
 def monomial(device: str, quick: bool) -> Row:

@@ -108,6 +108,11 @@ def test_the_choice_follows_the_cost_and_keeps_clear_of_extreme_contrast(monkeyp
     assert_close(convolve(image, kernel, device="cpu")[:, 80:], ndimage.convolve(image, kernel)[:, 80:])
 
 
+def test_huge_values_do_not_overflow_in_the_transforms(real_device):
+    found = convolve(np.full((400, 400), 1e29), np.full((3, 3), 1e4), method="fft", device=real_device)
+    np.testing.assert_allclose(found, 9e33, rtol=1e-5)
+
+
 def test_the_output_has_the_form_of_the_input():
     image, small, large = random(5, 6, 7), random(2, 3), random(3, 4, 5)
     expected = np.stack([ndimage.convolve(image, small[None]), ndimage.convolve(image, large)])
@@ -124,12 +129,14 @@ def test_the_output_has_the_form_of_the_input():
     assert_close(np.asarray(scan.dataobj), by_padding(image, large, modes))
 
 
-def test_a_cupy_array_stays_on_the_gpu(gpu):
+@pytest.mark.parametrize("limit", ["300kB", "1GB"])
+def test_a_cupy_array_stays_on_the_gpu(gpu, monkeypatch, limit):
     import cupy
 
-    image, kernels = random(9, 10, 11), random(2, 3, 3, 3)
-    found = convolve(cupy.asarray(image), kernels, device=gpu)
-    assert_close(found.get(), np.stack([ndimage.convolve(image, kernel) for kernel in kernels]))
+    image, kernels = random(29, 30, 31), random(2, 3, 3, 3)
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", limit)
+    found = convolve(cupy.asarray(image), kernels, mode="wrap", device=gpu)
+    assert_close(found.get(), np.stack([ndimage.convolve(image, kernel, mode="wrap") for kernel in kernels]))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import napari_medgpu as mg
+from napari_medgpu.cli import main
 from napari_medgpu.io import nifti, streaming
 from napari_medgpu.io.streaming import streamed
 
@@ -62,6 +63,16 @@ def test_a_failure_leaves_the_old_output_and_nothing_else(tmp_path, monkeypatch,
         raise KeyboardInterrupt
     assert {path.name for path in tmp_path.iterdir()} == {source.name, output}
     assert (tmp_path / output).read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("output", ["out.nii", "out.nii.gz"])
+def test_the_command_streams_to_the_result_that_the_library_gives(tmp_path, monkeypatch, real_device, output):
+    write_scan(tmp_path / "in.nii.gz", "i2", shape=(90, 80, 3, 2))
+    expected = mg.denoise.adaptive(tmp_path / "in.nii.gz", device=real_device).data
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "3MB")
+    with pytest.raises(SystemExit, match="0"):
+        main(["denoise", str(tmp_path / "in.nii.gz"), str(tmp_path / output), "--device", real_device])
+    np.testing.assert_allclose(nibabel.load(tmp_path / output).get_fdata().T, expected, atol=1e-3)
 
 
 def test_handing_pages_back_changes_no_value(tmp_path, monkeypatch):

@@ -42,7 +42,7 @@ class Loops(Protocol):
     product_cost: float
     """That of one tap along t and z between spectra."""
     setup_cost: float
-    """That of preparing the Fourier way for one kernel, in multiply-adds."""
+    """That of preparing the Fourier way, in multiply-adds."""
 
     def gather(self, image: Array, places: Sequence[np.ndarray], outside: float) -> Array:
         """`image` at every combination of `places`, with `outside` where any of them is -1."""
@@ -119,7 +119,7 @@ class Bank:
         slices, outer_taps = lengths[0] * lengths[1], self._taps[0] * self._taps[1]
         transforms = self._slices_read(lengths, shape) + count * (slices + outer_taps)
         each = transforms * loops.transform_cost + count * slices * outer_taps * loops.product_cost
-        cost = each * math.prod(self._plane(lengths, True)) + count * loops.setup_cost
+        cost = each * math.prod(self._plane(lengths, True)) + loops.setup_cost
         return cost < self._weights.size * math.prod(lengths)
 
 

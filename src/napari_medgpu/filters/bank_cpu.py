@@ -22,7 +22,7 @@ _Complex: TypeAlias = tuple[float, float]
 class CpuLoops:
     """See `bank.Loops`."""
 
-    transform_cost, product_cost, setup_cost = 60.0, 3.0, 2e6
+    transform_cost, product_cost, setup_cost = 100.0, 4.0, 1e7
 
     def __init__(self, may_cancel: Callable[[], None]) -> None:
         self._may_cancel = may_cancel
@@ -54,10 +54,10 @@ class CpuLoops:
             self._share(lambda part: _multiply(part.start, part.stop, *arguments), len(spectra), each)
 
         for own, into in zip(weights, out, strict=True):
-            along_x = fft.rfft(own, shape[1], workers=workers)
-            multiply(_in_lanes(fft.fft(along_x, shape[0], axis=2, workers=workers), _TAPS))
-            rows = fft.ifft(products, axis=2, overwrite_x=True, workers=workers)[:, :, :height]
-            into[box] = fft.irfft(rows, shape[1], workers=workers)[..., :width]
+            along_x = fft.rfft(own, shape[1], norm="forward", workers=workers)  # scaled before they can overflow
+            multiply(_in_lanes(fft.fft(along_x, shape[0], axis=2, norm="forward", workers=workers), _TAPS))
+            rows = fft.ifft(products, axis=2, norm="forward", overwrite_x=True, workers=workers)[:, :, :height]
+            into[box] = fft.irfft(rows, shape[1], norm="forward", workers=workers)[..., :width]
 
     def _share(self, work: Callable[[slice], None], count: int, products_each: int) -> None:
         most = min(_PRODUCTS_PER_TASK // products_each, count // (_TASKS_PER_THREAD * thread_count()))

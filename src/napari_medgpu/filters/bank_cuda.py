@@ -21,7 +21,7 @@ _PRODUCTS_PER_LAUNCH = 2e11  # a tenth of a second on a small card, which may dr
 class CudaLoops:
     """See `bank.Loops`."""
 
-    transform_cost, product_cost, setup_cost = 250.0, 4.0, 5e9
+    transform_cost, product_cost, setup_cost = 280.0, 4.0, 1e11
 
     def __init__(self, backend: Backend, may_cancel: Callable[[], None]) -> None:
         self._backend, self._may_cancel = backend, may_cancel
