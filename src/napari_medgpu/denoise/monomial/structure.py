@@ -48,7 +48,9 @@ def structure_tensor(
     weight = "tensor_mean_magnitude" if volume.ndim == 4 else "tensor_magnitude"
     maps = [
         Map(
-            volume.with_data(magnitude, name="tensor_magnitude", notes=()), "scalar", "The strength of local structure"
+            volume.with_data(magnitude, name="tensor_magnitude", gradients=None, notes=()),
+            "scalar",
+            "The strength of local structure",
         ),
         Map(
             volume.map_of(direction, "tensor_orientation"),
