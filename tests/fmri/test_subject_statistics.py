@@ -65,7 +65,7 @@ def weights_in(result, prefix=""):
 )
 def test_the_hot_loop_reorders_recolours_filters_and_sums(device, monkeypatch, shape, fwhm, dimensions):
     monkeypatch.setattr(sums_cuda, "_LONGEST_STRETCH", 8)
-    monkeypatch.setattr("napari_medgpu.fmri.subject.sums_cpu._STRETCH_VALUES", 1)
+
     rng, mask, runs = np.random.default_rng(0), ragged(shape), [slice(0, 19), slice(19, 25)]
     box, voxels, steps = Box(mask, SPACING), mask.sum(), fwhm == 13
     filters = Basis.of(box, fwhm, dimensions) if dimensions else Gaussian.of(box, fwhm)
@@ -229,8 +229,8 @@ def test_a_small_budget_and_another_device_give_the_same_result(real_device, mon
     bold = scan(90, (10, 24, 24))
     options = options | {"n_permutations": 40, "inference": ("mass", "tfce"), "two_sided": True}
     roomy = mg.fmri.subject_test(bold, BLOCKS, "faces", device="cpu", **options)
-    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "6MB" if real_device == "cuda" else "9MB")
-    monkeypatch.setenv("MEDGPU_THREADS", "1")
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "6MB")
+    monkeypatch.setenv("MEDGPU_THREADS", "8")
     tight = mg.fmri.subject_test(bold, BLOCKS, "faces", device=real_device, **options)
     np.testing.assert_allclose(tight.tables["null"], roomy.tables["null"], rtol=2e-3)
 

@@ -69,6 +69,8 @@ def test_doubtful_events_are_reported():
     assert events({"a": [[60, 5], [101, 5]]}, warnings=warnings) == {"a": [[60, 5, 1]]}
     events({"a": [[5, 5], [15, 5], [25, 5]]}, warnings=warnings)
     events_of_runs([{"a": [[60, 5]]}, {"b": [[60, 5]]}], [("one", 100), ("two", 100)], warnings)
+    events({"Go": [[5, 5]], "go": [[60, 5]]}, warnings=warnings)
+    assert "'Go' and 'go' count as two" in warnings[3]
     assert ["left out" in warnings[0], "in seconds?" in warnings[1], "a in one, b in two" in warnings[2]] == [True] * 3
 
 

@@ -15,6 +15,7 @@ from napari_medgpu.io.tables import ROW_LABELS, Table, is_gap, read_table, table
 from napari_medgpu.io.text import as_path, read_numbers
 
 MOTION = ("trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z")
+_OLDER_MOTION = ("x", "y", "z", "rotx", "roty", "rotz")
 _DIFFERENCES = re.compile(r"derivative|framewise_?displacement|dvars|rmsd", re.IGNORECASE)
 
 
@@ -55,7 +56,7 @@ def _as_table(given: Any) -> Table:
 def _chosen(table: Table, wanted: Sequence[str] | None, warnings: list[str]) -> list[str]:
     names = [name for name in table.columns if name != ROW_LABELS]
     if wanted is None:
-        motion = [name for name in names if name.lower() in MOTION]
+        motion = [name for name in names if name.lower() in MOTION + _OLDER_MOTION]
         if len(motion) < len(MOTION):
             return names
         if len(names) > len(MOTION) + 1:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -50,6 +51,12 @@ def read_events(given: Any, run: str, seconds: float, warnings: list[str]) -> di
     for name, events in _listed(given, seconds, warnings):
         name = f"condition_{name}" if is_number(name) else name  # in a contrast, it would be a weight
         conditions[name] = np.vstack([conditions.get(name, events[:0]), events[events[:, 2] != 0]])
+    spellings: dict[str, str] = {}
+    for name in conditions:
+        if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().strip("."), name)) != name:
+            warnings.append(
+                f"{other!r} and {name!r} count as two conditions of {run}. If they are one, spell it alike."
+            )
     rows = np.vstack([np.empty((0, 3)), *conditions.values()])
     if not len(rows):
         raise MedGPUError(f"There are no events for {run}. Check the file, or the block design.")

@@ -18,6 +18,7 @@ POOLING_FWHM = 8.0
 _LARGEST_REFLECTION = 0.97
 _CORRECTIONS = 3
 _FRAMES_AT_ONCE = 32
+_MAPS_NEEDED = LONGEST_LAG + 16 * LAGS
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,7 @@ def fit_noise(
     """The model of one run of the (frames, voxels) residuals."""
     xp, frames = backend.xp, residuals[run]
     each = 2 * smooth.bytes_per_map
+    backend.how_many_fit(4 * _MAPS_NEEDED * frames.shape[1], reserved=held)
     size = backend.how_many_fit(each, reserved=held + LAGS * each, most=_FRAMES_AT_ONCE * (8 if backend.is_gpu else 1))
     lagged, recent = xp.zeros((LAGS + 1, frames.shape[1]), np.float32), xp.zeros((LAGS, frames.shape[1]), np.float32)
     for part in spans(len(frames), size):
@@ -73,6 +75,7 @@ def fit_noise(
         for lag in range(LAGS + 1, LONGEST_LAG + 1):
             correlations[lag] = (noise.predictors[-1][::-1] * correlations[lag - LAGS : lag]).sum(axis=0)
         covariances = without_tail - covariances[0] * (from_tail @ correlations[LAGS + 1 :])
+        del noise, correlations
     return _levinson(covariances)[0]
 
 

@@ -100,10 +100,13 @@ def run_tests(
         backend, box, filters, Series(fit.residuals, space.runs, colours, regressors), room, steps=prewhiten
     )
 
+    turns = threading.Semaphore(summer.calls)
+
     def evaluate(part: slice) -> None:
-        sums = summer(draw_orders(space.runs, seed, part))
-        for tally in tallies:
-            tally.add(sums, part)
+        with turns:
+            sums = summer(draw_orders(space.runs, seed, part))
+            for tally in tallies:
+                tally.add(sums, part)
 
     progress.advance(1)  # the first "permutation" is the observed data
     parts = (slice(part.start + 1, part.stop + 1) for part in spans(count - 1, summer.batch))

@@ -10,7 +10,8 @@ from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, bounding_box
 
 WIDEST_FWHM = 20
 """In voxels."""
-_CENTRE_WIDTH = 0.5  # of the widest filter's
+_CENTRE_WIDTH = 1 / 3  # of the widest filter's; wider ones found less of thin activity, and no more of round
+_SHARPNESS = {2: 2, 3: 4}  # the power of the cosine; either sums to a constant over the orientations
 _BASIS_REACH = 3.0  # in standard deviations of the widest filter
 _GOLDEN = (1 + math.sqrt(5)) / 2
 
@@ -90,7 +91,8 @@ class Basis:
         squared = (places**2).sum(axis=1, keepdims=True)
         wide, small = np.exp(-squared / 2), np.exp(-squared / 2 / _CENTRE_WIDTH**2)
         axes = _orientations(dimensions)
-        shares = (places @ axes.T) ** 2 / np.maximum(squared, 1e-12) * dimensions / len(axes)
+        shares = (places @ axes.T) ** _SHARPNESS[dimensions]
+        shares /= np.maximum(shares.sum(axis=1, keepdims=True), 1e-30)
         weights = wide * np.hstack([small, small / len(axes) + (1 - small) * shares])
         weights[0] /= 2  # the centre is its own mirror image
         return cls(sigmas, steps, (weights / (2 * weights.sum(axis=0))).astype(np.float32))

@@ -36,7 +36,9 @@ class Sums:
 
 class Summer(Protocol):
     batch: int
-    """How many permutations to take at once."""
+    """How many permutations to take in a call."""
+    calls: int
+    """How many calls may run at once."""
 
     def __call__(self, orders: np.ndarray) -> Sums:
         """`orders` is (permutations, frames): the frame to take at each time. A later call may reuse the arrays."""

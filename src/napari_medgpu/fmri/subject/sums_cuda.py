@@ -13,7 +13,9 @@ from napari_medgpu.fmri.subject.sums import Room, Series, Sums, count_squares
 _THREADS, _PATCH_THREADS = 256, 128
 _DEEPEST_PATCH, _PATCH_ROWS = 12, 2
 _LONGEST_STRETCH = 256  # frames
-_LAUNCH = 1 << 24  # cells times frames for each multiprocessor, which keeps a launch short on a small card
+_LAUNCH = (
+    1 << 24
+)  # cells times frames times effort, for each multiprocessor, which keeps a launch short on a small card
 _MOST_AT_ONCE = 2048
 
 
@@ -36,6 +38,8 @@ class _Stretch:
 
 class CudaSummer:
     """See `sums.Summer`."""
+
+    calls = 1
 
     def __init__(
         self, backend: Backend, box: Box, filters: Gaussian | Basis, series: Series, room: Room, steps: bool
@@ -62,7 +66,7 @@ class CudaSummer:
         held = room.held + 4 * (slots.size + 2 * self._cells)
         longest = min(_LONGEST_STRETCH, max(run.stop - run.start for run in series.runs))
         self._quads = backend.how_many_fit(16 * self._cells, reserved=held + 1.2 * each, most=blocks(longest, 4))
-        most = max(1, _LAUNCH * backend.multiprocessors // (4 * self._quads * self._cells))
+        most = max(1, _LAUNCH * backend.multiprocessors // (4 * self._quads * self._cells * self._spatial.effort))
         each_in_all = 1.2 * each + 16 * self._quads * self._cells
         self.batch = backend.how_many_fit(each_in_all, reserved=held, most=min(most, _MOST_AT_ONCE, room.permutations))
         self._scratch = backend.xp.zeros((self.batch, self._quads, self._cells, 4), np.float32)
@@ -141,6 +145,7 @@ class _Patches:
         fields = [("box", np.int32, (3,)), ("y", np.float32, (reach_y + 1,)), ("z", np.float32, (reach_z + 1,))]
         smoothing = np.array(((planes, whole[0].size, width), gaussian.taps[1], gaussian.taps[0]), fields)
         self.arguments = backend.upload(corners, np.int32), len(corners), backend.upload(_numbered(whole)), smoothing
+        self.effort = blocks(reach_y + reach_z + 1, 16)
         self.threads, self.blocks = _PATCH_THREADS, blocks(len(corners), _PATCH_THREADS)
         shape = {"DEPTH": depth, "ROWS": rows, "REACH_Y": reach_y, "REACH_Z": reach_z}
         self.kernels = load(backend, "gaussian.cu", THREADS=self.threads, STEPS=steps, **shape)
@@ -159,6 +164,7 @@ class _Neighbours:
         offsets = basis.steps @ (self.padded[0].size, self.padded.shape[2], 1)
         weights = backend.upload(np.pad(basis.weights, [(0, 0), (0, -basis.count % 4)]))
         self.arguments = backend.upload(cells, np.int32), backend.upload(offsets, np.int32), weights, len(offsets)
+        self.effort = blocks(basis.weights.size, 128)
         self.threads, self.blocks = _THREADS, blocks(len(cells), _THREADS)
         self.kernels = load(backend, "basis.cu", THREADS=_THREADS, FILTERS=basis.count)
 
