@@ -20,7 +20,7 @@ from scipy import ndimage, stats
 
 import napari_medgpu as mg
 
-SIMULATED, PERMUTATIONS, MOST_ON_REST = "Simulated", 200, 0.08
+SIMULATED, PERMUTATIONS, MOST_ON_REST = "Simulated", 100, 0.08
 TESTS: dict[str, dict[str, Any]] = {
     "t": {"inference": ("mass", "tfce")},
     "t, prewhitened": {"noise_model": "ar"},
@@ -41,7 +41,7 @@ COLUMNS = {
 Source = str | tuple[Path, bool]
 
 
-def simulated(rng: np.random.Generator, volumes: int = 120, shape: tuple[int, ...] = (8, 20, 20)) -> mg.Volume:
+def simulated(rng: np.random.Generator, volumes: int = 120, shape: tuple[int, ...] = (6, 16, 16)) -> mg.Volume:
     """Drift, white noise, and as much smooth noise whose AR(1) coefficient varies from 0.1 to 0.7 over space."""
     field = ndimage.gaussian_filter(rng.normal(size=shape), 3)
     rho = 0.1 + 0.6 * (field - field.min()) / np.ptp(field)

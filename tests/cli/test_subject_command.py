@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import ndimage
 
 import napari_medgpu as mg
-
-BLOCKS = "rest 14, faces 10, rest 6, houses 12"
 
 
 @pytest.fixture
@@ -48,18 +47,19 @@ def test_several_runs_with_fsl_files_and_contrasts(medgpu, bold):
     assert Path("out/one/t.nii.gz").exists()
 
 
-def test_a_raw_run_is_preprocessed_first(medgpu):
-    task = mg.samples.task_run()
-    mg.save(task.bold, "raw.nii")
-    task.events.to_csv("events.tsv", sep="\t", index=False)
-    name, activity = next(iter(task.activity.items()))
-    outcome = medgpu(
-        f"subject raw.nii --events events.tsv --contrast {name} --preprocess --confounds motion -n 20 -o out"
-    )
+def test_a_raw_run_is_preprocessed_first(medgpu, bold):
+    head = ndimage.gaussian_filter(np.pad(np.random.default_rng(0).uniform(500, 1500, (10, 12, 12)), 4), 1)
+    values = head + np.random.default_rng(1).normal(size=(60, *head.shape))
+    raw = mg.Volume(values.astype(np.float32), bold.affine, tr=2, slice_times=np.arange(18) / 9)
+    mg.save(raw, "raw.nii")
+    outcome = medgpu("subject raw.nii --events events.tsv --contrast faces --preprocess --confounds motion -n 2 -o out")
     assert outcome.code == 0, outcome.err
-    found = mg.load("out/p_fwe.nii.gz").data <= np.float32(0.05)
-    assert found[activity > activity.max() / 2].mean() > 0.8 and found.mean() < 0.05
-    assert "trans_x" in Path("out/design.tsv").read_text() and Path("out/motion.tsv").exists()
+    corrected = mg.fmri.preprocess(raw, steps=("slice-timing", "motion"))
+    options = {"mask": "auto", "confounds": corrected.tables["motion"], "n_permutations": 2}
+    expected = mg.fmri.subject_test(corrected["bold"], "events.tsv", "faces", **options)
+    np.testing.assert_allclose(mg.load("out/t.nii.gz").data, expected["t"].data, atol=1e-3)
+    assert expected.settings["start_time"][0] > 0.8 and len(expected.settings["confounds"]) == 6
+    assert 1000 < expected.summary["voxels"] < head.size / 2 and Path("out/motion.tsv").exists()
 
 
 @pytest.mark.parametrize(

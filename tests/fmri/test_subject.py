@@ -101,11 +101,11 @@ def test_a_single_slice_is_a_plane_along_whichever_axis(statistic):
 
 
 @pytest.mark.parametrize("options", [{}, {"noise_model": "ar"}, {"statistic": "rcca"}], ids=["ols", "ar", "rcca"])
-def test_activity_without_noise_is_finite_and_has_the_least_p(device, options):
+def test_activity_without_noise_is_finite_and_has_the_least_p(real_device, options):
     bold = scan()
     bold.data[:, :, :, :3] = 50 + run().tables["design"]["faces"].to_numpy()[:, None, None, None]
     mask = np.broadcast_to(np.arange(7) % 6 == 0, (3, 6, 7))
-    result = run(bold, mask=mask, fwhm=4, inference=("mass", "tfce"), n_permutations=4, device=device, **options)
+    result = run(bold, mask=mask, fwhm=4, inference=("mass", "tfce"), n_permutations=4, device=real_device, **options)
     assert all(np.isfinite(volume.data).all() for volume in result.values())
     assert (result["p_fwe"].data[..., 0] == 1 / 4).all()
 

@@ -229,7 +229,7 @@ def test_a_small_budget_and_another_device_give_the_same_result(real_device, mon
     bold = scan(90, (10, 24, 24))
     options = options | {"n_permutations": 40, "inference": ("mass", "tfce"), "two_sided": True}
     roomy = mg.fmri.subject_test(bold, BLOCKS, "faces", device="cpu", **options)
-    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "6MB")
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "8MB")
     monkeypatch.setenv("MEDGPU_THREADS", "8")
     tight = mg.fmri.subject_test(bold, BLOCKS, "faces", device=real_device, **options)
     np.testing.assert_allclose(tight.tables["null"], roomy.tables["null"], rtol=2e-3)

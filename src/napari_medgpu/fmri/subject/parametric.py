@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, spans
+from napari_medgpu.compute import Array, Backend, in_threads, spans
 from napari_medgpu.filters.gaussian import MaskedGaussian
 from napari_medgpu.fmri.glm import Model
 
@@ -59,9 +59,14 @@ def corrections(statistic: np.ndarray, model: Model, two_sided: bool, counts: np
     values = np.abs(statistic, dtype=np.float64) if two_sided else statistic.astype(np.float64)
     order = np.argsort(-values)
     values, sides = values[order], 1 + two_sided
-    p = sides * (special.fdtrc(model.rank, model.df, values) if model.is_f else special.stdtr(model.df, -values))
+
+    def tails(part: slice) -> np.ndarray:
+        own = values[part]
+        p = special.fdtrc(model.rank, model.df, own) if model.is_f else special.stdtr(model.df, -own)
+        return np.array([p, counts[0] * p + counts[1:] @ _densities(np.maximum(own, 1e-6), model)])
+
+    p, euler = sides * np.hstack(in_threads(tails, spans(len(values), 1 << 14)))
     # The Euler characteristic approximates p only for high thresholds, so below its last maximum that is kept.
-    euler = counts[0] * p + sides * (counts[1:] @ _densities(np.maximum(values, 1e-6), model))
     ranked = {
         "bonferroni": p * len(p),
         "rft": np.where(values > 0, np.maximum.accumulate(np.maximum(euler, p)), 1),

@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Progress, spans
+from napari_medgpu.compute import Array, Backend, Progress, cancellable
 from napari_medgpu.filters.gaussian import MaskedGaussian
 from napari_medgpu.fmri.analysis import Analysis
 from napari_medgpu.fmri.enhancement import Clusters, Enhancer
@@ -68,7 +69,9 @@ def run_tests(
     def filtered(maps: Array) -> Array:
         return sums_of(maps, [slice(0, len(maps))], np.eye(len(maps), regressors.shape[1])).products[: len(maps)]
 
-    observed, fitted = sums_of(fit.residuals, space.runs, regressors), filtered(fit.coefficients)
+    observe = partial(sums_of, fit.residuals, space.runs, regressors)
+    observed = observe() if backend.is_gpu else cancellable(observe, progress)  # Numba may have to compile
+    fitted = filtered(fit.coefficients)
     unit = fit.scale / backend.download(filtered(xp.ones((1, voxels), np.float32))[0, 0, 0])
     perfect = int((observed.squares[0, 0] <= _PERFECT * (fitted[:, 0, 0] ** 2).sum(axis=0)).sum())
     tallies = []
@@ -101,15 +104,21 @@ def run_tests(
     )
 
     turns = threading.Semaphore(summer.calls)
+    drawn: dict[int, np.ndarray] = {}
+
+    def part_from(start: int) -> slice:
+        return slice(start, min(count, start + summer.batch))
 
     def evaluate(part: slice) -> None:
         with turns:
-            sums = summer(draw_orders(space.runs, seed, part))
+            sums = summer(drawn.pop(part.start) if part.start in drawn else draw_orders(space.runs, seed, part))
+            if backend.is_gpu and part.stop < count:  # while its kernels run
+                drawn[part.stop] = draw_orders(space.runs, seed, part_from(part.stop))
             for tally in tallies:
                 tally.add(sums, part)
 
     progress.advance(1)  # the first "permutation" is the observed data
-    parts = (slice(part.start + 1, part.stop + 1) for part in spans(count - 1, summer.batch))
+    parts = map(part_from, range(1, count, summer.batch))
     backend.each(evaluate, parts, lambda part: progress.advance(part.stop - part.start))
     return Tested([tally.outcome() for tally in tallies], fwhm_voxels)
 

@@ -10,7 +10,8 @@ from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source, 
 from napari_medgpu.fmri.subject.spatial_filters import Basis, Box, Gaussian
 from napari_medgpu.fmri.subject.sums import Room, Series, Sums, count_squares
 
-_THREADS, _PATCH_THREADS = 256, 128
+_THREADS, _PATCH_THREADS = 128, 128
+_AHEAD, _TOGETHER = 2, 16  # quads that are read early, and permutations that run side by side
 _DEEPEST_PATCH, _PATCH_ROWS = 12, 2
 _LONGEST_STRETCH = 256  # frames
 _LAUNCH = (
@@ -57,7 +58,8 @@ class CudaSummer:
         self._blocks = (slots.shape[1] - 2 * reach) // (_THREADS - 2 * reach)
         self._slots = [backend.upload(row, np.int32) for row in slots]
         self._columns = 4 * blocks(series.regressors.shape[1], 4)
-        self._kernels = load(backend, "recolour.cu", THREADS=_THREADS, LAGS=lags, REACH=reach, COLUMNS=self._columns)
+        shape = {"LAGS": lags, "REACH": reach, "COLUMNS": series.regressors.shape[1], "LONGEST": _LONGEST_STRETCH}
+        self._kernels = load(backend, "recolour.cu", THREADS=_THREADS, AHEAD=_AHEAD, **shape)
 
         self._count = count_squares(filters, steps) + steps
         maps = self._count + self._columns * filters.count
@@ -80,8 +82,7 @@ class CudaSummer:
 
     def _stretch(self, run: slice, part: slice, colours: Array) -> _Stretch:
         rows = self._series.regressors[run][part]
-        regressors = np.pad(rows, [(0, -len(rows) % 4), (0, self._columns - rows.shape[1])])
-        regressors = regressors.reshape(-1, 4, self._columns).transpose(0, 2, 1)
+        regressors = np.pad(rows, [(0, -len(rows) % 4), (0, 0)]).reshape(-1, 4, rows.shape[1]).transpose(0, 2, 1)
         links = np.pad(part.start + np.arange(len(rows)) > 0, (0, -len(rows) % 4))
         ends_run = run.start + part.start + len(rows) == run.stop
         on_device = (self._backend.upload(array, np.float32) for array in (regressors, links))
@@ -95,9 +96,9 @@ class CudaSummer:
             adds = part.first > 0
             self._kernels.launch(
                 "recolour",
-                (count, self._blocks),
+                (min(count, _TOGETHER), self._blocks, blocks(count, _TOGETHER)),
                 _THREADS,
-                *(self._series.values, part.colours, self._voxels, on_device, orders.shape[1], part.first, part.frames),
+                *(self._series.values, part.colours, self._voxels, on_device, *orders.shape, part.first, part.frames),
                 *(*self._slots, self._taps, part.regressors, self._histories, part.continues_run, part.ends_run, adds),
                 *(self._scratch, self._quads, self._products, self._cells),
             )
