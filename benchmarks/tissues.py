@@ -6,7 +6,7 @@ import napari_medgpu as mg
 from benchmarks.timing import Row, measure, peer, seconds
 
 NOISE = 0.05  # Rician, as a share of the brightest voxel
-BETAS = (0.1, 0.2, 0.3, 0.5)  # DIPY's tutorial uses the first
+BETAS = (0.1, 0.3)  # the strength of DIPY's prior: that of its tutorial, and a stronger one
 
 
 def noisy_t1(step: int = 1) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -35,8 +35,7 @@ def run(device: str, quick: bool) -> list[Row]:
     if dipy := peer("dipy.segment.tissue"):
         classifier, found = dipy.TissueClassifierHMRF(verbose=False), []
         times = [seconds(lambda b=beta: found.append(classifier.classify(t1, 3, b)[1])) for beta in BETAS]
-        scores = np.array([dice(labels, *truth) for labels in found])
         row |= {"peer": f"DIPY's HMRF, beta {BETAS[0]}, one core", "peer_seconds": times[0]}
-        note += "; peer {:.3f} and {:.3f}".format(*scores[0])
-        note += ", and at best {:.3f} and {:.3f}".format(*scores.max(axis=0)) + f" for beta up to {BETAS[-1]}"
+        for beta, labels in zip(BETAS, found, strict=True):
+            note += "; peer at beta {}: {:.3f} and {:.3f}".format(beta, *dice(labels, *truth))
     return [row | {"note": note}]
