@@ -215,6 +215,18 @@ def test_the_noise_model_is_free_of_the_bias_that_the_design_causes(monkeypatch)
     np.testing.assert_allclose(models[0].predictors[-1].mean(axis=1), 0.4 * np.eye(noise.LAGS)[0], atol=0.03)
 
 
+def test_pooling_keeps_true_differences_between_neighbours(monkeypatch):
+    models, fit_noise = [], noise.fit_noise
+    monkeypatch.setattr(noise, "fit_noise", lambda *given: models.append(fit_noise(*given)) or models[-1])
+    even, slow = scan(120, (4, 16, 16), rho=0), np.random.default_rng(0).random((4, 16, 16)) < 0.5
+    mixed = even.with_data(np.where(slow, scan(120, slow.shape, rho=0.5).data, even.data))
+    for bold in (even, mixed):
+        mg.fmri.subject_test(bold, BLOCKS, "faces", fwhm=0, n_permutations=1, device="cpu")
+    assert models[0].predictors[-1][0].std() < 0.04 and models[1].predictors[-1][0].std() == pytest.approx(
+        0.25, abs=0.04
+    )
+
+
 @given(st.integers(0, 200), st.integers(1, 80), st.integers(0, 9))
 def test_draws_do_not_depend_on_the_batch_and_stay_within_runs(start, count, seed):
     runs = [slice(0, 21), slice(21, 50)]

@@ -4,6 +4,7 @@ It is fitted to the residuals as the statistic sees them, smoothed: the noise th
 rest. Their autocorrelations are pooled over neighbours and corrected for what the fit of the design took out of them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ from napari_medgpu.fmri.subject.spatial_filters import Box
 LAGS = 4
 POOLING_FWHM = 8.0
 _LARGEST_REFLECTION = 0.97
+_CHANCE_SHARE = 0.1  # of the variance between neighbours: the halves of a run may agree on this much by chance
 _CORRECTIONS = 3
 _FRAMES_AT_ONCE = 32
 _MAPS_NEEDED = LONGEST_LAG + 16 * LAGS
@@ -52,18 +54,10 @@ def fit_noise(
     progress: Progress,
 ) -> Noise:
     """The model of one run of the (frames, voxels) residuals."""
-    xp, frames = backend.xp, residuals[run]
-    each = 2 * smooth.bytes_per_map
+    frames = residuals[run]
     backend.how_many_fit(4 * _MAPS_NEEDED * frames.shape[1], reserved=held)
-    size = backend.how_many_fit(each, reserved=held + LAGS * each, most=_FRAMES_AT_ONCE * (8 if backend.is_gpu else 1))
-    lagged, recent = xp.zeros((LAGS + 1, frames.shape[1]), np.float32), xp.zeros((LAGS, frames.shape[1]), np.float32)
-    for part in spans(len(frames), size):
-        recent = xp.concatenate([recent[-LAGS:], smooth(frames[part])])
-        for lag in range(LAGS + 1):
-            lagged[lag] += (recent[LAGS:] * recent[LAGS - lag : len(recent) - lag]).sum(axis=0)
-        progress.advance(0)
-    del recent
-    pooled = MaskedGaussian(backend, box.mask, box.sigma_voxels(POOLING_FWHM))(lagged / xp.maximum(lagged[0], 1e-30))
+    halves = frames[: len(frames) // 2], frames[len(frames) // 2 :]
+    pooled = _pooled(backend, box, _lagged_products(backend, halves, smooth, held, progress))
 
     # The bias depends on all lags. Those beyond the model's order follow from the model, and so are found in turns.
     expected = np.array([space.expected_lagged(run, lag) for lag in range(LAGS + 1)])
@@ -77,6 +71,36 @@ def fit_noise(
         covariances = without_tail - covariances[0] * (from_tail @ correlations[LAGS + 1 :])
         del noise, correlations
     return _levinson(covariances)[0]
+
+
+def _lagged_products(
+    backend: Backend, stretches: Sequence[Array], smooth: MaskedGaussian, held: int, progress: Progress
+) -> Array:
+    """(stretches, lags from 0, voxels): the sums of each smoothed frame times those before it."""
+    xp, voxels, each = backend.xp, stretches[0].shape[1], 2 * smooth.bytes_per_map
+    size = backend.how_many_fit(each, reserved=held + LAGS * each, most=_FRAMES_AT_ONCE * (8 if backend.is_gpu else 1))
+    lagged, recent = xp.zeros((len(stretches), LAGS + 1, voxels), np.float32), xp.zeros((LAGS, voxels), np.float32)
+    for sums, frames in zip(lagged, stretches, strict=True):
+        for part in spans(len(frames), size):
+            recent = xp.concatenate([recent[-LAGS:], smooth(frames[part])])
+            for lag in range(LAGS + 1):
+                sums[lag] += (recent[LAGS:] * recent[LAGS - lag : len(recent) - lag]).sum(axis=0)
+            progress.advance(0)
+    return lagged
+
+
+def _pooled(backend: Backend, box: Box, halves: Array) -> Array:
+    """Autocorrelations, smoothed over space to be rid of their sampling error.
+
+    That also evens out true differences between neighbours, and the maximum depends on the extremes. As much variance
+    is therefore given back as the run's two halves agree on.
+    """
+    xp, pool = backend.xp, MaskedGaussian(backend, box.mask, box.sigma_voxels(POOLING_FWHM))
+    whole, first, second = (sums / xp.maximum(sums[0], 1e-30) for sums in (halves.sum(axis=0), *halves))
+    pooled = pool(whole)
+    own, agreed = whole - pooled, ((first - pool(first)) * (second - pool(second))).sum(axis=1)
+    share = (agreed / xp.maximum((own * own).sum(axis=1), 1e-30) - _CHANCE_SHARE) / (1 - _CHANCE_SHARE)
+    return pooled + xp.sqrt(xp.clip(share, 0, 1))[:, None] * own
 
 
 def _levinson(covariances: Array) -> tuple[Noise, Array]:
