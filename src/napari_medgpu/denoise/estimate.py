@@ -28,7 +28,7 @@ _CHANNEL_SAMPLE_VOXELS = 12_000_000  # principal components need many more voxel
 _SMALL_BLOCK = 5, 1728  # frames, and voxels in each
 _LARGE_BLOCK, _LARGE_PATCH = (11, 9261), (11, 2304)  # for correlation, in a volume and in a slice
 _ENOUGH = 20_000  # usable voxels, for an error of about 1%
-_LARGEST_SAMPLE = 80_000_000
+_LARGEST_SAMPLE = 30_000_000
 _NEARBY = 7  # voxels along each axis
 _FEW_ZEROS, _MANY_ZEROS = 0.02, 0.25  # shares; rounding to integers makes at most 13% where sigma is 0.5 or more
 _EDGES_ALONE = 0.1  # if no more than this share of the differences that are not zero is left, all are edges
@@ -93,9 +93,9 @@ class _Estimate:
             if background:
                 values[background.where(values)] = np.nan
             usable = values[~np.isnan(values)] if has_missing or background else values.ravel()
-            if len(usable) >= 5 * _ENOUGH or sample.is_whole or self.most_voxels * 8 > _LARGEST_SAMPLE:
+            if len(usable) >= 5 * _ENOUGH or sample.is_whole or self.most_voxels * 5 > _LARGEST_SAMPLE:
                 break
-            self.most_voxels *= 8  # the image is mostly empty
+            self.most_voxels *= 5  # the image is mostly empty
         usable = usable[thinning(len(usable), _ENOUGH)]
         self.has_whole_numbers = bool((usable % 1 == 0).all())
         if self.noise.model == "rician" and np.count_nonzero(usable < 0) > 0.05 * len(usable):
