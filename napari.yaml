@@ -18,6 +18,9 @@ contributions:
     - id: napari-medgpu.sample_heart
       title: Noisy beating heart
       python_name: napari_medgpu.plugin.sample_data:heart
+    - id: napari-medgpu.sample_task
+      title: Task fMRI run
+      python_name: napari_medgpu.plugin.sample_data:task
     - id: napari-medgpu.sample_group
       title: Group study
       python_name: napari_medgpu.plugin.sample_data:group
@@ -30,6 +33,12 @@ contributions:
     - id: napari-medgpu.denoise_panel
       title: Denoise
       python_name: napari_medgpu.plugin.panels:DenoisePanel
+    - id: napari-medgpu.preprocess_panel
+      title: Preprocess fMRI
+      python_name: napari_medgpu.plugin.panels:PreprocessPanel
+    - id: napari-medgpu.subject_panel
+      title: Subject test
+      python_name: napari_medgpu.plugin.panels:SubjectPanel
     - id: napari-medgpu.group_panel
       title: Group test
       python_name: napari_medgpu.plugin.panels:GroupPanel
@@ -59,12 +68,15 @@ contributions:
 
   sample_data:
     - { key: heart, display_name: Noisy beating heart (4D), command: napari-medgpu.sample_heart }
+    - { key: task, display_name: Task fMRI run, command: napari-medgpu.sample_task }
     - { key: group, display_name: Group study, command: napari-medgpu.sample_group }
     - { key: diffusion, display_name: Multi-shell diffusion scan, command: napari-medgpu.sample_diffusion }
     - { key: brain, display_name: Brain to cluster, command: napari-medgpu.sample_brain }
 
   widgets:
     - { display_name: Denoise, command: napari-medgpu.denoise_panel }
+    - { display_name: Preprocess fMRI, command: napari-medgpu.preprocess_panel }
+    - { display_name: Subject test, command: napari-medgpu.subject_panel }
     - { display_name: Group test, command: napari-medgpu.group_panel }
     - { display_name: Diffusion fit, command: napari-medgpu.diffusion_panel }
     - { display_name: Cluster, command: napari-medgpu.cluster_panel }
@@ -72,7 +84,10 @@ contributions:
   menus:
     napari/layers/filter:
       - command: napari-medgpu.denoise_panel
+    napari/layers/register:
+      - command: napari-medgpu.preprocess_panel
     napari/layers/measure:
+      - command: napari-medgpu.subject_panel
       - command: napari-medgpu.group_panel
       - command: napari-medgpu.diffusion_panel
     napari/layers/segment:

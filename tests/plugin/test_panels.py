@@ -1,4 +1,4 @@
-"""The four panels, from a file on disk to saved layers and scripts."""
+"""The panels, from a file on disk to saved layers and scripts."""
 
 import inspect
 import threading
@@ -13,12 +13,21 @@ from qtpy.QtWidgets import QApplication
 from scipy import stats
 
 import napari_medgpu as mg
-from napari_medgpu.plugin.panels import ClusterPanel, DenoisePanel, DiffusionPanel, GroupPanel
+from napari_medgpu.plugin.panels import (
+    ClusterPanel,
+    DenoisePanel,
+    DiffusionPanel,
+    GroupPanel,
+    PreprocessPanel,
+    SubjectPanel,
+)
 
 pytestmark = pytest.mark.usefixtures("qapp")
 
 PANELS = {
     DenoisePanel: mg.denoise.adaptive,
+    PreprocessPanel: mg.fmri.preprocess,
+    SubjectPanel: mg.fmri.subject_test,
     GroupPanel: mg.fmri.group_test,
     DiffusionPanel: mg.dmri.fit,
     ClusterPanel: mg.cluster.kmeans,

@@ -117,8 +117,8 @@ def test_the_whole_demo_shows_six_tiles_and_a_heart_that_beats_along_the_slider(
     assert tiles == [
         ["heart"],
         ["denoised (heart)"],
+        ["task anatomy", "significant t (bold (task run))"],
         ["anatomy", "significant t (subjects)"],
-        ["ndi (dwi, noddi)"],
         ["direction (dwi, noddi)"],
         ["labels (brain)"],
     ]

@@ -16,7 +16,7 @@ _QT_BINDINGS = ("PyQt6", "PySide6", "PyQt5")
 
 def demo(
     name: Annotated[
-        str | None, typer.Argument(metavar="[denoise|group|diffusion|cluster]", help="By default all four.")
+        str | None, typer.Argument(metavar="[denoise|subject|group|diffusion|cluster]", help="By default all of them.")
     ] = None,
     screenshot: Annotated[
         Path | None, typer.Option(metavar="PNG", help="Save the window as a picture and exit.")

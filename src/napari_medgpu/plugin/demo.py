@@ -31,11 +31,21 @@ class _Demo:
     """The layers to see in each tile of the view: one, or one over another."""
     spare_tiles: tuple[tuple[str, ...], ...] = ()
     """Those that there is room for only when this demo runs alone."""
+    first: tuple[str, Mapping[str, Any]] | None = None
+    """A panel that prepares the sample, with its options."""
 
 
 _DEMOS = {
     "denoise": _Demo(
         "heart", "Denoise", {"image": "heart"}, {"fourth_axis": "cyclic"}, (("heart",), ("denoised (heart)",))
+    ),
+    "subject": _Demo(
+        "task",
+        "Subject test",
+        {"bold": "bold (task run)"},
+        {"tr": 2, "confounds": "motion", "two_sided": True, "n_permutations": 200},
+        (("task anatomy", "significant t (bold (task run))"),),
+        first=("Preprocess fMRI", {"tr": 2, "steps": ("slice-timing", "motion")}),
     ),
     "group": _Demo(
         "group",
@@ -50,8 +60,8 @@ _DEMOS = {
         "Diffusion fit",
         {"dwi": "dwi", "mask": "dwi mask"},
         {"model": "noddi"},
-        (("ndi (dwi, noddi)",), ("direction (dwi, noddi)",)),
-        (("dwi",), ("odi (dwi, noddi)",)),
+        (("direction (dwi, noddi)",),),
+        (("dwi",), ("ndi (dwi, noddi)",), ("odi (dwi, noddi)",)),
     ),
     "cluster": _Demo(
         "brain", "Cluster", {"data": "brain", "mask": "brain mask"}, {"k": 3}, (("labels (brain)",),), (("brain",),)
@@ -97,13 +107,23 @@ def perform(viewer: "Viewer", names: tuple[str, ...], device: str) -> bool:
         _share_the_slider(viewer)
         own = [*(demo.spare_tiles if len(names) == 1 else ()), *demo.tiles]
         _arrange(viewer, [*tiles, *own])
-        dock, panel = viewer.window.add_plugin_dock_widget(_PLUGIN, demo.panel, tabify=True)
-        dock.setWindowTitle(demo.panel)  # four tabs have no room for the plugin's name
-        panel.choose(**{key: viewer.layers[layer] for key, layer in demo.layers.items()}, **demo.options, device=device)
-        if not (_run(panel) and _is_open(viewer)):
+        if demo.first is not None and not _use(viewer, demo.first[0], {**demo.first[1], "device": device}):
+            return False
+        layers = {key: viewer.layers[layer] for key, layer in demo.layers.items()}
+        if not _use(viewer, demo.panel, {**layers, **demo.options, "device": device}):
             return False
         tiles += own
         _arrange(viewer, tiles)
+    return True
+
+
+def _use(viewer: "Viewer", title: str, inputs: Mapping[str, Any]) -> bool:
+    dock, panel = viewer.window.add_plugin_dock_widget(_PLUGIN, title, tabify=True)
+    dock.setWindowTitle(title.split()[0])  # six tabs have room for no more
+    panel.choose(**inputs)
+    if not (_run(panel) and _is_open(viewer)):
+        return False
+    _share_the_slider(viewer)
     return True
 
 
@@ -128,37 +148,23 @@ def _run(panel: "Panel") -> bool:
 
 
 def _arrange(viewer: "Viewer", tiles: list[tuple[str, ...]]) -> None:
-    """napari's grid deals out the list two layers to a tile, so a layer that is alone is paired with a hidden one."""
-    layers = viewer.layers
-    groups = [[layers[name] for name in tile if name in layers] for tile in tiles]
-    groups = [group for group in groups if group]
-    seen = [layer for group in groups for layer in group]
-    hidden = [layer for layer in layers if layer not in seen]
-    viewer.canvas.grid.enabled = False
-    for layer in layers:
-        layer.visible = layer in seen
-        layer.name_overlay.visible = any(layer is group[-1] for group in groups)
-    stride = max(map(len, groups), default=1)
-    order = []
-    for group in groups:
-        order += [hidden.pop() for _ in range(min(stride - len(group), len(hidden)))] + group
-    beneath = len(hidden) // stride * stride  # whole tiles of hidden layers take no room
-    for place, layer in enumerate([*hidden[:beneath], *order, *hidden[beneath:]]):
-        layers.move(layers.index(layer), place)
-    viewer.canvas.grid.stride = stride
-    viewer.canvas.grid.enabled = len(groups) > 1
-    if seen:
-        layers.selection.active = seen[-1]
+    from napari_medgpu.plugin.tiles import arrange
+
+    groups = [[viewer.layers[name] for name in tile if name in viewer.layers] for tile in tiles]
+    arrange(viewer, [group for group in groups if group])
     viewer.dims.set_point(range(viewer.dims.ndim), [0] * viewer.dims.ndim)
-    viewer.reset_view()
 
 
 def _share_the_slider(viewer: "Viewer") -> None:
-    """Fit subjects and gradients into one heartbeat, or the heart would be gone for most of the slider's length."""
+    """Fit the other series into one heartbeat, or the heart would be gone for most of the slider's length.
+
+    Their steps are then no longer times, which is why the fMRI panels are given the TR.
+    """
     if "heart" in viewer.layers:
         beat = viewer.layers["heart"].extent.world[1, 0]
         for layer in viewer.layers:
-            if layer.axis_labels[0] == "volume":
+            if layer.ndim == 4 and layer.extent.world[1, 0] > 2 * beat:
+                layer.axis_labels = ("volume", *layer.axis_labels[1:])
                 layer.scale = (beat / (len(layer.data) - 1), *layer.scale[1:])
 
 

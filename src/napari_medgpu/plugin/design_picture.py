@@ -36,6 +36,12 @@ class DesignPicture(QWidget):
         self.setFixedHeight(_MATRIX_HEIGHT + _GAP + self._line * (1 + min(len(self._weights), _MOST_WEIGHT_ROWS + 1)))
         self.update()
 
+    def caption(self) -> str:
+        assert self.design is not None
+        (rows, columns), blocks = self.design.matrix.shape, self.design.blocks
+        in_blocks = "" if blocks is None else f" in {len(set(blocks.tolist()))} blocks"
+        return f"{rows} maps{in_blocks}, {columns} column{'s' * (columns > 1)}."
+
     def shades(self) -> np.ndarray:
         matrix = np.zeros((1, 1)) if self.design is None else self.design.matrix
         low, span = matrix.min(axis=0), np.ptp(matrix, axis=0)

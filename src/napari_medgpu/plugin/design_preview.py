@@ -20,10 +20,10 @@ _PAUSE_MS = 250
 class DesignPreview(QWidget):
     """`prepare` reads the panel's inputs, and gives None if there is no design to show."""
 
-    def __init__(self, prepare: Callable[[], Build | None]) -> None:
+    def __init__(self, prepare: Callable[[], Build | None], picture: DesignPicture | None = None) -> None:
         super().__init__()
         self._prepare = prepare
-        self.picture, self.report = DesignPicture(), Report()
+        self.picture, self.report = picture or DesignPicture(), Report()
         column = QVBoxLayout(self)
         column.setContentsMargins(0, 0, 0, 0)
         column.addWidget(self.picture)
@@ -59,9 +59,7 @@ class DesignPreview(QWidget):
     def _draw(self, answer: tuple[Design, Sequence[str]]) -> None:
         design, names = answer
         self.picture.draw(design, names)
-        rows, columns = design.matrix.shape
-        blocks = "" if design.blocks is None else f" in {len(set(design.blocks.tolist()))} blocks"
-        self.report.tell(f"{rows} maps{blocks}, {columns} column{'s' * (columns > 1)}.", warnings=design.warnings)
+        self.report.tell(self.picture.caption(), warnings=design.warnings)
         self.picture.show()
         self.show()
 

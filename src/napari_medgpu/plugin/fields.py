@@ -128,16 +128,28 @@ class Amount(Field):
 
 
 @dataclass
+class Index(Amount):
+    """A whole number, or None."""
+
+    def value(self, scan: Layer | None) -> int | None:
+        text = self.widget.value.strip()
+        if text and not (text.isdecimal() and len(text) < len(str(_LARGEST_COUNT))):
+            raise MedGPUError(f"{self.label} must be a whole number from 0, not {text!r}.")
+        return int(text) if text else None
+
+
+@dataclass
 class Ticks(Field):
     """Any number of a few options, as a tuple."""
 
     choices: Mapping[str, Any]
     always: tuple[Any, ...] = ()
     """Those that the operator does in any case, and so have no box."""
+    layout: str = "horizontal"
 
     def _make(self, default: Any, viewer: ViewerModel) -> Any:
         boxes = [widgets.CheckBox(text=text, value=value in default) for text, value in self.choices.items()]
-        group = widgets.Container(widgets=boxes, layout="horizontal", labels=False)
+        group = widgets.Container(widgets=boxes, layout=self.layout, labels=False)
         group.margins = (0, 0, 0, 0)
         return group
 
@@ -197,6 +209,8 @@ class Text(Field):
 class Lines(Text):
     """One text, or a list of them with one on each line."""
 
+    lines: int = 2
+
     def _make(self, default: Any, viewer: ViewerModel) -> Any:
         edit = widgets.TextEdit()
         box = edit.native
@@ -205,7 +219,7 @@ class Lines(Text):
         box.setTabChangesFocus(True)
         box.textChanged.connect(lambda: edit.changed.emit(edit.value))  # magicgui drops a signal that has no value
         box.document().setDocumentMargin(1)
-        box.setFixedHeight(2 * box.fontMetrics().lineSpacing() + 14)
+        box.setFixedHeight(self.lines * box.fontMetrics().lineSpacing() + 14)
         return edit
 
     def set(self, value: Any) -> None:
@@ -272,14 +286,20 @@ class Mask(Field):
     def refresh(self) -> None:
         layers = [layer for layer in self._layers if isinstance(layer, Labels)]
         layers += [layer for layer in self._layers if isinstance(layer, Image) and not layer.rgb]
-        chosen = self.widget.value if self.widget.value in layers else None
-        offer(self.widget, [("none", None), *((layer.name, layer) for layer in layers)], chosen)
+        chosen = self.widget.value if self.widget.value in [*layers, *self._words().values()] else None
+        offer(self.widget, [*self._words().items(), *((layer.name, layer) for layer in layers)], chosen)
+
+    def _words(self) -> dict[str, Any]:
+        """The choices that are no layer."""
+        return {"none": None}
 
     def value(self, scan: Layer | None) -> Any:
-        return None if self.widget.value is None else from_layer(self.widget.value, like=scan)
+        chosen = self.widget.value
+        return from_layer(chosen, like=scan) if isinstance(chosen, Layer) else chosen
 
     def code(self, scan: Layer | None) -> Code:
-        return "None" if self.widget.value is None else layer_code(self.widget.value, like=scan)
+        chosen = self.widget.value
+        return layer_code(chosen, like=scan) if isinstance(chosen, Layer) else repr(chosen)
 
 
 def offer(box: Any, choices: list[tuple[str, Any]], chosen: Any) -> None:
@@ -288,4 +308,4 @@ def offer(box: Any, choices: list[tuple[str, Any]], chosen: Any) -> None:
         box.native.clear()
         for text, layer in choices:
             box.native.addItem(text, layer)
-    box.native.setCurrentIndex(next((place for place, (_, layer) in enumerate(choices) if layer is chosen), -1))
+    box.native.setCurrentIndex(next((place for place, (_, layer) in enumerate(choices) if layer == chosen), -1))

@@ -9,7 +9,7 @@ import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Layer
 from qtpy import QtWidgets
-from qtpy.QtCore import QSignalBlocker, Qt
+from qtpy.QtCore import QSignalBlocker, Qt, Signal
 
 from napari_medgpu.fmri.inference import ALPHA
 from napari_medgpu.fmri.methods_text import methods_text
@@ -34,11 +34,15 @@ _LEVELS = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.025, 0.03,
 class Findings(QtWidgets.QWidget):
     """A choice of contrast, inference and level, with the null histogram and the cluster table that follow from it."""
 
+    changed = Signal()
+    """Another test or level is in view."""
+
     def __init__(self, viewer: ViewerModel) -> None:
         super().__init__()
         self._viewer = viewer
         self._inferences: list[Inference] = []
         self._placement: Placement | None = None
+        self._source: Layer | None = None
         self._layer: Layer | None = None
 
         self.contrast, self.kind = keep_narrow(QtWidgets.QComboBox()), keep_narrow(QtWidgets.QComboBox())
@@ -78,12 +82,17 @@ class Findings(QtWidgets.QWidget):
         return next(item for item in self._inferences if (item.prefix, item.kind) == chosen)
 
     @property
+    def layer(self) -> Layer | None:
+        """That of the corrected map."""
+        return self._layer if self._layer in self._viewer.layers else None
+
+    @property
     def alpha(self) -> float:
         return round(self.level.value(), self.level.decimals())
 
-    def present(self, result: Result, placement: Placement) -> None:
+    def present(self, result: Result, placement: Placement, source: Layer | None) -> None:
         """Start on a new result, with the view that `mg.show` gives."""
-        self._inferences, self._placement = inferences_in(result), placement
+        self._inferences, self._placement, self._source = inferences_in(result), placement, source
         first = first_shown(self._inferences)
         with QSignalBlocker(self.contrast), QSignalBlocker(self.kind), QSignalBlocker(self.level):
             _offer(self.contrast, {item.prefix: item.contrast for item in self._inferences}, first.prefix)
@@ -132,8 +141,9 @@ class Findings(QtWidgets.QWidget):
         with self._errors_in_place():
             unmark(self._viewer)
             if self._layer is None or not show_level(self._layer, inference, alpha, self._viewer):
-                self._layer = show_inference(inference, alpha, self._viewer, self._placement)[-1]
+                self._layer = show_inference(inference, alpha, self._viewer, self._placement, self._source)[-1]
             self.histogram.draw(inference.maxima, inference.critical(alpha), inference.null_title)
+            self.changed.emit()
 
     def _show_table(self, table: "DataFrame") -> None:
         self.clusters.fill(table)
@@ -148,7 +158,7 @@ class Findings(QtWidgets.QWidget):
 
     def _jump(self, peak_mm: tuple[float, float, float]) -> None:
         if self._layer not in self._viewer.layers and self._placement is not None:
-            self._layer = show_inference(self.inference, self.alpha, self._viewer, self._placement)[-1]
+            self._layer = show_inference(self.inference, self.alpha, self._viewer, self._placement, self._source)[-1]
         if self._layer is not None:
             go_to(peak_mm, self._layer, self._viewer)
 

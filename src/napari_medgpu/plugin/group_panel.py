@@ -8,8 +8,8 @@ import napari_medgpu as mg
 from napari_medgpu.fmri.analysis import Design
 from napari_medgpu.fmri.design import build_design
 from napari_medgpu.plugin.design_preview import Build, DesignPreview
-from napari_medgpu.plugin.fields import Amount, Choice, Count, Lines, Mask, Seed, Switch, Text, Ticks
-from napari_medgpu.plugin.inference_panel import InferencePanel
+from napari_medgpu.plugin.fields import Amount, Choice, Count, Lines, Mask, Seed, Switch, Text
+from napari_medgpu.plugin.inference_panel import InferencePanel, cluster_options, inference_kinds, two_sided
 from napari_medgpu.plugin.maps_field import Maps
 from napari_medgpu.plugin.placement import has_gradients
 
@@ -55,25 +55,12 @@ class GroupPanel(InferencePanel):
                     files="Contrasts (*.con *.csv *.txt)",
                 ),
                 self.preview,
-                Ticks(
-                    "inference",
-                    "Inference",
-                    "Voxelwise inference is always done. Add cluster extent, cluster mass or threshold-free "
-                    "cluster enhancement.",
-                    {"extent": "extent", "mass": "mass", "TFCE": "tfce"},
-                    always=("voxel",),
-                ),
+                inference_kinds(),
                 Count("n_permutations", "Shuffles", "More give more exact p values.", step=1000),
-                Switch("two_sided", "Two-sided", "Also test where the contrast is below zero."),
+                two_sided(),
             ],
             rare=[
-                Amount("cluster_threshold", "Cluster from", "The t or F that forms clusters.", "p = 0.001"),
-                Choice(
-                    "connectivity",
-                    "Neighbours",
-                    "Which voxels touch, for clusters and TFCE.",
-                    {"26; 6 for TFCE": None, "6: faces": 6, "18: edges too": 18, "26: corners too": 26},
-                ),
+                *cluster_options(),
                 Choice(
                     "tfce_convention",
                     "TFCE as",

@@ -88,6 +88,17 @@ class Inference:
         return cluster_table(self.statistic.volume, self.p.volume, alpha, connectivity)
 
 
+@dataclass(frozen=True, eq=False)
+class Parametric(Inference):
+    """The same statistic, with a parametric correction in place of the permutations."""
+
+    method: str
+
+    @property
+    def p_name(self) -> str:
+        return f"p_parametric_{self.method}"
+
+
 def inferences_in(result: Result) -> list[Inference]:
     """All of them, contrast by contrast. There are none unless the result is of a permutation test."""
     prefixes = [name.removesuffix("null") for name in result.tables if name.rpartition("/")[2] == "null"]

@@ -1,4 +1,4 @@
-"""The input of a group test: one 4D layer, several layers, or files."""
+"""The maps of a group or the runs of a subject: one 4D layer, several layers, or files."""
 
 import re
 from collections.abc import Callable
@@ -44,6 +44,8 @@ class _Several:
 
 @dataclass
 class Maps(Scan):
+    noun: str = "maps"
+
     def _make(self, default: Any, viewer: ViewerModel) -> Any:
         self._several: _Several | None = None
         self.selected_button = button("Selected layers", "Use the selected layers, lowest first.", self._take_selected)
@@ -77,14 +79,31 @@ class Maps(Scan):
 
     def layers(self) -> list[Image]:
         if self.widget.value is None:
-            raise MedGPUError("No maps are chosen. Choose files, open some, or try File > Open Sample > MedGPU.")
+            raise MedGPUError(
+                f"No {self.noun} are chosen. Choose files, open some, or try File > Open Sample > MedGPU."
+            )
         if not isinstance(chosen := self.widget.value, _Several):
             return [chosen]
         if not (chosen.layers or chosen.files):
-            raise MedGPUError("No image is selected. Select the maps in the layer list, then press Selected layers.")
+            raise MedGPUError(
+                f"No image is selected. Select the {self.noun} in the layer list, then press Selected layers."
+            )
         if closed := [layer.name for layer in chosen.layers if layer not in self._layers]:
-            raise MedGPUError(f"{closed[0]} was closed. Select the maps, then press Selected layers again.")
+            raise MedGPUError(f"{closed[0]} was closed. Select the {self.noun}, then press Selected layers again.")
         return list(chosen.layers)
+
+    def open_layers(self) -> list[Image]:
+        """As `layers`, but none where that has a complaint."""
+        try:
+            return self.layers()
+        except MedGPUError:
+            return []
+
+    def files(self) -> list[Path]:
+        return list(chosen.files) if isinstance(chosen := self.widget.value, _Several) else []
+
+    def count(self) -> int:
+        return len(self.files() or self.open_layers())
 
     def names(self) -> Callable[[], list[str]]:
         """What gives each map's name, as the test will see it. It may read files, so call it in the background."""
@@ -113,12 +132,15 @@ class Maps(Scan):
 
     def _ask(self) -> None:
         patterns = " ".join(f"*{suffix}" for suffix in IMAGE_SUFFIXES)
-        if names := QFileDialog.getOpenFileNames(self.widget.native, "Choose the maps", "", f"Images ({patterns})")[0]:
-            self.set(_in_order([Path(name) for name in names]))
+        if names := QFileDialog.getOpenFileNames(
+            self.widget.native, f"Choose the {self.noun}", "", f"Images ({patterns})"
+        )[0]:
+            self.set(in_order(names))
 
 
-def _in_order(paths: list[Path]) -> list[Path]:
+def in_order(names: list[str]) -> list[Path]:
     """sub-2 before sub-10, as people number them. Both halves of a pair are one map, or it would count twice."""
+    paths = [Path(name) for name in names]
     headers = {path.with_name(stem(path)) for path in paths if image_suffix(path).startswith(".hdr")}
     paths = [p for p in paths if not (image_suffix(p).startswith(".img") and p.with_name(stem(p)) in headers)]
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), str(path)))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from napari.components import ViewerModel
 from napari.layers import Layer
@@ -33,6 +33,9 @@ _POLL_MS = 50
 _BAR_STEPS = 1000
 _PATIENCE = 0.2  # seconds for which the window may wait
 _DEVICES = {"GPU if there is one": "auto", "CPU": "cpu", "GPU": "cuda"}
+
+Start: TypeAlias = Callable[[Callable[[ProgressCallback], Any], str, Sequence[Layer], Callable[[Any], None]], None]
+"""`Panel._start`, for a page that has work of its own."""
 
 
 @dataclass(frozen=True)

@@ -4,42 +4,15 @@ from napari.components import ViewerModel
 from napari.layers import Image
 
 import napari_medgpu as mg
-from napari_medgpu.denoise.operator import adaptive_result
+from napari_medgpu.plugin.denoise.panel import DenoisePanel
 from napari_medgpu.plugin.diffusion.panel import DiffusionPanel
-from napari_medgpu.plugin.fields import Amount, Choice, Count, Mask, Scan, Seed
+from napari_medgpu.plugin.fields import Amount, Count, Mask, Scan, Seed
+from napari_medgpu.plugin.fmri.preprocess_panel import PreprocessPanel
+from napari_medgpu.plugin.fmri.subject_panel import SubjectPanel
 from napari_medgpu.plugin.group_panel import GroupPanel
 from napari_medgpu.plugin.panel import Panel
 
-__all__ = ["ClusterPanel", "DenoisePanel", "DiffusionPanel", "GroupPanel"]
-
-
-class DenoisePanel(Panel):
-    def __init__(self, napari_viewer: ViewerModel) -> None:
-        super().__init__(
-            napari_viewer,
-            operator=adaptive_result,
-            public_name="denoise.adaptive",
-            saved_as="denoised.nii.gz",
-            about="Removes noise from a 2D, 3D or 4D image, and keeps its edges and motion.",
-            scan=Scan("image", "Image", "The noisy image.", suits=_is_grey),
-            options=[
-                Amount("sigma", "Noise level", "The noise's standard deviation, in the image's units.", "estimate it"),
-                Choice(
-                    "fourth_axis",
-                    "Frames",
-                    "What the fourth axis is. Automatic takes it for time, except in a diffusion scan.",
-                    {"automatic": "auto", "time": "time", "a cycle, such as a heartbeat": "cyclic"},
-                ),
-            ],
-            rare=[
-                Choice(
-                    "dimensions",
-                    "Filter in",
-                    "How many axes are filtered together. In 2D these are the slices as the file stores them.",
-                    {"all dimensions": None, "2D, slice by slice": 2, "3D, frame by frame": 3, "4D": 4},
-                ),
-            ],
-        )
+__all__ = ["ClusterPanel", "DenoisePanel", "DiffusionPanel", "GroupPanel", "PreprocessPanel", "SubjectPanel"]
 
 
 class ClusterPanel(Panel):

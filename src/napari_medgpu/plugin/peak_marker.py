@@ -36,17 +36,18 @@ def unmark(viewer: ViewerModel, name: str = _NAME) -> None:
 
 def mark(index: Sequence[int], placement: Placement, viewer: ViewerModel, size: float, name: str = _NAME) -> None:
     """Ring a place along a layer's spatial axes, in a Points layer. `size` is in voxels."""
+    is_seen = not viewer.canvas.grid.enabled  # it would get a tile of its own
     place = replace(placement.geometry, frames=None).settings()
     for ring in _rings(viewer, name):
         if ring.metadata[_KEY].coincides_with(placement.geometry):  # moving it is far quicker than a new layer
-            ring.data, ring.size, ring.visible = [index], size, True
+            ring.data, ring.size, ring.visible = [index], size, is_seen
             if ring is not viewer.layers[-1]:
                 viewer.layers.move(viewer.layers.index(ring), len(viewer.layers))
             return
     unmark(viewer, name)
     selected = list(viewer.layers.selection)
     look = {"size": size, "face_color": "transparent", "border_color": "lime", "border_width": 0.1}
-    viewer.add_layer(Points([index], name=name, metadata={_KEY: placement.geometry}, **look, **place))
+    viewer.add_layer(Points([index], name=name, visible=is_seen, metadata={_KEY: placement.geometry}, **look, **place))
     viewer.layers.selection = selected
 
 

@@ -35,6 +35,13 @@ class Report(QLabel):
             f"<p>{escape(status)}</p>{boxes}" + f"<table style='margin-top: 6px'>{cells}</table>" * bool(cells)
         )
 
+    def warn(self, *warnings: str | None) -> None:
+        """Show these alone, or hide if there are none."""
+        texts = [text for text in warnings if text]
+        self.plain_text = "\n".join(texts)
+        self.setText("".join(_box(text, _WARNING) for text in texts))
+        self.setVisible(bool(texts))
+
     def fail(self, message: str) -> None:
         self.plain_text = message
         self.setText(_box(message, _ERROR))

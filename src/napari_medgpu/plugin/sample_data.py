@@ -1,9 +1,14 @@
 """File > Open Sample."""
 
+from dataclasses import replace
+
 from napari_medgpu import samples
 from napari_medgpu.io.files import as_labels
+from napari_medgpu.plugin.fmri.history import SUGGESTED_KEY
 from napari_medgpu.plugin.to_layers import LayerData, layer_data
 from napari_medgpu.volume import Volume
+
+_DIM_ANATOMY = (0, 1200)  # so that a statistic stands out
 
 
 def heart() -> list[LayerData]:
@@ -12,10 +17,23 @@ def heart() -> list[LayerData]:
     return [layer]
 
 
+def task() -> list[LayerData]:
+    sample = samples.task_run()
+    anatomy, run = _hidden(replace(sample.anatomy, name="task anatomy")), layer_data(sample.bold)
+    anatomy.settings["contrast_limits"] = _DIM_ANATOMY
+    run.settings["metadata"][SUGGESTED_KEY] = {
+        "events": "rest 12, faces 16, rest 12, houses 16",
+        "contrast": "faces - houses",
+        "mask": "auto",
+        "n_permutations": 1000,
+    }
+    return [anatomy, run]
+
+
 def group() -> list[LayerData]:
     study = samples.group_study()
     anatomy = layer_data(study.anatomy)
-    anatomy.settings["contrast_limits"] = (0, 1200)  # dim enough for the statistic to stand out
+    anatomy.settings["contrast_limits"] = _DIM_ANATOMY
     return [anatomy, _hidden(as_labels(study.mask)), _hidden(study.maps)]
 
 

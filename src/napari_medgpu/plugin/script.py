@@ -79,4 +79,4 @@ def _file_holds(path: Path, volume: Volume) -> bool:
 
 def _facts(volume: Volume) -> tuple[object, ...]:
     table = None if volume.gradients is None else (volume.gradients.bvals.tobytes(), volume.gradients.bvecs.tobytes())
-    return volume.shape, volume.affine.tolist(), volume.tr, volume.slice_times, table
+    return volume.shape, volume.affine.tolist(), volume.tr, volume.slice_times, volume.start_time, table

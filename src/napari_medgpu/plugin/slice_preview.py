@@ -1,7 +1,7 @@
 """An operator's result for the slice in view, kept up to date while the slider moves and the settings change."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,10 +18,11 @@ from napari_medgpu.plugin.from_layers import locate
 from napari_medgpu.plugin.jobs import WAITING, Job, cancel_all
 from napari_medgpu.plugin.latest import explained
 from napari_medgpu.plugin.report import Report
-from napari_medgpu.plugin.to_layers import role_of, show_over
+from napari_medgpu.plugin.to_layers import close_layers, show_over
 from napari_medgpu.result import Result
 
 _POLL_MS = 150
+_FIRST = "Previewing… The first time compiles the code."
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Slice:
     axis: int | None
     """Of the grid. None stands for an image that is a single slice."""
     index: int = 0
+    frame: int = 0
 
     def region(self, margin: int = 0) -> tuple[slice, ...]:
         """Indexes the grid: this slice, and `margin` more on either side."""
@@ -58,7 +60,8 @@ def slice_in_view(layer: Layer, viewer: ViewerModel) -> Slice:
     if not 0 <= index[across[0]] < placement.geometry.shape[across[0]]:
         raise MedGPUError(f"The slice in view is outside {layer.name}. Move the slider.")
     axis = placement.axes[across[0]]
-    return Slice(volume.grid_shape, axis, placement.voxel_at(index)[axis])
+    frame = np.clip(np.rint(layer.world_to_data(viewer.dims.point)[0]), 0, volume.n_frames - 1)
+    return Slice(volume.grid_shape, axis, placement.voxel_at(index)[axis], int(frame))
 
 
 class SlicePreview(QtWidgets.QWidget):
@@ -73,6 +76,8 @@ class SlicePreview(QtWidgets.QWidget):
         scan's whole grid.
     inputs
         A change of any control within these widgets renews the preview.
+    figures
+        What to list about a result.
     """
 
     shown = Signal()
@@ -83,9 +88,12 @@ class SlicePreview(QtWidgets.QWidget):
         scan: Callable[[], Layer],
         prepare: Callable[[Layer, Slice], Callable[[ProgressCallback], Result]],
         inputs: list[QtWidgets.QWidget],
+        figures: Callable[[Result], Mapping[str, Any]] = lambda result: {},
     ) -> None:
         super().__init__()
-        self._viewer, self._scan, self._prepare, self._inputs = viewer, scan, prepare, inputs
+        self._viewer, self._scan, self._prepare, self._figures = viewer, scan, prepare, figures
+        self.inputs, self.follows_frames = inputs, False
+        self.result: Result | None = None
         self.layers: list[Layer] = []
         self._running: tuple[Job, Layer] | None = None
         self._seen: object = None
@@ -129,8 +137,9 @@ class SlicePreview(QtWidgets.QWidget):
 
     def _state(self) -> object:
         dims = self._viewer.dims
-        controls = [child for widget in self._inputs for child in widget.findChildren(QtWidgets.QWidget)]
-        place = [point for axis, point in enumerate(dims.point) if axis >= dims.ndim - 3 and axis not in dims.displayed]
+        controls = [child for widget in self.inputs for child in widget.findChildren(QtWidgets.QWidget)]
+        first = dims.ndim - 3 - self.follows_frames
+        place = [point for axis, point in enumerate(dims.point) if axis >= first and axis not in dims.displayed]
         return place, dims.displayed, [value for child in controls if (value := _value_of(child)) is not None]
 
     def _poll(self) -> None:
@@ -153,13 +162,14 @@ class SlicePreview(QtWidgets.QWidget):
 
     def _follow(self, job: Job, layer: Layer) -> None:
         if not job.outcome.done():
-            doing = job.remark or f"Previewing… {job.fraction:.0%}"
-            self.report.tell(doing if job.started else WAITING)
+            doing = job.remark or (f"Previewing… {job.fraction:.0%}" if job.fraction or self.result else _FIRST)
+            self.report.tell(doing if job.started else WAITING, self.result and self._figures(self.result))
             return
         self._running, result = None, job.outcome.result()
         preview = replace(result, source=f"{result.source} preview")
         self._replace_layers(show_over(preview, self._viewer, locate(layer)[1], layer, only=list(preview)))
-        self.report.tell(f"This slice took {result.seconds:.2f} s on {result.device}.", warnings=result.warnings)
+        self.result, status = result, f"This slice took {result.seconds:.2f} s on {result.device}."
+        self.report.tell(status, self._figures(result), result.warnings)
         self.shown.emit()
 
     def _abandon(self) -> None:
@@ -167,10 +177,8 @@ class SlicePreview(QtWidgets.QWidget):
         self._running = None
 
     def _replace_layers(self, layers: list[Layer]) -> None:
-        earlier, self.layers = self.layers, layers
-        for layer in earlier:
-            if layer not in layers and layer in self._viewer.layers and role_of(layer):
-                self._viewer.layers.remove(layer)
+        earlier, self.layers, self.result = self.layers, layers, None
+        close_layers(self._viewer, [layer for layer in earlier if layer not in layers])
 
 
 def _value_of(control: Any) -> object:

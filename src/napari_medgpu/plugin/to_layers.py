@@ -1,7 +1,7 @@
 """Any `Volume` or `Result` as layers."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from napari_medgpu.fmri.inference import ALPHA
 from napari_medgpu.io import as_volume
 from napari_medgpu.io.files import holds_labels
 from napari_medgpu.plugin import anatomy, colours, fibres
+from napari_medgpu.plugin.fmri.history import after_preprocessing
 from napari_medgpu.plugin.from_layers import VECTORS_KEY, locate, remember, unwrapped
 from napari_medgpu.plugin.inferences import KINDS, Inference, first_shown, inferences_in
 from napari_medgpu.plugin.placement import METADATA_KEY, Placement, origin_of
@@ -84,7 +85,7 @@ def show_over(
     With `only`, other maps get no new layer until `add_over` is asked for it, but one from an earlier run is updated.
     """
     if inferences := inferences_in(result):
-        return show_inference(first_shown(inferences), ALPHA, viewer, placement)
+        return show_inference(first_shown(inferences), ALPHA, viewer, placement, source)
     visible = [name for name, item in result.maps.items() if item.primary] or list(result)[:1]
     lines = [f"{name}{VECTORS}" for name, item in result.maps.items() if item.kind == "direction"]
     roles = [*sorted(reversed(list(result)), key=visible.__contains__), *lines]  # the last is on top
@@ -128,6 +129,8 @@ def _result_layer(result: Result, role: str, placement: Placement, source: Layer
         )
     layer.settings.update(name=f"{role} ({', '.join(_title_of(result))})", visible=visible)
     layer.settings["metadata"].update(description=item.description, unit=item.unit)
+    if item.kind == "image" and result.operator == "fmri.preprocess":
+        layer.settings["metadata"].update(after_preprocessing(result, source))
     if item.kind == "fraction":
         layer.settings["gamma"] = 1.0
     if item.kind == "image" and isinstance(source, Image) and not source.rgb:
@@ -140,7 +143,9 @@ def _scale_map(layer: Layer, result: Result, role: str) -> None:
         _add_scale(layer)
 
 
-def show_inference(inference: Inference, alpha: float, viewer: ViewerModel, placement: Placement) -> list[Layer]:
+def show_inference(
+    inference: Inference, alpha: float, viewer: ViewerModel, placement: Placement, source: Layer | None
+) -> list[Layer]:
     """Show one test of a result over the anatomy. The last layer is the corrected map; another test replaces them."""
     result, statistic, name = inference.result, inference.statistic, inference.figure("statistic")
     placement = placement if placement.holds(statistic.volume) else Placement.of(statistic.volume)
@@ -156,15 +161,12 @@ def show_inference(inference: Inference, alpha: float, viewer: ViewerModel, plac
             layers[role] = layer = _map_layer(item, result, placement)
             layer.settings.update(name=f"{title} {suffix}", visible=False)
             layer.settings["metadata"].update(description=item.description, unit=item.unit)
-    look = colours.significant_appearance(statistic)
-    layers["significant"] = layer = _layer(inference.significant(alpha), placement, "image", rgb=False, **look)
-    layer.settings["name"] = f"significant {name} {suffix}"
-    # In the 3D view the anatomy would bury it, and interpolating with NaN would eat its edges.
-    layer.settings.update(blending="translucent_no_depth", interpolation3d="nearest")
-    layer.settings["metadata"].update(_about(inference, alpha))
+    layers["significant"] = _significant(inference, alpha, placement, f"significant {name} {suffix}")
 
     before = list(viewer.layers)
     beneath = _anatomy(statistic.volume, placement, viewer)
+    if beneath is None and result.operator == "fmri.subject_test" and source in before:
+        beneath = source  # unlike a group's maps, a run shows the brain
     # Only what is significant has colour. Where there is no anatomy, the whole statistic stands in for it.
     layers["statistic"].settings.update(colormap="gray", visible=beneath is None)
     shown = _put(viewer, _input_of(result), layers)
@@ -176,6 +178,32 @@ def show_inference(inference: Inference, alpha: float, viewer: ViewerModel, plac
     if shown[-1] not in before:
         viewer.layers.selection.active = shown[-1]
     return shown
+
+
+def show_beside(
+    inference: Inference, alpha: float, title: str, main: Layer, beneath: list[Layer], viewer: ViewerModel
+) -> list[Layer]:
+    """Layers for a second tile: another test's corrected map, over copies of the layers `beneath` the `main` one."""
+    layers = {}
+    for layer in beneath:
+        volume, place = locate(layer)
+        look = {name: getattr(layer, name) for name in ("contrast_limits", "colormap", "gamma", "rgb")}
+        layers[layer.name] = copy = _layer(replace(volume, name=f"{layer.name} copy"), place, "image", **look)
+        copy.settings["metadata"]["description"] = f"{layer.name}, for a second tile"
+    layers["beside"] = new = _significant(inference, alpha, locate(main)[1], f"{title} ({inference.result.source})")
+    new.settings["metadata"]["description"] = f"{inference.statistic.description}, where {inference.p_name} ≤ {alpha:g}"
+    shown = _put(viewer, (*_input_of(inference.result), "beside"), layers)
+    _add_scale(shown[-1])
+    return shown
+
+
+def _significant(inference: Inference, alpha: float, placement: Placement, name: str) -> LayerData:
+    look = colours.significant_appearance(inference.statistic)
+    layer = _layer(inference.significant(alpha), placement, "image", rgb=False, **look)
+    # In the 3D view the anatomy would bury it, and interpolating with NaN would eat its edges.
+    layer.settings.update(name=name, blending="translucent_no_depth", interpolation3d="nearest")
+    layer.settings["metadata"].update(_about(inference, alpha))
+    return layer
 
 
 def show_level(layer: Layer, inference: Inference, alpha: float, viewer: ViewerModel) -> bool:
@@ -192,6 +220,13 @@ def role_of(layer: Layer) -> str | None:
     """The name of the map that a layer was made to show, unless the user has renamed the layer to keep it."""
     role = layer.metadata.get(_ROLE_KEY)
     return role.map if isinstance(role, _Role) and role.layer_name == layer.name else None
+
+
+def close_layers(viewer: ViewerModel, layers: Iterable[Layer]) -> None:
+    """Remove those that are still open, unless the user has renamed them to keep them."""
+    for layer in layers:
+        if layer in viewer.layers and role_of(layer):
+            viewer.layers.remove(layer)
 
 
 def _input_of(result: Result) -> tuple[str, ...]:

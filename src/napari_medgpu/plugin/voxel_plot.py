@@ -53,6 +53,8 @@ class Curve:
     warnings: Sequence[str] = ()
     details: Any = None
     """For the panel's own use, when `drawn` is emitted."""
+    measured: np.ndarray | None = None
+    """In place of the scan's own values and frames."""
 
 
 class VoxelPlot(QtWidgets.QWidget):
@@ -60,11 +62,14 @@ class VoxelPlot(QtWidgets.QWidget):
 
     drawn = Signal(object)
     """With the `Curve`, or with None when the plot no longer shows one."""
+    clicked = Signal()
 
     def __init__(self, viewer: ViewerModel, curve_name: str) -> None:
         super().__init__()
         self._viewer, self._curve_name = viewer, curve_name
         self._watched: tuple[Layer, Callable[[Voxel], Curve]] | None = None
+        self.also_listens_in: QtWidgets.QWidget | None = None
+        """Another page, during which clicks count too."""
         self._index: Sequence[int] | None = None
         self._measured, self._where = np.zeros(0), ""
         self._curve, self._frames = Curve(), Abscissa("", np.zeros(0))
@@ -97,6 +102,10 @@ class VoxelPlot(QtWidgets.QWidget):
     def busy(self) -> bool:
         return self._explaining.busy
 
+    @property
+    def is_listening(self) -> bool:
+        return self.isVisible() or (self.also_listens_in is not None and self.also_listens_in.isVisible())
+
     def watch(self, scan: Layer, explain: Callable[[Voxel], Curve]) -> None:
         """`explain` runs in the background. A voxel of the same scan that is plotted already is plotted anew."""
         index = self._index if self._watched is not None and self._watched[0] is scan else None
@@ -120,7 +129,7 @@ class VoxelPlot(QtWidgets.QWidget):
     def pick(self, position: Sequence[float]) -> None:
         """Plot the voxel at a point in napari's world, if the scan has one there."""
         if self._watched is not None:
-            self._pick(np.rint(self._watched[0].world_to_data(position)[1:]).astype(int).tolist())
+            self._pick(np.rint(self._watched[0].world_to_data(position)[-3:]).astype(int).tolist())
 
     def _unmark(self) -> None:
         if self._index is None:
@@ -135,7 +144,7 @@ class VoxelPlot(QtWidgets.QWidget):
             self.report.fail(str(error))
             return
         shape = placement.geometry.shape
-        if volume.ndim < 4 or not all(0 <= place < length for place, length in zip(index, shape, strict=True)):
+        if len(index) != len(shape) or not all(0 <= place < length for place, length in zip(index, shape, strict=True)):
             return
         self._index, voxel = index, placement.voxel_at(index)
         mark(index, placement, self._viewer, _RING, _MARKER)
@@ -147,12 +156,18 @@ class VoxelPlot(QtWidgets.QWidget):
         self.line.clear()
         self.drawn.emit(None)
         self.report.tell(f"{self._where}: working out the {self._curve_name} signal…")
-        self._explaining.ask(lambda: (to_host(volume.data[(slice(None), *voxel)]).astype(float), explain(voxel)))
+
+        def work() -> tuple[np.ndarray, Curve]:
+            if (curve := explain(voxel)).measured is not None:
+                return curve.measured, curve
+            return to_host(volume.data[(slice(None), *voxel)]).astype(float), curve
+
+        self._explaining.ask(work)
 
     def _show(self, answer: tuple[np.ndarray, Curve]) -> None:
         self._measured, self._curve = answer
         self.report.tell(": ".join(filter(None, [self._where, self._curve.text])), warnings=self._curve.warnings)
-        titles = [item.title for item in (*self._curve.against, self._frames)]
+        titles = [item.title for item in self._abscissas()]
         if titles != [self.against.itemText(place) for place in range(self.against.count())]:
             with QSignalBlocker(self.against):
                 self.against.clear()
@@ -162,8 +177,11 @@ class VoxelPlot(QtWidgets.QWidget):
         self._draw()
         self.drawn.emit(self._curve)
 
+    def _abscissas(self) -> list[Abscissa]:
+        return [*self._curve.against, *[self._frames] * (self._curve.measured is None)]
+
     def _draw(self) -> None:
-        against = (*self._curve.against, self._frames)[self.against.currentIndex()]
+        against = self._abscissas()[self.against.currentIndex()]
         x, known = against.values, np.isfinite(self._measured)
         self.dots.setData(x[known], self._measured[known])
         order = np.argsort(x, kind="stable")
@@ -190,7 +208,9 @@ def _click_handler(owner: "weakref.ref[VoxelPlot]") -> Callable[[ViewerModel, An
         while event.type == "mouse_move":
             moved = max(moved, np.abs(np.array(event.pos) - start).max())
             yield
-        if moved <= _DRAG and (plot := owner()) is not None and plot.isVisible():
+        if moved <= _DRAG and (plot := owner()) is not None and plot.is_listening:
             plot.pick(position)
+            if plot.busy:
+                plot.clicked.emit()
 
     return clicked

@@ -1,0 +1,163 @@
+"""The denoising panel: its inputs, and how they follow one another."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from napari.components import ViewerModel
+from napari.layers import Labels, Layer
+
+from napari_medgpu.compute import ProgressCallback
+from napari_medgpu.denoise.axes import choose_axes, fmri_caution, told_by_file
+from napari_medgpu.denoise.operator import adaptive_result
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.files import as_labels
+from napari_medgpu.plugin.controls import show_row
+from napari_medgpu.plugin.denoise import inputs
+from napari_medgpu.plugin.denoise.results import Results, Run, show_as_noise
+from napari_medgpu.plugin.denoise.work import Previews
+from napari_medgpu.plugin.fields import Scan
+from napari_medgpu.plugin.from_layers import locate, unwrapped
+from napari_medgpu.plugin.paged_panel import PagedPanel
+from napari_medgpu.plugin.placement import Placement
+from napari_medgpu.plugin.report import Report
+from napari_medgpu.plugin.slice_preview import Slice, SlicePreview
+from napari_medgpu.plugin.to_layers import layer_data
+from napari_medgpu.result import Result
+
+_SHORT_SERIES = 32  # frames; the filter reaches over most of them, so all cost little more than one
+_FRAMES = {"time": "time", "cyclic": "a cycle", "channels": "channels"}
+
+
+class DenoisePanel(PagedPanel):
+    def __init__(self, napari_viewer: ViewerModel) -> None:
+        viewer = unwrapped(napari_viewer)
+        self.strength, self.region = inputs.Strength(), inputs.NoiseRegion(self.draw_region)
+        self.caution, self.results, self._previews = Report(), Results(viewer, self._start), Previews()
+        scan = Scan("image", "Image", "The noisy image.", suits=lambda layer: not layer.rgb)
+        self.preview = SlicePreview(viewer, lambda: scan.layers()[0], self._prepare_preview, [], _noise_figures)
+        super().__init__(
+            viewer,
+            pages={"Results": self.results},
+            operator=adaptive_result,
+            public_name="denoise.adaptive",
+            saved_as="denoised.nii.gz",
+            about="",
+            scan=scan,
+            options=[
+                self.strength,
+                self.preview,
+                inputs.second_stage(),
+                inputs.noise_model(),
+                *inputs.axis_options(),
+                self.caution,
+            ],
+            rare=inputs.more_options(self.region),
+        )
+        self.preview.inputs.append(self._inputs)
+        self.preview.shown.connect(self._style_preview)
+        self.preview.switch.toggled.connect(self._switch_preview)
+        self.strength.slider.actionTriggered.connect(self._begin_preview)
+        for name in ("image", "dimensions", "fourth_axis", "method"):
+            self.fields[name].widget.changed.connect(self._follow_choices)
+
+    def run(self) -> None:
+        self.preview.stop()
+        super().run()
+
+    def draw_region(self) -> None:
+        with self._errors_in_place():
+            volume, placement = locate(self._scan.layers()[0])
+            empty = as_labels(volume.map_of(np.zeros(volume.grid_shape, np.uint8), "noise region"))
+            layer = self.viewer.add_layer(Layer.create(*layer_data(empty, placement)))
+            layer.mode = "paint"
+            self.region.set(layer)
+            self._aside("Paint a part of the image that holds nothing but an even level and noise.")
+
+    def _idle(self) -> Collection[str]:
+        layer, dimensions = self._scan.widget.value, self.fields["dimensions"].widget.value
+        has_frames = layer is not None and layer.ndim + layer.rgb == 4 and dimensions in (None, 4)
+        is_monomial = self.fields["method"].widget.value == "monomial"
+        return ["fourth_axis"] * (not has_frames) + ["convolution"] * (not is_monomial)
+
+    def _work(self, arguments: Mapping[str, Any], layer: Layer | None) -> Callable[[ProgressCallback], Result]:
+        self._asked = arguments
+        return super()._work(arguments, layer)
+
+    def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
+        assert layer is not None
+        self.results.present(Run(layer, placement, self._asked, result))
+        frames = result.summary.get("fourth_axis")
+        filtered = f"{result.summary['dimensions']}D" + (f", with the frames as {_FRAMES[frames]}" if frames else "")
+        self.results.figures.tell(f"{layer.name} was filtered in {filtered}.", _noise_figures(result))
+        return {}
+
+    def _prepare_preview(self, layer: Layer, view: Slice) -> Callable[[ProgressCallback], Result]:
+        arguments, previews, caution = self._arguments(layer), self._previews, self.caution.plain_text
+        frames = slice(view.frame, view.frame + 1) if self.preview.follows_frames else slice(None)
+        part = (frames, *view.region())[-arguments["image"].ndim :]
+        identity = layer.unique_id, id(layer.data), arguments["image"].affine.tolist()
+
+        def work(progress: ProgressCallback) -> Result:
+            found = previews(identity, arguments, part, progress)
+            return replace(found, warnings=tuple(text for text in found.warnings if text not in caution))
+
+        return work
+
+    def _style_preview(self) -> None:
+        if self.preview.result is not None:
+            show_as_noise(self.preview.layers, self.preview.result)
+
+    def _switch_preview(self, on: bool) -> None:
+        self._previews.forget()
+        if on:
+            self.results.leave()
+
+    def _begin_preview(self) -> None:
+        self.preview.switch.setChecked(True)
+
+    def _follow_layers(self) -> None:
+        super()._follow_layers()
+        for layer in self.viewer.layers:
+            if isinstance(layer, Labels):
+                layer.events.paint.connect(self._follow_paint)
+        if self.results.run is not None and self.results.run.scan not in self.viewer.layers:
+            self.results.forget()
+        self._follow_choices()
+
+    def _follow_paint(self, event: Any) -> None:
+        if event.source in (self.region.widget.value, self.fields["mask"].widget.value):
+            self.preview.renew()
+
+    def _follow_choices(self) -> None:
+        idle, caution = self._idle(), None
+        for name in ("fourth_axis", "convolution"):
+            show_row(self.fields[name], name not in idle)
+        with suppress(MedGPUError):  # Run says what is wrong
+            volume, frames = locate(self._scan.layers()[0])[0], self.fields["fourth_axis"].widget
+            axes = self.fields["dimensions"].widget.value, "auto" if "fourth_axis" in idle else frames.value
+            frames.native.setItemText(0, f"automatic: {_FRAMES[told_by_file(volume)]}")
+            fourth, caution = choose_axes(volume, *axes).fourth, fmri_caution(volume, *axes)
+            is_long = fourth == "time" and volume.n_frames > _SHORT_SERIES
+            self.preview.follows_frames = volume.ndim == 4 and (fourth is None or is_long)
+        self.caution.warn(caution)
+
+    def _show_state(self) -> None:
+        super()._show_state()
+        self.results.view.setEnabled(not self.busy and self.results.run is not None)
+        if not self.busy:
+            self.results.settle()
+
+    def _leave(self) -> None:
+        super()._leave()
+        if hasattr(self, "preview"):
+            self.preview.stop()
+
+
+def _noise_figures(result: Result) -> dict[str, Any]:
+    sigma, kind = result.summary["sigma"], result.summary["noise"]
+    where = " at a mean of 1" * kind.startswith("Poisson")
+    origin = "estimated" if result.settings["sigma"] is None else "as given"
+    return {"noise SD": f"{sigma:.3g}{where}, {origin}", "noise": kind}

@@ -1,0 +1,1 @@
+"""The panels for one subject's fMRI."""

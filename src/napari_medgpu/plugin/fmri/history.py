@@ -1,0 +1,53 @@
+"""What a run's layer remembers, so that the next panel need not be told it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from napari.layers import Layer
+
+from napari_medgpu.plugin.placement import METADATA_KEY, has_gradients, origin_of
+from napari_medgpu.result import Result
+
+MOTION_KEY = "motion"
+"""The table of its motion correction, or None."""
+SUGGESTED_KEY = "medgpu suggested"
+"""A sample's own settings for the subject test."""
+
+_STEPS_KEY = "medgpu steps"
+
+
+def after_preprocessing(result: Result, source: Layer | None) -> dict[str, Any]:
+    """Metadata for the processed run. Steps that were done one at a time add up."""
+    before = {} if source is None else source.metadata
+    return {
+        MOTION_KEY: result.tables.get("motion", before.get(MOTION_KEY)),
+        SUGGESTED_KEY: before.get(SUGGESTED_KEY, {}),
+        _STEPS_KEY: (*before.get(_STEPS_KEY, ()), *result.settings["steps"]),
+    }
+
+
+def steps_of(layer: Layer) -> tuple[str, ...]:
+    return layer.metadata.get(_STEPS_KEY, ())
+
+
+def motion_of(layer: Layer) -> Any:
+    return layer.metadata.get(MOTION_KEY) if steps_of(layer) else None
+
+
+def likeness_to_a_run(layer: Layer) -> int:
+    is_timed = METADATA_KEY in layer.metadata and layer.metadata[METADATA_KEY].scan.tr is not None
+    return (layer.ndim == 4 and not has_gradients(layer)) * (1 + is_timed + bool(layer.metadata.get(SUGGESTED_KEY)))
+
+
+def suggested_for(layers: list[Layer]) -> Mapping[str, Any]:
+    """A sample's settings, or the events that BIDS puts beside each run."""
+    if len(layers) == 1 and (own := layers[0].metadata.get(SUGGESTED_KEY)):
+        return own
+    return events_beside([origin_of(layer) for layer in layers])
+
+
+def events_beside(runs: list[Any]) -> Mapping[str, Any]:
+    found = [path and path.with_name(re.sub(r"bold(?!.*bold).*", "events.tsv", path.name)) for path in runs]
+    is_there = [path is not None and path.name.endswith("events.tsv") and path.is_file() for path in found]
+    return {"events": [str(path) for path in found]} if found and all(is_there) else {}

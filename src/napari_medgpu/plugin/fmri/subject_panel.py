@@ -1,0 +1,207 @@
+"""The single-subject test's panel."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+from napari.components import ViewerModel
+from napari.layers import Layer
+
+import napari_medgpu as mg
+from napari_medgpu.compute import ProgressCallback
+from napari_medgpu.fmri.analysis import Design
+from napari_medgpu.fmri.subject.design import Recipe, Timing, design_from_events, design_from_matrix
+from napari_medgpu.fmri.subject.runs import as_runs, tr_of
+from napari_medgpu.io.events import events_of_runs
+from napari_medgpu.plugin.controls import show_row
+from napari_medgpu.plugin.design_preview import Build, DesignPreview
+from napari_medgpu.plugin.fields import Amount, Choice, Count, Lines
+from napari_medgpu.plugin.fmri import history, inputs
+from napari_medgpu.plugin.fmri.design_picture import TimeDesignPicture
+from napari_medgpu.plugin.fmri.pages import Comparison, TimeCourse
+from napari_medgpu.plugin.fmri.preprocess_panel import repetition_time, show_own_tr
+from napari_medgpu.plugin.from_layers import unwrapped
+from napari_medgpu.plugin.inference_panel import InferencePanel, inference_kinds, two_sided
+from napari_medgpu.plugin.maps_field import Maps
+from napari_medgpu.plugin.placement import Placement
+from napari_medgpu.plugin.report import Report
+from napari_medgpu.result import Result
+from napari_medgpu.volume import Volume
+
+_RECIPE = tuple(field.name for field in fields(Recipe))
+_MODEL = ("events", "contrast", "tr", "design", *_RECIPE)
+_OF_THE_EVENTS = ("events", "hrf", "derivative", "drift", "high_pass")
+_DONE_TWICE = (
+    "This run was {}, which the test does itself; its p values would be wrong. "
+    "Preprocess the raw run with slice timing and motion only."
+)
+
+
+class SubjectPanel(InferencePanel):
+    def __init__(self, napari_viewer: ViewerModel) -> None:
+        viewer = unwrapped(napari_viewer)
+        self.runs = Maps(
+            "bold", "Runs", "One run or several, corrected for motion but not smoothed.", _suits, noun="runs"
+        )
+        self.events, self.confounds = inputs.Events(self.runs), inputs.Confounds(self.runs)
+        self.preview, self.caution = DesignPreview(self._prepare_design, TimeDesignPicture()), Report()
+        self.course, self.comparison = TimeCourse(viewer), Comparison(viewer, self._start)
+        self._suggested: Mapping[str, Any] = {}
+        self._filled: dict[str, Any] = {}
+        self._tested: list[Volume] = []
+        self._watched: Layer | None = None
+        self._files: tuple[object, list[Volume]] = None, []
+        super().__init__(
+            viewer,
+            pages={"Voxel": self.course, "Compare": self.comparison},
+            operator=mg.fmri.subject_test,
+            public_name="fmri.subject_test",
+            about="",
+            scan=self.runs,
+            options=[
+                self.caution,
+                self.events,
+                Lines(
+                    "contrast",
+                    "Contrasts",
+                    "One on each line. Semicolons join several into one F test. A single condition needs none.",
+                    "such as: faces - houses",
+                ),
+                self.confounds,
+                self.preview,
+                inputs.BrainOrMask(),
+                Amount("fwhm", "FWHM (mm)", "The width of the smoothing; for restricted CCA, of its widest filter."),
+                Choice(
+                    "statistic",
+                    "Statistic",
+                    "Restricted CCA adapts the smoothing to the activity's shape. The Compare page shows both.",
+                    {"linear model: t or F": "t", "restricted CCA": "rcca"},
+                ),
+                inference_kinds(),
+                Count("n_permutations", "Shuffles", "More give more exact p values.", step=1000),
+            ],
+            rare=[repetition_time(), two_sided(), *inputs.more_options()],
+        )
+        self.setMinimumWidth(330)
+        for name in ("bold", "statistic", *_MODEL):
+            self.fields[name].widget.changed.connect(self._follow_choices)
+        self.confounds.motion.toggled.connect(self._follow_choices)
+        self.findings.changed.connect(self._follow_findings)
+        self.course.adjusted.toggled.connect(self._follow_findings)
+        self.course.voxel.also_listens_in = self.findings
+        self.course.voxel.clicked.connect(self._show_voxel)
+
+    def run(self) -> None:
+        if not self.busy:
+            self._forget()
+        super().run()
+
+    def _idle(self) -> Collection[str]:
+        def chosen(name: str) -> Any:
+            return self.fields[name].widget.value
+
+        is_rcca, has_confounds = chosen("statistic") == "rcca", self.confounds.motion.isChecked() or chosen("confounds")
+        idle = {
+            "noise_model" if is_rcca else "basis": True,
+            "high_pass": chosen("drift") != "cosine",
+            "derivative": chosen("hrf") == "none",
+            "confound_columns": not has_confounds,
+        }
+        return [name for name in idle if idle[name]] + [*_OF_THE_EVENTS] * bool(chosen("design").strip())
+
+    def _work(self, arguments: Mapping[str, Any], layer: Layer | None) -> Callable[[ProgressCallback], Result]:
+        asked = self._asked = dict(arguments)
+
+        def work(progress: ProgressCallback) -> Result:
+            asked["bold"] = as_runs(asked["bold"])  # files are read once, and not for each voxel that is clicked
+            return mg.fmri.subject_test(**asked, progress=progress)
+
+        return work
+
+    def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
+        super()._present(result, placement, layer)
+        self._tested, self._watched = self._asked["bold"], layer or self.findings.layer
+        self.comparison.present(self.findings, self._asked, [] if layer is None else [layer])
+        self._asked = {}
+        self._follow_findings()
+        return {}
+
+    def _follow_findings(self) -> None:
+        if self._watched is not None:
+            self.course.watch(self._watched, self._tested, self.findings.inference)
+            self.comparison.follow()
+
+    def _show_voxel(self) -> None:
+        self.turn_to(self.course)
+
+    def _forget(self) -> None:
+        self._tested, self._watched = [], None
+        self.course.voxel.clear()
+        self.comparison.forget()
+
+    def _show_state(self) -> None:
+        super()._show_state()
+        self.comparison.beside.setEnabled(not self.busy)
+        if not self.busy:
+            self.comparison.settle()
+
+    def _follow_layers(self) -> None:
+        super()._follow_layers()
+        self._follow_choices()
+
+    def _follow_choices(self) -> None:
+        layers = self.runs.open_layers()
+        self._suggest(history.suggested_for(layers) if layers else history.events_beside(self.runs.files()))
+        idle = self._idle()
+        for name, field in self.fields.items():
+            show_row(field, name not in idle)
+        self.confounds.refresh()
+        show_own_tr(self.fields["tr"], next(iter(layers), None))
+        done = {step for layer in layers for step in history.steps_of(layer)}
+        twice = [word for step, word in (("smooth", "smoothed"), ("detrend", "detrended")) if step in done]
+        self.caution.warn(_DONE_TWICE.format(" and ".join(twice)) if twice else None)
+        self.preview.refresh()
+
+    def _suggest(self, values: Mapping[str, Any]) -> None:
+        """Fill in what comes with the runs. What the user has typed stays, but what came with other runs goes."""
+        if values == self._suggested:
+            return
+        earlier, self._suggested, self._filled = self._filled, values, {}
+        for name in {*earlier, *values}:
+            field, default = self.fields[name], self._parameters[name].default
+            if (field.widget.value or None) in (earlier.get(name), default or None):
+                field.set(values.get(name, default))
+                self._filled[name] = field.widget.value
+
+    def _prepare_design(self) -> Build | None:
+        idle = self._idle()
+        model = {name: self.fields[name].value(None) for name in _MODEL if name not in idle}
+        if self.runs.widget.value is None or not (model.get("events") or model["design"]):
+            return None
+        bold, files = self.runs.value(None), self.runs.files()
+
+        def build() -> tuple[Design, Sequence[str]]:
+            if files and self._files[0] != files:  # only their timing is kept
+                self._files = files, [run.with_data(run.data[:, :1, :1, :1].copy()) for run in as_runs(bold)]
+            return _design(self._files[1] if files else bold if isinstance(bold, list) else [bold], model)
+
+        return build
+
+
+def _design(runs: Sequence[Volume], model: Mapping[str, Any]) -> tuple[Design, Sequence[str]]:
+    """With the names of the columns that are not drift or confounds."""
+    for run in runs:
+        run.require_frames(2, "a single-subject test", "Choose an fMRI run.")
+    timings = [Timing(run.name, run.n_frames, tr_of(run, model["tr"], []), run.start_time or 0.0) for run in runs]
+    recipe = Recipe(**{name: model[name] for name in _RECIPE if name in model})
+    if model["design"]:
+        design = design_from_matrix(timings, model["design"], model["contrast"], recipe)[0]
+        return design, design.columns
+    design = design_from_events(timings, model["events"], model["contrast"], recipe)[0]
+    each = events_of_runs(model["events"], [(run.name, run.volumes * run.tr) for run in timings], [])
+    return design, design.columns[: len({name for own in each for name in own}) * (1 + recipe.derivative)]
+
+
+def _suits(layer: Layer) -> int:
+    steps = history.steps_of(layer)
+    return 2 * history.likeness_to_a_run(layer) + (bool(steps) and not {"smooth", "detrend"} & set(steps))
