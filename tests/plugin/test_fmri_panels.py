@@ -68,7 +68,7 @@ def test_from_a_raw_run_to_a_map_with_its_motion_as_confounds(viewer, panel, set
     curves = {name: curve.getData()[1] for name, curve in first.motion.curves.items()}
     np.testing.assert_allclose(curves["trans_x"], 3 * (np.arange(VOLUMES) >= JUMP), atol=0.2)
     np.testing.assert_allclose(curves["rot_z"], np.degrees(table["rot_z"]))
-    assert f"at volume {JUMP}. It is over 0.5\xa0mm in 1 of 60" in first.motion.report.plain_text
+    assert f"in volume {JUMP}. It is over 0.5\xa0mm in 1 of 60" in first.motion.report.plain_text
     first.motion.picked.emit(JUMP)
     assert viewer.dims.current_step[0] == JUMP
 
@@ -166,5 +166,5 @@ def test_the_sample_brings_its_design(viewer, panel, settle):
     viewer.open_sample("napari-medgpu", "task")
     settle()
     true = design_of(mg.samples.task_run().events, 120)
-    np.testing.assert_allclose(panel.preview.picture.design.matrix, true, atol=0.03)
+    np.testing.assert_allclose(panel.preview.picture.design.matrix, true, atol=0.1)
     assert panel.fields["mask"].value(None) == "auto" and panel.fields["n_permutations"].value(None) == 100

@@ -51,6 +51,8 @@ class SideBySide:
 
     def show(self, tiles: Sequence[Sequence[Layer]]) -> None:
         self.begin()
+        for layer in self._viewer.layers:  # one that was made for a tile is hidden afterwards
+            self._before.setdefault(layer, (layer.visible and not any(layer in tile for tile in tiles), False))
         arrange(self._viewer, tiles)
 
     def end(self) -> None:
@@ -59,7 +61,7 @@ class SideBySide:
         layers, grid = self._viewer.layers, self._viewer.canvas.grid
         grid.enabled = False
         for layer in layers:
-            layer.visible, layer.name_overlay.visible = self._before.get(layer, (False, False))
+            layer.visible, layer.name_overlay.visible = self._before.get(layer, (layer.visible, False))
         for place, layer in enumerate(layer for layer in list(self._before) if layer in layers):
             if layers[place] is not layer:
                 layers.move(layers.index(layer), place)

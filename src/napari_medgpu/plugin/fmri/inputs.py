@@ -72,7 +72,7 @@ class Confounds(_ForEachRun):
             "none",
             files="Confounds (*.tsv *.csv *.txt *.par *.1D)",
         )
-        self.runs, self.motion = runs, QCheckBox("motion, from preprocessing")
+        self.runs, self.motion = runs, QCheckBox("the run's head motion")
         self.motion.setToolTip("The six parameters that were found when the run was corrected in this window.")
 
     def native(self) -> QWidget:

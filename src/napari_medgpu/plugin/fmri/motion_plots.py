@@ -32,7 +32,7 @@ class MotionPlots(QWidget):
         key = " ".join(f"<font color='{colour}'>━ {axis}</font>" for axis, colour in _AXES.items())
         self._add(f"Shift (mm) {key}", {f"trans_{axis}": colour for axis, colour in _AXES.items()})
         self._add(f"Rotation (°) {key}", {f"rot_{axis}": colour for axis, colour in _AXES.items()})
-        self._add("Framewise displacement (mm), by volume", {"framewise_displacement": ORANGE})
+        self._add("Framewise displacement (mm)", {"framewise_displacement": ORANGE})
         limit = pg.InfiniteLine(_LARGE_STEP_MM, angle=0, pen=pg.mkPen(GREY, style=Qt.PenStyle.DashLine))
         self.plots[-1].addItem(limit, ignoreBounds=True)
         self._all.setToolTip("x points to the right, y to the front and z to the top. Click to see that volume.")
@@ -56,7 +56,7 @@ class MotionPlots(QWidget):
         steps = table["framewise_displacement"]
         self.plots[-1].setRange(yRange=(0, max(steps.max(), _LARGE_STEP_MM)), padding=0.08)
         self.report.tell(
-            f"The displacement is {steps.mean():.2f}\xa0mm on average, and {steps.max():.2f}\xa0mm at volume "
+            f"The displacement averages {steps.mean():.2f}\xa0mm, and peaks at {steps.max():.2f}\xa0mm in volume "
             f"{steps.idxmax()}. It is over {_LARGE_STEP_MM}\xa0mm in {(steps > _LARGE_STEP_MM).sum()} of {len(steps)}."
         )
 

@@ -147,6 +147,9 @@ class SubjectPanel(InferencePanel):
 
     def _follow_layers(self) -> None:
         super()._follow_layers()
+        for layer in self.viewer.layers:
+            if history.steps_of(layer):  # preprocessing again changes the layer, and not the list
+                layer.events.data.connect(self._follow_choices)
         self._follow_choices()
 
     def _follow_choices(self) -> None:
