@@ -32,7 +32,9 @@ class Previews:
         scan, last = arguments["image"], self._last
         options = {name: value for name, value in arguments.items() if name not in _NOT_OF_THE_NOISE}
         first = last[2] if last is not None and last[0] == identity and _are_equal(last[1], options) else None
-        found = adaptive_result(**arguments, part=part, estimate=first and first.estimate, progress=progress)
+        found = adaptive_result(
+            **arguments, part=part, estimate=None if first is None else first.estimate, progress=progress
+        )
         self._last = identity, options, first or found
         after = to_host(found["denoised"].data)
         denoised = scan.with_data(_in_place(after, part, scan.shape), name="denoised", notes=())
