@@ -2,6 +2,7 @@
 
 import re
 import threading
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ from napari.utils.interactions import mouse_move_callbacks, mouse_press_callback
 from qtpy.QtWidgets import QApplication
 
 import napari_medgpu as mg
+from napari_medgpu.plugin.diffusion.fits import Fit
 from napari_medgpu.plugin.diffusion.gradients import shells_of, shells_text
 from napari_medgpu.plugin.diffusion.panel import DiffusionPanel
 
@@ -264,6 +266,19 @@ def test_a_click_plots_its_voxel_but_a_drag_or_a_brush_does_not(viewer, panel, s
     viewer.layers.remove_selected()
     QApplication.processEvents()
     assert panel.tabs.currentIndex() == 0 and not panel.fits and not viewer.layers
+
+
+def test_one_voxel_is_explained_without_a_grid_of_predictions():
+    signal = np.exp(-BVALS * 1e-3 * (0.3 + VECTORS[:, 0] ** 2)).astype(np.float32)
+    grid = np.broadcast_to(signal[:, None, None, None], (len(signal), 100, 100, 100))
+    dwi = mg.Volume(grid, gradients=mg.dmri.Gradients(BVALS, VECTORS))
+    fit = Fit(1, None, None, {"dwi": dwi, "model": "tensor"}, {}, {"status": mg.Volume(np.ones(grid.shape[1:]))})
+    np.testing.assert_allclose(fit.at((1, 2, 3))["predicted"], signal, rtol=1e-4)
+    tracemalloc.start()
+    fit.at((4, 5, 6))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * grid[0].nbytes
 
 
 def test_the_preview_follows_the_slice_and_the_settings_and_equals_the_run(viewer, panel, scan, settle, run):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from napari.layers import Layer
+from numpy.typing import DTypeLike
 
 from napari_medgpu import dmri
 from napari_medgpu.compute import to_host
@@ -62,8 +63,23 @@ class Fit:
         alone = np.zeros(scan.grid_shape, bool)
         alone[voxel] = True
         keep = ("samples", "predicted") if self.arguments.get("sampler") else ("predicted",)
-        again = dmri.fit(**{**self.arguments, "mask": scan.map_of(alone, "voxel"), "keep": keep})
-        return {name: np.array(volume.data[(..., *voxel)]) for name, volume in again.items()}
+        changes = {"dwi": _OneVoxel(**vars(scan)), "mask": scan.map_of(alone, "voxel"), "keep": keep}
+        return {name: item.data[..., 0, 0, 0] for name, item in dmri.fit(**{**self.arguments, **changes}).items()}
+
+
+class _OneVoxel(Volume):
+    """A scan whose mask has one voxel, and whose maps hold that alone: a whole grid of samples takes gigabytes.
+
+    Cropping the scan would not do, since the sampler's draws depend on the voxel's place in the grid.
+    """
+
+    def gather(self, mask: np.ndarray | None, dtype: DTypeLike = np.float32) -> np.ndarray:
+        assert mask is not None
+        voxel = map(int, np.unravel_index(mask.argmax(), mask.shape))
+        return to_host(self.data[(slice(None), *voxel)]).astype(dtype)[:, None]
+
+    def scatter(self, values: np.ndarray, mask: np.ndarray | None, name: str, *, outside: float = 0) -> Volume:
+        return Volume(values[..., None, None], name=name)
 
 
 def _is_fitted(status: Any) -> Any:
