@@ -105,6 +105,7 @@ def test_a_real_single_shell_scan_runs_with_a_note_and_follows_the_tensor(medgpu
         shutil.copy(data(f"dmri/wholebrain/2axis.{name}"), f"subject/{name}s")
     outcome = medgpu(f"bedpostx subject {SHORT}")
     assert outcome.code == 0 and "poorly determined" in outcome.err
+    assert "poorly determined" in Path("subject.bedpostX/settings.json").read_text()
     in_voxel_axes = mg.load("subject.bedpostX/dyads1.nii.gz").data[:, mask].T  # this affine's determinant is negative
     in_scanner = in_voxel_axes @ (scan.affine[:3, :3] / np.linalg.norm(scan.affine[:3, :3], axis=0)).T
     assert np.median(degrees_between(in_scanner, tensor["direction"].data[:, mask].T)) < 8

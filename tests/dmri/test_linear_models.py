@@ -63,6 +63,25 @@ def test_the_tensors_posterior_has_the_spread_of_repeated_scans(real_device):
         assert np.median(flat(result, f"{name}_sd")) == pytest.approx(flat(result, name).std(), rel=0.15)
 
 
+@pytest.mark.parametrize("noise", ["gaussian", "rician"])
+def test_constraints_hold_however_hard_the_data_pull(any_device, noise):
+    result = fit("tensor", any_device, fixed={"ad": 1.5e-4}, noise=noise)
+    assert (flat(result, "ad") >= flat(result, "l2")).all() and (flat(result, "l2") >= flat(result, "l3")).all()
+    assert flat(result, "l2") == pytest.approx(1.5e-4, abs=3e-6) and set(flat(result, "status")) == {2}
+
+
+def test_the_sampler_gets_a_start_that_meets_the_constraints():
+    result = fit("tensor", "cpu", fixed={"ad": 1.5e-4}, sampler="mcmc", burn_in=0, length=2, thin=1)
+    assert set(flat(result, "status")) == {1}
+
+
+def test_an_axis_takes_three_numbers_in_any_sequence():
+    result = fit("tensor", "cpu", fixed={"direction": np.array([0, 3, 4])})
+    assert degrees_between(flat(result, "direction"), np.array([0, 0.6, 0.8])).max() < 1e-3
+    with pytest.raises(mg.MedGPUError, match="takes three numbers"):
+        fit("tensor", "cpu", fixed={"direction": (1, 0)})
+
+
 def test_kurtosis_refuses_the_general_engines_options():
     with pytest.raises(mg.MedGPUError, match="sampler is an option only of the models other than kurtosis"):
         fit("kurtosis", "cpu", sampler="mcmc")

@@ -8,6 +8,7 @@ import sys
 import numba
 import numpy as np
 import pytest
+import sympy
 from dmri.truth import bingham_signals, frames, noddi_signals, shells, stick_signals, unit_vectors
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +16,7 @@ from support.nvrtc import compile_for
 
 from napari_medgpu import compute
 from napari_medgpu.compute.kernels import with_defines
-from napari_medgpu.dmri import catalogue, code_cache, cpu_maths, mcmc, model_code, problem, tensor
+from napari_medgpu.dmri import Model, catalogue, code_cache, cpu_maths, expressions, mcmc, model_code, problem, tensor
 
 FORWARD = """
 extern "C" __global__ void forward(const float* states, const float* stored, const float* rows, float* out) {
@@ -125,6 +126,24 @@ def anywhere(code, count, shares):
     return parameters, frames(count * len(layout.axes) // (1 + layout.twists)).reshape(count, -1, 3, 3)
 
 
+def test_every_supported_function_and_its_slope_are_sympys(device):
+    model = Model()
+    p, b = model.parameter("p", 0, 1), model.b
+    x = p * (b + 500) / 2000
+    terms = [getattr(sympy, name)(x) for name in (*expressions.FUNCTIONS, "tan", "cot") if name != "atan2"]
+    terms += [sympy.atan2(x, -b / 900), abs(x - 0.3), sympy.Min(x, 0.4), sympy.Max(x, 0.2), x**0.3, x**-1.5, x**p, 2**x]
+    terms += [(x + 0.4) ** 40, sympy.exp(70 + x) * sympy.erfc(8.3 + x), sympy.log(1e-30 + sympy.exp(-60 - x))]
+    terms += [sympy.Piecewise((x, sympy.Eq(b, 0) | (p > 0.7)), (x**2, (b <= 300) & (p >= 0.2)), (-x, True))]
+    model.signal = model.s0 * sum((1 + n / 10) * term for n, term in enumerate(terms))
+    gradients, values = shells((300, 1000), directions=1, references=1), np.array([0.15, 0.5, 0.85])
+    true = np.vectorize(sympy.lambdify((p, b), model.signal / model.s0, ["mpmath"]), [float])
+    above, at, below = (true(values[:, None] + h, gradients.bvals) for h in (1e-6, 0, -1e-6))
+    parameters = np.column_stack([np.ones(3), values])
+    out = computed(device, model_code.code_of(model), gradients, parameters, np.zeros((3, 0, 3, 3)))
+    np.testing.assert_allclose(out[..., :3], np.repeat(at[..., None], 3, axis=2), rtol=1e-4)
+    np.testing.assert_allclose(out[..., 3], (above - below) / 2e-6, rtol=2e-3)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_every_signal_matches_brute_force_across_its_bounds(device, name):
     code, truth = MODELS[name][0](), MODELS[name][1]
@@ -178,9 +197,14 @@ def test_signals_match_a_sphere_integral_across_the_bounds(device, highest_b, or
     assert np.abs(out - noddi_signals(gradients, ndi, kappa, fiso, axes)).max() < 2e-5
 
 
-@given(st.floats(-40, 40, width=32))
+@given(st.floats(-87, 88, width=32))
 def test_the_cpu_exponential_is_as_good_as_float32_allows(x):
     assert exp_and_log(np.float32(x))[0] == pytest.approx(np.exp(x), rel=1.2e-7 * (2 + abs(x)), abs=0)
+
+
+def test_the_cpu_exponential_ends_as_the_gpus_does():
+    ends = [exp_and_log(np.float32(x))[0] for x in (-np.inf, -200, 90, np.inf, np.nan)]
+    np.testing.assert_array_equal(ends, [0, 0, np.inf, np.inf, np.nan])
 
 
 @given(st.floats(-69, 0))

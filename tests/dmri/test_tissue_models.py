@@ -28,6 +28,21 @@ def test_crossing_sticks_are_recovered_in_order(any_device, sticks, gamma):
     assert is_right.mean() >= (1 if sticks < 3 else 0.95)
 
 
+def test_sticks_are_sorted_only_within_their_bounds(any_device):
+    gradients, truth = shells(), np.array([[0.5, 0.15], [0.18, 0.1]])
+    signals = stick_signals(gradients, truth, frames(2)[:, :2], [1.5e-3] * 2)
+    result = fit(signals, "ball-sticks", gradients, any_device, bounds={"f1": (0, 0.2)})
+    assert flat(result, "f1") == pytest.approx([0.15, 0.18], abs=1e-3)
+    assert flat(result, "f2") == pytest.approx([0.5, 0.1], abs=1e-3)
+
+
+def test_samples_stay_within_bounds_that_are_narrower_than_the_samplers_start():
+    gradients, options = shells(), {"sampler": "mcmc", "burn_in": 0, "length": 4, "thin": 1, "keep": "samples"}
+    signals = stick_signals(gradients, np.array([[0.5, 0.15]] * 5), frames(5)[:, :2], [1.5e-3] * 5)
+    result = fit(signals, "ball-sticks", gradients, "cpu", bounds={"f2": (0, 1e-4)}, **options)
+    assert 0 < result["f2_samples"].data.max() <= np.float32(1e-4)
+
+
 def test_sticks_never_add_up_to_more_than_the_voxel(any_device):
     gradients, axes = shells(), frames(20)[:, :2]
     signals = stick_signals(gradients, np.tile([0.7, 0.35], (20, 1)), axes, [1e-3] * 20)

@@ -37,7 +37,8 @@ def check(code: ModelCode, table: np.ndarray, fixed: Mapping[str, np.ndarray], s
         names = dict.fromkeys(layout.freedoms[index] for index, share in zip(free, shares, strict=True) if share > 0.05)
         raise MedGPUError(
             f"The {table.shape[1]} volumes of {scan} cannot determine {', '.join(names)} in {layout.name}: other "
-            f"values give the same signals. Fix {is_lost.sum()} with fixed=, or use a scan with more kinds of volume."
+            f"values give the same signals. Hold {'it' if len(names) == 1 else 'some'} with fixed=, or use a scan "
+            "with more kinds of volume."
         )
 
 

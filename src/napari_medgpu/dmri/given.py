@@ -17,12 +17,17 @@ from napari_medgpu.result import Result
 from napari_medgpu.volume import Volume
 
 _ROUNDING = 1e-6  # a float32 map that lies at a bound may lie this share beyond it
+_LEAST_S0 = 1e-30  # at 0 the signal says nothing of any other unknown
 
 
 def named(values: Mapping[str, Any] | None, option: str) -> Mapping[str, Any]:
     if values is not None and not isinstance(values, Mapping):
         raise MedGPUError(f"{option} must be a dict from names to values, not {type(values).__name__}.")
     return {} if values is None else values
+
+
+def _is_row(value: Any) -> bool:
+    return isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim == 1)
 
 
 def measurement_values(
@@ -58,7 +63,7 @@ def narrowed(layout: Layout, bounds: Mapping[str, Any]) -> Layout:
     for name, pair in bounds.items():
         check_choice("A name in bounds", name, layout.unknown_names[1:])
         item = parameters[name]
-        ends = list(pair) if isinstance(pair, tuple | list) else []
+        ends = list(pair) if _is_row(pair) else []
         if len(ends) != 2 or not all(end is None or isinstance(end, Real) for end in ends):
             raise MedGPUError(f"The bounds of {name} are {pair!r}. Give two numbers, as (lower, upper).")
         lower, upper = (
@@ -87,9 +92,9 @@ def priors_of(layout: Layout, priors: Mapping[str, Any]) -> list[Prior]:
     for name in priors:
         check_choice("A name in priors", name, layout.unknown_names[1:])
     return [
-        (prior_from(priors[item.name], item.name, item.lower) if item.name in priors else item.prior).in_units_of(
-            item.size
-        )
+        (
+            prior_from(priors[item.name], item.name, item.lower, item.upper) if item.name in priors else item.prior
+        ).in_units_of(item.size)
         for item in layout.parameters
     ]
 
@@ -129,18 +134,20 @@ class Voxels:
     def _values(self, layout: Layout, name: str, given: Any, role: str) -> np.ndarray:
         """(1 or 3, 1 or voxels), in a state's units (but s0 in the scan's), and NaN where a map's value is unusable."""
         if name in layout.axis_names:
-            if isinstance(given, tuple | list) and len(given) == 3 and all(isinstance(x, Real) for x in given):
+            if _is_row(given) and len(given) == 3 and all(isinstance(x, Real) for x in given):
                 vectors = np.array(given, np.float64)[:, None]
+            elif isinstance(given, Real) or _is_row(given):
+                raise MedGPUError(f"{name} is an axis, so it takes three numbers, x, y and z, or a map of directions.")
             else:
                 vectors = self._gathered(name, given, 3)
             with np.errstate(all="ignore"):
                 vectors = np.linalg.inv(self.to_scanner) @ vectors
                 values, wanted = vectors / np.linalg.norm(vectors, axis=0), "a vector other than 0"
         else:
-            item = Parameter(name, 0, np.inf) if name == "s0" else layout.parameter(name)
+            item = Parameter(name, _LEAST_S0, np.inf) if name == "s0" else layout.parameter(name)
             if isinstance(given, Real):
                 return np.full((1, 1), item.checked(given, role) / item.size, np.float32)
-            if isinstance(given, tuple) or (isinstance(given, list | np.ndarray) and np.ndim(given) == 1):
+            if _is_row(given):
                 raise MedGPUError(f"{name} takes one number or a map, not a list. Write decimals with a point.")
             values = self._gathered(name, given, 1)
             kept = values.clip(item.lower, item.upper)
@@ -164,7 +171,7 @@ def described(values: Mapping[str, Any]) -> dict[str, Any]:
     """For a result's settings: numbers as they are, and maps by name."""
 
     def one(value: Any) -> Any:
-        if isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim == 1):
+        if _is_row(value):
             return [one(part) for part in value]
         if isinstance(value, Real):
             return float(value) if np.isfinite(float(value)) else None

@@ -5,7 +5,8 @@ fall that was promised (Nielsen's rule). A parameter that a step would carry pas
 step is solved again for the others, and is let go as soon as the slope points inward. So a bound is reached exactly
 and can be left, which a change of variable allows only in the limit.
 
-A constraint is a steep penalty that begins just inside it, so that a fit slides along it and still ends inside.
+A constraint is a steep penalty that begins just inside it, so that a fit slides along it and still ends inside. Where
+the data pull it across even so, `enforce` goes on with a steeper one.
 """
 
 from typing import NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.compute import Array
 from napari_medgpu.dmri.batches import Batch
+from napari_medgpu.dmri.forward import unsolved
 from napari_medgpu.dmri.problem import Problem, cpu_kernels, cuda_source, lanes_within
 
 MEASUREMENTS_PER_LANE = 25
@@ -38,6 +40,7 @@ class Rules(NamedTuple):
 
 
 RULES = Rules()
+_STIFFER = (10, 100, 1000)
 
 
 def lanes_for(measurements: int) -> int:
@@ -46,7 +49,7 @@ def lanes_for(measurements: int) -> int:
 
 class Solver:
     def __init__(self, problem: Problem) -> None:
-        self._backend, self._table = problem.backend, problem.table
+        self._backend, self._table, self._code = problem.backend, problem.table, problem.code
         freedoms = problem.layout.freedoms
         bounds = np.tile([[-np.inf], [np.inf]], len(freedoms))
         bounds[:, : problem.bounds.shape[1]] = problem.bounds
@@ -61,11 +64,25 @@ class Solver:
 
     def descend(self, batch: Batch, scales: Array, start: Array, best: Array) -> None:
         """Improve `best` (see forward.py) from a start. Its last row becomes 2 for convergence at a constraint."""
+        self._descend(batch, scales, start, best, RULES)
+
+    def enforce(self, batch: Batch, scales: Array, best: Array) -> None:
+        """Bring the states of `best` that break a constraint inside it."""
+        xp = self._backend.xp
+        for factor in _STIFFER:
+            limits = self._code.on_arrays.limits(xp, best)
+            if not limits or not (is_outside := (xp.stack(limits) < 0).any(axis=0) & (scales > 0)).any():
+                return
+            found, rules = unsolved(best[:-2]), RULES._replace(stiffness=factor * RULES.stiffness)
+            self._descend(batch, xp.where(is_outside, scales, np.float32(-1)), best[:-2], found, rules)
+            best[...] = xp.where(is_outside, found, best)
+
+    def _descend(self, batch: Batch, scales: Array, start: Array, best: Array, rules: Rules) -> None:
         if not self._backend.is_gpu:
-            self._cpu.descend(batch.signals, scales, self._table, self._bounds, tuple(RULES), start, best)
+            self._cpu.descend(batch.signals, scales, self._table, self._bounds, tuple(rules), start, best)
             return
-        rules = np.array([tuple(RULES)], [(name, np.float32) for name in Rules._fields])
+        packed = np.array([tuple(rules)], [(name, np.float32) for name in Rules._fields])
         self._gpu.launch(
             "descend", compute.blocks(batch.voxels * self._lanes, BLOCK), BLOCK,
-            batch.signals, scales, self._table, self._bounds, rules, batch.measurements, batch.voxels, start, best,
+            batch.signals, scales, self._table, self._bounds, packed, batch.measurements, batch.voxels, start, best,
         )  # fmt: skip

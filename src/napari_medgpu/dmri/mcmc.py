@@ -110,7 +110,7 @@ class Sampler:
         state[:rows], state[rows + 1] = start, np.inf
         state[rows] = xp.clip(xp.sqrt(cost / np.float32(batch.measurements)), 1e-5, 1)
         for row in self._positive:
-            state[row] = xp.maximum(state[row], _LEAST_START)
+            state[row] = xp.maximum(state[row], min(_LEAST_START, float(self._problem.bounds[1, row])))
         samples = xp.zeros((chain.samples, rows + 1, batch.voxels), np.float32)
         inputs = (batch.signals, scales, places, self._problem.table, self._rules, self._moves)
         if self._backend.is_gpu:

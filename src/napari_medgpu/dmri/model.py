@@ -15,6 +15,7 @@ from napari_medgpu.dmri.priors import PriorLike, prior_from
 from napari_medgpu.errors import MedGPUError, check_choice
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")  # it becomes a file's name
+_LARGEST = 1e38
 _RESERVED = re.compile(r"b|g[xyz]|s0|status|residual|aic|bic|sigma|predicted|.*_(sd|ess|samples|dispersion)")
 
 
@@ -66,7 +67,7 @@ class Model:
 
     @property
     def gradient(self) -> tuple[Symbol, ...]:
-        """x, y and z of a measurement's unit gradient, in the frame of the `Gradients`."""
+        """x, y and z of a measurement's unit gradient, in FSL's frame (in their own, for a scan with no affine)."""
         return tuple(map(symbol_for, GRADIENT_NAMES))
 
     def parameter(
@@ -89,6 +90,8 @@ class Model:
         """
         if not (isinstance(lower, Real) and isinstance(upper, Real) and lower < upper):
             raise MedGPUError(f"The bounds of {name} are {lower!r} and {upper!r}. Give two numbers, the lower first.")
+        if any(_LARGEST < abs(float(end)) < math.inf for end in (lower, upper)):
+            raise MedGPUError(f"A bound of {name} is too large for float32. Leave it out, and give a start.")
         bounded = Parameter(name, float(lower), float(upper))
         if not isinstance(grid, Iterable):
             raise MedGPUError(f"The grid of {name} must list the values to try, not be {grid!r}.")
@@ -97,7 +100,7 @@ class Model:
             raise MedGPUError(f"{name} lacks a bound, so its size is unknown. Give a typical value as start=...")
         if start is None:
             start = sorted(points)[len(points) // 2] if points else (lower + upper) / 2
-        start, energy = bounded.checked(start, "start"), prior_from(prior, name, lower)
+        start, energy = bounded.checked(start, "start"), prior_from(prior, name, bounded.lower, bounded.upper)
         symbol = self._declare(name)
         self._layout.parameters.append(
             Parameter(name, bounded.lower, bounded.upper, start, points, energy, str(unit), str(description or name))

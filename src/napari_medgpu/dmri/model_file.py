@@ -7,6 +7,12 @@ from napari_medgpu.dmri.model import Model
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.text import read_text
 
+_REMEDIES = {
+    **dict.fromkeys(("convert expression to", "ufunc"), "Take functions from sympy, not from numpy or math."),
+    "truth value": "Use sympy's Max, Min and Piecewise for max, min and if, and require one inequality at a time.",
+    "for ^": "Write a power with **.",
+}
+
 
 def load_model(path: Path) -> Model:
     """Run the file, and return its one model or the one that it calls `model`. A mistake is given with its line."""
@@ -32,7 +38,6 @@ def _described(error: BaseException, path: Path) -> str:
     if isinstance(error, SyntaxError) and not lines:
         lines, cause = [error.lineno], error.msg
     if not isinstance(error, MedGPUError):
-        is_numeric = "convert expression to" in cause or "ufunc" in cause
-        remedy = "Take functions from sympy, not from numpy or math." if is_numeric else "Mend that line."
+        remedy = next((text for sign, text in _REMEDIES.items() if sign in cause), "Mend that line.")
         cause = f"{type(error).__name__}: {cause.rstrip('.')}. {remedy}"
     return f"Line {lines[-1] if lines else 1} of {path}: {cause}"

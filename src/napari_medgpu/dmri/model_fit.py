@@ -234,6 +234,8 @@ class _Job:
                 cost = self._forward.cost(batch, peak, start)
                 best[:-1] = self._backend.xp.where(cost < best[-2], self._backend.xp.vstack([start, cost]), best[:-1])
         assert best is not None
+        if self._solver:
+            self._solver.enforce(batch, peak, best)
         return best
 
     def _at_bound(self, best: Array) -> Array:

@@ -8,6 +8,9 @@ from napari_medgpu.errors import MedGPUError
 
 PriorLike: TypeAlias = str | tuple[str, float] | tuple[str, float, float]
 
+_LEAST_SD = 1e-15  # its inverse square must fit in float32
+_FURTHEST_MEAN = 5  # SDs outside the bounds
+
 
 class Prior(NamedTuple):
     """Within the bounds, -log p(x) = logarithmic log x + linear x + quadratic (x - centre)^2."""
@@ -30,8 +33,8 @@ class Prior(NamedTuple):
         return Prior(self.logarithmic, self.linear * size, self.quadratic * size**2, self.centre / size)
 
 
-def prior_from(given: PriorLike, name: str, lower: float) -> Prior:
-    """The prior that a user describes for the parameter `name`, whose lower bound is `lower`."""
+def prior_from(given: PriorLike, name: str, lower: float, upper: float) -> Prior:
+    """The prior that a user describes for the parameter `name`, which has these bounds."""
     kind, *numbers = given if isinstance(given, tuple | list) and given else (given,)
     is_sound = isinstance(kind, str) and all(isinstance(value, Real) and math.isfinite(value) for value in numbers)
     parts: list[Any] = [kind, *map(float, numbers)] if is_sound else []
@@ -39,6 +42,11 @@ def prior_from(given: PriorLike, name: str, lower: float) -> Prior:
         case ("uniform",):
             return Prior()
         case ("gaussian", mean, sd) if sd > 0:
+            if not _LEAST_SD < sd < 1 / _LEAST_SD or max(lower - mean, mean - upper) > _FURTHEST_MEAN * sd:
+                raise MedGPUError(
+                    f"The prior of {name}, {mean:g} ± {sd:g}, does not suit its range of {lower:g} to {upper:g}. "
+                    "Give it in the parameter's own unit."
+                )
             return Prior(quadratic=0.5 / sd**2, centre=mean)
         case ("gamma", shape, rate) if shape > 0 and rate > 0:
             prior = Prior(logarithmic=1 - shape, linear=rate)

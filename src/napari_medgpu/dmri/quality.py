@@ -26,7 +26,7 @@ def doubts_about_counts(counts: dict[Status, int], fitted: int) -> list[str]:
         )
     if counts[Status.NOT_CONVERGED] > _SHARE_NOT_CONVERGED * fitted:
         doubts.append(
-            f"{counts[Status.NOT_CONVERGED]:,} voxels had not converged at the step limit. "
+            f"{counts[Status.NOT_CONVERGED]:,} voxels had not converged at the step limit, or break a constraint. "
             f"Their status is {Status.NOT_CONVERGED:d}."
         )
     return doubts

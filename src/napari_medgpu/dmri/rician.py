@@ -47,8 +47,9 @@ def refine(backend: Backend, solver: Solver, forward: Forward, batch: Batch, sca
         part = replace(
             batch, signals=xp.ascontiguousarray(in_phase if backend.is_gpu else in_phase.T), voxels=len(active)
         )
-        start = xp.ascontiguousarray(best[:-2, active])
-        solver.descend(part, xp.ones(len(active), np.float32), start, found := unsolved(start))
+        start, ones = xp.ascontiguousarray(best[:-2, active]), xp.ones(len(active), np.float32)
+        solver.descend(part, ones, start, found := unsolved(start))
+        solver.enforce(part, ones, found)
         best[:, active], earlier = found, signal
         signal = abs(forward.predict(xp.ascontiguousarray(found[:-2])))
         change = _sum(xp.square(signal - earlier)) / batch.measurements + xp.square(xp.sqrt(after) - xp.sqrt(before))

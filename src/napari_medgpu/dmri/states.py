@@ -50,7 +50,10 @@ def _dot(a: Array, b: Array) -> Array:
 
 
 def rank(layout: Layout, fixed: Collection[str], samples: Array) -> None:
-    """Sort the ranked groups of (samples, rows, voxels) by their first members' means, unless any of them is fixed."""
+    """Sort the ranked groups of (samples, rows, voxels) by their first members' means, unless any of them is fixed.
+
+    Two groups stay as they are in a voxel where one's values lie outside the other's bounds.
+    """
     if any(name in fixed for group in layout.ranked for name in group):
         return
     xp = array_module(samples)
@@ -62,6 +65,11 @@ def rank(layout: Layout, fixed: Collection[str], samples: Array) -> None:
         first, second = (
             samples[:, layout.rows(name)].mean(axis=0, dtype=np.float64) * size(name) for name in (upper[0], lower[0])
         )
+        swaps = first < second
+        for one, other in (*zip(upper, lower, strict=True), *zip(lower, upper, strict=True)):
+            if one in layout.names:
+                values, place = samples[:, layout.rows(one)] * size(one), layout.parameter(other)
+                swaps &= ((values >= np.float32(place.lower)) & (values <= np.float32(place.upper))).all(axis=0)
         for one, other in zip(upper, lower, strict=True):
             a, b, ratio = samples[:, layout.rows(one)], samples[:, layout.rows(other)], size(other) / size(one)
-            a[...], b[...] = xp.where(first < second, b * ratio, a), xp.where(first < second, a / ratio, b)
+            a[...], b[...] = xp.where(swaps, b * ratio, a), xp.where(swaps, a / ratio, b)

@@ -48,7 +48,7 @@ def weighted_fit(logs: np.ndarray, table: np.ndarray, fit: Floats) -> None:
         for i in range(UNKNOWNS):
             design[i] = table[i, m]
             predicted += design[i] * fit[i]
-        weight = exp(float32(2) * predicted)
+        weight = exp(float32(2) * min(max(predicted, float32(-20)), float32(20)))  # neither denormal nor infinite
         for i in range(UNKNOWNS):
             change[i] += weight * design[i] * (logs[m] - predicted)
             for j in range(UNKNOWNS):

@@ -86,9 +86,9 @@ def select(test: Value, then: Any, otherwise: Any) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """e^x in a form that vectorises, held between e^-40 and e^40 so that no square of it is denormal, which is slow."""
+    """e^x in a form that vectorises. At the two ends of float32's range, the power of two becomes 0 or infinity."""
     build = x.builder
-    twos = x.choose("<", -40, -40, x.choose(">", 40, 40, x)) * (1 / _LOG_2)
+    twos = x.choose("<", -88, -88, x.choose(">", 89, 89, x)) * (1 / _LOG_2)
     biased = build.fptosi(twos.choose("==", twos, twos + 127.5, 127).held, _INTEGER)
     r = (twos - build.sitofp(build.sub(biased, _INTEGER(127)), _FLOAT)) * _LOG_2
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))

@@ -30,8 +30,8 @@ def run_bedpostx(flags: Flags) -> None:
     inside = scan.mask_from(read(mask_path))
     assert inside is not None
     constants = _deviations(folder, scan, inside) if flags.deviations else {}
-    if flags.model > 1 and protocol_of(gradients, scan.name).is_single_shell:
-        warn([f"{catalogue.GAMMA_DOUBT} -model 1 suits such a scan."])
+    is_doubtful = flags.model > 1 and protocol_of(gradients, scan.name).is_single_shell
+    warn(doubts := [f"{catalogue.GAMMA_DOUBT} -model 1 suits such a scan."] * is_doubtful)
 
     # As one row of voxels without an affine, the samples take no room outside the mask and stay in the bvecs' frame.
     result = run(
@@ -59,7 +59,12 @@ def run_bedpostx(flags: Flags) -> None:
         write_volume(mask, destination / f"nodif_brain_mask{suffix}", stage)
         np.savetxt(stage(destination / "bvals"), gradients.bvals[None], "%.10g")
         np.savetxt(stage(destination / "bvecs"), gradients.bvecs.T, "%.10g")
-        made = {"version": result.version, "device": result.device, "warnings": result.warnings, **result.settings}
+        made = {
+            "version": result.version,
+            "device": result.device,
+            "warnings": [*doubts, *result.warnings],
+            **result.settings,
+        }
         stage(destination / "settings.json").write_text(json.dumps(made, indent=2) + "\n", encoding="utf-8")
         np.savetxt(stage(destination / "xfms" / "eye.mat"), np.eye(4), "%d")  # last: FSL takes it to mean finished
     warn(result.warnings)
