@@ -93,10 +93,10 @@ def test_the_hot_loop_reorders_recolours_filters_and_sums(device, monkeypatch, s
         np.testing.assert_allclose(products[:, :, number], np.einsum("tc,ftv->cfv", regressors, out), atol=1e-4)
 
 
-def test_t_f_and_the_effect_are_those_of_the_smoothed_data(device):
+def test_t_f_and_the_effect_are_those_of_the_smoothed_data(real_device):
     bold, mask = scan(), ragged()
     contrasts = {"t": "faces - houses", "f": "faces; houses"}
-    result = mg.fmri.subject_test(bold, BLOCKS, contrasts, mask=mask, n_permutations=2, device=device)
+    result = mg.fmri.subject_test(bold, BLOCKS, contrasts, mask=mask, n_permutations=2, device=real_device)
     design, data = result.tables["design"].to_numpy(), smoothed(bold.data, mask, 6)
     effect, t = plain_fit(design, data, weights_in(result, "t/"))
     np.testing.assert_allclose(result["t/t"].data[mask], t, atol=1e-4)
@@ -106,10 +106,12 @@ def test_t_f_and_the_effect_are_those_of_the_smoothed_data(device):
     )
 
 
-def test_prewhitening_is_generalised_least_squares(device):
+def test_prewhitening_is_generalised_least_squares(real_device):
     bold, mask = [scan(rho=0.5), scan(38, seed=1, rho=0.5)], ragged()
     contrasts = {"t": "faces - houses", "f": "faces; houses"}
-    result = mg.fmri.subject_test(bold, BLOCKS, contrasts, mask=mask, noise_model="ar", n_permutations=2, device=device)
+    result = mg.fmri.subject_test(
+        bold, BLOCKS, contrasts, mask=mask, noise_model="ar", n_permutations=2, device=real_device
+    )
     design, data = result.tables["design"].to_numpy(), np.vstack([smoothed(run.data, mask, 6) for run in bold])
     steps, identity = np.delete(np.diff(np.eye(83), axis=0), 44, axis=0), np.eye(83)
     leftover, lags = identity - design @ np.linalg.pinv(design), np.abs(np.subtract.outer(range(83), range(83)))

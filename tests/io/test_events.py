@@ -53,6 +53,10 @@ def test_fsl_files_frames_and_dicts_agree(tmp_path):
         assert events(source) == CLEAN
 
 
+def test_a_bare_array_is_one_condition():
+    assert events(np.array(CLEAN["faces"])) == {"task": CLEAN["faces"]}
+
+
 def test_numbers_as_trial_types_become_names():
     assert list(events({"onset": [1, 60], "duration": 2, "trial_type": [1, 2]})) == ["condition_1", "condition_2"]
 

@@ -29,7 +29,7 @@ def read_confounds(
     table = _as_table(given)
     if len(table) != volumes:
         raise MedGPUError(f"{table.name} has {len(table)} rows, but {run} has {volumes} volumes. Give a row for each.")
-    names = _chosen(table, [wanted] if isinstance(wanted, str) else wanted, warnings)
+    names = _chosen(table, None if wanted is None else np.ravel(wanted).tolist(), warnings)
     undefined = [name for name in names if _DIFFERENCES.search(name) and is_gap(table.columns[name][0])]
     if undefined:
         table = replace(table, columns=table.columns | {name: ["0", *table.columns[name][1:]] for name in undefined})

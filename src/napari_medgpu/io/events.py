@@ -100,6 +100,8 @@ def _listed(given: Any, seconds: float, warnings: list[str]) -> list[tuple[str, 
         return [(str(name).strip(), _of_condition(str(name), own, seconds, warnings)) for name, own in given.items()]
     if isinstance(given, list | tuple):
         return [item for own in given for item in _listed(own, seconds, warnings)]
+    if isinstance(given, np.ndarray):
+        return [(_UNNAMED, _of_condition(_UNNAMED, given, seconds, warnings))]
     if not isinstance(given, str | os.PathLike):
         raise MedGPUError(f"events must be a file, a table, a dict or a block design, not {type(given).__name__}.")
     path = as_path(given)
