@@ -88,6 +88,11 @@ def test_the_texture_of_anatomy_is_not_taken_for_correlated_noise(data):
         assert not result.estimate.correlation, name
 
 
+def test_motion_without_noise_is_not_taken_for_correlated_noise(data):
+    clean = mg.load(data("denoise/heart_clean.nii.gz")).data[:8, 8:32]
+    assert error(adaptive_result(clean, device="cpu")["denoised"], clean) < 5e-4
+
+
 @pytest.mark.parametrize("depth", [1, 6])
 def test_a_marked_region_gives_the_level_and_the_correlation(depth):
     shape = (20, 90, 90)
@@ -136,6 +141,7 @@ def test_counts_are_filtered_by_their_own_noise_and_all_kept(real_device, noise,
     if noise == "poisson":
         assert result.summary["sigma"] == pytest.approx(math.sqrt(unit), rel=0.05)
     assert error(filtered, clean) < 0.27 * error(counts, clean)
+    assert noise == "auto" or result.summary["noise"] == "Poisson"
     assert filtered.sum(dtype=float) == pytest.approx(counts.sum(), rel=1e-6)
 
 
@@ -208,6 +214,17 @@ def test_channels_have_no_order_and_keep_their_means(real_device):
     np.testing.assert_allclose(filtered.mean(axis=(1, 2, 3)), noisy.mean(axis=(1, 2, 3)), atol=0.05 / 100)
     shuffled = mg.denoise.adaptive(noisy[order], fourth_axis="channels", device=real_device)
     np.testing.assert_allclose(shuffled, filtered[order], atol=1e-3)
+
+
+@pytest.mark.parametrize("fault", [0, np.nan, "repeated"])
+def test_a_dead_or_repeated_channel_does_not_harm_the_others(fault):
+    clean = channels()
+    noisy = clean + 0.05 * normal(clean.shape)
+    intact = mg.denoise.adaptive(noisy[1:], fourth_axis="channels", device="cpu")
+    noisy[0] = noisy[1] if fault == "repeated" else fault
+    result = adaptive_result(noisy, fourth_axis="channels", device="cpu")
+    assert result.summary["sigma"] == pytest.approx(0.05, rel=0.04)
+    assert error(result["denoised"].data[2:], clean[2:]) < 1.3 * error(intact[1:], clean[2:])
 
 
 def test_a_small_lesion_unlike_any_other_tissue_survives_among_channels():

@@ -28,32 +28,37 @@ class Components:
     strengths: np.ndarray
     n_signal: int
     """The rest vary no more than noise alone would."""
+    live: np.ndarray
+    """Which channels have any usable voxel."""
+    rank: int
 
     def noisy_part(self, values: np.ndarray) -> np.ndarray:
         """A few components of `values` that hold little but noise. The very weakest would understate it."""
-        return np.tensordot(self.rows[len(values) // 2 :][:_QUIET_COMPONENTS].astype(np.float32), values, 1)
+        quiet = self.rows[self.rank // 2 : max(1, self.rank)][:_QUIET_COMPONENTS, self.live].astype(np.float32)
+        return np.tensordot(quiet, values if self.live.all() else values[self.live], 1)
 
 
 def find_components(values: np.ndarray) -> Components:
     """From a `Sample`'s values."""
     count, voxels = len(values), values.reshape(len(values), -1)
-    if (missing := np.isnan(voxels)).any():
-        some = ~missing.all(axis=1)  # a channel that is missing throughout must not rule out every voxel
-        voxels = np.nan_to_num(voxels[:, ~missing[some].any(axis=0)], copy=False)
+    missing = np.isnan(voxels)
+    live = ~missing.all(axis=1) | missing.all()
+    if missing.any():
+        voxels = np.nan_to_num(voxels[:, ~missing[live].any(axis=0)], copy=False)
     if voxels.shape[1] < 2:
-        return Components(np.eye(count), np.zeros(count), np.ones(count), count)
+        return Components(np.eye(count), np.zeros(count), np.ones(count), count, live, count)
     gram, mean = np.zeros((count, count)), voxels.mean(axis=1, dtype=float)
     for part in np.array_split(voxels, 1 + voxels.size // 500_000, axis=1):
         centred = part - mean[:, None]
         gram += centred @ centred.T
     powers, columns = np.linalg.eigh(gram)
-    rows, floor = columns.T[::-1], np.median(powers)
-    if count < _LEAST_CHANNELS or voxels.shape[1] < 4 * count or not floor > 1e-12 * powers[-1]:
-        return Components(rows, rows @ mean, np.ones(count), count)
+    rows, rank = columns.T[::-1], int(np.count_nonzero(powers > 1e-14 * powers[-1]))  # less for repeated channels
+    if rank < _LEAST_CHANNELS or voxels.shape[1] < 4 * count:
+        return Components(rows, rows @ mean, np.ones(count), count, live, rank)
     # The largest power that noise alone reaches, by the Marchenko-Pastur law.
-    ratios, edge = powers[::-1] / floor, 1.02 * (1 + math.sqrt(count / voxels.shape[1])) ** 2
+    ratios, edge = powers[::-1] / np.median(powers[-rank:]), 1.02 * (1 + math.sqrt(count / voxels.shape[1])) ** 2
     faintness = np.clip(10 * (ratios - edge), 0, 1) * _FAINT / np.maximum(ratios, _FAINT)
-    return Components(rows, rows @ mean, 1 - _GENTLER * faintness, int(np.count_nonzero(ratios > edge)))
+    return Components(rows, rows @ mean, 1 - _GENTLER * faintness, int(np.count_nonzero(ratios > edge)), live, rank)
 
 
 class Rotation:

@@ -12,7 +12,7 @@ from napari_medgpu.filters.values import LARGEST_VALUE
 _LONGEST_LAG = 7
 _LEVEL = 0.07  # variances at two lags that differ by less than this share have levelled off
 _NEGLIGIBLE = 0.1  # a correlation that costs the filter nothing
-_TAIL = 0.1  # by which a block of noise alone may exceed a normal distribution's
+_TAIL, _QUIET_TAIL = 0.1, 0.3  # by which a block of noise alone may exceed a normal distribution's
 _SLACK = 0.04
 _LEAST_PAIRS = 100
 _REGION_VOXELS = 2_000_000
@@ -37,7 +37,9 @@ def from_differences(values: np.ndarray, axes: list[int], *, is_quiet: bool) -> 
     keeps rising. `is_quiet` says that most anatomy has already been removed. Only blocks that look like
     noise alone are used.
     """
-    normal, enough = normal_blocks(second_differences(values, probe_lags(values.shape, axes)), _TAIL)
+    normal, enough = normal_blocks(
+        second_differences(values, probe_lags(values.shape, axes)), _QUIET_TAIL if is_quiet else _TAIL
+    )
     values = np.ascontiguousarray(values[..., normal])
 
     def along(axis: int) -> tuple[np.ndarray, bool]:
@@ -55,7 +57,7 @@ def from_differences(values: np.ndarray, axes: list[int], *, is_quiet: bool) -> 
         return _solve(variances), len(variances) < 4
 
     found = dict(zip(axes, in_threads(along, axes), strict=True))
-    sure = (enough or is_quiet) and all(levelled for _, levelled in found.values())
+    sure = enough and all(levelled for _, levelled in found.values())
     return _significant({axis: row for axis, (row, _) in found.items()}), sure
 
 

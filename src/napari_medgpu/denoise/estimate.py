@@ -137,7 +137,9 @@ class _Estimate:
             raise MedGPUError(f"{name} is too small for its noise level to be estimated. Give sigma.")
         values, lags = self._noisy_part(sample.values), dict.fromkeys(self.axes, 1)
         wide_lags = correlation.probe_lags(values.shape, self.axes)
-        brightness = sample.values.mean(axis=0, keepdims=True) if self.channels else values
+        brightness = values
+        if self.noise.components:
+            brightness = sample.values[self.noise.components.live].mean(axis=0, keepdims=True)
         differences, wide, means = in_threads(
             lambda job: job[0](*job[1:]),
             [
@@ -157,6 +159,10 @@ class _Estimate:
         if request.region is None and request.correlated is not False:
             _keep_noise(wide, self.axes)
             self._measure_correlation(spread(wide) / spread(differences))
+        if self.noise.correlation and (short := [axis for axis in self.axes if axis and wide_lags[axis] == 1]):
+            # Correlation along these is unknown, so differences along them would take an unknown share of the noise.
+            wide_lags = {axis: lag for axis, lag in wide_lags.items() if axis not in short} or wide_lags
+            wide = second_differences(values, wide_lags)
         if self.noise.correlation and _keep_noise(wide, self.axes):
             differences = wide / correlation.share_kept(self.noise.correlation, wide_lags)
             means = local_means(brightness, wide_lags)
@@ -182,13 +188,13 @@ class _Estimate:
 
     def _measure_levels(self, differences: np.ndarray, means: np.ndarray, centres: tuple[np.ndarray, ...]) -> None:
         model, varying = self.request.model, self.request.varying
-        if self.request.sigma is not None:
+        if self.request.sigma is not None or model == "poisson":
             varying = bool(varying)
         ramp, level_map = None, None
         alike = math.prod(1 + float(row @ row) for row in self.noise.correlation.values())
         if model == "poisson":
             sigma = levels.poisson_sigma(differences, means)
-            if self.has_whole_numbers and sigma < 1.1 and not self.noise.correlation:
+            if self.has_whole_numbers and sigma < 1.3 and not self.noise.correlation:
                 sigma = 1.0  # plain counts, which are too far from normal for the median where they are few
             relative = differences / np.sqrt(levels.poisson_ramp(sigma)(means))
         elif model == "rician":
