@@ -7,7 +7,17 @@ import platform
 
 from napari_medgpu import compute
 
-NAMES = ("denoising", "convolution", "preprocessing", "group", "subject", "diffusion", "diffusion_limits", "clustering")
+NAMES = (
+    "denoising",
+    "convolution",
+    "preprocessing",
+    "group",
+    "subject",
+    "diffusion",
+    "diffusion_limits",
+    "clustering",
+    "tissues",
+)
 
 
 def _time(seconds: object) -> str:

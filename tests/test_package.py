@@ -23,7 +23,7 @@ def test_the_public_names_are_these_and_no_others():
         *("cluster", "denoise", "dmri", "filters", "fmri"),
     }
     assert {name: set(getattr(mg, name).__all__) for name in ("cluster", "denoise", "dmri", "filters", "fmri")} == {
-        "cluster": {"kmeans", "predict"},
+        "cluster": {"compress", "directions", "kmeans", "parcels", "predict", "sweep", "tissues"},
         "denoise": {"adaptive"},
         "dmri": {"Gradients", "Model", "fit", "read_gradients"},
         "filters": {"convolve", "smooth"},

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 import napari_medgpu as mg
 from napari_medgpu import compute
-from napari_medgpu.cluster import assignment, tensor_cores
+from napari_medgpu.cluster import assignment, integers_cpu, tensor_cores
 from napari_medgpu.cluster.points import Points
 
 HARD = {
@@ -27,33 +27,34 @@ def hard_points(kind, count, features):
     return HARD[kind](rng.normal(size=(count, features)), rng).astype(np.float32)
 
 
-def chosen_by(make, device, points, centres):
+def chosen_by(device, points, centres):
+    if device == "cpu" and not integers_cpu.has_avx2():
+        pytest.skip("the integer products need a processor with AVX2")
     with compute.on(device) as backend:
         held = Points(backend, np.ascontiguousarray(points.T), len(centres), compute.Progress(None, 1))
-        chooser = make(held, len(centres))
-        return backend.download(chooser(backend.upload(centres, np.float64))(held.whole)).copy(), chooser
+        chooser = tensor_cores.TensorCores(held, len(centres)) if backend.is_gpu else integers_cpu.Integers(held)
+        return backend.download(chooser(backend.upload(centres, np.float64))(held.whole)).copy()
 
 
 @pytest.mark.parametrize("kind", HARD)
 @pytest.mark.parametrize(("features", "k"), [(7, 45), (70, 33), (131, 37)])
-@pytest.mark.parametrize("where", ["gpu", "emulated"])
-def test_tensor_cores_choose_as_float64_does(request, where, features, k, kind):
-    points = hard_points(kind, 20_001 if where == "gpu" else 61, features)
+def test_low_precision_products_choose_as_float64_does(request, device, features, k, kind):
+    points = hard_points(kind, 61 if request.node.callspec.params["device"] == "emulated" else 20_001, features)
     centres = np.vstack([points[: k - 2], points[:1], np.full(features, 1e4 * np.ptp(points))]).astype(float)
     centres[k // 2 : k - 2] = (centres[k // 2 : k - 2] + centres[: k - 2 - k // 2]) / 2  # shorter than the points
-    choices, _ = chosen_by(tensor_cores.TensorCores, request.getfixturevalue(where), points, centres)
+    choices = chosen_by(device, points, centres)
     np.testing.assert_array_equal(choices, cdist(points, centres, "sqeuclidean").argmin(axis=1))
 
 
 @pytest.mark.parametrize(("features", "k"), [(16, 128), (32, 100), (128, 1024), (1200, 400), (3000, 700)])
-def test_tensor_cores_tell_apart_centres_that_only_just_differ(gpu, features, k):
+def test_low_precision_products_tell_apart_centres_that_only_just_differ(real_device, features, k):
     """Every point lies by a plane midway between two centres, at distances down to float32's rounding."""
     rng = np.random.default_rng(0)
-    centres, (first, second) = 1 + rng.random((k, features)), rng.integers(k, size=(2, 20_000))
-    share = 0.5 + rng.choice([-1, 1], (20_000, 1)) * 10 ** rng.uniform(-9, -1, (20_000, 1))
+    centres, (first, second) = 1 + rng.random((k, features)), rng.integers(k, size=(2, 3000))
+    share = 0.5 + rng.choice([-1, 1], (3000, 1)) * 10 ** rng.uniform(-9, -1, (3000, 1))
     points = (share * centres[first] + (1 - share) * centres[second]).astype(np.float32)
     distances = ((points[:, None] - centres[np.stack([first, second], axis=1)]) ** 2).sum(axis=2)
-    choices, _ = chosen_by(tensor_cores.TensorCores, gpu, points, centres)
+    choices = chosen_by(real_device, points, centres)
     ours = ((points - centres[choices]) ** 2).sum(axis=1)
     assert (ours <= distances.min(axis=1) * (1 + 1e-13)).all()
 

@@ -9,6 +9,7 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 import napari_medgpu as mg
+from napari_medgpu.cluster import seeding
 
 
 def blobs(count, features, k, spread=1.0, seed=0):
@@ -96,7 +97,8 @@ def test_seeding_finds_planted_clusters_and_orders_them(device):
 
 
 def test_a_seed_gives_the_same_labels_on_any_device_and_budget(device, monkeypatch):
-    image = image_of(blobs(40_000, 33, 4, spread=2)[0])
+    monkeypatch.setattr(seeding, "_LEAST_SAMPLE", 1100)
+    image = image_of(blobs(1500, 33, 4, spread=2)[0])
     expected = mg.cluster.kmeans(image, 5, seed=7, max_iter=4, device="cpu")
     assert not np.array_equal(centres_of(expected), centres_of(mg.cluster.kmeans(image, 5, max_iter=4, device="cpu")))
     monkeypatch.setenv("MEDGPU_THREADS", "3")

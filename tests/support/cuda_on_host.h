@@ -178,9 +178,9 @@ inline float from_half(unsigned short half) {
   const int exponent = half >> 10 & 31, digits = (half & 1023) + (exponent ? 1024 : 0);
   return (half >> 15 ? -1 : 1) * (exponent == 31 ? INFINITY : float(digits * double(1ull << std::max(exponent, 1)) * 0x1p-25));
 }
-inline void multiply_add(const unsigned* upper, const unsigned* lower, const unsigned* column, float* sums) {
+inline void multiply_add(const unsigned* rows, const unsigned* column, float* sums) {
   static float offered[1024][3][4];
-  const unsigned* operands[] = {upper, lower, column};
+  const unsigned operands[3][2] = {{rows[0], rows[2]}, {rows[1], rows[3]}, {column[0], column[1]}};
   for (int i = 0; i < 12; ++i) offered[host::current][i / 4][i % 4] = from_half(operands[i / 4][i % 4 / 2] >> i % 2 * 16);
   __syncwarp();
   const unsigned quad = host::current / 4 * 4, columns = host::current / 32 * 32 + host::current % 4 * 8;

@@ -32,8 +32,11 @@ def chooser_for(points: Points, k: int, way: str) -> Chooser:
     if way == "kd-tree" or (way == "auto" and is_large and has_room_for_tree and kd_tree.wins(points, k)):
         return kd_tree.Tree(points, k)
     if not points.backend.is_gpu:
+        from napari_medgpu.cluster import integers_cpu
         from napari_medgpu.cluster.loops_cpu import CpuScores
 
+        if is_large and integers_cpu.suit(points, k):
+            return integers_cpu.Integers(points)
         return CpuScores(points)
     if is_large and tensor_cores.suit(points, k):
         return tensor_cores.TensorCores(points, k)

@@ -63,7 +63,7 @@ class Tree:
         leaves = xp.ascontiguousarray(both[:, :, : points.features].transpose(0, 2, 1))
         # Node n has the children 2n and 2n + 1. Its box is its least values, and then its largest ones negated.
         boxes, width = backend.empty((2 * self._leaves, 2 * points.features)), self._leaves
-        both.min(axis=1, out=boxes[width:])
+        boxes[width:] = both.min(axis=1)
         while width := width // 2:
             xp.minimum(
                 boxes[2 * width : 4 * width : 2], boxes[2 * width + 1 : 4 * width : 2], out=boxes[width : 2 * width]

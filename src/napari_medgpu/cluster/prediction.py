@@ -117,5 +117,5 @@ def _read(folder: Path) -> tuple[str, Mapping[str, Any], Mapping[str, Any]]:
 
     made = json.loads((folder / "result.json").read_bytes())
     names = [name for name in ("clusters", "components") if name in made["tables"]]
-    tables = {name: pandas.read_csv(folder / f"{name}.tsv", sep="\t", float_precision="round_trip") for name in names}
+    tables = {name: pandas.read_csv(folder / f"{name}.tsv", sep="\t", dtype=str).astype(np.float64) for name in names}
     return made["operator"], made["settings"], tables

@@ -1,6 +1,7 @@
 """Where the centres start: by k-means++, or by splitting."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 
@@ -8,12 +9,13 @@ from napari_medgpu.cluster.assignment import chooser_for
 from napari_medgpu.cluster.lloyd import TooFewValues, lloyd
 from napari_medgpu.cluster.metrics import Metric
 from napari_medgpu.cluster.points import Points
-from napari_medgpu.compute import Array
+from napari_medgpu.compute import Array, blocks, read_source
 
 _LEAST_SAMPLE = 1 << 15
 _SAMPLE_PER_CENTRE = 32
 _MOST_VALUES = 1 << 24
 _ITERATIONS_PER_SPLIT = 10
+_WARP = 32
 _NUDGE = 0.01  # of a cluster's spread
 
 
@@ -24,33 +26,68 @@ def seed_centres(points: Points, k: int, rng: np.random.Generator) -> Array:
     device and budget starts alike. If the sample has fewer than `k` distinct points, some centres repeat, and the fit
     treats them as empty clusters.
     """
-    backend, xp = points.backend, points.backend.xp
+    backend = points.backend
     size = min(points.count, max(min(_LEAST_SAMPLE, _MOST_VALUES // points.features), _SAMPLE_PER_CENTRE * k))
     trials = 2 + int(math.log(k))
     backend.how_many_fit(8 * (2 * points.features + 4 * trials), reserved=points.resident_bytes, least=size)
     sample = points.take(np.sort(rng.choice(points.count, size, replace=False, shuffle=False)))
     sample -= points.mean[:, None]
-    lengths = (sample * sample).sum(axis=0)
-    draws = backend.upload(rng.random((k, trials)))
+    draws, first = rng.random((k, trials)), int(rng.integers(size))
+    chosen = (_chosen_on_gpu if backend.is_gpu else _chosen_on_cpu)(points, sample, first, draws)
+    return sample.take(chosen, axis=1).T + points.mean
 
-    def squared_distances(chosen: Array) -> Array:
-        distances = -2 * sample.take(chosen, axis=1).T @ sample
-        distances += lengths
-        distances += lengths.take(chosen)[:, None]
-        return xp.maximum(distances, 0, out=distances)
 
-    chosen = [backend.upload(rng.integers(size, size=1))]
-    nearest = squared_distances(chosen[0])[0]
-    for number in range(1, k):
-        running = xp.cumsum(nearest)
-        candidates = xp.searchsorted(running[:-1], draws[number] * running[-1], side="right")
-        outcomes = xp.minimum(squared_distances(candidates), nearest)
+def _chosen_on_cpu(points: Points, sample: np.ndarray, first: int, draws: np.ndarray) -> list[int]:
+    lengths, chosen = np.einsum("fp,fp->p", sample, sample), []
+    candidates, nearest = np.array([first]), np.full(len(lengths), np.inf)
+    for shares in np.roll(draws, -1, axis=0):
+        outcomes = -2 * sample[:, candidates].T @ sample
+        outcomes += lengths
+        outcomes += lengths[candidates, None]
+        np.maximum(np.minimum(outcomes, nearest, out=outcomes), 0, out=outcomes)
         # Rounded, so that equally good candidates are not ranked by the order in which a device adds.
-        best = outcomes.sum(axis=1).astype(np.float32).argmin(keepdims=True)
-        chosen.append(candidates.take(best))
-        nearest = outcomes.take(best, axis=0)[0]
+        best = (outcomes.sum(axis=1) / (points.variances.sum() or 1)).astype(np.float32).argmin()
+        chosen.append(candidates[best])
+        running = np.cumsum(nearest := outcomes[best])
+        candidates = np.searchsorted(running[:-1], shares * running[-1], side="right")
         points.progress.advance(0)
-    return sample.take(xp.concatenate(chosen), axis=1).T + points.mean
+    return chosen
+
+
+def _chosen_on_gpu(points: Points, sample: Array, first: int, draws: np.ndarray) -> Array:
+    backend, (features, size), (k, trials) = points.backend, sample.shape, draws.shape
+    slices, strips = 8 if features >= 32 else 1, blocks(size, _WARP)
+    kernels = backend.load(read_source(Path(__file__).with_suffix(".cu")), TRIALS=trials, SLICES=slices)
+    outcomes, sums = (
+        [backend.empty((trials, size), np.float64) for _ in range(2)],
+        backend.empty((trials, strips), np.float64),
+    )
+    candidates, taken, chosen = (
+        backend.xp.full(trials, first, np.int32),
+        backend.empty(1, np.int32),
+        backend.empty(k, np.int32),
+    )
+    shares, unit = backend.upload(np.roll(draws, -1, axis=0)), points.variances.sum() or 1
+    for number in range(k):
+        now, before = outcomes[number % 2], outcomes[1 - number % 2] if number else None
+        kernels.launch(
+            "try_candidates", strips, _WARP * slices, sample, size, features, candidates, before, taken, now, sums
+        )
+        kernels.launch(
+            "draw_candidates",
+            1,
+            _WARP * trials,
+            now,
+            sums,
+            size,
+            unit,
+            shares[number],
+            candidates,
+            taken,
+            chosen[number:],
+        )
+        points.progress.advance(0)
+    return chosen
 
 
 def split_centres(points: Points, metric: Metric, k: int, tol: float, rng: np.random.Generator) -> Array:

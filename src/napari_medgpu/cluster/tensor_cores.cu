@@ -16,7 +16,7 @@ constexpr int THREADS = WARP * WARPS * SHARING;
 constexpr float USUAL_LOW = 2.1e-4f;  // the low halves' length over the whole; any value here gives a true bound
 constexpr float LARGEST_HALF = 6e4f, FARTHEST = 1e15f, NEVER = 2e30f;
 
-__device__ inline size_t first_piece(int row, int chunks) { return (size_t)(row / 8) * chunks * 2 * WARP + row % 8 * 4; }
+__device__ inline size_t first_piece(unsigned row, unsigned chunks) { return size_t(row / 8) * (chunks * 2 * WARP) + row % 8 * 4; }
 
 // Splits one piece of a row, and adds up the squares of its values and of their low halves.
 template <class Value>
@@ -81,7 +81,7 @@ extern "C" __global__ void pack_centres(const double* __restrict__ centres, int 
   terms[threadIdx.x * gridDim.x + row] = {centre < k ? float(squares / 2 * (1 - double(error))) : NEVER, weight};
 }
 
-using Rows = Piece[2 * TILES][PLANES];
+using Rows = unsigned[TILES][PLANES][4 * STEPS];
 
 // Adds one chunk's products. The small ones go first, so that they are not truncated beside the large.
 __device__ __forceinline__ void multiply(const Rows& x, const Piece* centres, int chunks, float (*scores)[COLUMNS][4]) {
@@ -99,24 +99,26 @@ __device__ __forceinline__ void multiply(const Rows& x, const Piece* centres, in
 #pragma unroll
       for (int term = 2 * FINE; term >= 0; --term)
 #pragma unroll
-        for (int word = 0; word < 2 * STEPS; word += 2)
-          multiply_add(x[2 * m][term / 2].words + word, x[2 * m + 1][term / 2].words + word,
-                       c[n][term % 2].words + word, IS_APART ? apart : scores[m][n]);
+        for (int step = 0; step < STEPS; ++step)
+          multiply_add(x[m][term / 2] + 4 * step, c[n][term % 2].words + 2 * step, IS_APART ? apart : scores[m][n]);
 #pragma unroll
       for (int i = 0; i < 4 * IS_APART; ++i) scores[m][n][i] += apart[i];
     }
 }
 
 // One pass over all the points, or over those that are `listed`. Each of a block's WARPS has points of its own, and
-// SHARING warps divide the centres. A lane keeps its two best scores for each point, tagged in their last three bits
-// with the centre's place in its group. A thread for each point then compares the slots.
+// SHARING warps divide the centres. Comparing costs more than multiplying, so of its eight scores for a point in each
+// group a lane follows only the least, and sets all eight aside when that is its best so far. A thread for each point
+// then compares the slots, and looks into the winner's eight.
 extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) screen(
     const Piece* __restrict__ pieces, const float* __restrict__ lengths, int count, int any_chunks,
     const Doubt* __restrict__ listed, const int* __restrict__ listed_count, const Piece* __restrict__ centres,
     const Terms* __restrict__ terms, int groups, float error, int* __restrict__ choices, Doubt* __restrict__ doubts,
     int* __restrict__ tally) {
   __shared__ float bests[SLOTS][POINTS + 8], seconds[SLOTS][POINTS + 8];
-  __shared__ int winners[SLOTS][POINTS + 8];
+  __shared__ short winners[SLOTS][POINTS + 16];
+  __shared__ float2 aside[SLOTS][COLUMNS][POINTS + 1];
+  const unsigned one = blockDim.y, slot = threadIdx.x / WARP % SHARING * 4 + threadIdx.x % 4;
   const int chunks = CHUNKS ? CHUNKS : any_chunks, lane = threadIdx.x % WARP, share = threadIdx.x / WARP % SHARING;
   const int own = threadIdx.x / (WARP * SHARING) * 16 * TILES + lane / 4, total = listed ? *listed_count : count;
 
@@ -137,7 +139,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) screen(
 #pragma unroll
       for (int r = 0; r < 2 * TILES; ++r)
 #pragma unroll
-        for (int plane = 0; plane < PLANES; ++plane) into[r][plane] = rows[r][(2 * chunk + plane) * WARP];
+        for (int plane = 0; plane < PLANES; ++plane) {
+          // A product wants two rows' words by turns, and the compiler would shuffle them anew before each one. So
+          // words that stay are read singly, and the others are read as a whole and moved by a product with 1.
+          const Piece* piece = rows[r] + (2 * chunk + plane) * WARP;
+          const Piece whole = CHUNKS ? Piece{} : *piece;
+#pragma unroll
+          for (int word = 0; word < 2 * STEPS; ++word)
+            into[r / 2][plane][2 * word + r % 2] = CHUNKS ? piece->words[word * one] : whole.words[word] * one;
+        }
     };
 #pragma unroll
     for (int chunk = 0; chunk != CHUNKS; ++chunk) read(chunk, x[chunk]);
@@ -162,36 +172,46 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) screen(
       }
 #pragma unroll
       for (int r = 0; r < 2 * TILES; ++r) {
-        const float before = best[r];
+        const auto pair = [&](int n) { return make_float2(scores[r / 2][n][r % 2 * 2], scores[r / 2][n][r % 2 * 2 + 1]); };
+        float least = fminf(pair(0).x, pair(0).y);
 #pragma unroll
-        for (int place = 0; place < 2 * COLUMNS; ++place) {
-          const float score = __int_as_float((__float_as_int(scores[r / 2][place / 2][r % 2 * 2 + place % 2]) & ~7) | place);
-          second[r] = fminf(second[r], fmaxf(best[r], score));
-          best[r] = fminf(best[r], score);
-        }
-        if (best[r] < before) winner[r] = group;
+        for (int n = 1; n < COLUMNS; ++n) least = fminf(least, fminf(pair(n).x, pair(n).y));
+        const bool is_best = least < best[r];
+#pragma unroll
+        for (int n = 0; n < COLUMNS; ++n)
+          if (is_best) aside[slot][n][own + 8 * r] = pair(n);
+        winner[r] = is_best ? group : winner[r];
+        second[r] = fminf(second[r], fmaxf(best[r], least));
+        best[r] = fminf(best[r], least);
       }
     }
 
-    const int slot = 4 * share + lane % 4;
 #pragma unroll
     for (int r = 0; r < 2 * TILES; ++r)
       bests[slot][own + 8 * r] = best[r], seconds[slot][own + 8 * r] = second[r], winners[slot][own + 8 * r] = winner[r];
     __syncthreads();
     for (int i = threadIdx.x; i < POINTS && start + i < total; i += THREADS) {
-      int leader = 0;
+      unsigned leader = 0;
       float least = bests[0][i];
 #pragma unroll
       for (int s = 1; s < SLOTS; ++s)
         if (bests[s][i] < least) least = bests[s][i], leader = s;
-      const int point = point_at(i), group = winners[leader][i], place = __float_as_int(least) & 7;
+      const unsigned point = point_at(i), group = winners[leader][i];
+      unsigned place = 0;
+      float eight[2 * COLUMNS];
+#pragma unroll
+      for (int n = 0; n < COLUMNS; ++n) eight[2 * n] = aside[leader][n][i].x, eight[2 * n + 1] = aside[leader][n][i].y;
+#pragma unroll
+      for (int j = 1; j < 2 * COLUMNS; ++j) place = eight[j] == least ? j : place;
       const Terms its = terms[(group * SHARING + leader / 4) * WARP + place / 2 * 8 + leader % 4 * 2 + place % 2];
       const float most = least + 2.01f * (lengths[point] * its.weight + error * its.bias);
-      unsigned slots = 0;
+      unsigned slots = 0, near = seconds[leader][i] <= most;
+#pragma unroll
+      for (int j = 0; j < 2 * COLUMNS; ++j) near += eight[j] <= most;
 #pragma unroll
       for (int s = 0; s < SLOTS; ++s) slots |= unsigned(bests[s][i] <= most) << s;
-      if (slots == 1u << leader && seconds[leader][i] > most) choices[point] = (leader * groups + group) * 8 + place;
-      else doubts[atomicAdd(tally, 1)] = {point, slots};
+      if (slots == 1u << leader && near == 1) choices[point] = (leader * groups + group) * 8 + place;
+      else doubts[atomicAdd(tally, 1)] = {int(point), slots};
     }
     __syncthreads();
   }

@@ -24,7 +24,7 @@ _PACKERS, _DECIDERS = 128, 128
 _REACH_BITS = 8  # values are scaled to under 2^8, so that centres far outside them still fit in float16
 _COARSE_FROM = 33  # features; with fewer, comparing the scores takes longer than the fine pass's products
 _COARSE_RETRY = 16
-SHAPES = {"narrow": (4, 4, 3), "resident": (2, 4, 2), "shared": (4, 1, 1)}
+SHAPES = {"narrow": (4, 2, 5), "resident": (2, 4, 2), "shared": (2, 1, 2)}
 """Tiles in a warp, warps with points of their own in a block, and the blocks that a multiprocessor should hold."""
 
 
@@ -54,11 +54,11 @@ class TensorCores:
         self._fine = backend.load(source, FINE=True, **defines)
         self._coarse = backend.load(source, FINE=False, **defines) if features >= _COARSE_FROM else None
 
-        # In units of 2^-24: the split 12, centring and the squared length 4, the tag 16, and 4 for each product that a
-        # tensor core truncates into a running sum. With many chunks, the fine pass adds each one's sum with rounding.
+        # In units of 2^-24: the split 12, centring and the bias 6, and 4 for each product that a tensor core truncates
+        # into a running sum. With many chunks, the fine pass adds each one's sum with rounding.
         products = chunks * self._steps
         fine = 4 * 3 * products if is_resident else 4 * 3 * self._steps + 2 * math.sqrt(chunks)
-        self._errors = [(32 + units) * 2.0**-24 for units in (4 * products, fine)]
+        self._errors = [(18 + units) * 2.0**-24 for units in (4 * products, fine)]
         self._scale = math.ldexp(1, min(100, _REACH_BITS - math.frexp(points.reach.max())[1]))
 
         rows = 8 * blocks(count, 8)

@@ -10,7 +10,7 @@ from napari_medgpu.compute import Array
 from napari_medgpu.errors import MedGPUError, check_choice
 from napari_medgpu.io.gradient_files import gradient_fault
 from napari_medgpu.io.names import beside
-from napari_medgpu.io.sidecars import _fields
+from napari_medgpu.io.sidecars import sidecar_fields
 from napari_medgpu.volume import Volume
 
 FourthAxis: TypeAlias = Literal["auto", "time", "cyclic", "channels"]
@@ -87,7 +87,7 @@ def choose_axes(volume: Volume, dimensions: int | None, fourth_axis: str) -> Axe
 def told_by_file(volume: Volume) -> str:
     """What the frames are; time, unless the gradients, the header or the sidecar say otherwise."""
     try:
-        fields = _fields(beside(volume.path, ".json")) if volume.path else {}
+        fields = sidecar_fields(beside(volume.path, ".json")) if volume.path else {}
     except MedGPUError:  # loading has already made a note of it
         fields = {}
     listed = [value for name in _CHANNEL_FIELDS if isinstance(value := fields.get(name), list)]

@@ -19,7 +19,7 @@ def with_sidecar(volume: Volume, path: Path) -> Volume:
     """Add the timing in the sidecar of the image `path`. A faulty sidecar becomes a note: the image still opens."""
     sidecar = beside(path, ".json")
     try:
-        fields = _fields(sidecar)
+        fields = sidecar_fields(sidecar)
     except MedGPUError as error:
         return replace(volume, notes=(*volume.notes, str(error)))
     tr, slice_times, notes = volume.tr, None, list(volume.notes)
@@ -65,7 +65,7 @@ def write_sidecar(volume: Volume, path: Path, stage: Stage) -> None:
     if not has_timing and not sidecar.exists():
         return
     try:
-        old = _fields(sidecar)
+        old = sidecar_fields(sidecar)
     except MedGPUError:
         if not has_timing:
             return  # some other file; it will not be read as timing either
@@ -90,7 +90,7 @@ def write_sidecar(volume: Volume, path: Path, stage: Stage) -> None:
         stage(sidecar).write_text(json.dumps(new, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _fields(sidecar: Path) -> dict[str, Any]:
+def sidecar_fields(sidecar: Path) -> dict[str, Any]:
     if not sidecar.is_file():
         return {}
     try:

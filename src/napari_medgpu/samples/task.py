@@ -46,7 +46,7 @@ def task_run(*, noise: float = 14.0, seed: int = 0) -> TaskRun:
     import pandas
     from scipy.spatial.transform import Rotation
 
-    onsets = np.arange(12.0, _TR * _VOLUMES - _BLOCK_EVERY, _BLOCK_EVERY)
+    onsets = np.arange(12.0, _TR * _VOLUMES, _BLOCK_EVERY)
     slices = _GRID.shape[0]
     slice_times = np.argsort(np.r_[0:slices:2, 1:slices:2]) * _TR / slices
     times = _TR * np.arange(_VOLUMES)[:, None] + slice_times
