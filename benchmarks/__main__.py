@@ -8,6 +8,9 @@ import platform
 from napari_medgpu import compute
 
 NAMES = (
+    *("denoising", "convolution", "preprocessing", "group", "subject"),
+    *("diffusion", "diffusion_limits", "clustering", "tissues"),
+)
     "denoising",
     "convolution",
     "preprocessing",
