@@ -65,7 +65,7 @@ def tissues(
 
     References
     ----------
-    Celeux, Forbes and Peyrard 2003, doi:10.1016/S0031-3203(02)00027-4.
+    Celeux, Forbes and Peyrard 2003, Pattern Recognition 36.
 
     Examples
     --------
