@@ -132,6 +132,13 @@ def test_clustering_a_real_anatomy(data, viewer, open_scan, run, check_outcome, 
     assert labels.features["voxels"].tolist() == [len(values) for values in classes]
 
 
+def test_components_count_only_for_subspaces(viewer, run):
+    viewer.add_image(NOISE)
+    panel = ClusterPanel(viewer)
+    assert "components" in run(panel, metric="subspace", components=1, device="cpu").tables
+    assert run(panel, metric="correlation") is not None and "components" not in panel.script()
+
+
 @pytest.mark.parametrize(("kind", "function"), PANELS.items())
 def test_defaults_are_those_of_the_public_function(kind, function, viewer):
     scan, panel = viewer.add_image(NOISE), kind(viewer)

@@ -26,6 +26,7 @@ _MARKER = "voxel"
 _RING = 2.5  # voxels
 _DRAG = 4  # pixels by which a click may slip
 _HEIGHT = 150
+_CROWDED = 300  # frames
 _INVITATION = "Click a voxel to plot its signal."
 
 Voxel = tuple[int, ...]
@@ -78,8 +79,8 @@ class VoxelPlot(QtWidgets.QWidget):
         self.plot.setFixedHeight(_HEIGHT)
         self.dots = pg.ScatterPlotItem(size=4, pen=None, brush=BLUE)
         self.line = pg.PlotDataItem(antialias=True, connect="finite")
-        self.plot.addItem(self.line)
         self.plot.addItem(self.dots)
+        self.plot.addItem(self.line)
         self.against.setMinimumContentsLength(4)
         self.against.setSizePolicy(QtWidgets.QSizePolicy.Policy.Expanding, QtWidgets.QSizePolicy.Policy.Fixed)
         self.against.setToolTip("What to plot the signal against.")
@@ -183,7 +184,7 @@ class VoxelPlot(QtWidgets.QWidget):
     def _draw(self) -> None:
         against = self._abscissas()[self.against.currentIndex()]
         x, known = against.values, np.isfinite(self._measured)
-        self.dots.setData(x[known], self._measured[known])
+        self.dots.setData(x[known], self._measured[known], size=4 if len(x) <= _CROWDED else 2)
         order = np.argsort(x, kind="stable")
         if (curve := self._curve.values) is None:
             self.line.clear()

@@ -89,7 +89,9 @@ class Results(QWidget):
         self.view.currentIndexChanged.connect(self._choose)
 
     def present(self, run: Run) -> None:
-        self.leave()
+        self._tiles.end()
+        self._shown = 0
+        self.about.hide()
         close_layers(self._viewer, [layer for role, layer in self._ours().items() if role != "denoised"])
         self.run, self._warnings = run, {}
         self._layers = show_over(run.result, self._viewer, run.placement, run.scan)
@@ -102,14 +104,12 @@ class Results(QWidget):
 
     def forget(self) -> None:
         self.run, self._layers = None, []
+        self.figures.tell("The scan was closed.")
         self.voxel.clear()
 
     def leave(self) -> None:
-        """Put an end to any tiles."""
-        self._tiles.end()
-        self._shown = 0
-        self.about.hide()
-        self.settle()
+        """Go back to the first view, which has no tiles."""
+        self.view.setCurrentIndex(0)
 
     def settle(self) -> None:
         """Name the view that is shown, since the work for another may have failed or been cancelled."""
@@ -124,10 +124,11 @@ class Results(QWidget):
         if view.make is None or has_layers:
             self._show(view, run)
         else:
-            self._start(partial(view.make, run.arguments, run.result), "Computing", [run.scan], partial(self._add, run))
+            self._start(
+                partial(view.make, run.arguments, run.result), "Computing", [run.scan], partial(self._add, view, run)
+            )
 
-    def _add(self, run: Run, made: Result) -> None:
-        view = _VIEWS[self.view.currentText()]
+    def _add(self, view: _View, run: Run, made: Result) -> None:
         if len(view.maps) > 1:
             self._tiles.begin()
         self._warnings[view.make] = made.warnings
@@ -150,7 +151,7 @@ class Results(QWidget):
             if wanted[0] is not run.scan and layers.index(wanted[0]) < layers.index(run.scan):
                 layers.move(layers.index(wanted[0]), layers.index(run.scan) + 1)
             layers.selection.active = wanted[0]
-        self._shown = self.view.currentIndex()
+        self._shown = list(_VIEWS.values()).index(view)
         self.about.tell(view.about, warnings=self._warnings.get(view.make, ()))
         self.about.setVisible(bool(view.about))
 
