@@ -1,6 +1,5 @@
 """The magnitude of a complex signal with Gaussian noise, as in MRI.
 
-See Koay and Basser 2006, doi 10.1016/j.jmr.2006.01.016.
 Signals and means are in units of sigma, the standard deviation of the real and of the imaginary part.
 """
 

@@ -3,7 +3,6 @@
 The unit of work is a (y, x) slice. A box limits only which slices are computed.
 """
 
-import itertools
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -87,7 +86,7 @@ class CpuSteps:
         return _stencil(field.shape[-4:], tuple(map(tuple, taps.tolist())), self._cyclic_axis, is_flux)
 
     def _run(self, kernel: Callable[..., None], box: Box, field: np.ndarray, *arguments: object) -> None:
-        slices = np.array(list(itertools.product(*(range(span.start, span.stop) for span in box[:2]))))
+        slices = np.mgrid[box[:2]].reshape(2, -1).T.copy()
         tasks = spans(len(slices), max(1, _VOXELS_PER_TASK // (field.shape[-2] * field.shape[-1])))
         in_threads(lambda task: kernel(slices[task], field, *arguments), tasks, lambda _: self._may_cancel())
 
