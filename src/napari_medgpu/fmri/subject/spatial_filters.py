@@ -12,6 +12,7 @@ WIDEST_FWHM = 20
 """In voxels."""
 _CENTRE_WIDTH = 1 / 3  # of the widest filter's; wider ones found less of thin activity, and no more of round
 _SHARPNESS = {2: 2, 3: 4}  # the power of the cosine; either sums to a constant over the orientations
+_TYPICAL_WIDTH = 0.5  # of the widest filter's: in the voxels it averages, midway between the centre and an oriented one
 _BASIS_REACH = 3.0  # in standard deviations of the widest filter
 _GOLDEN = (1 + math.sqrt(5)) / 2
 
@@ -65,6 +66,7 @@ class Basis:
     """
 
     sigma_voxels: np.ndarray
+    """Of a Gaussian that lets the same noise through as a typical mixture."""
     steps: np.ndarray
     """(pairs, 3). The filters are even, so each step stands for itself and its mirror image."""
     weights: np.ndarray
@@ -95,7 +97,7 @@ class Basis:
         shares /= np.maximum(shares.sum(axis=1, keepdims=True), 1e-30)
         weights = wide * np.hstack([small, small / len(axes) + (1 - small) * shares])
         weights[0] /= 2  # the centre is its own mirror image
-        return cls(sigmas, steps, (weights / (2 * weights.sum(axis=0))).astype(np.float32))
+        return cls(_TYPICAL_WIDTH * sigmas, steps, (weights / (2 * weights.sum(axis=0))).astype(np.float32))
 
     @property
     def count(self) -> int:
