@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 import napari_medgpu as mg
 from napari_medgpu import compute
-from napari_medgpu.cluster import assignment, integers_cpu, tensor_cores
+from napari_medgpu.cluster import assignment, integers_cpu, kd_tree, tensor_cores
 from napari_medgpu.cluster.points import Points
 
 HARD = {
@@ -88,7 +88,8 @@ def test_the_kd_tree_is_exact_for_any_size(real_device, count, features, k, seed
     np.testing.assert_array_equal(labels_of(result), cdist(points, centres_of(result)).argmin(axis=1))
 
 
-def test_the_kd_tree_is_chosen_for_few_features_and_many_centres_and_follows_scikit_learn(real_device):
+def test_the_kd_tree_is_chosen_for_few_features_and_many_centres_and_follows_scikit_learn(real_device, monkeypatch):
+    monkeypatch.setattr(kd_tree, "LEAST_GPU_WORK", 1 << 25)
     points = blobs(70_000, 3, 1)[0]
     assert_same_as_scikit_learn(points, points[:512], real_device, max_iter=12)
     ways = [mg.cluster.kmeans(image_of(points), k, init=points[:k], max_iter=1, device=real_device) for k in (512, 8)]

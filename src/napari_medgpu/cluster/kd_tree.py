@@ -23,8 +23,10 @@ SLACK = 2.0**-19
 _NOWHERE = 1e18  # for the places in leaves that hold no centre
 _SAMPLE = 1 << 16
 _CPU_TASK = 1 << 16
-_LEAST_K = {1: 64, 2: 128, 3: 256, 4: 512, 5: 1024, 6: 4096}
+_LEAST_K = {1: 128, 2: 256, 3: 512, 4: 1024, 5: 2048, 6: 8192}
 """By the number of features, from where the tree was measured to be faster than brute force."""
+LEAST_GPU_WORK = 1 << 32
+"""Pairs of a point and a centre. A GPU tries fewer by brute force in less time than it takes to refit the tree."""
 
 
 def bytes_each(features: int) -> int:
@@ -32,7 +34,8 @@ def bytes_each(features: int) -> int:
 
 
 def wins(points: Points, k: int) -> bool:
-    return k >= _LEAST_K.get(points.features, np.inf) and points.count >= 64 * k
+    is_long = points.count * k >= LEAST_GPU_WORK * points.backend.is_gpu
+    return is_long and k >= _LEAST_K.get(points.features, np.inf) and points.count >= 64 * k
 
 
 class Tree:

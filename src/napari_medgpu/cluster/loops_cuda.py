@@ -11,6 +11,7 @@ from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source
 _THREADS, _WARP = 256, 32
 _POINTS, _GROUP = 4, 8  # the scores that a thread holds at once
 _FEATURES_IN_REGISTERS = 24
+_SETTLERS = 6  # blocks for each multiprocessor; each ends by adding all its sums to the totals
 _SHARED_BYTES = 32 << 10
 _RESIDENT_BLOCKS = 2048  # enough to fill any card, for kernels whose blocks each end with work of their own
 
@@ -40,7 +41,7 @@ class CudaLoops:
         (features, count), gathers = values.shape, sums.nbytes <= _SHARED_BYTES
         self._kernels(features).launch(
             "settle",
-            min(_RESIDENT_BLOCKS, blocks(count, _THREADS * _strips(features))),
+            min(_SETTLERS * self._backend.multiprocessors, blocks(count, _THREADS * _strips(features))),
             _THREADS,
             *(values, count, features, mean, scale, centres, centres.shape[1], choices, labels, sums, gathers),
             shared=sums.nbytes * gathers,

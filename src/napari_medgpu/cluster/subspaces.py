@@ -157,12 +157,12 @@ class _Moments:
 
     def _add(self, values: Array, choices: Array) -> None:
         xp = self._backend.xp
-        order, sizes = xp.argsort(choices), xp.bincount(choices, minlength=self._k)
+        order, sizes = xp.argsort(choices, kind="stable"), xp.bincount(choices, minlength=self._k)
         self.sizes += sizes
         edges = np.cumsum([0, *sizes.tolist()]).tolist()
 
         def add(cluster: int) -> None:
-            for _, x in self._blocks(values, xp.sort(order[edges[cluster] : edges[cluster + 1]])):
+            for _, x in self._blocks(values, order[edges[cluster] : edges[cluster + 1]]):
                 self._sums[cluster] += x.sum(axis=1)
                 self._products[cluster] += x @ x.T
 

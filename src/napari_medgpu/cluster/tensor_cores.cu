@@ -12,6 +12,7 @@ struct alignas(8) Terms { float bias, weight; };
 struct alignas(8) Doubt { int point; unsigned slots; };
 
 constexpr int PER_PIECE = 4 * STEPS, PLANES = 1 + FINE, COLUMNS = 4, SLOTS = 4 * SHARING, POINTS = 16 * TILES * WARPS;
+constexpr bool KEEPS = CHUNKS;  // whether there are registers for the scores that are set aside
 constexpr int THREADS = WARP * WARPS * SHARING;
 constexpr float USUAL_LOW = 2.1e-4f;  // the low halves' length over the whole; any value here gives a true bound
 constexpr float LARGEST_HALF = 6e4f, FARTHEST = 1e15f, NEVER = 2e30f;
@@ -116,11 +117,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) screen(
     const Terms* __restrict__ terms, int groups, float error, int* __restrict__ choices, Doubt* __restrict__ doubts,
     int* __restrict__ tally) {
   __shared__ float bests[SLOTS][POINTS + 8], seconds[SLOTS][POINTS + 8];
+  __shared__ float own_lengths[POINTS];
   __shared__ short winners[SLOTS][POINTS + 16];
   __shared__ float2 aside[SLOTS][COLUMNS][POINTS + 1];
   const unsigned one = blockDim.y, slot = threadIdx.x / WARP % SHARING * 4 + threadIdx.x % 4;
   const int chunks = CHUNKS ? CHUNKS : any_chunks, lane = threadIdx.x % WARP, share = threadIdx.x / WARP % SHARING;
-  const int own = threadIdx.x / (WARP * SHARING) * 16 * TILES + lane / 4, total = listed ? *listed_count : count;
+  const int first_own = threadIdx.x / (WARP * SHARING) * 16 * TILES, own = first_own + lane / 4;
+  const int total = listed ? *listed_count : count;
+  const auto wait_for_sharers = [] { SHARING > 1 ? __syncthreads() : __syncwarp(); };
 
   for (int start = blockIdx.x * POINTS; start < total; start += gridDim.x * POINTS) {
     const auto point_at = [&](int i) { return listed ? listed[min(start + i, total - 1)].point : min(start + i, total - 1); };
@@ -151,6 +155,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) screen(
     };
 #pragma unroll
     for (int chunk = 0; chunk != CHUNKS; ++chunk) read(chunk, x[chunk]);
+    float2 kept[2 * TILES][COLUMNS] = {};
 
     for (int group = 0; group < groups; ++group) {
       const int first = (group * SHARING + share) * WARP;
@@ -179,7 +184,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) screen(
         const bool is_best = least < best[r];
 #pragma unroll
         for (int n = 0; n < COLUMNS; ++n)
-          if (is_best) aside[slot][n][own + 8 * r] = pair(n);
+          if (is_best) (KEEPS ? kept[r][n] : aside[slot][n][own + 8 * r]) = pair(n);
         winner[r] = is_best ? group : winner[r];
         second[r] = fminf(second[r], fmaxf(best[r], least));
         best[r] = fminf(best[r], least);
@@ -187,10 +192,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) screen(
     }
 
 #pragma unroll
-    for (int r = 0; r < 2 * TILES; ++r)
+    for (int r = 0; r < 2 * TILES; ++r) {
       bests[slot][own + 8 * r] = best[r], seconds[slot][own + 8 * r] = second[r], winners[slot][own + 8 * r] = winner[r];
-    __syncthreads();
-    for (int i = threadIdx.x; i < POINTS && start + i < total; i += THREADS) {
+      if (slot == 0) own_lengths[own + 8 * r] = length[r];
+#pragma unroll
+      for (int n = 0; n != COLUMNS * KEEPS; ++n) aside[slot][n][own + 8 * r] = kept[r][n];
+    }
+    wait_for_sharers();
+    for (int i = first_own + share * WARP + lane; i < first_own + 16 * TILES && start + i < total; i += SHARING * WARP) {
       unsigned leader = 0;
       float least = bests[0][i];
 #pragma unroll
@@ -204,7 +213,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) screen(
 #pragma unroll
       for (int j = 1; j < 2 * COLUMNS; ++j) place = eight[j] == least ? j : place;
       const Terms its = terms[(group * SHARING + leader / 4) * WARP + place / 2 * 8 + leader % 4 * 2 + place % 2];
-      const float most = least + 2.01f * (lengths[point] * its.weight + error * its.bias);
+      const float most = least + 2.01f * (own_lengths[i] * its.weight + error * its.bias);
       unsigned slots = 0, near = seconds[leader][i] <= most;
 #pragma unroll
       for (int j = 0; j < 2 * COLUMNS; ++j) near += eight[j] <= most;
@@ -213,7 +222,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) screen(
       if (slots == 1u << leader && near == 1) choices[point] = (leader * groups + group) * 8 + place;
       else doubts[atomicAdd(tally, 1)] = {int(point), slots};
     }
-    __syncthreads();
+    wait_for_sharers();
   }
 }
 

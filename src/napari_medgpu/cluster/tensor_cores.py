@@ -24,8 +24,7 @@ _PACKERS, _DECIDERS = 128, 128
 _REACH_BITS = 8  # values are scaled to under 2^8, so that centres far outside them still fit in float16
 _COARSE_FROM = 33  # features; with fewer, comparing the scores takes longer than the fine pass's products
 _COARSE_RETRY = 16
-SHAPES = {"narrow": (4, 2, 5), "resident": (2, 4, 2), "shared": (2, 1, 2)}
-"""Tiles in a warp, warps with points of their own in a block, and the blocks that a multiprocessor should hold."""
+_TILES, _WARPS = 2, 4  # in a warp; and in a block, where they do not divide the centres
 
 
 def suit(points: Points, k: int) -> bool:
@@ -46,10 +45,10 @@ class TensorCores:
         is_resident = chunks <= MOST_RESIDENT_CHUNKS
         self._groups = blocks(k, _GROUP * (1 if is_resident else _MOST_SHARING))
         self._sharing = blocks(k, _GROUP * self._groups)
-        tiles, warps, occupancy = SHAPES["narrow" if self._steps == 1 else "resident" if is_resident else "shared"]
-        self._per_block, self._threads = _TILE * tiles * warps, _WARP * warps * self._sharing
-        defines = {"STEPS": self._steps, "CHUNKS": chunks * is_resident, "TILES": tiles, "WARPS": warps}
-        defines |= {"SHARING": self._sharing, "OCCUPANCY": occupancy}
+        warps = _WARPS if is_resident else 1
+        self._per_block, self._threads = _TILE * _TILES * warps, _WARP * warps * self._sharing
+        defines = {"STEPS": self._steps, "CHUNKS": chunks * is_resident, "TILES": _TILES, "WARPS": warps}
+        defines |= {"SHARING": self._sharing, "OCCUPANCY": 4 if self._steps == 1 else 2}
         source = read_source(Path(__file__).with_suffix(".cu"))
         self._fine = backend.load(source, FINE=True, **defines)
         self._coarse = backend.load(source, FINE=False, **defines) if features >= _COARSE_FROM else None
