@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from napari.components import ViewerModel
 from napari.layers import Layer
 
+_TITLE_POINTS = 8  # napari's own size cuts off a long name in a small tile
+
 
 def arrange(viewer: ViewerModel, tiles: Sequence[Sequence[Layer]]) -> None:
     """Show only these layers, under the name of each tile's last one.
@@ -20,6 +22,8 @@ def arrange(viewer: ViewerModel, tiles: Sequence[Sequence[Layer]]) -> None:
         if layer.visible != (layer in seen):
             layer.visible = layer in seen
         layer.name_overlay.visible = any(layer is tile[-1] for tile in tiles)
+    for tile in tiles:
+        tile[-1].name_overlay.font_size = _TITLE_POINTS
     stride = max(map(len, tiles), default=1)
     order = []
     for tile in tiles:
