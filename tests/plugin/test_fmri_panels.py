@@ -8,6 +8,7 @@ from scipy import ndimage
 import napari_medgpu as mg
 from napari_medgpu.fmri.subject.design import Recipe, Timing, design_from_events
 from napari_medgpu.plugin.panels import PreprocessPanel, SubjectPanel
+from napari_medgpu.samples import task_run
 
 BLOCKS = "rest 10, faces 10, rest 10, houses 10"
 AFFINE = np.diag([3.0, 3, 3, 1])
@@ -165,6 +166,6 @@ def test_other_tests_are_shown_beside_the_linear_model_and_follow_its_level(view
 def test_the_sample_brings_its_design(viewer, panel, settle):
     viewer.open_sample("napari-medgpu", "task")
     settle()
-    true = design_of(mg.samples.task_run().events, 120)
-    np.testing.assert_allclose(panel.preview.picture.design.matrix, true, atol=0.1)
+    true = design_of(task_run().events, 120)
+    np.testing.assert_allclose(panel.preview.picture.design.matrix, true, atol=1e-6)
     assert panel.fields["mask"].value(None) == "auto" and panel.fields["n_permutations"].value(None) == 100

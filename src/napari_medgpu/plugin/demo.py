@@ -43,7 +43,7 @@ _DEMOS = {
         "task",
         "Subject test",
         {"bold": "bold (task run)"},
-        {"tr": 2, "confounds": "motion", "two_sided": True, "n_permutations": 200},
+        {"tr": 2, "confounds": "motion", "two_sided": True, "n_permutations": 100},
         (("task anatomy", "significant t (bold (task run))"),),
         first=("Preprocess fMRI", {"tr": 2, "steps": ("slice-timing", "motion")}),
     ),
