@@ -11,16 +11,6 @@ NAMES = (
     *("denoising", "convolution", "preprocessing", "group", "subject"),
     *("diffusion", "diffusion_limits", "clustering", "tissues"),
 )
-    "denoising",
-    "convolution",
-    "preprocessing",
-    "group",
-    "subject",
-    "diffusion",
-    "diffusion_limits",
-    "clustering",
-    "tissues",
-)
 
 
 def _time(seconds: object) -> str:

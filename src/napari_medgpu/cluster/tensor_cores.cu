@@ -12,7 +12,7 @@ struct alignas(8) Terms { float bias, weight; };
 struct alignas(8) Doubt { int point; unsigned slots; };
 
 constexpr int PER_PIECE = 4 * STEPS, PLANES = 1 + FINE, COLUMNS = 4, SLOTS = 4 * SHARING, POINTS = 16 * TILES * WARPS;
-constexpr bool KEEPS = CHUNKS;  // whether there are registers for the scores that are set aside
+constexpr bool KEEPS = CHUNKS && CHUNKS * PLANES <= 4;  // whether the scores that are set aside fit in registers
 constexpr int THREADS = WARP * WARPS * SHARING;
 constexpr float USUAL_LOW = 2.1e-4f;  // the low halves' length over the whole; any value here gives a true bound
 constexpr float LARGEST_HALF = 6e4f, FARTHEST = 1e15f, NEVER = 2e30f;
