@@ -12,7 +12,7 @@ WIDEST_FWHM = 20
 """In voxels."""
 _CENTRE_WIDTH = 1 / 3  # of the widest filter's; wider ones found less of thin activity, and no more of round
 _SHARPNESS = {2: 2, 3: 4}  # the power of the cosine; either sums to a constant over the orientations
-_TYPICAL_WIDTH = 0.65  # of the widest filter's: in the voxels it averages, midway between the centre and an oriented one
+_TYPICAL_WIDTH = 0.65  # of the widest filter's: it averages half as many voxels as an oriented one
 _BASIS_REACH = 3.0  # in standard deviations of the widest filter
 _GOLDEN = (1 + math.sqrt(5)) / 2
 
