@@ -30,9 +30,15 @@ PANELS = {
     SubjectPanel: mg.fmri.subject_test,
     GroupPanel: mg.fmri.group_test,
     DiffusionPanel: mg.dmri.fit,
-    ClusterPanel: mg.cluster.kmeans,
+    ClusterPanel: mg.cluster.parcels,
 }
 NOISE = np.random.default_rng(0).normal(1, 1, (6, 7, 8, 9)).astype(np.float32)
+
+
+def kmeans_panel(viewer):
+    panel = ClusterPanel(viewer)
+    panel.choose(method="kmeans")
+    return panel
 
 
 def copied_script(panel):
@@ -121,7 +127,7 @@ def test_fitting_a_real_diffusion_scan(model, data, viewer, open_scan, run, chec
 
 def test_clustering_a_real_anatomy(data, viewer, open_scan, run, check_outcome, real_device):
     path = data("files/nifti/anatomical.nii")
-    scan, panel = open_scan(path), ClusterPanel(viewer)
+    scan, panel = open_scan(path), kmeans_panel(viewer)
     run(panel, k=2, device=real_device)
     run(panel, k=3)
     assert len(viewer.layers) == 2
@@ -130,13 +136,6 @@ def test_clustering_a_real_anatomy(data, viewer, open_scan, run, check_outcome, 
     classes = [scan.data[labels.data == label] for label in (1, 2, 3)]
     assert classes[0].max() < classes[1].min() < classes[1].max() < classes[2].min()
     assert labels.features["voxels"].tolist() == [len(values) for values in classes]
-
-
-def test_components_count_only_for_subspaces(viewer, run):
-    viewer.add_image(NOISE)
-    panel = ClusterPanel(viewer)
-    assert "components" in run(panel, metric="subspace", components=1, device="cpu").tables
-    assert run(panel, metric="correlation") is not None and "components" not in panel.script()
 
 
 @pytest.mark.parametrize(("kind", "function"), PANELS.items())
@@ -182,7 +181,7 @@ def test_a_mask_painted_on_one_frame_of_an_oblique_series(viewer, write_scan, op
 @pytest.mark.parametrize("change", ["values", "position", "file"])
 def test_a_script_reads_the_layer_once_it_differs_from_its_file(change, viewer, write_scan, open_scan, oblique, run):
     path = write_scan(NOISE, oblique, "scan.nii")
-    scan, panel = open_scan(path), ClusterPanel(viewer)
+    scan, panel = open_scan(path), kmeans_panel(viewer)
     assert f"mg.load({str(path)!r})" in copied_script(panel)
     if change == "values":
         scan.data[0, 0] = 50
@@ -198,7 +197,7 @@ def test_a_script_reads_the_layer_once_it_differs_from_its_file(change, viewer, 
 
 def test_a_plain_2d_array_is_clustered_and_a_script_updates_the_same_layer(viewer, run, real_device):
     scan = viewer.add_image(np.where(NOISE[0, 0] > 1, 10.0, 0), scale=(2, 3), translate=(5, 5))
-    panel = ClusterPanel(viewer)
+    panel = kmeans_panel(viewer)
     run(panel, k=2, device=real_device)
     labels = viewer.layers[-1]
     assert isinstance(labels, Labels)
@@ -248,7 +247,7 @@ def test_a_script_updates_the_layer_of_its_own_scan_among_scans_of_one_name(
     for subject in (0, 1):
         (tmp_path / str(subject)).mkdir()
         scans.append(open_scan(write_scan(NOISE[..., subject], oblique, f"{subject}/t1.nii.gz")))
-    for panel, argument in ((ClusterPanel(viewer), "data"), (DenoisePanel(viewer), "image")):
+    for panel, argument in ((kmeans_panel(viewer), "data"), (DenoisePanel(viewer), "image")):
         made = []
         for scan in scans:
             run(panel, **{argument: scan})
@@ -272,11 +271,11 @@ def test_a_mask_drawn_on_a_plain_array_reopens_where_it_was(viewer, open_scan, r
     again = open_scan(tmp_path / "mask.nii.gz")
     np.testing.assert_array_equal(again.data, mask.data)
     np.testing.assert_array_equal(again.extent.world, mask.extent.world)
-    np.testing.assert_array_equal(run(ClusterPanel(viewer), data=image, mask=again)["labels"].data > 0, mask.data)
+    np.testing.assert_array_equal(run(kmeans_panel(viewer), data=image, mask=again)["labels"].data > 0, mask.data)
 
 
 def test_undo_after_a_new_run_leaves_the_new_labels_alone(viewer, run):
-    panel, image = ClusterPanel(viewer), viewer.add_image(NOISE[0], rgb=False)
+    panel, image = kmeans_panel(viewer), viewer.add_image(NOISE[0], rgb=False)
     run(panel, data=image, k=2)
     viewer.layers[-1].paint((3, 3, 3), 9)
     result = run(panel, k=5)

@@ -120,7 +120,7 @@ def test_the_whole_demo_shows_six_tiles_and_a_heart_that_beats_along_the_slider(
         ["task anatomy", "significant t (bold (task run))"],
         ["anatomy", "significant t (subjects)"],
         ["direction (dwi, noddi)"],
-        ["labels (brain)"],
+        ["labels (brain, tissues)"],
     ]
     assert viewer.dims.range[0].stop == pytest.approx(viewer.layers["heart"].extent.world[1, 0])
 

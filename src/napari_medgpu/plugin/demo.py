@@ -64,7 +64,12 @@ _DEMOS = {
         (("dwi",), ("ndi (dwi, noddi)",), ("odi (dwi, noddi)",)),
     ),
     "cluster": _Demo(
-        "brain", "Cluster", {"data": "brain", "mask": "brain mask"}, {"k": 3}, (("labels (brain)",),), (("brain",),)
+        "brain",
+        "Cluster",
+        {"data": "brain", "mask": "brain mask"},
+        {"method": "tissues"},
+        (("labels (brain, tissues)",),),
+        (("brain",),),
     ),
 }
 DEMOS = tuple(_DEMOS)

@@ -115,7 +115,14 @@ def _analysis_of(result: Result) -> tuple[str, ...]:
 
 
 def _title_of(result: Result) -> tuple[str, ...]:
-    return (result.source, *([str(result.settings["model"])] if "model" in result.settings else []))
+    field, _, function = _operator_of(result).partition(".")
+    kind = function if field == "cluster" and function != "kmeans" else result.settings.get("model")
+    return (result.source, *([] if kind is None else [str(kind)]))
+
+
+def _operator_of(result: Result) -> str:
+    """A sweep's labels are those of one k-means, and share their layer with those of another k."""
+    return "cluster.kmeans" if result.operator == "cluster.sweep" else result.operator
 
 
 def _result_layer(result: Result, role: str, placement: Placement, source: Layer | None, visible: bool) -> LayerData:
@@ -230,7 +237,7 @@ def close_layers(viewer: ViewerModel, layers: Iterable[Layer]) -> None:
 
 
 def _input_of(result: Result) -> tuple[str, ...]:
-    return result.operator, result.source, str(next(iter(result.values())).origin)
+    return _operator_of(result), result.source, str(next(iter(result.values())).origin)
 
 
 def _about(inference: Inference, alpha: float) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Clicking a voxel to plot its values over the frames, beside a fitted or filtered curve."""
 
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Any
@@ -15,7 +14,8 @@ from qtpy.QtCore import QSignalBlocker, QTimer, Signal
 
 from napari_medgpu.compute import to_host
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.plugin.controls import keep_narrow, row, when_destroyed
+from napari_medgpu.plugin.clicks import on_click
+from napari_medgpu.plugin.controls import keep_narrow, row
 from napari_medgpu.plugin.from_layers import locate
 from napari_medgpu.plugin.latest import Latest
 from napari_medgpu.plugin.peak_marker import mark, unmark
@@ -24,7 +24,6 @@ from napari_medgpu.plugin.report import Report
 
 _MARKER = "voxel"
 _RING = 2.5  # voxels
-_DRAG = 4  # pixels by which a click may slip
 _HEIGHT = 150
 _CROWDED = 300  # frames
 _INVITATION = "Click a voxel to plot its signal."
@@ -95,8 +94,7 @@ class VoxelPlot(QtWidgets.QWidget):
         self._explaining.answered.connect(self._show)
         self._explaining.failed.connect(self.report.fail)
 
-        viewer.mouse_drag_callbacks.append(clicked := _click_handler(weakref.ref(self)))
-        when_destroyed(self, viewer.mouse_drag_callbacks.remove, clicked)
+        on_click(viewer, self, self._clicked)
         self.clear()
 
     @property
@@ -131,6 +129,12 @@ class VoxelPlot(QtWidgets.QWidget):
         """Plot the voxel at a point in napari's world, if the scan has one there."""
         if self._watched is not None:
             self._pick(np.rint(self._watched[0].world_to_data(position)[-3:]).astype(int).tolist())
+
+    def _clicked(self, position: Sequence[float]) -> None:
+        if self.is_listening:
+            self.pick(position)
+            if self.busy:
+                self.clicked.emit()
 
     def _unmark(self) -> None:
         if self._index is None:
@@ -195,23 +199,3 @@ class VoxelPlot(QtWidgets.QWidget):
         self.plot.getAxis("bottom").setTicks(None if against.ticks is None else [list(against.ticks)])
         self.plot.enableAutoRange()
         self.plot.follow_theme()
-
-
-def _click_handler(owner: "weakref.ref[VoxelPlot]") -> Callable[[ViewerModel, Any], Iterator[None]]:
-    """napari's viewer outlives a panel, so its callback must not keep one alive."""
-
-    def clicked(viewer: ViewerModel, event: Any) -> Iterator[None]:
-        position, start, moved = event.position, np.array(event.pos), 0.0
-        is_editing = getattr(viewer.layers.selection.active, "mode", "pan_zoom") != "pan_zoom"
-        if event.button != 1 or is_editing or viewer.dims.ndisplay != 2:
-            return
-        yield
-        while event.type == "mouse_move":
-            moved = max(moved, np.abs(np.array(event.pos) - start).max())
-            yield
-        if moved <= _DRAG and (plot := owner()) is not None and plot.is_listening:
-            plot.pick(position)
-            if plot.busy:
-                plot.clicked.emit()
-
-    return clicked

@@ -1,0 +1,198 @@
+"""One panel for all of `mg.cluster`. Choosing a method swaps the operator and its inputs."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from napari.components import ViewerModel
+from napari.layers import Image, Layer
+from qtpy.QtWidgets import QFileDialog, QWidget
+
+import napari_medgpu as mg
+from napari_medgpu.compute import ProgressCallback
+from napari_medgpu.io.atomic import writing
+from napari_medgpu.plugin.cluster.centres import Centres
+from napari_medgpu.plugin.cluster.inputs import Images, MaskAbove
+from napari_medgpu.plugin.cluster.methods import holds_directions, methods
+from napari_medgpu.plugin.cluster.results import Clusters
+from napari_medgpu.plugin.cluster.sweep import SweepPlots
+from napari_medgpu.plugin.controls import show_row
+from napari_medgpu.plugin.fields import Choice, Field
+from napari_medgpu.plugin.from_layers import unwrapped
+from napari_medgpu.plugin.paged_panel import PagedPanel
+from napari_medgpu.plugin.placement import Placement, has_gradients
+from napari_medgpu.plugin.report import Report
+from napari_medgpu.result import Result
+
+_CLUSTERS, _SWEEP = 1, 2
+_ANISOTROPIC = 0.25  # FA
+_FIGURES = {"ratio": "compression ratio", "rms_error": "RMS error", "moved_voxels": "voxels moved to connect"}
+
+
+class ClusterPanel(PagedPanel):
+    def __init__(self, napari_viewer: ViewerModel) -> None:
+        viewer = unwrapped(napari_viewer)
+        self._methods = methods()
+        for name, method in self._methods.items():
+            parameters = inspect.signature(getattr(mg.cluster, name)).parameters
+            for field in method.fields:
+                field.build(parameters[field.name].default, viewer)
+        titles = {method.title: name for name, method in self._methods.items()}
+        self.method = Choice("method", "Method", "What to find, and how.", titles)
+        self.method.build(_method_for(viewer.layers.selection.active), viewer)
+        self.about, self._images, self._mask = Report(), Images(suits=self._suits), MaskAbove()
+        self.clusters, self.sweep = Clusters(viewer, self._ask_and_export), SweepPlots(self._ask_and_export)
+        self._swept: dict[str, Any] = {}
+        """The inputs of the sweep that is plotted, as k-means takes them."""
+        self._suggested_mask: tuple[Layer | None, str] | None = None
+        self._clustered: list[Any] = []
+        super().__init__(
+            viewer,
+            pages={"Clusters": self.clusters, "Choose k": self.sweep},
+            operator=mg.cluster.kmeans,
+            public_name="cluster.kmeans",
+            about="",
+            scan=self._images,
+            options=[self._mask],
+        )
+        self.setMinimumWidth(330)
+        self._shared = dict(self.fields)
+        self.method.widget.changed.connect(self._follow_method)
+        self._images.widget.changed.connect(self._suggest_mask)
+        for method in self._methods.values():
+            for field in method.fields:
+                if field.name == "metric":
+                    field.widget.changed.connect(self._show_rows)
+        self.sweep.picked.connect(self.take)
+        self._follow_method()
+
+    def choose(self, **values: Any) -> None:
+        """As for any panel. `method` is the name of a function in `mg.cluster`."""
+        if "method" in values:
+            self.method.set(values.pop("method"))
+        super().choose(**values)
+
+    def run(self) -> None:
+        if not self.busy:
+            self.sweep.table = None
+            own = {field.name for field in self._methods["kmeans"].fields} - {"k"}
+            self._swept = {name: field.widget.value for name, field in self.fields.items() if name in own}
+            self._swept |= {"data": self._images.chosen(), "mask": self._mask.chosen(), "init": "k-means++"}
+            super().run()
+
+    def take(self, k: int) -> None:
+        """Run k-means as the sweep did for `k`, so that the labels, the script and Save result are those of `k`."""
+        if self._task is not None and self._task.needs is None:  # it is saving
+            return
+        data, (mask, _) = self._swept["data"], self._swept["mask"]
+        used = [*(data if isinstance(data, list) else [data]), mask]
+        if closed := [item.name for item in used if isinstance(item, Layer) and item not in self.viewer.layers]:
+            self.report.fail(f"{closed[0]} was closed. Open it and run the sweep again.")
+            return
+        self.cancel()
+        self.choose(method="kmeans", k=k, **self._swept)
+        super().run()
+
+    def export(self, name: str, path: Path) -> None:
+        """Write the table `clusters`, `time_courses` or `sweep` as TSV, in the background."""
+        table = self.sweep.table if name == "sweep" else None if self.result is None else self.result.tables[name]
+        if table is None or self.busy:
+            return
+
+        def write(_: ProgressCallback) -> None:
+            with writing(path) as stage:
+                table.to_csv(stage(path), sep="\t", index=False, na_rep="n/a", lineterminator="\n")
+
+        self._start(write, "Saving", None, lambda _: self._aside(f"Saved {path}."))
+
+    def save_result(self, folder: Path) -> None:
+        if self.result is not None and self.result.operator == "cluster.kmeans" and not self.busy:
+            self._methods["predict"].usual[0].set(folder)
+        super().save_result(folder)
+
+    def _lay_out(self, about: str, usual: Sequence[Field | QWidget], rare: Sequence[Field]) -> None:
+        *shared, device = usual
+        own = [field for method in self._methods.values() for field in method.usual]
+        rare = [field for method in self._methods.values() for field in method.rare]
+        super()._lay_out(about, [self.method, self.about, *shared, *own, device], rare)
+
+    def _suits(self, layer: Image) -> int:
+        """A scan goes before a map that was made from one."""
+        fit = int(self._methods[self.method.widget.value].suits(layer))
+        return fit and 2 * fit + ("description" not in layer.metadata)
+
+    def _follow_method(self) -> None:
+        name = self.method.widget.value
+        method = self._methods[name]
+        self.operator, self._public_name, self._saved_as = getattr(mg.cluster, name), f"cluster.{name}", name
+        self._parameters = inspect.signature(self.operator).parameters
+        fields = self._shared | {field.name: field for field in method.fields}
+        self.fields = {name: fields[name] for name in self._parameters if name in fields}
+        self.about.tell(method.about)
+        self.more_button.setVisible(bool(method.rare))
+        self._show_rows()
+        self._images.reconsider()
+        self._suggest_mask()
+
+    def _idle(self) -> Collection[str]:
+        if "metric" not in self.fields:
+            return ()
+        is_subspace = self.fields["metric"].widget.value == "subspace"
+        return ("position_weight", "init", "assignment") if is_subspace else ("components",)
+
+    def _show_rows(self) -> None:
+        idle = self._idle()
+        for method in self._methods.values():
+            for field in method.fields:
+                show_row(field, self.fields.get(field.name) is field and field.name not in idle)
+
+    def _suggest_mask(self) -> None:
+        """Directions are noise where anisotropy is low, so a fit's directions come with its FA."""
+        if self._mask.chosen() == self._suggested_mask:
+            self._mask.set(None)
+        self._suggested_mask, layer = None, self._images.widget.value
+        if isinstance(layer, Image) and holds_directions(layer) and self._mask.widget.value is None:
+            name = f"fa ({layer.name.partition(' (')[2]}"
+            if name in self.viewer.layers and self.viewer.layers[name] in self._mask.widget.choices:
+                self._mask.set((self.viewer.layers[name], _ANISOTROPIC))
+                self._suggested_mask = self._mask.chosen()
+
+    def _work(self, arguments: Mapping[str, Any], layer: Layer | None) -> Callable[[ProgressCallback], Result]:
+        self._clustered = data if isinstance(data := arguments["data"], list) else [data]
+        return super()._work(arguments, layer)
+
+    def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
+        images, self._clustered = self._clustered, []
+        if result.operator == "cluster.sweep":
+            self.sweep.draw(result.tables["sweep"], result.summary["best_k"])
+        elif self.sweep.table is not None:
+            self.sweep.point_at(result.settings["k"])
+        self.clusters.present(result, Centres.of(result, images), placement, layer)
+        if self.sweep.table is not None:
+            return {}
+        return {_FIGURES.get(name, name): value for name, value in result.summary.items() if name != "iterations"}
+
+    def _show_state(self) -> None:
+        """The sweep stays in view while one of its k is taken."""
+        was_sweep, had_result = self.tabs.currentIndex() == _SWEEP, self.tabs.isTabEnabled(_CLUSTERS)
+        super()._show_state()
+        has_sweep = self.sweep.table is not None
+        self.tabs.setTabEnabled(_SWEEP, has_sweep)
+        is_new = not had_result and self.result is not None and self.result.operator == "cluster.sweep"
+        if has_sweep and (was_sweep or is_new):
+            self.turn_to(self.sweep)
+        for export in (self.clusters.export_button, self.clusters.courses_button, self.sweep.export_button):
+            export.setEnabled(not self.busy)
+
+    def _ask_and_export(self, name: str) -> None:
+        if path := QFileDialog.getSaveFileName(self, "Export the table", f"{name}.tsv", "*.tsv")[0]:
+            self.export(name, Path(path))
+
+
+def _method_for(layer: Layer | None) -> str:
+    """The likeliest use of the layer that is selected when the panel opens."""
+    if isinstance(layer, Image) and holds_directions(layer):
+        return "directions"
+    is_run = isinstance(layer, Image) and layer.ndim == 4 and not has_gradients(layer)
+    return "parcels" if is_run else "tissues"
