@@ -67,6 +67,24 @@ def test_an_empty_cluster_takes_the_farthest_point_as_in_scikit_learn(device):
     assert_same_as_scikit_learn(points, np.vstack([points[:3], [[500, 500, 500]]]), device)
 
 
+def test_copies_of_one_point_fill_only_one_empty_cluster(device):
+    image = np.tile(np.arange(12), (20, 1))
+    result = mg.cluster.kmeans(image, 12, init=np.zeros(12), max_iter=5, device=device)
+    assert result.summary["squared_error"] == 0 and not result.warnings
+
+
+def test_an_outlier_that_ends_the_fit_early_or_swamps_the_sums_is_reported(real_device):
+    points = blobs(5000, 1, 3)[0]
+    assert not mg.cluster.kmeans(image_of(points), 3, device=real_device).warnings
+    points[0] = 1e6
+    assert "Mask those" in mg.cluster.kmeans(image_of(points), 3, init=[0, 1, 2], device=real_device).warnings[0]
+    points[0] = 9e14
+    with pytest.raises(mg.MedGPUError, match=r"up to 9e\+14, too far from the rest"):
+        mg.cluster.kmeans(image_of(points), 3, device=real_device)
+    tailing_off = np.exp(-(np.linspace(-9, 9, 5000) ** 4))[None]
+    assert mg.cluster.kmeans(tailing_off, 2, device=real_device)["labels"].data[0, [0, 2500]].tolist() == [1, 2]
+
+
 def test_a_distant_cluster_does_not_blur_near_ones(device):
     points = np.repeat([0, 1, 1e7], 100).astype(np.float32)[:, None]
     result = mg.cluster.kmeans(image_of(points), 3, init=[0.2, 0.7, 9e6], device=device)

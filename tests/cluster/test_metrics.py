@@ -70,6 +70,35 @@ def test_under_any_metric_the_error_never_rises(real_device, options, k, seed):
     assert (np.diff(errors) <= 1e-9 * errors[0]).all()
 
 
+@pytest.mark.parametrize("gain", [2.0**-73, 2.0**-100, 2.0**45])
+@pytest.mark.parametrize("options", [{}, {"init": "lbg"}, {"metric": "subspace", "components": 1}], ids=str)
+def test_the_units_change_no_label_even_where_float32_squares_underflow(device, options, gain):
+    image = image_of(blobs(400, 3, 5)[0])
+    expected, scaled = (
+        mg.cluster.kmeans(x, 4, max_iter=2, device=name, **options)
+        for x, name in ((image, "cpu"), (gain * image, device))
+    )
+    np.testing.assert_array_equal(labels_of(scaled), labels_of(expected))
+
+
+RESAVED = {
+    "semicolons and decimal commas": lambda text: text.replace("\t", ";").replace(".", ",").encode("utf-8-sig"),
+    "a title and blank rows": lambda text: ("Clusters\n\n" + text + "\t\t\n").replace("\n", "\r\n").encode("utf-16"),
+    "a column of names": lambda text: text.replace("\n", "\tname\n").encode(),
+    "capitals, and commas": lambda text: text.upper().replace("\t", ",").encode(),
+}
+
+
+@pytest.mark.parametrize("form", RESAVED)
+@pytest.mark.parametrize("options", [METRICS[0], METRICS[-1]], ids=str)
+def test_tables_that_a_spreadsheet_has_saved_again_give_the_same_labels(tmp_path, options, form):
+    image = image_of(blobs(200, 3, 5)[0])
+    mg.save(fitted := mg.cluster.kmeans(image, 4, **options), tmp_path)
+    for path in tmp_path.glob("*.tsv"):
+        path.write_bytes(RESAVED[form](path.read_text()))
+    np.testing.assert_array_equal(labels_of(mg.cluster.predict(image, tmp_path)), labels_of(fitted))
+
+
 def test_correlation_ignores_gain_and_baseline_and_leaves_out_flat_courses(device):
     rng = np.random.default_rng(0)
     courses, truth = blobs(300, 40, 4, spread=1.5)
@@ -148,13 +177,14 @@ def test_splitting_gives_as_good_a_codebook_as_scikit_learn(real_device):
         (np.eye(4), {"metric": "cosine"}, "metric must be"),
         (np.eye(4), {"metric": "axial"}, "needs 3 frames"),
         (np.eye(2), {"metric": "correlation"}, "3 frames or more"),
-        (np.zeros((9, 3)), {"metric": "axial"}, "0 usable voxels. Those with NaN or infinite values, or with a zero"),
+        (np.zeros((9, 3)), {"metric": "axial"}, "0 usable voxels. Those with NaN.*, or with a zero"),
         (np.outer([1, -2, 3, 0.5], [1, 2, 3]), {"metric": "axial"}, "only 1 distinct"),
         (np.outer([1, 2, 3, 7], [1, 2, 4]), {"metric": "correlation"}, "only 1 distinct"),
         (np.ones((9, 2)), {"init": "lbg"}, "k is 2, but the voxels have only 1 distinct"),
         (np.eye(3), {"metric": "axial", "init": np.zeros((2, 3))}, "zero vector"),
         (np.eye(3), {"position_weight": 1, "init": np.zeros((2, 3))}, "6 features, the last three"),
         (np.eye(4), {"metric": "subspace"}, "components must be a whole number from 1 to 3"),
+        (np.eye(4)[:2], {"metric": "subspace", "components": 2}, "only 2 usable voxels. Ask for fewer components"),
         (np.eye(4), {"components": 2}, "only of metric='subspace'"),
         (np.eye(4), {"metric": "subspace", "components": 1, "init": "lbg"}, "of its own"),
         (np.eye(4), {"metric": "subspace", "components": 1, "position_weight": 1}, "no position_weight"),

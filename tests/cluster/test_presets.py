@@ -190,6 +190,11 @@ def test_the_reconstruction_error_and_ratio_follow_from_what_is_stored(real_devi
     assert result.summary["ratio"] == pytest.approx(600 * 12 / (600 * 3 / 32 + sum(part.size for part in stored)))
 
 
+def test_the_error_of_compression_is_in_the_datas_units_however_small(real_device):
+    image = np.array([[1, 3], [50, 52]]) * 1e-25
+    assert mg.cluster.compress(image, 2, device=real_device).summary["rms_error"] / 1e-25 == pytest.approx(1, rel=1e-4)
+
+
 def test_a_small_budget_changes_no_result(real_device, monkeypatch):
     run = run_of(np.tile(BLOCKS, (3, 2, 1)), frames=60)
 

@@ -40,6 +40,8 @@ class Fit:
     """Of subspaces: (k, components, features)."""
     variances: np.ndarray | None = None
     """Along each of those."""
+    unsettled: float = 0
+    """The share of the points that the last assignment moved."""
 
 
 class _Centres(NamedTuple):
@@ -89,9 +91,9 @@ def lloyd(
     if moved or not converged:
         assign(current)
     error = sum(float(points.loops.distances(values, current.exact, labels[part]).sum()) for part, values in points)
-    return Fit(
-        labels, backend.download(current.exact).T, backend.download(by_cluster[:, -1]), error, iterations, converged
-    )
+    tallies = backend.download(xp.concatenate([by_cluster[:, -1], sums[-1:]]))
+    centres, unsettled = backend.download(current.exact).T, float(tallies[-1] / points.count)
+    return Fit(labels, centres, tallies[:-1], error, iterations, converged, unsettled=unsettled)
 
 
 def _refill_empty(points: Points, metric: Metric, centres: Array, labels: Array, by_cluster: Array) -> Array:
@@ -99,15 +101,17 @@ def _refill_empty(points: Points, metric: Metric, centres: Array, labels: Array,
     backend, xp = points.backend, points.backend.xp
     sizes = backend.download(by_cluster[:, -1])
     empty = np.flatnonzero(sizes == 0)
-    found = []
+    found, resolution = [], points.resolution + metric.resolution
     for part, values in points:
         distances = points.loops.distances(values, centres, labels[part])
         for _ in empty:
-            at = int(distances.argmax())
-            found.append((-float(distances[at]), part.start + at))
-            distances[at] = 0
-    resolution = points.resolution + metric.resolution
-    farthest = np.array([at for negated, at in sorted(found)[: len(empty)] if -negated > resolution])
+            if (distance := float(distances[at := int(distances.argmax())])) <= resolution:
+                break
+            found.append((-distance, part.start + at))
+            distances[distances == distance] = 0  # copies of one point can fill only one cluster
+            points.progress.advance(0)
+    firsts = dict(sorted(found, reverse=True))
+    farthest = np.array([firsts[negated] for negated in sorted(firsts)[: len(empty)]])
     if len(farthest) == 0:
         raise TooFewValues(len(sizes), int(np.count_nonzero(sizes)))
     moving = xp.ones((len(farthest), points.features + 1), np.int64)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from napari_medgpu.cluster.points import Points
+from napari_medgpu.cluster.points import UNDERFLOW, Points
 from napari_medgpu.compute import in_threads, spans, thread_count
 from napari_medgpu.compute.jit import compiled
 
@@ -54,6 +54,7 @@ class CpuScores:
     def __call__(self, centres: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         points, (k, features), centred = self._points, centres.shape, centres - self._points.mean
         lengths, minus_twice = (np.ascontiguousarray(x, np.float32) for x in ((centred**2).sum(axis=1), -2 * centred))
+        margins = np.float32(points.rounding), np.float32(UNDERFLOW)
 
         def choose(values: np.ndarray) -> np.ndarray:
             choices = np.empty(values.shape[1], np.int32)
@@ -65,7 +66,7 @@ class CpuScores:
                     stop = min(start + width, task.stop)
                     _centre(values, start, stop, points.single_mean, block)
                     np.dot(minus_twice, block, out=scores)
-                    choices[start:stop] = _nearest(block, scores, lengths, np.float32(points.rounding))[: stop - start]
+                    choices[start:stop] = _nearest(block, scores, lengths, *margins)[: stop - start]
 
             per_task = width * max(1, min(64, _WORK_PER_TASK // (width * k * features)))
             in_threads(work, spans(len(choices), per_task), lambda _: points.progress.advance(0))
@@ -93,7 +94,9 @@ def _centre(values: np.ndarray, start: int, stop: int, mean: np.ndarray, block: 
 
 
 @compiled
-def _nearest(block: np.ndarray, products: np.ndarray, lengths: np.ndarray, rounding: float) -> np.ndarray:
+def _nearest(
+    block: np.ndarray, products: np.ndarray, lengths: np.ndarray, rounding: float, underflow: float
+) -> np.ndarray:
     """Each point's best centre by float32 scores, or -1 where that is in doubt (see `nearest` in scores.cu)."""
     width = block.shape[1]
     best, second = np.full(width, np.inf, np.float32), np.full(width, np.inf, np.float32)
@@ -114,7 +117,7 @@ def _nearest(block: np.ndarray, products: np.ndarray, lengths: np.ndarray, round
     for i in range(width):
         x = np.sqrt(length[i])
         c = min(longest, np.float32(1.01) * (x + np.sqrt(max(length[i] + best[i], np.float32(0)))))
-        choices[i] |= -np.int32(not second[i] - best[i] > rounding * c * (c + x + x))
+        choices[i] |= -np.int32(not second[i] - best[i] > rounding * c * (c + x + x) + underflow)
     return choices
 
 

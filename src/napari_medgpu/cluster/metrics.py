@@ -60,7 +60,7 @@ class Metric:
     @property
     def unusable(self) -> str:
         more = {"correlation": ", or with a constant time course,", "axial": ", or with a zero vector,"}
-        return f"with NaN or infinite values{more.get(self.name, '')}"
+        return f"with NaN, infinite or huge (1e15) values{more.get(self.name, '')}"
 
     def embedded(self, columns: Array) -> Array:
         """(columns, points) in float64 as the engine's features. A point that the metric cannot use gets NaN."""

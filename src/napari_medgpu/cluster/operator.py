@@ -13,13 +13,14 @@ from napari_medgpu.cluster.metrics import Metric
 from napari_medgpu.cluster.outcome import result_of
 from napari_medgpu.cluster.seeding import seed_centres, split_centres
 from napari_medgpu.cluster.subspaces import fit_subspaces, seed_subspaces
-from napari_medgpu.cluster.voxels import LARGEST_VALUE, usable_points
+from napari_medgpu.cluster.voxels import LARGEST_VALUE, check_range, usable_points
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
 from napari_medgpu.io import ImageLike, as_mask, as_stack
 from napari_medgpu.result import Record, Result
 
 MOST_CLUSTERS = 65_535
+_MOST_UNSETTLED = 0.02
 
 
 def kmeans(
@@ -107,9 +108,10 @@ def kmeans(
 
     with compute.on(device) as backend:
         counter = Progress(progress, restarts * max_iter)
-        points, inside = usable_points(
-            backend, volume, inside, measure, k, record, counter, least=max(k, components + 1)
-        )
+        points, inside = usable_points(backend, volume, inside, measure, k, record, counter, least=k)
+        if points.count <= components:
+            raise MedGPUError(f"{volume.name} has only {points.count} usable voxels. Ask for fewer components.")
+        check_range(points, volume.name)
         used = set()
 
         def attempt(rng: np.random.Generator) -> Fit:
@@ -133,6 +135,11 @@ def kmeans(
         if not best.converged:
             record.warn(
                 f"The clusters were still changing after {max_iter} iterations. Raise max_iter to let them settle."
+            )
+        elif best.unsettled > _MOST_UNSETTLED:
+            record.warn(
+                f"tol stopped the fit while {best.unsettled:.0%} of the voxels were still changing cluster, as happens "
+                "when outliers or a background swell the variance. Mask those, or lower tol."
             )
         if not best.sizes.all():
             record.warn(f"{(best.sizes == 0).sum()} of the {k} clusters ended empty.")

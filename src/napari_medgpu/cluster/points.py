@@ -12,9 +12,13 @@ from napari_medgpu.compute import Array, Backend, Progress, spans
 IN_DOUBT = -1
 """In place of a point's choice of centre, where float32 cannot tell which is the nearest."""
 
+UNDERFLOW = 1e-33
+"""Scores nearer than this are always in doubt, since float32 loses the digits of such small products."""
+
 _BYTES_PER_POINT = 12  # its label in this fit, in the best fit so far, and in the result
 _WORKING_BYTES_PER_POINT = 12  # a new label and a distance
 _BYTES_PER_CENTRE_VALUE = 64
+_SAMPLE = 4096
 _MOST_POINTS = 1 << 30  # in one launch, whose indices are 32-bit
 
 
@@ -69,6 +73,10 @@ class Points:
         """A float64 copy of some points on the device, as (features, points)."""
         return self.backend.upload(self._values.take(indices, axis=1), np.float64)
 
+    def sample_of(self, feature: int) -> np.ndarray:
+        """Some thousands of one feature's values, on the host."""
+        return compute.to_host(self._values[feature, :: self.count // _SAMPLE | 1].copy())
+
     def has_room(self, bytes_each: int) -> bool:
         """Whether the points stay on the device, and the budget has so much more for each of them."""
         needed = self.resident_bytes + self.count * (bytes_each + _WORKING_BYTES_PER_POINT)
@@ -89,17 +97,20 @@ class Points:
         self.reach = np.maximum(most.max(axis=0) - mean, mean - least.min(axis=0))
         """How far each feature gets from its mean."""
         scale = np.ldexp(1.0, min(52, 62 - self.count.bit_length()) - np.frexp(self.reach)[1])
-        self.resolution = float(np.sum(scale[self.reach > 0] ** -2.0))
+        self.steps = (self.reach > 0) / scale
+        """What each feature is rounded to in the fixed-point sums."""
+        self.resolution = float(np.sum(self.steps**2))
         """A squared distance below this is rounding in the fixed-point sums."""
         self.mean, self.scale = self.backend.upload(mean), self.backend.upload(scale)
         self.single_mean = self.backend.upload(mean, np.float32)
 
     @property
     def rounding(self) -> float:
-        """A bound on the error of the difference of two float32 sums over the features, as a share of their size."""
-        return (
-            2 * (min(self.features, 2 * math.sqrt(self.features)) + 4) * 2.0**-24
-        )  # in a long sum errors mostly cancel
+        """The error of the difference of two float32 sums over the features, as a share of their size.
+
+        It is no strict bound, since it takes the errors in a long sum to mostly cancel.
+        """
+        return 2 * (min(self.features, 2 * math.sqrt(self.features)) + 4) * 2.0**-24
 
 
 def _loops(backend: Backend) -> Loops:

@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,10 +19,15 @@ from napari_medgpu.cluster.voxels import LARGEST_VALUE, usable_points
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import ImageLike, as_mask, as_stack
+from napari_medgpu.io.tables import read_table
 from napari_medgpu.io.text import as_path
 from napari_medgpu.result import Record, Result
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 _OPERATORS = ("cluster.kmeans", "cluster.predict")
+_NEEDED = re.compile(r"label|component|(centre|value)_\d+|[xyz]_mm", re.IGNORECASE)
 
 
 def predict(
@@ -113,9 +119,21 @@ def _model(fitted: Any, frames: int, image: str) -> tuple[Metric, np.ndarray, np
 
 
 def _read(folder: Path) -> tuple[str, Mapping[str, Any], Mapping[str, Any]]:
+    made = json.loads((folder / "result.json").read_bytes())
+    names = [name for name in ("clusters", "components") if name in made["tables"] and made["operator"] in _OPERATORS]
+    return made["operator"], made["settings"], {name: _read_table(folder / f"{name}.tsv") for name in names}
+
+
+def _read_table(path: Path) -> "DataFrame":
     import pandas
 
-    made = json.loads((folder / "result.json").read_bytes())
-    names = [name for name in ("clusters", "components") if name in made["tables"]]
-    tables = {name: pandas.read_csv(folder / f"{name}.tsv", sep="\t", dtype=str).astype(np.float64) for name in names}
-    return made["operator"], made["settings"], tables
+    try:  # as it was saved, it may be too large for the reader of people's tables
+        frame = pandas.read_csv(path, sep="\t", dtype=str).astype(np.float64)
+        if "label" in frame and frame.notna().all(axis=None):
+            return frame
+    except ValueError:
+        pass
+    if (table := read_table(path)) is None:
+        raise ValueError("no header")
+    needed = filter(_NEEDED.fullmatch, table.columns)
+    return pandas.DataFrame({name.lower(): table.numbers(name, "Give the table as it was saved.") for name in needed})

@@ -74,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) nearest(
     // A centre that could win is no longer than the longest, nor than the way through the point to the best.
     const float x = sqrtf(length[p]);
     const float c = fminf(sqrtf(*longest), 1.01f * (x + sqrtf(fmaxf(length[p] + best[p], 0.0f))));
-    const bool is_clear = second[p] - best[p] > rounding * c * (c + 2 * x);
+    const bool is_clear = second[p] - best[p] > rounding * c * (c + 2 * x) + 1e-33f;  // which covers underflow
     if (first + p * THREADS < count) choices[at[p]] = is_clear ? choice[p] : IN_DOUBT;
   }
 }

@@ -50,6 +50,8 @@ def _chosen_on_cpu(points: Points, sample: np.ndarray, first: int, draws: np.nda
         chosen.append(candidates[best])
         running = np.cumsum(nearest := outcomes[best])
         candidates = np.searchsorted(running[:-1], shares * running[-1], side="right")
+        if running[-1] == 0:  # the sample has no other value, and every further draw would be this one
+            return chosen + [candidates[0]] * (len(draws) - len(chosen))
         points.progress.advance(0)
     return chosen
 
@@ -108,9 +110,10 @@ def split_centres(points: Points, metric: Metric, k: int, tol: float, rng: np.ra
         for part, values in points:
             distances = points.loops.distances(values, exact, fit.labels[part])
             errors += backend.download(xp.bincount(fit.labels[part], distances, count))
-        errors = errors.astype(np.float32)  # so that the order in which a device adds leaves no trace
+        # Rounded, so that the order in which a device adds leaves no trace.
+        errors = (errors / (points.variances.sum() or 1)).astype(np.float32)
         worst = np.argsort(-errors, kind="stable")[: min(k - count, max(1, count // 2))]
-        shares = errors[worst] / np.maximum(fit.sizes[worst], 1) / max(points.variances.sum(), 1e-300)
+        shares = errors[worst] / np.maximum(fit.sizes[worst], 1)
         spreads = np.sqrt(np.outer(shares, points.variances)).astype(np.float32)
         nudges, rows = _NUDGE * spreads * rng.standard_normal(spreads.shape), fit.centres.copy()
         rows[worst] -= nudges

@@ -54,6 +54,7 @@ extern "C" __global__ void nearest_subspace(const float* __restrict__ values, in
     for (int f = 0; f < features; ++f) squares += centred(f, p) * centred(f, p);
     const float size = sqrtf(squares) + longest;
     const int i = first + p * blockDim.x;
-    if (i < count) choices[i] = second[p] - best[p] > rounding * size * size ? choice[p] : IN_DOUBT;
+    const bool is_clear = second[p] - best[p] > rounding * size * size + 1e-33f;  // which covers underflow
+    if (i < count) choices[i] = is_clear ? choice[p] : IN_DOUBT;
   }
 }

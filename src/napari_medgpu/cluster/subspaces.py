@@ -14,7 +14,7 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.cluster.lloyd import Fit
 from napari_medgpu.cluster.metrics import with_largest_positive
-from napari_medgpu.cluster.points import IN_DOUBT, Points
+from napari_medgpu.cluster.points import IN_DOUBT, UNDERFLOW, Points
 from napari_medgpu.compute import Array, array_module, blocks, spans
 
 _THREADS, _POINTS, _ROWS = 128, 4, 12  # a thread projects so many points on so many rows at once
@@ -69,7 +69,7 @@ def seed_subspaces(points: Points, k: int, components: int, rng: np.random.Gener
         candidates = Subspaces(centres, (patches @ (weights * gains)).transpose(0, 2, 1))
         outcomes = xp.maximum(_scores(candidates.rows(), sample) + lengths, 0)
         outcomes = xp.minimum(outcomes, nearest) if number else outcomes
-        best = outcomes.sum(axis=1).astype(np.float32).argmin(keepdims=True)
+        best = (outcomes.sum(axis=1) / (points.variances.sum() or 1)).astype(np.float32).argmin(keepdims=True)
         nearest = outcomes.take(best, axis=0)[0]
         means.append(centres.take(best, axis=0))
         bases.append(candidates.components.take(best, axis=0))
@@ -149,7 +149,8 @@ class _Moments:
 
         def work(span: slice) -> None:
             scores = _scores(single, x := values[:, span] - points.single_mean[:, None])
-            near = scores <= scores.min(axis=0) + rounding * (np.sqrt(np.einsum("fp,fp->p", x, x)) + longest) ** 2
+            margins = rounding * (np.sqrt(np.einsum("fp,fp->p", x, x)) + longest) ** 2 + UNDERFLOW
+            near = scores <= scores.min(axis=0) + margins
             choices[span] = np.where(near.sum(axis=0) == 1, near.argmax(axis=0), IN_DOUBT)
 
         backend.each(work, spans(count, self._block), lambda _: points.progress.advance(0))

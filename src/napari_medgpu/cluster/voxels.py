@@ -15,6 +15,8 @@ from napari_medgpu.volume import Volume
 LARGEST_VALUE = 1e15  # squares of larger ones could overflow float32; they are markers for "no data"
 _GPU_VALUES, _CPU_VALUES = 1 << 25, 1 << 18  # that are embedded at a time
 _BYTES_PER_VALUE = 48
+_LEAST_DISTINCT, _COARSEST_STEP = 8, 1e-3
+_LEAST_MARKER = 1e6  # below it, so wide a range is a map that tails off towards 0, such as one of probabilities
 
 
 def usable_points(
@@ -51,6 +53,22 @@ def usable_points(
         record.warn(f"{left_out:,} voxels {metric.unusable} were left out, and have the label 0.")
         inside = volume.scatter(usable, inside, "mask").data
     return points_of(values, True), inside
+
+
+def check_range(points: Points, name: str) -> None:
+    """Refuse values so far from the rest that sums which reach them could not tell the rest apart."""
+    widest = int(points.reach.argmax())
+    if points.reach[widest] < _LEAST_MARKER:
+        return
+    sample = np.unique(points.sample_of(widest))
+    if len(sample) < _LEAST_DISTINCT:
+        return
+    spread = float(sample[3 * len(sample) // 4] - sample[len(sample) // 4])
+    if points.steps[widest] > _COARSEST_STEP * spread:
+        raise MedGPUError(
+            f"{name} has values up to {points.largest:.3g}, too far from the rest, which differ by about {spread:.3g}. "
+            "If those mark missing data or failed fits, mask them or set them to NaN."
+        )
 
 
 def _positions(volume: Volume, inside: np.ndarray | None) -> np.ndarray:

@@ -144,7 +144,7 @@ def _rebuild(
         for target, source in ((rebuilt, guesses), (weights, loads))[: 1 + bool(components)]:
             target[:, part] = backend.download(xp.ascontiguousarray(source.take(back, axis=0).T))
         for total, centre in ((errors, guesses), (spreads, middle)):
-            total[part] = backend.download(xp.square(rows - centre).sum(axis=1, dtype=np.float64).take(back))
+            total[part] = backend.download(xp.square((rows - centre).astype(np.float64)).sum(axis=1).take(back))
 
     pieces = parts(backend, count, features, 40, means.nbytes + bases.nbytes, scale=8)
     backend.each(work, pieces, lambda _: progress.advance(0))

@@ -158,7 +158,9 @@ def _usable_values(
         raise MedGPUError(f"k is {k}, but {volume.name} has {count} usable voxels. Lower k or check it.")
     if count == len(usable):
         return values, inside
-    record.warn(f"{len(usable) - count:,} voxels with NaN or infinite values were left out, and have the label 0.")
+    record.warn(
+        f"{len(usable) - count:,} voxels with NaN, infinite or huge (1e15) values were left out, and have the label 0."
+    )
     inside = volume.scatter(backend.download(usable), inside, "mask").data
     return values.take(backend.xp.flatnonzero(usable), axis=1), inside
 
