@@ -35,6 +35,12 @@ def test_it_writes_the_run_its_timing_a_mask_and_the_motion(medgpu, scan):
     assert nibabel.load("out/mask.nii.gz").get_fdata()[10, 11, [0, 7]].tolist() == [0, 1]
 
 
+def test_another_image_can_be_the_reference(medgpu, scan):
+    nibabel.Nifti1Image(scan[..., 0], np.diag([-3, 3, 4, 1])).to_filename("first.nii")
+    assert medgpu("preprocess bold.nii.gz -o out --steps motion --reference first.nii --device cpu").code == 0
+    np.testing.assert_allclose(pandas.read_csv("out/motion.tsv", sep="\t")["trans_x"], -3 * SHIFTS, atol=0.02)
+
+
 def test_one_step_alone_leaves_the_rest_as_it_was(medgpu, scan):
     assert medgpu("preprocess", "bold.nii.gz", "-o", "out", "--steps", "motion", "--device", "cpu")[0] == 0
     np.testing.assert_allclose(nibabel.load("out/bold.nii.gz").get_fdata()[..., 3], scan[..., 3], atol=0.01)

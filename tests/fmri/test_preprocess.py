@@ -179,3 +179,23 @@ def test_bad_input_is_refused_with_its_cause(changes, options, message):
 def test_the_example_runs():
     outcome = doctest.testmod(operator)
     assert outcome.attempted and not outcome.failed
+
+
+def test_a_later_run_is_aligned_with_the_first(real_device):
+    first = small_run(3)
+    later = first.with_data(np.roll(first.data, 2, axis=-1))
+    mirror = np.array([[-1, 0, 0, 19], [0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
+    stored = mg.Volume(first.data[..., ::-1], AFFINE @ mirror, name="first")
+    own = preprocess(first, steps=["motion"], device=real_device)
+    moved = preprocess(later, steps=["motion"], reference=stored, device=real_device)
+    np.testing.assert_allclose(moved.tables["motion"]["trans_x"], own.tables["motion"]["trans_x"] + 6, atol=0.1)
+    assert np.abs(moved["bold"].data - own["bold"].data)[:, own["mask"].data > 0].mean() < 5
+    assert moved.settings["reference"] == "first"
+
+
+def test_a_reference_that_shows_something_else_is_refused():
+    run = small_run(3)
+    with pytest.raises(mg.MedGPUError, match="No volume could be aligned"):
+        preprocess(run, steps=["motion"], reference=np.random.default_rng(0).normal(size=run.grid_shape), device="cpu")
+    with pytest.raises(mg.MedGPUError, match="not on the grid"):
+        preprocess(run, steps=["motion"], reference=np.ones((4, 4, 4)), device="cpu")

@@ -44,3 +44,36 @@ def test_the_slice_direction_is_honoured_through_saving(tmp_path):
         mg.save(run, tmp_path / name)
         again = mg.load(tmp_path / name)
         assert (again.slice_times, again.header.slice_axis) == ((1.5, 1, 0.5, 0), 1)
+
+
+def test_a_run_that_says_it_is_not_corrected_has_no_start_time(tmp_path):
+    assert loaded(tmp_path, SliceTimingCorrected=False, StartTime=0).start_time is None
+
+
+def test_a_run_in_a_bids_tree_inherits_its_timing(tmp_path):
+    name = "sub-01/ses-a/func/sub-01_ses-a_task-x_run-1_bold.nii"
+    for path in (tmp_path / name, tmp_path / "derivatives/clean" / name):
+        path.parent.mkdir(parents=True)
+        mg.save(mg.Volume(RUN, np.eye(4), tr=1), path)
+    sidecars = {
+        "task-x_bold.json": {"RepetitionTime": 3, "SliceTiming": [0, 1, 0.5]},
+        "sub-01/sub-01_task-x_bold.json": {"RepetitionTime": 2},
+        "sub-01/sub-01_task-y_bold.json": {"RepetitionTime": 5},
+        "sub-01/ses-a/func/sub-01_ses-a_task-x_run-2_bold.json": {"RepetitionTime": 7},
+    }
+    for sidecar, fields in sidecars.items():
+        (tmp_path / sidecar).write_text(json.dumps(fields))
+    with pytest.warns(mg.MedGPUWarning, match="is 2 s, as in its sidecar"):
+        run = mg.load(tmp_path / name)
+    assert (run.tr, run.slice_times) == (2, (0, 1, 0.5))
+    derived = mg.load(tmp_path / "derivatives/clean" / name)
+    assert (derived.tr, derived.slice_times) == (1, None)
+
+    mg.save(run.with_data(RUN, slice_times=None, start_time=0.5), tmp_path / name)
+    corrected = mg.load(tmp_path / name)
+    assert (corrected.slice_times, corrected.start_time) == (None, 0.5)
+
+
+def test_volumes_at_uneven_times_have_no_tr(tmp_path):
+    run = loaded(tmp_path, VolumeTiming=[0, 7])
+    assert run.tr is None and "VolumeTiming" in run.notes[0]

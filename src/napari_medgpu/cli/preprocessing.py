@@ -1,5 +1,6 @@
 """`medgpu preprocess`."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +10,7 @@ import napari_medgpu as mg
 from napari_medgpu.cli.running import Device, Folder, check_destination, protect, read, run, save_folder
 
 _STEPS = "Some of slice-timing,motion,smooth,detrend. By default all."
+_REFERENCE = "The volume to align with, from 0, or an image such as the first run. By default the middle volume."
 _ORDERS = (
     "ascending, descending, interleaved, interleaved-descending, interleaved-from-second or interleaved-siemens. "
     "By default the sidecar's SliceTiming."
@@ -19,9 +21,7 @@ def preprocess(
     bold: Annotated[Path, typer.Argument(metavar="BOLD", help="A 4D fMRI run.")],
     output: Folder,
     steps: Annotated[str | None, typer.Option(metavar="LIST", help=_STEPS)] = None,
-    reference: Annotated[
-        int | None, typer.Option(metavar="N", help="The volume to align with, from 0. By default the middle one.")
-    ] = None,
+    reference: Annotated[str | None, typer.Option(metavar="N|FILE", help=_REFERENCE)] = None,
     tr: Annotated[float | None, typer.Option(metavar="S", help="By default the sidecar's or the header's.")] = None,
     slice_order: Annotated[str | None, typer.Option(metavar="ORDER", help=_ORDERS)] = None,
     multiband: Annotated[int | None, typer.Option(help="With --slice-order: slices acquired at once.")] = None,
@@ -37,8 +37,10 @@ def preprocess(
     from napari_medgpu.io.files import map_path
 
     check_destination(output, [], is_folder=True)
-    scan, inside = read(bold), read(mask)
-    protect([bold, mask], [map_path(output, name) for name in ("bold", "mask")])
-    options: dict[str, Any] = {"steps": steps, "reference": reference, "tr": tr, "fwhm": fwhm, "device": device}
+    number = int(reference) if reference and re.fullmatch(r"[-+]?\d{1,9}", reference) else None
+    other = Path(reference) if reference and number is None else None
+    scan, inside, still = read(bold), read(mask), number if other is None else read(other)
+    protect([bold, mask, other], [map_path(output, name) for name in ("bold", "mask")])
+    options: dict[str, Any] = {"steps": steps, "reference": still, "tr": tr, "fwhm": fwhm, "device": device}
     result = run(mg.fmri.preprocess, scan, slice_order=slice_order, multiband=multiband, mask=inside, **options)
-    save_folder(result, output, [bold, mask])
+    save_folder(result, output, [bold, mask, other])

@@ -9,33 +9,46 @@ from typing import Any
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.atomic import Stage
 from napari_medgpu.io.headers import LONGEST_TR
-from napari_medgpu.io.names import beside
+from napari_medgpu.io.names import beside, stem
 from napari_medgpu.volume import Volume
 
 _DIRECTIONS: tuple[Any, ...] = ("i", "j", "k", "i-", "j-", "k-")
 
 
 def with_sidecar(volume: Volume, path: Path) -> Volume:
-    """Add the timing in the sidecar of the image `path`. A faulty sidecar becomes a note: the image still opens."""
-    sidecar = beside(path, ".json")
-    try:
-        fields = sidecar_fields(sidecar)
-    except MedGPUError as error:
-        return replace(volume, notes=(*volume.notes, str(error)))
+    """Add the timing in the sidecars of the image `path`. A faulty one becomes a note: the image still opens."""
     tr, slice_times, notes = volume.tr, None, list(volume.notes)
+    fields: dict[str, Any] = {}
+    source: dict[str, str] = {}
+    for sidecar in (*inherited(path, "bold.json"), beside(path, ".json")):
+        try:
+            own = sidecar_fields(sidecar)
+        except MedGPUError as error:
+            notes.append(str(error))
+        else:
+            fields, source = fields | own, source | dict.fromkeys(own, sidecar.name)
+    if not fields:
+        return replace(volume, notes=tuple(notes))
+
+    def ignore(key: str, cause: str) -> None:
+        notes.append(f"{key} in {source[key]} is ignored: {cause}.")
+
     if volume.ndim == 4 and "RepetitionTime" in fields:
         stated = _seconds(fields["RepetitionTime"])
         if not stated or stated > LONGEST_TR:
-            notes.append(f"RepetitionTime in {sidecar.name} is ignored: {fields['RepetitionTime']!r} is no TR in s.")
+            ignore("RepetitionTime", f"{fields['RepetitionTime']!r} is no TR in s")
         else:
             if tr is not None and not math.isclose(tr, stated, rel_tol=1e-3):
                 notes.append(f"The TR of {volume.name} is {stated:g} s, as in its sidecar; its header says {tr:g} s.")
             tr = stated
+    elif volume.ndim == 4 and "VolumeTiming" in fields:
+        tr = None
+        notes.append(f"{source['VolumeTiming']} lists VolumeTiming, so the volumes of {volume.name} have no one TR.")
     if "SliceTiming" in fields:
         listed = fields["SliceTiming"]
         times = [_seconds(time) for time in listed] if isinstance(listed, list) else []
         if not times or None in times:
-            notes.append(f"SliceTiming in {sidecar.name} is ignored: it is no list of times in seconds.")
+            ignore("SliceTiming", "it is no list of times in seconds")
         else:
             slice_times = tuple(time or 0.0 for time in times)
     header = volume.header
@@ -45,24 +58,48 @@ def with_sidecar(volume: Volume, path: Path) -> Volume:
         if slice_times and direction.endswith("-"):  # the list begins with the last slice
             slice_times = slice_times[::-1]
     elif direction is not None and slice_times:
-        notes.append(f"SliceTiming in {sidecar.name} is ignored: {direction!r} is no SliceEncodingDirection.")
+        ignore("SliceTiming", f"{direction!r} is no SliceEncodingDirection")
         slice_times = None
     start_time = _seconds(fields.get("StartTime")) if volume.ndim == 4 else None
     if volume.ndim == 4 and "StartTime" in fields and (start_time is None or start_time > (tr or LONGEST_TR)):
-        notes.append(f"StartTime in {sidecar.name} is ignored: {fields['StartTime']!r} is no time in s within the TR.")
+        ignore("StartTime", f"{fields['StartTime']!r} is no time in s within the TR")
         start_time = None
-    if str(fields.get("SliceTimingCorrected")).lower() == "true":
+    corrected = str(fields.get("SliceTimingCorrected")).lower()
+    if corrected == "false" and not slice_times:
+        start_time = None
+    if corrected == "true":
         slice_times = None
         if "StartTime" not in fields:
-            notes.append(f"{sidecar.name} says that the slice timing is corrected, but gives no StartTime.")
+            notes.append(
+                f"{source['SliceTimingCorrected']} says that the slice timing is corrected, but gives no StartTime, "
+                "so a model is sampled at the start of each volume. Add it if the slices were shifted to another time."
+            )
     return replace(volume, tr=tr, slice_times=slice_times, start_time=start_time, header=header, notes=tuple(notes))
+
+
+def inherited(path: Path, ending: str) -> list[Path]:
+    """The files ending in, say, "bold.json" that a run in a BIDS tree inherits, the most general first.
+
+    They lie between the run and the dataset's folder, and their names say nothing that its own does not.
+    """
+    *entities, suffix = stem(path).split("_")
+    folders = list(path.absolute().parents)[:4]
+    depths = [depth for depth, folder in enumerate(folders[:-1]) if [folder.name] == entities[:1]]
+    if suffix != "bold" or not depths or not entities[0].startswith("sub-"):
+        return []
+    found = []
+    for folder in folders[depths[0] + 1 :: -1]:
+        named = {file: file.name.split("_") for file in sorted(folder.glob(f"*{ending}"))}
+        fitting = [file for file, parts in named.items() if parts[-1] == ending and set(parts[:-1]) <= set(entities)]
+        found += sorted(fitting, key=lambda file: len(named[file]))
+    return [file for file in found if file != beside(path.absolute(), ".json")]
 
 
 def write_sidecar(volume: Volume, path: Path, stage: Stage) -> None:
     """Write the timing that a header cannot hold. A sidecar that is there keeps its other fields."""
     sidecar = beside(path, ".json")
     has_timing = volume.slice_times is not None or volume.start_time is not None
-    if not has_timing and not sidecar.exists():
+    if not has_timing and not sidecar.exists() and not inherited(path, "bold.json"):
         return
     try:
         old = sidecar_fields(sidecar)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
 from napari_medgpu.filters.brain_mask import brain_mask
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA
+from napari_medgpu.filters.values import LARGEST_VALUE
 from napari_medgpu.fmri.preprocessing import slice_timing
 from napari_medgpu.fmri.preprocessing import steps as do
 from napari_medgpu.fmri.preprocessing.motion import FEWEST_SLICES, MotionCorrector, check_alignable
@@ -32,7 +34,7 @@ def preprocess(
     steps: Sequence[str] = STEPS,
     slice_order: SliceOrder | None = None,
     multiband: int = 1,
-    reference: int | None = None,
+    reference: int | ImageLike | None = None,
     fwhm: float = 6.0,
     mask: ImageLike | None = None,
     device: str = "auto",
@@ -55,8 +57,9 @@ def preprocess(
         the number is even). By default the sidecar's slice times are used; without any, the step is skipped.
     multiband : int
         With `slice_order`, how many slices were acquired at once.
-    reference : int, optional
-        The volume that the others are aligned with, counted from 0. By default the middle one.
+    reference : int or image, optional
+        The volume that the others are aligned with, counted from 0. By default the middle one. An image on the same
+        grid takes its place, and of a 4D one the middle volume: give the first run, to align a later one with it.
     fwhm : float
         The full width at half maximum of the smoothing, in mm.
     mask : image, optional
@@ -94,9 +97,7 @@ def preprocess(
     volume = as_volume(bold, "bold")
     volume.require_frames(2, "preprocessing", "Choose an fMRI run.")
     tr = _repetition_time(volume, tr, record)
-    reference = (
-        volume.n_frames // 2 if reference is None else check_count("reference", reference, 0, len(volume.data) - 1)
-    )
+    number, other = _reference(volume, reference)
     given_mask = as_mask(mask, volume)
     times = _slice_times(volume, tr, slice_order, multiband, record) if "slice-timing" in steps else None
     skipped = {"slice-timing": times is None, "smooth": fwhm == 0}
@@ -117,10 +118,13 @@ def preprocess(
         series = Series(backend, volume.data, data, counter)
         usable = _mend(series, volume.name, record)
         if "motion" in steps:  # measured first, since interpolating in time would blur a sudden movement
-            name = f"Volume {reference} of {volume.name}"
-            corrector = MotionCorrector(backend, series.volume(reference), volume.affine, name)
+            if other is None:
+                still, name = series.volume(number or 0), f"Volume {number} of {volume.name}"
+            else:
+                still, name = other.data, f"The reference {other.name}"
+            corrector = MotionCorrector(backend, still, volume.affine, name)
             series.reserved += corrector.nbytes
-            poses, failed = do.estimate_motion(series, corrector, reference)
+            poses, failed = do.estimate_motion(series, corrector, number)
             tables["motion"] = motion_table(poses)
             summary |= _report_motion(tables["motion"], failed, corrector.in_plane, volume.name, record)
         if times is not None and tr is not None:
@@ -151,7 +155,7 @@ def preprocess(
             Map(volume.map_of(brain.astype(np.uint8), "mask"), "labels", "The brain"),
         ],
         device=backend.description,
-        settings=settings | {"reference": reference, "fwhm": fwhm},
+        settings=settings | {"reference": number if other is None else other.name, "fwhm": fwhm},
         summary=summary | {"voxels_in_mask": int(brain.sum())},
         tables=tables,
     )
@@ -164,6 +168,19 @@ def _checked_steps(steps: object) -> list[str]:
     for step in listed:
         check_choice("Each of steps", step, STEPS)
     return [step for step in STEPS if step in listed]
+
+
+def _reference(volume: Volume, given: Any) -> tuple[int | None, Volume | None]:
+    """The number of one of the run's volumes, or else another image, finite and in the run's voxel order."""
+    if given is None:
+        return volume.n_frames // 2, None
+    if isinstance(given, Number):
+        return check_count("reference", given, 0, volume.n_frames - 1), None
+    other = as_volume(given, "reference")
+    if other.ndim == 4:
+        other = other.with_data(other.data[other.n_frames // 2])
+    values = compute.to_host(other.data_on_grid_of(volume))
+    return None, volume.map_of(np.where(abs(values) <= LARGEST_VALUE, values, 0).astype(np.float32), other.name)
 
 
 def _repetition_time(volume: Volume, tr: float | None, record: Record) -> float | None:

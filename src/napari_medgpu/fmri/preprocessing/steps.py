@@ -3,6 +3,7 @@
 import numpy as np
 
 from napari_medgpu.compute import Array
+from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.gaussian import Gaussian
 from napari_medgpu.filters.values import LARGEST_VALUE
 from napari_medgpu.fmri.preprocessing.motion import MotionCorrector
@@ -28,15 +29,21 @@ def fill_missing(series: Series) -> np.ndarray:
     return measured
 
 
-def estimate_motion(series: Series, corrector: MotionCorrector, reference: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each volume's pose, and the numbers of those that could not be aligned and have the nearest good one's."""
+def estimate_motion(series: Series, corrector: MotionCorrector, reference: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """Each volume's pose, and the numbers of those that could not be aligned and have the nearest good one's.
+
+    `reference` is the number of the corrector's reference, if that is one of the volumes.
+    """
     poses, trusted = np.empty((series.frames, 4, 4)), np.empty(series.frames, bool)
 
     def work(volumes: Array, numbers: slice) -> None:
         poses[numbers], trusted[numbers] = corrector.estimate(volumes)
 
     series.each_volumes(work, corrector.bytes_per_volume)
-    poses[reference], trusted[reference] = np.eye(4), True
+    if reference is not None:
+        poses[reference], trusted[reference] = np.eye(4), True
+    if not trusted.any():
+        raise MedGPUError("No volume could be aligned with the reference. Give an EPI image of the same head.")
     good, failed = np.flatnonzero(trusted), np.flatnonzero(~trusted)
     poses[failed] = poses[good[np.searchsorted((good[:-1] + good[1:]) / 2, failed)]]
     return poses, failed

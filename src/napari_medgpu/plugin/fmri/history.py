@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from napari.layers import Layer
 
+from napari_medgpu.io.sidecars import inherited
 from napari_medgpu.plugin.placement import METADATA_KEY, has_gradients, origin_of
 from napari_medgpu.result import Result
 
@@ -48,6 +50,12 @@ def suggested_for(layers: list[Layer]) -> Mapping[str, Any]:
 
 
 def events_beside(runs: list[Any]) -> Mapping[str, Any]:
-    found = [path and path.with_name(re.sub(r"bold(?!.*bold).*", "events.tsv", path.name)) for path in runs]
-    is_there = [path is not None and path.name.endswith("events.tsv") and path.is_file() for path in found]
-    return {"events": [str(path) for path in found]} if found and all(is_there) else {}
+    found = [path and _events_of(path) for path in runs]
+    return {"events": [str(path) for path in found]} if found and all(found) else {}
+
+
+def _events_of(run: Path) -> Path | None:
+    own = run.with_name(re.sub(r"bold(?!.*bold).*", "events.tsv", run.name))
+    if own.name.endswith("events.tsv") and own.is_file():
+        return own
+    return next(reversed(inherited(run, "events.tsv")), None)
