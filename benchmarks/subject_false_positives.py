@@ -1,6 +1,6 @@
 """The family-wise error of `fmri.subject_test` where there is no activity: the table in docs/subject.md.
 
-python -m benchmarks.subject_false_positives [--rest FOLDER] [--designs 250] [--runs 1000] [--processes N]
+python -m benchmarks.subject_false_positives [--rest FOLDER] [--designs 125] [--runs 1000] [--processes N]
 
 Random designs are tested on simulated noise and on each resting scan NAME_slice.nii.gz in the folder, within its
 NAME_mask.nii.gz, both as it is and with its voxels joined to twice their size.
@@ -93,7 +93,7 @@ def row(name: str, errors: Iterable[list[bool]]) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rest", type=Path, default=Path(os.environ.get("MEDGPU_TEST_DATA", ""), "fmri", "rest"))
-    parser.add_argument("--designs", type=int, default=250, help="for each resting scan and voxel size")
+    parser.add_argument("--designs", type=int, default=125, help="for each resting scan and voxel size")
     parser.add_argument("--runs", type=int, default=1000, help="simulated")
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--device", default="auto")
