@@ -99,10 +99,12 @@ def test_the_kd_tree_is_chosen_for_few_features_and_many_centres_and_follows_sci
 def test_a_kd_tree_that_cannot_be_had_is_refused_or_passed_over(device, monkeypatch):
     with pytest.raises(mg.MedGPUError, match="up to 12 features, and there are 13"):
         mg.cluster.kmeans(image_of(blobs(50, 13, 2)[0]), 2, assignment="kd-tree", device=device)
-    points = blobs(5000, 1, 2)[0]
-    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "250kB")
+    points = blobs(1100, 1, 2)[0]
     monkeypatch.setattr(assignment, "LEAST_WORK", 0)
-    options = {"init": points[:70], "max_iter": 1, "device": device}
-    with pytest.raises(mg.MedGPUError, match="memory"):
-        mg.cluster.kmeans(image_of(points), 70, assignment="kd-tree", **options)
-    assert mg.cluster.kmeans(image_of(points), 70, **options).settings["assignment"] == "brute-force"
+    monkeypatch.setattr(kd_tree, "wins", lambda points, k: True)
+    options = {"init": points[:3], "max_iter": 1, "device": device}
+    assert mg.cluster.kmeans(image_of(points), 3, **options).settings["assignment"] == "kd-tree"
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "60kB")
+    with pytest.raises(mg.MedGPUError, match="kd-tree needs all the points in the device's memory"):
+        mg.cluster.kmeans(image_of(points), 3, assignment="kd-tree", **options)
+    assert mg.cluster.kmeans(image_of(points), 3, **options).settings["assignment"] == "brute-force"

@@ -114,7 +114,7 @@ def test_seeding_finds_planted_clusters_and_orders_them(device):
     assert (np.diff(centres_of(result).mean(axis=1)) > 0).all()
 
 
-def test_a_seed_gives_the_same_labels_on_any_device_and_budget(device, monkeypatch):
+def test_a_seed_gives_the_same_labels_on_any_device_and_with_any_threads(device, monkeypatch):
     monkeypatch.setattr(seeding, "_LEAST_SAMPLE", 1100)
     image = image_of(blobs(1500, 33, 4, spread=2)[0])
     expected = mg.cluster.kmeans(image, 5, seed=7, max_iter=4, device="cpu")
@@ -132,6 +132,15 @@ def test_data_larger_than_the_budget_are_streamed(device, monkeypatch):
     monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "20kB")
     with pytest.raises(mg.MedGPUError, match=r"Too little .*memory"):
         mg.cluster.kmeans(image_of(points), 4, device=device)
+
+
+@pytest.mark.parametrize("options", [{}, {"init": "lbg"}, {"metric": "subspace", "components": 1}], ids=str)
+def test_progress_rises_to_its_total_and_may_cancel(real_device, options):
+    image, calls = image_of(blobs(500, 3, 4)[0]), []
+    mg.cluster.kmeans(image, 4, restarts=2, device=real_device, progress=lambda *call: calls.append(call), **options)
+    assert calls == sorted(calls) and calls[-1] == (600, 600)
+    with pytest.raises(ZeroDivisionError):
+        mg.cluster.kmeans(image, 4, device=real_device, progress=lambda done, total: done and 1 / 0, **options)
 
 
 def test_restarts_keep_the_best(real_device):

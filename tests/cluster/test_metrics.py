@@ -149,10 +149,12 @@ def test_each_subspace_is_its_clusters_pca_also_when_streamed(device, monkeypatc
     )
 
 
-def test_subspaces_that_fit_exactly_leave_spare_clusters_empty(real_device):
+def test_subspaces_that_fit_exactly_come_to_rest_and_spare_ones_are_reported(real_device):
     line = np.outer(np.arange(50), [1, 2, 3])
     result = mg.cluster.kmeans(image_of(line), 3, metric="subspace", components=1, device=real_device)
     assert result.summary["squared_error"] < 1e-6 and result.summary["iterations"] < 50
+    result = mg.cluster.kmeans(image_of(np.ones((9, 3))), 3, metric="subspace", components=1, device=real_device)
+    assert result.warnings == ("2 of the 3 clusters ended empty.",)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "axial"])
