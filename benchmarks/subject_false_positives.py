@@ -21,6 +21,7 @@ from scipy import ndimage, stats
 import napari_medgpu as mg
 
 SIMULATED, PERMUTATIONS, MOST_ON_REST = "Simulated", 100, 0.08
+BLUR = 0.7  # voxels: the standard deviation by which the simulation's slow noise is smoothed
 TESTS: dict[str, dict[str, Any]] = {
     "t": {"inference": ("mass", "tfce")},
     "t, prewhitened": {"noise_model": "ar"},
@@ -38,14 +39,18 @@ COLUMNS = {
     "Bonferroni, AR": ("t, prewhitened", "parametric_bonferroni"),
     "RFT, AR": ("t, prewhitened", "parametric_rft"),
 }
-Source = str | tuple[Path, bool]
+Source = float | tuple[Path, bool]
 
 
-def simulated(rng: np.random.Generator, volumes: int = 120, shape: tuple[int, ...] = (6, 16, 16)) -> mg.Volume:
+def simulated(
+    rng: np.random.Generator, volumes: int = 120, shape: tuple[int, ...] = (6, 16, 16), blur: float = BLUR
+) -> mg.Volume:
     """Drift, white noise, and as much smooth noise whose AR(1) coefficient varies from 0.1 to 0.7 over space."""
     field = ndimage.gaussian_filter(rng.normal(size=shape), 3)
     rho = 0.1 + 0.6 * (field - field.min()) / np.ptp(field)
-    slow = ndimage.gaussian_filter(rng.standard_normal((volumes, *shape), np.float32), (0, 0.7, 0.7, 0.7), mode="wrap")
+    slow = ndimage.gaussian_filter(
+        rng.standard_normal((volumes, *shape), np.float32), (0, blur, blur, blur), mode="wrap"
+    )
     slow /= slow.std()
     for t in range(1, volumes):
         slow[t] = rho * slow[t - 1] + np.sqrt(1 - rho**2) * slow[t]
@@ -76,8 +81,8 @@ def random_events(rng: np.random.Generator, seconds: float) -> np.ndarray:
 
 def trial(source: Source, device: str, seed: int) -> list[bool]:
     """For each of the columns, whether anything was significant."""
-    rng = np.random.default_rng([seed, *(b"" if isinstance(source, str) else source[0].name.encode())])
-    bold, mask = (simulated(rng), None) if isinstance(source, str) else resting(*source)
+    rng = np.random.default_rng([seed, *(b"" if isinstance(source, float) else source[0].name.encode())])
+    bold, mask = (simulated(rng, blur=source), None) if isinstance(source, float) else resting(*source)
     events = {"task": random_events(rng, bold.n_frames * (bold.tr or 0))}
     test = partial(mg.fmri.subject_test, bold, events, mask=mask, n_permutations=PERMUTATIONS, seed=seed, device=device)
     results = {name: test(**options) for name, options in TESTS.items()}
@@ -95,6 +100,8 @@ def main() -> None:
     parser.add_argument("--rest", type=Path, default=Path(os.environ.get("MEDGPU_TEST_DATA", ""), "fmri", "rest"))
     parser.add_argument("--designs", type=int, default=125, help="for each resting scan and voxel size")
     parser.add_argument("--runs", type=int, default=1000, help="simulated")
+    parser.add_argument("--blur", type=float, default=BLUR, help="of the simulated noise, in voxels")
+    parser.add_argument("--seed", type=int, default=10_000, help="the first; lower ones served to develop the test")
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
@@ -110,10 +117,12 @@ def main() -> None:
     with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
 
         def rows(name: str, source: Source, count: int) -> np.ndarray:
-            return row(name, pool.imap(partial(trial, source, options.device), range(count)))
+            return row(
+                name, pool.imap(partial(trial, source, options.device), range(options.seed, options.seed + count))
+            )
 
         if options.runs:
-            rates = rows(SIMULATED, SIMULATED, options.runs).mean(axis=0)[by_permutation]
+            rates = rows(SIMULATED, options.blur, options.runs).mean(axis=0)[by_permutation]
             valid &= bool(((low <= rates) & (rates <= high)).all())
         if options.designs:
             sources = [(path, joined) for path in scans for joined in (False, True)]
