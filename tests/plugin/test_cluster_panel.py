@@ -239,3 +239,23 @@ def test_wrong_inputs_get_their_remedy_in_place(viewer, bold, run, qtbot, tmp_pa
     panel.export("clusters", tmp_path / "bold.nii" / "table.tsv")
     qtbot.waitUntil(lambda: not panel.busy)
     assert isinstance(panel.error, mg.MedGPUError) and panel.result is not None
+
+
+def test_files_are_clustered_without_being_opened(viewer, write_scan, oblique, run):
+    paths = [write_scan(10.0 * TRUTH + NOISE[..., n], oblique, f"t{n}.nii.gz") for n in (1, 2)]
+    panel = ClusterPanel(viewer)
+    result = run(panel, data=paths, device="cpu")
+    (labels,) = viewer.layers
+    np.testing.assert_array_equal(mg.from_layer(labels).data.T, TRUTH + 1)
+    np.testing.assert_array_equal(script_result(panel)["labels"], result["labels"])
+    assert panel.clusters.table.model().headerData(3, Qt.Orientation.Horizontal) == "t2"
+
+
+@pytest.mark.parametrize("shape", [(9, 8), (9, 8, 3), (1, 9, 8)], ids=["2D", "colour", "one slice"])
+def test_a_row_of_a_plain_array_goes_to_its_centroid(shape, viewer, run):
+    image = viewer.add_image(np.ones(shape, np.uint8), rgb=shape[-1] == 3, translate=(30, 40))
+    panel = ClusterPanel(viewer)
+    run(panel, method="kmeans", data=image, k=2, position_weight=1, device="cpu")
+    for label in (2, 1):
+        panel.clusters.table.picked.emit(label)
+        assert label_at(viewer.layers[-1], viewer.dims.point) == label

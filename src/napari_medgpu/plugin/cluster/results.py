@@ -147,6 +147,6 @@ class Clusters(QtWidgets.QWidget):
 def _direction_colours(shown: _Shown) -> CyclicLabelColormap:
     """People read red as left-right, so labels take their axes' colours, unless parallel bundles must be told apart."""
     if shown.result.settings["position_weight"]:
-        return label_colormap()
+        return label_colormap(49)  # napari's usual colours
     axes = np.abs(np.nan_to_num(shown.centres.values)).clip(0, 1)
     return CyclicLabelColormap(colors=np.vstack([np.zeros(4), np.column_stack([axes, np.ones(len(axes))])]))
