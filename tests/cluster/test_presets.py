@@ -303,3 +303,19 @@ def test_each_preset_takes_a_cupy_array(gpu, name):
     for device in (gpu, "cpu"):
         found, expected = (operator(data, 3, device=device)["labels"].data for data in (on_gpu, image))
         np.testing.assert_array_equal(found, expected)
+
+
+def test_a_saved_sweep_labels_new_data_and_an_unstable_best_k_is_doubted(tmp_path):
+    image = np.arange(600).reshape(20, 30) % 3 * 10 + np.linspace(0, 1, 30)
+    clear = mg.cluster.sweep(image, 4, device="cpu")
+    mg.save(clear, tmp_path)
+    np.testing.assert_array_equal(mg.cluster.predict(image, tmp_path)["labels"].data, clear["labels"].data)
+    noise = mg.cluster.sweep(np.random.default_rng(0).normal(size=(30, 1, 20, 20)), 3, device="cpu")
+    assert not clear.warnings and "a stability of only" in noise.warnings[-1]
+
+
+def test_parcels_that_reach_the_border_without_a_mask_are_doubted():
+    run = np.random.default_rng(0).normal(size=(9, 1, 8, 8))
+    stripped = np.pad(run, ((0, 0), (0, 0), (1, 1), (1, 1)))
+    warned = [any("air" in text for text in mg.cluster.parcels(x, 2, device="cpu").warnings) for x in (run, stripped)]
+    assert warned == [True, False]

@@ -37,15 +37,24 @@ constexpr unsigned char POISON = 0xff;  // NaN as a float, -1 as an int
 enum Status { FINE, DEADLOCK, SHARED_OVERRUN, WRONG_ARGUMENTS };
 
 struct Barrier { unsigned members, waiting, round; };
-struct Fiber { ucontext_t context; bool finished; };
+using Place = void* [5];
+struct Fiber { Place place; bool is_made, finished; };
 alignas(16) static unsigned char dynamic_shared[SHARED_BYTES + 1024];
-static ucontext_t scheduler;
+static Place scheduler;
 static Fiber fibers[1024];
 static Barrier block_barrier, warp_barriers[32];
 static uint64_t lanes[1024];
 static unsigned current;
 static bool progressed;
 static std::function<void()> body;
+
+// Not swapcontext, which makes a system call each time.
+[[gnu::noinline]] static void resume(Place place) { __builtin_longjmp(place, 1); }
+[[gnu::noinline]] static void hand_over(Place from, Place to, const ucontext_t* fresh = nullptr) {
+  if (__builtin_setjmp(from)) return;
+  if (fresh) setcontext(fresh);
+  resume(to);
+}
 
 static void release_if_complete(Barrier& barrier) {
   if (barrier.waiting == barrier.members) { barrier.waiting = 0; ++barrier.round; }
@@ -56,38 +65,45 @@ static void wait(Barrier& barrier) {
   const unsigned round = barrier.round;
   ++barrier.waiting;
   release_if_complete(barrier);
-  while (barrier.round == round) swapcontext(&fibers[current].context, &scheduler);
+  while (barrier.round == round) hand_over(fibers[current].place, scheduler);
 }
 
-static void run_thread() {
-  body();
-  fibers[current].finished = true;
-  for (Barrier* barrier : {&block_barrier, &warp_barriers[current / 32]}) {
-    --barrier->members;
-    release_if_complete(*barrier);
+// A fiber serves one block after another.
+static void run_threads() {
+  for (;; hand_over(fibers[current].place, scheduler)) {
+    body();
+    fibers[current].finished = true;
+    for (Barrier* barrier : {&block_barrier, &warp_barriers[current / 32]}) {
+      --barrier->members;
+      release_if_complete(*barrier);
+    }
   }
 }
 
-static Status run_block(unsigned threads, size_t shared) {
+static void run_current() {
   static std::unique_ptr<char[]> stacks(new char[1024 * STACK_BYTES]);
+  static ucontext_t fresh;
+  if (std::exchange(fibers[current].is_made, true)) return hand_over(scheduler, fibers[current].place);
+  getcontext(&fresh);
+  fresh.uc_stack = {.ss_sp = &stacks[current * STACK_BYTES], .ss_size = STACK_BYTES};
+  makecontext(&fresh, run_threads, 0);
+  hand_over(scheduler, nullptr, &fresh);
+}
+
+static Status run_block(unsigned threads, size_t shared) {
   std::memset(dynamic_shared, POISON, shared + 1024);
   std::memset(lanes, 0, threads * sizeof *lanes);
   block_barrier = {threads, 0, 0};
   for (unsigned t = 0; t < threads; ++t) {
     if (t % 32 == 0) warp_barriers[t / 32] = {std::min(32u, threads - t), 0, 0};
-    Fiber& fiber = fibers[t];
-    if (!fiber.context.uc_link) getcontext(&fiber.context);
-    fiber.finished = false;
-    fiber.context.uc_stack = {.ss_sp = &stacks[t * STACK_BYTES], .ss_size = STACK_BYTES};
-    fiber.context.uc_link = &scheduler;
-    makecontext(&fiber.context, run_thread, 0);
+    fibers[t].is_made &= std::exchange(fibers[t].finished, false);  // one that a deadlock left waiting starts anew
   }
   while (block_barrier.members) {
     progressed = false;
     for (current = 0; current < threads; ++current) {
       if (fibers[current].finished) continue;
       threadIdx = {current % blockDim.x, current / blockDim.x % blockDim.y, current / blockDim.x / blockDim.y};
-      swapcontext(&scheduler, &fibers[current].context);
+      run_current();
     }
     if (!progressed) return DEADLOCK;
   }

@@ -17,6 +17,8 @@ from napari_medgpu.compute.backend import Backend
 from napari_medgpu.compute.kernels import Kernels, signatures, with_defines
 
 HEADER = Path(__file__).with_name("cuda_on_host.h")
+FLAGS = ["-std=c++20", "-O1", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing", "-w"]
+FLAGS += ["-fsanitize=alignment,bounds", "-fno-sanitize-recover=all"]
 FAULTS = {1: "deadlocked at a barrier", 2: "overran its dynamic shared memory", 3: "got arguments of the wrong size"}
 OBSTACLE = (
     None if shutil.which("g++") and sys.platform == "linux" else "running kernels on the host needs Linux and g++"
@@ -43,6 +45,28 @@ class EmulatedBackend(Backend):
         return _compile(with_defines(source, defines))
 
 
+def _built(text, suffix, *options):
+    """What g++ makes with `text` as its standard input. It is kept, by that text, for later runs."""
+    folder = Path(tempfile.gettempdir(), f"medgpu-host-kernels-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    target = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:24]}{suffix}"
+    if not target.exists():
+        partial = target.with_suffix(f".{os.getpid()}")
+        command = ["g++", *FLAGS, *options, "-o", partial]
+        built = subprocess.run(command, input=text, text=True, capture_output=True)
+        assert built.returncode == 0, built.stderr
+        partial.replace(target)
+    return target
+
+
+@cache
+def _prelude():
+    """A line that includes the header precompiled, since parsing it takes longer than compiling most kernels."""
+    version = subprocess.run(["g++", "--version"], text=True, capture_output=True).stdout.splitlines()[0]
+    compiled = _built(f"// {version} {FLAGS}\n{HEADER.read_text()}", ".h.gch", "-xc++-header", HEADER)
+    return f'#include "{compiled.with_suffix("")}"\n'
+
+
 @cache
 def _compile(source):
     entries = "".join(
@@ -50,18 +74,7 @@ def _compile(source):
         f" {{ return host::launch({name}, shape, values, sizes); }}"
         for name in signatures(source)
     )
-    text = HEADER.read_text() + source + entries
-    folder = Path(tempfile.gettempdir(), f"medgpu-host-kernels-{os.getuid()}")
-    folder.mkdir(mode=0o700, exist_ok=True)
-    binary = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.so"
-    if not binary.exists():
-        partial = binary.with_suffix(f".{os.getpid()}")
-        flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing", "-w"]
-        flags += ["-fsanitize=alignment,bounds", "-fno-sanitize-recover=all"]
-        built = subprocess.run(["g++", *flags, "-xc++", "-", "-o", partial], input=text, text=True, capture_output=True)
-        assert built.returncode == 0, built.stderr
-        partial.replace(binary)
-    library = ctypes.CDLL(str(binary))
+    library = ctypes.CDLL(str(_built(_prelude() + source + entries, ".so", "-shared", "-xc++", "-")))
 
     def launch(name, grid, block, packed, shared):
         assert min(grid + block) > 0 and max(grid[1:]) < 65536, f"{name}: a GPU refuses the grid {grid}"

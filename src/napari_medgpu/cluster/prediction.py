@@ -26,7 +26,7 @@ from napari_medgpu.result import Record, Result
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_OPERATORS = ("cluster.kmeans", "cluster.predict")
+_OPERATORS = ("cluster.kmeans", "cluster.predict", "cluster.sweep")
 _NEEDED = re.compile(r"label|component|(centre|value)_\d+|[xyz]_mm", re.IGNORECASE)
 
 
@@ -45,7 +45,7 @@ def predict(
     data : image, or a list of images on one grid
         With the features that were fitted, in their order and units. Its grid may be another.
     fitted : Result or folder name
-        A result of `kmeans`, or the folder that it was saved to.
+        A result of `kmeans` or `sweep`, or the folder that it was saved to.
     mask : image, optional
         The voxels to label.
     device : "auto", "cpu", "cuda" or "cuda:N"
@@ -93,7 +93,8 @@ def _model(fitted: Any, frames: int, image: str) -> tuple[Metric, np.ndarray, np
         )
         if operator not in _OPERATORS:
             raise MedGPUError(f"{name} is of {operator}. Give a result of cluster.kmeans.")
-        clusters, k = tables["clusters"].sort_values("label"), settings["k"]
+        clusters = tables["clusters"].sort_values("label")
+        k = settings["best_k" if operator == "cluster.sweep" else "k"]
         if (count := sum(column.startswith("centre_") for column in clusters)) != frames:
             raise MedGPUError(
                 f"{name} has centres of {count} features, but {image} has {frames}. Give the same features."

@@ -19,6 +19,7 @@ from napari_medgpu.volume import Volume
 
 _MOST_CHOICES = 1000
 _SAMPLES_PER_CLUSTER = 5  # with fewer, many are alone in their cluster, and count as 0
+_LEAST_STABILITY = 0.5
 _SHARE_OF_BUDGET = 0.2  # data up to this size stay on a GPU between the fits
 
 
@@ -125,12 +126,18 @@ def sweep(
     assert best is not None
     chosen = best[1]
     table = pandas.DataFrame(rows[::-1], columns=["k", "squared_error", "silhouette", "stability", "iterations"])
+    if (stability := rows[::-1][choices.index(chosen.settings["k"])][3]) < _LEAST_STABILITY:
+        record.warn(
+            f"k = {chosen.settings['k']} has the largest silhouette, but a stability of only {stability:.2f}: the two "
+            "halves give other clusters. Choose k from the table."
+        )
     return record.result(
         volume,
         chosen.maps.values(),
         tables={"sweep": table, **chosen.tables},
         device=chosen.device,
-        settings=dict(chosen.settings) | {"k": choices, "split": split, "samples": samples},
+        settings=dict(chosen.settings)
+        | {"k": choices, "best_k": chosen.settings["k"], "split": split, "samples": samples},
         summary={"best_k": chosen.settings["k"], **chosen.summary},
     )
 

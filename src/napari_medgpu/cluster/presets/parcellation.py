@@ -8,7 +8,14 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.cluster.operator import MOST_CLUSTERS, kmeans
 from napari_medgpu.cluster.presets.connecting import connect
-from napari_medgpu.cluster.presets.shared import STEPS, cluster_table, means_by_label, positions_mm, stage
+from napari_medgpu.cluster.presets.shared import (
+    STEPS,
+    cluster_table,
+    means_by_label,
+    positions_mm,
+    share_of_border,
+    stage,
+)
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import check_count
 from napari_medgpu.io import ImageLike, as_mask, as_stack
@@ -90,6 +97,8 @@ def parcels(
     )
     record.warnings += fit.warnings
     labels, summary = fit["labels"].data, {"iterations": fit.summary["iterations"]}
+    if inside is None and share_of_border(labels > 0) > 0.5:
+        record.warn("No mask was given, so any air around the head gets parcels too. Give a brain mask.")
     with compute.on(device) as backend:
         sizes, means = means_by_label(backend, volume, labels, k, counter)
         if connected:

@@ -82,3 +82,9 @@ def positions_mm(volume: Volume, voxels: np.ndarray) -> np.ndarray:
     """The (3, n) RAS positions of voxels, given by their flat indices."""
     indices = np.unravel_index(voxels, (1, *volume.grid_shape)[-3:])[::-1]
     return volume.affine[:3, :3] @ np.array(indices) + volume.affine[:3, 3:]
+
+
+def share_of_border(inside: np.ndarray) -> float:
+    """Of the faces along the two longest axes, since a thin slab's other faces cut through the head."""
+    faces = [inside.take([0, -1], axis).ravel() for axis in np.argsort(inside.shape, kind="stable")[-2:]]
+    return float(np.concatenate(faces).mean())

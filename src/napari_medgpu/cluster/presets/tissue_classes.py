@@ -7,7 +7,7 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.cluster.operator import kmeans
 from napari_medgpu.cluster.presets.mixture import Field, classes_of
-from napari_medgpu.cluster.presets.shared import STEPS, centres_in, cluster_table, stage, sums_by_label
+from napari_medgpu.cluster.presets.shared import STEPS, centres_in, cluster_table, share_of_border, stage, sums_by_label
 from napari_medgpu.cluster.voxels import LARGEST_VALUE
 from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_count
@@ -133,19 +133,13 @@ def _foreground(volume: Volume, record: Record) -> np.ndarray:
     """The voxels that are not 0 throughout. If the border is among them but dark, the bright part instead."""
     frames = [compute.to_host(frame) for frame in (volume.data if volume.ndim == 4 else [volume.data])]
     inside = np.logical_or.reduce([abs(frame) > 0 if frame.dtype.kind == "f" else frame != 0 for frame in frames])
-    if _share_of_border(inside) > 0.5:
+    if share_of_border(inside) > 0.5:
         bright = brain_mask(frames[0], volume.spacing_mm)
-        if bright.any() and _share_of_border(bright) < 0.2:
+        if bright.any() and share_of_border(bright) < 0.2:
             record.warn("No mask was given, so the dark surround was taken as background. A brain mask is safer.")
             return bright
         record.warn("No mask was given and no background was found, so any air counts as a tissue. Give a brain mask.")
     return inside
-
-
-def _share_of_border(inside: np.ndarray) -> float:
-    """Of the faces along the two longest axes, since a thin slab's other faces cut through the head."""
-    faces = [inside.take([0, -1], axis).ravel() for axis in np.argsort(inside.shape, kind="stable")[-2:]]
-    return float(np.concatenate(faces).mean())
 
 
 def _usable_values(
