@@ -145,6 +145,45 @@ def test_counts_are_filtered_by_their_own_noise_and_all_kept(real_device, noise,
     assert filtered.sum(dtype=float) == pytest.approx(counts.sum(), rel=1e-6)
 
 
+@pytest.mark.parametrize("noise", ["poisson", "auto"])
+@pytest.mark.parametrize("rate", [0.004, 0.02])
+def test_rare_counts_around_a_bright_object_are_no_filled_background(noise, rate):
+    bright = phantom(SHAPES[1]) > 0.2
+    counts, far = np.random.default_rng(0).poisson(np.where(bright, 30, rate)), ~ndimage.maximum_filter(bright, 7)
+    filtered = mg.denoise.adaptive(counts, noise=noise, device="cpu")
+    assert filtered.sum(dtype=float) == pytest.approx(counts.sum(), rel=1e-6)
+    assert filtered[far].std() < 0.5 * counts[far].std()
+
+
+@pytest.mark.parametrize("gaps", ["a thin mask", "every other frame", "scattered", "scattered in channels"])
+def test_noise_is_measured_where_few_usable_voxels_lie_together(gaps):
+    shape = (8, 12, 30, 32)
+    noisy, options = 5 + 0.1 * normal(shape), {"fourth_axis": "channels" if "channels" in gaps else "time"}
+    if gaps == "a thin mask":
+        options["mask"] = np.broadcast_to(np.arange(32) // 2 == 7, shape[1:])
+    elif gaps == "every other frame":
+        noisy[1::2] = np.nan
+    else:
+        noisy[normal(shape, 1) > 1.3] = np.nan
+    result = adaptive_result(noisy, device="cpu", **options)
+    assert result.summary["sigma"] == pytest.approx(0.1, rel=0.1)
+    assert "along fewer axes" in result.warnings[0]
+
+
+def test_a_mask_with_no_room_for_an_estimate_is_named_as_the_cause():
+    with pytest.raises(mg.MedGPUError, match="outside the mask"):
+        mg.denoise.adaptive(normal((20, 20)), mask=np.eye(20), device="cpu")
+
+
+@pytest.mark.parametrize(("count", "first", "n_warnings"), [(3, 0.1, 1), (12, 0.1, 1), (12, 0.7, 0)])
+def test_a_channel_with_far_less_noise_than_the_rest_is_warned_of(count, first, n_warnings):
+    clean = np.stack([np.roll(phantom((10, 24, 26)), 2 * step, -1) for step in range(count)])
+    noise = 0.2 * normal(clean.shape)
+    noise[0] *= first
+    result = adaptive_result(clean + noise, fourth_axis="channels", device="cpu")
+    assert ["less noise in 1 of its channels" in text for text in result.warnings] == [True] * n_warnings
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_noise_that_varies_over_the_image_is_noticed(real_device, shape):
     clean = phantom(shape)

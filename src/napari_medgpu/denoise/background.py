@@ -10,6 +10,7 @@ from napari_medgpu.denoise.sample import shifted
 _LEAST_SHARE = 0.005  # of the voxels
 _SPARSE = 0.02  # if this share of the other voxels stands alone, they are rare counts or clipped noise, and no anatomy
 _FEW = 8  # if the nearest other value occurs more often, values come in steps and the noise reaches this far
+_INNER = np.s_[:, :, 1:-1, 1:-1]
 
 
 @dataclass(frozen=True)
@@ -33,19 +34,20 @@ def find_background(values: np.ndarray) -> Background | None:
         count = np.count_nonzero(equal)
         if count < _LEAST_SHARE * values.size:
             continue
-        others = values.size - count
-        if _alone(~equal) <= _SPARSE * others and np.count_nonzero(_shrunk(equal)) > count / 10:
-            distances = np.abs(values[~equal] - np.float32(value))
-            return Background(
-                value, bool(np.count_nonzero(distances == np.fmin.reduce(distances, initial=np.inf)) > _FEW)
-            )
+        others, alone = values.size - count, _alone(~equal)
+        if np.count_nonzero(alone) <= _SPARSE * others and np.count_nonzero(_shrunk(equal)) > count / 10:
+            distances = np.abs(values - np.float32(value))
+            nearest = distances == np.fmin.reduce(distances[~equal], initial=np.inf)
+            # Rare counts beside a bright object: most of what stands alone is one step from the value.
+            if np.count_nonzero(nearest[_INNER] & alone) <= max(_FEW, np.count_nonzero(alone) / 2):
+                return Background(value, bool(np.count_nonzero(nearest) > _FEW))
     return None
 
 
-def _alone(marked: np.ndarray) -> int:
-    """How many marked voxels have no marked neighbour along y or x."""
+def _alone(marked: np.ndarray) -> np.ndarray:
+    """Which `_INNER` voxels are marked, and have no marked neighbour along y or x."""
     beside = marked[:, :, 2:, 1:-1] | marked[:, :, :-2, 1:-1] | marked[:, :, 1:-1, 2:] | marked[:, :, 1:-1, :-2]
-    return int(np.count_nonzero(marked[:, :, 1:-1, 1:-1] & ~beside))
+    return np.asarray(marked[_INNER] & ~beside)
 
 
 def _grown(marked: Array) -> Array:

@@ -7,10 +7,12 @@ import numpy as np
 
 from napari_medgpu.compute import Array
 from napari_medgpu.denoise.method import Task
+from napari_medgpu.denoise.sample import second_differences, spread
 from napari_medgpu.denoise.scales import SCALES, gaussian_taps, variance_after
 
 _LEAST_CHANNELS = 8  # for the median component to be taken for noise
 _QUIET_COMPONENTS = 5
+_FAR_QUIETER = 0.5  # of the noise level; Rician noise without signal still has 0.66
 _FAINT = 10.0  # times the power of the noise
 _GENTLER = 0.28
 """Smoothing flattens the faintest signal most, which in a diffusion scan is the anisotropy. Such components are
@@ -59,6 +61,13 @@ def find_components(values: np.ndarray) -> Components:
     ratios, edge = powers[::-1] / np.median(powers[-rank:]), 1.02 * (1 + math.sqrt(count / voxels.shape[1])) ** 2
     faintness = np.clip(10 * (ratios - edge), 0, 1) * _FAINT / np.maximum(ratios, _FAINT)
     return Components(rows, rows @ mean, 1 - _GENTLER * faintness, int(np.count_nonzero(ratios > edge)), live, rank)
+
+
+def quiet_channels(values: np.ndarray, noisy_part: np.ndarray, lags: dict[int, int]) -> int:
+    """How many channels of a `Sample` vary far less, anatomy included, than the noise that they would be mixed with."""
+    some = np.s_[..., :: 1 + values.shape[-1] // 8]
+    level = spread(second_differences(noisy_part[some], lags))
+    return sum(0 < spread(own) < _FAR_QUIETER * level for own in second_differences(values[some], lags))
 
 
 class Rotation:

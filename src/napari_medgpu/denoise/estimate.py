@@ -9,10 +9,11 @@ import numpy as np
 from napari_medgpu.compute import in_threads
 from napari_medgpu.denoise import correlation, levels, rician
 from napari_medgpu.denoise.background import find_background
-from napari_medgpu.denoise.channels import find_components
+from napari_medgpu.denoise.channels import find_components, quiet_channels
 from napari_medgpu.denoise.noise import Noise
 from napari_medgpu.denoise.sample import (
     Sample,
+    axes_with_room,
     local_means,
     normal_blocks,
     second_differences,
@@ -135,7 +136,14 @@ class _Estimate:
         name, request = self.volume.name, self.request
         if not self.axes:
             raise MedGPUError(f"{name} is too small for its noise level to be estimated. Give sigma.")
-        values, lags = self._noisy_part(sample.values), dict.fromkeys(self.axes, 1)
+        values = self._noisy_part(sample.values)
+        if self.noise.has_missing and len(axes := axes_with_room(values, self.axes)) < len(self.axes):
+            self.axes, self.is_quiet = axes, self.channels or 0 in axes
+            self.warn(
+                f"So few usable voxels of {name} lie together that its noise was measured along fewer axes, where "
+                "anatomy may raise it. If too much was removed, give sigma."
+            )
+        lags = dict.fromkeys(self.axes, 1)
         wide_lags = correlation.probe_lags(values.shape, self.axes)
         brightness = values
         if self.noise.components:
@@ -151,8 +159,9 @@ class _Estimate:
         if np.isnan(differences).all():
             if self.noise.background and not self.noise.has_missing:
                 return  # nothing but background, or too little to show noise
+            cause = "NaN" if request.mask is None else "outside the mask or NaN"
             raise MedGPUError(
-                f"Too much of {name} is NaN for its noise level to be estimated. Check it, or give sigma."
+                f"Too much of {name} is {cause} for its noise level to be estimated. Check it, or give sigma."
             )
         if not _keep_noise(differences, self.axes):
             return
@@ -169,6 +178,12 @@ class _Estimate:
             if not self.is_quiet:
                 differences[..., ~normal_blocks(differences, levels.TAIL)[0]] = np.nan
         self._measure_levels(differences, means, sample.centres)
+        is_even = self.noise.model != "poisson" and not self.noise.ramp
+        if self.channels and is_even and (quiet := quiet_channels(sample.values, values, lags)):
+            self.warn(
+                f"{name} has far less noise in {quiet} of its channels than in the rest, so those may get worse. "
+                "Denoise each channel as a scan of its own."
+            )
 
     def _measure_correlation(self, growth: float) -> None:
         asked = self.request.correlated

@@ -14,6 +14,7 @@ _MIDDLE = (0.2, 0.7)  # quantiles; unlike a median, the mean between them is not
 _MIDDLE_OF_A_NORMAL = 0.61274
 _TAIL_OF_A_NORMAL = 1.64485  # a tenth of the sizes are larger
 _LEAST_IN_A_BLOCK = 50
+_LEAST_DIFFERENCES = 200  # for an error of about 15%
 _PLENTY = 100_000
 _OVERLAP = 2  # what a second difference loses of a block
 
@@ -83,6 +84,23 @@ def second_differences(values: np.ndarray, lags: dict[int, int]) -> np.ndarray:
             length = values.shape[axis] - lag
             values = shifted(values, axis, lag, length) - shifted(values, axis, 0, length)
     return values * np.float32(6 ** (-len(lags) / 2))
+
+
+def axes_with_room(values: np.ndarray, axes: list[int]) -> list[int]:
+    """As many of the axes as leave enough `second_differences` without NaN; all of them if no choice does."""
+    usable = ~np.isnan(values)
+
+    def room(chosen: tuple[int, ...]) -> int:
+        left = usable
+        for axis in chosen * 2:
+            left = shifted(left, axis, 0, left.shape[axis] - 1) & shifted(left, axis, 1, left.shape[axis] - 1)
+        return int(np.count_nonzero(left))
+
+    for count in range(len(axes), 0, -1):
+        most, best = max((room(chosen), chosen) for chosen in itertools.combinations(axes, count))
+        if most >= _LEAST_DIFFERENCES:
+            return list(best)
+    return axes
 
 
 def local_means(values: np.ndarray, lags: dict[int, int]) -> np.ndarray:
