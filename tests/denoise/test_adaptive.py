@@ -57,7 +57,8 @@ def by_the_formulas(image, sigma, rates, cyclic=False):
         g, h = derivatives(blur(impulse, max(scale, 0.5)))
         v1, v2 = (sigma**2 * (response**2).reshape(image.ndim, -1).sum(1) for response in (g, h))
         a, b = 0.4 / v1.mean(), 0.6 / v2.mean()
-        floor = a * v1 + b * v2
+        floor, finest = a * v1 + b * v2, max(i for i in axes if rates[i] == 1)
+        floor = [floor[i] if rates[i] == 1 else max(floor[i], floor[finest]) for i in axes]
         g, h = derivatives(blur(image, max(scale, 0.5)))
         tensor = a * np.einsum("i...,j...->...ij", g, g) + b * np.einsum("ik...,kj...->...ij", h, h)
         for i, j in itertools.product(axes, axes):

@@ -88,6 +88,29 @@ def test_the_texture_of_anatomy_is_not_taken_for_correlated_noise(data):
         assert not result.estimate.correlation, name
 
 
+@pytest.mark.parametrize("shape", [(200, 210), (36, 60, 64)])
+def test_the_texture_of_tissue_beside_air_is_not_taken_for_noise_that_rises_with_intensity(shape):
+    clean = (phantom(shape) - 0.2) * (1 + 0.3 * blurred_noise(shape, 0.8 if len(shape) == 2 else 0.65))
+    clean = np.maximum(clean, np.roll(clean, shape[-1] // 3, -1))
+    noisy = clean + 0.004 * normal(shape, 1)
+    assert error(mg.denoise.adaptive(noisy, device="cpu"), clean) < error(noisy, clean)
+
+
+def test_a_real_slice_that_is_filtered_alone_comes_closer_to_what_all_channels_show(data):
+    scan = mg.load(data("dmri/wholebrain/ortho.nii.gz"))
+    scan = scan.with_data(scan.data[:, 12:24])
+    best, frame = mg.denoise.adaptive(scan, device="cpu").data[10], scan.data[10]
+    assert error(adaptive_result(frame, dimensions=2, device="cpu")["denoised"], best) < error(frame, best)
+
+
+def test_thick_slices_do_not_blur_a_strong_slanted_edge():
+    z, y, x = np.ogrid[:60, :64, :64]
+    tube = ndimage.gaussian_filter(1000.0 * (np.hypot(y - 32, x - 22 - z / 3) < 12), 0.8)
+    clean = tube.reshape(12, 5, 64, 64).mean(axis=1)
+    scan = mg.Volume(clean + 5 * normal(clean.shape), np.diag([1, 1, 5, 1]))
+    assert error(mg.denoise.adaptive(scan, sigma=5, device="cpu"), clean) < 0.45 * 5
+
+
 def test_motion_without_noise_is_not_taken_for_correlated_noise(data):
     clean = mg.load(data("denoise/heart_clean.nii.gz")).data[:8, 8:32]
     assert error(adaptive_result(clean, device="cpu")["denoised"], clean) < 5e-4

@@ -165,8 +165,8 @@ class _Estimate:
             )
         if not _keep_noise(differences, self.axes):
             return
+        _keep_noise(wide, self.axes)
         if request.region is None and request.correlated is not False:
-            _keep_noise(wide, self.axes)
             self._measure_correlation(spread(wide) / spread(differences))
         if self.noise.correlation and (short := [axis for axis in self.axes if axis and wide_lags[axis] == 1]):
             # Correlation along these is unknown, so differences along them would take an unknown share of the noise.
@@ -177,6 +177,8 @@ class _Estimate:
             means = local_means(brightness, wide_lags)
             if not self.is_quiet:
                 differences[..., ~normal_blocks(differences, levels.TAIL)[0]] = np.nan
+        elif not self.noise.correlation:
+            differences = levels.without_texture(differences, means, lambda: (wide, local_means(brightness, wide_lags)))
         self._measure_levels(differences, means, sample.centres)
         is_even = self.noise.model != "poisson" and not self.noise.ramp
         if self.channels and is_even and (quiet := quiet_channels(sample.values, values, lags)):

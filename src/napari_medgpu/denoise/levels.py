@@ -1,5 +1,7 @@
 """How strong the noise is where: from second differences, (t, z, y, x, block), and the local means beside them."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from napari_medgpu.denoise import rician
@@ -13,6 +15,8 @@ _BINS = 16
 _LEAST_IN_A_BIN = 200
 _MOST_IN_A_CELL = 1500
 _RISE = 1.35  # of the standard deviation from dark to bright, below which one level serves as well
+_TEXTURE_BINS = 8
+_GROWTH = 1.2  # of differences with their lag, over that where they are least, from which texture makes them
 _FEW_COUNTS = 0.3  # a local mean below this says little, and is taken as this
 
 
@@ -21,6 +25,34 @@ def usable_pairs(differences: np.ndarray, means: np.ndarray) -> tuple[np.ndarray
     usable = np.flatnonzero(~np.isnan(differences))
     usable = usable[thinning(len(usable), 40_000)]
     return differences.ravel()[usable], np.broadcast_to(means, differences.shape).ravel()[usable].astype(float)
+
+
+def without_texture(
+    differences: np.ndarray, means: np.ndarray, wider: Callable[[], tuple[np.ndarray, np.ndarray]]
+) -> np.ndarray:
+    """`differences`, scaled down at the intensities where they are larger because of anatomy, as in tissue beside air.
+
+    `wider` gives differences and means over two voxels. For white noise they are the same; for anatomy, far larger.
+    """
+    pairs = usable_pairs(differences, means)
+    if len(pairs[1]) < _TEXTURE_BINS * _LEAST_IN_A_BIN:
+        return differences
+    edges = np.quantile(pairs[1], np.linspace(0, 1, 2 * _TEXTURE_BINS + 1))
+
+    def by_intensity(values: np.ndarray, at: np.ndarray) -> np.ndarray:
+        bins = np.searchsorted(edges[2:-1:2], at)
+        groups = [values[bins == number] for number in range(_TEXTURE_BINS)]
+        return np.array([spread(group) if len(group) >= _LEAST_IN_A_BIN / 2 else np.nan for group in groups])
+
+    near = by_intensity(*pairs)
+    if not np.nanmax(near) > _RISE * np.nanmin(near):
+        return differences
+    far = by_intensity(*usable_pairs(*wider()))
+    if not (known := (near > 0) & (far > 0)).any():
+        return differences
+    near, growth = near[known], far[known] / near[known]
+    excess = np.clip(growth / (_GROWTH * max(1, growth[near.argmin()])), 1, near / near.min())
+    return np.asarray(differences / np.interp(means, edges[1::2][known], excess).astype(np.float32))
 
 
 def fit_ramp(differences: np.ndarray, means: np.ndarray) -> Ramp | None:

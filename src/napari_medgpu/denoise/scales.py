@@ -44,7 +44,7 @@ def gaussian_taps(scale: float, rates: Sequence[float]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Band:
-    """One scale. The tensor `gain_i gain_j ((a g)(a g)' + (b H)(b H))_ij` is `1 / THRESHOLD` times I for noise."""
+    """One scale. The tensor `gain_i gain_j ((a g)(a g)' + (b H)(b H))_ij` is up to `I / THRESHOLD` for noise."""
 
     taps: np.ndarray
     gradient_gain: float
@@ -63,12 +63,15 @@ def design_bands(rates: Sequence[float], sigma: float, correlation: np.ndarray) 
     if correlation.shape[1] > 1:
         neighbours = np.sort(correlation[:, correlation.shape[1] // 2 + 1])[-2:].mean()
         sigma *= 1 + _CORRELATED_MARGIN * max(0.0, neighbours)
-    bands = []
+    bands, is_finest = [], np.equal(rates, max(rates))
     for number, scale in enumerate(SCALES):
         taps = gaussian_taps(scale, rates)
         first, second = noise_variances(taps, rates, correlation)
         a, b = GRADIENT_SHARE / first.mean(), (1 - GRADIENT_SHARE) / second.mean()
-        axis_gains = 1 / np.sqrt(THRESHOLD * (a * first + b * second))
+        floors = a * first + b * second
+        # A coarse axis's own floor is so low that it would turn the tensor, and M would smooth across slanted edges.
+        floors = np.where(is_finest, floors, np.maximum(floors, floors[is_finest][-1]))
+        axis_gains = 1 / np.sqrt(THRESHOLD * floors)
         unblurred = weights[0] if number == 0 else 0.0
         bands.append(Band(taps, math.sqrt(a) / sigma, math.sqrt(b) / sigma, axis_gains, weights[number + 1], unblurred))
     return bands
