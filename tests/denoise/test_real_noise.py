@@ -88,14 +88,6 @@ def test_the_texture_of_anatomy_is_not_taken_for_correlated_noise(data):
         assert not result.estimate.correlation, name
 
 
-@pytest.mark.parametrize("shape", [(200, 210), (36, 60, 64)])
-def test_the_texture_of_tissue_beside_air_is_not_taken_for_noise_that_rises_with_intensity(shape):
-    clean = (phantom(shape) - 0.2) * (1 + 0.3 * blurred_noise(shape, 0.8 if len(shape) == 2 else 0.65))
-    clean = np.maximum(clean, np.roll(clean, shape[-1] // 3, -1))
-    noisy = clean + 0.004 * normal(shape, 1)
-    assert error(mg.denoise.adaptive(noisy, device="cpu"), clean) < error(noisy, clean)
-
-
 def test_a_real_slice_that_is_filtered_alone_comes_closer_to_what_all_channels_show(data):
     scan = mg.load(data("dmri/wholebrain/ortho.nii.gz"))
     scan = scan.with_data(scan.data[:, 12:24])

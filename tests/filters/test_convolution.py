@@ -113,6 +113,26 @@ def test_huge_values_do_not_overflow_in_the_transforms(real_device):
     np.testing.assert_allclose(found, 9e33, rtol=1e-5)
 
 
+def test_a_list_of_arrays_is_a_bank_also_if_they_have_one_axis():
+    image, rows = np.arange(30.0).reshape(5, 6) ** 2, [np.array([1, 0, -1]), np.array([1, -2, 1])]
+    expected = [ndimage.convolve1d(image, row) for row in rows]
+    np.testing.assert_allclose(convolve(image, rows, device="cpu"), expected, atol=1e-3)
+
+
+def test_an_image_that_can_only_be_sliced_is_read_by_slices():
+    values = np.arange(30.0).reshape(5, 6) ** 2
+
+    class OnlySlices:
+        shape, dtype, ndim = values.shape, values.dtype, values.ndim
+
+        def __getitem__(self, box):
+            assert all(isinstance(span, slice) for span in box)
+            return values[box]
+
+    expected = ndimage.convolve(values, np.eye(3))
+    np.testing.assert_allclose(convolve(OnlySlices(), np.eye(3), device="cpu"), expected, atol=1e-3)
+
+
 def test_the_output_has_the_form_of_the_input():
     image, small, large = random(5, 6, 7), random(2, 3), random(3, 4, 5)
     expected = np.stack([ndimage.convolve(image, small[None]), ndimage.convolve(image, large)])

@@ -72,9 +72,14 @@ def convolve(
     reverse = isinstance(image, nibabel.spatialimages.SpatialImage)
     bank, is_bank = _checked_kernels(kernels, volume, reverse)
     modes = _checked_modes(mode, volume, reverse)
-    data = compute.empty_beside(np.broadcast_to(volume.data, (len(bank), *volume.shape)), np.float32)
+    source = volume.data
+    if not hasattr(source, "transpose"):  # it can only be sliced, as in Zarr or HDF5
+        import dask.array
+
+        source = dask.array.from_array(source, name=False)
+    data = compute.empty_beside(np.broadcast_to(source, (len(bank), *volume.shape)), np.float32)
     with compute.on(device) as backend:
-        source, target = volume.data[(None,) * (4 - volume.ndim)], data[(slice(None),) + (None,) * (4 - volume.ndim)]
+        source, target = source[(None,) * (4 - volume.ndim)], data[(slice(None),) + (None,) * (4 - volume.ndim)]
         n_missing = _convolve_tiles(backend, source, target, bank, method, modes, float(cval), progress)
     if n_missing:
         message = f"{n_missing:,} voxels of {volume.name} are NaN or infinite; they were left as they are."
@@ -90,7 +95,7 @@ def convolve(
 
 def _checked_kernels(kernels: Any, volume: Volume, reverse: bool) -> tuple[np.ndarray, bool]:
     """The kernels as (kernels, t, z, y, x), filled with zeros to one shape, and whether they were given as a bank."""
-    listed = isinstance(kernels, list | tuple) and all(getattr(item, "ndim", 0) >= 2 for item in kernels)
+    listed = isinstance(kernels, list | tuple) and all(getattr(item, "ndim", 0) >= 1 for item in kernels)
     try:
         arrays = [compute.to_host(item) for item in (kernels if listed else [kernels])]
     except ValueError as error:
