@@ -88,6 +88,14 @@ def test_the_texture_of_anatomy_is_not_taken_for_correlated_noise(data):
         assert not result.estimate.correlation, name
 
 
+def test_texture_beside_air_with_white_noise_is_not_taken_for_correlated_noise():
+    shape = (200, 210)
+    tissue = (phantom(shape) - 0.2) * (1 + 0.1 * blurred_noise(shape, 0.8))
+    clean = np.maximum(tissue, np.roll(tissue, 70, -1))
+    result = adaptive_result(clean + 0.004 * normal(shape, 1), device="cpu")
+    assert result.summary["noise"] == "Gaussian" and error(result["denoised"], clean) < 0.004
+
+
 def test_a_real_slice_that_is_filtered_alone_comes_closer_to_what_all_channels_show(data):
     scan = mg.load(data("dmri/wholebrain/ortho.nii.gz"))
     scan = scan.with_data(scan.data[:, 12:24])

@@ -34,6 +34,7 @@ _NEARBY = 7  # voxels along each axis
 _FEW_ZEROS, _MANY_ZEROS = 0.02, 0.25  # shares; rounding to integers makes at most 13% where sigma is 0.5 or more
 _EDGES_ALONE = 0.1  # if no more than this share of the differences that are not zero is left, all are edges
 _CORRELATED = 1.3  # differences over two voxels that exceed those over one by this factor are not of white noise
+_WHITE = 1.15
 _PLAINLY_CORRELATED = 2.5
 _AIR = 2.1  # a magnitude's mean is 1.91 of its standard deviations without any signal, and hardly more with a little
 _VARYING = 0.15  # the standard deviation of the level's logarithm from which a map is better than one level
@@ -166,8 +167,10 @@ class _Estimate:
         if not _keep_noise(differences, self.axes):
             return
         _keep_noise(wide, self.axes)
+        growth = levels.find_growth(differences, means, lambda: (wide, local_means(brightness, wide_lags)))
         if request.region is None and request.correlated is not False:
-            self._measure_correlation(spread(wide) / spread(differences))
+            has_white_part = growth is not None and growth.where_quietest < _WHITE
+            self._measure_correlation(spread(wide) / spread(differences), has_white_part=has_white_part)
         if self.noise.correlation and (short := [axis for axis in self.axes if axis and wide_lags[axis] == 1]):
             # Correlation along these is unknown, so differences along them would take an unknown share of the noise.
             wide_lags = {axis: lag for axis, lag in wide_lags.items() if axis not in short} or wide_lags
@@ -177,8 +180,8 @@ class _Estimate:
             means = local_means(brightness, wide_lags)
             if not self.is_quiet:
                 differences[..., ~normal_blocks(differences, levels.TAIL)[0]] = np.nan
-        elif not self.noise.correlation:
-            differences = levels.without_texture(differences, means, lambda: (wide, local_means(brightness, wide_lags)))
+        elif growth and not self.noise.correlation:
+            differences = growth.without_texture(differences, means)
         self._measure_levels(differences, means, sample.centres)
         is_even = self.noise.model != "poisson" and not self.noise.ramp
         if self.channels and is_even and (quiet := quiet_channels(sample.values, values, lags)):
@@ -187,7 +190,8 @@ class _Estimate:
                 "Denoise each channel as a scan of its own."
             )
 
-    def _measure_correlation(self, growth: float) -> None:
+    def _measure_correlation(self, growth: float, *, has_white_part: bool) -> None:
+        """Where the quietest part, such as air, has white noise, what is correlated elsewhere is anatomy."""
         asked = self.request.correlated
         if not asked and not (growth > _CORRELATED and self.request.sigma is None):
             return
@@ -195,7 +199,7 @@ class _Estimate:
         if self.noise.background:
             values[self.noise.background.where(values)] = np.nan
         found, sure = correlation.from_differences(self._noisy_part(values), self.axes, is_quiet=self.is_quiet)
-        if sure or asked:
+        if asked or (sure and not has_white_part):
             self.noise = replace(self.noise, correlation=found)
         elif growth > _PLAINLY_CORRELATED:
             self.warn(

@@ -1,6 +1,7 @@
 """How strong the noise is where: from second differences, (t, z, y, x, block), and the local means beside them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,8 +16,8 @@ _BINS = 16
 _LEAST_IN_A_BIN = 200
 _MOST_IN_A_CELL = 1500
 _RISE = 1.35  # of the standard deviation from dark to bright, below which one level serves as well
-_TEXTURE_BINS = 8
-_GROWTH = 1.2  # of differences with their lag, over that where they are least, from which texture makes them
+_GROWTH_BINS = 8
+_TEXTURE = 1.2  # times the growth where the image is quietest; more is due to anatomy
 _FEW_COUNTS = 0.3  # a local mean below this says little, and is taken as this
 
 
@@ -27,32 +28,47 @@ def usable_pairs(differences: np.ndarray, means: np.ndarray) -> tuple[np.ndarray
     return differences.ravel()[usable], np.broadcast_to(means, differences.shape).ravel()[usable].astype(float)
 
 
-def without_texture(
-    differences: np.ndarray, means: np.ndarray, wider: Callable[[], tuple[np.ndarray, np.ndarray]]
-) -> np.ndarray:
-    """`differences`, scaled down at the intensities where they are larger because of anatomy, as in tissue beside air.
+@dataclass(frozen=True, eq=False)
+class Growth:
+    """For some intensities: the size of differences over one voxel, and how many times larger those over two are.
 
-    `wider` gives differences and means over two voxels. For white noise they are the same; for anatomy, far larger.
+    For white noise they are the same, and for anatomy far larger.
     """
+
+    intensities: np.ndarray
+    sizes: np.ndarray
+    factors: np.ndarray
+
+    @property
+    def where_quietest(self) -> float:
+        return float(self.factors[self.sizes.argmin()])
+
+    def without_texture(self, differences: np.ndarray, means: np.ndarray) -> np.ndarray:
+        """`differences`, scaled down where they are larger because of anatomy, as in tissue beside air."""
+        excess = np.clip(self.factors / (_TEXTURE * max(1, self.where_quietest)), 1, self.sizes / self.sizes.min())
+        return np.asarray(differences / np.interp(means, self.intensities, excess).astype(np.float32))
+
+
+def find_growth(
+    differences: np.ndarray, means: np.ndarray, wider: Callable[[], tuple[np.ndarray, np.ndarray]]
+) -> Growth | None:
+    """None if the differences are alike at all intensities. `wider` gives both arrays over two voxels."""
     pairs = usable_pairs(differences, means)
-    if len(pairs[1]) < _TEXTURE_BINS * _LEAST_IN_A_BIN:
-        return differences
-    edges = np.quantile(pairs[1], np.linspace(0, 1, 2 * _TEXTURE_BINS + 1))
+    if len(pairs[1]) < _GROWTH_BINS * _LEAST_IN_A_BIN:
+        return None
+    edges = np.quantile(pairs[1], np.linspace(0, 1, 2 * _GROWTH_BINS + 1))
 
     def by_intensity(values: np.ndarray, at: np.ndarray) -> np.ndarray:
         bins = np.searchsorted(edges[2:-1:2], at)
-        groups = [values[bins == number] for number in range(_TEXTURE_BINS)]
+        groups = [values[bins == number] for number in range(_GROWTH_BINS)]
         return np.array([spread(group) if len(group) >= _LEAST_IN_A_BIN / 2 else np.nan for group in groups])
 
     near = by_intensity(*pairs)
     if not np.nanmax(near) > _RISE * np.nanmin(near):
-        return differences
+        return None
     far = by_intensity(*usable_pairs(*wider()))
-    if not (known := (near > 0) & (far > 0)).any():
-        return differences
-    near, growth = near[known], far[known] / near[known]
-    excess = np.clip(growth / (_GROWTH * max(1, growth[near.argmin()])), 1, near / near.min())
-    return np.asarray(differences / np.interp(means, edges[1::2][known], excess).astype(np.float32))
+    known = (near > 0) & (far > 0)
+    return Growth(edges[1::2][known], near[known], far[known] / near[known]) if known.any() else None
 
 
 def fit_ramp(differences: np.ndarray, means: np.ndarray) -> Ramp | None:
