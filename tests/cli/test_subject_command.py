@@ -55,11 +55,22 @@ def test_a_raw_run_is_preprocessed_first(medgpu, bold):
     outcome = medgpu("subject raw.nii --events events.tsv --contrast faces --preprocess --confounds motion -n 2 -o out")
     assert outcome.code == 0, outcome.err
     corrected = mg.fmri.preprocess(raw, steps=("slice-timing", "motion"))
-    options = {"mask": "auto", "confounds": corrected.tables["motion"], "n_permutations": 2}
+    options = {"mask": corrected["mask"], "confounds": corrected.tables["motion"], "n_permutations": 2}
     expected = mg.fmri.subject_test(corrected["bold"], "events.tsv", "faces", **options)
     np.testing.assert_allclose(mg.load("out/t.nii.gz").data, expected["t"].data, atol=1e-3)
     assert expected.settings["start_time"][0] > 0.8 and len(expected.settings["confounds"]) == 6
     assert 1000 < expected.summary["voxels"] < head.size / 2 and Path("out/motion.tsv").exists()
+
+
+def test_raw_runs_are_aligned_with_the_first_and_their_warnings_are_kept(medgpu, bold):
+    head = ndimage.gaussian_filter(np.pad(np.random.default_rng(0).uniform(500, 1500, (10, 12, 12)), 4), 1)
+    for shift in (0, 2):
+        values = np.roll(head, shift, axis=-1) + np.random.default_rng(shift).normal(size=(30, *head.shape))
+        mg.save(mg.Volume(values.astype(np.float32), bold.affine, tr=2), f"raw{shift}.nii")
+    outcome = medgpu("subject raw0.nii raw2.nii --events task=f.txt --preprocess -n 2 -o out")
+    assert outcome.code == 0, outcome.err
+    np.testing.assert_allclose(np.loadtxt("out/motion_run2.tsv", skiprows=1, usecols=0), 6, atol=0.05)
+    assert "slice times of raw2 are unknown" in Path("out/result.json").read_text()
 
 
 @pytest.mark.parametrize(

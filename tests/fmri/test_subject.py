@@ -47,6 +47,32 @@ def test_a_condition_is_spms_response_sampled_at_the_slices_reference_time(start
     assert list(design) == ["a", "early", "drift_1", "drift_2", "drift_3", "constant"]
 
 
+def test_uncorrected_slices_are_modelled_at_their_middle():
+    raw, shifted = run(scan(slice_times=[0, 1.5, 0.75])), run(scan(start_time=0.75))
+    np.testing.assert_array_equal(raw.tables["design"], shifted.tables["design"])
+    in_ms = run(scan(slice_times=[0, 1500, 750]))
+    assert in_ms.settings["start_time"] == [0] and "not seconds within its TR" in in_ms.warnings[0]
+
+
+def test_dummy_scans_are_named_until_they_have_confounds(real_device):
+    bold = scan(shape=(9, 9, 9))
+    bold.data[:2] += np.reshape([20, 15], (2, 1, 1, 1))
+    assert "(0, 1; counted from 0)" in run(bold, device=real_device).warnings[0]
+    assert not run(bold, confounds=np.eye(60, 2), device=real_device).warnings
+
+
+def test_a_scan_that_is_given_twice_is_reported():
+    first = scan()
+    echo = first.with_data(first.data / 2 + scan(seed=1).data / 10, name="echo")
+    assert "image and echo have much the same noise" in run([first, scan(seed=2), echo]).warnings[0]
+    assert not run([first, scan(seed=2)]).warnings
+
+
+def test_a_task_that_the_cosines_remove_is_reported():
+    assert "of task. Lower high_pass" in run(scan(180), "rest 60, task 60", None, drift="cosine").warnings[0]
+    assert not run(scan(180), "rest 30, task 30", None, drift="cosine").warnings
+
+
 def test_derivative_and_cosine_drift_span_nilearns_design():
     from nilearn.glm.first_level import make_first_level_design_matrix
 
@@ -226,6 +252,7 @@ def test_progress_counts_to_the_end_and_can_cancel():
         ({"events": {"a": [[20, 10], [180, 10]]}}, "1 of its 2 events start after its end"),
         ({"events": None}, "either the events or"),
         ({"events": None, "design": np.ones((59, 1))}, "59 rows"),
+        ({"events": None, "design": np.ones((60, 1)), "drift": "cosine"}, "used as it is"),
         ({"bold": scan(tr=None)}, "TR of image is not known"),
         ({"tr": 2000}, "give 2\\."),
         ({"bold": scan(12)}, "12 frames"),

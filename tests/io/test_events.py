@@ -74,6 +74,8 @@ def test_doubtful_events_are_reported():
     events({"a": [[5, 5], [15, 5], [25, 5]]}, warnings=warnings)
     events_of_runs([{"a": [[60, 5]]}, {"b": [[60, 5]]}], [("one", 100), ("two", 100)], warnings)
     events({"Go": [[5, 5]], "go": [[60, 5]]}, warnings=warnings)
+    events({"a": [[5, 0]], "b": [[60, 5]]}, warnings=warnings)
+    assert "1 of the 2 events of bold last 0 s" in warnings[4]
     assert "'Go' and 'go' count as two" in warnings[3]
     assert ["left out" in warnings[0], "in seconds?" in warnings[1], "a in one, b in two" in warnings[2]] == [True] * 3
 
@@ -109,6 +111,7 @@ def test_fmripreps_confounds(data):
     table = pandas.read_csv(path, sep="\t")
     assert set(read_confounds(path, None, "bold", len(table), warnings)) == set(MOTION)
     found = read_confounds(path, ["trans_x*", "csf"], "bold", len(table), warnings)
+    assert list(read_confounds(path, "trans_x*, csf", "bold", len(table), [])) == list(found)
     np.testing.assert_allclose(found["trans_x_derivative1"], table["trans_x_derivative1"].fillna(0))
 
 

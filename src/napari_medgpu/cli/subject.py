@@ -9,11 +9,12 @@ import typer
 
 import napari_medgpu as mg
 from napari_medgpu.cli.group import split_name
-from napari_medgpu.cli.running import Device, Folder, Seed, check_destination, read, run, save_folder, warn
+from napari_medgpu.cli.running import Device, Folder, Seed, check_destination, read, run, save_folder
 from napari_medgpu.errors import MedGPUError
 
 if TYPE_CHECKING:
     from napari_medgpu.result import Result
+    from napari_medgpu.volume import Volume
 
 _MODEL, _INFERENCE = "Model", "Inference"
 
@@ -44,7 +45,7 @@ def subject(
     ] = None,
     tr: Annotated[float | None, typer.Option(metavar="S", help="By default that of the sidecar or header.")] = None,
     preprocess: Annotated[
-        bool, typer.Option("--preprocess", help="Correct raw runs for slice timing and motion first.")
+        bool, typer.Option("--preprocess", help="Correct slice timing and motion first, and align the runs.")
     ] = False,
     fwhm: Annotated[float | None, _model("The width of the smoothing. By default 6.", "MM")] = None,
     noise_model: Annotated[str | None, _model("ar prewhitens the fit. By default ols.", "ols|ar")] = None,
@@ -82,6 +83,8 @@ def subject(
 
     Eklund et al. 2011, doi 10.1155/2011/627947; Friman et al. 2003, doi 10.1016/S1053-8119(03)00077-6.
     """
+    import numpy as np
+
     check_destination(output, [], is_folder=True)
     for flag, given, needed, present in [
         ("--cluster-threshold", cluster_threshold is not None, "--clusters", clusters),
@@ -99,13 +102,10 @@ def subject(
     inside = mask if mask in (None, "auto") else read(Path(str(mask)))
     corrected: list[Result] = []
     if preprocess:
-        corrected = [
-            run(mg.fmri.preprocess, raw, tr=tr, steps=("slice-timing", "motion"), device=device) for raw in runs
-        ]
-        warn(text for item in corrected for text in item.warnings)
-        if len(runs) > 1:
-            warn(["Each run was corrected for its own motion. The runs were not aligned with one another."])
+        corrected = _corrected(runs, None if inside == "auto" else inside, tr, device)
         runs = [replace(item["bold"], name=raw.name) for item, raw in zip(corrected, runs, strict=True)]
+        masks = [item["mask"] for item in corrected]
+        inside = masks[0].with_data(np.all([mask.data_on_grid_of(masks[0]) for mask in masks], axis=0))
     motion = [item.tables["motion"] for item in corrected]
     result = run(
         mg.fmri.subject_test,
@@ -113,7 +113,7 @@ def subject(
         timing,
         [{name: text} if name else text for name, text in contrasts] or None,
         tr=tr,
-        mask="auto" if preprocess and inside is None else inside,
+        mask=inside,
         fwhm=fwhm,
         statistic=statistic,
         n_permutations=n_permutations,
@@ -125,7 +125,7 @@ def subject(
         drift=drift,
         high_pass=high_pass,
         confounds=motion if confounds == ["motion"] else confounds or None,
-        confound_columns=confound_columns and [name.strip() for name in confound_columns.split(",")],
+        confound_columns=confound_columns or None,
         design=design,
         basis=basis,
         cluster_threshold=cluster_threshold,
@@ -135,9 +135,18 @@ def subject(
     )
     if motion:
         more = {f"motion_run{number}" if len(motion) > 1 else "motion": own for number, own in enumerate(motion, 1)}
-        result = replace(result, tables={**result.tables, **more})
+        earlier = [text for item in corrected for text in item.warnings]
+        result = replace(result, tables={**result.tables, **more}, warnings=(*earlier, *result.warnings))
     named = [mask or "", *(confounds or ()), *(text for _, text in sources + contrasts)]
     save_folder(result, output, [*bold, design, *map(Path, filter(os.path.isfile, named))])
+
+
+def _corrected(runs: list["Volume"], mask: Any, tr: float | None, device: str) -> list["Result"]:
+    """Each run after slice timing, aligned with the middle of the first. Its mask is what stayed in view."""
+    for later in runs[1:]:
+        later.data_on_grid_of(runs[0])  # refused before the work is done
+    options = {"tr": tr, "steps": ("slice-timing", "motion"), "mask": mask, "device": device}
+    return [run(mg.fmri.preprocess, raw, reference=runs[0] if n else None, **options) for n, raw in enumerate(runs)]
 
 
 def _by_run(sources: list[tuple[str, str]], runs: int) -> list[Any]:

@@ -29,6 +29,8 @@ def read_confounds(
     table = _as_table(given)
     if len(table) != volumes:
         raise MedGPUError(f"{table.name} has {len(table)} rows, but {run} has {volumes} volumes. Give a row for each.")
+    if isinstance(wanted, str) and wanted not in table.columns:
+        wanted = [name.strip() for name in wanted.split(",")]
     names = _chosen(table, None if wanted is None else np.ravel(wanted).tolist(), warnings)
     undefined = [name for name in names if _DIFFERENCES.search(name) and is_gap(table.columns[name][0])]
     if undefined:

@@ -77,6 +77,11 @@ def read_events(given: Any, run: str, seconds: float, warnings: list[str]) -> di
         raise MedGPUError(f"{lasting}, but an event lasts {durations.max():g} s. If that is in ms, give it in seconds.")
     if onsets.min() < -seconds:
         raise MedGPUError(f"{lasting}, but an event starts at {onsets.min():g} s. Count from the first volume.")
+    if durations.min() == 0 < durations.max():
+        warnings.append(
+            f"{(durations == 0).sum()} of the {len(rows)} events of {run} last 0 s. Such an event counts as a fiftieth "
+            "of a TR, so its effect is not comparable with the others'. To compare them, give it a duration."
+        )
     if late := (onsets >= seconds).sum():
         warnings.append(f"{lasting}; {late} of its events start after its end, and were left out.")
     elif len(rows) > 2 and (onsets + durations).max() < seconds / 2:

@@ -128,7 +128,7 @@ def preprocess(
             tables["motion"] = motion_table(poses)
             summary |= _report_motion(tables["motion"], failed, corrector.in_plane, volume.name, record)
         if times is not None and tr is not None:
-            summary["start_time"] = round(float(times.min() + times.max()) / 2, 6)
+            summary["start_time"] = slice_timing.middle(times)
             timing |= {"slice_times": None, "start_time": summary["start_time"]}
             do.shift_slices(series, slice_timing.slice_axis(volume), (summary["start_time"] - times) / tr)
         in_view = do.undo_motion(series, corrector, poses) if "motion" in steps else np.ones_like(usable)

@@ -3,6 +3,7 @@
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from napari_medgpu.compute import Array, Backend, spans
 from napari_medgpu.errors import MedGPUError
@@ -21,6 +22,11 @@ _BLOCK = 128
 def slice_axis(volume: Volume) -> int:
     """The axis of a (z, y, x) frame along which its slices are stacked: z, unless its file says otherwise."""
     return 0 if volume.header.slice_axis is None else 2 - volume.header.slice_axis
+
+
+def middle(times: ArrayLike) -> float:
+    """The moment halfway between the first slice and the last."""
+    return round(float(np.min(times) + np.max(times)) / 2, 6)
 
 
 def named_times(order: str, multiband: int, slices: int, tr: float) -> np.ndarray:

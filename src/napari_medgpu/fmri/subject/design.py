@@ -21,6 +21,7 @@ RESPONSES = ("spm", "glover", "none")
 DRIFTS = ("cubic", "cosine", "none")
 DERIVATIVE = "_derivative"
 _RESPONSE_SECONDS = 32.0
+_MOST_LOST = 2 / 3  # of a condition's variance
 
 Columns: TypeAlias = list[tuple[str, np.ndarray]]
 
@@ -70,12 +71,17 @@ def design_from_events(runs: Sequence[Timing], events: Any, contrasts: Any, reci
         contrasts = {conditions[0]: np.eye(len(names))[0]}
     found = build_contrasts(contrasts, None, PlainModel(task, tuple(names)))
     confounds = _confounds(runs, recipe, warnings)
-    nuisance = [_drift(run, recipe) + own for run, own in zip(runs, confounds, strict=True)]
+    drifts = [_drift(run, recipe) for run in runs]
+    if recipe.drift == "cosine":
+        warnings += _lost_to_cosines(task, names, found, drifts, recipe.high_pass)
+    nuisance = [drift + own for drift, own in zip(drifts, confounds, strict=True)]
     return _joined(task, names, found, runs, nuisance, warnings), _names(confounds)
 
 
 def design_from_matrix(runs: Sequence[Timing], given: Any, contrasts: Any, recipe: Recipe) -> tuple[Design, list[str]]:
     """A ready matrix for the runs end to end. Only confounds are added, and a constant for each run that lacks one."""
+    if (recipe.hrf, recipe.derivative) != (Recipe.hrf, False) or recipe.drift == "cosine":
+        raise MedGPUError("A ready design is used as it is. Leave out hrf, derivative and drift, or give the events.")
     warnings: list[str] = []
     source, volumes = read_design(given), sum(run.volumes for run in runs)
     if isinstance(source, Table):
@@ -150,6 +156,23 @@ def _drift(run: Timing, recipe: Recipe) -> Columns:
         order = 3 if recipe.drift == "cubic" else 0
         shapes = np.polynomial.legendre.legvander(np.linspace(-1, 1, run.volumes), order).T[1:]
     return [*((f"drift_{number}", shape) for number, shape in enumerate(shapes, 1)), ("constant", np.ones(run.volumes))]
+
+
+def _lost_to_cosines(
+    task: np.ndarray, names: Sequence[str], contrasts: Sequence[Contrast], drifts: Sequence[Columns], high_pass: float
+) -> list[str]:
+    """Warn of the tested conditions that are so slow that the drift takes most of them."""
+    whole, lost, start = np.zeros(len(names)), np.zeros(len(names)), 0
+    for drift in drifts:
+        shapes = np.array([values / np.linalg.norm(values) for _, values in drift])  # orthonormal
+        own = task[start : start + shapes.shape[1]]
+        own, start = own - own.mean(axis=0), start + len(own)
+        whole, lost = whole + (own**2).sum(axis=0), lost + ((shapes @ own) ** 2).sum(axis=0)
+    tested = np.vstack([contrast.weights for contrast in contrasts]).any(axis=0)
+    return [
+        f"The cosines up to {high_pass:g} Hz remove {lost[i] / whole[i]:.0%} of {names[i]}. Lower high_pass."
+        for i in np.flatnonzero(tested & (lost > _MOST_LOST * whole))
+    ]
 
 
 def _confounds(runs: Sequence[Timing], recipe: Recipe, warnings: list[str]) -> list[Columns]:

@@ -17,7 +17,7 @@ from napari_medgpu.fmri.subject import noise
 from napari_medgpu.fmri.subject.design import DRIFTS, RESPONSES, Recipe, Timing, design_from_events, design_from_matrix
 from napari_medgpu.fmri.subject.permutation import run_tests
 from napari_medgpu.fmri.subject.report import report
-from napari_medgpu.fmri.subject.runs import as_runs, fit_design, mask_for, testable, tr_of
+from napari_medgpu.fmri.subject.runs import as_runs, doubts_about_runs, fit_design, mask_for, testable, timings_of
 from napari_medgpu.fmri.subject.space import Space
 from napari_medgpu.fmri.subject.spatial_filters import WIDEST_FWHM, Basis, Box, Gaussian
 from napari_medgpu.io import ImageLike
@@ -149,7 +149,7 @@ def subject_test(
         raise MedGPUError("Give either the events or a ready design matrix, and not both.")
 
     runs = as_runs(bold)
-    timings = [Timing(run.name, run.n_frames, tr_of(run, tr, record.warnings), run.start_time or 0.0) for run in runs]
+    timings = timings_of(runs, tr, record.warnings)
     recipe = Recipe(hrf, bool(derivative), drift, high_pass, confounds, confound_columns)
     if design is None:
         linear, confound_names = design_from_events(timings, events, contrast, recipe)
@@ -187,6 +187,7 @@ def subject_test(
         filters = Basis.of(box, fwhm, int(basis[0])) if is_rcca else Gaussian.of(box, fwhm)
         space = Space.of(models[0], spans)
         fit = fit_design(backend, runs, tested, scale, space, counter)
+        record.warnings += doubts_about_runs(backend, fit, runs, spans)
         found = run_tests(backend, fit, space, box, filters, tests, noise_model == "ar", counter)
 
     settings = shared | options | {

@@ -9,12 +9,17 @@ import numpy as np
 from napari_medgpu.compute import Array, Backend, Progress, in_threads, spans, to_host
 from napari_medgpu.errors import MedGPUError, check_amount
 from napari_medgpu.filters.brain_mask import brain_mask
+from napari_medgpu.fmri.preprocessing.slice_timing import middle
+from napari_medgpu.fmri.subject.design import Timing
 from napari_medgpu.fmri.subject.space import Space
 from napari_medgpu.io import ImageLike, as_mask, as_volume
 from napari_medgpu.io.headers import LONGEST_TR
 from napari_medgpu.volume import Volume
 
 FEWEST_VOLUMES = 20
+_SAMPLED_VOXELS, _FEWEST_SAMPLED = 256, 20
+_WILD = 10  # times the variance of a usual volume's residuals
+_SHARED = 0.8  # the correlation between two runs' residuals
 _VALUES_PER_TASK, _VALUES_PER_COPY = 1 << 21, 1 << 25
 
 
@@ -32,7 +37,25 @@ def as_runs(bold: ImageLike | Sequence[ImageLike]) -> list[Volume]:
     return [first, *(run.with_data(run.data_on_grid_of(first), affine=first.affine) for run in runs[1:])]
 
 
-def tr_of(run: Volume, tr: float | None, warnings: list[str]) -> float:
+def timings_of(runs: Sequence[Volume], tr: float | None, warnings: list[str]) -> list[Timing]:
+    timings = []
+    for run in runs:
+        seconds = _tr_of(run, tr, warnings)
+        timings.append(Timing(run.name, run.n_frames, seconds, _start_of(run, seconds, warnings)))
+    return timings
+
+
+def _start_of(run: Volume, tr: float, warnings: list[str]) -> float:
+    """The time within a volume at which the model is sampled."""
+    if run.start_time is not None or not run.slice_times:
+        return run.start_time or 0.0
+    if not all(0 <= time < tr for time in run.slice_times):
+        warnings.append(f"The slice times of {run.name} are not seconds within its TR of {tr:g} s. Is the TR right?")
+        return 0.0
+    return middle(run.slice_times)
+
+
+def _tr_of(run: Volume, tr: float | None, warnings: list[str]) -> float:
     if tr is None:
         if run.tr is None:
             raise MedGPUError(f"The TR of {run.name} is not known. Give tr, the seconds from one volume to the next.")
@@ -120,3 +143,27 @@ def fit_design(
 
     backend.each(fit, spans(voxels, width), lambda _: progress.advance(0))
     return Fit(values, coefficients, scale)
+
+
+def doubts_about_runs(backend: Backend, fit: Fit, runs: Sequence[Volume], places: Sequence[slice]) -> list[str]:
+    """What a sample of the residuals shows to be at odds with the test: wild volumes, and runs that share noise."""
+    step = (fit.residuals.shape[1] // _SAMPLED_VOXELS) | 1  # odd, so as not to follow the grid's rows
+    sample, doubts = backend.download(fit.residuals[:, ::step]).astype(np.float64), []
+    parts = [sample[place] for place in places]
+    for number, (run, own) in enumerate(zip(runs, parts, strict=True)):
+        squares = (own * own).sum(axis=1)
+        if len(wild := np.flatnonzero(squares > _WILD * np.median(squares))) and own.shape[1] >= _FEWEST_SAMPLED:
+            listed = ", ".join(map(str, wild[:10])) + ", ..." * (len(wild) > 10)
+            doubts.append(
+                f"Some volumes of {run.name} are far from the rest ({listed}; counted from 0), as dummy scans and "
+                "jolts are. They hide activity: give each a confound that is 1 there and 0 elsewhere."
+            )
+        for other, theirs in zip(runs, parts[:number], strict=False):
+            if own.shape == theirs.shape and np.vdot(own, theirs) > _SHARED * np.linalg.norm(own) * np.linalg.norm(
+                theirs
+            ):
+                doubts.append(
+                    f"Runs {other.name} and {run.name} have much the same noise, so the p values are too small. "
+                    "Give each scan once, and combine echoes first."
+                )
+    return doubts

@@ -10,8 +10,8 @@ from napari.layers import Layer
 import napari_medgpu as mg
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.fmri.analysis import Design
-from napari_medgpu.fmri.subject.design import Recipe, Timing, design_from_events, design_from_matrix
-from napari_medgpu.fmri.subject.runs import as_runs, tr_of
+from napari_medgpu.fmri.subject.design import Recipe, design_from_events, design_from_matrix
+from napari_medgpu.fmri.subject.runs import as_runs, timings_of
 from napari_medgpu.io.events import events_of_runs
 from napari_medgpu.plugin.controls import show_row
 from napari_medgpu.plugin.design_preview import Build, DesignPreview
@@ -32,8 +32,7 @@ _RECIPE = tuple(field.name for field in fields(Recipe))
 _MODEL = ("events", "contrast", "tr", "design", *_RECIPE)
 _OF_THE_EVENTS = ("events", "hrf", "derivative", "drift", "high_pass")
 _DONE_TWICE = (
-    "This run was {}, which the test does itself; its p values would be wrong. "
-    "Preprocess the raw run with slice timing and motion only."
+    "This run was {}, which the test would do again. Preprocess the raw run with slice timing and motion only."
 )
 
 
@@ -195,7 +194,7 @@ def _design(runs: Sequence[Volume], model: Mapping[str, Any]) -> tuple[Design, S
     """With the names of the columns that are not drift or confounds."""
     for run in runs:
         run.require_frames(2, "a single-subject test", "Choose an fMRI run.")
-    timings = [Timing(run.name, run.n_frames, tr_of(run, model["tr"], []), run.start_time or 0.0) for run in runs]
+    timings = timings_of(runs, model["tr"], [])
     recipe = Recipe(**{name: model[name] for name in _RECIPE if name in model})
     if model["design"]:
         design = design_from_matrix(timings, model["design"], model["contrast"], recipe)[0]
