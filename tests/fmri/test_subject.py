@@ -61,6 +61,13 @@ def test_dummy_scans_are_named_until_they_have_confounds(real_device):
     assert not run(bold, confounds=np.eye(60, 2), device=real_device).warnings
 
 
+def test_a_band_pass_filter_is_told_from_slow_noise():
+    noise = scan(120).data - 100
+    passed = signal.filtfilt(*signal.butter(4, (0.01, 0.08), "bandpass", fs=0.5), noise, axis=0)
+    assert "low-pass filtered" in run(scan().with_data(passed)).warnings[-1]
+    assert not run(scan().with_data(signal.lfilter([1], [1, -0.9], noise, axis=0))).warnings
+
+
 def test_a_scan_that_is_given_twice_is_reported():
     first = scan()
     echo = first.with_data(first.data / 2 + scan(seed=1).data / 10, name="echo")

@@ -7,6 +7,7 @@ from scipy import ndimage
 
 import napari_medgpu as mg
 from napari_medgpu.fmri.subject.design import Recipe, Timing, design_from_events
+from napari_medgpu.plugin.fmri.history import events_beside
 from napari_medgpu.plugin.panels import PreprocessPanel, SubjectPanel
 from napari_medgpu.samples import task_run
 
@@ -16,8 +17,8 @@ VOLUMES, ACTIVE, JUMP = 60, (6, 8, 6), 20
 ONSETS = {"faces": [10, 50, 90], "houses": [30, 70, 110]}
 
 
-def design_of(events, volumes=VOLUMES):
-    return design_from_events([Timing("run", volumes, 2.0)], events, "faces", Recipe())[0].matrix
+def design_of(events, volumes=VOLUMES, start=0.0):
+    return design_from_events([Timing("run", volumes, 2.0, start)], events, "faces", Recipe())[0].matrix
 
 
 def run_of(seed=0, shift=0):
@@ -166,6 +167,16 @@ def test_other_tests_are_shown_beside_the_linear_model_and_follow_its_level(view
 def test_the_sample_brings_its_design(viewer, panel, settle):
     viewer.open_sample("napari-medgpu", "task")
     settle()
-    true = design_of(task_run().events, 120)
+    sample = task_run()
+    true = design_of(sample.events, 120, max(sample.bold.slice_times) / 2)
     np.testing.assert_allclose(panel.preview.picture.design.matrix, true, atol=1e-6)
     assert panel.fields["mask"].value(None) == "auto" and panel.fields["n_permutations"].value(None) == 100
+
+
+def test_events_are_found_higher_up_in_a_bids_tree(tmp_path):
+    run = tmp_path / "sub-01/func/sub-01_task-x_bold.nii.gz"
+    run.parent.mkdir(parents=True)
+    for task in "xy":
+        (tmp_path / f"task-{task}_events.tsv").touch()
+    assert events_beside([run]) == {"events": [str(tmp_path / "task-x_events.tsv")]}
+    assert not events_beside([run, run.with_name("sub-01_task-z_bold.nii.gz")])

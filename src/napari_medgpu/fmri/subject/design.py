@@ -171,7 +171,7 @@ def _lost_to_cosines(
     tested = np.vstack([contrast.weights for contrast in contrasts]).any(axis=0)
     return [
         f"The cosines up to {high_pass:g} Hz remove {lost[i] / whole[i]:.0%} of {names[i]}. Lower high_pass."
-        for i in np.flatnonzero(tested & (lost > _MOST_LOST * whole))
+        for i in np.flatnonzero(tested & (lost > _MOST_LOST * whole)).tolist()
     ]
 
 

@@ -15,9 +15,10 @@ from napari_medgpu.fmri.glm import Model, model_for
 from napari_medgpu.fmri.group import CLUSTER_FORMING_P, KINDS, MOST_PERMUTATIONS, checked_inference
 from napari_medgpu.fmri.subject import noise
 from napari_medgpu.fmri.subject.design import DRIFTS, RESPONSES, Recipe, Timing, design_from_events, design_from_matrix
+from napari_medgpu.fmri.subject.doubts import doubts_about_runs
 from napari_medgpu.fmri.subject.permutation import run_tests
 from napari_medgpu.fmri.subject.report import report
-from napari_medgpu.fmri.subject.runs import as_runs, doubts_about_runs, fit_design, mask_for, testable, timings_of
+from napari_medgpu.fmri.subject.runs import as_runs, fit_design, mask_for, testable, timings_of
 from napari_medgpu.fmri.subject.space import Space
 from napari_medgpu.fmri.subject.spatial_filters import WIDEST_FWHM, Basis, Box, Gaussian
 from napari_medgpu.io import ImageLike
@@ -187,7 +188,7 @@ def subject_test(
         filters = Basis.of(box, fwhm, int(basis[0])) if is_rcca else Gaussian.of(box, fwhm)
         space = Space.of(models[0], spans)
         fit = fit_design(backend, runs, tested, scale, space, counter)
-        record.warnings += doubts_about_runs(backend, fit, runs, spans)
+        record.warnings += doubts_about_runs(backend, fit.residuals, [run.name for run in runs], space)
         found = run_tests(backend, fit, space, box, filters, tests, noise_model == "ar", counter)
 
     settings = shared | options | {

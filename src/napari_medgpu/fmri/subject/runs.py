@@ -17,9 +17,6 @@ from napari_medgpu.io.headers import LONGEST_TR
 from napari_medgpu.volume import Volume
 
 FEWEST_VOLUMES = 20
-_SAMPLED_VOXELS, _FEWEST_SAMPLED = 256, 20
-_WILD = 10  # times the variance of a usual volume's residuals
-_SHARED = 0.8  # the correlation between two runs' residuals
 _VALUES_PER_TASK, _VALUES_PER_COPY = 1 << 21, 1 << 25
 
 
@@ -143,27 +140,3 @@ def fit_design(
 
     backend.each(fit, spans(voxels, width), lambda _: progress.advance(0))
     return Fit(values, coefficients, scale)
-
-
-def doubts_about_runs(backend: Backend, fit: Fit, runs: Sequence[Volume], places: Sequence[slice]) -> list[str]:
-    """What a sample of the residuals shows to be at odds with the test: wild volumes, and runs that share noise."""
-    step = (fit.residuals.shape[1] // _SAMPLED_VOXELS) | 1  # odd, so as not to follow the grid's rows
-    sample, doubts = backend.download(fit.residuals[:, ::step]).astype(np.float64), []
-    parts = [sample[place] for place in places]
-    for number, (run, own) in enumerate(zip(runs, parts, strict=True)):
-        squares = (own * own).sum(axis=1)
-        if len(wild := np.flatnonzero(squares > _WILD * np.median(squares))) and own.shape[1] >= _FEWEST_SAMPLED:
-            listed = ", ".join(map(str, wild[:10])) + ", ..." * (len(wild) > 10)
-            doubts.append(
-                f"Some volumes of {run.name} are far from the rest ({listed}; counted from 0), as dummy scans and "
-                "jolts are. They hide activity: give each a confound that is 1 there and 0 elsewhere."
-            )
-        for other, theirs in zip(runs, parts[:number], strict=False):
-            if own.shape == theirs.shape and np.vdot(own, theirs) > _SHARED * np.linalg.norm(own) * np.linalg.norm(
-                theirs
-            ):
-                doubts.append(
-                    f"Runs {other.name} and {run.name} have much the same noise, so the p values are too small. "
-                    "Give each scan once, and combine echoes first."
-                )
-    return doubts
