@@ -1,0 +1,86 @@
+"""A compact table of numbers, one of whose rows can be picked."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from qtpy.QtCore import QAbstractTableModel, QModelIndex, Qt
+from qtpy.QtGui import QColor, QIcon, QPixmap
+from qtpy.QtWidgets import QHeaderView, QTableView
+
+ROW_HEIGHT, _SWATCH = 20, 12
+
+
+class Column(NamedTuple):
+    values: np.ndarray
+    heading: str
+    pattern: str
+    tip: str
+
+
+class _Rows(QAbstractTableModel):
+    columns: tuple[Column, ...] = ()
+    colours: np.ndarray | None = None
+
+    def rowCount(self, parent: Any = None) -> int:
+        return len(self.columns[0].values) if self.columns else 0
+
+    def columnCount(self, parent: Any = None) -> int:
+        return len(self.columns)
+
+    def data(self, index: QModelIndex, role: int = Qt.ItemDataRole.DisplayRole) -> Any:
+        if role == Qt.ItemDataRole.DisplayRole:
+            column = self.columns[index.column()]
+            return "" if np.isnan(value := column.values[index.row()]) else column.pattern.format(value)
+        if role == Qt.ItemDataRole.DecorationRole and index.column() == 0 and self.colours is not None:
+            swatch = QPixmap(_SWATCH, _SWATCH)
+            swatch.fill(QColor.fromRgbF(*self.colours[index.row(), :3].tolist()))
+            icon = QIcon(swatch)
+            icon.addPixmap(swatch, QIcon.Mode.Selected)  # or Qt would tint it
+            return icon
+        return Qt.AlignmentFlag.AlignCenter if role == Qt.ItemDataRole.TextAlignmentRole else None
+
+    def headerData(self, section: int, orientation: Qt.Orientation, role: int = Qt.ItemDataRole.DisplayRole) -> Any:
+        if orientation != Qt.Orientation.Horizontal or section >= len(self.columns):
+            return None
+        _, heading, _, tip = self.columns[section]
+        return heading if role == Qt.ItemDataRole.DisplayRole else tip if role == Qt.ItemDataRole.ToolTipRole else None
+
+
+class RowTable(QTableView):
+    def __init__(self) -> None:
+        super().__init__()
+        self._rows = _Rows(self)
+        self.setModel(self._rows)
+        self.setSelectionBehavior(QTableView.SelectionBehavior.SelectRows)
+        self.setSelectionMode(QTableView.SelectionMode.SingleSelection)
+        self.setShowGrid(False)
+        self.setWordWrap(False)
+        side, top = self.verticalHeader(), self.horizontalHeader()
+        if side is not None and top is not None:
+            side.hide()
+            side.setMinimumSectionSize(ROW_HEIGHT)
+            side.setDefaultSectionSize(ROW_HEIGHT)
+            top.setMinimumSectionSize(30)
+            top.setHighlightSections(False)
+            top.setResizeContentsPrecision(50)
+            top.setSectionResizeMode(QHeaderView.ResizeMode.Stretch)
+        self.clicked.connect(self._click)
+
+    def _show(self, columns: Iterable[Column], colours: np.ndarray | None = None) -> None:
+        self._rows.beginResetModel()
+        self._rows.columns, self._rows.colours = tuple(columns), colours
+        self._rows.endResetModel()
+
+    def _pick(self, row: int) -> None:
+        """A row was clicked, or reached with the keys."""
+
+    def _click(self, index: QModelIndex) -> None:
+        if index.isValid():
+            self._pick(index.row())
+
+    def keyPressEvent(self, event: Any) -> None:
+        before = self.currentIndex().row()
+        super().keyPressEvent(event)
+        if self.currentIndex().row() != before:
+            self._click(self.currentIndex())
