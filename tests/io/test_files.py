@@ -242,3 +242,10 @@ def test_a_guessed_orientation_is_announced(tmp_path, kind, name):
 def test_a_result_is_not_saved_under_the_name_of_an_image(tmp_path):
     with pytest.raises(mg.MedGPUError, match=r"save result\['labels'\]"):
         mg.save(mg.cluster.kmeans(np.eye(3), 2), tmp_path / "labels.nii.gz")
+
+
+def test_a_nibabel_image_gets_the_warnings_that_its_file_would(tmp_path):
+    mg.save(mg.Volume(np.arange(40.0).reshape(5, 2, 2, 2), tr=1), tmp_path / "bold.nii")
+    (tmp_path / "bold.json").write_text('{"RepetitionTime": 2}')
+    with pytest.warns(mg.MedGPUWarning, match="bold.json"):
+        mg.filters.smooth(nibabel.load(tmp_path / "bold.nii"), 2, device="cpu")

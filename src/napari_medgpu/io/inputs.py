@@ -14,7 +14,7 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.gradient_files import with_gradients
 from napari_medgpu.io.headers import check_real, volume_from
 from napari_medgpu.io.names import image_suffix, stem
-from napari_medgpu.io.scripting import load
+from napari_medgpu.io.scripting import load, with_warnings
 from napari_medgpu.io.sidecars import with_sidecar
 from napari_medgpu.volume import Volume
 
@@ -29,7 +29,7 @@ def as_volume(image: ImageLike, name: str = "image") -> Volume:
     if isinstance(image, str | os.PathLike):
         return load(image)
     if isinstance(image, nibabel.spatialimages.SpatialImage):
-        return _from_nibabel(image, name)
+        return with_warnings(_from_nibabel(image, name))
     return Volume(image, name=name)
 
 

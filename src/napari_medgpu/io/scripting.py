@@ -14,7 +14,10 @@ def load(path: str | os.PathLike[str]) -> Volume:
     The data are in the file's voxel order reversed, ``(t, k, j, i)``. An uncompressed, unscaled file is memory-mapped.
     Doubts about the header or the sidecars are issued as `MedGPUWarning`.
     """
-    volume = files.load(path)
+    return with_warnings(files.load(path))
+
+
+def with_warnings(volume: Volume) -> Volume:
     for note in volume.notes:
-        warnings.warn(note, MedGPUWarning, stacklevel=2)
+        warnings.warn(note, MedGPUWarning, stacklevel=3)
     return volume
