@@ -247,5 +247,5 @@ def test_a_result_is_not_saved_under_the_name_of_an_image(tmp_path):
 def test_a_nibabel_image_gets_the_warnings_that_its_file_would(tmp_path):
     mg.save(mg.Volume(np.arange(40.0).reshape(5, 2, 2, 2), tr=1), tmp_path / "bold.nii")
     (tmp_path / "bold.json").write_text('{"RepetitionTime": 2}')
-    with pytest.warns(mg.MedGPUWarning, match="bold.json"):
+    with pytest.warns(mg.MedGPUWarning, match="as in its sidecar"):
         mg.filters.smooth(nibabel.load(tmp_path / "bold.nii"), 2, device="cpu")
