@@ -1,6 +1,8 @@
 """Denoising an image the size of a cardiac CT, and a diffusion scan."""
 
 import math
+import os
+from unittest.mock import patch
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -49,4 +51,6 @@ def run(device: str, quick: bool) -> list[Row]:
         row["note"] = "" if quick else "peer scaled up from 64x64x56x20"
     refined: Row = {"job": "the same with `refine=True`"}
     refined |= measure(lambda: mg.denoise.adaptive(image, refine=True, device=device), repeats=1)
-    return [row, refined, _diffusion(device, quick)]
+    with patch.dict(os.environ, MEDGPU_MEMORY_LIMIT="4GB"):
+        limited: Row = {"job": "the same within 4 GB"} | measure(lambda: mg.denoise.adaptive(image, device=device), 1)
+    return [row, limited, refined, _diffusion(device, quick)]
