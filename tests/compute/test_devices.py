@@ -1,8 +1,10 @@
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import threadpoolctl
 
 from napari_medgpu import MedGPUError, compute
 from napari_medgpu.compute import devices
@@ -110,3 +112,12 @@ def test_small_arrays_do_not_pin_the_memory_of_large_ones_that_were_freed(gpu, m
         for megabytes in (40, 50, 60, 90):
             assert backend.empty(megabytes * 10**6, np.uint8).nbytes == megabytes * 10**6
             small.append(backend.empty(10**6, np.uint8))
+
+
+def test_a_job_gets_one_blas_thread_whichever_thread_starts_it():
+    def fewest():
+        with compute.on("cpu"):
+            return min(pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas")
+
+    with ThreadPoolExecutor(1) as pool:
+        assert [fewest(), pool.submit(fewest).result(), fewest()] == [1, 1, 1]

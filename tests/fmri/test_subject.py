@@ -146,11 +146,11 @@ def test_activity_without_noise_is_finite_and_has_the_least_p(real_device, optio
 @pytest.mark.parametrize("options", [{}, {"noise_model": "ar"}, {"statistic": "rcca"}], ids=["ols", "ar", "rcca"])
 def test_corrected_p_is_uniform_in_autocorrelated_noise(options):
     design, least = run(scan(80), "rest 20, task 20", None).tables["design"], []
-    for seed in range(100):
+    for seed in range(400):
         bold = scan(80, (1, 10, 10), seed)
         slow = bold.with_data(signal.lfilter([1], [1, -0.5], bold.data - 100, axis=0))
         least.append(run(slow, None, "task", design=design, seed=seed, **options)["p_fwe"].data.min())
-    assert 0.42 < np.mean(least) < 0.65 and np.mean(np.array(least) <= np.float32(0.1)) < 0.2
+    assert 0.42 < np.mean(least) < 0.65 and np.mean(np.array(least) <= np.float32(0.1)) < 0.16
 
 
 def test_restricted_cca_finds_more_of_a_thin_oriented_activation():

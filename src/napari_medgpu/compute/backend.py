@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
@@ -108,14 +109,20 @@ _blas_users: list[Any] = []
 def _single_threaded_blas() -> Iterator[None]:
     """The setting is the whole process's, so the first of overlapping jobs makes it and the last takes it back."""
     with _blas_lock:
-        _blas_users.append(_blas_users[0] if _blas_users else _blas().limit(limits=1, user_api="blas"))
+        _blas_users.append(_blas_users[0] if _blas_users else _apart(lambda: _blas().limit(limits=1, user_api="blas")))
     try:
         yield
     finally:
         with _blas_lock:
             limiter = _blas_users.pop()
             if not _blas_users:
-                limiter.restore_original_limits()
+                _apart(limiter.restore_original_limits)
+
+
+def _apart(work: Callable[[], Any]) -> Any:
+    """In a thread that then ends: threadpoolctl ignores all other threads while one that has set a limit lives."""
+    with ThreadPoolExecutor(1, "medgpu") as pool:
+        return pool.submit(work).result()
 
 
 @cache
