@@ -18,11 +18,11 @@ POSITION = ["x_mm", "y_mm", "z_mm"]
 
 
 def centre_columns(metric: Metric) -> list[str]:
-    return [f"centre_{frame}" for frame in range(metric.frames)] + POSITION * bool(metric.position_weight)
+    return _numbered("centre", metric.frames) + POSITION * bool(metric.position_weight)
 
 
 def component_columns(metric: Metric) -> list[str]:
-    return [f"value_{frame}" for frame in range(metric.frames)]
+    return _numbered("value", metric.frames)
 
 
 def result_of(
@@ -39,8 +39,7 @@ def result_of(
     """Label n + 1 goes to the fit's cluster `order[n]`."""
     labels = backend.download(backend.upload(np.argsort(order) + 1, np.int32).take(fit.labels))
     numbers, sizes = np.arange(1, len(order) + 1), fit.sizes[order]
-    leading = {"label": numbers, "voxels": sizes, "volume_mm3": sizes * volume.voxel_mm3}
-    tables = {"clusters": _table(leading, metric.readable(fit.centres)[order], centre_columns(metric))}
+    tables = {"clusters": cluster_table(volume, sizes, metric.readable(fit.centres)[order], centre_columns(metric))}
     if fit.components is not None and fit.variances is not None:
         each = fit.components.shape[1]
         leading = {"label": numbers.repeat(each), "component": np.tile(np.arange(1, each + 1), len(order))}
@@ -56,6 +55,18 @@ def result_of(
         settings={"k": len(order), "metric": metric.name, "position_weight": metric.position_weight, **settings},
         summary={"voxels": len(labels), **summary, "squared_error": fit.error},
     )
+
+
+def cluster_table(
+    volume: Volume, sizes: np.ndarray, centres: np.ndarray, names: list[str] | None = None, **more: np.ndarray
+) -> "DataFrame":
+    """The table `clusters`. Without `names`, the centres' columns are numbered."""
+    leading = {"label": np.arange(1, len(sizes) + 1), "voxels": sizes, "volume_mm3": sizes * volume.voxel_mm3}
+    return _table(leading | more, centres, names or _numbered("centre", centres.shape[1]))
+
+
+def _numbered(prefix: str, count: int) -> list[str]:
+    return [f"{prefix}_{number}" for number in range(count)]
 
 
 def _table(leading: Mapping[str, np.ndarray], values: np.ndarray, names: list[str]) -> "DataFrame":

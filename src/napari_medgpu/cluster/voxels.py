@@ -1,7 +1,5 @@
 """From an image's voxels to the engine's points."""
 
-import math
-
 import numpy as np
 
 from napari_medgpu import compute
@@ -48,7 +46,10 @@ def usable_points(
         if points.largest < LARGEST_VALUE:
             return points, inside
         del points
-    values, usable = _embedded(backend, values, metric, _positions(volume, inside) if metric.position_weight else None)
+    positions = None
+    if metric.position_weight:
+        positions = positions_mm(volume, np.arange(values.shape[1]) if inside is None else np.flatnonzero(inside))
+    values, usable = _embedded(backend, values, metric, positions)
     if left_out := np.count_nonzero(~usable):
         record.warn(f"{left_out:,} voxels {metric.unusable} were left out, and have the label 0.")
         inside = volume.scatter(usable, inside, "mask").data
@@ -71,11 +72,10 @@ def check_range(points: Points, name: str) -> None:
         )
 
 
-def _positions(volume: Volume, inside: np.ndarray | None) -> np.ndarray:
-    """(3, voxels), in RAS mm."""
-    shape = (1, *volume.grid_shape)[-3:]
-    places = np.arange(math.prod(shape)) if inside is None else np.flatnonzero(inside)
-    return volume.affine[:3, :3] @ np.stack(np.unravel_index(places, shape)[::-1]) + volume.affine[:3, 3:]
+def positions_mm(volume: Volume, voxels: np.ndarray) -> np.ndarray:
+    """The (3, n) RAS positions of voxels, given by their flat indices."""
+    indices = np.unravel_index(voxels, (1, *volume.grid_shape)[-3:])[::-1]
+    return volume.affine[:3, :3] @ np.array(indices) + volume.affine[:3, 3:]
 
 
 def _embedded(

@@ -12,7 +12,7 @@ QUANTITIES = (
     Quantity("aic", "scalar", "Akaike's information criterion; lower is better"),
     Quantity("bic", "scalar", "The Bayesian information criterion; lower is better"),
 )
-_LEAST_VARIANCE = 1e-14  # float32's rounding, for a signal of 1
+LEAST_VARIANCE = 1e-14  # float32's rounding, for a signal of 1
 
 
 def predicted(measurements: int) -> Quantity:
@@ -22,7 +22,7 @@ def predicted(measurements: int) -> Quantity:
 def gaussian_deviance(cost: Array, measurements: int) -> Array:
     """-2 log likelihood at the best noise level, from a sum of squares."""
     xp = array_module(cost)
-    log_variance = xp.log(xp.maximum(cost / np.float32(measurements), _LEAST_VARIANCE))
+    log_variance = xp.log(xp.maximum(cost / np.float32(measurements), LEAST_VARIANCE))
     return (log_variance + (1 + math.log(2 * math.pi))) * np.float32(measurements)
 
 

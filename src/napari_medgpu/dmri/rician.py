@@ -11,6 +11,7 @@ import numpy as np
 
 from napari_medgpu.compute import Array, Backend, array_module
 from napari_medgpu.dmri.batches import Batch
+from napari_medgpu.dmri.criteria import LEAST_VARIANCE
 from napari_medgpu.dmri.forward import Forward, unsolved
 from napari_medgpu.dmri.levenberg import Solver
 from napari_medgpu.dmri.model_code import special
@@ -19,7 +20,6 @@ BYTES_PER_VALUE = 40
 _MOST_ROUNDS = 200
 _SETTLED = 1e-3
 """A voxel is done when a round moves its signal, and its sigma, by less than this many sigmas (root mean square)."""
-_LEAST_VARIANCE = 1e-14  # float32's rounding, for a signal of 1
 _SERIES_FROM = 50  # where 1 - I1 / I0 has lost seven bits to rounding; from 89 on, CuPy's functions overflow
 
 
@@ -31,7 +31,7 @@ def magnitudes(backend: Backend, batch: Batch, scales: Array) -> Array:
 def refine(backend: Backend, solver: Solver, forward: Forward, batch: Batch, scales: Array, best: Array) -> Array:
     """Take `best` (see forward.py) from least squares to the maximum of the likelihood, and return sigma."""
     xp, measured = backend.xp, magnitudes(backend, batch, scales)
-    variance = xp.maximum(best[-2] / np.float32(batch.measurements), _LEAST_VARIANCE)
+    variance = xp.maximum(best[-2] / np.float32(batch.measurements), LEAST_VARIANCE)
     active = xp.flatnonzero((scales > 0) & xp.isfinite(variance))
     measured, signal = measured[:, active], abs(forward.predict(xp.ascontiguousarray(best[:-2, active])))
     for _ in range(_MOST_ROUNDS):
@@ -42,7 +42,7 @@ def refine(backend: Backend, solver: Solver, forward: Forward, batch: Batch, sca
         lost = _out_of_phase(z)
         # Rearranged so that, where the signal is far above the noise, one step gives the mean square.
         after = _sum(xp.square(measured - signal)) / (2 * batch.measurements - 2 * _sum(z * lost))
-        variance[active] = after = xp.maximum(after, _LEAST_VARIANCE)
+        variance[active] = after = xp.maximum(after, LEAST_VARIANCE)
         in_phase = measured * (1 - lost)
         part = replace(
             batch, signals=xp.ascontiguousarray(in_phase if backend.is_gpu else in_phase.T), voxels=len(active)
@@ -53,7 +53,7 @@ def refine(backend: Backend, solver: Solver, forward: Forward, batch: Batch, sca
         best[:, active], earlier = found, signal
         signal = abs(forward.predict(xp.ascontiguousarray(found[:-2])))
         change = _sum(xp.square(signal - earlier)) / batch.measurements + xp.square(xp.sqrt(after) - xp.sqrt(before))
-        moving = change > _SETTLED**2 * after + _LEAST_VARIANCE
+        moving = change > _SETTLED**2 * after + LEAST_VARIANCE
         active, measured, signal = active[moving], measured[:, moving], signal[:, moving]
         batch.report(0)
     best[-1, active] = 0

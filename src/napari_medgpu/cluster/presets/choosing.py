@@ -10,7 +10,8 @@ from napari_medgpu import compute
 from napari_medgpu.cluster.operator import MOST_CLUSTERS, kmeans
 from napari_medgpu.cluster.prediction import predict
 from napari_medgpu.cluster.presets import agreement
-from napari_medgpu.cluster.presets.shared import STEPS, centres_in, positions_mm, stage
+from napari_medgpu.cluster.presets.shared import STEPS, centres_in, stage
+from napari_medgpu.cluster.voxels import positions_mm
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_choice, check_count
 from napari_medgpu.io import ImageLike, as_mask, as_stack

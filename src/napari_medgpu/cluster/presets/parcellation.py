@@ -7,15 +7,10 @@ import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.cluster.operator import MOST_CLUSTERS, kmeans
+from napari_medgpu.cluster.outcome import cluster_table
 from napari_medgpu.cluster.presets.connecting import connect
-from napari_medgpu.cluster.presets.shared import (
-    STEPS,
-    cluster_table,
-    means_by_label,
-    positions_mm,
-    share_of_border,
-    stage,
-)
+from napari_medgpu.cluster.presets.shared import STEPS, means_by_label, share_of_border, stage
+from napari_medgpu.cluster.voxels import positions_mm
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import check_count
 from napari_medgpu.io import ImageLike, as_mask, as_stack
@@ -122,7 +117,7 @@ def parcels(
     return record.result(
         volume,
         [Map(volume.map_of(labels, "labels"), "labels", "The parcel of each voxel", primary=True)],
-        tables={"clusters": cluster_table(volume, sizes, means, **centroids), "time_courses": courses},
+        tables={"clusters": cluster_table(volume, sizes, means, names=None, **centroids), "time_courses": courses},
         device=backend.description,
         settings=settings | {"position_weight": float(position_weight), "connected": bool(connected)},
         summary={"voxels": len(voxels)} | summary,

@@ -65,23 +65,9 @@ def means_by_label(
     return sizes, sums / np.where(sizes, sizes, np.nan)[:, None]
 
 
-def cluster_table(volume: Volume, sizes: np.ndarray, centres: np.ndarray, **more: np.ndarray) -> "DataFrame":
-    """The table `clusters`, with the columns that `kmeans` gives it."""
-    import pandas
-
-    columns = {"label": np.arange(1, len(sizes) + 1), "voxels": sizes, "volume_mm3": sizes * volume.voxel_mm3}
-    return pandas.concat([pandas.DataFrame(columns | more), pandas.DataFrame(centres).add_prefix("centre_")], axis=1)
-
-
 def centres_in(table: "DataFrame", prefix: str = "centre_") -> np.ndarray:
     """The numbered columns of a table, as an array."""
     return np.asarray(table.filter(regex=rf"^{prefix}\d+$"), np.float64)
-
-
-def positions_mm(volume: Volume, voxels: np.ndarray) -> np.ndarray:
-    """The (3, n) RAS positions of voxels, given by their flat indices."""
-    indices = np.unravel_index(voxels, (1, *volume.grid_shape)[-3:])[::-1]
-    return volume.affine[:3, :3] @ np.array(indices) + volume.affine[:3, 3:]
 
 
 def share_of_border(inside: np.ndarray) -> float:

@@ -6,8 +6,9 @@ import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.cluster.operator import kmeans
+from napari_medgpu.cluster.outcome import cluster_table
 from napari_medgpu.cluster.presets.mixture import Field, classes_of
-from napari_medgpu.cluster.presets.shared import STEPS, centres_in, cluster_table, share_of_border, stage, sums_by_label
+from napari_medgpu.cluster.presets.shared import STEPS, centres_in, share_of_border, stage, sums_by_label
 from napari_medgpu.cluster.voxels import LARGEST_VALUE
 from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_count
