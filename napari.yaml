@@ -4,13 +4,13 @@ categories: [IO, Image Processing, Segmentation, Measurement]
 contributions:
   commands:
     - id: napari-medgpu.read
-      title: Open a NIfTI or Analyze scan
+      title: Open a medical scan
       python_name: napari_medgpu.plugin.reader:get_reader
     - id: napari-medgpu.write_image
-      title: Save an image as NIfTI
+      title: Save an image as NIfTI, MGZ or NRRD
       python_name: napari_medgpu.plugin.writers:write_image
     - id: napari-medgpu.write_labels
-      title: Save labels as NIfTI
+      title: Save labels as NIfTI, MGZ or NRRD
       python_name: napari_medgpu.plugin.writers:write_labels
     - id: napari-medgpu.write_folder
       title: Save layers as a folder of NIfTI files
@@ -51,17 +51,24 @@ contributions:
 
   readers:
     - command: napari-medgpu.read
-      filename_patterns: ["*.nii", "*.nii.gz", "*.hdr", "*.img", "*.hdr.gz", "*.img.gz"]
+      accepts_directories: true
+      # Scanners number their DICOM files and give them no suffix. A bare "*" would claim every other plugin's files.
+      filename_patterns:
+        [
+          "*.nii", "*.nii.gz", "*.hdr", "*.img", "*.hdr.gz", "*.img.gz", "*.mgh", "*.mgz", "*.mnc", "*.mnc.gz",
+          "*.par", "*.rec", "*.head", "*.brik", "*.brik.gz", "*.nrrd", "*.nhdr", "*.mha", "*.mhd",
+          "*.dcm", "*.dicom", "*.ima", "*[0-9][0-9]", "*DICOMDIR", "*result.json",
+        ]
 
   writers:
     - command: napari-medgpu.write_image
-      display_name: NIfTI
+      display_name: NIfTI, MGZ or NRRD
       layer_types: [image]
-      filename_extensions: [.nii.gz, .nii]
+      filename_extensions: [.nii.gz, .nii, .mgz, .nrrd]
     - command: napari-medgpu.write_labels
-      display_name: NIfTI
+      display_name: NIfTI, MGZ or NRRD
       layer_types: [labels]
-      filename_extensions: [.nii.gz, .nii]
+      filename_extensions: [.nii.gz, .nii, .mgz, .nrrd]
     - command: napari-medgpu.write_folder
       display_name: folder of NIfTI files
       layer_types: ["image*", "labels*", "vectors*"]

@@ -34,7 +34,7 @@ def preprocess(
     Writes bold, a brain mask, and motion.tsv with fMRIPrep's column names. For `medgpu subject`, which smooths and
     detrends by itself, use --steps slice-timing,motion.
     """
-    from napari_medgpu.io.files import map_path
+    from napari_medgpu.io.result_folder import map_path
 
     check_destination(output, [], is_folder=True)
     number = int(reference) if reference and re.fullmatch(r"[-+]?\d{1,9}", reference) else None

@@ -83,7 +83,8 @@ def protect(inputs: Sequence[Path | None], outputs: Sequence[Path]) -> None:
 
 
 def save_folder(result: "Result", folder: Path, inputs: Sequence[Path | None]) -> None:
-    from napari_medgpu.io.files import map_path, save
+    from napari_medgpu.io.files import save
+    from napari_medgpu.io.result_folder import map_path
 
     tables = [folder / f"{name}.tsv" for name in result.tables]
     protect(inputs, [*(map_path(folder, name) for name in result), *tables])

@@ -1,24 +1,19 @@
 """`load` and `save`: an image with its sidecars, or a result as a folder."""
 
-import json
 import os
-import warnings
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from napari_medgpu.errors import MedGPUError, MedGPUWarning
+from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import nifti
 from napari_medgpu.io.atomic import Stage, writing
 from napari_medgpu.io.gradient_files import with_gradients, write_gradients
 from napari_medgpu.io.names import IMAGE_SUFFIXES, image_suffix
 from napari_medgpu.io.sidecars import with_sidecar, write_sidecar
 from napari_medgpu.io.text import as_path
-from napari_medgpu.result import Map, Result
+from napari_medgpu.result import Result
 from napari_medgpu.volume import Volume
-
-RESULT_FORMAT = 1
-"""The version of a result folder's layout (docs/files.md)."""
 
 _LABEL_INTENT = 1002
 
@@ -41,11 +36,12 @@ def save(volume: Any, path: str | os.PathLike[str]) -> None:
     Nothing gets its final name until everything is written, so a failure leaves existing files as they were.
     """
     from napari_medgpu.io.inputs import as_volume
+    from napari_medgpu.io.result_folder import write_result
 
     path = _as_path(path)
     with writing(path) as stage:
         if isinstance(volume, Result):
-            _write_result(volume, path, stage)
+            write_result(volume, path, stage)
         else:
             write_volume(as_volume(volume), path, stage)
 
@@ -70,44 +66,6 @@ def as_labels(volume: Volume) -> Volume:
 
 def holds_labels(volume: Volume) -> bool:
     return volume.header.intent_code == _LABEL_INTENT
-
-
-def map_path(folder: Path, name: str) -> Path:
-    """Where a saved result keeps one of its maps."""
-    return folder / f"{name}.nii.gz"
-
-
-def _write_result(result: Result, folder: Path, stage: Stage) -> None:
-    if image_suffix(folder):
-        example = f"result[{next(iter(result))!r}]"
-        raise MedGPUError(f"{folder} is named like an image, but a result is a folder. Rename it, or save {example}.")
-    if left := [name for name in _earlier_maps(folder) if name not in result and map_path(folder, name).exists()]:
-        message = (
-            f"{folder} also holds maps of an earlier analysis, which this one does not replace: {', '.join(left)}."
-        )
-        warnings.warn(message, MedGPUWarning, stacklevel=3)
-    for name, item in result.maps.items():
-        write_volume(as_labels(item.volume) if item.kind == "labels" else item.volume, map_path(folder, name), stage)
-    for name, table in result.tables.items():
-        table.to_csv(stage(folder / f"{name}.tsv"), sep="\t", index=False, na_rep="n/a", lineterminator="\n")
-    meaning = [field.name for field in fields(Map) if field.name != "volume"]
-    description = {
-        "format": RESULT_FORMAT,
-        **{key: getattr(result, key) for key in ("operator", "source", "version", "device", "seconds", "warnings")},
-        "settings": dict(result.settings),
-        "summary": dict(result.summary),
-        "maps": {name: {key: getattr(item, key) for key in meaning} for name, item in result.maps.items()},
-        "tables": list(result.tables),
-    }
-    text = json.dumps(description, indent=2, allow_nan=False)
-    stage(folder / "result.json").write_text(text + "\n", encoding="utf-8")
-
-
-def _earlier_maps(folder: Path) -> list[str]:
-    try:
-        return [str(name) for name in json.loads((folder / "result.json").read_bytes())["maps"]]
-    except (OSError, ValueError, KeyError, TypeError):
-        return []
 
 
 def _as_path(path: object) -> Path:
