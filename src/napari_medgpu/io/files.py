@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import nifti
 from napari_medgpu.io.atomic import Stage, writing
 from napari_medgpu.io.gradient_files import with_gradients, write_gradients
-from napari_medgpu.io.names import IMAGE_SUFFIXES, image_suffix
+from napari_medgpu.io.names import FORMAT_NAMES, format_of, image_suffix
+from napari_medgpu.io.nifti import Allocate
+from napari_medgpu.io.parts import choose
 from napari_medgpu.io.sidecars import with_sidecar, write_sidecar
 from napari_medgpu.io.text import as_path
 from napari_medgpu.result import Result
@@ -18,16 +21,26 @@ from napari_medgpu.volume import Volume
 _LABEL_INTENT = 1002
 
 
-def load(path: str | os.PathLike[str], allocate: nifti.Allocate | None = None) -> Volume:
-    """An image with its sidecars. Doubts about them are in its `notes`. For `allocate`, see `nifti.read`."""
+def load(path: str | os.PathLike[str], allocate: Allocate | None = None, *, series: str | int | None = None) -> Volume:
+    """The one image in a file or folder, or the one that `series` names. Doubts about it are in its `notes`."""
+    return choose(load_all(path, allocate), series, _as_path(path))
+
+
+def load_all(path: str | os.PathLike[str], allocate: Allocate | None = None) -> list[Volume]:
+    """Every image that a file or folder holds, under names that differ.
+
+    `allocate` gives room for values that must be unpacked or scaled.
+    """
     path = _as_path(path)
     if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it never raises
         raise MedGPUError(f"{path} does not exist. Check the name and the folder.")
-    if path.is_dir() or not image_suffix(path):
+    if path.is_dir() or not (kind := format_of(path)):
         what = "is a folder" if path.is_dir() else "is not named like an image"
-        raise MedGPUError(f"{path} {what}. Give a NIfTI or Analyze file ({', '.join(IMAGE_SUFFIXES)}).")
-    volume = with_gradients(with_sidecar(nifti.read(path, allocate), path), path)
-    return replace(volume, path=path.absolute(), origin=Path(os.path.abspath(path)))  # noqa: PTH100 - links stay
+        raise MedGPUError(f"{path} {what}. Give a {FORMAT_NAMES} file.")
+    reader = import_module(f"napari_medgpu.io.{kind.module}")
+    volumes = [with_gradients(with_sidecar(volume, path), path) for volume in reader.read(path, allocate)]
+    origin = Path(os.path.abspath(path))  # noqa: PTH100 - links stay
+    return [replace(volume, path=path.absolute() if len(volumes) == 1 else None, origin=origin) for volume in volumes]
 
 
 def save(volume: Any, path: str | os.PathLike[str]) -> None:

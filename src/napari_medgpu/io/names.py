@@ -1,8 +1,23 @@
 """File names: an image's suffix may be two, in any letter case."""
 
 from pathlib import Path
+from typing import NamedTuple
 
-IMAGE_SUFFIXES = (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz")
+
+class Format(NamedTuple):
+    name: str
+    module: str
+    """The module of this package whose `read` reads it."""
+    suffixes: tuple[str, ...]
+
+
+FORMATS = (Format("NIfTI or Analyze", "nifti", (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz")),)
+FORMAT_NAMES = ", ".join(kind.name for kind in FORMATS)
+IMAGE_SUFFIXES = tuple(suffix for kind in FORMATS for suffix in kind.suffixes)
+
+
+def format_of(path: Path) -> Format | None:
+    return next((kind for kind in FORMATS if path.name.lower().endswith(kind.suffixes)), None)
 
 
 def image_suffix(path: Path) -> str:

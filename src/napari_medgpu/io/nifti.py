@@ -33,7 +33,7 @@ _AGAIN = "Copy or convert it again."
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 
-def read(path: Path, allocate: Allocate | None = None) -> Volume:
+def read(path: Path, allocate: Allocate | None = None) -> list[Volume]:
     """The image in `path`, without its sidecars. `allocate` gives room for values that must be unpacked or scaled."""
     header_path, data_path = _halves(path)
     try:
@@ -51,7 +51,7 @@ def read(path: Path, allocate: Allocate | None = None) -> Volume:
         raise MedGPUError(f"Cannot read {path}: {error.strerror or error}.") from error
     except MemoryError as error:
         raise MedGPUError(f"{path} does not fit in memory. Unpacked, it would be read as needed.") from error
-    return volume_from(image, data, stem(path))
+    return [volume_from(image, data, stem(path))]
 
 
 def _halves(path: Path) -> tuple[Path, Path]:
