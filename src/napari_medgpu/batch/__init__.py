@@ -1,0 +1,1 @@
+"""Many subjects, GPUs or machines, through dask.distributed."""

@@ -1,0 +1,129 @@
+"""A Dask client: of a scheduler that is running, or of new worker processes that only this computer can reach."""
+
+import logging
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from napari_medgpu import compute
+from napari_medgpu.compute.devices import gpu_obstacle
+from napari_medgpu.compute.memory import memory_limit
+from napari_medgpu.errors import MedGPUError, check_count
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_LOOPBACK = "127.0.0.1"
+_CORES_PER_CPU_WORKER = 4
+_MOST_WORKERS = 256
+_CONNECT_SECONDS = 15
+_DASK_SETTINGS = {
+    "distributed.nanny.pre-spawn-environ": {},  # Dask's would make malloc unmap every array that is freed
+    "distributed.worker.profile.enabled": False,
+    "distributed.worker.multiprocessing-method": "spawn",  # CUDA does not survive a fork
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+}
+
+
+@contextmanager
+def connect(
+    scheduler: str | None = None, *, device: str = "auto", workers: int | None = None, threads: int = 1
+) -> Iterator["Client"]:
+    """Join the Dask scheduler at an address, or start workers on this computer, and end them afterwards.
+
+    Parameters
+    ----------
+    scheduler : str, optional
+        An address such as ``"tcp://node:8786"``. Its workers are used as they are, and left running.
+    device : {"auto", "cpu", "cuda", "cuda:N"}
+        Each new GPU worker sees its own GPU alone, and a CPU worker sees none, so tasks ask for ``"auto"``.
+    workers : int, optional
+        By default one for each GPU, or one for every four cores. More than there are GPUs take turns on them.
+    threads : int
+        The tasks that a new worker takes at once.
+    """
+    import dask
+    from distributed import Client
+
+    if scheduler is not None and workers is not None:
+        raise MedGPUError(
+            "A scheduler that is running has its own workers. Give its address or their number, not both."
+        )
+    with ExitStack() as stack:
+        if scheduler is None:
+            environments = worker_environments(device, workers)
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="medgpu-", ignore_cleanup_errors=True))
+            with dask.config.set({**_DASK_SETTINGS, "temporary-directory": scratch}):
+                cluster = stack.enter_context(_local_cluster(environments, check_count("threads", threads)))
+            yield stack.enter_context(Client(cluster, set_as_default=False))
+            return
+        try:
+            client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError, TypeError) as error:
+            raise MedGPUError(
+                f"No Dask scheduler answers at {scheduler} ({error}). Give the address that it printed when it started."
+            ) from error
+        yield stack.enter_context(client)
+
+
+def worker_environments(device: str, workers: int | None) -> list[dict[str, str]]:
+    """For each new worker, the variables that give it its GPU and its share of the cores and the memory."""
+    if workers is not None:
+        check_count("workers", workers, most=_MOST_WORKERS)
+    cores = compute.thread_count()
+    budgets = {} if device == "cpu" else _in_another_process(device)
+    if budgets:
+        listed = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
+        places = [(listed[index] if listed else str(index), budget) for index, budget in budgets.items()]
+    else:
+        places = [("", compute.choose("cpu").backend.budget)]
+    count = workers or len(budgets) or max(1, cores // _CORES_PER_CPU_WORKER)
+    chosen = [places[number % len(places)] for number in range(count)]
+    environments = []
+    for visible, budget in chosen:
+        environment = {"CUDA_VISIBLE_DEVICES": visible, "MEDGPU_THREADS": str(max(1, cores // count))}
+        if (sharing := chosen.count((visible, budget))) > 1 and not memory_limit():
+            environment["MEDGPU_MEMORY_LIMIT"] = str(budget // sharing)
+        environments.append(environment)
+    return environments
+
+
+def gpu_budgets(device: str) -> dict[int, int]:
+    """The memory budget of each usable GPU that `device` stands for, by its number."""
+    if device not in ("auto", "cuda"):
+        budget = compute.choose(device).backend.budget
+        return {int(device.partition(":")[2]): budget}
+    try:
+        import cupy
+
+        present = cupy.cuda.runtime.getDeviceCount()
+    except Exception:  # `choose` says why
+        present = 0
+    usable = [index for index in range(present) if gpu_obstacle(index) is None]
+    if not usable:
+        compute.choose(device)
+    return {index: compute.choose(f"cuda:{index}").backend.budget for index in usable}
+
+
+def _in_another_process(device: str) -> dict[int, int]:
+    """Trying a GPU takes some of its memory until the process ends."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(gpu_budgets, device).result()
+
+
+def _local_cluster(environments: list[dict[str, str]], threads: int) -> Any:
+    from distributed import Nanny, Scheduler, SpecCluster
+
+    # Even without a dashboard each has an HTTP port, which listens on every interface unless it is given a host.
+    local = {"host": _LOOPBACK, "port": 0, "dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
+    worker = {**local, "nthreads": threads, "memory_limit": 0, "silence_logs": logging.CRITICAL}
+    return SpecCluster(
+        scheduler={"cls": Scheduler, "options": local},
+        workers={n: {"cls": Nanny, "options": {**worker, "env": env}} for n, env in enumerate(environments)},
+        silence_logs=logging.CRITICAL,
+    )
