@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.layer_names import without_number
 from napari_medgpu.io.tables import ROW_LABELS, Table, is_gap
 
 Key: TypeAlias = tuple[str, ...]
@@ -28,7 +29,7 @@ def map_names(images: Sequence[tuple[str, Path | None, int]]) -> list[str]:
     names, files, frames = zip(*images, strict=True)
     if max(frames) > 1:
         return [""] * sum(frames)
-    plain = [re.sub(r" \[\d+]$", "", name) for name in names]  # napari numbers layers of one name
+    plain = [without_number(name) for name in names]
     if len(set(plain)) == len(plain):
         return list(names)
     if None in files:

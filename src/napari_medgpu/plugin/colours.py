@@ -14,6 +14,10 @@ from napari_medgpu.volume import Volume
 
 THRESHOLD_KEY = "medgpu threshold"
 
+OVERLAY = {"blending": "translucent_no_depth", "interpolation3d": "nearest"}
+"""In the 3D view the anatomy would bury an overlay, and interpolating with NaN would eat its edges."""
+
+_USUAL_CUT = 3.1  # a one-sided p of 0.001 for z
 _SAMPLES = 1 << 20
 _COLD, _HOT = [(0.4, 1, 1, 1), (0, 0.25, 1, 1)], [(0.9, 0, 0, 1), (1, 1, 0.3, 1)]
 _CLEAR = (0, 0, 0, 0)
@@ -33,21 +37,32 @@ class Threshold:
         return [0, *(place + side * _EDGE for place in places for side in (-1, 1)), 1]
 
 
-def contrast_limits(volume: Volume) -> tuple[float, float]:
-    """Limits that ignore NaN and a few outliers. Only some frames are read, since the data may be on disk."""
+def sampled_values(volume: Volume) -> np.ndarray:
+    """Up to a million of the finite values. Only some frames are read, since the data may be on disk."""
     frames = [volume.data]
     if volume.ndim == 4:
         frames = [volume.data[index] for index in np.unique(np.linspace(0, volume.n_frames - 1, 4).astype(int))]
     step = math.ceil((len(frames) * math.prod(volume.grid_shape) / _SAMPLES) ** (1 / len(volume.grid_shape)))
     thinned = (slice(None, None, step),) * len(volume.grid_shape)
     values = np.concatenate([to_host(frame[thinned]).ravel() for frame in frames]).astype(np.float64)
-    values = values[np.isfinite(values)]
+    return values[np.isfinite(values)]
+
+
+def contrast_limits(volume: Volume) -> tuple[float, float]:
+    """Limits that ignore NaN and a few outliers."""
+    values = sampled_values(volume)
     if not values.any():
         return 0.0, 1.0
     low, high = np.percentile(values[values != 0], (0.2, 99.8))
     if low == high or not values.all():  # an empty background stays black
         low, high = min(low, 0), max(high, 0)
     return float(low), float(high)
+
+
+def first_threshold(volume: Volume) -> float:
+    """Where to cut a statistic that names no threshold: at 3.1 if it goes well beyond that, else at half its peak."""
+    top = float(np.abs(sampled_values(volume)).max(initial=0))
+    return _USUAL_CUT if top > 1.25 * _USUAL_CUT else float(f"{top / 2:.2g}") or 1.0
 
 
 def appearance(item: Map) -> tuple[dict[str, Any], Threshold | None]:

@@ -1,0 +1,90 @@
+"""One `Volume` or `Map` in the form from which napari makes a layer."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from napari_medgpu.compute import is_dask, to_host
+from napari_medgpu.io.files import holds_labels
+from napari_medgpu.plugin import colour_bar, colours
+from napari_medgpu.plugin.from_layers import VECTORS_KEY, remember
+from napari_medgpu.plugin.placement import METADATA_KEY, Placement
+from napari_medgpu.result import Map, Result
+from napari_medgpu.volume import Volume
+
+
+class LayerData(NamedTuple):
+    """A layer in the form that napari takes from readers."""
+
+    data: Any
+    settings: dict[str, Any]
+    type: str
+
+
+def layer_data(volume: Volume, placement: Placement | None = None) -> LayerData:
+    """A scan as a grey image, or as labels if it is marked as such and holds whole numbers."""
+    placement = placement or Placement.of(volume)
+    if holds_labels(volume) and (labels := whole_numbers(volume)) is not None:
+        return placed_layer(labels, placement, "labels")
+    return placed_layer(volume, placement, "image", rgb=False, contrast_limits=colours.contrast_limits(volume))
+
+
+def overlay_data(volume: Volume, threshold: float | None = None) -> LayerData:
+    """A statistic in hot and cold colours, and clear between -`threshold` and `threshold`."""
+    cut = colours.first_threshold(volume) if threshold is None else threshold
+    layer = _coloured(Map(volume, "statistic", volume.name, threshold=cut, two_sided=True), Placement.of(volume))
+    layer.settings.update(colours.OVERLAY)
+    colour_bar.add_on_arrival(layer.settings["metadata"])
+    return layer
+
+
+def colour_data(volume: Volume, placement: Placement | None = None) -> LayerData:
+    """A volume whose three or four frames are red, green, blue and perhaps opacity, as bytes."""
+    channels = to_host(volume.data)
+    red = volume.with_data(channels[0], tr=None)
+    placement = placement or Placement.of(red)
+    layer = placed_layer(red, placement, "image", rgb=True, contrast_limits=(0, 255))
+    return layer._replace(data=np.ascontiguousarray(np.moveaxis(placement.to_layer(channels), 0, -1)))
+
+
+def whole_numbers(volume: Volume) -> Volume | None:
+    """A copy of the volume that can be painted on, in an integer type, or None if that would change a value."""
+    values = to_host(volume.data)
+    dtype = {"f": "int32", "b": "uint8"}.get(values.dtype.kind, values.dtype.name)
+    with np.errstate(invalid="ignore"):
+        labels = np.array(values, dtype)
+    return replace(volume, data=labels) if values.dtype.kind != "f" or np.array_equal(labels, values) else None
+
+
+def placed_layer(volume: Volume, placement: Placement, layer_type: str, **settings: Any) -> LayerData:
+    placement = placement.carrying(volume)
+    remember(placement)
+    data = volume.data if is_dask(volume.data) else to_host(volume.data)
+    if not data.dtype.isnative:
+        data = data.astype(data.dtype.newbyteorder("="))
+    settings |= {"name": volume.name, "metadata": {METADATA_KEY: placement}, **placement.geometry.settings()}
+    return LayerData(placement.to_layer(data), settings, layer_type)
+
+
+def map_layer(item: Map, result: Result, placement: Placement) -> LayerData:
+    volume = item.volume
+    if item.kind == "labels":
+        layer = placed_layer(whole_numbers(volume) or volume, placement, "labels")
+        table = next((table for table in result.tables.values() if "label" in table), None)
+        if table is not None:
+            layer.settings["features"] = table.rename(columns={"label": "index"})  # napari's name for it
+        return layer
+    if item.kind == "direction":
+        rgb = colours.direction_colours(volume, result[item.weight] if item.weight else None)
+        layer = colour_data(volume.with_data(rgb), placement)
+        layer.settings["metadata"][VECTORS_KEY] = placement.to_layer(to_host(volume.data))
+        return layer
+    return _coloured(item, placement)
+
+
+def _coloured(item: Map, placement: Placement) -> LayerData:
+    settings, threshold = colours.appearance(item)
+    layer = placed_layer(item.volume, placement, "image", rgb=False, **settings)
+    layer.settings["metadata"][colours.THRESHOLD_KEY] = threshold
+    return layer
