@@ -2,6 +2,7 @@
 
 from napari_medgpu.fmri.group import group_test
 from napari_medgpu.fmri.preprocessing import preprocess
+from napari_medgpu.fmri.realtime.session import RealTimeSession
 from napari_medgpu.fmri.subject.operator import subject_test
 
-__all__ = ["group_test", "preprocess", "subject_test"]
+__all__ = ["RealTimeSession", "group_test", "preprocess", "subject_test"]

@@ -43,13 +43,17 @@ def parameters(poses: np.ndarray) -> np.ndarray:
     return np.column_stack([poses[:, :3, 3], about_x, about_y, about_z]).round(9) + 0.0
 
 
+def framewise_displacement(values: np.ndarray) -> np.ndarray:
+    """In mm, from each row of `COLUMNS` to the next. As in fMRIPrep, the first has none."""
+    change = np.abs(np.diff(values, axis=0, prepend=np.nan))
+    return np.asarray((change[:, :3].sum(axis=1) + _HEAD_RADIUS_MM * change[:, 3:].sum(axis=1)).round(9))
+
+
 def motion_table(poses: np.ndarray) -> "DataFrame":
-    """With fMRIPrep's column names. As there, the first volume has no framewise displacement."""
+    """With fMRIPrep's column names."""
     import pandas
 
     values = parameters(poses)
-    change = np.abs(np.diff(values, axis=0, prepend=np.nan))
-    displacement = change[:, :3].sum(axis=1) + _HEAD_RADIUS_MM * change[:, 3:].sum(axis=1)
     return pandas.DataFrame(
-        np.column_stack([values, displacement.round(9)]), columns=[*COLUMNS, "framewise_displacement"]
+        np.column_stack([values, framewise_displacement(values)]), columns=[*COLUMNS, "framewise_displacement"]
     )

@@ -71,7 +71,7 @@ def design_from_events(runs: Sequence[Timing], events: Any, contrasts: Any, reci
         contrasts = {conditions[0]: np.eye(len(names))[0]}
     found = build_contrasts(contrasts, None, PlainModel(task, tuple(names)))
     confounds = _confounds(runs, recipe, warnings)
-    drifts = [_drift(run, recipe) for run in runs]
+    drifts = [drift_columns(run, recipe) for run in runs]
     if recipe.drift == "cosine":
         warnings += _lost_to_cosines(task, names, found, drifts, recipe.high_pass)
     nuisance = [drift + own for drift, own in zip(drifts, confounds, strict=True)]
@@ -146,7 +146,7 @@ def _response(events: Events | None, run: Timing, recipe: Recipe) -> np.ndarray:
         return np.asarray(compute_regressor(events.T, model, run.times, min_onset=earliest)[0])
 
 
-def _drift(run: Timing, recipe: Recipe) -> Columns:
+def drift_columns(run: Timing, recipe: Recipe) -> Columns:
     if recipe.drift == "cosine":
         count = math.floor(2 * run.volumes * run.tr * recipe.high_pass)
         if count >= run.volumes - 1:

@@ -1,0 +1,1 @@
+"""Real-time fMRI: each volume is analysed as it arrives."""

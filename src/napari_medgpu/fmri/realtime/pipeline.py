@@ -1,0 +1,134 @@
+"""The steps that each volume goes through, and all that a session keeps on its device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from napari_medgpu.compute import Backend
+from napari_medgpu.fmri.analysis import Contrast, Design
+from napari_medgpu.fmri.glm import Model
+from napari_medgpu.fmri.preprocessing.rigid import parameters
+from napari_medgpu.fmri.realtime.classifier import FEWEST_EXAMPLES, Classifier, RunningScore
+from napari_medgpu.fmri.realtime.cleaning import Cleaned, Cleaner
+from napari_medgpu.fmri.realtime.feedback import Regions
+from napari_medgpu.fmri.realtime.history import DUPLICATE, LATE, OK, UNALIGNED, History
+from napari_medgpu.fmri.realtime.model import RunningModel
+from napari_medgpu.fmri.realtime.plan import Plan
+
+_BYTES_PER_VOXEL = 150  # of the grid: about what the prepared reference and the work on one volume take
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """One contrast in the mask's voxels. Those that cannot be tested hold 0."""
+
+    model: Model
+    statistic: np.ndarray
+    effect: np.ndarray
+
+
+class Pipeline:
+    """To be used in the device's thread only."""
+
+    def __init__(self, backend: Backend, plan: Plan) -> None:
+        self._backend, self._plan, self._voxels = backend, plan, int(plan.mask.sum())
+        each = RunningModel.bytes_per_voxel(plan.design) + 4 * (len(plan.classes) + 6)
+        backend.how_many_fit(each * self._voxels + _BYTES_PER_VOXEL * plan.mask.size)
+        self._cleaner = Cleaner(backend, plan.reference.volume, plan.mask, plan.motion, plan.fwhm)
+        self._regions = Regions(backend, plan.labels, self._cleaner.level, plan.paradigm)
+        self.history = History(plan.paradigm, self._regions.names, plan.classes)
+        self.regions = self._regions.names
+        self._rehearse()
+        self.model = RunningModel(backend, plan.design, plan.cubic, self._voxels)
+        self.classifier = Classifier(backend, plan.classes, self._voxels)
+        self.start_run(plan.paradigm.timing.tr)
+
+    def _rehearse(self) -> None:
+        """Go through every step on throwaway state, so that nothing is left to compile, import or allocate."""
+        backend, voxels, reference = self._backend, self._voxels, self._plan.reference.volume.data
+        self._cleaner(reference)
+        noise = backend.upload(np.random.default_rng(0).standard_normal((2 * FEWEST_EXAMPLES, voxels), np.float32))
+        self._regions.means(noise[0])
+        # The last column is empty, as that of a condition is until it starts.
+        design = Design(np.vander(np.arange(len(noise)), 3) * (1, 1, 0), ("a", "b", "c"), ())
+        self.model = RunningModel(backend, design, False, voxels)
+        for index, values in enumerate(noise):
+            self.model.add(index, values, values)
+        for is_f in {contrast.is_f for contrast in self._plan.design.contrasts}:
+            self.estimate(Contrast("", np.eye(1 + is_f, 3), is_f))
+        self.tested()
+        if self._plan.classes:
+            classifier, score = Classifier(backend, "ab", voxels), RunningScore(backend, voxels, 1.0)
+            for index, values in enumerate(noise):
+                classifier.learn(score(values), "ab"[index % 2])
+            classifier.train()
+            classifier.probabilities(noise[0])
+
+    def start_run(self, tr: float) -> None:
+        self._score = RunningScore(self._backend, self._voxels, tr)
+
+    def learn(self, values: np.ndarray, condition: str | None) -> bool:
+        """Show the classifier a volume of an earlier run. Returns whether it could be aligned."""
+        if (cleaned := self._cleaner(values)) is not None:
+            self.classifier.learn(self._score(cleaned.smoothed), condition)
+        return cleaned is not None
+
+    def add(self, values: np.ndarray, index: int, notes: list[str]) -> str:
+        """Put what is found into the history, and return the volume's status."""
+        history = self.history
+        if history.used[index]:
+            history.duplicates += 1
+            notes[:] = [f"Volume {index} has been added already, so this one was skipped."]
+            return DUPLICATE
+        cleaned, first_missing = self._cleaner(values), history.highest + 1
+        history.mended += bool(notes)
+        if index > first_missing:
+            several = f"Volumes {first_missing} to {index - 1} are"
+            notes.append(f"{several if index > first_missing + 1 else f'Volume {first_missing} is'} missing.")
+        status = UNALIGNED if cleaned is None else LATE if index < history.highest else OK
+        history.status[index], history.highest = status, max(history.highest, index)
+        if cleaned is None:
+            notes.append(f"Volume {index} could not be aligned with the reference, and was left out.")
+            return status
+        self.model.add(index, cleaned.smoothed, cleaned.aligned)
+        history.used[index] = True
+        if cleaned.pose is not None:
+            history.note_motion(index, parameters(cleaned.pose[None])[0])
+        if self.regions:
+            history.percent_change[index] = self._regions.percent_change(index, cleaned.smoothed)
+        if status == LATE:
+            notes.append(f"Volume {index} came after volume {history.highest}. It is in the model at its own time.")
+        elif self._plan.classes:
+            self._classify(cleaned, index, notes)
+        return status
+
+    def _classify(self, cleaned: Cleaned, index: int, notes: list[str]) -> None:
+        """A volume is either learnt from or labelled. Learning goes on for longer if examples have gone missing."""
+        classifier, scores, last = self.classifier, self._score(cleaned.smoothed), self._plan.train_volumes - 1
+        if not classifier.is_trained and index > last:
+            self._train(notes)
+        if classifier.is_trained:
+            self.history.probabilities[index] = classifier.probabilities(scores)
+            return
+        classifier.learn(scores, self._plan.paradigm.conditions[index])
+        if index == last:
+            self._train(notes)
+
+    def _train(self, notes: list[str]) -> None:
+        if self.classifier.train():
+            notes.append(f"The classifier has learnt from {self.classifier.counts.sum()} volumes.")
+        else:
+            notes.append("The classifier has too few examples, and goes on learning.")
+
+    def tested(self) -> np.ndarray:
+        """Which of the mask's voxels can be tested."""
+        return self._backend.download(self.model.varying()).copy()
+
+    def estimate(self, contrast: Contrast) -> Estimate | None:
+        if (model := self.model.split(contrast)) is None:
+            return None
+        backend, varying = self._backend, self.model.varying().astype(np.float32)
+        statistic, effect = self.model.estimates(model)
+        # Constant voxels have diluted their neighbours' smoothed values, which changes only the effect.
+        effect /= backend.xp.maximum(self._cleaner.smooth(varying), np.float32(1e-30))
+        return Estimate(model, backend.download(statistic * varying), backend.download(effect * varying))

@@ -1,0 +1,149 @@
+"""A session's options, checked and interpreted before its first volume."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
+from napari_medgpu.fmri.analysis import Design
+from napari_medgpu.fmri.preprocessing.motion import FEWEST_SLICES
+from napari_medgpu.fmri.realtime.classifier import checked_classes
+from napari_medgpu.fmri.realtime.cleaning import Reference
+from napari_medgpu.fmri.realtime.feedback import labels_in
+from napari_medgpu.fmri.realtime.paradigm import Paradigm, conditions_of, design_of
+from napari_medgpu.fmri.subject.design import DRIFTS, RESPONSES, Recipe
+from napari_medgpu.fmri.subject.runs import as_runs, mask_for, timings_of
+from napari_medgpu.io import ImageLike, as_volume
+from napari_medgpu.io.events import events_of_runs
+from napari_medgpu.volume import Volume
+
+MOST_VOLUMES = 10_000
+"""Of a run whose length is not given."""
+_MOST_PLANNED = 100_000
+_ENDS_EARLY = "Are they in seconds?"  # a doubt about the events that needs the length of the run
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    reference: Reference
+    mask: np.ndarray
+    labels: np.ndarray
+    """Of the mask's voxels."""
+    paradigm: Paradigm
+    design: Design
+    cubic: bool
+    motion: bool
+    fwhm: float
+    classes: tuple[str, ...]
+    train_volumes: int
+    """How many of this run's first volumes the classifier learns from."""
+    train_runs: list[tuple[Volume, Paradigm]]
+    settings: dict[str, Any]
+
+
+def make_plan(
+    reference: ImageLike,
+    events: Any,
+    contrast: Any,
+    warnings: list[str],
+    *,
+    tr: float | None,
+    n_volumes: int | None,
+    mask: ImageLike | None,
+    motion: bool,
+    fwhm: float,
+    recipe: Recipe,
+    region: ImageLike | None,
+    delay: float,
+    classify: Any,
+    train_seconds: float | None,
+    train_runs: Any,
+    train_events: Any,
+) -> Plan:
+    check_choice("hrf", recipe.hrf, RESPONSES)
+    check_choice("drift", recipe.drift, DRIFTS)
+    recipe = replace(recipe, high_pass=check_amount("high_pass", recipe.high_pass))
+    fwhm, delay, motion = check_amount("fwhm", fwhm), check_amount("delay", delay), bool(motion)
+    if n_volumes is None and recipe.drift == "cosine":
+        raise MedGPUError("The cosines depend on the run's length. Give n_volumes, or use the cubic drift.")
+    n_volumes = None if n_volumes is None else check_count("n_volumes", n_volumes, 2, _MOST_PLANNED)
+    train_seconds = None if train_seconds is None else check_amount("train_seconds", train_seconds, zero=False)
+    _check_training(classify, train_seconds, train_runs, train_events, events)
+
+    still = Reference(as_volume(reference, "reference"))
+    volume = still.volume
+    timing = replace(timings_of([volume], tr, warnings)[0], name="the run", volumes=n_volumes or MOST_VOLUMES)
+    inside = mask_for([volume.with_data(volume.data[None])], mask)
+    inside = still.measured if inside is None else inside & still.measured
+    if not inside.any():
+        raise MedGPUError(f"The reference {volume.name} is NaN throughout the mask. Check both.")
+    if not volume.placed and (motion or fwhm):
+        warnings.append(f"{volume.name} has no voxel size, so 1 mm is assumed. Give it as mg.Volume(data, affine).")
+    if motion and min(volume.shape) < FEWEST_SLICES:
+        warnings.append(
+            f"{volume.name} has fewer than {FEWEST_SLICES} slices, so only motion within them is corrected."
+        )
+
+    found: list[str] = []
+    conditions = conditions_of(events, timing, found)
+    paradigm, design = Paradigm.of(conditions, timing, delay), design_of(conditions, contrast, timing, recipe)
+    found += design.warnings
+    warnings += [text for text in dict.fromkeys(found) if n_volumes or not text.endswith(_ENDS_EARLY)]
+    labels = labels_in(region, volume, inside, warnings)
+    if region is not None and not paradigm.at_rest[:-1].any():
+        raise MedGPUError(
+            f"The events leave no rest of more than {delay:g} s, so there is no baseline. Add rest, or lower delay."
+        )
+
+    train_volumes = min(math.ceil(round((train_seconds or 0) / timing.tr, 6)), timing.volumes)
+    if train_volumes == timing.volumes:
+        raise MedGPUError(f"A train_seconds of {train_seconds:g} leaves no volume of the run to label. Give fewer.")
+    earlier = _earlier_runs(
+        train_runs, events if train_events is None else train_events, volume, timing.tr, delay, warnings
+    )
+    examples = paradigm.conditions[:train_volumes] + [name for _, own in earlier for name in own.conditions]
+    classes = () if classify is None else checked_classes(classify, examples)
+    settings = {
+        "tr": timing.tr,
+        "start_time": timing.start,
+        "n_volumes": n_volumes,
+        "reference": volume.name,
+        "motion": motion,
+        "fwhm": fwhm,
+        "hrf": recipe.hrf,
+        "drift": recipe.drift,
+        "high_pass": recipe.high_pass,
+        "contrasts": {each.name: each.weights.tolist() for each in design.contrasts},
+        "delay": delay,
+        "classify": list(classes),
+        "train_seconds": train_seconds,
+        "train_runs": [run.name for run, _ in earlier],
+    }
+    cubic = recipe.drift == "cubic"
+    return Plan(still, inside, labels, paradigm, design, cubic, motion, fwhm, classes, train_volumes, earlier, settings)
+
+
+def _check_training(classify: Any, seconds: float | None, runs: Any, train_events: Any, events: Any) -> None:
+    if (classify is None) != (seconds is None and runs is None):
+        raise MedGPUError(
+            "A classifier needs both the conditions to tell apart (classify) and something to learn from "
+            "(train_seconds or train_runs). Give both, or neither."
+        )
+    if train_events is not None and runs is None:
+        raise MedGPUError("train_events are the events of train_runs. Give those too, or leave it out.")
+    if events is None and (seconds is not None or (runs is not None and train_events is None)):
+        raise MedGPUError("The classifier learns from volumes whose conditions are known. Give their events.")
+
+
+def _earlier_runs(
+    given: Any, events: Any, reference: Volume, tr: float, delay: float, warnings: list[str]
+) -> list[tuple[Volume, Paradigm]]:
+    if given is None:
+        return []
+    runs = [run.with_data(run.data_on_grid_of(reference), affine=reference.affine) for run in as_runs(given)]
+    # A TR that was given in place of the reference's takes the place of the same one in these runs.
+    timings = [timings_of([run], tr if run.tr in (None, reference.tr) else None, warnings)[0] for run in runs]
+    each = events_of_runs(events, [(timing.name, timing.volumes * timing.tr) for timing in timings], warnings)
+    return [(run, Paradigm.of(own, timing, delay)) for run, own, timing in zip(runs, each, timings, strict=True)]

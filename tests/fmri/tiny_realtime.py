@@ -1,0 +1,17 @@
+"""The smallest job that launches the kernel of the real-time model."""
+
+import numpy as np
+
+from napari_medgpu.fmri import RealTimeSession
+
+
+def jobs():
+    run = np.random.default_rng(0).normal(size=(12, 2, 3, 5))
+
+    def job(device):
+        with RealTimeSession(run[0], "rest 4, task 4", tr=2, n_volumes=12, motion=False, fwhm=0, device=device) as live:
+            for volume in run:
+                live.add(volume)
+            return live.statistic().data
+
+    yield job
