@@ -1,0 +1,214 @@
+"""`filters.resample`."""
+
+import math
+import os
+import threading
+from dataclasses import replace
+from numbers import Real
+from typing import Any, Literal
+
+import nibabel
+import numpy as np
+
+from napari_medgpu import compute
+from napari_medgpu.compute import Array, ProgressCallback, array_module, is_cupy, is_dask, to_host
+from napari_medgpu.compute.memory import format_size
+from napari_medgpu.errors import MedGPUError, check_amount, check_choice
+from napari_medgpu.filters.regrid import Regrid
+from napari_medgpu.filters.values import largest_size
+from napari_medgpu.gradients import Gradients, fsl_to_scanner, in_fsl_frame
+from napari_medgpu.io import ImageLike, as_volume
+from napari_medgpu.io.files import as_labels, holds_labels
+from napari_medgpu.volume import Header, Volume
+
+_ORDERS: dict[str, Literal[0, 1, 3]] = {"nearest": 0, "linear": 1, "cubic": 3}
+_REVERSED = np.eye(4)[[2, 1, 0, 3]]  # between (i, j, k) and an array's order
+_EXACT_IN_FLOAT32 = 1 << 24
+_MOST_VOXELS = 1 << 33
+_LEAST_SIGMA = 0.2  # voxels; a narrower Gaussian changes nothing
+
+_turn = threading.Lock()  # each frame budgets for the whole device, and Dask asks for several at once
+
+
+def resample(
+    image: ImageLike,
+    target: ImageLike | float,
+    *,
+    interpolation: Literal["auto", "nearest", "linear", "cubic"] = "auto",
+    outside: float = 0.0,
+    antialias: bool = True,
+    lazy: bool = False,
+    device: str = "auto",
+    progress: ProgressCallback | None = None,
+) -> ImageLike:
+    """Put an image on the grid of another, by their affines. Nothing is registered.
+
+    Parameters
+    ----------
+    image : Volume, file name, nibabel image, or NumPy, CuPy or Dask array in the order (t, z, y, x)
+        2D, 3D or 4D. Each frame is resampled alone. The voxels of a plain array count as 1 mm.
+    target : image, or float
+        The image whose grid is wanted; or a voxel size in mm, for the same axes, centre and field of view.
+    interpolation : "auto", "nearest", "linear" or "cubic"
+        "auto" is nearest for labels and masks, and otherwise linear. "cubic" is the B-spline.
+    outside : float
+        The value beyond the image's outermost voxels. It may be NaN.
+    antialias : bool
+        Whether to smooth first where the new voxels are larger. Nearest neighbours are never smoothed.
+    lazy : bool
+        Give a Dask array, in which a frame is computed when it is read. Dask input is always treated so.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+        Where to compute.
+    progress : callable, optional
+        Called as ``progress(done, total)``; it may raise to cancel.
+
+    Returns
+    -------
+    The image in the form in which it was given. It is float32, but nearest neighbours keep an integer or boolean type.
+    NaN and infinite voxels keep their extent and do not spread. Gradients keep their directions in the scanner, and
+    slice times are dropped.
+
+    Examples
+    --------
+    >>> resample(np.array([[0.0, 4.0]]), 0.5, device="cpu")[0]
+    array([0., 1., 3., 4.], dtype=float32)
+    """
+    check_choice("interpolation", interpolation, ("auto", *_ORDERS))
+    if not isinstance(outside, Real):
+        raise MedGPUError(f"outside must be a number or NaN, not {outside!r}.")
+    volume = as_volume(image)
+    grid = _grid(volume, target)
+    is_labels = interpolation in ("auto", "nearest") and _is_labels(volume)
+    order = _ORDERS.get(interpolation, 0 if is_labels else 1)
+    matrix = _REVERSED @ np.linalg.solve(volume.affine, grid.affine) @ _REVERSED
+    sigma = (np.linalg.norm(matrix[:3, :3], axis=1) - 1) / 2
+    sigma = np.where(antialias and order > 0, np.minimum(sigma, 1e6) * (sigma >= _LEAST_SIGMA), 0)
+    regrid = Regrid(matrix, order, sigma, float(outside))
+    source, shape = volume.data[(None,) * (4 - volume.ndim)], (1, *grid.shape)[-3:]
+    if any(span.start == span.stop for span in regrid.box_read(tuple(slice(0, n) for n in shape), source.shape[1:])):
+        raise MedGPUError(f"{volume.name} lies wholly outside {grid.name}. Register the two first.")
+
+    dtype = _type_of_output(volume, order, float(outside))
+    if lazy or is_dask(source):
+        compute.choose(device)  # a wrong one is refused now, and not when a frame is read
+        data = _lazily(source, regrid, shape, dtype, device)
+    else:
+        data = _computed(source, regrid, shape, dtype, device, progress)
+    output = _on_grid(volume, data if volume.ndim == 4 else data.reshape(grid.shape), grid)
+    return _in_form_of(image, as_labels(output) if is_labels else output)
+
+
+def _is_labels(volume: Volume) -> bool:
+    return holds_labels(volume) or volume.data.dtype.kind == "b"
+
+
+def _grid(volume: Volume, target: ImageLike | float) -> Volume:
+    """One frame of the new grid, which takes no memory."""
+    if not isinstance(target, Real):
+        other = as_volume(target, "target")
+        if lost := next((item for item in (volume, other) if not item.placed), None):
+            raise MedGPUError(f"{lost.name} has no affine, so its place is unknown. Pass mg.Volume(array, affine).")
+        return other.map_of(np.broadcast_to(False, other.grid_shape), other.name)
+    size, n = check_amount("target", target, zero=False), len(volume.grid_shape)
+    old, steps = np.array(volume.grid_shape[::-1]), size / volume.spacing_mm[::-1]
+    new = np.maximum(1, np.ceil(old / steps - 1e-3))
+    if new.prod() > _MOST_VOXELS:
+        raise MedGPUError(f"At {size:g} mm, {volume.name} would have {new.prod():.3g} voxels. Choose larger ones.")
+    change = np.eye(4)
+    change[range(n), range(n)], change[:n, 3] = steps, (old - 1 - steps * (new - 1)) / 2
+    header = Header(volume.header.sform_code or volume.header.qform_code)
+    return Volume(np.broadcast_to(False, new[::-1].astype(int).tolist()), volume.affine @ change, header=header)
+
+
+def _type_of_output(volume: Volume, order: int, outside: float) -> np.dtype:
+    dtype = volume.data.dtype.newbyteorder("=")
+    if order or dtype.kind == "f":
+        return np.dtype(np.float32)
+    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not (outside.is_integer() and least <= outside <= most):
+        raise MedGPUError(f"{volume.name} holds {dtype} values, and outside={outside:g} is none. Choose another.")
+    return np.dtype(dtype)
+
+
+def _computed(
+    source: Array,
+    regrid: Regrid,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    device: str,
+    progress: ProgressCallback | None = None,
+) -> Array:
+    shape = (len(source), *shape)
+    if dtype.kind in "iu" and max(abs(regrid.outside), dtype.itemsize > 2 and largest_size(source)) > _EXACT_IN_FLOAT32:
+        names = np.union1d(to_host(source), np.array([regrid.outside], dtype))  # some atlases number into the millions
+        if len(names) > _EXACT_IN_FLOAT32:
+            raise MedGPUError(f"The image has {len(names):,} labels, which is too many. Convert it to float32.")
+        by_rank = replace(regrid, outside=float(np.searchsorted(names, dtype.type(regrid.outside))))
+        ranks = _computed(np.searchsorted(names, to_host(source)), by_rank, shape[1:], np.dtype("i4"), device, progress)
+        return array_module(source).asarray(names[ranks])
+    with compute.on(device) as backend:
+        if is_cupy(source):
+            data = compute.empty_beside(array_module(source).broadcast_to(source[:1, :1, :1, :1], shape), dtype)
+        else:
+            _check_room(math.prod(shape) * dtype.itemsize)
+            data = np.empty(shape, dtype)
+        regrid.run(backend, source, data, progress)
+    return data
+
+
+def _check_room(size: int) -> None:
+    import psutil
+
+    if size > (free := psutil.virtual_memory().available):
+        problem = f"The resampled image would take {format_size(size)}, and {format_size(free)} of memory is free."
+        raise MedGPUError(f"{problem} Choose a coarser grid or, for a 4D image, lazy=True.")
+
+
+def _lazily(source: Array, regrid: Regrid, shape: tuple[int, ...], dtype: np.dtype, device: str) -> Array:
+    import dask
+    import dask.array
+
+    def frame(values: Array) -> np.ndarray:
+        return _in_turn(values, regrid, shape, dtype, device)
+
+    tasks = [dask.delayed(frame, pure=False)(source[t : t + 1]) for t in range(len(source))]
+    return dask.array.concatenate([dask.array.from_delayed(task, (1, *shape), dtype) for task in tasks])
+
+
+def _in_turn(*arguments: Any) -> np.ndarray:
+    with _turn:
+        return to_host(_computed(*arguments))
+
+
+def _on_grid(volume: Volume, data: Array, grid: Volume) -> Volume:
+    place = {name: getattr(grid.header, name) for name in ("sform_code", "qform_code", "qform", "dim_info")}
+    gradients = volume.gradients
+    if gradients is not None and gradients.frame == "fsl":
+        vectors = gradients.bvecs @ fsl_to_scanner(volume.affine).T
+        turned = in_fsl_frame(Gradients(gradients.bvals, vectors, frame="scanner"), grid.affine)
+        gradients = Gradients(gradients.bvals, turned.bvecs * gradients.lengths[:, None])
+    return volume.with_data(
+        data,
+        affine=grid.affine,
+        placed=True,
+        header=replace(volume.header, **place),
+        gradients=gradients,
+        slice_times=None,
+        name="resampled",
+        filtered=("filters.resample", volume.name),
+        notes=(),
+    )
+
+
+def _in_form_of(image: ImageLike, output: Volume) -> ImageLike:
+    if isinstance(image, Volume | str | os.PathLike):
+        return output
+    if not isinstance(image, nibabel.spatialimages.SpatialImage):
+        return output.data
+    data = output.data.astype(np.uint8) if output.data.dtype.kind == "b" else output.data
+    kind = nibabel.Nifti2Image if isinstance(image, nibabel.Nifti2Image) else nibabel.Nifti1Image
+    made = kind(data.T, output.affine, image.header, dtype=data.dtype)
+    made.set_sform(output.affine, output.header.sform_code or output.header.qform_code or "aligned")
+    made.set_qform(output.affine, 0)
+    made.header["dim_info"] = made.header["slice_code"] = 0
+    return made
