@@ -61,6 +61,13 @@ class Gaussian:
         return self._xp.where(inside, smoothed, zero)
 
 
+def gaussian_taps(sigma: float, length: int) -> np.ndarray:
+    """From the centre outwards, to four standard deviations or across an axis of `length`. Both sides sum to 1."""
+    distance = np.arange(min(int(4 * sigma + 0.5), length - 1) + 1)
+    taps = np.exp(-0.5 * (distance / max(sigma, 1e-3)) ** 2)
+    return (taps / (2 * taps.sum() - 1)).astype(np.float32)
+
+
 def _band(length: int, sigma: float) -> np.ndarray:
-    distance = np.abs(np.subtract.outer(np.arange(length), np.arange(length)))
-    return (np.exp(-0.5 * (distance / max(sigma, 1e-3)) ** 2) * (distance <= 4 * sigma + 0.5)).astype(np.float32)
+    taps = gaussian_taps(sigma, length)
+    return np.pad(taps, (0, length - len(taps)))[np.abs(np.subtract.outer(np.arange(length), np.arange(length)))]

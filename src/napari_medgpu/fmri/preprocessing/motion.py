@@ -7,17 +7,19 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.affine import sample, spline_matrix
 from napari_medgpu.filters.separable import along_axes
 from napari_medgpu.fmri.preprocessing.phase import Scale
-from napari_medgpu.fmri.preprocessing.rigid import index_to_mm, small_movements
+from napari_medgpu.fmri.preprocessing.rigid import index_to_mm
+from napari_medgpu.fmri.preprocessing.search_cpu import CpuSearch
+from napari_medgpu.fmri.preprocessing.search_cuda import CudaSearch
 
 FEWEST_SLICES = 5
 """With fewer, only movement within their plane is found."""
 
 _COARSEST = 16  # voxels along the longest axis; a smaller image leaves the filters too little to see
 _SHORTEST_COARSE = 12  # no axis is made shorter than this
-_MOST_ITERATIONS = 12
-# In voxels of the scale: a volume is done after a step this small, and no step is longer.
-_COARSE_TOLERANCE, _FINE_TOLERANCE, _LONGEST_STEP = 0.05, 0.005, 1.5
-_LEAST_AGREEMENT = 0.85
+_COARSE_TOLERANCE, _FINE_TOLERANCE = 0.05, 0.005  # in voxels of the scale
+_LEAST_AGREEMENT = (
+    0.85  # it is 1 where all phases equal the reference's, 0.5 where they are unrelated, and 0 for a blank
+)
 _SAMPLE, _BRIGHTEST = 4096, 8  # a spike is more than twice the 8th brightest of so many voxels
 
 
@@ -42,41 +44,24 @@ class MotionCorrector:
         self.in_plane = bool(flat.any())
         self._to_mm = index_to_mm(axes_mm, self._shape)
         extent_mm = np.linalg.norm(axes_mm, axis=0) * self._shape
-        self._radius_mm = extent_mm.max() / 3
         # The movements that are looked for, each scaled to shift the head's surface by about 1 mm.
-        self._freedom = _freedom(axes_mm, flat) / np.repeat([1, self._radius_mm], 3)[:, None]
-        self._scales = [Scale(backend, reference, axes_mm, shape, flat) for shape in _pyramid(self._shape, extent_mm)]
+        freedom = _freedom(axes_mm, flat) / np.repeat([1, extent_mm.max() / 3], 3)[:, None]
+        shapes = _pyramid(self._shape, extent_mm)
+        tolerances = [_COARSE_TOLERANCE] * (len(shapes) - 1) + [_FINE_TOLERANCE]
+        scales = [
+            Scale(backend, reference, axes_mm, shape, flat, freedom, tolerance)
+            for shape, tolerance in zip(shapes, tolerances, strict=True)
+        ]
+        self._search = CudaSearch(backend, scales) if backend.is_gpu else CpuSearch(backend, scales)
         self._to_splines = [backend.upload(spline_matrix(length)) for length in self._shape]
         self._ones = backend.xp.ones((1, *self._shape), np.float32)
-        self.nbytes = sum(scale.nbytes for scale in self._scales) + self._ones.nbytes
-        self.bytes_per_volume = 2 * reference.nbytes + max(scale.bytes_per_volume for scale in self._scales)
+        self.nbytes = sum(scale.nbytes for scale in scales) + self._search.nbytes + self._ones.nbytes
+        self.bytes_per_volume = 2 * reference.nbytes + max(scale.bytes_per_volume for scale in scales)
 
     def estimate(self, volumes: Array) -> tuple[np.ndarray, np.ndarray]:
         """The (n, 4, 4) poses (see `rigid`), and whether to trust each: it settled, and the phases then agreed."""
-        poses = np.tile(np.eye(4), (len(volumes), 1, 1))
-        agreement, last_step = np.zeros((2, len(volumes)))
-        volumes = _without_spikes(volumes, self._sampled)
-        for scale in self._scales:
-            splines, moving = scale.splines(volumes), np.arange(len(volumes))
-            tolerance = _FINE_TOLERANCE if scale is self._scales[-1] else _COARSE_TOLERANCE
-            for _ in range(_MOST_ITERATIONS):
-                normal, right, agreement[moving] = scale.equations(splines, moving, poses[moving])
-                steps = self._solve(normal, right)
-                last_step[moving] = length = np.linalg.norm(steps, axis=1) / scale.voxel_mm
-                steps /= np.maximum(length / _LONGEST_STEP, 1)[:, None]
-                poses[moving] = poses[moving] @ small_movements(steps @ self._freedom.T)
-                moving = moving[length > tolerance]
-                if not len(moving):
-                    break
-            del splines
+        poses, agreement, last_step = self._search(_without_spikes(volumes, self._sampled))
         return poses, (agreement >= _LEAST_AGREEMENT) & (last_step <= _COARSE_TOLERANCE)
-
-    def _solve(self, normal: np.ndarray, right: np.ndarray) -> np.ndarray:
-        """Slightly damped, so that what the image says nothing about, such as the turning of a ball, stays still."""
-        normal = self._freedom.T @ normal @ self._freedom
-        damping = 1e-4 * np.trace(normal, axis1=1, axis2=2) + 1e-100
-        normal += damping[:, None, None] * np.eye(normal.shape[1])
-        return np.linalg.solve(normal, (right @ self._freedom)[..., None])[..., 0]
 
     def undo(self, volumes: Array, poses: np.ndarray) -> Array:
         """The volumes with the head where it is in the reference. What was out of view gets the value at the edge."""
@@ -110,11 +95,11 @@ def _without_spikes(volumes: Array, sampled: Array) -> Array:
 
 
 def _freedom(axes_mm: np.ndarray, flat: np.ndarray) -> np.ndarray:
-    """As columns: all six movements, or two shifts within the slices and the turn about their normal."""
+    """As columns: all six movements, or two shifts within the slices and the turn about their normal, and zeros."""
     if not flat.any():
         return np.eye(6)
     directions = np.linalg.qr(axes_mm[:, ~flat], mode="complete")[0]
-    freedom = np.zeros((6, 3))
+    freedom = np.zeros((6, 6))
     freedom[:3, :2], freedom[3:, 2] = directions[:, :2], directions[:, 2]
     return freedom
 

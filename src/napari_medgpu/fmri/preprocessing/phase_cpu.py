@@ -9,6 +9,7 @@ from napari_medgpu.compute.jit import compiled
 
 @compiled
 def compare_phases(moved: Any, places: Any, strides: Any, reference: Any, taps: Any, out: Any) -> None:
+    """For each volume, `out` gets three rows: the certainty, that times the difference in phase, and the strength."""
     radius = taps.shape[1] // 2
     for number in range(len(moved)):
         volume = moved[number]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, bounding_box
+from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, bounding_box, gaussian_taps
 
 WIDEST_FWHM = 20
 """In voxels."""
@@ -49,12 +49,6 @@ class Gaussian:
     @property
     def reach(self) -> tuple[int, ...]:
         return tuple(len(taps) - 1 for taps in self.taps)
-
-
-def gaussian_taps(sigma: float, length: int) -> np.ndarray:
-    distance = np.arange(min(int(4 * sigma + 0.5), length - 1) + 1)
-    taps = np.exp(-0.5 * (distance / max(sigma, 1e-3)) ** 2)
-    return (taps / (2 * taps.sum() - 1)).astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,9 +8,8 @@ import numpy as np
 
 from napari_medgpu.compute import to_host
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA
+from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, gaussian_taps
 from napari_medgpu.fmri.subject.runs import as_runs
-from napari_medgpu.fmri.subject.spatial_filters import gaussian_taps
 from napari_medgpu.io import ImageLike
 from napari_medgpu.result import Result
 
