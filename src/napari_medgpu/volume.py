@@ -90,6 +90,8 @@ class Volume:
     """For the output of a filter: the operator, and the name of its input."""
     notes: tuple[str, ...] = ()
     """Doubts that arose when the file was read."""
+    secondary: bool = False
+    """Whether it only accompanies the main image of its file, as a phase does a magnitude."""
 
     def __init__(
         self,
@@ -107,6 +109,7 @@ class Volume:
         origin: Path | None = None,
         filtered: tuple[str, str] | None = None,
         notes: Sequence[str] = (),
+        secondary: bool = False,
     ) -> None:
         self.__dict__.update(
             data=_checked_data(data, name),
@@ -122,6 +125,7 @@ class Volume:
             origin=origin,
             filtered=filtered,
             notes=tuple(notes),
+            secondary=secondary,
         )
 
     def __repr__(self) -> str:

@@ -173,11 +173,8 @@ def test_missing_empty_and_foreign_files_are_told_apart(tmp_path):
     (tmp_path / "empty.nii").touch()
     (tmp_path / "notes.txt").write_text("x")
     write(tmp_path / "half.hdr").with_suffix(".img").unlink()
-    nibabel.Nifti1Image(np.ones((2, 2, 2), np.complex64), AFFINE).to_filename(tmp_path / "complex.nii")
     expected = {"gone.nii": "does not exist", "empty.nii": "is empty", "notes.txt": "not named like an image"}
-    for name, message in (
-        expected | {"half.hdr": "needs half.img", "": "is a folder", "complex.nii": "complex voxels"}
-    ).items():
+    for name, message in (expected | {"half.hdr": "needs half.img", "": "is a folder"}).items():
         with pytest.raises(mg.MedGPUError, match=message):
             mg.load(tmp_path / name)
 

@@ -1,13 +1,15 @@
 """Between NIfTI or Analyze headers and `Volume`."""
 
+import itertools
 import math
+from dataclasses import replace
 from typing import Any
 
 import nibabel
 import numpy as np
 
 from napari_medgpu.compute import Array
-from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import intents
 from napari_medgpu.volume import Header, Volume
 
 LONGEST_TR = 100.0
@@ -20,13 +22,11 @@ _UNPLACED = b"plain array, with no place"  # the description of an image whose i
 
 
 def volume_from(image: Any, data: Array, name: str) -> Volume:
-    """A nibabel image as a `Volume`. `data` are its values, in the file's order reversed."""
-    if data.ndim > 3:  # SPM writes 3D images with a fourth axis of 1, and vector images have one before their fifth
-        data = data.reshape(*(length for length in data.shape[:-3] if length > 1), *data.shape[-3:])
+    """A nibabel image as a `Volume`. `data` are its values, with at most four axes, in the file's order reversed."""
     header = image.header
     if not isinstance(header, nibabel.Nifti1Header) or image.affine is None:
         step = float(header["pixdim"][4]) if isinstance(header, nibabel.AnalyzeHeader) else 1.0
-        tr, notes = _repetition_time(step, "unknown", name) if data.ndim == 4 else (None, [])
+        tr, notes = repetition_time(step, "unknown", name) if data.ndim == 4 else (None, [])
         if isinstance(header, nibabel.AnalyzeHeader) and np.array_equal(image.affine, header.get_best_affine()):
             notes.append(f"{name} is an Analyze image, which stores no orientation, so left and right are a guess.")
             kept = Header(sform_code=0, frame_step=step)
@@ -50,14 +50,45 @@ def volume_from(image: Any, data: Array, name: str) -> Volume:
         frame_step=float(header["pixdim"][4]),
         frame_unit=str(nibabel.nifti1.unit_codes.label.get(unit_codes & 0x38, "unknown")),
     )
-    tr, notes = _repetition_time(kept.frame_step, kept.frame_unit, name) if data.ndim == 4 else (None, [])
+    tr, notes = repetition_time(kept.frame_step, kept.frame_unit, name) if data.ndim == 4 else (None, [])
     if not kept.has_orientation:
-        notes.append(f"The header of {name} gives no orientation, so left and right are a guess.")
+        notes.append(no_orientation(name))
+    affine = to_mm @ image.affine
+    if kept.sform_code and kept.qform is not None and _is_sound(kept.qform):
+        if _is_sound(affine):
+            notes += _disagreement(affine, kept.qform, data.shape, name)
+        else:
+            notes.append(f"The sform of {name} is singular, so its qform is used.")
+            affine, kept = kept.qform, replace(kept, sform_code=0)
     placed = header["descrip"] != _UNPLACED or not np.array_equal(image.affine, np.eye(4))
-    return Volume(data, to_mm @ image.affine, tr=tr, name=name, placed=bool(placed), header=kept, notes=notes)
+    return Volume(data, affine, tr=tr, name=name, placed=bool(placed), header=kept, notes=notes)
 
 
-def _repetition_time(step: float, unit: str, name: str) -> tuple[float | None, list[str]]:
+def no_orientation(name: str) -> str:
+    return f"The header of {name} gives no orientation, so left and right are a guess."
+
+
+def _is_sound(affine: np.ndarray) -> bool:
+    return bool(np.isfinite(affine).all() and np.linalg.matrix_rank(affine[:3, :3]) == 3)
+
+
+def _disagreement(sform: np.ndarray, qform: np.ndarray, shape: tuple[int, ...], name: str) -> list[str]:
+    """A qform cannot shear, so it is held against the nearest that it could be to the sform."""
+    used = "The sform is used, but other programs may use the qform."
+    if np.linalg.det(sform) * np.linalg.det(qform) < 0:
+        return [f"The qform and sform of {name} are mirror images, so check left and right. {used}"]
+    spacing = np.linalg.norm(sform[:3, :3], axis=0)
+    left, _, right = np.linalg.svd(sform[:3, :3] / spacing)
+    unsheared = nibabel.affines.from_matvec(left @ right * spacing, sform[:3, 3])
+    corners = np.array(list(itertools.product(*((0, n - 1) for n in (*shape[::-1], 1)[:3]), [1]))).T
+    apart, beyond_shear = (np.linalg.norm((form - qform) @ corners, axis=0).max() for form in (sform, unsheared))
+    if min(apart, beyond_shear) < spacing.min() / 2:
+        return []
+    return [f"The qform and sform of {name} disagree by up to {apart:.3g} mm. {used}"]
+
+
+def repetition_time(step: float, unit: str, name: str) -> tuple[float | None, list[str]]:
+    """A header's step between frames as a TR in seconds, or None and perhaps a note. `unit` is NIfTI's name for it."""
     if unit == "unknown" and step != 1:  # 1 with no unit is what writers leave when they know nothing
         unit = "sec"
     if unit not in _SECONDS or not (math.isfinite(step) and step > 0):
@@ -74,7 +105,12 @@ def header_for(volume: Volume, dtype: np.dtype, *, pair: bool = False) -> Any:
     if max(volume.shape) > _NIFTI1_LONGEST_AXIS:
         kinds = (nibabel.Nifti2Header, nibabel.nifti2.Nifti2PairHeader)
     header, kept = kinds[pair](), volume.header
-    header.set_data_shape(volume.shape[::-1])
+    shape = volume.shape[::-1]
+    if dtype.names:  # a colour's channels lie within a voxel
+        shape = shape[:3]
+    elif volume.ndim == 4 and kept.intent_code in intents.COMPONENTS:
+        shape = (*shape[:3], 1, shape[3])
+    header.set_data_shape(shape)
     header.set_data_dtype(dtype)
     header.set_slope_inter(1, 0)
 
@@ -93,12 +129,6 @@ def header_for(volume: Volume, dtype: np.dtype, *, pair: bool = False) -> Any:
     header.set_xyzt_units("mm", unit)
     header["dim_info"] = kept.dim_info
     header["descrip"] = b"" if volume.placed else _UNPLACED
-    header["intent_code"] = kept.intent_code
+    header["intent_code"] = 0 if dtype.names else kept.intent_code
     header["intent_p1"], header["intent_p2"], header["intent_p3"] = kept.intent_parameters
     return header
-
-
-def check_real(dtype: np.dtype, name: object) -> None:
-    if dtype.kind not in "biuf":
-        kind = "complex" if dtype.kind == "c" else "RGB"
-        raise MedGPUError(f"{name} holds {kind} voxels, which are not supported. Convert it to real values first.")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,11 +12,14 @@ import numpy as np
 
 from napari_medgpu.compute import array_module, is_cupy, is_dask, to_host
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.files import load
 from napari_medgpu.io.gradient_files import with_gradients
-from napari_medgpu.io.headers import check_real, volume_from
+from napari_medgpu.io.headers import volume_from
 from napari_medgpu.io.names import image_suffix, stem
-from napari_medgpu.io.scripting import load, with_warnings
+from napari_medgpu.io.parts import split
+from napari_medgpu.io.scripting import with_warnings
 from napari_medgpu.io.sidecars import with_sidecar
+from napari_medgpu.io.voxels import Room
 from napari_medgpu.volume import Volume
 
 ImageLike: TypeAlias = Any
@@ -27,7 +31,7 @@ def as_volume(image: ImageLike, name: str = "image") -> Volume:
     if isinstance(image, Volume):
         return image
     if isinstance(image, str | os.PathLike):
-        return load(image)
+        return with_warnings(load(image))
     if isinstance(image, nibabel.spatialimages.SpatialImage):
         return with_warnings(_from_nibabel(image, name))
     return Volume(image, name=name)
@@ -40,8 +44,10 @@ def _from_nibabel(image: Any, name: str) -> Volume:
         values = np.asanyarray(image.dataobj)
     except (OSError, EOFError) as error:
         raise MedGPUError(f"The voxels of {name} cannot be read: its file is missing or truncated.") from error
-    check_real(values.dtype, name)
-    volume = volume_from(image, values.T, name)
+    time_first = isinstance(image, nibabel.Minc1Image) and values.ndim > 3
+    if values.dtype.kind not in "biuf" or time_first or sum(length > 1 for length in values.shape[3:]) > 1:
+        raise MedGPUError(f"{name} is no nibabel image of real values in (x, y, z, t). Give its file's name instead.")
+    volume = split(values.T, name, partial(volume_from, image), Room())[0]
     return with_gradients(with_sidecar(volume, path), path) if path and image_suffix(path) else volume
 
 

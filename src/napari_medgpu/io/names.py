@@ -1,4 +1,4 @@
-"""File names: an image's suffix may be two, in any letter case."""
+"""The formats, and their files' names: a suffix may be two, in any letter case."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -7,17 +7,30 @@ from typing import NamedTuple
 class Format(NamedTuple):
     name: str
     module: str
-    """The module of this package whose `read` reads it."""
-    suffixes: tuple[str, ...]
+    """The module of this package that has its `read`, and its `write` if any suffix is `written`."""
+    headers: tuple[str, ...]
+    """The suffixes of a whole image, or of the half of a pair that holds the header."""
+    voxels: tuple[str, ...] = ()
+    """The suffixes of a pair's other half."""
+    written: tuple[str, ...] = ()
 
 
-FORMATS = (Format("NIfTI or Analyze", "nifti", (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz")),)
-FORMAT_NAMES = ", ".join(kind.name for kind in FORMATS)
-IMAGE_SUFFIXES = tuple(suffix for kind in FORMATS for suffix in kind.suffixes)
+_PAIR = (".hdr", ".hdr.gz"), (".img", ".img.gz")
+FORMATS = (
+    Format("NIfTI", "nifti", (".nii", ".nii.gz"), written=(".nii", ".nii.gz")),
+    Format("Analyze", "nifti", *_PAIR, written=_PAIR[0] + _PAIR[1]),
+    Format("MGH", "mgh", (".mgh", ".mgz"), written=(".mgh", ".mgz")),
+    Format("MINC", "minc", (".mnc", ".mnc.gz")),
+    Format("PAR/REC", "parrec", (".par",), (".rec",)),
+    Format("AFNI", "afni", (".head",), (".brik", ".brik.gz", ".brik.bz2")),
+    Format("NRRD", "nrrd", (".nrrd", ".nhdr"), written=(".nrrd",)),
+    Format("MetaImage", "metaimage", (".mha", ".mhd")),
+)
+IMAGE_SUFFIXES = tuple(suffix for kind in FORMATS for suffix in kind.headers + kind.voxels)
 
 
 def format_of(path: Path) -> Format | None:
-    return next((kind for kind in FORMATS if path.name.lower().endswith(kind.suffixes)), None)
+    return next((kind for kind in FORMATS if path.name.lower().endswith(kind.headers + kind.voxels)), None)
 
 
 def image_suffix(path: Path) -> str:
@@ -32,12 +45,23 @@ def stem(path: Path) -> str:
 
 def beside(path: Path, suffix: str) -> Path:
     """The file with the same stem as the image `path` and another suffix: in upper case if only that exists."""
-    lower, upper = (path.with_name(stem(path) + ending) for ending in (suffix, suffix.upper()))
-    return upper if upper.exists() and not lower.exists() else lower
+    endings = (suffix, suffix.upper(), suffix.upper().replace(".GZ", ".gz").replace(".BZ2", ".bz2"))
+    names = [path.with_name(stem(path) + ending) for ending in endings]
+    return next((name for name in names if name.exists()), names[0])
+
+
+def halves(path: Path) -> tuple[Path, Path]:
+    """The files that should hold the header and the voxels of the image `path`. Either may be compressed alone."""
+    kind, suffix = format_of(path), image_suffix(path)
+    if kind is None or not kind.voxels:
+        return path, path
+    is_header = suffix in kind.headers
+    endings = sorted(kind.voxels if is_header else kind.headers, key=lambda end: (".gz" in end) != (".gz" in suffix))
+    candidates = [beside(path, ending) for ending in endings]
+    other = next((candidate for candidate in candidates if candidate.exists()), candidates[0])
+    return (path, other) if is_header else (other, path)
 
 
 def files_of(path: Path) -> list[Path]:
     """The existing files that hold the image `path`: itself, or both halves of a pair."""
-    suffix = image_suffix(path)
-    halves = [beside(path, half + suffix[4:]) for half in (".hdr", ".img")] if suffix[:4] in (".hdr", ".img") else []
-    return [file for file in {path, *halves} if file.is_file()]
+    return [file for file in set(halves(path)) if file.is_file()]

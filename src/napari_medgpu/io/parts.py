@@ -1,20 +1,59 @@
-"""Files and folders that hold several images."""
+"""Files and folders that hold several images, or voxels that are more than one real number."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from napari_medgpu.compute import Array
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import intents
+from napari_medgpu.io.voxels import Room, converted
 from napari_medgpu.volume import Volume
 
+CHANNELS = ("red", "green", "blue", "alpha")
 _MOST_LISTED = 20
+_MOST_PARTS = 1000
+
+
+def split(
+    data: Array, name: str, make: Callable[[Array, str], Volume], room: Room, *, colour: bool = False
+) -> list[Volume]:
+    """Real images of at most four axes, from values of any type with the axes ([[[components, ...], t], k], j, i).
+
+    `make` gives an array its place and timing. Components become frames, or if there are frames already, images.
+    """
+    if data.dtype.kind == "c":
+        real = np.finfo(data.dtype).dtype
+        magnitude = converted(data.shape, real, lambda part: np.abs(data[part]), room)
+        phase = converted(data.shape, real, lambda part: np.angle(data[part]), room)
+        phases = [replace(volume, secondary=True) for volume in split(phase, f"{name}_phase", make, room)]
+        return split(magnitude, f"{name}_magnitude", make, room) + phases
+    grid, count = data.shape[-3:], math.prod(data.shape[:-4])
+    frames = data.shape[-4] if data.ndim > 3 else 1
+    colour = colour and count in (3, 4)
+    if count == 1:  # SPM writes 3D images with a fourth axis of 1
+        return [make(data[(0,) * (data.ndim - len(grid) - (frames > 1))], name)]
+    if frames == 1:
+        volume = make(data.reshape(count, *grid), name)
+        volume = replace(volume, tr=None, header=replace(volume.header, frame_step=1.0, frame_unit="unknown"))
+        return [intents.marked(volume, intents.COLOURS[count]) if colour else volume]
+    if count > _MOST_PARTS:
+        raise MedGPUError(f"{name} holds {count:,} 4D images, and at most {_MOST_PARTS:,} are read. Split it first.")
+    endings = CHANNELS if colour else range(1, count + 1)
+    places = zip(np.ndindex(data.shape[:-4]), endings, strict=False)
+    return [intents.marked(make(data[index], f"{name}_{ending}"), 0) for index, ending in places]
 
 
 def choose(volumes: Sequence[Volume], series: str | int | None, path: Path) -> Volume:
-    """The only image, or the only one whose name is, ends with, has the word or contains `series`."""
+    """The main image, or the only one whose name is, begins with, ends with or contains `series`."""
     if series is None:
-        if len(volumes) == 1:
-            return volumes[0]
+        main = [volume for volume in volumes if not volume.secondary] or volumes
+        if len(main) == 1:
+            return _explained(main[0], [volume for volume in volumes if volume is not main[0]], path)
         raise MedGPUError(
             f"{path} holds {len(volumes)} images: {_listed(volumes)}. "
             "Name one with mg.load(path, series=...), or write each to its own file with `medgpu convert`."
@@ -27,6 +66,19 @@ def choose(volumes: Sequence[Volume], series: str | int | None, path: Path) -> V
                 raise MedGPUError(f"series={series!r} fits several images in {path}: {_listed(found)}. Name one.")
             return found[0]
     raise MedGPUError(f"{path} holds no image called {series!r}. Name one of {_listed(volumes)}.")
+
+
+def _explained(volume: Volume, others: Sequence[Volume], path: Path) -> Volume:
+    notes = list(volume.notes)
+    if others:
+        notes.append(
+            f"Of {path.name}, {volume.name} is used. It also holds {_listed(others)}: "
+            "see mg.load(path, series=...) and `medgpu convert`."
+        )
+    if intents.holds_colour(volume):
+        channels = ", ".join(CHANNELS[: volume.n_frames])
+        notes.append(f"{volume.name} is a colour image, so its frames are its channels: {channels}.")
+    return replace(volume, notes=tuple(notes))
 
 
 def _listed(volumes: Sequence[Volume]) -> str:

@@ -17,7 +17,7 @@ _DIRECTIONS: tuple[Any, ...] = ("i", "j", "k", "i-", "j-", "k-")
 
 def with_sidecar(volume: Volume, path: Path) -> Volume:
     """Add the timing in the sidecars of the image `path`. A faulty one becomes a note: the image still opens."""
-    tr, slice_times, notes = volume.tr, None, list(volume.notes)
+    tr, slice_times, notes = volume.tr, volume.slice_times, list(volume.notes)
     fields: dict[str, Any] = {}
     source: dict[str, str] = {}
     for sidecar in (*inherited(path, "bold.json"), beside(path, ".json")):
@@ -55,9 +55,9 @@ def with_sidecar(volume: Volume, path: Path) -> Volume:
     direction: Any = fields.get("SliceEncodingDirection")
     if direction in _DIRECTIONS:
         header = header.with_slice_axis("ijk".index(direction[0]))
-        if slice_times and direction.endswith("-"):  # the list begins with the last slice
+        if slice_times and "SliceTiming" in fields and direction.endswith("-"):  # the list begins with the last slice
             slice_times = slice_times[::-1]
-    elif direction is not None and slice_times:
+    elif direction is not None and slice_times and "SliceTiming" in fields:
         ignore("SliceTiming", f"{direction!r} is no SliceEncodingDirection")
         slice_times = None
     start_time = _seconds(fields.get("StartTime")) if volume.ndim == 4 else None

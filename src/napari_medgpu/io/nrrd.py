@@ -1,0 +1,202 @@
+"""NRRD files, with the header attached or detached."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from napari_medgpu.compute import Array
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import intents, nrrd_gradients, voxels
+from napari_medgpu.io.atomic import Stage
+from napari_medgpu.io.faults import AGAIN, damaged, parsing
+from napari_medgpu.io.headers import no_orientation, repetition_time
+from napari_medgpu.io.names import stem
+from napari_medgpu.io.parts import split
+from napari_medgpu.io.text_headers import LPS_TO_RAS, completed, data_files, intent_in, lines_of, numbers, values_in
+from napari_medgpu.volume import Header, Volume
+
+_C_TYPES = {"char": "int8", "short": "int16", "int": "int32", "longlong": "int64", "float": "f4", "double": "f8"}
+_PACKINGS: dict[str, voxels.Packing] = {"raw": None, "gzip": "gzip", "gz": "gzip", "bzip2": "bzip2", "bz2": "bzip2"}
+_TEXT = ("ascii", "text", "txt")
+_SPACES = {"ras": (1, 1, 1, 1), "las": (-1, 1, 1, 1), "lps": (-1, -1, 1, 1)}
+_SPATIAL_KINDS = ("domain", "space", "???", "none")
+_COLOUR_KINDS = {"rgb-color": 3, "rgba-color": 4, "3-color": 3, "4-color": 4}
+_MILLIMETRES = {
+    "m": 1000.0,
+    "cm": 10.0,
+    "um": 1e-3,
+    "\N{MICRO SIGN}m": 1e-3,
+    "micron": 1e-3,
+    "microns": 1e-3,
+    "nm": 1e-6,
+}
+_TIME_UNITS = {"s": "sec", "sec": "sec", "ms": "msec", "msec": "msec"}
+
+
+class _Layout(NamedTuple):
+    """Axes are counted as in the file, from the fastest."""
+
+    space: list[int]
+    affine: np.ndarray
+    """In the file's space, in mm."""
+    steps: dict[int, tuple[float, str]]
+    """Along the other axes, with their units."""
+
+
+def read(path: Path, room: voxels.Room) -> list[Volume]:
+    with parsing(path, "NRRD"):
+        fields, pairs, files, start = _header(path)
+        sizes = voxels.checked_shape([int(size) for size in fields["sizes"].split()], path)
+        kinds = fields.get("kinds", "none " * len(sizes)).lower().split()
+        if not int(fields["dimension"]) == len(sizes) == len(kinds):
+            raise damaged(path, "its sizes or kinds are not as many as its axes")
+        space, affine, steps = _layout(fields, kinds, path)
+        named = fields.get("space", "").lower().removesuffix("-time")
+        named = "".join(word[0] for word in named.split("-")) if named.count("-") == 2 else named[:3]
+        to_ras = np.diag(_SPACES.get(named, _SPACES["lps"]))  # with no name, it is ITK's
+        oriented = "spacedirections" in fields and (named in _SPACES or not named)
+        values = _values(fields, sizes[::-1], files, start, room, path)
+
+        others = sorted(steps, key=lambda axis: (kinds[axis] in ("time", *_SPATIAL_KINDS), kinds[axis] == "list"))
+        components = [axis for axis in others if kinds[axis] in (*_COLOUR_KINDS, "complex")]
+        time = [axis for axis in others if axis not in components][-1:]
+        order = sorted(set(others) - set(time), key=lambda axis: axis not in components) + time + space[::-1]
+        data = voxels.scaled(values, room).transpose([len(sizes) - 1 - axis for axis in order])
+        if others:
+            data = data[(..., *[None] * ((not time) + 3 - len(space)), *[slice(None)] * len(space))]
+        if "complex" in kinds:
+            real, imaginary = data
+            dtype = np.result_type(data.dtype, np.complex64)
+            data = voxels.converted(real.shape, dtype, lambda part: real[part] + 1j * imaginary[part], room)
+        step, unit = steps[time[0]] if time else (0.0, "sec")
+    code, parameters = (intents.LABELS, (0.0, 0.0, 0.0)) if "segment0_id" in pairs else intent_in(pairs)
+    header = Header(sform_code=int(oriented), intent_code=code, intent_parameters=parameters)
+
+    def make(part: Array, name: str) -> Volume:
+        tr, notes = repetition_time(step, unit, name) if part.ndim == 4 else (None, [])
+        notes += [no_orientation(name)] * (not oriented)
+        volume = Volume(part, to_ras @ affine, tr=tr, name=name, header=header, notes=notes)
+        if pairs.get("medgpu_place") == "none" and np.array_equal(volume.affine, np.eye(4)):
+            volume = replace(volume, placed=False)
+        return nrrd_gradients.added(volume, pairs, fields.get("measurementframe"), to_ras[:3, :3])
+
+    return split(data, stem(path), make, room, colour=not _COLOUR_KINDS.keys().isdisjoint(kinds))
+
+
+def _header(path: Path) -> tuple[dict[str, str], dict[str, str], list[Path], int]:
+    """The fields, the key/value pairs, the files that hold the voxels, and the byte at which they start."""
+    fields: dict[str, str] = {}
+    pairs: dict[str, str] = {}
+    files: list[Path] = []
+    with path.open("rb") as file:
+        if not re.fullmatch(rb"(\xef\xbb\xbf)?NRRD00[0.]\d+\s*", file.readline(32)):
+            raise MedGPUError(f"{path} is not an NRRD image. {AGAIN}")
+        for line in (lines := lines_of(file, path)):
+            if not line and not files and path.suffix.lower() != ".nhdr":
+                break
+            if line and not line.startswith("#"):
+                key, value = line.split(":", 1)
+                if value.startswith("="):
+                    pairs[key.strip().lower()] = value[1:].strip()
+                elif (key := key.lower().replace(" ", "")) == "datafile":
+                    files = data_files(value.strip(), lines, path)
+                else:
+                    fields[key] = value.strip()
+        return (fields, pairs, files, 0) if files else (fields, pairs, [path], file.tell())
+
+
+def _values(
+    fields: dict[str, str], shape: tuple[int, ...], files: list[Path], start: int, room: voxels.Room, path: Path
+) -> np.ndarray:
+    encoding = fields["encoding"].lower()
+    if encoding not in (*_PACKINGS, *_TEXT):
+        raise MedGPUError(f"The encoding of {path} is not read. Save it as raw, gzip, bzip2 or text.")
+    name = re.sub(r"signed| |_t$|(?<=short) int|(?<=long) int", "", fields["type"].lower().replace("unsigned", "u"))
+    unsigned, name = "u" * name.startswith("u"), name.removeprefix("u")
+    if name not in (*_C_TYPES, "int8", "int16", "int32", "int64"):
+        raise damaged(path, "its type is not one of numbers")
+    dtype = np.dtype(unsigned + _C_TYPES.get(name, name))
+    if dtype.itemsize > 1 and encoding not in _TEXT:
+        dtype = dtype.newbyteorder("<" if ("little", "big").index(fields["endian"].lower()) == 0 else ">")
+    starts = [_after_lines(file, start, int(fields.get("lineskip", 0))) for file in files]
+    skip = int(fields.get("byteskip", 0))
+    packing = _PACKINGS.get(encoding)
+    if skip < 0 and (skip < -1 or packing):
+        raise damaged(path, "its byte skip does not fit its encoding")
+    return values_in(files, shape, dtype, room, packing, starts=starts, skip=skip, is_text=encoding in _TEXT)
+
+
+def _after_lines(path: Path, start: int, count: int) -> int:
+    with path.open("rb") as file:
+        file.seek(start)
+        while count > 0 and file.readline(voxels.CHUNK_BYTES):
+            count -= 1
+        return file.tell()
+
+
+def _layout(fields: dict[str, str], kinds: list[str], path: Path) -> _Layout:
+    count = len(kinds)
+    spacings = numbers(fields.get("spacings", "nan " * count), count)
+    units, space_units = (re.findall('"([^"]*)"', fields.get(key, "")) + [""] * 16 for key in ("units", "spaceunits"))
+    steps = {axis: (float(spacings[axis]), _TIME_UNITS.get(units[axis], "unknown")) for axis in range(count)}
+    if "spacedirections" in fields:
+        listed = re.findall(r"\([^()]*\)|none", fields["spacedirections"].lower())
+        width = next(text.count(",") + 1 for text in listed if text != "none")
+        vectors = {
+            axis: numbers(text, width) for axis, text in zip(range(count), listed, strict=True) if text != "none"
+        }
+        space = [axis for axis, vector in vectors.items() if vector[:3].any() or not vector.any()]
+        for axis in vectors.keys() - space:
+            steps[axis] = float(vectors[axis][3]), _TIME_UNITS.get(space_units[3], "unknown")
+        columns = np.array([vectors[axis][:3] for axis in space]).T
+        origin, unit = numbers(fields.get("spaceorigin", "0 " * width), width)[:3], space_units[0]
+    else:
+        space = [axis for axis in range(count) if kinds[axis] in _SPATIAL_KINDS][:3]
+        columns = np.diag(np.nan_to_num(spacings[space], nan=1))
+        origin, unit = np.zeros(3), units[space[0]]
+    if len(space) not in (2, 3):
+        raise MedGPUError(f"{path} has {len(space)} spatial axes, but an image has 2 or 3.")
+    to_mm = _MILLIMETRES.get(unit, 1.0)
+    return _Layout(space, completed(columns * to_mm, origin * to_mm), {a: steps[a] for a in steps if a not in space})
+
+
+def write(volume: Volume, path: Path, stage: Stage) -> None:
+    """In LPS space, with the frames as a list along the slowest axis, which is how ITK and 3D Slicer take them."""
+    data, dtype = volume.data, voxels.stored_type(volume.data)
+    affine, kept, count = LPS_TO_RAS @ volume.affine + 0.0, volume.header, len(volume.grid_shape)
+    if count == 2 and not np.allclose(completed(affine[:3, :2], affine[:3, 3]), affine):
+        data, count = data[None], 3  # so that the slice keeps its thickness
+    directions, kinds = [_vector(affine[:3, axis]) for axis in range(count)], ["domain"] * count
+    if volume.ndim == 4:
+        directions.append("none")
+        kinds.append({3: "RGB-color", 4: "RGBA-color"}[volume.n_frames] if intents.holds_colour(volume) else "list")
+    lines = [
+        "NRRD0005",
+        f"type: {({'float32': 'float', 'float64': 'double'}).get(dtype.name, dtype.name)}",
+        f"dimension: {data.ndim}",
+        "space: left-posterior-superior",
+        f"sizes: {' '.join(map(str, data.shape[::-1]))}",
+        f"space directions: {' '.join(directions)}",
+        f"kinds: {' '.join(kinds)}",
+        "endian: little",
+        "encoding: gzip",
+        f"space origin: {_vector(affine[:3, 3])}",
+    ]
+    if volume.ndim == 4 and volume.tr:
+        lines += [f"spacings: nan nan nan {volume.tr!r}", 'units: "" "" "" "s"']
+    lines += nrrd_gradients.lines(volume)
+    if kept.intent_code and not intents.holds_colour(volume):
+        lines.append(f"intent_code:={kept.intent_code}")
+        lines += [f"intent_p{number}:={value!r}" for number, value in enumerate(kept.intent_parameters, 1) if value]
+    if not volume.placed:
+        lines.append("medgpu_place:=none")
+    stage(path).write_bytes("\n".join([*lines, "", ""]).encode())
+    with voxels.created(stage(path), compress=True, mode="ab") as file:
+        voxels.write_values(file, data, dtype.newbyteorder("<"))
+
+
+def _vector(values: np.ndarray) -> str:
+    return f"({','.join(map(repr, values.tolist()))})"
