@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_public_names_are_these_and_no_others():
     assert set(mg.__all__) == {
-        *("MedGPUError", "MedGPUWarning", "Result", "Volume", "from_layer", "load", "save", "show"),
+        *("MedGPUError", "MedGPUWarning", "Result", "Volume", "connect", "from_layer", "load", "save", "show"),
         *("cluster", "denoise", "dmri", "filters", "fmri"),
     }
     assert {name: set(getattr(mg, name).__all__) for name in ("cluster", "denoise", "dmri", "filters", "fmri")} == {

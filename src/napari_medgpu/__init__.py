@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from napari_medgpu import cluster, denoise, dmri, filters, fmri
+    from napari_medgpu.batch.workers import connect
     from napari_medgpu.errors import MedGPUError, MedGPUWarning
     from napari_medgpu.io import save
     from napari_medgpu.io.scripting import load
@@ -23,6 +24,7 @@ __all__ = [
     "Result",
     "Volume",
     "cluster",
+    "connect",
     "denoise",
     "dmri",
     "filters",
@@ -43,6 +45,7 @@ _HOMES = {
     "MedGPUWarning": "errors",
     "Result": "result",
     "Volume": "volume",
+    "connect": "batch.workers",
     "from_layer": "plugin",
     "load": "io.scripting",
     "save": "io",

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from napari_medgpu.cli.running import Device, Mask, check_destination, read, report, run, warn
+from napari_medgpu.cli.running import Device, Mask, Scheduler, Workers, check_destination, read, report, run, warn
 
 
 def denoise(
@@ -46,6 +46,8 @@ def denoise(
         str | None, typer.Option(metavar="auto|spatial|fft", help="How the monomial method convolves.")
     ] = None,
     device: Device = "auto",
+    workers: Workers = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Remove noise, keeping edges, vessels and motion.
 
@@ -64,7 +66,7 @@ def denoise(
     with streamed(source, destination) as stream:
         caution = fmri_caution(stream.volume, dimensions, fourth_axis or "auto")
         warn([*stream.volume.notes, *([caution] if caution else [])])
-        options |= {"dimensions": dimensions, "fourth_axis": fourth_axis}
+        options |= {"dimensions": dimensions, "fourth_axis": fourth_axis, "workers": workers, "scheduler": scheduler}
         result = run(adaptive_result, stream.volume, **options, out=stream.out)
         stream.save(result["denoised"])
     report(replace(result, warnings=tuple(text for text in result.warnings if text != caution)), destination)

@@ -8,7 +8,18 @@ import typer
 from typer import Option
 
 import napari_medgpu as mg
-from napari_medgpu.cli.running import Device, Folder, Mask, Seed, check_destination, read, run, save_folder
+from napari_medgpu.cli.running import (
+    Device,
+    Folder,
+    Mask,
+    Scheduler,
+    Seed,
+    Workers,
+    check_destination,
+    read,
+    run,
+    save_folder,
+)
 from napari_medgpu.errors import MedGPUError
 
 
@@ -32,6 +43,8 @@ def fit(
     gradients: Annotated[Path | None, Option(help="In their place, MRtrix's .b file or a Camino scheme.")] = None,
     keep: Annotated[list[str] | None, Option(metavar="samples|predicted", help="A large map to write too.")] = None,
     device: Device = "auto",
+    workers: Workers = None,
+    scheduler: Scheduler = None,
     sticks: Annotated[int | None, _option("The model", "1|2|3", "In ball-sticks. By default 2.")] = None,
     gamma: Annotated[bool, _flag("The model", "--gamma", "In ball-sticks, a range of diffusivities.")] = False,
     preset: Annotated[str | None, _option("The model", "in-vivo|ex-vivo", "NODDI's fixed diffusivities.")] = None,
@@ -88,7 +101,8 @@ def fit(
         "sampler": "mcmc" if mcmc else None,
     }
     options |= {"sticks": sticks, "gamma": gamma, "preset": preset, "noise": noise, "keep": keep}
-    options |= {"burn_in": burn_in, "length": length, "thin": thin, "seed": seed, "device": device}
+    options |= {"burn_in": burn_in, "length": length, "thin": thin, "seed": seed}
+    options |= {"device": device, "workers": workers, "scheduler": scheduler}
     save_folder(run(mg.dmri.fit, read(dwi), model, mask=read(mask), **options), output, inputs)
 
 

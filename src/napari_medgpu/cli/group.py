@@ -8,7 +8,18 @@ from typing import Annotated
 import typer
 
 import napari_medgpu as mg
-from napari_medgpu.cli.running import Device, Folder, Mask, Seed, check_destination, read, run, save_folder
+from napari_medgpu.cli.running import (
+    Device,
+    Folder,
+    Mask,
+    Scheduler,
+    Seed,
+    Workers,
+    check_destination,
+    read,
+    run,
+    save_folder,
+)
 from napari_medgpu.errors import MedGPUError
 
 _MODEL, _INFERENCE = "Model", "Inference"
@@ -87,6 +98,8 @@ def group(
     ] = None,
     seed: Seed = None,
     device: Device = "auto",
+    workers: Workers = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Test contrasts of a linear model over subjects, by permutation, with family-wise error control.
 
@@ -122,6 +135,8 @@ def group(
         tfce_convention=tfce_convention,
         seed=seed,
         device=device,
+        workers=workers,
+        scheduler=scheduler,
     )
     files = map(Path, filter(os.path.isfile, [blocks or "", *(text for _, text in contrasts)]))
     save_folder(result, output, [*maps, mask, design, f_tests, *files])

@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda|cuda:N", help="Where to compute.")]
 Folder = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the results.")]
 Mask = Annotated[Path | None, typer.Option(help="Use only the voxels where this image is not 0.")]
+Workers = Annotated[
+    int | None, typer.Option(metavar="N", help="Share the work among N new processes, which take the GPUs in turn.")
+]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Share the work among the workers of this Dask scheduler.")
+]
 Seed = Annotated[int | None, typer.Option(help="The same seed gives the same result. By default 0.")]
 
 
@@ -40,11 +46,25 @@ def warn(warnings: Iterable[str]) -> None:
         print(f"warning: {text}", file=sys.stderr)
 
 
-def run(operator: Callable[..., "Result"], *arguments: Any, quiet: bool = False, **options: Any) -> "Result":
+def run(
+    operator: Callable[..., "Result"],
+    *arguments: Any,
+    quiet: bool = False,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    **options: Any,
+) -> "Result":
     """Call an operator under a progress bar. An option of None is left out, so defaults live in the operator alone."""
     from rich.console import Console
     from rich.progress import Progress
 
+    if workers is not None or scheduler is not None:
+        from napari_medgpu.batch.workers import connect
+
+        with connect(scheduler, device=options["device"], workers=workers) as client:
+            if scheduler is None:  # each new worker sees only its own GPU
+                options["device"] = options["device"].partition(":")[0]
+            return run(operator, *arguments, quiet=quiet, **options, client=client)
     console = Console(stderr=True)
     given = {name: value for name, value in options.items() if value is not None}
     with Progress(console=console, transient=True, disable=quiet or not console.is_terminal) as bar:

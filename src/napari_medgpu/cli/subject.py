@@ -9,7 +9,17 @@ import typer
 
 import napari_medgpu as mg
 from napari_medgpu.cli.group import split_name
-from napari_medgpu.cli.running import Device, Folder, Seed, check_destination, read, run, save_folder
+from napari_medgpu.cli.running import (
+    Device,
+    Folder,
+    Scheduler,
+    Seed,
+    Workers,
+    check_destination,
+    read,
+    run,
+    save_folder,
+)
 from napari_medgpu.errors import MedGPUError
 
 if TYPE_CHECKING:
@@ -75,6 +85,8 @@ def subject(
     ] = None,
     seed: Seed = None,
     device: Device = "auto",
+    workers: Workers = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Find task activity in one subject's fMRI, by a permutation test that allows for the noise's autocorrelation.
 
@@ -132,6 +144,8 @@ def subject(
         connectivity=connectivity,
         seed=seed,
         device=device,
+        workers=workers,
+        scheduler=scheduler,
     )
     if motion:
         more = {f"motion_run{number}" if len(motion) > 1 else "motion": own for number, own in enumerate(motion, 1)}

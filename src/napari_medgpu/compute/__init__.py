@@ -5,6 +5,7 @@ from napari_medgpu.compute.backend import Backend
 from napari_medgpu.compute.devices import Choice, choose, on
 from napari_medgpu.compute.kernels import Kernels, blocks, read_source
 from napari_medgpu.compute.progress import Progress, ProgressCallback, announce, cancellable
+from napari_medgpu.compute.teams import Client, Part, Team, team
 from napari_medgpu.compute.threads import in_threads, thread_count
 from napari_medgpu.compute.tiles import Tile, plan_tiles, process_tiles, spans
 
@@ -12,9 +13,12 @@ __all__ = [
     "Array",
     "Backend",
     "Choice",
+    "Client",
     "Kernels",
+    "Part",
     "Progress",
     "ProgressCallback",
+    "Team",
     "Tile",
     "announce",
     "array_module",
@@ -30,6 +34,7 @@ __all__ = [
     "process_tiles",
     "read_source",
     "spans",
+    "team",
     "thread_count",
     "to_host",
 ]

@@ -93,6 +93,15 @@ class Backend:
         else:
             np.copyto(target, to_host(source), casting="unsafe")
 
+    def place(self, source: Array, target: Array, box: tuple[slice, ...]) -> None:
+        """`copy` into a box of the user's array, which may be one in a file, whose slices are copies."""
+        if isinstance(target, np.ndarray) or is_cupy(target):
+            self.copy(source, target[box])
+        else:
+            values = np.empty(source.shape, source.dtype)
+            self.copy(source, values)
+            target[box] = values
+
     def synchronise(self) -> None:
         """Wait for the kernels that have been launched."""
 

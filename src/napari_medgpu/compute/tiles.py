@@ -124,13 +124,7 @@ def process_tiles(
         return padded
 
     def write(core: Array, tile: Tile) -> None:
-        box = (slice(None),) * len(leading) + tile.core
-        if isinstance(target, np.ndarray) or is_cupy(target):
-            backend.copy(core, target[box])
-        else:  # an array in a file, whose slices are copies
-            values = np.empty(core.shape, np.float32)
-            backend.copy(core, values)
-            target[box] = values
+        backend.place(core, target, (slice(None),) * len(leading) + tile.core)
 
     with ThreadPoolExecutor(1, "medgpu-read") as reader, ThreadPoolExecutor(1, "medgpu-write") as writer:
         reading, writing = reader.submit(read, 0), None

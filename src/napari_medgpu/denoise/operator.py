@@ -9,13 +9,14 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array, ProgressCallback
+from napari_medgpu.compute import Array, Client, ProgressCallback
 from napari_medgpu.denoise.axes import Axes, FourthAxis, choose_axes, fmri_caution
 from napari_medgpu.denoise.estimate import Request, estimate_noise
 from napari_medgpu.denoise.method import Box, Method, Task
 from napari_medgpu.denoise.multiscale import Multiscale
 from napari_medgpu.denoise.noise import Noise
 from napari_medgpu.denoise.pipeline import Job, filter_image
+from napari_medgpu.denoise.slabs import filter_in_slabs
 from napari_medgpu.errors import MedGPUError, MedGPUWarning, check_amount, check_choice
 from napari_medgpu.io import ImageLike, as_mask, as_volume, like
 from napari_medgpu.result import Map, Record, Result
@@ -40,6 +41,7 @@ def adaptive(
     mask: ImageLike | None = None,
     convolution: Literal["auto", "spatial", "fft"] = "auto",
     device: str = "auto",
+    client: "Client | None" = None,
     progress: ProgressCallback | None = None,
 ) -> ImageLike:
     """Remove noise from a 2D, 3D or 4D image, smoothing along its structures but not across them.
@@ -77,6 +79,8 @@ def adaptive(
         How the monomial method convolves; by default whichever is faster.
     device : "auto", "cpu", "cuda" or "cuda:N"
         Where to compute.
+    client : distributed.Client, optional
+        Share the image, in slabs, among its workers, such as those of `connect`. The result is that of one device.
     progress : callable, optional
         Called as ``progress(done, total)``; it may raise to cancel.
 
@@ -127,6 +131,7 @@ def adaptive_result(
     mask: ImageLike | None = None,
     convolution: Literal["auto", "spatial", "fft"] = "auto",
     device: str = "auto",
+    client: "Client | None" = None,
     progress: ProgressCallback | None = None,
     estimate: Noise | None = None,
     part: tuple[slice, ...] | None = None,
@@ -159,7 +164,7 @@ def adaptive_result(
 
     # The result first, since the budget comes from what is left.
     data = _empty_beside(volume.data, shape) if out is None else out
-    with compute.on(device) as backend:
+    with compute.team(device, client) as team:
         if estimate is None:
             channels = axes.fourth == "channels"
             estimate = estimate_noise(volume, axes.filtered, request, channels=channels, warn=record.warn)
@@ -170,7 +175,9 @@ def adaptive_result(
         if estimate.sigma == 0 and sigma is None:
             record.warn(f"No noise was found in {volume.name}, so it is unchanged.")
         job = Job(volume.name, axes, estimate, make_method, strength, bool(refine), request.mask)
-        n_missing = filter_image(backend, job, volume.data, computed, data, progress)
+        run = partial(filter_in_slabs, team) if team.is_remote else partial(filter_image, team.backend)
+        box = tuple(computed[axis] for axis in axes.order)
+        n_missing = run(job, axes.arrange(volume.data), box, axes.arrange(data), progress)
     if n_missing == np.prod(volume.shape):
         raise MedGPUError(f"Every voxel of {volume.name} is NaN or infinite. Check the image.")
     if n_missing:
@@ -179,7 +186,7 @@ def adaptive_result(
     result = record.result(
         volume,
         [Map(denoised if part is None else _cropped(denoised, wanted), "image", "The denoised scan", primary=True)],
-        device=backend.description,
+        device=team.description,
         settings={
             "method": method,
             "strength": strength,

@@ -43,20 +43,25 @@ class _FoundMissingError(Exception):
 
 
 def filter_image(
-    backend: Backend, job: Job, data: Array, part: Box, output: Array, progress: ProgressCallback | None
+    backend: Backend, job: Job, source: Array, part: Box, target: Array, progress: ProgressCallback | None
 ) -> int:
-    """Filter `part` of `data` into `output`. Returns the number of its voxels that had no usable value.
+    """Filter `part` of `source` into `target`. Returns the number of its voxels that had no usable value.
 
-    The part is in (t, z, y, x), and is whole along a cyclic axis and along channels.
+    The part is whole along a cyclic axis and along channels.
     """
-    arguments = job.axes.arrange(data), tuple(part[axis] for axis in job.axes.order), job.axes.arrange(output), progress
+    arguments = source, part, target, progress
     if not (job.noise.has_missing or job.noise.background or job.mask is not None):
         with suppress(_FoundMissingError):  # left before the second try, since the exception holds the first's memory
             return _Run(backend, job, fills=False).over(*arguments)
     return _Run(backend, job, fills=True).over(*arguments)
 
 
-def _moved(box: Box, by: list[int]) -> Box:
+def halo_of(backend: Backend, job: Job, shape: tuple[int, ...]) -> list[int]:
+    """The most that `filter_image` reads beyond a part. It is twice the length of an axis that is never cut."""
+    return _Run(backend, job, fills=True).halo(shape)
+
+
+def moved(box: Box, by: list[int]) -> Box:
     return tuple(slice(span.start + step, span.stop + step) for span, step in zip(box, by, strict=True))
 
 
@@ -98,15 +103,14 @@ class _Run:
 
         def work(tile: Tile, image: Array, core: Array) -> None:
             fields = memory[: n_fields * image.size].reshape(n_fields, *image.shape)
-            placed = Tile(_moved(tile.core, corner), tile.padded)
+            placed = Tile(moved(tile.core, corner), tile.padded)
             self._tile(placed, image, source.dtype.kind == "f", core, fields[self.n_extra :], iter(fields))
 
         compute.process_tiles(backend, source, target, tiles, work)
         self.progress.finish()
         return self.n_missing
 
-    def _plan(self, shape: tuple[int, ...], part: Box, bytes_per_voxel: int, most_voxels: int) -> list[Tile]:
-        """Tiles that cover the part. Their cores are counted from its corner, as in the output."""
+    def halo(self, shape: tuple[int, ...]) -> list[int]:
         reach = self.method.halo + dct.REACH * self.job.refine + radius_of(gaps.FILL_SCALE) * self.fills
         if self.noise.background and self.noise.background.by_chance:
             reach += Background.reach
@@ -114,14 +118,19 @@ class _Run:
         if self.job.axes.fourth in ("cyclic", "channels"):
             axis = self.job.axes.order.index(0)
             halo[axis] = 2 * shape[axis]  # never cut
+        return halo
+
+    def _plan(self, shape: tuple[int, ...], part: Box, bytes_per_voxel: int, most_voxels: int) -> list[Tile]:
+        """Tiles that cover the part. Their cores are counted from its corner, as in the output."""
+        halo = self.halo(shape)
         read = widened(part, halo, shape)
         lengths = [span.stop - span.start for span in read]
         tiles, corner = [], [-span.start for span in part]
         for tile in compute.plan_tiles(lengths, halo, self.backend, bytes_per_voxel, most_voxels):
-            spans = zip(_moved(tile.core, [span.start for span in read]), part, strict=True)
+            spans = zip(moved(tile.core, [span.start for span in read]), part, strict=True)
             core = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in spans)
             if all(span.start < span.stop for span in core):
-                tiles.append(Tile(_moved(core, corner), widened(core, halo, shape)))
+                tiles.append(Tile(moved(core, corner), widened(core, halo, shape)))
         return tiles
 
     def _tile(

@@ -62,6 +62,10 @@ class Estimator(ABC):
     effort = 1.0
     """A voxel's work, where a least-squares fit is 1."""
 
+    def of_voxels(self, share: slice) -> "Estimator":
+        """The estimator for some of the voxels, with nothing that cannot be sent to a worker."""
+        return self
+
     @abstractmethod
     def build(self, is_gpu: bool) -> None:
         """Do the slow work of a first use that needs no device. It runs in another thread."""

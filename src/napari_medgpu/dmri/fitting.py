@@ -1,31 +1,30 @@
 """`fit`: from a scan to its maps."""
 
-import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array, Progress, ProgressCallback, cancellable
+from napari_medgpu.compute import Array, Client, Progress, ProgressCallback, cancellable
 from napari_medgpu.compute.memory import shortage
 from napari_medgpu.dmri import catalogue, given, quality
-from napari_medgpu.dmri.batches import Batch, in_batches
-from napari_medgpu.dmri.estimator import Estimate, Estimator, Status
+from napari_medgpu.dmri.estimator import Estimator, Status
 from napari_medgpu.dmri.kurtosis import Kurtosis
 from napari_medgpu.dmri.mcmc import Chain
 from napari_medgpu.dmri.model_fit import ModelFit, Request
 from napari_medgpu.dmri.priors import PriorLike
 from napari_medgpu.dmri.protocol import Protocol, doubts_about, protocol_of
+from napari_medgpu.dmri.rows import fit_rows, maps_from
 from napari_medgpu.dmri.tensor import Tensor
 from napari_medgpu.errors import MedGPUError, check_choice
 from napari_medgpu.gradients import Gradients, fsl_to_scanner, in_fsl_frame
 from napari_medgpu.io import ImageLike, as_mask, as_volume
 from napari_medgpu.io.gradient_files import GradientsLike, as_gradients, check_length, gradient_fault
-from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.result import Record, Result
 from napari_medgpu.volume import Volume
 
 if TYPE_CHECKING:
@@ -57,6 +56,7 @@ def fit(
     seed: int = 0,
     keep: str | Sequence[str] = (),
     device: str = "auto",
+    client: "Client | None" = None,
     progress: ProgressCallback | None = None,
 ) -> Result:
     """Fit a diffusion model to each voxel.
@@ -103,6 +103,8 @@ def fit(
         Large maps to add: the posterior samples, and the predicted signal.
     device : {"auto", "cpu", "cuda", "cuda:N"}
         Where to compute.
+    client : distributed.Client, optional
+        Share the voxels among its workers, such as those of `connect`. The result is that of one device.
     progress : callable, optional
         Called as ``progress(done, total)``. It may raise to cancel.
 
@@ -178,14 +180,8 @@ def fit(
         estimator = ModelFit(entry, request, given.Voxels(volume, inside, to_scanner), table, protocol)
 
     signals = _gathered(volume, inside, counter)  # first, since the budget is taken from the memory that is left
-    with compute.on(device) as backend:
-        cancellable(partial(estimator.build, backend.is_gpu), counter)
-        blank = Status.OUTSIDE if inside is None else Status.NOT_FITTED
-        job = partial(_rows, estimator, estimator.on(backend), to_scanner, blank)
-        count = sum(quantity.frames for quantity in estimator.quantities) + 1
-        rows = in_batches(
-            backend, signals, job, count, counter, working_bytes=estimator.working_bytes, effort=estimator.effort
-        )
+    with compute.team(device, client) as team:
+        rows = fit_rows(team, estimator, signals, to_scanner, is_masked=inside is not None, progress=counter)
 
     status = rows[-1].astype(np.uint8)
     counts = {value: int(np.count_nonzero(status == int(value))) for value in Status}
@@ -206,8 +202,8 @@ def fit(
     record.warnings += quality.doubts_about_counts(counts, voxels)
     return record.result(
         volume,
-        _maps(estimator, volume, inside, rows, status),
-        device=backend.description,
+        maps_from(estimator, volume, inside, rows, status),
+        device=team.description,
         settings=estimator.settings,
         summary={
             "voxels": voxels,
@@ -274,60 +270,3 @@ def _gathered(volume: Volume, inside: np.ndarray | None, progress: Progress) -> 
         return gather() if on_gpu else cancellable(gather, progress)  # a CuPy array stays on its caller's stream
     except MemoryError as error:
         raise shortage(f"a float32 copy of the voxels of {volume.name} does not fit", is_gpu=on_gpu) from error
-
-
-def _rows(
-    estimator: Estimator, job: Callable[[Batch], Estimate], to_scanner: np.ndarray, blank: Status, batch: Batch
-) -> Array:
-    """A batch's maps and status as one array. `blank` is the status of a voxel that is all zeros."""
-    with np.errstate(all="ignore"):  # voxels that cannot be fitted, and branches not taken, may hold anything
-        estimate, values = job(batch), []
-        xp, fitted = compute.array_module(estimate.peak), estimate.peak > 0
-        for quantity in estimator.quantities:
-            value = estimate.maps[quantity.name]
-            value = _directions(value.reshape(-1, 3, batch.voxels), to_scanner) if quantity.holds_axes else value
-            values.append(value.reshape(-1, batch.voxels))
-    status = xp.where(fitted, estimate.status, xp.where(estimate.peak < 0, int(Status.NOT_FITTED), int(blank)))
-    return xp.concatenate([xp.where(fitted, xp.concatenate(values), np.float32(0)), status.astype(np.float32)[None]])
-
-
-def _directions(axes: Array, to_scanner: np.ndarray) -> Array:
-    """(axes, 3, voxels) in the scanner, as the unit vectors whose largest components are positive."""
-    xp = compute.array_module(axes)
-    x, y, z = (axes[:, 0] * a + axes[:, 1] * b + axes[:, 2] * c for a, b, c in to_scanner.tolist())
-    largest = xp.where(abs(x) >= abs(y), x, y)
-    largest = xp.where(abs(largest) >= abs(z), largest, z)
-    length = xp.copysign(xp.maximum(xp.sqrt(x * x + y * y + z * z), 1e-30), largest)
-    return xp.stack([x / length, y / length, z / length], axis=1)
-
-
-def _maps(
-    estimator: Estimator, volume: Volume, inside: np.ndarray | None, rows: np.ndarray, status: np.ndarray
-) -> list[Map]:
-    quantities = estimator.quantities
-    edges = itertools.pairwise(itertools.accumulate((quantity.frames for quantity in quantities), initial=0))
-    values = [*(rows[first] if last == first + 1 else rows[first:last] for first, last in edges), status]
-    names = [*(quantity.name for quantity in quantities), "status"]
-    *images, labels = compute.in_threads(
-        lambda index: volume.scatter(values[index], inside, names[index]), range(len(names))
-    )
-    meanings = {
-        Status.OUTSIDE: "outside the mask or, without one, all zeros",
-        Status.NOT_FITTED: "not fitted (NaN, infinite, constant or without signal)",
-        **estimator.statuses,
-    }
-    frame = ", in RAS axes" if volume.placed else ", in the gradients' frame"
-    return [
-        *(
-            Map(
-                image,
-                quantity.kind,
-                quantity.description + frame * quantity.holds_axes,
-                quantity.unit,
-                weight=quantity.weight,
-                primary=image is images[0],
-            )
-            for image, quantity in zip(images, quantities, strict=True)
-        ),
-        Map(labels, "labels", "; ".join(f"{value:d}: {meanings[value]}" for value in sorted(meanings))),
-    ]

@@ -1,5 +1,6 @@
 """Fitting a generated model: from its starts, by grid search, least squares and sampling, to its maps."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
@@ -130,6 +131,15 @@ class ModelFit(Estimator):
             **{name: values for name, values in options.items() if values},
             **(asdict(request.chain) if request.chain else {}),
         }
+
+    def of_voxels(self, share: slice) -> "ModelFit":
+        own = copy.copy(self)
+        own.given = {name: values[:, share] if values.shape[1] > 1 else values for name, values in self.given.items()}
+        own.fixed = {name: own.given[name] for name in self.fixed}
+        own.places = None if self.places is None else self.places[share]
+        # These may hold whole images, and have all been taken into the tables.
+        own.request = replace(self.request, constants={}, fixed={}, bounds={}, start={}, priors={})
+        return own
 
     def build(self, is_gpu: bool) -> None:
         if is_gpu:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from napari_medgpu.compute import ProgressCallback
+from napari_medgpu.compute import Client, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
 from napari_medgpu.fmri.analysis import Analysis, Contrast, Tfce
 from napari_medgpu.fmri.design import build_design
@@ -40,6 +40,7 @@ def group_test(
     tfce_convention: Literal["exact", "palm", "randomise"] = "exact",
     seed: int = 0,
     device: str = "auto",
+    client: "Client | None" = None,
     progress: ProgressCallback | None = None,
 ) -> Result:
     """Test contrasts of a linear model in each voxel, by permutation, with family-wise error control.
@@ -82,6 +83,8 @@ def group_test(
         The same seed gives the same shuffles on any device.
     device : "auto", "cpu", "cuda" or "cuda:N"
         Where to compute.
+    client : distributed.Client, optional
+        Share the shuffles among its workers, such as those of `connect`. The result is that of one device.
     progress : callable, optional
         Called as ``progress(done, total)``; it may raise to cancel.
 
@@ -159,8 +162,8 @@ def group_test(
         "blocks": None if linear.blocks is None else linear.blocks.tolist(),
     }
     analyses = [analysis_of(contrast) for contrast in linear.contrasts]
-    inside = as_mask(mask, volume)
-    return analyse(volume, inside, linear, analyses, device=device, progress=progress, record=record, settings=settings)
+    running: dict[str, Any] = {"device": device, "client": client, "progress": progress}
+    return analyse(volume, as_mask(mask, volume), linear, analyses, **running, record=record, settings=settings)
 
 
 def checked_inference(

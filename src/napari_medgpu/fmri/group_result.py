@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array, Progress, ProgressCallback, in_threads, spans
+from napari_medgpu.compute import Array, Client, Part, Progress, ProgressCallback, in_threads, spans
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.analysis import Analysis, Design
 from napari_medgpu.fmri.findings import clusters_of, doubts_about, figures_of, maps_of, prefixes
 from napari_medgpu.fmri.inference import ALPHA, least_p
-from napari_medgpu.fmri.permutation import Outcome, run_test
+from napari_medgpu.fmri.permutation import Outcome, joined, run_test
 from napari_medgpu.fmri.shuffles import Shuffles, shuffles_for
 from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
@@ -26,6 +27,7 @@ def analyse(
     *,
     device: str,
     progress: ProgressCallback | None,
+    client: "Client | None" = None,
     record: Record | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Result:
@@ -40,11 +42,13 @@ def analyse(
     maps: list[Map] = []
     tables = {"design": pandas.DataFrame(design.matrix, columns=list(design.columns))}
 
-    with compute.on(device) as backend:
+    with compute.team(device, client) as team:
         values, tested = _testable(volume, mask, record)
         summary: dict[str, Any] = {"subjects": volume.n_frames, "voxels": values.shape[1]}
         for prefix, analysis, shuffles in zip(prefixes(analyses), analyses, plans, strict=True):
-            outcome = run_test(backend, values, tested, volume.spacing_mm, analysis, shuffles, counter)
+            test, shares = partial(run_test, tested, volume.spacing_mm, analysis, shuffles), team.split(len(shuffles))
+            parts = [Part(partial(test, share), [values], share.stop - share.start) for share in shares]
+            outcome = joined(team.run(parts, counter))
             record.warnings += [text for text in _doubts(analysis, shuffles, outcome) if text not in record.warnings]
             letter = "F" if analysis.contrast.is_f else "t"
             own = maps_of(volume, tested, analysis, outcome, letter, shown=not maps)
@@ -52,9 +56,7 @@ def analyse(
             tables[f"{prefix}null"] = pandas.DataFrame(outcome.maxima)
             tables[f"{prefix}clusters"] = clusters_of(own, letter, analysis, list(outcome.maxima))
             summary |= {prefix + name: value for name, value in _summary(analysis, shuffles, outcome).items()}
-    return record.result(
-        volume, maps, tables=tables, device=backend.description, settings=settings or {}, summary=summary
-    )
+    return record.result(volume, maps, tables=tables, device=team.description, settings=settings or {}, summary=summary)
 
 
 def _testable(volume: Volume, mask: np.ndarray | None, record: Record) -> tuple[Array, np.ndarray]:

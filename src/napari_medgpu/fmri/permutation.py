@@ -1,7 +1,8 @@
 """The permutation test of one contrast: every kind of inference from one pass over the shuffles."""
 
 import threading
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -34,16 +35,28 @@ class Outcome:
     """How many shuffles reach each voxel's score in that same voxel."""
 
 
+def joined(shares: Sequence[Outcome]) -> Outcome:
+    """The outcome of all shuffles, from those of consecutive shares of them."""
+    first, maxima = shares[0], {}
+    for kind, score in first.scores.items():
+        # What ties with the observed maximum goes on doing so, though unlike devices may round that maximum apart.
+        ties = [(share.maxima[kind], share.scores[kind].max()) for share in shares]
+        maxima[kind] = np.concatenate([np.where(found == observed, score.max(), found) for found, observed in ties])
+    counts = {kind: np.add.reduce([share.counts[kind] for share in shares]) for kind in first.counts}
+    return replace(first, maxima=maxima, counts=counts)
+
+
 def run_test(
-    backend: Backend,
-    values: Array,
     mask: np.ndarray,
     spacing_mm: np.ndarray,
     analysis: Analysis,
     shuffles: Shuffles,
+    share: slice,
+    backend: Backend,
     progress: Progress,
+    values: Array,
 ) -> Outcome:
-    """`values` are (maps, the voxels of the 3D `mask`), and none is missing."""
+    """Test with a share of the shuffles. `values` are (maps, the voxels of the 3D `mask`), and none is missing."""
     loops, model, two_sided = loops_for(backend), shuffles.model, analysis.two_sided
     smooth = clusters = enhancer = None
     if analysis.variance_fwhm and not model.is_f:
@@ -62,7 +75,7 @@ def run_test(
             counts["tfce"] = backend.xp.zeros(data.voxels, np.int32)
             tfce_bar = backend.upload(scores["tfce"] * (1 - _TIE), np.float32)
     # A shuffle that changes nothing is not computed: it keeps these values, and so ties with the observed ones.
-    maxima = {kind: np.full(len(shuffles), score.max()) for kind, score in scores.items()}
+    maxima = {kind: np.full(share.stop - share.start, score.max()) for kind, score in scores.items()}
     adding = threading.Lock()
 
     def evaluate(batch: tuple[int, np.ndarray, np.ndarray]) -> None:
@@ -100,9 +113,9 @@ def run_test(
         most = min(_MOST_IN_CPU_BATCH, _CPU_BATCH // data.voxels // (4 if enhancer else 1))
     most = max(1, min(most, _CPU_BATCH // shuffles.basis.size))  # the bases are shuffled on the host
     size = backend.how_many_fit(1.25 * each * backend.workers, reserved=data.held_bytes, most=most)
-    for part, order, signs in shuffles:
+    for first, order, signs in shuffles.within(share):
         even = blocks(len(order), blocks(len(order), size))
-        batches = [(part.start + some.start, order[some], signs[some]) for some in spans(len(order), even)]
+        batches = [(first + some.start, order[some], signs[some]) for some in spans(len(order), even)]
         backend.each(evaluate, batches, lambda batch: progress.advance(len(batch[1])))
     return Outcome(
         data.observed,

@@ -91,6 +91,16 @@ class Shuffles:
                 order[:, self._members] = self._members[units]
             yield part, order, signs
 
+    def within(self, share: slice) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """The blocks of a share of the shuffles, each with the place of its first in that share."""
+        for part, order, signs in self:
+            first, stop = max(part.start, share.start), min(part.stop, share.stop)
+            if first < stop:
+                own = slice(first - part.start, stop - part.start)
+                yield first - share.start, order[own], signs[own]
+            if stop == share.stop:
+                return
+
     def _arrangements(self) -> Iterator[np.ndarray]:
         """Every distinct arrangement of the kinds within their pools, starting from their own, like an odometer."""
         places = [np.flatnonzero(self.pools == pool) for pool in range(self.pools.max() + 1)]

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from napari_medgpu.cli.running import Device
+from napari_medgpu.cli.running import Device, Scheduler, Workers
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Flags:
     ratio_sd: float
     seed: int
     device: str
+    workers: int | None
+    scheduler: str | None
 
 
 def bedpostx(
@@ -53,6 +55,8 @@ def bedpostx(
     ratio_sd: Annotated[float, Option("--Rstd", min=1e-6, help="Its prior standard deviation.")] = 0.03,
     seed: Annotated[int, Option(min=0, help="The same seed gives the same result.")] = 0,
     device: Device = "auto",
+    workers: Workers = None,
+    scheduler: Scheduler = None,
     # These choose FSL's start, and how its jobs are queued. Here the start is always the constrained least-squares fit.
     start: Annotated[bool, Option("--cnonlinear", "--nonlinear", "--nospat", "-c", hidden=True)] = False,
     queue: Annotated[str | None, Option("-NJOBS", "-Q", hidden=True)] = None,

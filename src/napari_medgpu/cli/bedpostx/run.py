@@ -51,6 +51,8 @@ def run_bedpostx(flags: Flags) -> None:
         seed=flags.seed,
         keep="samples",
         device=flags.device,
+        workers=flags.workers,
+        scheduler=flags.scheduler,
     )
     with writing(destination) as stage:
         for name, values in outputs.images(result, flags.sticks, rician=flags.rician):

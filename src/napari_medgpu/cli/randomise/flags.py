@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from napari_medgpu.cli.running import Device
+from napari_medgpu.cli.running import Device, Scheduler, Workers
 from napari_medgpu.errors import MedGPUError
 
 CONTEXT = {"ignore_unknown_options": True, "allow_extra_args": True}
@@ -64,6 +64,8 @@ class Flags:
     keep_constant: bool
     quiet: bool
     device: str
+    workers: int | None
+    scheduler: str | None
 
 
 def _option(name: str, metavar: str, text: str) -> Any:
@@ -107,6 +109,8 @@ def randomise(
     quiet: Annotated[bool, _option("--quiet", "", "Print only warnings and errors.")] = False,
     verbose: Annotated[bool, _option("-V", "", "Print messages, as is done without it.")] = False,
     device: Device = "auto",
+    workers: Workers = None,
+    scheduler: Scheduler = None,
 ) -> None:
     """Run a command that was written for FSL's randomise, with its flags, conventions and file names.
 

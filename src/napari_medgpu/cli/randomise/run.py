@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 from napari_medgpu.cli.fsl_names import find_image, output_suffix
 from napari_medgpu.cli.randomise import outputs
@@ -38,7 +39,8 @@ def run_randomise(flags: Flags) -> None:
         return
 
     listed = list(analyses.values())
-    result = run(analyse, volume, mask, design, listed, device=flags.device, quiet=flags.quiet)
+    where: dict[str, Any] = {"device": flags.device, "workers": flags.workers, "scheduler": flags.scheduler}
+    result = run(analyse, volume, mask, design, listed, **where, quiet=flags.quiet)
     maps: dict[str, Volume] = outputs.glm_maps(flags, volume, mask, design, analyses)
     texts: dict[str, Iterator[str]] = {}
     lines = []

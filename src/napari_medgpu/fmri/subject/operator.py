@@ -8,17 +8,16 @@ from typing import Any, Literal
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Progress, ProgressCallback
+from napari_medgpu.compute import Client, Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
 from napari_medgpu.fmri.analysis import Analysis, Contrast, Design, Tfce
 from napari_medgpu.fmri.glm import Model, model_for
 from napari_medgpu.fmri.group import CLUSTER_FORMING_P, KINDS, MOST_PERMUTATIONS, checked_inference
 from napari_medgpu.fmri.subject import noise
 from napari_medgpu.fmri.subject.design import DRIFTS, RESPONSES, Recipe, Timing, design_from_events, design_from_matrix
-from napari_medgpu.fmri.subject.doubts import doubts_about_runs
-from napari_medgpu.fmri.subject.permutation import run_tests
+from napari_medgpu.fmri.subject.permutation import Plan, run_tests
 from napari_medgpu.fmri.subject.report import report
-from napari_medgpu.fmri.subject.runs import as_runs, fit_design, mask_for, testable, timings_of
+from napari_medgpu.fmri.subject.runs import as_runs, mask_for, testable, timings_of
 from napari_medgpu.fmri.subject.space import Space
 from napari_medgpu.fmri.subject.spatial_filters import WIDEST_FWHM, Basis, Box, Gaussian
 from napari_medgpu.io import ImageLike
@@ -52,6 +51,7 @@ def subject_test(
     connectivity: Literal[6, 18, 26] | None = None,
     seed: int = 0,
     device: str = "auto",
+    client: "Client | None" = None,
     progress: ProgressCallback | None = None,
 ) -> Result:
     """Find task activity in one subject's fMRI, by a permutation test that allows for the noise's autocorrelation.
@@ -105,6 +105,8 @@ def subject_test(
         The same seed gives the same permutations on any device.
     device : "auto", "cpu", "cuda" or "cuda:N"
         Where to compute.
+    client : distributed.Client, optional
+        Share the permutations among its workers, such as those of `connect`. The result is that of one device.
     progress : callable, optional
         Called as ``progress(done, total)``; it may raise to cancel.
 
@@ -181,15 +183,15 @@ def subject_test(
 
     tests = [(analysis_of(each, model), model) for each, model in zip(linear.contrasts, models, strict=True)]
     counter = Progress(progress, shared["n_permutations"])
-    with compute.on(device) as backend:
+    with compute.team(device, client) as team:
         tested, scale = testable(runs, mask_for(runs, mask), record.warnings)
         box = Box.around(tested, runs[0].spacing_mm)
         _check_width(fwhm, box, runs[0].placed, record)
         filters = Basis.of(box, fwhm, int(basis[0])) if is_rcca else Gaussian.of(box, fwhm)
-        space = Space.of(models[0], spans)
-        fit = fit_design(backend, runs, tested, scale, space, counter)
-        record.warnings += doubts_about_runs(backend, fit.residuals, [run.name for run in runs], space)
-        found = run_tests(backend, fit, space, box, filters, tests, noise_model == "ar", counter)
+        space, names = Space.of(models[0], spans), [run.name for run in runs]
+        plan = Plan(names, tested, scale, space, box, filters, tests, prewhiten=noise_model == "ar")
+        found = run_tests(team, plan, runs, counter)
+    record.warnings += found.doubts
 
     settings = shared | options | {
         "tr": [timing.tr for timing in timings],
@@ -206,7 +208,7 @@ def subject_test(
         "connectivity": connectivity and int(connectivity),
         "contrasts": {each.name: each.weights.tolist() for each in linear.contrasts},
     }  # fmt: skip
-    return report(record, runs[0], tested, box, linear, tests, found, settings, backend.description)
+    return report(record, runs[0], tested, box, linear, tests, found, settings, team.description)
 
 
 def _check_volumes(design: Design, timings: Sequence[Timing], spans: Sequence[slice], record: Record) -> None:

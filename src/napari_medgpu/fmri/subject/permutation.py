@@ -7,24 +7,38 @@ from functools import partial
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Progress, cancellable
+from napari_medgpu.compute import Array, Backend, Part, Progress, Team, cancellable
 from napari_medgpu.filters.gaussian import MaskedGaussian
 from napari_medgpu.fmri.analysis import Analysis
 from napari_medgpu.fmri.enhancement import Clusters, Enhancer
 from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.loops import loops_for
-from napari_medgpu.fmri.permutation import Outcome
+from napari_medgpu.fmri.permutation import Outcome, joined
 from napari_medgpu.fmri.subject import noise
+from napari_medgpu.fmri.subject.doubts import doubts_about_runs
 from napari_medgpu.fmri.subject.parametric import smoothness
-from napari_medgpu.fmri.subject.runs import Fit
+from napari_medgpu.fmri.subject.runs import fit_design
 from napari_medgpu.fmri.subject.space import Space
 from napari_medgpu.fmri.subject.spatial_filters import Basis, Box, Gaussian
 from napari_medgpu.fmri.subject.statistics import LeastSquares, Prewhitened, RestrictedCorrelation, Statistic
 from napari_medgpu.fmri.subject.sums import Room, Series, Sums, summer_for
+from napari_medgpu.volume import Volume
 
 _BLOCK = 32
 """Permutations drawn from one random stream. Changing it would change every seeded result."""
 _PERFECT = 1e-11  # of a voxel's variance: a residual this small is rounding
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    names: Sequence[str]
+    tested: np.ndarray
+    scale: float
+    space: Space
+    box: Box
+    filters: Gaussian | Basis
+    tests: Sequence[tuple[Analysis, Model]]
+    prewhiten: bool
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,7 @@ class Tested:
     outcomes: list[Outcome]
     fwhm_voxels: np.ndarray
     """The smoothness of the smoothed residuals, along each axis of the box."""
+    doubts: list[str]
 
 
 def draw_orders(runs: Sequence[slice], seed: int, part: slice) -> np.ndarray:
@@ -44,17 +59,17 @@ def draw_orders(runs: Sequence[slice], seed: int, part: slice) -> np.ndarray:
     return np.vstack(drawn)[part.start - first * _BLOCK : part.stop - first * _BLOCK]
 
 
-def run_tests(
-    backend: Backend,
-    fit: Fit,
-    space: Space,
-    box: Box,
-    filters: Gaussian | Basis,
-    tests: Sequence[tuple[Analysis, Model]],
-    prewhiten: bool,
-    progress: Progress,
-) -> Tested:
-    """The residuals of `fit` are whitened in place."""
+def run_tests(team: Team, plan: Plan, runs: Sequence[Volume], progress: Progress) -> Tested:
+    """Each of the team fits the design and the noise for itself, and takes a share of the permutations."""
+    arrays, shares = [run.data for run in runs], team.split(plan.tests[0][0].n_permutations)
+    found = team.run([Part(partial(_run_share, plan, s), arrays, s.stop - s.start) for s in shares], progress)
+    return replace(found[0], outcomes=[joined(each) for each in zip(*(own.outcomes for own in found), strict=True)])
+
+
+def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *arrays: Array) -> Tested:
+    space, box, filters, tests, prewhiten = plan.space, plan.box, plan.filters, plan.tests, plan.prewhiten
+    fit = fit_design(backend, [Volume(array) for array in arrays], plan.tested, plan.scale, space, progress)
+    doubts = doubts_about_runs(backend, fit.residuals, plan.names, space)
     xp, (frames, voxels), columns = backend.xp, fit.residuals.shape, space.basis.shape[1]
     regressors = Prewhitened.regressors(space) if prewhiten else space.basis
     colourless = xp.zeros((noise.LAGS, voxels), np.float32)
@@ -85,7 +100,8 @@ def run_tests(
             statistic = (Prewhitened if prewhiten else LeastSquares)(backend, space, model)
             effect = backend.download(statistic.effect(observed, fitted)) * unit
         values = backend.download(statistic(observed, fitted))[0]
-        tallies.append(_Tally(backend, box, analysis, model, statistic, Outcome(values, effect, perfect, {}, {}, {})))
+        outcome = Outcome(values, effect, perfect, {}, {}, {})
+        tallies.append(_Tally(backend, box, analysis, model, statistic, outcome, share))
     del observed, fitted
 
     smooth = MaskedGaussian(backend, box.mask, filters.sigma_voxels)
@@ -97,8 +113,8 @@ def run_tests(
         colours.append(model_of_noise.predictors[-1])
     del model_of_noise, smooth
 
-    count, seed = tests[0][0].n_permutations, tests[0][0].seed
-    room = Room(held, max(tally.bytes_per_map for tally in tallies), count)
+    stop, seed = share.stop, tests[0][0].seed
+    room = Room(held, max(tally.bytes_per_map for tally in tallies), stop - share.start)
     summer = summer_for(
         backend, box, filters, Series(fit.residuals, space.runs, colours, regressors), room, steps=prewhiten
     )
@@ -107,27 +123,34 @@ def run_tests(
     drawn: dict[int, np.ndarray] = {}
 
     def part_from(start: int) -> slice:
-        return slice(start, min(count, start + summer.batch))
+        return slice(start, min(stop, start + summer.batch))
 
     def evaluate(part: slice) -> None:
         with turns:
             sums = summer(drawn.pop(part.start) if part.start in drawn else draw_orders(space.runs, seed, part))
-            if backend.is_gpu and part.stop < count:  # while its kernels run
+            if backend.is_gpu and part.stop < stop:  # while its kernels run
                 drawn[part.stop] = draw_orders(space.runs, seed, part_from(part.stop))
             for tally in tallies:
                 tally.add(sums, part)
 
-    progress.advance(1)  # the first "permutation" is the observed data
-    parts = map(part_from, range(1, count, summer.batch))
+    progress.advance(share.start == 0)  # the first "permutation" is the observed data
+    parts = map(part_from, range(max(1, share.start), stop, summer.batch))
     backend.each(evaluate, parts, lambda part: progress.advance(part.stop - part.start))
-    return Tested([tally.outcome() for tally in tallies], fwhm_voxels)
+    return Tested([tally.outcome() for tally in tallies], fwhm_voxels, doubts)
 
 
 class _Tally:
     """One contrast's observed scores, and the maxima and counts that the permutations add to them."""
 
     def __init__(
-        self, backend: Backend, box: Box, analysis: Analysis, model: Model, statistic: Statistic, observed: Outcome
+        self,
+        backend: Backend,
+        box: Box,
+        analysis: Analysis,
+        model: Model,
+        statistic: Statistic,
+        observed: Outcome,
+        share: slice,
     ) -> None:
         self._backend, self._statistic, self._ceiling = backend, statistic, model.ceiling
         self._two_sided, self._observed, self._loops = analysis.two_sided, observed, loops_for(backend)
@@ -141,9 +164,10 @@ class _Tally:
         if analysis.tfce is not None:
             self._enhancer = Enhancer(backend, self._loops, box.mask, model, analysis.two_sided, analysis.tfce)
             self._scores["tfce"] = self._enhancer.observed(heights)
-        self._maxima = {kind: np.full(analysis.n_permutations, score.max()) for kind, score in self._scores.items()}
+        self._maxima = {kind: np.full(share.stop - share.start, score.max()) for kind, score in self._scores.items()}
+        self._first = share.start
         self._bar = backend.upload(self._scores["voxel"], np.float32)
-        self._counts, self._adding = backend.xp.ones(len(values), np.int32), threading.Lock()
+        self._counts, self._adding = backend.xp.full(len(values), share.start == 0, np.int32), threading.Lock()
         spatial = max(part.bytes_per_map if part else 0 for part in (self._clusters, self._enhancer))
         self.bytes_per_map = 4 * len(values) * (statistic.maps_needed + 2) + spatial
 
@@ -160,7 +184,7 @@ class _Tally:
         if self._enhancer:
             found["tfce"] = backend.download(self._enhancer.scores(maps, whole=False))
         for kind, largest in found.items():
-            self._maxima[kind][part] = largest
+            self._maxima[kind][part.start - self._first : part.stop - self._first] = largest
 
     def outcome(self) -> Outcome:
         counts = {"voxel": self._backend.download(self._counts)}
