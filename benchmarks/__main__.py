@@ -10,6 +10,7 @@ from napari_medgpu import compute
 NAMES = (
     *("denoising", "convolution", "preprocessing", "group", "subject"),
     *("diffusion", "diffusion_limits", "clustering", "tissues"),
+    *("resampling", "realtime", "sharing"),
 )
 
 

@@ -15,7 +15,7 @@ import psutil
 from scipy import ndimage
 
 import napari_medgpu as mg
-from benchmarks.denoising import _beating_ball
+from benchmarks.denoising import beating_ball
 from benchmarks.timing import Row, measure, noise, peer, seconds
 from napari_medgpu.compute.memory import format_size
 
@@ -52,7 +52,7 @@ def bank(device: str, quick: bool) -> list[Row]:
 
 
 def monomial(device: str, quick: bool) -> Row:
-    image = _beating_ball((20, 56, 64, 64) if quick else (20, 448, 512, 512))
+    image = beating_ball((20, 56, 64, 64) if quick else (20, 448, 512, 512))
     row: Row = {"job": f"`denoise.adaptive`, monomial, {_size(image.shape)} float32"}
     return row | measure(lambda: mg.denoise.adaptive(image, method="monomial", device=device), repeats=1)
 
@@ -62,7 +62,7 @@ def streaming(device: str, quick: bool) -> Row:
     shape, peak = (20, 112, 256, 256) if quick else (20, 448, 512, 512), 0
     with tempfile.TemporaryDirectory(dir=".") as folder:
         source, destination = Path(folder, "in.nii"), Path(folder, "out.nii")
-        mg.save(_beating_ball(shape), source)
+        mg.save(beating_ball(shape), source)
         command = [sys.executable, "-m", "napari_medgpu.cli", "denoise", source, destination, "--device", device]
         start = time.perf_counter()
         with psutil.Popen(command, stdout=subprocess.DEVNULL) as process, suppress(psutil.NoSuchProcess):

@@ -12,7 +12,7 @@ from benchmarks.timing import Row, measure, noise, peer, seconds
 from napari_medgpu.compute import in_threads
 
 
-def _beating_ball(shape: tuple[int, ...]) -> np.ndarray:
+def beating_ball(shape: tuple[int, ...]) -> np.ndarray:
     image = noise(shape)
     radius = np.sqrt(sum(np.ix_(*(np.linspace(-1, 1, n, dtype=np.float32) ** 2 for n in shape[1:]))))
 
@@ -26,7 +26,7 @@ def _beating_ball(shape: tuple[int, ...]) -> np.ndarray:
 
 def _diffusion(device: str, quick: bool) -> Row:
     shape = (64, 24, 48, 48) if quick else (108, 145, 174, 145)
-    scan = _beating_ball(shape)
+    scan = beating_ball(shape)
     row: Row = {"job": f"`denoise.adaptive`, {'x'.join(map(str, shape[:0:-1]))} with {shape[0]} channels"}
     row |= measure(lambda: mg.denoise.adaptive(scan, fourth_axis="channels", device=device), repeats=3)
     if pca := peer("dipy.denoise.localpca"):
@@ -41,11 +41,11 @@ def _diffusion(device: str, quick: bool) -> Row:
 
 def run(device: str, quick: bool) -> list[Row]:
     shape = (20, 56, 64, 64) if quick else (20, 448, 512, 512)
-    image = _beating_ball(shape)
+    image = beating_ball(shape)
     row: Row = {"job": f"`denoise.adaptive`, {'x'.join(map(str, shape[::-1]))} float32"}
     row |= measure(lambda: mg.denoise.adaptive(image, device=device), repeats=3)
     if restoration := peer("skimage.restoration"):
-        small = _beating_ball((20, 56, 64, 64))
+        small = beating_ball((20, 56, 64, 64))
         row["peer"] = "scikit-image TV, one core"
         row["peer_seconds"] = seconds(lambda: restoration.denoise_tv_chambolle(small, 0.1)) * image.size / small.size
         row["note"] = "" if quick else "peer scaled up from 64x64x56x20"

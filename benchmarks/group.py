@@ -18,7 +18,7 @@ SUBJECTS, VOXELS = 49, 230_000
 SMOOTHING = 1.5  # voxels, which is 7 mm FWHM on the 2 mm grid
 
 
-def _study(subjects: int, mask: np.ndarray) -> np.ndarray:
+def study(subjects: int, mask: np.ndarray) -> np.ndarray:
     """Smooth noise, with an effect in a block."""
     maps = noise((subjects, *mask.shape))
     in_threads(lambda one: ndimage.gaussian_filter(one, SMOOTHING, output=one), maps)
@@ -58,7 +58,7 @@ def _tfce_package(maps: np.ndarray, mask: np.ndarray, shuffles: int) -> Row:
 
 def run(device: str, quick: bool) -> list[Row]:
     shuffles, mask = 1000 if quick else 10_000, brain_mask(VOXELS)
-    maps = _study(SUBJECTS, mask)
+    maps = study(SUBJECTS, mask)
     covariates = np.random.default_rng(0).normal(size=(SUBJECTS, 4))
     covariates -= covariates.mean(axis=0)
 
@@ -90,6 +90,6 @@ def run(device: str, quick: bool) -> list[Row]:
 
     fine = mask.repeat(2, axis=0).repeat(2, axis=1).repeat(2, axis=2)
     for subjects, grid in ((1000, mask), (SUBJECTS, fine)):
-        large = _study(subjects, grid)
+        large = study(subjects, grid)
         rows += [row("voxelwise", large, grid, repeats=1), row("TFCE", large, grid, repeats=1, inference="tfce")]
     return rows

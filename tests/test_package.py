@@ -26,8 +26,8 @@ def test_the_public_names_are_these_and_no_others():
         "cluster": {"compress", "directions", "kmeans", "parcels", "predict", "sweep", "tissues"},
         "denoise": {"adaptive"},
         "dmri": {"Gradients", "Model", "fit", "read_gradients"},
-        "filters": {"convolve", "smooth"},
-        "fmri": {"group_test", "preprocess", "subject_test"},
+        "filters": {"convolve", "resample", "smooth"},
+        "fmri": {"RealTimeSession", "group_test", "preprocess", "subject_test"},
     }
 
 
@@ -43,7 +43,9 @@ def test_imports_point_only_downward(monkeypatch):
     assert linter.lint_imports(no_cache=True) == 0
 
 
-@pytest.mark.parametrize("operator", ["denoise.adaptive", "fmri.group_test", "cluster.kmeans", "cluster.predict"])
+@pytest.mark.parametrize(
+    "operator", ["denoise.adaptive", "fmri.group_test", "cluster.kmeans", "cluster.predict", "fmri.RealTimeSession"]
+)
 def test_the_example_in_a_docstring_runs(operator):
     package, name = operator.split(".")
     outcome = doctest.testmod(importlib.import_module(getattr(getattr(mg, package), name).__module__))
