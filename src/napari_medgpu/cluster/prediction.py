@@ -1,11 +1,8 @@
 """`cluster.predict`: new voxels labelled by the centres of an earlier fit."""
 
-import json
 import os
-import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,15 +16,11 @@ from napari_medgpu.cluster.voxels import LARGEST_VALUE, usable_points
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import ImageLike, as_mask, as_stack
-from napari_medgpu.io.tables import read_table
+from napari_medgpu.io.result_folder import read_result
 from napari_medgpu.io.text import as_path
 from napari_medgpu.result import Record, Result
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
 _OPERATORS = ("cluster.kmeans", "cluster.predict", "cluster.sweep")
-_NEEDED = re.compile(r"label|component|(centre|value)_\d+|[xyz]_mm", re.IGNORECASE)
 
 
 def predict(
@@ -87,10 +80,11 @@ def _model(fitted: Any, frames: int, image: str) -> tuple[Metric, np.ndarray, np
     if not isinstance(fitted, Result | str | os.PathLike):
         raise MedGPUError(f"fitted must be a result of kmeans or its folder, not {type(fitted).__name__}.")
     name = "The fitted result" if isinstance(fitted, Result) else str(fitted)
+    if not isinstance(fitted, Result):
+        fitted = read_result(as_path(fitted), only=("clusters", "components"))
+    operator, settings = fitted.operator, fitted.settings
+    tables = {key: table.rename(columns=lambda name: str(name).lower()) for key, table in fitted.tables.items()}
     try:
-        operator, settings, tables = (
-            (fitted.operator, fitted.settings, fitted.tables) if isinstance(fitted, Result) else _read(as_path(fitted))
-        )
         if operator not in _OPERATORS:
             raise MedGPUError(f"{name} is of {operator}. Give a result of cluster.kmeans.")
         clusters = tables["clusters"].sort_values("label")
@@ -106,10 +100,6 @@ def _model(fitted: Any, frames: int, image: str) -> tuple[Metric, np.ndarray, np
             rows = tables["components"].sort_values(["label", "component"])[outcome.component_columns(metric)]
             components = rows.to_numpy(np.float64).reshape(k, -1, frames)
             is_sound &= np.allclose(components @ components.transpose(0, 2, 1), np.eye(components.shape[1]), atol=1e-6)
-    except OSError as error:
-        raise MedGPUError(
-            f"{error.filename} cannot be read. Give the folder that kmeans's result was saved to."
-        ) from None
     except (KeyError, TypeError, ValueError):
         is_sound = False
     if not is_sound:
@@ -117,24 +107,3 @@ def _model(fitted: Any, frames: int, image: str) -> tuple[Metric, np.ndarray, np
             f"{name} has tables or settings that were changed or cut short. Give them as they were saved."
         )
     return metric, centres, components
-
-
-def _read(folder: Path) -> tuple[str, Mapping[str, Any], Mapping[str, Any]]:
-    made = json.loads((folder / "result.json").read_bytes())
-    names = [name for name in ("clusters", "components") if name in made["tables"] and made["operator"] in _OPERATORS]
-    return made["operator"], made["settings"], {name: _read_table(folder / f"{name}.tsv") for name in names}
-
-
-def _read_table(path: Path) -> "DataFrame":
-    import pandas
-
-    try:  # as it was saved, it may be too large for the reader of people's tables
-        frame = pandas.read_csv(path, sep="\t", dtype=str).astype(np.float64)
-        if "label" in frame and frame.notna().all(axis=None):
-            return frame
-    except ValueError:
-        pass
-    if (table := read_table(path)) is None:
-        raise ValueError("no header")
-    needed = filter(_NEEDED.fullmatch, table.columns)
-    return pandas.DataFrame({name.lower(): table.numbers(name, "Give the table as it was saved.") for name in needed})

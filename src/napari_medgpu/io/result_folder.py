@@ -1,18 +1,40 @@
 """A `Result` as a folder: a NIfTI file for each map, a TSV file for each table, and result.json."""
 
 import json
+import math
+import os
+import re
 import warnings
-from dataclasses import fields
+from collections.abc import Collection
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any, get_args
 
 from napari_medgpu.errors import MedGPUError, MedGPUWarning
 from napari_medgpu.io.atomic import Stage
-from napari_medgpu.io.files import as_labels, write_volume
+from napari_medgpu.io.files import as_labels, load, write_volume
 from napari_medgpu.io.names import image_suffix
-from napari_medgpu.result import Map, Result
+from napari_medgpu.io.result_tables import layout_of, read_saved_table, write_table
+from napari_medgpu.result import Kind, Map, ReadOnly, Result
 
 RESULT_FORMAT = 1
 """The version of a result folder's layout (docs/files.md)."""
+
+_DESCRIPTION = "result.json"
+_LARGEST_DESCRIPTION = 1 << 26  # bytes
+_NUMBER, _NOTHING = (int, float), type(None)
+_MAKING: dict[str, Any] = {"operator": str, "source": str, "version": str, "device": str, "seconds": _NUMBER}
+_CONTENTS: dict[str, Any] = {"warnings": list, "settings": dict, "summary": dict, "maps": dict, "tables": list}
+_MEANING: dict[str, Any] = {
+    "kind": str,
+    "description": str,
+    "unit": str,
+    "threshold": (*_NUMBER, _NOTHING),
+    "two_sided": bool,
+    "weight": (str, _NOTHING),
+    "primary": bool,
+}
+_NAME = re.compile(r"(?!\.)[^/\\:\x00-\x1f\ud800-\udfff]{1,200}")
 
 
 def map_path(folder: Path, name: str) -> Path:
@@ -24,30 +46,143 @@ def write_result(result: Result, folder: Path, stage: Stage) -> None:
     if image_suffix(folder):
         example = f"result[{next(iter(result))!r}]"
         raise MedGPUError(f"{folder} is named like an image, but a result is a folder. Rename it, or save {example}.")
-    if left := [name for name in _earlier_maps(folder) if name not in result and map_path(folder, name).exists()]:
-        message = (
-            f"{folder} also holds maps of an earlier analysis, which this one does not replace: {', '.join(left)}."
-        )
+    if unfit := [name for name in (*result, *result.tables) if not _stays_inside(name)]:
+        raise MedGPUError(f"The result's name {unfit[0]!r} cannot be that of a file in {folder}. Rename it.")
+    if left := _left_behind(folder, _file_names(result.maps, result.tables)):
+        names = ", ".join(name.removesuffix(".nii.gz") for name in left)
+        message = f"{folder} also holds files of an earlier analysis, which this one does not replace: {names}."
         warnings.warn(message, MedGPUWarning, stacklevel=3)
     for name, item in result.maps.items():
         write_volume(as_labels(item.volume) if item.kind == "labels" else item.volume, map_path(folder, name), stage)
     for name, table in result.tables.items():
-        table.to_csv(stage(folder / f"{name}.tsv"), sep="\t", index=False, na_rep="n/a", lineterminator="\n")
+        write_table(table, stage(folder / f"{name}.tsv"))
     meaning = [field.name for field in fields(Map) if field.name != "volume"]
     description = {
         "format": RESULT_FORMAT,
-        **{key: getattr(result, key) for key in ("operator", "source", "version", "device", "seconds", "warnings")},
+        **{key: getattr(result, key) for key in (*_MAKING, "warnings")},
         "settings": dict(result.settings),
         "summary": dict(result.summary),
         "maps": {name: {key: getattr(item, key) for key in meaning} for name, item in result.maps.items()},
         "tables": list(result.tables),
+        "layouts": {name: layout_of(table) for name, table in result.tables.items()},
+        **({"left_behind": left} if left else {}),
     }
     text = json.dumps(description, indent=2, allow_nan=False)
-    stage(folder / "result.json").write_text(text + "\n", encoding="utf-8")
+    stage(folder / _DESCRIPTION).write_text(text + "\n", encoding="utf-8")
 
 
-def _earlier_maps(folder: Path) -> list[str]:
+def is_result(path: Path) -> bool:
+    """Whether `path` is a saved result, its result.json, or the folder of one of its contrasts."""
+    folder, prefix = _locate(path)
     try:
-        return [str(name) for name in json.loads((folder / "result.json").read_bytes())["maps"]]
-    except (OSError, ValueError, KeyError, TypeError):
+        with (folder / _DESCRIPTION).open("rb") as file:
+            start = file.read(4096)
+    except (OSError, ValueError):
+        return False
+    # A damaged one counts, so that reading it can say what is wrong. Another program's does not.
+    return bool(prefix) or folder != path or b'"operator"' in start or any(folder.glob("*.nii.gz"))
+
+
+def read_result(path: Path, *, only: Collection[str] | None = None) -> Result:
+    """A saved result, or what belongs to one contrast if `path` is its folder. `only` names maps and tables to read."""
+    folder, prefix = _locate(path)
+    made = _description(folder)
+
+    def is_wanted(name: str) -> bool:
+        return (only is None or name in only) and ("/" not in name or name.startswith(prefix))
+
+    maps = {name: _read_map(folder, name, meaning) for name, meaning in made["maps"].items() if is_wanted(name)}
+    for name, item in maps.items():
+        if item.weight in maps and maps[item.weight].volume.shape != item.volume.grid_shape:
+            raise MedGPUError(f"The maps {name} and {item.weight} in {folder} differ in shape. Save the result again.")
+    layouts, tables = made.get("layouts", {}), filter(is_wanted, made["tables"])
+    return Result(
+        maps=ReadOnly(maps),
+        tables=ReadOnly({name: read_saved_table(folder / f"{name}.tsv", layouts.get(name)) for name in tables}),
+        summary=ReadOnly(made["summary"]),
+        warnings=tuple(made["warnings"]),
+        settings=ReadOnly(made["settings"]),
+        **{key: made[key] for key in _MAKING},
+    )
+
+
+def _locate(path: Path) -> tuple[Path, str]:
+    """The folder that holds result.json, and the prefix of the contrast whose folder `path` is."""
+    if path.name.lower() == _DESCRIPTION and not os.path.isdir(path):  # noqa: PTH112 - it never raises
+        return path.parent, ""
+    if os.path.isdir(path) and not os.path.exists(path / _DESCRIPTION):  # noqa: PTH110, PTH112
+        whole = Path(os.path.abspath(path))  # noqa: PTH100 - links stay
+        try:
+            if any(name.startswith(f"{whole.name}/") for name in _description(whole.parent)["maps"]):
+                return whole.parent, f"{whole.name}/"
+        except MedGPUError:
+            pass
+    return path, ""
+
+
+def _description(folder: Path) -> dict[str, Any]:
+    """What result.json says, once every field is known to be of its kind."""
+    file = folder / _DESCRIPTION
+
+    def damaged(cause: str) -> MedGPUError:
+        return MedGPUError(f"{file} was changed or cut short: {cause}. Save the result again, or open its maps singly.")
+
+    def check(given: Any, kinds: dict[str, Any], owner: str) -> None:
+        for key, kind in kinds.items():
+            value = given.get(key, ...) if isinstance(given, dict) else ...
+            if not isinstance(value, kind) or (isinstance(value, _NUMBER) and not abs(value) < math.ldexp(1, 1000)):
+                raise damaged(f"{owner} has no proper {key}")
+
+    try:
+        if file.stat().st_size > _LARGEST_DESCRIPTION or not file.is_file():
+            raise ValueError
+        made = json.loads(file.read_bytes())
+    except OSError as error:
+        raise MedGPUError(
+            f"{file} cannot be read: {error.strerror}. Give a folder that a result was saved to."
+        ) from None
+    except (ValueError, RecursionError):
+        raise damaged("it is no JSON") from None
+    check(made, {"format": int}, "it")
+    if made["format"] > RESULT_FORMAT:
+        raise MedGPUError(f"{file} is in format {made['format']}, of a later napari-medgpu. Upgrade to read it.")
+    check({"layouts": {}} | made, _MAKING | _CONTENTS | {"layouts": dict}, "it")
+    if unfit := [name for name in (*made["maps"], *made["tables"]) if not _stays_inside(name)]:
+        raise damaged(f"{str(unfit[0])[:60]!r} is no name of a file in its folder")
+    if not all(isinstance(text, str) for text in made["warnings"]):
+        raise damaged("its warnings are not text")
+    for name, meaning in made["maps"].items():
+        check(meaning, _MEANING, f"the map {name}")
+        if meaning["kind"] not in get_args(Kind) or meaning["weight"] not in (None, *made["maps"]):
+            raise damaged(f"the map {name} has an unknown kind or weight")
+    for name, layout in made.get("layouts", {}).items():
+        check(layout, {"rows": int, "types": dict}, f"the table {name!r}")
+    return made
+
+
+def _read_map(folder: Path, name: str, meaning: dict[str, Any]) -> Map:
+    file = map_path(folder, name)
+    if not os.path.isfile(file):  # noqa: PTH113 - it never raises
+        raise MedGPUError(f"{file} is missing from the result. Copy the whole folder again.")
+    volume = replace(load(file), name=name)
+    if meaning["kind"] == "direction" and volume.shape[0] != 3:
+        raise MedGPUError(f"{file} does not hold the three parts of a direction. Save the result again.")
+    return Map(volume, **{key: meaning[key] for key in _MEANING})
+
+
+def _stays_inside(name: object) -> bool:
+    return isinstance(name, str) and all(_NAME.fullmatch(part) for part in name.split("/"))
+
+
+def _file_names(maps: Collection[str], tables: Collection[str]) -> list[str]:
+    return [*(f"{name}.nii.gz" for name in maps), *(f"{name}.tsv" for name in tables)]
+
+
+def _left_behind(folder: Path, replaced: Collection[str]) -> list[str]:
+    """The files of every earlier analysis that are still in `folder`."""
+    try:
+        made = json.loads((folder / _DESCRIPTION).read_bytes())
+        earlier = dict.fromkeys([*made.get("left_behind", ()), *_file_names(made["maps"], made["tables"])])
+        return [name for name in earlier if name not in replaced and _stays_inside(name) and (folder / name).exists()]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return []
