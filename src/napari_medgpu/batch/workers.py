@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import signal
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -23,6 +24,7 @@ _MOST_WORKERS = 256
 _CONNECT_SECONDS = 15
 _DASK_SETTINGS = {
     "distributed.nanny.pre-spawn-environ": {},  # Dask's would make malloc unmap every array that is freed
+    "scheduler": "threads",  # a task that reads a Dask array reads it by itself
     "distributed.worker.profile.enabled": False,
     "distributed.worker.multiprocessing-method": "spawn",  # CUDA does not survive a fork
     "distributed.scheduler.http.routes": [],
@@ -116,12 +118,17 @@ def _in_another_process(device: str) -> dict[int, int]:
         return pool.submit(gpu_budgets, device).result()
 
 
+def dask_setup(worker: object) -> None:
+    """Dask calls this in each new worker. Ctrl-C reaches them too, but is for the process that then ends them."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
 def _local_cluster(environments: list[dict[str, str]], threads: int) -> Any:
     from distributed import Nanny, Scheduler, SpecCluster
 
     # Even without a dashboard each has an HTTP port, which listens on every interface unless it is given a host.
     local = {"host": _LOOPBACK, "port": 0, "dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"}
-    worker = {**local, "nthreads": threads, "memory_limit": 0, "silence_logs": logging.CRITICAL}
+    worker = {**local, "nthreads": threads, "memory_limit": 0, "silence_logs": logging.CRITICAL, "preload": __name__}
     return SpecCluster(
         scheduler={"cls": Scheduler, "options": local},
         workers={n: {"cls": Nanny, "options": {**worker, "env": env}} for n, env in enumerate(environments)},

@@ -1,0 +1,118 @@
+"""BIDS: what a scan's name says, the files that it inherits, and the names of what is derived from it."""
+
+import itertools
+import os
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from napari_medgpu.io import stem
+
+_ENTITY = re.compile(r"([a-z]+)-([^\W_]+)")
+_DATATYPES = ("anat", "dwi", "fmap", "func", "perf", "pet")
+_PLAIN_SUFFIXES = {"dwi": "dwi", "bold": "func"}  # each is the one kind of scan in its folder
+_DEPTH = 3  # sub-*/ses-*/dwi
+
+
+def entities_of(scan: Path) -> dict[str, str]:
+    """Such as {"sub": "01", "run": "2"}, from its name or else from the folders above it."""
+    named = {found[1]: found[2] for part in stem(scan).split("_") if (found := _ENTITY.fullmatch(part))}
+    if "sub" not in named:
+        folders = [found for part in scan.parent.parts[-_DEPTH:] if (found := _ENTITY.fullmatch(part))]
+        named = {key: found[2] for key in ("sub", "ses") for found in folders if found[1] == key} | named
+    return named
+
+
+def base_of(scan: Path) -> str:
+    """The name without its suffix and its desc-: what a scan shares with its mask."""
+    parts = stem(scan).split("_")
+    if len(parts) > 1 and not _ENTITY.fullmatch(parts[-1]):
+        parts.pop()
+    return "_".join(part for part in parts if not part.startswith("desc-"))
+
+
+def inherited(scan: Path, ending: str) -> list[Path]:
+    """The files ending in, say, "dwi.bval" that apply to a scan, the most general first.
+
+    Their names say nothing that its own does not. They lie beside it or, in a dataset, in the folders above it.
+    """
+    subject = f"sub-{entities_of(scan).get('sub')}"
+    depth = next((n for n, folder in enumerate(scan.parents[:_DEPTH], 1) if folder.name == subject), 0)
+    own = frozenset(stem(scan).split("_"))
+    found = []
+    for folder in scan.parents[: depth + 1][::-1]:
+        files = _ending_in(folder, ending)
+        if len(files) < 2 ** len(own):
+            fitting = sorted((parts for parts in files if parts <= own), key=lambda parts: (len(parts), sorted(parts)))
+        else:
+            subsets = (itertools.combinations(sorted(own), size) for size in range(len(own) + 1))
+            fitting = [parts for parts in map(frozenset, itertools.chain(*subsets)) if parts in files]
+        found += [folder / files[parts] for parts in fitting]
+    return found
+
+
+@lru_cache(maxsize=32)  # a dataset's top folder may have 100,000 entries
+def _ending_in(folder: Path, ending: str) -> dict[frozenset[str], str]:
+    try:
+        names = [name for name in os.listdir(folder) if f"_{name}".endswith(f"_{ending}")]  # noqa: PTH208
+    except OSError:
+        return {}
+    return {frozenset(name.split("_")[:-1]): name for name in names}
+
+
+def forget_folders() -> None:
+    _ending_in.cache_clear()
+
+
+def label(text: str) -> str:
+    """Text as BIDS allows it in a name: `p_fwe` becomes `pFwe`."""
+    first, *others = re.findall(r"[^\W_]+", text) or [""]
+    return first + "".join(word[0].upper() + word[1:] for word in others)
+
+
+@dataclass(frozen=True)
+class Name:
+    """Where the outputs of a scan go, and how their names begin."""
+
+    entities: dict[str, str]
+    suffix: str
+    datatype: str
+
+    @classmethod
+    def of(cls, scan: Path, subject: str) -> "Name":
+        """`subject` is the label of a scan that has none of its own."""
+        entities = entities_of(scan)
+        if "sub" not in entities:
+            return cls({"sub": subject}, "", "")
+        suffix = label("_".join(part for part in stem(scan).split("_") if not _ENTITY.fullmatch(part)))
+        datatype = scan.parent.name if scan.parent.name in _DATATYPES else _PLAIN_SUFFIXES.get(suffix, "")
+        return cls({"sub": entities["sub"]} | entities, suffix, datatype)
+
+    @property
+    def subject(self) -> str:
+        return f"sub-{self.entities['sub']}"
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.subject, f"ses-{self.entities['ses']}" if "ses" in self.entities else "", self.datatype)
+
+    @property
+    def prefix(self) -> str:
+        """With the suffix as mod-, where scans that differ in nothing else may share a folder."""
+        is_plain = not self.suffix or self.suffix in _PLAIN_SUFFIXES
+        return _joined(self.entities | ({} if is_plain else {"mod": self.suffix}))
+
+    def of_map(self, name: str) -> str:
+        """For a map or a table, which may be in a contrast's folder."""
+        contrast, _, own = name.rpartition("/")
+        return f"{self.prefix}_{f'contrast-{label(contrast)}_' * bool(contrast)}{label(own)}"
+
+    def of_image(self, description: str) -> str:
+        """For a scan that has been filtered."""
+        described = self.entities | {"desc": label(f"{self.entities.get('desc', '')} {description}")}
+        return f"{_joined(described)}_{self.suffix or 'image'}"
+
+
+def _joined(entities: dict[str, str]) -> str:
+    return "_".join(f"{key}-{value}" for key, value in entities.items())

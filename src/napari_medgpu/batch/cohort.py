@@ -1,0 +1,189 @@
+"""Running a chain of steps over a cohort: what is done is passed over, and Dask is given a few scans at a time."""
+
+import itertools
+import json
+import queue
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, closing, contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from napari_medgpu.batch import bids, records
+from napari_medgpu.batch.operators import OPERATORS
+from napari_medgpu.batch.plan import Job, job_for
+from napari_medgpu.batch.scans import Scan, find_scans
+from napari_medgpu.batch.settings import Step, write_settings
+from napari_medgpu.batch.summary import Outcome, Summary, failure
+from napari_medgpu.batch.task import process
+from napari_medgpu.batch.workers import connect
+from napari_medgpu.compute import Progress, ProgressCallback
+from napari_medgpu.errors import MedGPUError, check_count
+from napari_medgpu.io.atomic import check_writable, writing
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+SUMMARY = "summary.tsv"
+_DESCRIPTION = "dataset_description.json"
+_GENERATOR = "napari-medgpu"
+_BIDS_VERSION = "1.10.0"
+_SCANS_PER_THREAD = 2  # one is in hand while the answer to the other is on its way
+_MOST_AT_ONCE = 64
+_PATIENCE = 2.0  # s between looks at how many workers there are
+_LOST = "The scheduler was lost. Run the command again to resume."
+_KILLS_WORKERS = "Its worker died each time that it was tried, even alone. It may need more memory than there is."
+
+
+def run_cohort(
+    inputs: Sequence[str],
+    output: Path,
+    chain: Sequence[Step],
+    *,
+    pattern: str | None = None,
+    scheduler: str | None = None,
+    device: str = "auto",
+    workers: int | None = None,
+    at_once: int = 4,
+    on_failure: Callable[[str, str], object] | None = None,
+    progress: ProgressCallback | None = None,
+) -> Counter[str]:
+    """Run `chain` on each scan that has no such result in `output` yet, and return `Summary.counts`.
+
+    `at_once` is how many scans a new worker holds at once. `on_failure` is given each failed scan's file and fault.
+    """
+    output, at_once = output.absolute(), check_count("at_once", at_once, most=_MOST_AT_ONCE)
+    check_writable(output, is_folder=True)
+    _check_ours(output)
+    bids.forget_folders()
+    suffix = next((suffix for step in chain if (suffix := OPERATORS[step.operator].suffix)), "")
+    scans = find_scans(inputs, output, suffix=suffix, pattern=pattern)
+    counter = Progress(progress, len(scans))
+    with _taken(output), closing(Summary(output / SUMMARY, scans)) as summary, ExitStack() as stack:
+        _describe(output, chain)
+
+        def report(index: int, outcome: Outcome) -> None:
+            summary.add(index, outcome)
+            if on_failure is not None and "error" in outcome.row:
+                on_failure(scans[index].file, outcome.row["error"])
+            counter.advance()
+
+        jobs = _to_do(scans, chain, output, report)
+        if first := next(jobs, None):
+            client = stack.enter_context(connect(scheduler, device=device, workers=workers, threads=at_once))
+            own = device if scheduler else device.partition(":")[0]  # a new worker sees one GPU
+            # A scan that kills its worker takes the others there with it, so each then gets a try alone.
+            killed = _share_out(client, itertools.chain([first], jobs), own, report, counter)
+            for index, _ in (item for job in killed for item in _share_out(client, [job], own, report, counter)):
+                report(index, failure(MedGPUError(_KILLS_WORKERS)))
+    return summary.counts
+
+
+def _to_do(
+    scans: Sequence[Scan], chain: Sequence[Step], output: Path, report: Callable[[int, Outcome], None]
+) -> Iterator[tuple[int, Job]]:
+    """The jobs that need a worker. The other scans are reported on the way."""
+    for index, scan in enumerate(scans):
+        try:
+            job = job_for(scan, chain, output)
+            record = records.read_record(job)
+            is_done = records.is_result(record, job, records.stamps(job.inputs))
+        except (MedGPUError, OSError) as error:
+            report(index, failure(error))
+            continue
+        if is_done:
+            report(index, Outcome(record["row"], is_reused=True))
+        else:
+            yield index, job
+
+
+def _share_out(
+    client: "Client",
+    jobs: Iterable[tuple[int, Job]],
+    device: str,
+    report: Callable[[int, Outcome], None],
+    counter: Progress,
+) -> list[tuple[int, Job]]:
+    """Run the jobs. Dask repeats those of a worker that dies; returns those that it has given up for that."""
+    from distributed import KilledWorker
+
+    jobs, killed = iter(jobs), list[tuple[int, Job]]()
+    running: dict[Any, tuple[int, Job]] = {}
+    ended = queue.SimpleQueue[Any]()
+    while True:
+        threads = _threads_of(client)
+        counter.note("" if threads else "Waiting for a worker.")
+        for index, job in itertools.islice(jobs, max(0, _SCANS_PER_THREAD * max(1, threads) - len(running))):
+            running[future := client.submit(process, job, device, pure=False, priority=-index)] = index, job
+            future.add_done_callback(ended.put)
+        if not running:
+            return killed
+        try:
+            index, job = running.pop(future := ended.get(timeout=_PATIENCE))
+        except queue.Empty:
+            counter.advance(0)
+            continue
+        try:
+            outcome = future.result()
+        except KilledWorker:
+            killed.append((index, job))
+            continue
+        except CancelledError as error:
+            raise MedGPUError(_LOST) from error
+        except Exception as error:  # such as a worker that lacks this package
+            outcome = failure(error)
+        report(index, outcome)
+
+
+def _threads_of(client: "Client") -> int:
+    try:
+        return sum(client.nthreads().values())
+    except (OSError, AttributeError, CancelledError) as error:  # a client that is reconnecting has no scheduler
+        raise MedGPUError(_LOST) from error
+
+
+def _check_ours(output: Path) -> None:
+    """Refuse a folder whose description or summary is another program's."""
+    try:
+        is_ours = json.loads((output / _DESCRIPTION).read_bytes())["GeneratedBy"][0]["Name"] == _GENERATOR
+    except (OSError, ValueError, LookupError, TypeError):
+        is_ours = (output / records.SCRATCH.parent).is_dir()
+    if not is_ours and (present := [name for name in (_DESCRIPTION, SUMMARY) if (output / name).exists()]):
+        raise MedGPUError(f"{output} has a {present[0]} that no batch wrote. Choose another folder for the results.")
+
+
+@contextmanager
+def _taken(output: Path) -> Iterator[None]:
+    """Keep other batches out of the folder, and clear it of what killed workers have left."""
+    import locket
+
+    scratch = output / records.SCRATCH
+    with ExitStack() as stack:
+        try:
+            scratch.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locket.lock_file(scratch.with_name("lock"), timeout=0))
+        except locket.LockError:
+            raise MedGPUError(f"Another batch is writing to {output}. Wait for it, or choose another folder.") from None
+        except OSError as error:
+            if not scratch.parent.is_dir():  # otherwise a file system without locks
+                raise MedGPUError(f"Cannot write {output}: {error.strerror}. Choose another place.") from error
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        yield
+
+
+def _describe(output: Path, chain: Sequence[Step]) -> None:
+    """What a user has added to the description, such as its authors, is kept."""
+    path, names = output / _DESCRIPTION, ", then ".join(step.operator for step in chain)
+    try:
+        earlier = dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        earlier = {}
+    version = import_module("napari_medgpu").__version__
+    generator = {"Name": _GENERATOR, "Version": version, "Description": f"{names}; see code/settings.json"}
+    description = {"Name": output.name, "BIDSVersion": _BIDS_VERSION, "DatasetType": "derivative"} | earlier
+    with writing(path) as stage:
+        stage(path).write_text(json.dumps(description | {"GeneratedBy": [generator]}, indent=2) + "\n", "utf-8")
+    write_settings(chain, output / "code" / "settings.json")

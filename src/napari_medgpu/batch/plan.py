@@ -1,0 +1,80 @@
+"""One scan's job: its steps with their own files, and every file that decides its result."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from napari_medgpu.batch import bids, patterns
+from napari_medgpu.batch.operators import SUBJECT
+from napari_medgpu.batch.scans import Scan
+from napari_medgpu.batch.settings import Step
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.names import beside, files_of, image_suffix
+
+
+@dataclass(frozen=True)
+class Job:
+    scan: Path
+    name: bids.Name
+    steps: list[Step]
+    """Their files are `Path`s."""
+    gradients: list[Path]
+    """The .bval and .bvec files, if the scan inherits either."""
+    inputs: list[Path]
+    output: Path
+    """The folder of the whole cohort."""
+
+    @property
+    def settings(self) -> list[dict[str, Any]]:
+        """The steps as JSON. Files go by their last names, so that a dataset can be moved."""
+        steps = [vars(replace(step, options=patterns.with_files(step.options, _last_name))) for step in self.steps]
+        return json.loads(json.dumps(steps))
+
+
+def _last_name(option: str, file: Path) -> str:
+    return file.name
+
+
+def job_for(scan: Scan, chain: Sequence[Step], output: Path) -> Job:
+    if scan.fault:
+        raise MedGPUError(scan.fault)
+    path = Path(scan.file)
+    if not path.exists():
+        raise MedGPUError(f"{path} does not exist. Check the name and the folder.")
+    steps = [_step_for(path, step) for step in chain]
+    gradients = _inherited_gradients(path)
+    inputs = [*_holding(path), *gradients]
+    for step in steps:
+        patterns.with_files(dict(sorted(step.options.items())), lambda _, file: inputs.extend(_holding(file)))
+    return Job(path, scan.name, steps, gradients, inputs, output)
+
+
+def _step_for(scan: Path, step: Step) -> Step:
+    options = patterns.with_files(step.options, partial(patterns.file_for, scan))
+    if step.operator == SUBJECT and not {"events", "design"} & options.keys():
+        if not (events := bids.inherited(scan, "events.tsv")):
+            raise MedGPUError(f"{scan.name} has no events.tsv, beside it or above it. Add one, or give the events.")
+        options["events"] = events[-1]
+    return replace(step, options=options)
+
+
+def _inherited_gradients(scan: Path) -> list[Path]:
+    own = [beside(scan, ending) for ending in (".bval", ".bvec")]
+    if "sub" not in bids.entities_of(scan) or not f"_{own[0].stem}".endswith("_dwi") or all(map(Path.exists, own)):
+        return []
+    nearest = [file for ending in ("dwi.bval", "dwi.bvec") for file in bids.inherited(scan, ending)[-1:]]
+    return nearest if len(nearest) == len(own) else []
+
+
+def _holding(path: Path) -> list[Path]:
+    """The files that are read with `path`."""
+    if path.is_dir():
+        return sorted(file for file in path.rglob("*") if file.is_file())
+    if not image_suffix(path):
+        return [path]
+    sidecars = [file for ending in (".json", ".bval", ".bvec", ".mat") if (file := beside(path, ending)).is_file()]
+    timing = bids.inherited(path, "bold.json") if beside(path, ".json").stem.endswith("_bold") else []
+    return list(dict.fromkeys([path, *sorted(files_of(path)), *sidecars, *timing]))

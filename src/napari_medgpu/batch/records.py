@@ -1,0 +1,122 @@
+"""A scan's outputs, and the record that alone makes them a result: it is written last, and says what they came from."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from napari_medgpu.batch.operators import OPERATORS
+from napari_medgpu.batch.plan import Job
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import save
+from napari_medgpu.io.atomic import writing
+from napari_medgpu.result import Result
+
+RECORD_FORMAT = 1
+"""The version of a record's layout (docs/batch.md)."""
+SCRATCH = Path(".medgpu", "unfinished")
+
+Source: TypeAlias = dict[str, Any]
+"""An input file's `path`, `bytes`, `modified` and `changed` times and, once it has been read, `sha256`."""
+
+
+def record_path(job: Job) -> Path:
+    return job.output / job.name.folder / f"{job.name.prefix}_provenance.json"
+
+
+def stamps(files: Sequence[Path]) -> list[Source]:
+    return [
+        {"path": str(file), "bytes": status.st_size, "modified": status.st_mtime_ns, "changed": status.st_ctime_ns}
+        for file, status in zip(files, map(Path.stat, files), strict=True)
+    ]
+
+
+def with_digests(sources: Sequence[Source]) -> list[Source]:
+    def digest(path: str) -> str:
+        with Path(path).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    return [source | {"sha256": digest(source["path"])} for source in sources]
+
+
+def read_record(job: Job) -> dict[str, Any]:
+    """The record that stands in the place of this job's, or an empty one if that is missing or damaged."""
+    kinds = {"settings": list, "sources": list, "files": dict, "row": dict, "complete": bool}
+    try:
+        record = json.loads(record_path(job).read_bytes())
+        is_sound = record["format"] == RECORD_FORMAT and all(isinstance(record[key], kinds[key]) for key in kinds)
+        is_sound = is_sound and all({"path", "sha256"} <= source.keys() for source in record["sources"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return {}
+    return record if is_sound and record["sources"] else {}
+
+
+def is_result(record: Mapping[str, Any], job: Job, sources: Sequence[Source]) -> bool:
+    """Whether the record is of this job and its files are whole. Sources are compared by digest if they have one."""
+    if not record.get("complete") or record["settings"] != job.settings or len(record["sources"]) != len(sources):
+        return False
+    for old, new in zip(record["sources"], sources, strict=True):
+        if any(old.get(key) != new[key] for key in (["sha256"] if "sha256" in new else new)):
+            return False
+    try:
+        return all((record_path(job).parent / name).stat().st_size == size for name, size in record["files"].items())
+    except OSError:
+        return False
+
+
+def check_owner(record: Mapping[str, Any], job: Job, sources: Sequence[Source]) -> None:
+    """Refuse to replace the result of another scan, which was given the same name in an earlier batch."""
+    if not record or record["sources"][0]["sha256"] == sources[0]["sha256"]:
+        return
+    other = Path(record["sources"][0]["path"])
+    if other.exists() and not any(map(other.samefile, job.inputs)):
+        raise MedGPUError(f"{record_path(job).parent} holds the result of {other}. Choose another output folder.")
+
+
+@contextmanager
+def staged(job: Job, result: Result) -> Iterator[tuple[dict[str, Path], dict[str, Any]]]:
+    """Write a result out of sight. Gives its files by their BIDS names, and the description of its maps."""
+    (job.output / SCRATCH).mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(dir=job.output / SCRATCH))
+    try:
+        save(result, scratch)
+        maps = json.loads((scratch / "result.json").read_bytes())["maps"]
+        named = [(job.name.of_map(name) + ".tsv", scratch / f"{name}.tsv") for name in result.tables]
+        filters = " ".join(OPERATORS[step.operator].image for step in job.steps)
+        for name, item in result.maps.items():
+            is_scan = item.kind == "image" and OPERATORS[job.steps[-1].operator].image
+            start = job.name.of_image(filters) if is_scan else job.name.of_map(name)
+            sidecars = [ending for ending in (".json", ".bval", ".bvec") if (scratch / f"{name}{ending}").exists()]
+            named += [(start + ending, scratch / f"{name}{ending}") for ending in (".nii.gz", *sidecars)]
+            maps[name]["file"] = f"{start}.nii.gz"
+        if len({name.casefold() for name, _ in named}) < len(named):
+            raise MedGPUError("Two maps or contrasts differ only in case or punctuation, which BIDS drops. Rename one.")
+        yield dict(named), maps
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def commit(job: Job, files: Mapping[str, Path], record: Mapping[str, Any]) -> None:
+    """Put the files in the place of the scan's earlier ones. Killed at any point, it leaves no complete record."""
+    folder, earlier = record_path(job).parent, read_record(job).get("files", {})
+    stale = [name for name in earlier if name not in files and name == Path(name).name]
+    for path in (folder / name for name in (*files, *stale)):
+        if path.exists() and any(map(path.samefile, job.inputs)):
+            raise MedGPUError(f"{path} is an input, and would be overwritten. Choose another output folder.")
+    sizes = {name: file.stat().st_size for name, file in files.items()}
+    write_record(job, {**record, "complete": False, "files": dict.fromkeys(stale, 0) | sizes})
+    for name in stale:
+        (folder / name).unlink(missing_ok=True)
+    for name, file in files.items():
+        os.replace(file, folder / name)  # noqa: PTH105
+    write_record(job, {**record, "complete": True, "files": sizes})
+
+
+def write_record(job: Job, record: Mapping[str, Any]) -> None:
+    with writing(path := record_path(job)) as stage:
+        stage(path).write_text(json.dumps({"format": RECORD_FORMAT, **record}, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,148 @@
+"""The scans that a batch's inputs stand for, each with a name of its own."""
+
+import glob
+import hashlib
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from napari_medgpu.batch.bids import Name, entities_of, label
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import stem
+from napari_medgpu.io.names import image_suffix
+from napari_medgpu.io.text import as_path, read_text
+
+_LISTS = (".txt", ".lst", ".list")
+_MASK = re.compile(r"mask|_dseg$|_probseg$", re.IGNORECASE)
+_LONGEST_LABEL = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """Kept small, since a cohort may have 100,000."""
+
+    file: str
+    subject: str = ""
+    """The label of one whose name has none."""
+    fault: str = ""
+    """Why it cannot be run, where that is plain already."""
+
+    @property
+    def name(self) -> Name:
+        return Name.of(Path(self.file), self.subject)
+
+
+def find_scans(inputs: Sequence[str], output: Path, *, suffix: str, pattern: str | None = None) -> list[Scan]:
+    """The scans in files, folders, BIDS datasets, wildcards and text files that list those.
+
+    From a folder come those whose names fit `pattern` or, in a dataset, end in `suffix`.
+    """
+    faults: dict[str, str] = {}
+    for given in inputs:
+        for path in _named(given):
+            if not os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it never raises
+                faults[path] = ""
+                continue
+            if Path(path).resolve() == output.resolve():
+                raise MedGPUError(f"{output} is an input. Choose another folder for the results.")
+            found = dict(_within(Path(path), output.resolve(), suffix, pattern))
+            faults |= found or {path: ""}  # it may be a DICOM series
+    present = (path for path, fault in faults.items() if not fault and (_is_image(path) or _is_series(Path(path))))
+    if next(present, None) is None:
+        wanted = f" (in a dataset, those named {pattern or f'*_{suffix}'})" if pattern or suffix else ""
+        raise MedGPUError(f"No scan was found in {inputs[0]}{wanted}. Check the name, or choose others with --scans.")
+    return _named_apart(faults)
+
+
+def _named(given: str) -> Iterator[str]:
+    path = as_path(given)
+    names = [str(path)]
+    if path.suffix.lower() in _LISTS:
+        lines = (line.strip().strip('"') for line in read_text(path).splitlines())
+        names = [str(path.parent / as_path(line)) for line in lines if line and not line.startswith("#")]
+    for name in names:
+        is_pattern = "*" in name and not os.path.lexists(name)
+        found = sorted(glob.glob(name, recursive=True)) if is_pattern else []  # noqa: PTH207
+        yield from map(os.path.abspath, found or [name])
+
+
+def _within(folder: Path, output: Path, suffix: str, pattern: str | None) -> Iterator[tuple[str, str]]:
+    """Each scan, and each subject that has none, with its fault."""
+    subjects = sorted(entry.path for entry in _entries(folder) if entry.name.startswith("sub-") and entry.is_dir())
+    is_bids = bool(subjects) or "sub" in entities_of(folder / "scan")
+
+    def is_wanted(image: Path) -> bool:
+        if pattern is not None:
+            return fnmatchcase(image.name, pattern) or fnmatchcase(stem(image), pattern)
+        if is_bids and suffix:
+            return f"_{stem(image)}".endswith(f"_{suffix}")
+        return not _MASK.search(stem(image)) and image.parent.name != "fmap"
+
+    for top in subjects or [str(folder)]:
+        images = [(str(image), "") for image in _images(Path(top), output) if is_wanted(image)]
+        yield from images
+        if subjects and not images and pattern is None:
+            yield top, f"{top} has no {f'*_{suffix} ' * bool(suffix)}scan that can be read."
+
+
+def _images(folder: Path, output: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if (real := folder.resolve()) == output or real in above:  # a link may lead in a circle
+        return
+    for entry in sorted(_entries(folder), key=lambda entry: entry.name):
+        if entry.is_dir():
+            yield from _images(Path(entry.path), output, (*above, real))
+        elif image_suffix(Path(entry.name)):
+            yield Path(entry.path)
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return [entry for entry in entries if not entry.name.startswith(".")]
+    except OSError:
+        return []
+
+
+def _is_image(path: str) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+def _is_series(path: Path) -> bool:
+    return False
+
+
+def _named_apart(faults: dict[str, str]) -> list[Scan]:
+    """Two scans never share their outputs, even where the letter case is not told apart."""
+    labels = _labels([file for file, fault in faults.items() if not fault and "sub" not in entities_of(Path(file))])
+    scans, owners = [], dict[str, str]()
+    for file, fault in faults.items():
+        scan = Scan(file, labels.get(file, label(Path(file).name)), fault)
+        owner = owners.setdefault(str(scan.name.folder / scan.name.prefix).casefold(), file)
+        if owner != file and not fault:
+            scan = Scan(file, scan.subject, f"Its outputs would have the names of those of {owner}. Rename one.")
+        scans.append(scan)
+    return scans
+
+
+def _labels(files: list[str]) -> dict[str, str]:
+    """From the files' names or, if those repeat, from the parts of their paths that differ."""
+    names = [label(stem(Path(file))) for file in files]
+    if len(set(names)) < len(names):
+
+        def parts_of(file: str) -> list[str]:
+            return [*Path(file).parent.parts, stem(Path(file))]
+
+        counts = Counter(part for file in files for part in set(parts_of(file)))
+        own = ([part for part in parts_of(file) if counts[part] < len(files)] for file in files)
+        names = [label("_".join(parts)) or name for parts, name in zip(own, names, strict=True)]
+    uses = Counter(name.casefold() for name in names)
+    return {
+        file: name
+        if uses[name.casefold()] == 1 and 0 < len(name) <= _LONGEST_LABEL
+        else name[:_LONGEST_LABEL] + hashlib.sha256(os.fsencode(file)).hexdigest()[:8]
+        for file, name in zip(files, names, strict=True)
+    }

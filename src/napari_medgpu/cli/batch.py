@@ -1,0 +1,76 @@
+"""`medgpu batch`."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from napari_medgpu.cli.running import Device, Folder, run
+from napari_medgpu.errors import MedGPUError
+
+_INPUTS = "BIDS datasets, scans, folders of scans, wildcards in quotes, or .txt files that list those."
+_RUN = 'A command without its scan and output, such as "fit noddi" or "denoise, fit tensor". May be repeated.'
+_MASK = "A file for all scans, a pattern such as {folder}/{base}_mask.nii.gz, or auto to find each brain."
+_SCANS = "Take only the scans of a folder whose names fit, such as '*_task-rest_bold'."
+_FAILURES_PRINTED = 20
+
+
+def _workers(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel="Workers")
+
+
+def batch(
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUTS...", help=_INPUTS)],
+    output: Folder,
+    commands: Annotated[list[str] | None, Option("--run", metavar="STEPS", help=_RUN)] = None,
+    settings: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="What a panel has exported. Several make a chain.")
+    ] = None,
+    mask: Annotated[str | None, Option(metavar="FILE|auto", help=_MASK)] = None,
+    scans: Annotated[str | None, Option(metavar="PATTERN", help=_SCANS)] = None,
+    seed: Annotated[int | None, Option(help="For the steps that draw. By default their own, or else 0.")] = None,
+    device: Device = "auto",
+    workers: Annotated[int | None, _workers("N", "By default one for each GPU, or for every four cores.")] = None,
+    at_once: Annotated[
+        int | None,
+        _workers("N", "Scans that a worker holds: it computes one, and reads or writes the rest. By default 4."),
+    ] = None,
+    scheduler: Annotated[str | None, _workers("ADDRESS", "Use a Dask cluster that is running.")] = None,
+) -> None:
+    """Run an operator, or a chain of them, on every scan of a cohort.
+
+    Writes a BIDS-derivatives folder, and summary.tsv with a row for each scan. A scan that fails is reported, the rest
+    go on, and the exit code is 1. Run the command again to resume: only what is unfinished or changed is done.
+    """
+    from napari_medgpu.batch.cohort import SUMMARY, run_cohort
+    from napari_medgpu.batch.settings import chain_of, read_settings
+    from napari_medgpu.cli.batch_steps import steps_in
+
+    if bool(commands) == bool(settings):
+        raise MedGPUError('Say what to do, either with --run, as in --run "fit tensor", or with --settings FILE.')
+    if scheduler is not None and (workers is not None or at_once is not None):
+        raise MedGPUError("A cluster that is running has its own workers. Leave out --workers and --at-once.")
+    steps = [step for text in commands or () for step in steps_in(text)]
+    steps += [step for path in settings or () for step in read_settings(path)]
+    started, failures = time.perf_counter(), 0
+
+    def tell(file: str, fault: str) -> None:
+        nonlocal failures
+        if (failures := failures + 1) <= _FAILURES_PRINTED:
+            print(f"failed: {file}: {fault}", file=sys.stderr)
+
+    options: dict[str, Any] = {"scheduler": scheduler, "device": device, "workers": workers, "at_once": at_once}
+    cohort: Any = run_cohort
+    counts: Any = run(cohort, inputs, output, chain_of(steps, mask, seed), pattern=scans, on_failure=tell, **options)
+    details = [
+        f"{counts[key]:,} {text}"
+        for key, text in (("reused", "done before"), ("warned", "with warnings"))
+        if counts[key]
+    ]
+    ok = f"{counts['ok']:,} ok" + f" ({', '.join(details)})" * bool(details)
+    print(f"{ok}, {counts['failed']:,} failed, in {time.perf_counter() - started:,.1f} s; wrote {output / SUMMARY}")
+    if failures:
+        raise typer.Exit(1)

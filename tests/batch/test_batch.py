@@ -1,0 +1,243 @@
+import hashlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+import locket
+import numpy as np
+import pytest
+from support.cohorts import read_image, write_dwi, write_image, write_table
+
+import napari_medgpu as mg
+
+TENSOR = ("--run", "fit tensor")
+
+
+def dataset(count=3):
+    return [write_dwi(f"study/sub-{n}/dwi/sub-{n}_dwi.nii.gz", n * 3e-4) for n in range(1, count + 1)]
+
+
+def md_of(start):
+    return float(read_image(f"out/{start}_md.nii.gz").max())
+
+
+def redone(batch, *arguments):
+    """The scans whose maps a batch writes anew."""
+
+    def times():
+        return {path.parts[1]: path.stat().st_mtime_ns for path in Path("out").rglob("*_ad.nii.gz")}
+
+    before = times()
+    assert batch(*arguments).code == 0
+    return sorted(subject for subject, time in times().items() if time != before.get(subject))
+
+
+def test_a_dataset_becomes_derivatives_with_provenance(batch):
+    scans = {"sub-1_ses-a_run-1": 4e-4, "sub-1_ses-a_run-2": 6e-4, "sub-1_ses-b": 8e-4, "sub-2_ses-a": 1e-3}
+    for name, md in scans.items():
+        write_dwi(f"study/{name[:5]}/{name[6:11]}/dwi/{name}_dwi.nii.gz", md, table=False)
+    write_table("study/dwi")
+    np.savetxt("study/sub-2/sub-2_dwi.bval", np.loadtxt("study/dwi.bval")[None] * 2)  # the nearest file holds
+    write_image("study/sub-1/ses-a/anat/sub-1_ses-a_T1w.nii.gz", np.ones((4, 4, 4), np.int16))
+    write_dwi("study/derivatives/old/sub-9/dwi/sub-9_dwi.nii.gz")
+
+    outcome = batch("study", *TENSOR)
+    assert (outcome.code, outcome.err) == (0, "")
+    assert list(outcome.rows) == list(scans)
+    for name, md in (scans | {"sub-2_ses-a": 5e-4}).items():
+        assert md_of(f"{name[:5]}/{name[6:11]}/dwi/{name}") == pytest.approx(md, rel=1e-3)
+        row = outcome.rows[name]
+        assert (row["subject"], row["status"], row["voxels"]) == (name[:5], "ok", "120")
+        assert float(row["median_md"]) == pytest.approx(md, rel=1e-3)
+        assert float(row["seconds"]) > float(row["compute_seconds"]) > 0
+    description = json.loads(Path("out/dataset_description.json").read_text())
+    assert (description["DatasetType"], description["GeneratedBy"][0]["Version"]) == ("derivative", mg.__version__)
+    record = json.loads(Path("out/sub-2/ses-a/dwi/sub-2_ses-a_provenance.json").read_text())
+    assert {Path(source["path"]).name: source["sha256"] for source in record["sources"]} == {
+        Path(file).name: hashlib.sha256(Path("study", file).read_bytes()).hexdigest()
+        for file in ("sub-2/ses-a/dwi/sub-2_ses-a_dwi.nii.gz", "sub-2/sub-2_dwi.bval", "dwi.bvec")
+    }
+    assert {*record["files"], "sub-2_ses-a_provenance.json"} == {
+        path.name for path in Path("out/sub-2/ses-a/dwi").iterdir()
+    }
+    assert record["maps"]["md"]["file"] == "sub-2_ses-a_md.nii.gz"
+    assert "4 ok (4 done before" in batch("study", "--settings", "out/code/settings.json").out
+
+
+def test_bad_subjects_are_reported_and_the_rest_go_on(batch):
+    scans = dataset(5)
+    scans[0].write_bytes(scans[0].read_bytes()[:150])
+    Path("study/sub-2/dwi/sub-2_dwi.bvec").unlink()
+    scans[2].unlink()
+    write_dwi("study/sub-4/dwi/sub-4_dwi.nii")
+    outcome = batch("study", "gone.nii", *TENSOR)
+    rows = [line.split("\t") for line in Path("out/summary.tsv").read_text().splitlines()[1:]]
+    assert [row[2] for row in rows] == ["failed", "failed", "failed", "ok", "failed", "ok", "failed"]
+    for row, cause in zip(rows, ["truncated", "bvec", "no *_dwi", "n/a", "names of", "n/a", "not exist"], strict=True):
+        assert cause in row[-2]
+    assert (outcome.code, outcome.err.count("failed: ")) == (1, 5)
+    assert sorted(path.name for path in Path("out").glob("sub-*")) == ["sub-4", "sub-5"]
+
+
+def test_only_what_is_unfinished_or_changed_is_done_again(batch):
+    scans = dataset()
+    assert redone(batch, "study", *TENSOR) == ["sub-1", "sub-2", "sub-3"]
+    assert redone(batch, "study", "--run", "fit tensor --noise gaussian") == []  # that is the default
+    scans[0].touch()
+    shutil.move("study", "moved")
+    assert redone(batch, "moved", *TENSOR) == []
+    shutil.move("moved", "study")
+
+    table = Path("study/sub-2/dwi/sub-2_dwi.bval")
+    status = table.stat()
+    write_table(table.with_suffix(""), 2)
+    os.utime(table, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert table.stat().st_size == status.st_size
+    write_dwi(scans[2], 2e-4)
+    assert redone(batch, "study", *TENSOR) == ["sub-2", "sub-3"]
+    assert (md_of("sub-2/dwi/sub-2"), md_of("sub-3/dwi/sub-3")) == pytest.approx((3e-4, 2e-4), rel=1e-3)
+
+    cut = Path("out/sub-1/dwi/sub-1_fa.nii.gz")
+    cut.write_bytes(cut.read_bytes()[:40])
+    Path("out/sub-3/dwi/sub-3_md.nii.gz").unlink()
+    assert redone(batch, "study", *TENSOR) == ["sub-1", "sub-3"]
+    Path("out/sub-2/dwi/sub-2_provenance.json").write_text('{"format": 1, "comp')
+    assert redone(batch, "study", *TENSOR) == ["sub-2"]
+
+    assert len(redone(batch, "study", "--run", "fit tensor --keep predicted")) == 3
+    assert len(list(Path("out").rglob("*predicted.nii.gz"))) == 3
+    assert len(redone(batch, "study", *TENSOR)) == 3
+    assert not list(Path("out").rglob("*predicted*"))
+
+
+def test_settings_that_fail_cost_no_earlier_result(batch):
+    dataset(1)
+    batch("study", *TENSOR)
+    row = batch("study", "--run", "fit noddi").rows["sub-1"]
+    assert row["status"] == "failed"
+    assert "single shell" in row["error"]
+    assert "earlier batch" in row["error"]
+    assert redone(batch, "study", *TENSOR) == []
+
+
+def test_each_subject_has_its_own_mask(batch):
+    dataset()
+    for n in (1, 2):
+        mask = (np.arange(120) < 10 * n).reshape(6, 5, 4).astype(np.uint8)
+        write_image(f"masks/sub-{n}_brain.nii.gz", mask)
+    arguments = ("study", *TENSOR, "--mask", "masks/sub-{sub}_*.nii.gz")
+    rows = batch(*arguments).rows
+    assert [row["voxels"] for row in rows.values()] == ["10", "20", "n/a"]
+    assert "masks/sub-3_*.nii.gz, which is this scan's mask, does not exist" in rows["sub-3"]["error"]
+    for n in (2, 3):
+        write_image(f"masks/sub-{n}_brain.nii.gz", np.ones((6, 5, 4), np.uint8))
+    assert redone(batch, *arguments) == ["sub-2", "sub-3"]
+
+
+def test_the_brain_is_found_in_each_scan(batch):
+    values = read_image(write_dwi("a.nii", shape=(16, 16, 12)))
+    head = np.pad(np.ones((8, 8, 6)), [(4, 4), (4, 4), (3, 3)], constant_values=0.01)
+    write_image("a.nii", (values * head[..., None]).astype(np.float32))
+    assert batch("a.nii", *TENSOR, "--mask", "auto").rows["sub-a"]["voxels"] == str(8 * 8 * 6)
+
+
+def test_denoising_then_fitting_gives_what_the_functions_give(batch):
+    scan = write_dwi("study/sub-1/dwi/sub-1_dwi.nii.gz", shape=(12, 12, 8), noise=20)
+    expected = mg.dmri.fit(mg.denoise.adaptive(scan, strength=0.8, device="cpu"), "tensor", device="cpu")["fa"]
+    row = batch("study", "--run", "denoise --strength 0.8, fit tensor").rows["sub-1"]
+    np.testing.assert_allclose(read_image("out/sub-1/dwi/sub-1_fa.nii.gz").T, expected.data, atol=1e-5)
+    assert float(row["sigma"]) == pytest.approx(20, rel=0.2)
+
+    batch("study", "--run", "denoise --strength 0.8")  # a filter's output is a dataset again, with its gradients
+    shutil.move("out", "denoised")
+    assert Path("denoised/sub-1/dwi/sub-1_desc-denoised_dwi.bvec").exists()
+    batch("denoised", *TENSOR)
+    np.testing.assert_allclose(read_image("out/sub-1/dwi/sub-1_desc-denoised_fa.nii.gz").T, expected.data, atol=1e-4)
+
+
+def test_preprocessing_then_the_subject_test_inherits_events_and_timing(batch):
+    x, y, z = np.ogrid[-8:8, -8:8, -6:6]
+    head = 1000 / (1 + np.exp(np.sqrt(x**2 + y**2 / 1.3 + 2 * z**2) - 6))
+    run = head[..., None] + np.random.default_rng(0).normal(0, 2, (16, 16, 12, 60))
+    run[8, 9, 6] += 20 * ((np.arange(60) - 2) % 20 >= 10)
+    scan = write_image("study/sub-1/func/sub-1_task-tap_bold.nii.gz", run.astype(np.float32))
+    write_image("study/sub-1/func/sub-1_task-rest_bold.nii.gz", run.astype(np.float32))
+    Path("study/task-tap_bold.json").write_text('{"RepetitionTime": 2}')
+    events = Path("study/task-tap_events.tsv")
+    events.write_text("onset\tduration\ttrial_type\n" + "".join(f"{t}\t20\ttap\n" for t in (20, 60, 100)))
+
+    rows = batch("study", "--run", "preprocess", "--run", "subject -n 50 --fwhm 0 --confounds motion").rows
+    assert rows["sub-1_task-tap"]["status"] == "ok", rows
+    assert "no events.tsv" in rows["sub-1_task-rest"]["error"]
+    first = mg.fmri.preprocess(scan, steps=["slice-timing", "motion"], device="cpu")
+    options = {"mask": first["mask"], "confounds": first.tables["motion"], "fwhm": 0, "n_permutations": 50}
+    expected = mg.fmri.subject_test(first["bold"], events, **options, device="cpu")
+    for name, file in (("t", "t"), ("p_fwe", "pFwe")):
+        written = read_image(f"out/sub-1/func/sub-1_task-tap_{file}.nii.gz")
+        np.testing.assert_allclose(written.T, expected[name].data, atol=1e-3)
+    assert written[8, 9, 6] == pytest.approx(1 / 50)
+    assert Path("out/sub-1/func/sub-1_task-tap_motion.tsv").exists()
+
+
+def test_files_of_one_name_are_told_apart_by_their_folders(batch):
+    for name, md in (("100307", 5e-4), ("=1+1 é", 7e-4)):
+        write_dwi(f"{name}/Diffusion/data.nii.gz", md, table=False)
+        write_table(f"{name}/Diffusion/table")
+    Path("scans.txt").write_text(
+        '\ufeff# two\r\n100307/Diffusion/data.nii.gz\r\n\r\n"=1+1 é/*/data.nii.gz" \r\n', "utf-8"
+    )
+    outcome = batch("scans.txt", "--run", "fit tensor --bvals {folder}/table.bval --bvecs {folder}/table.bvec")
+    assert list(outcome.rows) == ["sub-100307", "sub-11É"]
+    assert (md_of("sub-100307/sub-100307"), md_of("sub-11É/sub-11É")) == pytest.approx((5e-4, 7e-4), rel=1e-3)
+
+
+def test_another_scans_result_is_not_replaced(batch):
+    batch(write_dwi("a/dwi.nii", 5e-4), *TENSOR)
+    assert "holds the result of" in batch(write_dwi("b/dwi.nii", 9e-4), *TENSOR).rows["sub-dwi"]["error"]
+    assert md_of("sub-dwi/sub-dwi") == pytest.approx(5e-4, rel=1e-3)
+
+
+def test_an_input_in_the_output_is_never_removed(batch):
+    dataset(1)
+    batch("study", *TENSOR)
+    mask = Path("out/sub-1/dwi/sub-1_fa.nii.gz")
+    before = mask.read_bytes()
+    assert "is an input" in batch("study", *TENSOR, "--mask", mask).rows["sub-1"]["error"]
+    assert mask.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["study"], "Say what to do"),
+        (["study", *TENSOR, "--settings", "s.json"], "Say what to do"),
+        (["study", "--run", "fit tensr"], "'tensr'"),
+        (["study", "--run", "group"], "Each step of --run"),
+        (["study", "--run", "fit tensor, denoise"], "cannot follow"),
+        (["study", *TENSOR, "--mask", "gone.nii"], "gone.nii, which is given as mask"),
+        (["study", *TENSOR, "--mask", "{subject}.nii"], "{subject}, which stands for nothing"),
+        (["study", *TENSOR, "--at-once", "0"], "at_once must be"),
+        (["study", *TENSOR, "--workers", "0"], "workers must be"),
+        (["study", *TENSOR, "--device", "gpu"], "device must be"),
+        (["study", "--run", "preprocess"], "No scan was found in study"),
+        (["study", *TENSOR, "--scans", "*run-9*"], "No scan was found in study"),
+        (["gone", *TENSOR], "No scan was found in gone"),
+        (["study", *TENSOR, "-o", "study"], "study is an input"),
+    ],
+)
+def test_what_would_fail_for_every_scan_is_refused_at_once(batch, arguments, message):
+    dataset(1)
+    outcome = batch(*arguments, shared=False)
+    assert (outcome.code, outcome.err.count("\n")) == (2, 1)
+    assert message in outcome.err
+    assert not outcome.rows
+
+
+def test_a_folder_that_is_anothers_is_refused(batch):
+    dataset(1)
+    batch("study", *TENSOR)
+    with locket.lock_file("out/.medgpu/lock"):
+        assert "Another batch is writing" in batch("study", *TENSOR).err
+    Path("out/dataset_description.json").write_text('{"Name": "raw", "GeneratedBy": [{"Name": "another"}]}')
+    assert "that no batch wrote" in batch("study", *TENSOR).err
