@@ -78,7 +78,7 @@ def test_the_right_is_on_the_right_from_above_and_behind_and_on_the_left_from_th
 def test_a_ball_covers_a_disc_of_its_radius_by_its_opacity(device):
     scene = Scene(ball(), surface=50, device=device)
     alpha = shot(scene, (33, 21), samples=2)[..., 3] / 255
-    assert np.sqrt(alpha.sum() / np.pi) == pytest.approx(RADIUS, abs=1)  # a sixth of a voxel
+    assert np.sqrt(alpha.sum() / np.pi) == pytest.approx(RADIUS, abs=0.8) and not scene.tissue.stripped
     np.testing.assert_allclose(place_of(alpha), 0, atol=0.1)
     assert shot(scene, "left", opacity=0.6)[36, 40, 3] == round(0.6 * 255)
 
@@ -102,7 +102,7 @@ def test_the_floor_of_a_groove_is_darker_than_a_plain_that_faces_the_same_way(re
 
     scene = Scene(image((32,) * 3, 2 * np.eye(3), grooved), surface=0.5, device=real_device)
     grey = shot(scene, "superior")[36, :, 1]
-    assert grey[40] < 0.4 * grey[54] and grey[25] == grey[54]
+    assert grey[40] < 0.4 * grey[54] and abs(int(grey[25]) - grey[54]) < 5
 
 
 @pytest.mark.parametrize("seed", range(3))

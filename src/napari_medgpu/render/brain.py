@@ -7,7 +7,8 @@ _BRIDGE_MM = 4.0  # bridges to the scalp and the neck are cut where they are les
 _REGROWTH_MM = 7.0
 _TISSUE_SHARES = (0.58, 0.66)  # of white matter's value; the second is for when the core leaks into muscle
 _LEAK = 0.002  # the share of a core that may touch the scalp
-_WHOLE, _LEAST = 0.8, 0.15  # of the head: more means that it has been stripped already, and less that it is no brain
+_BEYOND = 0.04  # with a smaller share of its tissue clear of the brain, an image has been stripped already
+_LEAST = 0.15  # of the head; anything smaller is no brain
 
 
 def foreground(values: np.ndarray) -> np.ndarray:
@@ -43,7 +44,7 @@ def without_skull(values: np.ndarray, voxel_mm: float) -> np.ndarray | None:
             break
         core = parts == 1 + np.bincount(parts.ravel())[1:].argmax()
         brain = ndimage.binary_fill_holes(~_eroded(~core, _REGROWTH_MM / voxel_mm))
-        if (brain & head).sum() > _WHOLE * head.sum():
+        if (tissue & ~ndimage.maximum_filter(brain, 3)).sum() < _BEYOND * tissue.sum():
             return None
         if scalp[core].mean() < _LEAK:
             break

@@ -50,7 +50,7 @@ class Look:
         match self.cut:
             case None:
                 pass
-            case ("x" | "y" | "z", Real() as place) if math.isfinite(place):
+            case ("x" | "y" | "z", place) if isinstance(place, Real) and math.isfinite(place):
                 pass
             case _:
                 raise MedGPUError(

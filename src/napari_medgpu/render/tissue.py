@@ -20,7 +20,7 @@ REACH = 12
 MARGIN = REACH + 1
 
 _FEWEST, _MOST = 176, 256  # voxels along the anatomy's longest side
-_SURVEY_SIDE = 100
+_SURVEY_MM, _SURVEY_SIDE = 2.0, 100
 _BYTES_PER_VOXEL = 40
 _AS_NAPARI_SHOWS = np.diag([-1.0, -1.0, -1.0, 1.0])
 _REVERSED = np.eye(4)[[2, 1, 0, 3]]
@@ -88,7 +88,7 @@ def prepare(backend: Backend, anatomy: Volume, mask: np.ndarray | None, strip: b
     # A coarse copy shows where the brain is and how bright.
     corners = corners_mm(values.shape, affine)
     extent, finest = np.ptp(corners, axis=0), float(anatomy.spacing_mm.min())
-    coarse_mm = max(finest, extent.max() / _SURVEY_SIDE)
+    coarse_mm = max(min(finest, _SURVEY_MM), extent.max() / _SURVEY_SIDE)
     first = corners.min(axis=0) + coarse_mm / 2
     coarse = backend.download(resampled(backend, values, affine, first, coarse_mm, _sides(extent / coarse_mm)))
     brain = without_skull(coarse, coarse_mm) if strip and mask is None else None
