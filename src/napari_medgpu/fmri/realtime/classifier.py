@@ -1,8 +1,9 @@
-"""Tells brain states apart in single volumes: logistic regression on the voxels that differ most between them."""
+"""Tells brain states apart in single volumes: linear discriminants of the voxels that differ most between them."""
 
+import math
+from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,10 @@ from napari_medgpu.io.events import BASELINES
 
 FEWEST_EXAMPLES = 3
 """Of each class."""
-_MEMORY_SECONDS = 60.0  # of each voxel's running mean and variance
-_VOXELS = 500
-_TINY = np.float32(1e-36)
+_MEMORY_SECONDS, _LAG_SECONDS = 100.0, 20.0  # of each voxel's baseline
+_VOXELS = 200
+_SHRINKAGE = 0.5  # of the noise's correlations, towards 0
+_LARGEST = np.float32(1e4)  # times the image's brightness; examples are kept as float16
 
 
 def checked_classes(classify: object, examples: Sequence[str | None]) -> tuple[str, ...]:
@@ -34,21 +36,29 @@ def checked_classes(classify: object, examples: Sequence[str | None]) -> tuple[s
     return classes
 
 
-class RunningScore:
-    """Each voxel as a z score against its own recent past, which removes drift without looking ahead."""
+class Detrender:
+    """Takes a running mean off each voxel, which removes drift without looking ahead, and knows nothing of the events.
 
-    def __init__(self, backend: Backend, voxels: int, tr: float) -> None:
-        self._xp, self._least_weight, self._count = backend.xp, min(tr / _MEMORY_SECONDS, 0.5), 0
-        self._mean, self._variance = backend.xp.zeros((2, voxels), np.float32)
+    The mean is the one of some seconds ago. An up-to-date one would take up the very state that is to be recognised.
+    """
+
+    def __init__(self, backend: Backend, tr: float, brightness: float) -> None:
+        self._xp, self._least_weight, self._count = backend.xp, tr / _MEMORY_SECONDS, 0
+        self._scale, self._lag = np.float32(1 / (brightness or 1)), self.lag(tr)
+        self._means: deque[Array] = deque(maxlen=self._lag + 1)
+
+    @staticmethod
+    def lag(tr: float) -> int:
+        """In volumes."""
+        return math.ceil(_LAG_SECONDS / tr)
 
     def __call__(self, values: Array) -> Array:
         self._count += 1
-        weight = np.float32(max(1 / self._count, self._least_weight))
-        change = values - self._mean
-        self._mean += weight * change
-        self._variance += weight * change * change
-        self._variance *= 1 - weight
-        return change * (1 - weight) / self._xp.sqrt(self._variance + _TINY)
+        weight, last = max(1 / self._count, self._least_weight), self._means[-1] if self._means else values
+        if self._count <= self._lag // 2 + 1:  # until there are older ones, the mean of the run's start serves
+            self._means.clear()
+        self._means.append(last + np.float32(weight) * (values - last))
+        return self._xp.clip((values - self._means[0]) * self._scale, -_LARGEST, _LARGEST)
 
 
 class Classifier:
@@ -58,7 +68,7 @@ class Classifier:
         self._backend, self.classes = backend, tuple(classes)
         self._sums = backend.xp.zeros((len(classes) + 1, voxels), np.float32)  # of each class, and of all squares
         self._examples: list[np.ndarray] = []
-        self._labels: list[int] = []
+        self._conditions: list[str | None] = []
         self._fit: Future[tuple[np.ndarray, ...]] | None = None
         self._places: Array | None = None
 
@@ -69,21 +79,22 @@ class Classifier:
     @property
     def counts(self) -> np.ndarray:
         """The examples of each class."""
-        return np.bincount(np.array(self._labels, int), minlength=len(self.classes))
+        return np.array([self._conditions.count(name) for name in self.classes])
 
     def learn(self, scores: Array, condition: str | None) -> None:
+        """The volumes of other conditions count too: they show what the noise is like."""
+        self._conditions.append(condition)
+        self._examples.append(self._backend.download(scores.astype(np.float16)))
         if condition in self.classes:
-            self._labels.append(self.classes.index(condition))
-            self._sums[self._labels[-1]] += scores
+            self._sums[self.classes.index(condition)] += scores
             self._sums[-1] += scores * scores
-            self._examples.append(self._backend.download(scores.astype(np.float16)))
 
     def train(self) -> bool:
         """Start, if there are enough examples. It goes on in another thread, while the next volume is scanned."""
         if self.counts.min() < FEWEST_EXAMPLES:
             return False
-        pool = ThreadPoolExecutor(1, "medgpu")
-        self._fit = pool.submit(_fitted, self._backend.download(self._sums), self._examples, np.array(self._labels))
+        pool, sums = ThreadPoolExecutor(1, "medgpu"), self._backend.download(self._sums)
+        self._fit = pool.submit(self._fitted, sums, self._examples)
         pool.shutdown(wait=False)
         self._examples = []
         return True
@@ -100,16 +111,25 @@ class Classifier:
         odds = np.exp(evidence - evidence.max())
         return np.asarray(odds / odds.sum())
 
+    def _fitted(self, sums: np.ndarray, examples: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+        """The chosen voxels, and each class's weights and offset. All classes count as equally likely."""
+        places = _most_telling(sums, self.counts)
+        features = np.array([example[places] for example in examples], np.float64)
+        conditions, means = np.array(self._conditions), {}
+        for name in set(self._conditions):
+            means[name] = features[conditions == name].mean(axis=0)
+            features[conditions == name] -= means[name]
+        covariance = features.T @ features / len(features)
+        variances = covariance.diagonal() + 1e-6 * covariance.trace() / len(places) + 1e-30
+        centres = np.array([means[name] for name in self.classes])
+        weights = np.linalg.solve((1 - _SHRINKAGE) * covariance + _SHRINKAGE * np.diag(variances), centres.T).T
+        return places, weights, -(weights * centres).sum(axis=1) / 2
 
-def _fitted(sums: np.ndarray, examples: list[np.ndarray], labels: np.ndarray) -> tuple[Any, ...]:
-    """The chosen voxels, and each class's weights and offset."""
-    from sklearn.linear_model import LogisticRegression
 
-    mean_part = sums[:-1].sum(axis=0) ** 2 / len(labels)
-    between = (1 / np.bincount(labels)).astype(np.float32) @ sums[:-1] ** 2 - mean_part
-    explained = between / np.maximum(sums[-1] - mean_part, 1e-3)  # ranks voxels as the F of an ANOVA does
-    places = np.sort(np.argpartition(-explained, min(_VOXELS, len(explained) - 1))[:_VOXELS])
-    features = np.array([example[places] for example in examples], np.float64)
-    fit = LogisticRegression(class_weight="balanced", max_iter=1000).fit(features, labels)
-    first = len(sums) - 1 - len(fit.coef_)  # of two classes, the first has no weights
-    return places, np.pad(fit.coef_, [(first, 0), (0, 0)]), np.pad(fit.intercept_, (first, 0))
+def _most_telling(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The voxels with the highest F in an analysis of variance."""
+    mean_part = sums[:-1].sum(axis=0) ** 2 / int(counts.sum())
+    between = (1 / counts).astype(np.float32) @ sums[:-1] ** 2 - mean_part
+    # Where the image is blank, only rounding varies.
+    explained = between / np.maximum(sums[-1] - mean_part, np.float32(1e-10 * counts.sum()))
+    return np.sort(np.argpartition(-explained, min(_VOXELS, len(explained) - 1))[:_VOXELS])

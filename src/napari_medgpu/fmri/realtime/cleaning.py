@@ -60,7 +60,7 @@ class Cleaner:
         name = f"The reference {reference.name}"
         self.corrector = MotionCorrector(backend, reference.data, reference.affine, name) if motion else None
         self._gaussian = MaskedGaussian(backend, mask, fwhm / FWHM_PER_SIGMA / reference.spacing_mm) if fwhm else None
-        self._reference = backend.upload(reference.data[mask])
+        self._still, self._reference = reference.data, backend.upload(reference.data[mask])
         self.level = backend.download(self.smooth(self._reference))
         """What has been taken off the smoothed values."""
 
@@ -68,7 +68,8 @@ class Cleaner:
         """None if the volume cannot be aligned."""
         volumes, pose = self._backend.upload(values[None]), None
         if self.corrector is not None:
-            poses, trusted = self.corrector.estimate(volumes)
+            is_reference = np.array_equal(values, self._still)  # as in `preprocess`, it has not moved at all
+            poses, trusted = (np.eye(4)[None], [True]) if is_reference else self.corrector.estimate(volumes)
             if not trusted[0]:
                 return None
             volumes, pose = self.corrector.undo(volumes, poses), poses[0]

@@ -8,7 +8,7 @@ from napari_medgpu.compute import Backend
 from napari_medgpu.fmri.analysis import Contrast, Design
 from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.preprocessing.rigid import parameters
-from napari_medgpu.fmri.realtime.classifier import FEWEST_EXAMPLES, Classifier, RunningScore
+from napari_medgpu.fmri.realtime.classifier import FEWEST_EXAMPLES, Classifier, Detrender
 from napari_medgpu.fmri.realtime.cleaning import Cleaned, Cleaner
 from napari_medgpu.fmri.realtime.feedback import Regions
 from napari_medgpu.fmri.realtime.history import DUPLICATE, LATE, OK, UNALIGNED, History
@@ -32,9 +32,11 @@ class Pipeline:
 
     def __init__(self, backend: Backend, plan: Plan) -> None:
         self._backend, self._plan, self._voxels = backend, plan, int(plan.mask.sum())
-        each = RunningModel.bytes_per_voxel(plan.design) + 4 * (len(plan.classes) + 6)
+        maps = len(plan.classes) + Detrender.lag(plan.paradigm.timing.tr) + 6 if plan.classes else 0
+        each = RunningModel.bytes_per_voxel(plan.design) + 4 * maps
         backend.how_many_fit(each * self._voxels + _BYTES_PER_VOXEL * plan.mask.size)
         self._cleaner = Cleaner(backend, plan.reference.volume, plan.mask, plan.motion, plan.fwhm)
+        self._brightness = float(np.abs(self._cleaner.level).mean(dtype=np.float64))
         self._regions = Regions(backend, plan.labels, self._cleaner.level, plan.paradigm)
         self.history = History(plan.paradigm, self._regions.names, plan.classes)
         self.regions = self._regions.names
@@ -46,7 +48,7 @@ class Pipeline:
     def _rehearse(self) -> None:
         """Go through every step on throwaway state, so that nothing is left to compile, import or allocate."""
         backend, voxels, reference = self._backend, self._voxels, self._plan.reference.volume.data
-        self._cleaner(reference)
+        self._cleaner(reference / 2)
         noise = backend.upload(np.random.default_rng(0).standard_normal((2 * FEWEST_EXAMPLES, voxels), np.float32))
         self._regions.means(noise[0])
         # The last column is empty, as that of a condition is until it starts.
@@ -58,19 +60,19 @@ class Pipeline:
             self.estimate(Contrast("", np.eye(1 + is_f, 3), is_f))
         self.tested()
         if self._plan.classes:
-            classifier, score = Classifier(backend, "ab", voxels), RunningScore(backend, voxels, 1.0)
+            classifier, detrend = Classifier(backend, "ab", voxels), Detrender(backend, 1.0, 1.0)
             for index, values in enumerate(noise):
-                classifier.learn(score(values), "ab"[index % 2])
+                classifier.learn(detrend(values), "ab"[index % 2])
             classifier.train()
             classifier.probabilities(noise[0])
 
     def start_run(self, tr: float) -> None:
-        self._score = RunningScore(self._backend, self._voxels, tr)
+        self._detrend = Detrender(self._backend, tr, self._brightness)
 
     def learn(self, values: np.ndarray, condition: str | None) -> bool:
         """Show the classifier a volume of an earlier run. Returns whether it could be aligned."""
         if (cleaned := self._cleaner(values)) is not None:
-            self.classifier.learn(self._score(cleaned.smoothed), condition)
+            self.classifier.learn(self._detrend(cleaned.smoothed), condition)
         return cleaned is not None
 
     def add(self, values: np.ndarray, index: int, notes: list[str]) -> str:
@@ -104,7 +106,7 @@ class Pipeline:
 
     def _classify(self, cleaned: Cleaned, index: int, notes: list[str]) -> None:
         """A volume is either learnt from or labelled. Learning goes on for longer if examples have gone missing."""
-        classifier, scores, last = self.classifier, self._score(cleaned.smoothed), self._plan.train_volumes - 1
+        classifier, scores, last = self.classifier, self._detrend(cleaned.smoothed), self._plan.train_volumes - 1
         if not classifier.is_trained and index > last:
             self._train(notes)
         if classifier.is_trained:
