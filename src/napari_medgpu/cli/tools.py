@@ -16,7 +16,11 @@ _QT_BINDINGS = ("PyQt6", "PySide6", "PyQt5")
 
 def demo(
     name: Annotated[
-        str | None, typer.Argument(metavar="[denoise|subject|group|diffusion|cluster]", help="By default all of them.")
+        str | None,
+        typer.Argument(
+            metavar="[NAME]",
+            help="denoise, subject, group, diffusion or cluster, and by default all five; or realtime.",
+        ),
     ] = None,
     screenshot: Annotated[
         Path | None, typer.Option(metavar="PNG", help="Save the window as a picture and exit.")

@@ -73,12 +73,13 @@ _DEMOS = {
     ),
 }
 DEMOS = tuple(_DEMOS)
+"""Those that share one window."""
 
 
 def run_demo(name: str | None, *, screenshot: Path | None, device: str) -> None:
     """Open napari and run one demo, or all. With `screenshot`, save the window when they are done, and close it."""
     if name is not None:
-        check_choice("The demo", name, DEMOS)
+        check_choice("The demo", name, (*DEMOS, *_ALONE))
     if screenshot is not None and screenshot.suffix.lower() != ".png":
         raise MedGPUError(f"The screenshot {screenshot} will be a PNG file. End its name with .png.")
     compute.choose(device)
@@ -91,7 +92,8 @@ def run_demo(name: str | None, *, screenshot: Path | None, device: str) -> None:
     try:
         _fit_window(viewer)
         with notification_manager:  # as in napari.run; without it, Qt aborts on any error in a click's handler
-            complete = perform(viewer, DEMOS if name is None else (name,), device)
+            names = DEMOS if name is None else (name,)
+            complete = _ALONE[name](viewer, device) if name in _ALONE else perform(viewer, names, device)
         if screenshot is not None:
             if not complete:
                 raise MedGPUError("The demo was stopped before its end, so no screenshot was saved.")
@@ -120,6 +122,16 @@ def perform(viewer: "Viewer", names: tuple[str, ...], device: str) -> bool:
         tiles += own
         _arrange(viewer, tiles)
     return True
+
+
+def _real_time(viewer: "Viewer", device: str) -> bool:
+    _, panel = viewer.window.add_plugin_dock_widget(_PLUGIN, "Real-time fMRI")
+    panel.load_sample()
+    panel.choose(device=device)
+    return _run(panel) and _is_open(viewer)
+
+
+_ALONE = {"realtime": _real_time}
 
 
 def _use(viewer: "Viewer", title: str, inputs: Mapping[str, Any]) -> bool:

@@ -6,9 +6,11 @@ from napari_medgpu import samples
 from napari_medgpu.io.files import as_labels
 from napari_medgpu.plugin.fmri.history import SUGGESTED_KEY
 from napari_medgpu.plugin.to_layers import LayerData, layer_data
+from napari_medgpu.samples.task import TaskRun
 from napari_medgpu.volume import Volume
 
 _DIM_ANATOMY = (0, 1200)  # so that a statistic stands out
+_REGION_CHANGE = 0.01
 
 
 def heart() -> list[LayerData]:
@@ -18,7 +20,18 @@ def heart() -> list[LayerData]:
 
 
 def task() -> list[LayerData]:
+    return _task_layers(samples.task_run())
+
+
+def task_with_regions() -> list[LayerData]:
+    """For neurofeedback: label 1 answers faces alone, and label 2 houses."""
     sample = samples.task_run()
+    faces, houses = (sample.activity[name] > _REGION_CHANGE for name in ("faces", "houses"))
+    labels = ((faces & ~houses) + 2 * (houses & ~faces)).astype("uint8")
+    return [*_task_layers(sample), layer_data(as_labels(sample.bold.map_of(labels, "feedback regions")))]
+
+
+def _task_layers(sample: TaskRun) -> list[LayerData]:
     anatomy, run = _hidden(replace(sample.anatomy, name="task anatomy")), layer_data(sample.bold)
     anatomy.settings["contrast_limits"] = _DIM_ANATOMY
     run.settings["metadata"][SUGGESTED_KEY] = {

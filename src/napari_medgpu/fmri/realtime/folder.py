@@ -1,0 +1,204 @@
+"""A folder that a scanner writes volumes to, as a source."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.fmri.realtime.exported import ExportedFile, Label
+from napari_medgpu.fmri.realtime.listing import PATIENCE, Listing, is_worth_a_look
+from napari_medgpu.fmri.realtime.sources import Arrival
+from napari_medgpu.io.dicom.live import Foreign
+from napari_medgpu.volume import Volume
+
+NEXT = "next"
+
+_POLL = 0.005
+_LONGEST_LEAP = 10  # volumes; a file that is further ahead is not believed until its neighbour is there
+_SUSPECT, _UNFINISHED = 0.02, 0.25  # shares of a file that are zeros at its end, beyond the usual
+_PERHAPS_BLANK = "its end may still be blank"
+
+
+class WatchedFolder:
+    """Gives each volume of one series as soon as it is whole. It never holds one back for the sake of an earlier one.
+
+    `earlier` is the series that an interrupted session followed, and `order` the order in which it got the volumes.
+    """
+
+    def __init__(
+        self,
+        listing: Listing,
+        *,
+        series: str | None,
+        first: int | None,
+        n_volumes: int | None,
+        timeout: float,
+        wait: bool,
+        earlier: str | None = None,
+        order: Sequence[int] = (),
+    ) -> None:
+        self.name, self.n_volumes, self.ended, self.notes = "the export folder", n_volumes, False, listing.notes
+        self.series: str | None = None
+        self._listing, self._timeout, self._wait = listing, timeout, wait
+        self._wanted, self._earlier, self._given_first = series, earlier, first
+        self._rank = {index: place for place, index in enumerate(order)}
+        self._waiting: list[ExportedFile] = []
+        self._taken: set[int] = set()
+        self._first, self._highest, self._blank, self._last_arrival = 0, -1, 0.0, 0.0
+        self._last: Volume | None = None
+        listing.look(is_start=True)
+        listing.identify()
+        self._passed_over = set(listing.series) - {earlier} if series == NEXT else set()
+
+    def resume(self, indices: Sequence[int]) -> None:
+        """All the files are read again in any case."""
+
+    def poll(self) -> Arrival | None:
+        began = time.perf_counter()
+        if self._wait:
+            self._listing.look()
+        for file in self._listing.identify():
+            if _label(file).series == self.series:
+                self._waiting.append(file)
+            elif len(self._taken) > 1:
+                file.unpacked = None
+        self._choose()
+        if (arrival := self._next()) is not None:
+            self._last_arrival = time.perf_counter()
+            return arrival
+        now = time.perf_counter()
+        unfinished = [file for file in (*self._listing.unknown, *self._waiting) if not file.is_noted]
+        for file in unfinished:
+            if file.fault and now - file.changed > PATIENCE:
+                self._listing.note(file, f"is skipped unless it changes: {file.fault}.")
+        quiet = now - self._last_arrival if self._taken else 0
+        is_full = self._highest + 1 == self.n_volumes and (len(self._taken) == self.n_volumes or quiet > PATIENCE)
+        self.ended = is_full or quiet > self._timeout if self._wait else not unfinished
+        time.sleep(max(_POLL, min(now - began, 4 * _POLL)))  # a slow share is not kept busy
+        return None
+
+    def _choose(self) -> None:
+        """Follow the newest series. A lone volume, such as a reference scan, gives way to a series of several."""
+        listed = {key: files for key, files in self._listing.series.items() if files and key not in self._passed_over}
+        open_to = [key for key, files in listed.items() if self._wanted in (None, NEXT, _label(files[0]).title)]
+
+        def merit(key: str) -> tuple[float, ...]:
+            label, is_run = _label(listed[key][0]), len(set(map(_number, listed[key]))) > 1
+            echoes = [files for files in listed.values() if _label(files[0]).title == label.title]
+            written = max(file.written for files in (echoes if label.is_dicom else [listed[key]]) for file in files)
+            is_held = key == self.series and bool(self._taken)
+            return key == self._earlier, is_run, is_held, written, -label.echo_time
+
+        if len(self._taken) < 2 and open_to and (best := max(open_to, key=merit)) != self.series:
+            self._follow(best)
+        if len(self._taken) > 1 or not self._wait:
+            for key in [key for key in listed if key != self.series]:
+                self._passed_over.add(key)
+                self._listing.note(listed[key][0], "is of another series, which is skipped.")
+        if self.series and self._waiting and self._given_first is None and self._first_number() < self._first:
+            self._follow(self.series)
+
+    def _follow(self, series: str) -> None:
+        files, was_begun = self._listing.series[series], bool(self._taken)
+        self.series, self._waiting, self._taken, self._highest, self._last = series, list(files), set(), -1, None
+        self._first = self._first_number() if self._given_first is None else self._given_first
+        self.name = f"series {_label(files[0]).title}"
+        how, old = "Starting again, with" if was_begun else "Following", sum(file.is_old for file in files)
+        held = f" {old} of its files were there already." if old and self._wait else ""
+        self.notes.append(f"{how} {self.name}, in which number {self._first} is at time 0.{held}")
+
+    def _first_number(self) -> int:
+        """DICOM counts from 1, and names from 0 or 1, unless they count on from an earlier run."""
+        lowest = min(map(_number, self._waiting))
+        return lowest if lowest > _LONGEST_LEAP and not _label(self._waiting[0]).is_dicom else min(lowest, 1)
+
+    def _next(self) -> Arrival | None:
+        numbers = set(map(_number, self._waiting))
+
+        def turn(file: ExportedFile) -> tuple[int, int, int]:
+            return self._rank.get(_number(file) - self._first, len(self._rank)), _number(file), file.written
+
+        for file in sorted(self._waiting, key=turn):
+            number = _number(file)
+            index, is_alone = number - self._first, not {number - 1, number + 1} & numbers
+            if self._taken and index > self._highest + _LONGEST_LEAP and is_alone and index not in self._rank:
+                if not file.is_noted:
+                    self._listing.note(file, "is far ahead of the others, and is skipped unless they reach it.")
+                continue
+            try:
+                volume = self._read(file, index)
+            except Foreign as error:
+                self._waiting.remove(file)
+                self._listing.series[_label(file).series].remove(file)
+                self._listing.note(file, f"is skipped. {error}")
+                continue
+            if volume is not None:
+                return self._arrival(file, index, volume)
+        return None
+
+    def _arrival(self, file: ExportedFile, index: int, volume: Volume) -> Arrival:
+        self._waiting.remove(file)
+        newer = (other for other in self._waiting if _number(other) > _number(file))
+        stale = file.is_old or index < self._highest or any(not (other.fault or other.is_noted) for other in newer)
+        arrival = Arrival(index, volume, file.name, file.changed, stale, opens=not self._taken)
+        self._taken.add(index)
+        self._highest, self._last = max(self._highest, index), volume
+        return arrival
+
+    def _read(self, file: ExportedFile, index: int) -> Volume | None:
+        """None while the file is unfinished."""
+        if index < 0 or index >= (self.n_volumes or index + 1):
+            raise Foreign(f"It comes {'before the first' if index < 0 else 'after the last'} volume.")
+        if index in self._taken:
+            raise Foreign(f"It is a duplicate of volume {index}.")
+        if file.fault == _PERHAPS_BLANK and _is_settled(file):
+            file.fault = ""
+        if not is_worth_a_look(file):
+            return None
+        try:
+            blank, volume = file.blank_share(), file.read()
+        except Foreign:
+            raise
+        except (MedGPUError, OSError):
+            file.fault = "it is unfinished or damaged"
+            return None
+        if file.has_changed():
+            return None
+        if self._last is not None:
+            volume = _on_grid(volume, self._last)
+        excess = blank - (self._blank if self._taken else _UNFINISHED)
+        if not volume.data.any() or (self._taken and excess > _UNFINISHED):
+            file.fault = "its end is blank"
+        elif excess > _SUSPECT and not _is_settled(file):
+            file.fault = _PERHAPS_BLANK
+        elif self._last is not None and np.array_equal(volume.data, self._last.data):
+            raise Foreign("It is a duplicate of the volume before it.")
+        else:
+            self._blank = blank
+            return volume
+        return None
+
+
+def _label(file: ExportedFile) -> Label:
+    assert file.label is not None
+    return file.label
+
+
+def _number(file: ExportedFile) -> int:
+    return _label(file).number
+
+
+def _is_settled(file: ExportedFile) -> bool:
+    return time.perf_counter() - file.changed > PATIENCE / 2
+
+
+def _on_grid(volume: Volume, earlier: Volume) -> Volume:
+    """A scanner that follows the head gives each volume a slightly different place, for the same voxels of it."""
+    moved, voxel_mm = np.abs(volume.affine - earlier.affine)[:3], earlier.spacing_mm.min()
+    if volume.shape == earlier.shape and moved[:, :3].max() < 0.1 * voxel_mm and moved[:, 3].max() < 3 * voxel_mm:
+        return earlier.with_data(volume.data, name=volume.name, notes=())
+    try:
+        return earlier.with_data(volume.data_on_grid_of(earlier), name=volume.name, notes=())
+    except MedGPUError:
+        raise Foreign("It is not on the run's grid.") from None

@@ -1,0 +1,214 @@
+"""The real-time fMRI panel."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, cast
+
+import numpy as np
+from napari.components import ViewerModel
+from napari.layers import Image, Layer
+from qtpy.QtGui import QColor
+from qtpy.QtWidgets import QWidget
+
+from napari_medgpu.compute import ProgressCallback
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.fmri.realtime.apart import run_apart
+from napari_medgpu.fmri.realtime.follow import follow_scan
+from napari_medgpu.plugin import sample_data
+from napari_medgpu.plugin.controls import button, show_row
+from napari_medgpu.plugin.fields import Amount, Text
+from napari_medgpu.plugin.fmri import history
+from napari_medgpu.plugin.fmri.inputs import BrainOrMask, Events
+from napari_medgpu.plugin.fmri.preprocess_panel import show_own_tr
+from napari_medgpu.plugin.from_layers import locate, unwrapped
+from napari_medgpu.plugin.paged_panel import PagedPanel
+from napari_medgpu.plugin.panel import Panel
+from napari_medgpu.plugin.placement import Placement
+from napari_medgpu.plugin.realtime import inputs
+from napari_medgpu.plugin.realtime.layers import LiveLayers, new_region
+from napari_medgpu.plugin.realtime.traces import LivePage
+from napari_medgpu.plugin.report import Report
+from napari_medgpu.result import Result
+
+_TRAINING = ("train_seconds", "train_runs", "train_events")
+_SAMPLE = {"classify": "faces, houses, rest", "train_seconds": 124, "speed": 8, "output": None, "tr": 2}
+_MOST_COLOURED = 32
+
+
+class RealTimePanel(PagedPanel):
+    def __init__(self, napari_viewer: ViewerModel) -> None:
+        viewer = unwrapped(napari_viewer)
+        self.source, self.region, self.caution = inputs.Source(), inputs.Region(), Report()
+        self.layers, self.live = LiveLayers(viewer), LivePage(QWidget())
+        self.sample_button = button(
+            "Try it: replay the sample",
+            "Open a simulated run, and replay it at eight times its speed.",
+            self.try_sample,
+        )
+        self._news: deque[tuple[str, Any]] = deque()
+        self._pictures: deque[Any] = deque(maxlen=1)
+        self._stop, self._is_live = threading.Event(), False
+        self._suggested_by: Layer | None = None
+        super().__init__(
+            viewer,
+            pages={"Live": self.live},
+            operator=follow_scan,
+            public_name="fmri.follow_scan",
+            about="",
+            scan=self.source,
+            options=[
+                Amount("speed", "Speed", "How many times faster than the scanner the replay runs."),
+                Events(cast(Any, self.source)),
+                Text("contrast", "Contrast", "That of the live map.", "such as: faces - houses"),
+                BrainOrMask(),
+                self.region,
+                *inputs.classifier(),
+                inputs.Folder(
+                    "output",
+                    "Write to",
+                    "This folder gets volumes.jsonl, for a stimulus program to read, and the results so far.",
+                    "nowhere",
+                ),
+                self.caution,
+                self.sample_button,
+            ],
+            rare=inputs.more_options(),
+        )
+        self.setMinimumWidth(330)
+        self.run_button.setText("Start")
+        self.run_button.setToolTip("Start the session. On a folder that has volumes already, it catches up.")
+        self.cancel_button.setText("Stop")
+        self.cancel_button.setToolTip("End the session, and keep its results.")
+        self.region.paint.clicked.connect(self.paint_region)
+        for name in ("source", "classify", "train_runs", "output"):
+            self.fields[name].widget.changed.connect(self._follow_choices)
+        self.source.widget.native.currentIndexChanged.connect(self._follow_choices)
+
+    def cancel(self) -> None:
+        if self._is_live:
+            self._stop.set()
+            self._aside("Stopping…")
+
+    def try_sample(self) -> None:
+        self.load_sample()
+        self.run()
+
+    def load_sample(self) -> None:
+        layers = self.viewer.layers
+        if not ("task run" in layers and "feedback regions" in layers):
+            new = [self.viewer.add_layer(Layer.create(*data)) for data in sample_data.task_with_regions()]
+            run, regions = new[1:]
+            regions.contour, regions.opacity = 1, 1.0
+            regions.colormap = {None: "transparent", 1: "#2fc85f", 2: "#d070f0"}
+            self.viewer.dims.set_point(range(self.viewer.dims.ndim), [0] * self.viewer.dims.ndim)
+        else:
+            run, regions = layers["task run"], layers["feedback regions"]
+        unused = dict.fromkeys(("train_runs", "train_events", "reference", "n_volumes"))
+        self.choose(source=run, region=regions, **unused, **_SAMPLE, **self._suggestions(run))
+
+    def paint_region(self) -> None:
+        with self._errors_in_place():
+            layers = self.viewer.layers
+            scans = [*self.source.layers(), self.layers.shown.get("volume"), layers.selection.active, *layers[::-1]]
+            scan = next((layer for layer in scans if isinstance(layer, Image) and layer in layers), None)
+            if scan is None:
+                raise MedGPUError("Open a scan to paint on, such as an earlier run of this subject.")
+            self.region.set(new_region(self.viewer, *locate(scan)))
+
+    def _idle(self) -> Collection[str]:
+        idle = list(inputs.OF_A_FOLDER if self.source.layers() else ["speed"])
+        if not self.fields["classify"].value(None):
+            return [*idle, *_TRAINING]
+        return idle + ["train_events"] * (not self.fields["train_runs"].value(None))
+
+    def _work(self, arguments: Mapping[str, Any], layer: Layer | None) -> Callable[[ProgressCallback], Result]:
+        # Each session has its own, since an abandoned one may have something left to say.
+        self._news, self._pictures, self._stop = deque(), deque(maxlen=1), threading.Event()
+        news, pictures, stop = self._news, self._pictures, self._stop
+        self.layers.forget()
+        self.live.begin(arguments["motion_limit"], self._region_colours(arguments["region"]))
+        self._is_live = True
+
+        def work(progress: ProgressCallback) -> Result:
+            def receive(kind: str, content: Any) -> None:
+                progress(0, 1)
+                if kind == "picture":
+                    pictures.append(content)
+                elif kind != "beat":
+                    news.append((kind, content))
+
+            return run_apart(arguments, receive, stop)
+
+        return work
+
+    def _region_colours(self, region: Any) -> dict[str, str]:
+        colours: dict[str, str] = {}
+        for label in [] if region is None else np.unique(region.data)[:_MOST_COLOURED].tolist():
+            if (colour := self.region.widget.value.get_color(label)) is not None:
+                colours[str(label)] = QColor.fromRgbF(*map(float, colour[:3])).name()
+        return colours
+
+    def _poll(self) -> None:
+        task = self._task
+        is_over = task is None or task.job.outcome.done()
+        if self._is_live:
+            self._draw()
+        if not self._is_live or is_over or (task is not None and not task.job.started):
+            super()._poll()
+
+    def _draw(self) -> None:
+        news = [self._news.popleft() for _ in range(len(self._news))]
+        for kind, content in news:
+            if kind == "line":
+                self.live.add(content)
+            elif kind == "earlier":
+                self.live.restart(content)
+            elif content.endswith("…"):
+                self._aside(content)
+            elif content:
+                self.live.note(content)
+        if any(kind != "note" for kind, _ in news):
+            self.live.draw()
+            self.bar.hide()
+            self._note.setVisible(self._stop.is_set())
+        if self._pictures:
+            self.layers.show(self._pictures.pop())
+
+    def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
+        self.live.notes.warn()  # the report has them all
+        return {name: result.summary[name] for name in ("volumes", "accuracy") if name in result.summary}
+
+    def _end(self) -> None:
+        self._is_live = False
+        super()._end()
+
+    def _show_state(self) -> None:
+        Panel._show_state(self)
+        has_news = self._is_live or self.result is not None or bool(self.live.lines)
+        self.tabs.setTabEnabled(1, has_news)
+        self.sample_button.setEnabled(not self.busy)
+        if self._is_live or not has_news:
+            self.tabs.setCurrentIndex(int(has_news))
+
+    def _follow_layers(self) -> None:
+        super()._follow_layers()
+        self._follow_choices()
+
+    def _follow_choices(self) -> None:
+        layer, idle = self.source.widget.value, self._idle()
+        for name, field in self.fields.items():
+            show_row(field, name not in idle)
+        show_own_tr(self.fields["tr"], layer)
+        is_unsaved = layer is None and not self.fields["output"].value(None)
+        self.caution.warn(
+            "Without a folder to write to, there is no log, and no feedback leaves this window." * is_unsaved
+        )
+        if layer is not None and layer is not self._suggested_by:
+            self._suggested_by = layer
+            self.choose(
+                **{name: text for name, text in self._suggestions(layer).items() if not self.fields[name].widget.value}
+            )
+
+    def _suggestions(self, run: Layer) -> dict[str, Any]:
+        return {name: value for name, value in history.suggested_for([run]).items() if name in self.fields}

@@ -1,0 +1,92 @@
+"""The real-time panel, with its session in a real process of its own."""
+
+import time
+
+import numpy as np
+import psutil
+import pytest
+from support.scanner import EVENTS, export, log_of, small_run, t_of
+
+import napari_medgpu as mg
+from napari_medgpu.plugin.realtime.panel import RealTimePanel
+
+RUN = small_run()
+LONG = 120_000
+
+
+@pytest.fixture
+def panel(viewer, qtbot):
+    made = RealTimePanel(viewer)
+    qtbot.addWidget(made)
+    made.choose(events=EVENTS, motion=False, device="cpu")
+    return made
+
+
+def test_a_replay_shows_the_map_and_the_traces_of_a_painted_region(panel, viewer, run):
+    mg.show(RUN, viewer)
+    panel.region.paint.click()
+    region = viewer.layers["region"]
+    assert (region.ndim, region.mode) == (3, "paint")
+    region.data[-3:, -4:, -4:] = 2  # the layer's axes run against the file's
+    result = run(panel, speed=50, fwhm=0, classify="task, rest", train_seconds=40)
+    assert panel.error is None and len(panel.live.lines) == 30
+    assert panel.live.region.curves["2"].yData[9] == pytest.approx(3, abs=0.3)
+    assert (panel.live.classifier.curves["task"].yData[[24, 29]] > 0.5).tolist() == [False, True]
+    t, lit = (viewer.layers[f"live {name} (run)"].data for name in ("statistic", "activation"))
+    assert t[region.data == 2].min() > 3 and abs(t[region.data == 0].mean()) < 0.3
+    np.testing.assert_array_equal(np.isfinite(lit), abs(t) >= result.maps["t"].threshold)
+    np.testing.assert_array_equal(mg.from_layer(viewer.layers["live statistic (run)"]).data, result["t"].data)
+    assert viewer.layers[-1] is region and "Latency" in panel.live.latency.text()
+
+    names = {"viewer": viewer}
+    exec(panel.script(), names)
+    np.testing.assert_allclose(names["result"]["t"].data, result["t"].data, atol=1e-4)
+
+
+def test_a_frozen_window_holds_up_no_feedback_and_stop_keeps_the_results(panel, viewer, qtbot, tmp_path):
+    folder, output = tmp_path / "export", tmp_path / "out"
+    export(RUN, folder, range(5))
+    panel.choose(source=folder, output=output, timeout=100)
+    panel.run_button.click()
+    qtbot.waitUntil(lambda: len(panel.live.lines) == 5, timeout=LONG)
+    export(RUN, folder, range(5, 30))
+    deadline = time.monotonic() + 60
+    while len(log_of(output)) < 30 and time.monotonic() < deadline:  # Qt gets no turn
+        time.sleep(0.02)
+    assert (len(log_of(output)), len(panel.live.lines)) == (30, 5)
+    panel.cancel_button.click()
+    qtbot.waitUntil(lambda: not panel.busy, timeout=LONG)
+    np.testing.assert_allclose(panel.result["t"].data, t_of(RUN), atol=2e-3)
+    assert panel.live.lines == log_of(output) and panel.save_button.isEnabled()
+
+
+def test_a_crash_of_the_session_is_reported_and_starting_again_catches_up(panel, qtbot, tmp_path):
+    folder, output, others = tmp_path / "export", tmp_path / "out", set(psutil.Process().children())
+    export(RUN, folder, range(20))
+    panel.choose(source=folder, output=output, n_volumes=30, timeout=100)
+    panel.run_button.click()
+    qtbot.waitUntil(lambda: len(log_of(output)) == 20, timeout=LONG)
+    (session,) = set(psutil.Process().children()) - others
+    session.kill()
+    qtbot.waitUntil(lambda: not panel.busy, timeout=LONG)
+    assert "Start again" in panel.report.plain_text
+    export(RUN, folder, range(20, 30))
+    panel.run_button.click()
+    qtbot.waitUntil(lambda: not panel.busy, timeout=LONG)
+    assert [line["index"] for line in panel.live.lines] == list(range(30))
+    np.testing.assert_allclose(panel.result["t"].data, t_of(RUN), atol=2e-3)
+
+
+def test_mistakes_are_shown_on_the_page_that_mends_them(panel, run, tmp_path):
+    assert run(panel) is None and "Choose the folder" in panel.report.plain_text
+    assert run(panel, source=tmp_path / "absent") is None and "does not exist" in panel.report.plain_text
+    assert panel.tabs.currentIndex() == 0 and panel.run_button.isEnabled()
+
+
+def test_a_jerk_of_the_head_raises_an_alert_that_passes(panel):
+    for index in range(12):
+        line = {"index": index, "time": 2.0 * index, "condition": None, "state": None, "probabilities": None}
+        line |= {"percent_change": {}, "latency_ms": 9.0, "stale": False, "motion": {"trans_x": 0}}
+        panel.live.add(line | {"framewise_displacement": 0.9 if index == 3 else 0.1, "motion_alert": index == 3})
+        panel.live.draw()
+        assert ("0.90 mm at volume 3" in panel.live.alert.plain_text) == (3 <= index < 8)
