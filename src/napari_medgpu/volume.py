@@ -84,6 +84,8 @@ class Volume:
     header: Header = field(default_factory=Header)
     path: Path | None = None
     """The file that holds exactly these data."""
+    files: frozenset[Path] = frozenset()
+    """For a DICOM series: the absolute names of its files."""
     origin: Path | None = None
     """The file that this image descends from, which tells apart scans of one name."""
     filtered: tuple[str, str] | None = None
@@ -106,6 +108,7 @@ class Volume:
         placed: bool = True,
         header: Header | None = None,
         path: Path | None = None,
+        files: frozenset[Path] = frozenset(),
         origin: Path | None = None,
         filtered: tuple[str, str] | None = None,
         notes: Sequence[str] = (),
@@ -122,6 +125,7 @@ class Volume:
             placed=placed and affine is not None,
             header=header or Header(),
             path=path,
+            files=files,
             origin=origin,
             filtered=filtered,
             notes=tuple(notes),
@@ -163,7 +167,7 @@ class Volume:
 
     def with_data(self, data: Array, **changes: Any) -> "Volume":
         """The same scan with other values, as from a filter."""
-        changes = {"path": None, "filtered": None} | changes
+        changes = {"path": None, "files": frozenset(), "filtered": None} | changes
         return replace(self, data=data, **changes)
 
     def map_of(self, data: Array, name: str) -> "Volume":

@@ -89,7 +89,7 @@ def test_handing_pages_back_changes_no_value(tmp_path, monkeypatch):
 @pytest.mark.parametrize("shape", [(9, 8), (9, 8, 7), (9, 8, 7, 6), (9, 8, 7, 1), (9, 8, 7, 1, 3)])
 def test_scaled_values_that_would_crowd_the_memory_are_converted_as_they_are_read(tmp_path, monkeypatch, shape):
     monkeypatch.setattr(voxels, "_MOST_CONVERTED", 0)
-    monkeypatch.setattr(voxels, "_CHUNK_BYTES", 600)
+    monkeypatch.setattr(voxels, "CHUNK_BYTES", 600)
     values = write_scan(tmp_path / "in.nii", "i2", shape=shape).squeeze()
     data = mg.load(tmp_path / "in.nii").data
     assert type(data).__module__.startswith("dask") and data.dtype == np.float32

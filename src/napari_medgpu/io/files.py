@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io import intents
+from napari_medgpu.io import dicom, intents
 from napari_medgpu.io.atomic import Stage, writing
 from napari_medgpu.io.faults import check_present, reading
 from napari_medgpu.io.gradient_files import with_gradients, write_gradients
@@ -22,7 +22,9 @@ from napari_medgpu.volume import Volume
 
 def load(path: str | os.PathLike[str], allocate: Allocate | None = None, *, series: str | int | None = None) -> Volume:
     """The one image in a file or folder, or the one that `series` names. Doubts about it are in its `notes`."""
-    return choose(load_all(path, allocate), series, _as_path(path))
+    volumes, path = load_all(path, allocate), checked_path(path)
+    # DICOM folders are often named after patients.
+    return choose(volumes, series, "The DICOM folder" if holds_dicom(path) else str(path))
 
 
 def load_all(path: str | os.PathLike[str], allocate: Allocate | None = None, *, to_look: bool = False) -> list[Volume]:
@@ -30,18 +32,35 @@ def load_all(path: str | os.PathLike[str], allocate: Allocate | None = None, *, 
 
     For `allocate` and `to_look`, see `Room`.
     """
-    path = _as_path(path)
+    from napari_medgpu.io.result_folder import is_result, read_result
+
+    path = checked_path(path)
     if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it never raises
         raise MedGPUError(f"{path} does not exist. Check the name and the folder.")
-    if path.is_dir() or not (kind := format_of(path)):
-        what = "is a folder" if path.is_dir() else "is not named like an image"
-        raise MedGPUError(f"{path} {what}. Give one of {', '.join(kind.name for kind in FORMATS)}.")
+    if is_result(path):
+        if not (maps := list(read_result(path).values())):
+            raise MedGPUError(f"The result in {path} has no maps. Give an image.")
+        return maps
+    if holds_dicom(path):
+        return dicom.read_all(path)
+    if path.is_dir():
+        raise MedGPUError(f"{path} is a folder that holds neither DICOM files nor a result. Give one of its files.")
+    if (kind := format_of(path)) is None:
+        formats = ", ".join(kind.name for kind in FORMATS)
+        raise MedGPUError(f"{path} is not named like an image. Give a {formats} or DICOM file.")
     with reading(path):
         check_present(path, *halves(path))
         volumes = _module(kind).read(path, Room(allocate, to_look))
     volumes = [with_gradients(with_sidecar(volume, path), path) for volume in volumes]
     origin = Path(os.path.abspath(path))  # noqa: PTH100 - links stay
     return [replace(volume, path=path.absolute() if len(volumes) == 1 else None, origin=origin) for volume in volumes]
+
+
+def holds_dicom(path: Path) -> bool:
+    """Scanners give their files any name, even that of half a pair."""
+    header, voxels = halves(path)
+    is_other = format_of(path) is not None and (header == voxels or (header.is_file() and voxels.is_file()))
+    return (path.is_dir() or not is_other) and dicom.is_dicom(path)
 
 
 def save(volume: Any, path: str | os.PathLike[str]) -> None:
@@ -52,7 +71,7 @@ def save(volume: Any, path: str | os.PathLike[str]) -> None:
     from napari_medgpu.io.inputs import as_volume
     from napari_medgpu.io.result_folder import write_result
 
-    path = _as_path(path)
+    path = checked_path(path)
     with writing(path) as stage:
         if isinstance(volume, Result):
             write_result(volume, path, stage)
@@ -89,7 +108,7 @@ def _module(kind: Format) -> Any:
     return import_module(f"napari_medgpu.io.{kind.module}")
 
 
-def _as_path(path: object) -> Path:
+def checked_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise MedGPUError(f"The path must be a file name, not {type(path).__name__}.")
     return as_path(path)

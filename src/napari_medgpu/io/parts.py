@@ -48,32 +48,32 @@ def split(
     return [intents.marked(make(data[index], f"{name}_{ending}"), 0) for index, ending in places]
 
 
-def choose(volumes: Sequence[Volume], series: str | int | None, path: Path) -> Volume:
-    """The main image, or the only one whose name is, begins with, ends with or contains `series`."""
+def choose(volumes: Sequence[Volume], series: str | int | None, holder: str) -> Volume:
+    """The main image, or the only one whose name is, ends with or contains `series`, or whose number it is."""
     if series is None:
         main = [volume for volume in volumes if not volume.secondary] or volumes
         if len(main) == 1:
-            return _explained(main[0], [volume for volume in volumes if volume is not main[0]], path)
+            return _explained(main[0], [volume for volume in volumes if volume is not main[0]], holder)
         raise MedGPUError(
-            f"{path} holds {len(volumes)} images: {_listed(volumes)}. "
+            f"{holder} holds {len(volumes)} images: {_listed(volumes)}. "
             "Name one with mg.load(path, series=...), or write each to its own file with `medgpu convert`."
         )
     text = re.escape(str(series))
-    patterns = [f"^{text}$", f"(?i)^{text}$", f"(?i)^0*{text}[ _]", f"(?i)[ _-]{text}$", f"(?i){text}"]
+    patterns = [f"^{text}$", f"(?i)^{text}$", f"^[A-Z]+ {text}( |$)", f"(?i)[ _-]{text}$", f"(?i){text}"]
     for pattern in patterns[:-1] if str(series).isdigit() else patterns:
         if found := [volume for volume in volumes if re.search(pattern, volume.name)]:
             if len(found) > 1:
-                raise MedGPUError(f"series={series!r} fits several images in {path}: {_listed(found)}. Name one.")
+                raise MedGPUError(f"{holder} holds several that fit {series!r}: {_listed(found)}. Name one.")
             return found[0]
-    raise MedGPUError(f"{path} holds no image called {series!r}. Name one of {_listed(volumes)}.")
+    raise MedGPUError(f"{holder} holds no image called {series!r}. Name one of {_listed(volumes)}.")
 
 
-def _explained(volume: Volume, others: Sequence[Volume], path: Path) -> Volume:
+def _explained(volume: Volume, others: Sequence[Volume], holder: str) -> Volume:
     notes = list(volume.notes)
     if others:
         notes.append(
-            f"Of {path.name}, {volume.name} is used. It also holds {_listed(others)}: "
-            "see mg.load(path, series=...) and `medgpu convert`."
+            f"{holder} holds {_listed(others)} beside {volume.name!r}, which is used. "
+            "See mg.load(path, series=...) and `medgpu convert`."
         )
     if intents.holds_colour(volume):
         channels = ", ".join(CHANNELS[: volume.n_frames])

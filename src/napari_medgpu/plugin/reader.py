@@ -1,50 +1,93 @@
 """Opening scans: napari's reader contribution."""
 
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+import napari
 import numpy as np
 from napari.utils.notifications import show_info, show_warning
 
-from napari_medgpu.io import as_stack, load
-from napari_medgpu.io.files import as_labels, holds_labels
-from napari_medgpu.io.names import image_suffix
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import as_stack, load, load_all
+from napari_medgpu.io.files import as_labels, holds_dicom
+from napari_medgpu.io.intents import holds_colour
+from napari_medgpu.io.names import halves, image_suffix
+from napari_medgpu.io.recognition import is_labels, is_statistic
+from napari_medgpu.io.result_folder import is_result, read_result
 from napari_medgpu.plugin.placement import METADATA_KEY
-from napari_medgpu.plugin.to_layers import LayerData, layer_data, whole_numbers
+from napari_medgpu.plugin.to_layers import LayerData, colour_data, layer_data, overlay_data, result_data
 from napari_medgpu.volume import Volume
 
-_LABEL_WORDS = {"aparc", "aseg", "atlas", "brainmask", "dseg", "label", "labels", "mask", "seg", "segmentation"}
-_MOST_LABELS = 128  # a scan has more grey levels than this
+_SERIES_KEY = "medgpu series"
+_NO_LAYERS = [(None,)]  # as napari wants it
+_MOST_LAYERS = 100
 _VISIBLE_TILT_DEGREES = 1.0
+_CHANNELS = ("red", "green", "blue")
 
 
-def get_reader(path: str | Sequence[str]) -> Callable[[str | Sequence[str]], list[LayerData]] | None:
-    paths = [path] if isinstance(path, str) else path
-    return read if all(image_suffix(Path(name)) for name in paths) else None
+def get_reader(path: str | Sequence[str]) -> Callable[[str | Sequence[str]], list[Any]] | None:
+    paths = map(Path, [path] if isinstance(path, str) else path)
+    return read if all(image_suffix(path) or is_result(path) or holds_dicom(path) for path in paths) else None
 
 
-def read(path: str | Sequence[str]) -> list[LayerData]:
-    """One file as a layer, or a stack of files on one grid as one 4D layer."""
-    volume = load(path) if isinstance(path, str) else as_stack(list(path), "files")
-    if not holds_labels(volume) and _looks_like_labels(volume):
-        volume = as_labels(volume)
-    layer = layer_data(volume)
-    for note in volume.notes:
+def read(path: str | Sequence[str]) -> list[Any]:
+    """A layer for each image in a file or folder, a result as it was shown, or a stack of files as one 4D layer."""
+    paths = list(dict.fromkeys(halves(Path(name))[0] for name in path)) if not isinstance(path, str) else [Path(path)]
+    if len(paths) == 1 and is_result(paths[0]):
+        return result_data(read_result(paths[0]))
+    if len(paths) > 1 and not all(map(holds_dicom, paths)):
+        return _layers([as_stack([load(path) for path in paths], "files")])
+    volumes: list[Volume] = []
+    for file in paths:  # each of a DICOM series' files opens all of it, and people select them all
+        if not any(file.absolute() in volume.files for volume in volumes) and not _came_with_another(file):
+            volumes += load_all(file, to_look=True)
+    layers = _layers(volumes)
+    for layer, volume in zip(layers, volumes, strict=True):
+        if volume.files:
+            layer.settings["metadata"][_SERIES_KEY] = volume.files - {paths[0].absolute()}
+    return layers or _NO_LAYERS
+
+
+def _came_with_another(file: Path) -> bool:
+    viewer = napari.current_viewer()
+    return viewer is not None and any(file.absolute() in layer.metadata.get(_SERIES_KEY, ()) for layer in viewer.layers)
+
+
+def _layers(volumes: Sequence[Volume]) -> list[LayerData]:
+    if len(volumes) > _MOST_LAYERS:
+        raise MedGPUError(f"These are {len(volumes)} images, too many to show. Open fewer, or use `medgpu convert`.")
+    layers = [_layer(volume) for volume in volumes]
+    if [volume.name.rpartition("_")[2] for volume in volumes[:3]] == list(_CHANNELS):  # colour that changes in time
+        for layer, channel in zip(layers, _CHANNELS, strict=False):
+            layer.settings.update(colormap=channel, blending="additive", contrast_limits=(0, 255))
+        hidden = layers[3:]
+    else:
+        first = next((number for number, volume in enumerate(volumes) if not volume.secondary), 0)
+        hidden = layers[:first] + layers[first + 1 :]
+    for layer in hidden:
+        layer.settings["visible"] = False
+    for note in dict.fromkeys(note for volume in volumes for note in volume.notes):
         show_warning(note)
+    for layer in layers:
+        if layer.settings.get("visible", True):
+            _tell_tilt(layer)
+    return layers
+
+
+def _layer(volume: Volume) -> LayerData:
+    if holds_colour(volume) and volume.data.dtype == np.uint8:
+        return colour_data(volume)
+    if is_statistic(volume):
+        return overlay_data(volume)
+    return layer_data(as_labels(volume) if is_labels(volume) else volume)
+
+
+def _tell_tilt(layer: LayerData) -> None:
     tilt = layer.settings["metadata"][METADATA_KEY].tilt
     degrees = np.degrees(np.arccos(np.clip(np.diag(tilt).min(), -1, 1)))
     if degrees >= _VISIBLE_TILT_DEGREES:
         show_info(
-            f"{volume.name} is tilted by {degrees:.0f} degrees and is shown along its own axes. "
-            "It lines up only with layers of the same tilt and centre."
+            f"{layer.settings['name']} is tilted by {degrees:.0f} degrees and is shown along its own axes. "
+            "The Viewer panel's Resample to match lines it up with another layer."
         )
-    return [layer]
-
-
-def _looks_like_labels(volume: Volume) -> bool:
-    """Most tools do not mark masks and segmentations in the header, so go by the name and the values."""
-    if _LABEL_WORDS.isdisjoint(re.findall("[a-z]+", volume.name.lower())):
-        return False
-    labels = whole_numbers(volume)
-    return labels is not None and labels.data.min() >= 0 and len(np.unique(labels.data)) <= _MOST_LABELS
