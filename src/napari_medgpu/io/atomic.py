@@ -22,6 +22,8 @@ def writing(destination: Path) -> Iterator[Stage]:
         path = path.resolve()  # write through a link rather than replace it
         if path.is_dir():
             raise MedGPUError(f"Cannot write {path}: it is a folder. Choose another name.")
+        if path.exists() and not path.stat().st_mode & 0o222:  # renaming would replace it all the same
+            raise MedGPUError(f"Cannot write {path}: it is marked read-only. Choose another name.")
         path.parent.mkdir(parents=True, exist_ok=True)
         return staged.setdefault(path, path.with_name(f".medgpu-{secrets.token_hex(6)}.part"))
 
