@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,8 @@ class Header:
     frame_step: float = 1.0
     """pixdim[4] as it stood, in `frame_unit`, for when it is no believable TR."""
     frame_unit: str = "unknown"
+    acquisition: Mapping[str, Any] = field(default_factory=dict)
+    """What DICOM files said of how the scan was made, in BIDS's terms. It names nobody."""
 
     @property
     def has_orientation(self) -> bool:

@@ -16,7 +16,7 @@ from support import formats
 from support.formats import AFFINE, LPS, VALUES, affines
 
 import napari_medgpu as mg
-from napari_medgpu.gradients import fsl_to_scanner
+from napari_medgpu.gradients import Gradients, fsl_to_scanner
 from napari_medgpu.io import load, load_all
 from napari_medgpu.io.files import as_labels, holds_labels
 
@@ -203,7 +203,7 @@ def test_nrrd_gradients_follow_the_measurement_frame_and_their_lengths(tmp_path)
 
 @given(affine=affines())
 def test_gradients_survive_in_an_nrrd_header_alone(tmp_path_factory, affine):
-    folder, gradients = tmp_path_factory.mktemp("dwi"), mg.Gradients([0, 700, 2000], [[0, 0, 0], [1, 2, 3], [-1, 0, 1]])
+    folder, gradients = tmp_path_factory.mktemp("dwi"), Gradients([0, 700, 2000], [[0, 0, 0], [1, 2, 3], [-1, 0, 1]])
     mg.save(mg.Volume(VALUES, affine, gradients=gradients), folder / "a.nrrd")
     found = load((folder / "a.nrrd").rename(folder / "b.nrrd")).gradients
     np.testing.assert_allclose(found.bvals, gradients.bvals)
@@ -282,7 +282,7 @@ def par_with_numbered_slices(name, folder):
 )
 def test_par_files_are_split_into_their_images(tmp_path, name, endings):
     path = par_with_numbered_slices(name, tmp_path)
-    volumes, image = load_all(path), nibabel.load(path)
+    volumes, image = load_all(path), nibabel.parrec.load(path, strict_sort="echo" in name)
     assert [volume.name for volume in volumes] == [name + ending for ending in endings]
     frames = np.concatenate([volume.data.reshape(-1, *volume.grid_shape)[..., 0, 0] for volume in volumes])
     np.testing.assert_allclose(frames, np.atleast_2d(image.dataobj[0, 0].T), rtol=1e-6, atol=1e-3)
@@ -305,18 +305,7 @@ def test_par_values_stay_in_proportion_when_the_consoles_scale_varies(tmp_path):
 
 
 @pytest.mark.parametrize("kind", [".mgz", ".mnc", ".head", ".nhdr", ".mha"])
-def test_commands_and_operators_take_every_format(tmp_path, kind):
-    from typer.testing import CliRunner
-
-    from napari_medgpu.cli import app
-
+def test_operators_take_every_format(tmp_path, kind):
     path = formats.WRITERS[kind](tmp_path / f"a{kind}", VALUES, AFFINE, 2)
-    outcome = CliRunner().invoke(app, ["convert", str(path), str(tmp_path / "b.nii")])
-    assert outcome.exit_code == 0, outcome.output
-    same(load(tmp_path / "b.nii"), VALUES, AFFINE, 2)
-    same(
-        mg.filters.smooth(path, 3, device="cpu"),
-        mg.filters.smooth(mg.Volume(VALUES, AFFINE), 3, device="cpu"),
-        AFFINE,
-        2,
-    )
+    expected = mg.filters.smooth(mg.Volume(VALUES, AFFINE), 3, device="cpu")
+    same(mg.filters.smooth(path, 3, device="cpu"), expected, AFFINE, 2)

@@ -141,7 +141,9 @@ def metaimage(path, values, affine, tr, content=None, **changes):
         "ElementDataFile": "LOCAL" if path.suffix == ".mha" else f"{path.stem}.raw",
     }
     path.write_text("".join(f"{key} = {value}\n" for key, value in fields.items()), "utf-8")
-    with (path if path.suffix == ".mha" else path.with_suffix(".raw")).open("ab") as file:
+    with (path if path.suffix == ".mha" else path.with_suffix(".raw")).open(
+        "ab" if path.suffix == ".mha" else "wb"
+    ) as file:
         file.write(content or values.tobytes())
     return path
 

@@ -56,7 +56,7 @@ def _from_hdf5(path: Path, room: voxels.Room) -> dict[str, _Variable]:
     import h5py
 
     variables = {}
-    with h5py.File(path, "r", locking=False) as file:
+    with h5py.File(path, "r") as file:
         for group in (file["minc-2.0/dimensions"], file["minc-2.0/image/0"]):
             for name in group.keys() & {*_SPACE, *_RANGES, "time", "image"}:
                 item = group[name]

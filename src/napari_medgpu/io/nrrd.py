@@ -114,7 +114,7 @@ def _values(
     encoding = fields["encoding"].lower()
     if encoding not in (*_PACKINGS, *_TEXT):
         raise MedGPUError(f"The encoding of {path} is not read. Save it as raw, gzip, bzip2 or text.")
-    name = re.sub(r"signed| |_t$|(?<=short) int|(?<=long) int", "", fields["type"].lower().replace("unsigned", "u"))
+    name = re.sub(r"(?<=short) int|(?<=long) int|signed| |_t$", "", fields["type"].lower().replace("unsigned", "u"))
     unsigned, name = "u" * name.startswith("u"), name.removeprefix("u")
     if name not in (*_C_TYPES, "int8", "int16", "int32", "int64"):
         raise damaged(path, "its type is not one of numbers")
