@@ -197,7 +197,7 @@ def test_nrrd_gradients_follow_the_measurement_frame_and_their_lengths(tmp_path)
     gradients = load(formats.nrrd_file(tmp_path / "a.nrrd", VALUES, AFFINE, 0, **fields)).gradients
     np.testing.assert_allclose(gradients.bvals, [0, 1000, 250])
     np.testing.assert_allclose(gradients.bvecs, [[0, 0, 0], [0, -1, 0], [0, 0, 1]], atol=1e-12)
-    volume = load(formats.nrrd_file(tmp_path / "b.nrrd", VALUES, AFFINE, 0, **fields, DWMRI_NEX_0000="=2"))
+    volume = load(formats.nrrd_file(tmp_path / "b.nrrd", VALUES, AFFINE, 0, **fields, DWMRI_NEX_0002="=2"))
     assert volume.gradients is None and "do not fit" in volume.notes[0]
 
 

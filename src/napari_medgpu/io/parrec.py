@@ -31,6 +31,8 @@ def read(path: Path, room: voxels.Room) -> list[Volume]:
     with parsing(header_path, "PAR"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the checks that count are below
         general, rows = parse_PAR_header(io.StringIO(text))
+        if np.ptp(rows["image angulation"], axis=0).max() > 0.1 or np.ptp(rows["slice orientation"]):
+            raise MedGPUError(f"{path} holds stacks of slices at several angles. Export each stack on its own.")
         header = PARRECHeader(general, rows, permit_truncated=True)
         shape, dtype, affine = header.get_rec_shape()[::-1], header.get_data_dtype(), header.get_affine()
         images = {ending: _frames(rows, chosen, general, header_path) for ending, chosen in _parts(rows).items()}
@@ -38,8 +40,6 @@ def read(path: Path, room: voxels.Room) -> list[Volume]:
             notes = [f"{header_path.name} lists fewer than the {general['max_dynamics']} volumes that were planned."]
         else:
             notes = []
-    if np.ptp(rows["image angulation"], axis=0).max() > 0.1:
-        raise MedGPUError(f"{path} holds stacks of slices at several angles. Export each stack on its own.")
     slices, _ = voxels.stored(data_path, shape, dtype, room, None)
     if slices.nbytes < data_path.stat().st_size:
         notes.append(f"{data_path.name} holds more than {header_path.name} lists. Is the list cut short?")
