@@ -5,7 +5,7 @@ from collections import namedtuple
 
 import pytest
 
-from napari_medgpu.batch.workers import connect
+from napari_medgpu.batch.workers import client_of
 from napari_medgpu.cli import main
 
 Outcome = namedtuple("Outcome", "code out err rows")
@@ -14,7 +14,7 @@ Outcome = namedtuple("Outcome", "code out err rows")
 @pytest.fixture(scope="package")
 def scheduler():
     """The address of one real worker process, which the tests share so that it starts and compiles once."""
-    with connect(device="cpu", workers=1, threads=2) as client:
+    with client_of(None, "cpu", 1, threads=2) as client:
         yield client.scheduler.address
 
 

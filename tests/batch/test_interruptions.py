@@ -18,7 +18,7 @@ from napari_medgpu.batch import cohort, operators, records, task
 from napari_medgpu.batch.plan import job_for
 from napari_medgpu.batch.scans import find_scans
 from napari_medgpu.batch.settings import Step
-from napari_medgpu.batch.workers import connect
+from napari_medgpu.batch.workers import client_of, connect
 
 TENSOR = [Step("dmri.fit", {"model": "tensor"})]
 
@@ -55,7 +55,7 @@ def jobs_of(count):
 
 def test_a_killed_workers_subjects_are_run_again_and_no_others():
     truth, before, most_tasks = dataset(24), {}, []
-    with connect(device="cpu", workers=2, threads=2) as client:
+    with client_of(None, "cpu", 2, threads=2) as client:
         victim = psutil.Process(next(iter(client.run(os.getpid).values())))
 
         def progress(done, total):

@@ -19,7 +19,7 @@ from napari_medgpu.batch.scans import Scan, find_scans
 from napari_medgpu.batch.settings import Step, write_settings
 from napari_medgpu.batch.summary import Outcome, Summary, failure
 from napari_medgpu.batch.task import process
-from napari_medgpu.batch.workers import connect
+from napari_medgpu.batch.workers import client_of
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_count
 from napari_medgpu.io.atomic import check_writable, writing
@@ -73,7 +73,7 @@ def run_cohort(
 
         jobs = _to_do(scans, chain, output, report)
         if first := next(jobs, None):
-            client = stack.enter_context(connect(scheduler, device=device, workers=workers, threads=at_once))
+            client = stack.enter_context(client_of(scheduler, device, workers, at_once))
             own = device if scheduler else device.partition(":")[0]  # a new worker sees one GPU
             # A scan that kills its worker takes the others there with it, so each then gets a try alone.
             killed = _share_out(client, itertools.chain([first], jobs), own, report, counter)

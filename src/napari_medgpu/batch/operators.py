@@ -12,7 +12,7 @@ from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
 
 PREPROCESS, SUBJECT, FIT = "fmri.preprocess", "fmri.subject_test", "dmri.fit"
-_NOT_SETTINGS = ("device", "progress", "client")
+_NOT_SETTINGS = ("device", "progress", "client", "lazy")
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ OPERATORS = {
     "denoise.adaptive": Operator(image="denoised"),
     "filters.smooth": Operator(image="smoothed"),
     "filters.convolve": Operator(image="convolved"),
+    "filters.resample": Operator(image="resampled"),
     PREPROCESS: Operator("bold", image="preproc"),
     SUBJECT: Operator("bold"),
     FIT: Operator("dwi"),

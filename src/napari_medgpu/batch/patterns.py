@@ -14,7 +14,7 @@ from napari_medgpu.io.text import as_path
 
 AUTO, MOTION = "auto", "motion"
 """A mask that is found in each scan, and the confounds that an earlier step finds."""
-IMAGES = ("mask", "noise_region", "reference", "like")
+IMAGES = ("mask", "noise_region", "reference", "target")
 IMAGES_OR_NUMBERS = ("constants", "fixed", "start")
 
 _OTHER_FILES = ("gradients", "confounds", "design", "fitted")

@@ -12,7 +12,11 @@ from napari_medgpu.batch.operators import SUBJECT
 from napari_medgpu.batch.scans import Scan
 from napari_medgpu.batch.settings import Step
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.dicom.signature import files_under, is_dicom_file
 from napari_medgpu.io.names import beside, files_of, image_suffix
+
+_SIDECARS = (".json", ".bval", ".bvec")
+_OF_OTHER_FORMATS = (".mat", ".raw", ".raw.gz", ".zraw")  # SPM's affine, and the voxels of a detached header
 
 
 @dataclass(frozen=True)
@@ -72,9 +76,11 @@ def _inherited_gradients(scan: Path) -> list[Path]:
 def _holding(path: Path) -> list[Path]:
     """The files that are read with `path`."""
     if path.is_dir():
-        return sorted(file for file in path.rglob("*") if file.is_file())
+        return list(files_under(path)) or [path]
     if not image_suffix(path):
-        return [path]
-    sidecars = [file for ending in (".json", ".bval", ".bvec", ".mat") if (file := beside(path, ending)).is_file()]
+        series = sorted(filter(is_dicom_file, path.parent.iterdir())) if is_dicom_file(path) else []
+        return list(dict.fromkeys([path, *series]))
+    endings = _SIDECARS + (() if image_suffix(path).startswith(".nii") else _OF_OTHER_FORMATS)
+    sidecars = [file for ending in endings if (file := beside(path, ending)).is_file()]
     timing = bids.inherited(path, "bold.json") if beside(path, ".json").stem.endswith("_bold") else []
     return list(dict.fromkeys([path, *sorted(files_of(path)), *sidecars, *timing]))

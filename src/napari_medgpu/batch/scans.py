@@ -13,7 +13,8 @@ from pathlib import Path
 from napari_medgpu.batch.bids import Name, entities_of, label
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import stem
-from napari_medgpu.io.names import image_suffix
+from napari_medgpu.io.dicom import is_dicom
+from napari_medgpu.io.names import halves, image_suffix
 from napari_medgpu.io.text import as_path, read_text
 
 _LISTS = (".txt", ".lst", ".list")
@@ -45,13 +46,13 @@ def find_scans(inputs: Sequence[str], output: Path, *, suffix: str, pattern: str
     for given in inputs:
         for path in _named(given):
             if not os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it never raises
-                faults[path] = ""
+                faults[str(halves(Path(path))[0])] = ""  # a wildcard finds both halves of a pair
                 continue
             if Path(path).resolve() == output.resolve():
                 raise MedGPUError(f"{output} is an input. Choose another folder for the results.")
             found = dict(_within(Path(path), output.resolve(), suffix, pattern))
             faults |= found or {path: ""}  # it may be a DICOM series
-    present = (path for path, fault in faults.items() if not fault and (_is_image(path) or _is_series(Path(path))))
+    present = (path for path, fault in faults.items() if not fault and _is_scan(path))
     if next(present, None) is None:
         wanted = f" (in a dataset, those named {pattern or f'*_{suffix}'})" if pattern or suffix else ""
         raise MedGPUError(f"No scan was found in {inputs[0]}{wanted}. Check the name, or choose others with --scans.")
@@ -96,7 +97,7 @@ def _images(folder: Path, output: Path, above: tuple[Path, ...] = ()) -> Iterato
         if entry.is_dir():
             yield from _images(Path(entry.path), output, (*above, real))
         elif image_suffix(Path(entry.name)):
-            yield Path(entry.path)
+            yield halves(Path(entry.path))[0]
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -107,12 +108,8 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         return []
 
 
-def _is_image(path: str) -> bool:
-    return os.path.isfile(path)  # noqa: PTH113
-
-
-def _is_series(path: Path) -> bool:
-    return False
+def _is_scan(path: str) -> bool:
+    return os.path.isfile(path) or (os.path.isdir(path) and is_dicom(Path(path)))  # noqa: PTH112, PTH113
 
 
 def _named_apart(faults: dict[str, str]) -> list[Scan]:

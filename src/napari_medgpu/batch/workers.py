@@ -7,7 +7,7 @@ import signal
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from napari_medgpu import compute
@@ -32,10 +32,9 @@ _DASK_SETTINGS = {
 }
 
 
-@contextmanager
 def connect(
-    scheduler: str | None = None, *, device: str = "auto", workers: int | None = None, threads: int = 1
-) -> Iterator["Client"]:
+    scheduler: str | None = None, *, device: str = "auto", workers: int | None = None
+) -> AbstractContextManager["Client"]:
     """Join the Dask scheduler at an address, or start workers on this computer, and end them afterwards.
 
     Parameters
@@ -46,9 +45,13 @@ def connect(
         Each new GPU worker sees its own GPU alone, and a CPU worker sees none, so tasks ask for ``"auto"``.
     workers : int, optional
         By default one for each GPU, or one for every four cores. More than there are GPUs take turns on them.
-    threads : int
-        The tasks that a new worker takes at once.
     """
+    return client_of(scheduler, device, workers, threads=1)
+
+
+@contextmanager
+def client_of(scheduler: str | None, device: str, workers: int | None, threads: int) -> Iterator["Client"]:
+    """`connect`, with new workers that each take `threads` tasks at once."""
     import dask
     from distributed import Client
 
@@ -61,8 +64,8 @@ def connect(
             environments = worker_environments(device, workers)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="medgpu-", ignore_cleanup_errors=True))
             with dask.config.set({**_DASK_SETTINGS, "temporary-directory": scratch}):
-                cluster = stack.enter_context(_local_cluster(environments, check_count("threads", threads)))
-            yield stack.enter_context(Client(cluster, set_as_default=False))
+                cluster = stack.enter_context(_local_cluster(environments, threads))
+            yield stack.enter_context(Client(cluster, set_as_default=False, direct_to_workers=True))
             return
         try:
             client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)

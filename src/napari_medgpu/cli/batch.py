@@ -2,24 +2,22 @@
 
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from napari_medgpu.cli.running import Device, Folder, run
+from napari_medgpu.cli.running import Device, Folder, Scheduler, Workers, run
 from napari_medgpu.errors import MedGPUError
 
 _INPUTS = "BIDS datasets, scans, folders of scans, wildcards in quotes, or .txt files that list those."
 _RUN = 'A command without its scan and output, such as "fit noddi" or "denoise, fit tensor". May be repeated.'
 _MASK = "A file for all scans, a pattern such as {folder}/{base}_mask.nii.gz, or auto to find each brain."
 _SCANS = "Take only the scans of a folder whose names fit, such as '*_task-rest_bold'."
+_AT_ONCE = "The scans that a worker holds: it computes one, and reads or writes the others. By default 4."
 _FAILURES_PRINTED = 20
-
-
-def _workers(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text, rich_help_panel="Workers")
 
 
 def batch(
@@ -33,17 +31,15 @@ def batch(
     scans: Annotated[str | None, Option(metavar="PATTERN", help=_SCANS)] = None,
     seed: Annotated[int | None, Option(help="For the steps that draw. By default their own, or else 0.")] = None,
     device: Device = "auto",
-    workers: Annotated[int | None, _workers("N", "By default one for each GPU, or for every four cores.")] = None,
-    at_once: Annotated[
-        int | None,
-        _workers("N", "Scans that a worker holds: it computes one, and reads or writes the rest. By default 4."),
-    ] = None,
-    scheduler: Annotated[str | None, _workers("ADDRESS", "Use a Dask cluster that is running.")] = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    at_once: Annotated[int | None, Option(metavar="N", help=_AT_ONCE)] = None,
 ) -> None:
     """Run an operator, or a chain of them, on every scan of a cohort.
 
     Writes a BIDS-derivatives folder, and summary.tsv with a row for each scan. A scan that fails is reported, the rest
     go on, and the exit code is 1. Run the command again to resume: only what is unfinished or changed is done.
+    By default there is a worker for each GPU or, without one, for every four cores.
     """
     from napari_medgpu.batch.cohort import SUMMARY, run_cohort
     from napari_medgpu.batch.settings import chain_of, read_settings
@@ -62,8 +58,8 @@ def batch(
         if (failures := failures + 1) <= _FAILURES_PRINTED:
             print(f"failed: {file}: {fault}", file=sys.stderr)
 
-    options: dict[str, Any] = {"scheduler": scheduler, "device": device, "workers": workers, "at_once": at_once}
-    cohort: Any = run_cohort
+    cohort: Any = partial(run_cohort, scheduler=scheduler, workers=workers)  # it starts them only if there is work
+    options: dict[str, Any] = {"device": device, "at_once": at_once}
     counts: Any = run(cohort, inputs, output, chain_of(steps, mask, seed), pattern=scans, on_failure=tell, **options)
     details = [
         f"{counts[key]:,} {text}"

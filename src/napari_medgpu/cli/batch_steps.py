@@ -68,8 +68,8 @@ def _calls(name: str, arguments: list[str]) -> Calls:
         arguments
     ):
         raise MedGPUError(f"--run {name} is given a scan or an output, which the batch gives. {_how(name)}")
-    if "device" in given:
-        raise MedGPUError("--device is the whole batch's. Give it outside --run.")
+    if misplaced := given.keys() & {"device", "workers", "scheduler"}:
+        raise MedGPUError(f"--{min(misplaced)} is the whole batch's. Give it outside --run.")
     return translate(given)
 
 
