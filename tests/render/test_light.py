@@ -92,7 +92,8 @@ def test_a_cut_or_a_lower_opacity_shows_a_deep_source(device):
     assert not warmth(shot(scene, "superior", cut=("z", 0), glow=0)).any()
     # The camera's side goes: a cap is left from above, and the rest of the ball from below.
     cap, rest = (shot(scene, view, cut=("z", -16), glow=0)[..., 3] > 127 for view in ("superior", "inferior"))
-    assert np.sqrt(cap.sum() / np.pi) == pytest.approx(np.sqrt(RADIUS**2 - 16**2), abs=1.8)
+    face = RADIUS + 1.5  # a cut shows darker tissue too, down to 5/8 of the surface's value
+    assert np.sqrt(cap.sum() / np.pi) == pytest.approx(np.sqrt(face**2 - 16**2), abs=0.8)
     assert np.sqrt(rest.sum() / np.pi) == pytest.approx(RADIUS, abs=1)
 
 
