@@ -1,3 +1,5 @@
+import shutil
+
 import nibabel
 import numpy as np
 import pytest
@@ -80,3 +82,88 @@ def test_a_damaged_file_is_refused_with_its_cause(keep, cause, viewer, write_sca
     with pytest.raises(mg.MedGPUError, match=cause):
         open_scan(path)
     assert not viewer.layers
+
+
+def patches(labels):
+    """Cubes of 6 voxels with these values, in an empty background."""
+    return np.pad(np.kron(np.reshape(labels, (-1, 4, 4)), np.ones((6, 6, 6))), 3).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kind"),
+    [
+        ("Schaefer400", patches(np.random.default_rng(0).permutation(400)), Labels),
+        ("AAL", patches(2001 + 10 * np.arange(160)), Labels),
+        ("phantom", patches(100 * np.arange(16)), Image),
+        ("ramp", patches(np.add.outer(np.arange(20), np.add.outer(np.arange(4), np.arange(4)))), Image),
+        ("brainmask", np.random.default_rng(0).integers(0, 200, (20, 20, 20)).astype(np.uint8), Image),
+    ],
+)
+def test_an_atlas_is_told_by_its_patches(write_scan, open_scan, name, values, kind):
+    assert type(open_scan(write_scan(values, np.eye(4), f"{name}.nii"))) is kind
+
+
+@pytest.mark.parametrize(
+    ("name", "is_overlay"),
+    [
+        *((name, True) for name in ("zstat1", "spmT_0001", "motor z-map", "sub-1_stat-t_statmap", "thresh_zfstat2")),
+        *((name, False) for name in ("T1map", "t2_map", "fmap", "sub-01_fmap", "ctmap", "a_tfce_corrp_tstat1")),
+    ],
+)
+def test_a_statistic_is_told_by_its_name_and_is_clear_near_zero(write_scan, open_scan, name, is_overlay):
+    layer = open_scan(write_scan(np.linspace(-8, 8, 64, dtype="f4").reshape(4, 4, 4), np.eye(4), f"{name}.nii"))
+    opacity = layer.colormap.map(np.interp([-5, 0, 2, 5], layer.contrast_limits, [0, 1]))[:, 3]
+    assert opacity.tolist() == ([1, 0, 0, 1] if is_overlay else [1] * 4)
+
+
+def test_complex_values_open_as_a_magnitude_over_a_hidden_phase(viewer, write_scan, open_scan):
+    open_scan(write_scan(np.full((4, 4, 4), 3j, np.complex64), np.eye(4)))
+    found = [(layer.name, layer.visible, layer.data.max()) for layer in viewer.layers]
+    assert found == [("scan_magnitude", True, 3), ("scan_phase", False, pytest.approx(np.pi / 2))]
+
+
+@pytest.mark.parametrize("shape", [(4, 5), (4, 5, 6), (4, 5, 6, 2)])
+def test_colour_is_shown_as_colour(viewer, write_scan, open_scan, tmp_path, oblique, shape):
+    values = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8).view([(c, "u1") for c in "RGB"])[..., 0]
+    layer = open_scan(write_scan(values, oblique))
+    if len(shape) == 4:
+        assert [(each.colormap.name, each.visible) for each in viewer.layers] == [("red", 1), ("green", 1), ("blue", 1)]
+        np.testing.assert_array_equal(mg.from_layer(layer).data.T, values["R"])
+    else:
+        assert layer.rgb and layer.save(str(tmp_path / "copy.nii"))
+        np.testing.assert_array_equal(np.squeeze(nibabel.load(tmp_path / "copy.nii").dataobj), values)
+
+
+@pytest.mark.parametrize("suffix", [".MGZ", ".nrrd"])
+def test_a_layer_is_saved_and_opened_in_other_formats(write_scan, open_scan, tmp_path, oblique, suffix):
+    values = np.random.default_rng(0).integers(0, 999, (3, 4, 5, 6), np.int16)
+    open_scan(write_scan(values, oblique, tr=1.5)).save(str(tmp_path / f"é 1{suffix}"), plugin="napari-medgpu")
+    volume = mg.from_layer(open_scan(tmp_path / f"é 1{suffix}"))
+    assert np.array_equal(volume.data.T, values) and np.allclose(volume.affine, oblique, atol=1e-4) and volume.tr == 1.5
+
+
+def test_both_halves_of_a_pair_count_once_in_a_stack(tmp_path, open_scan):
+    for path in (headers := [tmp_path / "a.hdr", tmp_path / "b.hdr"]):
+        mg.save(np.ones((4, 4, 4)), path)
+    assert len(open_scan([*headers, *(path.with_suffix(".img") for path in headers)], stack=True).data) == 2
+
+
+def test_a_result_folder_opens_and_loads(open_scan, tmp_path):
+    result = mg.cluster.kmeans(np.arange(64.0).reshape(4, 4, 4), 2, device="cpu")
+    mg.save(result, tmp_path / "found")
+    assert isinstance(open_scan(tmp_path / "found"), Labels) and isinstance(mg.load(tmp_path / "found"), mg.Result)
+    np.testing.assert_array_equal(mg.load(tmp_path / "found", series="labels"), result["labels"])
+
+
+@pytest.mark.parametrize("stack", [False, True])
+def test_all_the_files_of_a_dicom_series_open_it_once(data, viewer, monkeypatch, stack):
+    monkeypatch.setattr("napari.current_viewer", lambda: viewer)
+    viewer.open(sorted(data("files/dicom/ct_tilt").iterdir()), plugin="napari-medgpu", stack=stack)
+    assert [len(layer.data) for layer in viewer.layers] == [3]
+
+
+def test_a_dicom_folders_name_is_not_repeated(data, tmp_path):
+    folder = shutil.copytree(data("files/dicom/two_series_ct"), tmp_path / "Quixote")
+    with pytest.raises(mg.MedGPUError, match=r"^The DICOM folder holds 3 images"):
+        mg.load(folder)
+    assert len(mg.load(folder, series=5).data) == 5

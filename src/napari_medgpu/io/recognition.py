@@ -15,7 +15,7 @@ _LABEL_WORDS = re.compile(
     r"|segmentation|wmparc"
 )
 _STATISTIC_NAME = re.compile(
-    r"(?<![a-z])([ztf][ _-]?(stat|map|score)s?|zfstat|spm[tf]|stat[-_][ztf]|stat[-_]?map)(?![a-z])|^[zt]$"
+    r"(?<![a-z])([zt][ _-]?(stat|map|score)s?|z?f[ _-]?stat|spm[tf]|stat[-_][ztf]|stat[-_]?map)(?![a-z])|^[zt]$"
 )
 _P_NAME = re.compile(r"(?<![a-z])(corrp|p|[a-z]*fwep|fdrp|uncp)(?![a-z])")
 _FEW_LABELS = 128  # a scan has more grey levels than this

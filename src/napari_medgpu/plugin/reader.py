@@ -63,8 +63,8 @@ def _layers(volumes: Sequence[Volume]) -> list[LayerData]:
             layer.settings.update(colormap=channel, blending="additive", contrast_limits=(0, 255))
         hidden = layers[3:]
     else:
-        first = next((number for number, volume in enumerate(volumes) if not volume.secondary), 0)
-        hidden = layers[:first] + layers[first + 1 :]
+        sizes = [0 if volume.secondary else volume.data.size for volume in volumes]  # a scan rather than its scout
+        hidden = [layer for number, layer in enumerate(layers) if number != np.argmax(sizes)]
     for layer in hidden:
         layer.settings["visible"] = False
     for note in dict.fromkeys(note for volume in volumes for note in volume.notes):
