@@ -15,8 +15,8 @@ from napari_medgpu.io.intents import holds_colour
 from napari_medgpu.io.names import halves, image_suffix
 from napari_medgpu.io.recognition import is_labels, is_statistic
 from napari_medgpu.io.result_folder import is_result, read_result
+from napari_medgpu.plugin.layer_data import LayerData, colour_data, layer_data, overlay_data
 from napari_medgpu.plugin.placement import METADATA_KEY
-from napari_medgpu.plugin.to_layers import LayerData, colour_data, layer_data, overlay_data, result_data
 from napari_medgpu.volume import Volume
 
 _SERIES_KEY = "medgpu series"
@@ -35,6 +35,8 @@ def read(path: str | Sequence[str]) -> list[Any]:
     """A layer for each image in a file or folder, a result as it was shown, or a stack of files as one 4D layer."""
     paths = list(dict.fromkeys(halves(Path(name))[0] for name in path)) if not isinstance(path, str) else [Path(path)]
     if len(paths) == 1 and is_result(paths[0]):
+        from napari_medgpu.plugin.to_layers import result_data  # which imports the analyses
+
         return result_data(read_result(paths[0]))
     if len(paths) > 1 and not all(map(holds_dicom, paths)):
         return _layers([as_stack([load(path) for path in paths], "files")])
@@ -50,7 +52,7 @@ def read(path: str | Sequence[str]) -> list[Any]:
 
 
 def _came_with_another(file: Path) -> bool:
-    viewer = napari.current_viewer()
+    viewer = napari.current_viewer() if holds_dicom(file) else None
     return viewer is not None and any(file.absolute() in layer.metadata.get(_SERIES_KEY, ()) for layer in viewer.layers)
 
 
