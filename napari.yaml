@@ -48,6 +48,9 @@ contributions:
     - id: napari-medgpu.cluster_panel
       title: Cluster
       python_name: napari_medgpu.plugin.panels:ClusterPanel
+    - id: napari-medgpu.realtime_panel
+      title: Real-time fMRI
+      python_name: napari_medgpu.plugin.panels:RealTimePanel
 
   readers:
     - command: napari-medgpu.read
@@ -56,7 +59,7 @@ contributions:
       filename_patterns:
         [
           "*.nii", "*.nii.gz", "*.hdr", "*.img", "*.hdr.gz", "*.img.gz", "*.mgh", "*.mgz", "*.mnc", "*.mnc.gz",
-          "*.par", "*.rec", "*.head", "*.brik", "*.brik.gz", "*.nrrd", "*.nhdr", "*.mha", "*.mhd",
+          "*.par", "*.rec", "*.head", "*.brik", "*.brik.gz", "*.brik.bz2", "*.nrrd", "*.nhdr", "*.mha", "*.mhd",
           "*.dcm", "*.dicom", "*.ima", "*[0-9][0-9]", "*DICOMDIR", "*result.json",
         ]
 
@@ -87,6 +90,7 @@ contributions:
     - { display_name: Group test, command: napari-medgpu.group_panel }
     - { display_name: Diffusion fit, command: napari-medgpu.diffusion_panel }
     - { display_name: Cluster, command: napari-medgpu.cluster_panel }
+    - { display_name: Real-time fMRI, command: napari-medgpu.realtime_panel }
 
   menus:
     napari/layers/filter:
@@ -94,6 +98,7 @@ contributions:
     napari/layers/register:
       - command: napari-medgpu.preprocess_panel
     napari/layers/measure:
+      - command: napari-medgpu.realtime_panel
       - command: napari-medgpu.subject_panel
       - command: napari-medgpu.group_panel
       - command: napari-medgpu.diffusion_panel

@@ -10,7 +10,7 @@ from napari_medgpu import compute
 NAMES = (
     *("denoising", "convolution", "preprocessing", "group", "subject"),
     *("diffusion", "diffusion_limits", "clustering", "tissues"),
-    *("resampling", "realtime", "sharing"),
+    *("files", "resampling", "lighting", "realtime", "realtime_folder", "sharing", "cohort"),
 )
 
 

@@ -20,14 +20,17 @@ ROOT = Path(__file__).parents[1]
 def test_the_public_names_are_these_and_no_others():
     assert set(mg.__all__) == {
         *("MedGPUError", "MedGPUWarning", "Result", "Volume", "connect", "from_layer", "load", "save", "show"),
-        *("cluster", "denoise", "dmri", "filters", "fmri"),
+        *("cluster", "denoise", "dmri", "filters", "fmri", "render"),
     }
-    assert {name: set(getattr(mg, name).__all__) for name in ("cluster", "denoise", "dmri", "filters", "fmri")} == {
+    assert {
+        name: set(getattr(mg, name).__all__) for name in ("cluster", "denoise", "dmri", "filters", "fmri", "render")
+    } == {
         "cluster": {"compress", "directions", "kmeans", "parcels", "predict", "sweep", "tissues"},
         "denoise": {"adaptive"},
         "dmri": {"Gradients", "Model", "fit", "read_gradients"},
         "filters": {"convolve", "resample", "smooth"},
-        "fmri": {"RealTimeSession", "group_test", "preprocess", "subject_test"},
+        "fmri": {"RealTimeSession", "group_test", "preprocess", "subject_test", "follow_scan"},
+        "render": {"light"},
     }
 
 

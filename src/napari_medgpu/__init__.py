@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from napari_medgpu import cluster, denoise, dmri, filters, fmri
+    from napari_medgpu import cluster, denoise, dmri, filters, fmri, render
     from napari_medgpu.batch.workers import connect
     from napari_medgpu.errors import MedGPUError, MedGPUWarning
     from napari_medgpu.io import save
@@ -31,6 +31,7 @@ __all__ = [
     "fmri",
     "from_layer",
     "load",
+    "render",
     "save",
     "show",
 ]

@@ -13,6 +13,7 @@ from qtpy.QtWidgets import QApplication
 from scipy import stats
 
 import napari_medgpu as mg
+from napari_medgpu.plugin import panels
 from napari_medgpu.plugin.panels import (
     ClusterPanel,
     DenoisePanel,
@@ -162,7 +163,11 @@ def test_a_panel_fits_a_laptop_whatever_its_layers_are_called(kind, viewer, run)
 def test_the_manifest_offers_each_panel_in_the_layers_menu():
     manager = npe2.PluginManager.instance()
     offered = manager.get_manifest("napari-medgpu").contributions
-    assert {widget.get_callable() for widget in offered.widgets} == set(PANELS)
+    assert (
+        {widget.get_callable() for widget in offered.widgets}
+        == {getattr(panels, name) for name in panels.__all__}
+        >= set(PANELS)
+    )
     assert {item.command for menu in offered.menus.values() for item in menu} == {w.command for w in offered.widgets}
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from napari_medgpu.cli import (
+    batch,
     bedpostx,
     clustering,
     denoising,
@@ -16,6 +17,7 @@ from napari_medgpu.cli import (
     group,
     preprocessing,
     randomise,
+    realtime,
     subject,
     tools,
 )
@@ -34,9 +36,11 @@ for _command in (
     denoising.denoise,
     preprocessing.preprocess,
     subject.subject,
+    realtime.realtime,
     group.group,
     diffusion.fit,
     clustering.cluster,
+    batch.batch,
 ):
     app.command()(_command)
 app.command(context_settings=randomise.CONTEXT)(randomise.randomise)

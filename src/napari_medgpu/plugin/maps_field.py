@@ -15,7 +15,7 @@ from qtpy.QtWidgets import QFileDialog, QVBoxLayout, QWidget
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.subjects import map_names
 from napari_medgpu.io import IMAGE_SUFFIXES, load, stem
-from napari_medgpu.io.names import image_suffix
+from napari_medgpu.io.names import format_of, halves
 from napari_medgpu.plugin.controls import button, row
 from napari_medgpu.plugin.fields import Scan, offer
 from napari_medgpu.plugin.from_layers import from_layer
@@ -141,12 +141,14 @@ class Maps(Scan):
 def in_order(names: list[str]) -> list[Path]:
     """sub-2 before sub-10, as people number them. Both halves of a pair are one map, or it would count twice."""
     paths = [Path(name) for name in names]
-    headers = {path.with_name(stem(path)) for path in paths if image_suffix(path).startswith(".hdr")}
-    paths = [p for p in paths if not (image_suffix(p).startswith(".img") and p.with_name(stem(p)) in headers)]
+    given = set(paths)
+    paths = [path for path in paths if (header := halves(path)[0]) == path or header not in given]
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), str(path)))
 
 
 def _frames_in(path: Path) -> int:
+    if (kind := format_of(path)) is None or kind.module != "nifti":
+        return load(path).n_frames
     try:
         shape = nibabel.load(path).header.get_data_shape()  # type: ignore[attr-defined]
     except Exception:  # `load` reads more files than nibabel does, and says what is wrong with the rest

@@ -6,5 +6,14 @@ from napari_medgpu.plugin.diffusion.panel import DiffusionPanel
 from napari_medgpu.plugin.fmri.preprocess_panel import PreprocessPanel
 from napari_medgpu.plugin.fmri.subject_panel import SubjectPanel
 from napari_medgpu.plugin.group_panel import GroupPanel
+from napari_medgpu.plugin.realtime.panel import RealTimePanel
 
-__all__ = ["ClusterPanel", "DenoisePanel", "DiffusionPanel", "GroupPanel", "PreprocessPanel", "SubjectPanel"]
+__all__ = [
+    "ClusterPanel",
+    "DenoisePanel",
+    "DiffusionPanel",
+    "GroupPanel",
+    "PreprocessPanel",
+    "RealTimePanel",
+    "SubjectPanel",
+]
