@@ -2,19 +2,18 @@
 
 import itertools
 import re
-from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 from napari.components import ViewerModel
-from napari.layers import Image
+from napari.layers import Image, Layer
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import load
 from napari_medgpu.plugin.from_layers import locate
-from napari_medgpu.plugin.placement import Placement
+from napari_medgpu.plugin.placement import KIND_KEY, Placement
 from napari_medgpu.volume import Volume
 
 TEMPLATE_KEY = "medgpu template"
@@ -60,19 +59,30 @@ def mni_template() -> Volume | None:
 
 
 def open_anatomy(viewer: ViewerModel, statistic: Volume, placement: Placement) -> Image | None:
-    """The topmost 3D scan that lies under the statistic, and has finer voxels or is named like an anatomy."""
+    """The topmost anatomy that lies under the statistic: one with its tilt, if there is one."""
+    found = []
     for layer in reversed(viewer.layers):
         derived = "description" in layer.metadata or TEMPLATE_KEY in layer.metadata
-        if isinstance(layer, Image) and layer.ndim == 3 and not layer.rgb and not derived:
-            with suppress(MedGPUError):
-                scan, place = locate(layer)
-                words = re.findall("[a-z0-9]+", layer.name.lower())
-                finer = scan.spacing_mm.prod() < 0.9 * statistic.spacing_mm.prod()
-                named = any(map(_ANATOMY_WORD.fullmatch, words))
-                aligned = scan.placed and statistic.placed and np.allclose(place.tilt, placement.tilt, atol=0.02)
-                if (finer or named) and "mask" not in words and aligned and _covers(scan, statistic):
-                    return layer
-    return None
+        if not derived and is_anatomy(layer, placement):
+            scan, place = locate(layer)
+            parallel = np.allclose(place.tilt, placement.tilt, atol=0.02)
+            if _covers(scan, statistic) and (parallel or (place.is_anatomical and placement.is_anatomical)):
+                found.append((not parallel, layer))
+    return min(found, key=lambda pair: pair[0], default=(True, None))[1]
+
+
+def is_anatomy(layer: Layer, placement: Placement) -> bool:
+    """Whether it is a 3D scan that has finer voxels than a result at `placement`, or is named like an anatomy."""
+    if not isinstance(layer, Image) or layer.ndim != 3 or layer.rgb or layer.metadata.get(KIND_KEY, "image") != "image":
+        return False
+    try:
+        scan = locate(layer)[0]
+    except MedGPUError:
+        return False
+    words = re.findall("[a-z0-9]+", layer.name.lower())
+    finer = scan.spacing_mm.prod() < 0.9 * placement.scan.spacing_mm.prod()
+    named = any(map(_ANATOMY_WORD.fullmatch, words))
+    return scan.placed and placement.scan.placed and (bool(finer) or named) and "mask" not in words
 
 
 def _covers(scan: Volume, statistic: Volume) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from napari_medgpu.compute import to_host
-from napari_medgpu.plugin.placement import Placement
+from napari_medgpu.plugin.placement import BESIDE_KEY, KIND_KEY, Placement
 from napari_medgpu.volume import Volume
 
 DIRECTION_KEY = "medgpu direction"
@@ -36,6 +36,6 @@ def lines(direction: Volume, weight: Volume | None, placement: Placement) -> tup
         "edge_width": 0.16,
         "vector_style": "line",
         "opacity": 1.0,
-        "metadata": {DIRECTION_KEY: direction},
+        "metadata": {DIRECTION_KEY: direction, BESIDE_KEY: placement, KIND_KEY: "direction"},
         **replace(placement.geometry, frames=None).settings(),
     }

@@ -14,7 +14,7 @@ from napari.layers import Image, Labels, Layer
 from napari_medgpu.compute import Array, is_cupy, is_dask
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.geometry import Geometry
-from napari_medgpu.plugin.placement import AXIS_LABELS, METADATA_KEY, Placement
+from napari_medgpu.plugin.placement import AXIS_LABELS, BESIDE_KEY, METADATA_KEY, Placement
 from napari_medgpu.volume import Volume
 
 VECTORS_KEY = "medgpu vectors"
@@ -50,6 +50,15 @@ def locate(layer: Layer, like: Layer | None = None) -> tuple[Volume, Placement]:
         raise MedGPUError(f"An Image or Labels layer is needed, not {type(unwrapped(layer)).__name__}.")
     data, state, _ = unwrapped(layer).as_layer_data_tuple()
     return locate_data(data, state, None if like is None else locate(like)[1])
+
+
+def place_of(layer: Layer) -> Placement | None:
+    """The placement of a layer whose place in the scanner is known."""
+    placement = layer.metadata.get(BESIDE_KEY)
+    if isinstance(layer, Image | Labels):
+        with suppress(MedGPUError):
+            placement = locate(layer)[1]
+    return placement if placement is not None and placement.is_anatomical else None
 
 
 def locate_data(data: Any, state: Mapping[str, Any], like: Placement | None = None) -> tuple[Volume, Placement]:

@@ -1,5 +1,6 @@
 """Where a layer's voxels lie in napari's world."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -69,6 +70,12 @@ class Geometry:
         matrix[-n:, -n:] = np.diag([*self.mm_per_unit, 1]) @ self.matrix
         return matrix
 
+    @property
+    def box_mm(self) -> np.ndarray:
+        """The least and the greatest coordinates of the voxels' faces."""
+        points = corners(np.full(3, -0.5), np.array((1, *self.shape)[-3:]) - 0.5) @ self.matrix_mm[:3].T
+        return np.array([points.min(axis=0), points.max(axis=0)])
+
     def coincides_with(self, other: "Geometry") -> bool:
         """Whether the two show each voxel in the same place."""
         tolerance = _SAME_PLACE * np.abs(self.matrix_mm[-len(self.matrix) : 3, :3]).max()
@@ -88,6 +95,11 @@ class Geometry:
             scale, translate = np.linalg.norm(linear, axis=0), np.zeros(len(linear))
             affine = matrix / [*scale, 1]
         return dict(scale=tuple(scale), translate=tuple(translate), affine=affine, units=units, axis_labels=labels)
+
+
+def corners(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The eight corners of a box, each with a 1 appended."""
+    return np.array(list(itertools.product(*zip(low, high, strict=True), [1])), float)
 
 
 def _size_of(unit: Any, reference: str) -> float | None:

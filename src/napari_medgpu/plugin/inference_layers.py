@@ -7,12 +7,12 @@ import napari
 from napari.components import ViewerModel
 from napari.layers import Layer
 
-from napari_medgpu.plugin import anatomy, colours
+from napari_medgpu.plugin import alignment, anatomy, colours
 from napari_medgpu.plugin.colour_bar import add_colour_bar, add_on_arrival
 from napari_medgpu.plugin.from_layers import locate
 from napari_medgpu.plugin.inferences import KINDS, Inference
 from napari_medgpu.plugin.layer_data import LayerData, layer_data, map_layer, placed_layer
-from napari_medgpu.plugin.placement import METADATA_KEY, Placement
+from napari_medgpu.plugin.placement import KIND_KEY, METADATA_KEY, Placement
 from napari_medgpu.plugin.roles import ROLE_KEY, input_of, put
 from napari_medgpu.volume import Volume
 
@@ -37,6 +37,7 @@ def show_inference(
     if beneath is not None and not (beneath in before and shown[-1] in before):  # later, the order is the user's
         beneath.visible = True
         viewer.layers.move(viewer.layers.index(beneath), min(map(viewer.layers.index, shown)))
+    alignment.line_up(viewer, shown[-1])
     if shown[-1] not in before:
         viewer.layers.selection.active = shown[-1]
     return shown
@@ -99,7 +100,6 @@ def _layers_of(inference: Inference, alpha: float, placement: Placement) -> dict
         if item is not None:
             layers[role] = layer = map_layer(item, result, placement)
             layer.settings.update(name=f"{title} {suffix}", visible=False)
-            layer.settings["metadata"].update(description=item.description, unit=item.unit)
     layers["significant"] = _significant(inference, alpha, placement, f"significant {name} {suffix}")
     # Only what is significant has colour. Where there is no anatomy, the whole statistic stands in for it.
     layers["statistic"].settings["colormap"] = "gray"
@@ -110,7 +110,7 @@ def _significant(inference: Inference, alpha: float, placement: Placement, name:
     look = colours.significant_appearance(inference.statistic)
     layer = placed_layer(inference.significant(alpha), placement, "image", rgb=False, **look)
     layer.settings.update(name=name, **colours.OVERLAY)
-    layer.settings["metadata"].update(_about(inference, alpha))
+    layer.settings["metadata"].update(_about(inference, alpha) | {KIND_KEY: "statistic"})
     return layer
 
 
@@ -126,8 +126,10 @@ def _anatomy(statistic: Volume, placement: Placement, viewer: ViewerModel) -> La
     fits = anatomy.lies_in_mni_space(statistic)
     if template is not None and not fits:  # from an earlier run, on other maps
         template.visible = False
-    if (scan := anatomy.open_anatomy(viewer, statistic, placement)) is not None or not fits:
-        return scan
+    if (scan := anatomy.open_anatomy(viewer, statistic, placement)) is not None:
+        return alignment.stand_in(scan, placement, viewer)
+    if not fits:
+        return None
     if template is None and (new := _template_data()) is not None:
         template = viewer.add_layer(Layer.create(*new))
     return template

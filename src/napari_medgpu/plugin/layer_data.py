@@ -7,9 +7,9 @@ import numpy as np
 
 from napari_medgpu.compute import is_dask, to_host
 from napari_medgpu.io.files import holds_labels
-from napari_medgpu.plugin import colour_bar, colours
+from napari_medgpu.plugin import colours
 from napari_medgpu.plugin.from_layers import VECTORS_KEY, remember
-from napari_medgpu.plugin.placement import METADATA_KEY, Placement
+from napari_medgpu.plugin.placement import KIND_KEY, METADATA_KEY, Placement
 from napari_medgpu.result import Map, Result
 from napari_medgpu.volume import Volume
 
@@ -28,15 +28,6 @@ def layer_data(volume: Volume, placement: Placement | None = None) -> LayerData:
     if holds_labels(volume) and (labels := whole_numbers(volume)) is not None:
         return placed_layer(labels, placement, "labels")
     return placed_layer(volume, placement, "image", rgb=False, contrast_limits=colours.contrast_limits(volume))
-
-
-def overlay_data(volume: Volume, threshold: float | None = None) -> LayerData:
-    """A statistic in hot and cold colours, and clear between -`threshold` and `threshold`."""
-    cut = colours.first_threshold(volume) if threshold is None else threshold
-    layer = _coloured(Map(volume, "statistic", volume.name, threshold=cut, two_sided=True), Placement.of(volume))
-    layer.settings.update(colours.OVERLAY)
-    colour_bar.add_on_arrival(layer.settings["metadata"])
-    return layer
 
 
 def colour_data(volume: Volume, placement: Placement | None = None) -> LayerData:
@@ -68,6 +59,12 @@ def placed_layer(volume: Volume, placement: Placement, layer_type: str, **settin
 
 
 def map_layer(item: Map, result: Result, placement: Placement) -> LayerData:
+    layer = _by_kind(item, result, placement)
+    layer.settings["metadata"].update({KIND_KEY: item.kind, "description": item.description, "unit": item.unit})
+    return layer
+
+
+def _by_kind(item: Map, result: Result, placement: Placement) -> LayerData:
     volume = item.volume
     if item.kind == "labels":
         layer = placed_layer(whole_numbers(volume) or volume, placement, "labels")
@@ -80,10 +77,10 @@ def map_layer(item: Map, result: Result, placement: Placement) -> LayerData:
         layer = colour_data(volume.with_data(rgb), placement)
         layer.settings["metadata"][VECTORS_KEY] = placement.to_layer(to_host(volume.data))
         return layer
-    return _coloured(item, placement)
+    return coloured(item, placement)
 
 
-def _coloured(item: Map, placement: Placement) -> LayerData:
+def coloured(item: Map, placement: Placement) -> LayerData:
     settings, threshold = colours.appearance(item)
     layer = placed_layer(item.volume, placement, "image", rgb=False, **settings)
     layer.settings["metadata"][colours.THRESHOLD_KEY] = threshold

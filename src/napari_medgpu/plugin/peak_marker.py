@@ -8,7 +8,7 @@ from napari.components import ViewerModel
 from napari.layers import Layer, Points
 
 from napari_medgpu.plugin.from_layers import locate
-from napari_medgpu.plugin.placement import METADATA_KEY, Placement
+from napari_medgpu.plugin.placement import BESIDE_KEY, METADATA_KEY, Placement
 
 _NAME = "peak"
 _KEY = "medgpu peak"
@@ -17,11 +17,16 @@ _EDGE = 0.45  # of the canvas, from its centre
 
 
 def go_to(point_mm: Sequence[float], layer: Layer, viewer: ViewerModel) -> None:
-    """Move every slider to a point in RAS mm. The view pans only if it has to, so a whole brain stays in sight."""
-    placement, dims, camera = layer.metadata[METADATA_KEY], viewer.dims, viewer.scene.camera
-    index = placement.index_of(point_mm)
-    mark(index, locate(layer)[1], viewer, _RING_MM / placement.scan.spacing_mm.mean())
-    point = (*dims.point[: dims.ndim - layer.ndim], *layer.data_to_world(index))
+    """Go to a point of a map in RAS mm, as they were before any move of its layer."""
+    show_index(layer.metadata[METADATA_KEY].index_of(point_mm), layer, viewer, _NAME)
+
+
+def show_index(index: Sequence[int], layer: Layer, viewer: ViewerModel, name: str) -> None:
+    """Ring a place along a layer's spatial axes, and go there. The view pans only if it has to."""
+    placement, dims, camera = locate(layer)[1], viewer.dims, viewer.scene.camera
+    mark(index, placement, viewer, _RING_MM / placement.scan.spacing_mm.mean(), name)
+    place = layer.data_to_world([0] * (layer.ndim - len(index)) + list(index))[-len(index) :]
+    point = (*dims.point[: -len(index)], *place)
     dims.set_point(range(dims.ndim), point)
     target = np.array([point[axis] for axis in dims.displayed])
     pixels = np.abs(target - camera.center[-len(target) :]) * camera.zoom
@@ -39,7 +44,8 @@ def mark(index: Sequence[int], placement: Placement, viewer: ViewerModel, size: 
     is_seen = not viewer.canvas.grid.enabled  # it would get a tile of its own
     place = replace(placement.geometry, frames=None).settings()
     for ring in _rings(viewer, name):
-        if ring.metadata[_KEY].coincides_with(placement.geometry):  # moving it is far quicker than a new layer
+        if ring.metadata[BESIDE_KEY].geometry.coincides_with(placement.geometry):  # far quicker than a new layer
+            ring.metadata[BESIDE_KEY] = placement
             ring.data, ring.size, ring.visible = [index], size, is_seen
             if ring is not viewer.layers[-1]:
                 viewer.layers.move(viewer.layers.index(ring), len(viewer.layers))
@@ -47,7 +53,8 @@ def mark(index: Sequence[int], placement: Placement, viewer: ViewerModel, size: 
     unmark(viewer, name)
     selected = list(viewer.layers.selection)
     look = {"size": size, "face_color": "transparent", "border_color": "lime", "border_width": 0.1}
-    viewer.add_layer(Points([index], name=name, visible=is_seen, metadata={_KEY: placement.geometry}, **look, **place))
+    metadata = {_KEY: True, BESIDE_KEY: placement}
+    viewer.add_layer(Points([index], name=name, visible=is_seen, metadata=metadata, **look, **place))
     viewer.layers.selection = selected
 
 

@@ -20,6 +20,10 @@ from napari_medgpu.plugin.geometry import FrameAxis, Geometry
 from napari_medgpu.volume import Volume
 
 METADATA_KEY = "medgpu placement"
+KIND_KEY = "medgpu kind"
+"""In the metadata of a layer that shows a result: the kind of its map."""
+BESIDE_KEY = "medgpu beside"
+"""In the metadata of lines and points: the placement of the grid that they are drawn on."""
 AXIS_LABELS = ("S-I", "A-P", "R-L")
 
 _WORLD_TO_RAS = np.array([[0, 0, -1, 0], [0, -1, 0, 0], [-1, 0, 0, 0], [0, 0, 0, 1.0]])  # its own inverse
@@ -64,6 +68,29 @@ class Placement:
     def tilt(self) -> np.ndarray:
         """What the view leaves out: it takes directions as they are shown to the true ones."""
         return self.scan.affine[:3, :3] @ np.linalg.inv(self._affine_as_shown()[:3, :3])
+
+    @property
+    def tilt_degrees(self) -> float:
+        """The largest angle between an axis as it is shown and the true one."""
+        return float(np.degrees(np.arccos(np.clip(np.diag(self.tilt).min(), -1, 1))))
+
+    @property
+    def world_to_ras(self) -> np.ndarray:
+        """Takes a point of napari's world, in mm, to the point in the scanner that this layer shows there."""
+        return self.scan.affine @ np.linalg.inv(self._affine_as_shown()) @ _WORLD_TO_RAS
+
+    @property
+    def is_anatomical(self) -> bool:
+        """Whether it is laid out in our world, unlike a plain array or a layer from another reader."""
+        return self.scan.placed and self.geometry.labels == AXIS_LABELS
+
+    def beside(self, volume: Volume) -> "Placement":
+        """The placement that lines up with this one, for a volume with parallel axes but a centre of its own."""
+        own = Placement.of(volume)
+        matrix = own.geometry.matrix.copy()
+        centre = matrix @ _centre(own.geometry.shape)
+        matrix[:3, 3] += (np.linalg.solve(self.world_to_ras, own.world_to_ras @ centre) - centre)[:3]
+        return replace(own, geometry=replace(own.geometry, matrix=_exact(matrix)))
 
     def holds(self, volume: Volume) -> bool:
         """Whether `volume` is on this very grid, in the same voxel order."""

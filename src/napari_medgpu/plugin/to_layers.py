@@ -4,21 +4,23 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
+import napari
 from napari.components import ViewerModel
 from napari.layers import Image, Labels, Layer
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.inference import ALPHA
 from napari_medgpu.io import as_volume
+from napari_medgpu.io.files import holds_labels
 from napari_medgpu.io.layer_names import without_number
-from napari_medgpu.plugin import fibres
+from napari_medgpu.plugin import alignment, colours, fibres
 from napari_medgpu.plugin.colour_bar import add_colour_bar, add_on_arrival
 from napari_medgpu.plugin.fmri.history import after_preprocessing
 from napari_medgpu.plugin.from_layers import locate, unwrapped
 from napari_medgpu.plugin.inference_layers import inference_data, show_beside, show_inference, show_level
 from napari_medgpu.plugin.inferences import first_shown, inferences_in
-from napari_medgpu.plugin.layer_data import LayerData, colour_data, layer_data, map_layer, overlay_data, whole_numbers
-from napari_medgpu.plugin.placement import METADATA_KEY, Placement, origin_of
+from napari_medgpu.plugin.layer_data import LayerData, colour_data, coloured, layer_data, map_layer, whole_numbers
+from napari_medgpu.plugin.placement import KIND_KEY, METADATA_KEY, Placement, origin_of
 from napari_medgpu.plugin.roles import ROLE_KEY, Role, close_layers, earlier_layers, input_of, operator_of, put, role_of
 from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
@@ -55,7 +57,7 @@ def show(result: Result | Volume, viewer: ViewerModel) -> list[Layer]:
     viewer = unwrapped(viewer)
     if not isinstance(result, Result):
         volume = as_volume(result)
-        if volume.filtered is None:
+        if volume.filtered is None or holds_labels(volume):
             placement, _ = layer_beneath(volume, volume.name, viewer)
             identity = (volume.name, str(volume.origin), str(volume.shape), str(volume.affine))
             return put(viewer, identity, {"": layer_data(volume, placement)})
@@ -94,13 +96,26 @@ def show_over(
     lines = [layer for role, layer in shown.items() if role not in result]
     if viewer.layers.selection.active in lines and visible[0] in shown:
         viewer.layers.selection.active = shown[visible[0]]
+    alignment.line_up(viewer, next((layer for layer in reversed(shown.values()) if layer.visible), None))
     return list(shown.values())
+
+
+def overlay_data(volume: Volume, threshold: float | None = None) -> LayerData:
+    """A statistic in hot and cold colours, and clear between -`threshold` and `threshold`, for a reader."""
+    cut = colours.first_threshold(volume) if threshold is None else threshold
+    layer = coloured(Map(volume, "statistic", "", threshold=cut, two_sided=True), Placement.of(volume))
+    layer.settings.update(colours.OVERLAY)
+    layer.settings["metadata"][KIND_KEY] = "statistic"
+    add_on_arrival(layer.settings["metadata"])
+    alignment.watch(napari.current_viewer())
+    return layer
 
 
 def result_data(result: Result) -> list[LayerData]:
     """The layers that `show` would make, for a reader."""
     if not result.maps:
         return []
+    alignment.watch(napari.current_viewer())
     placement = Placement.of(next(iter(result.values())))
     if inferences := inferences_in(result):
         return inference_data(first_shown(inferences), ALPHA, placement)
@@ -116,6 +131,7 @@ def add_over(result: Result, role: str, viewer: ViewerModel, placement: Placemen
     """One more layer for a result that is shown: a map's, or with `VECTORS` after its name, a direction's lines."""
     new = _result_layer(result, role, placement, source, True)
     layer = viewer.add_layer(Layer.create(*new))
+    alignment.line_up(viewer, layer)
     layer.metadata[ROLE_KEY] = Role(_analysis_of(result), role, layer.name, new.settings["name"])
     if _has_scale(result, role):
         add_colour_bar(layer)
@@ -165,8 +181,8 @@ def _result_layer(result: Result, role: str, placement: Placement, source: Layer
         layer = LayerData(
             *fibres.lines(item.volume, result[item.weight] if item.weight else None, placement), "vectors"
         )
+        layer.settings["metadata"].update(description=item.description, unit=item.unit)
     layer.settings.update(name=f"{role} ({', '.join(_title_of(result))})", visible=visible)
-    layer.settings["metadata"].update(description=item.description, unit=item.unit)
     if item.kind == "image" and result.operator == "fmri.preprocess":
         layer.settings["metadata"].update(after_preprocessing(result, source))
     if item.kind == "fraction":

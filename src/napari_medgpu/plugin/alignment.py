@@ -1,0 +1,109 @@
+"""Keeping results in the right place over an anatomy with another tilt.
+
+It is the anatomy that is resampled, into the view of the result. So the result keeps the voxels that were computed, and
+whatever is clicked, marked, painted or saved on it needs no translating.
+"""
+
+import weakref
+from functools import partial
+from typing import Any
+
+from napari.components import ViewerModel
+from napari.layers import Layer
+from napari.utils.notifications import show_info, show_warning
+
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.plugin.anatomy import is_anatomy
+from napari_medgpu.plugin.from_layers import place_of, unwrapped
+from napari_medgpu.plugin.matching import add_copy, apart_mm, copies_of, original_of, resampler, view_for
+from napari_medgpu.plugin.placement import BESIDE_KEY, KIND_KEY, Placement
+
+_watched: weakref.WeakSet[ViewerModel] = weakref.WeakSet()
+_at_work: weakref.WeakSet[ViewerModel] = weakref.WeakSet()
+
+
+def watch(viewer: ViewerModel | None) -> None:
+    """From now on, line up whenever a result comes into sight or an anatomy is opened."""
+    if (viewer := unwrapped(viewer)) is not None and viewer not in _watched:
+        _watched.add(viewer)
+        viewer.layers.events.connect(partial(_changed, weakref.ref(viewer)), position="last")
+
+
+def line_up(viewer: ViewerModel, result: Layer | None) -> None:
+    """If the anatomy in sight would lie wrongly under `result`, show a copy that lies rightly in its stead."""
+    watch(viewer)
+    if result is None or not result.visible or viewer.canvas.grid.enabled or (place := place_of(result)) is None:
+        return
+    for layer in list(reversed(viewer.layers)):
+        if not layer.visible or layer is result or _on(layer, place):
+            continue
+        original = original_of(layer, viewer)
+        is_last = is_anatomy(original, place) and place_of(original) is not None  # it covers any others
+        if (is_last or is_anatomy(layer, place)) and _misplaced(layer, place):
+            beneath = stand_in(original, place, viewer)
+            lowest = min(viewer.layers.index(other) for other in viewer.layers if other is result or _on(other, place))
+            if beneath is not None and viewer.layers.index(beneath) > lowest:
+                viewer.layers.move(viewer.layers.index(beneath), lowest)
+        if is_last:
+            return
+
+
+def stand_in(anatomy: Layer, place: Placement, viewer: ViewerModel) -> Layer | None:
+    """The anatomy, or a copy of it, whichever lines up with `place`. Results that do not are hidden."""
+    own, forms = place_of(anatomy), [anatomy, *copies_of(anatomy, viewer)]
+    if own is None or not place.is_anatomical:
+        return anatomy
+    chosen = next((layer for layer in forms if not _misplaced(layer, place)), None)
+    if chosen is not None and not any(layer.visible for layer in forms if layer is not chosen):
+        return chosen
+    selected = list(viewer.layers.selection)
+    _at_work.add(viewer)
+    try:
+        if chosen is None:
+            new = resampler(anatomy, view_for(own, place))(None)
+            new.settings["metadata"]["description"] = f"{anatomy.name}, as seen along the axes of {place.scan.name}"
+            new.settings["name"] = f"{anatomy.name} (lined up)"
+            chosen = add_copy(new, anatomy, viewer)
+            show_info(f"{anatomy.name} and the result are tilted differently, so {chosen.name} is shown in its stead.")
+        for layer in viewer.layers:
+            is_ours = KIND_KEY in layer.metadata or BESIDE_KEY in layer.metadata
+            if layer in forms or layer is chosen:
+                layer.visible = layer is chosen
+            elif layer.visible and is_ours and _misplaced(layer, place):
+                layer.visible = False
+    except MedGPUError as error:
+        anatomy.visible = False
+        show_warning(f"{anatomy.name} is hidden, since it could not be lined up with the result. {error}")
+    finally:
+        _at_work.discard(viewer)
+        viewer.layers.selection = selected
+    return chosen
+
+
+def _misplaced(layer: Layer, place: Placement) -> bool:
+    return (own := place_of(layer)) is not None and apart_mm(own, place) > 0
+
+
+def _on(layer: Layer, place: Placement) -> bool:
+    """Whether it is a result on this very grid."""
+    own = place_of(layer) if KIND_KEY in layer.metadata else None
+    return own is not None and own.geometry.coincides_with(place.geometry)
+
+
+def _changed(owner: "weakref.ref[ViewerModel]", event: Any) -> None:
+    viewer = owner()
+    if viewer is None or viewer in _at_work or event.type not in ("inserted", "visible"):
+        return
+    layer = event.value if event.type == "inserted" else event.sources[0]
+    if not layer.visible:
+        return
+    if KIND_KEY in layer.metadata:
+        line_up(viewer, layer)
+        return
+    result = next((other for other in reversed(viewer.layers) if other.visible and KIND_KEY in other.metadata), None)
+    if result is None or (place := place_of(result)) is None or not is_anatomy(layer, place):
+        return
+    if event.type == "inserted":
+        line_up(viewer, result)
+    elif not viewer.canvas.grid.enabled and _misplaced(layer, place):
+        show_warning(f"{layer.name} does not line up with {result.name}. Use Resample to match, in the Viewer panel.")

@@ -1,0 +1,132 @@
+"""The warning about layers that do not line up, and Resample to match."""
+
+import itertools
+import weakref
+
+from napari.layers import Image, Layer
+from qtpy import QtWidgets
+from qtpy.QtCore import QSignalBlocker, QTimer
+
+from napari_medgpu.plugin.controls import button, keep_narrow, when_destroyed
+from napari_medgpu.plugin.jobs import Job, cancel_all
+from napari_medgpu.plugin.latest import explained
+from napari_medgpu.plugin.matching import add_copy, apart_mm, resampler
+from napari_medgpu.plugin.placement import KIND_KEY
+from napari_medgpu.plugin.report import Report
+from napari_medgpu.plugin.viewer.scene import Scene
+
+_POLL_MS = 50
+_RESAMPLE = "Resample to match"
+
+
+class Match(QtWidgets.QWidget):
+    def __init__(self, scene: Scene) -> None:
+        super().__init__()
+        self._scene = scene
+        self._running: tuple[Job, Layer, Layer] | None = None
+        self._offered: list[object] = []
+        self._suggested: list[object] = []
+        self.warning, self.report = Report(), Report()
+        self.moving, self.target = (keep_narrow(QtWidgets.QComboBox()) for _ in range(2))
+        tip = "Show a copy of the layer on the other's grid. Analyses are better run on the original."
+        self.run_button = button(_RESAMPLE, tip, self._pressed)
+        rows = QtWidgets.QFormLayout(self)
+        rows.setContentsMargins(0, 0, 0, 0)
+        rows.setFieldGrowthPolicy(QtWidgets.QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
+        rows.addRow(self.warning)
+        rows.addRow("Layer", self.moving)
+        rows.addRow("On grid of", self.target)
+        rows.addRow(self.run_button)
+        rows.addRow(self.report)
+        self.report.hide()
+        self._timer = QTimer(self)
+        self._timer.setInterval(_POLL_MS)
+        self._timer.timeout.connect(self._poll)
+        self._jobs = weakref.WeakSet[Job]()
+        when_destroyed(self, cancel_all, self._jobs)
+
+    @property
+    def busy(self) -> bool:
+        return self._running is not None
+
+    def refresh(self) -> None:
+        placed = self._scene.placed
+        if self._running is not None and not placed.keys() >= set(self._running[1:]):
+            self.cancel()
+        self.setVisible(len(placed) > 1)
+        chosen = self._chosen()
+        distance, pair = self._worst_pair()
+        self.warning.warn(_warning(distance, *pair) if pair else None)
+        if (suggested := [layer.unique_id for layer in pair]) != self._suggested:
+            self._suggested, chosen = suggested, pair or chosen
+        elif chosen[0] is chosen[1]:
+            chosen = [None, None]
+        layers = list(placed)
+        self._offered = [layer.unique_id for layer in layers]
+        for box, layer, otherwise in zip((self.moving, self.target), chosen, (0, len(layers) - 1), strict=True):
+            with QSignalBlocker(box):
+                box.clear()
+                box.addItems([item.name for item in layers])
+                box.setCurrentIndex(layers.index(layer) if layer in layers else otherwise)
+
+    def cancel(self) -> None:
+        cancel_all(self._jobs)
+        self._running = None
+        self._timer.stop()
+        self.run_button.setText(_RESAMPLE)
+
+    def _chosen(self) -> list[Layer | None]:
+        layers = {layer.unique_id: layer for layer in self._scene.placed}
+        boxes = (self.moving, self.target)
+        return [layers.get(self._offered[box.currentIndex()]) if box.count() else None for box in boxes]
+
+    def _worst_pair(self) -> tuple[float, list[Layer]]:
+        """Of the layers in sight, the two that are furthest out of line, with the coarser first."""
+        viewer = self._scene.viewer
+        views: dict[bytes, Layer] = {}
+        for layer, place in self._scene.placed.items():
+            if layer.visible and not (viewer.canvas.grid.enabled and abs(viewer.canvas.grid.stride) == 1):
+                views.setdefault(place.scan.affine.tobytes() + place.geometry.matrix.tobytes(), layer)
+        placed = self._scene.placed
+        pairs = [(apart_mm(placed[a], placed[b]), [a, b]) for a, b in itertools.combinations(views.values(), 2)]
+        distance, pair = max(pairs, key=lambda item: item[0], default=(0.0, []))
+        return distance, sorted(pair, key=lambda layer: -placed[layer].scan.voxel_mm3) if distance else []
+
+    def _pressed(self) -> None:
+        self.report.hide()
+        moving, target = self._chosen()
+        if self.busy:
+            self.cancel()
+        elif moving is None or target is None or moving is target:
+            self._fail("Choose two different layers.")
+        else:
+            self._running = Job(resampler(moving, self._scene.placed[target])), moving, target
+            self._jobs.add(self._running[0])
+            self.run_button.setText("Cancel")
+            self._timer.start()
+
+    def _poll(self) -> None:
+        if self._running is None:
+            return
+        job, layer, target = self._running
+        if not job.outcome.done():
+            self.run_button.setText(f"Cancel ({job.fraction:.0%})")
+            return
+        self.cancel()
+        try:
+            copy, layers = add_copy(job.outcome.result(), layer, self._scene.viewer), self._scene.viewer.layers
+        except Exception as error:
+            self._fail(explained(error))
+            return
+        if layers.index(copy) < layers.index(target) and isinstance(target, Image) and KIND_KEY not in target.metadata:
+            layers.move(layers.index(copy), layers.index(target) + 1)
+        layers.selection.active = copy
+
+    def _fail(self, message: str) -> None:
+        self.report.fail(message)
+        self.report.show()
+
+
+def _warning(distance_mm: float, one: Layer, other: Layer) -> str:
+    distance = f"{distance_mm:.0f}" if distance_mm >= 10 else f"{distance_mm:.2g}"
+    return f"{one.name} and {other.name} are shown up to {distance} mm out of line, since napari leaves out a tilt."

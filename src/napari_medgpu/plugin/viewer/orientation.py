@@ -1,0 +1,78 @@
+"""Which way the patient lies on the screen: planes, conventions and the letters at the edges."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from napari.components import ViewerModel
+from napari.components.overlays import TextOverlay
+
+PLANES = {"Axial": (0, 1, 2), "Coronal": (1, 0, 2), "Sagittal": (2, 0, 1)}
+"""The order of the world's spatial axes: across the slices, down the screen, and along it."""
+
+_TOWARDS, _AWAY = "IPL", "SAR"  # along each spatial axis of the world
+_RIGHT_LEFT = 2
+_EDGES = ("middle_right", "middle_left", "top_center", "bottom_center")
+_LEAST_SHARE = 0.3  # of a direction, for its letter to be shown
+_INK = "#e8a317"
+
+
+def show_plane(viewer: ViewerModel, plane: str, *, neurological: bool) -> None:
+    dims = viewer.dims
+    if (first := dims.ndim - 3) >= 0:
+        dims.order = (*range(first), *(first + axis for axis in PLANES[plane]))
+        set_convention(viewer, neurological=neurological)
+        viewer.scene.camera.angles = (0, 0, 0)
+
+
+def plane_in_view(viewer: ViewerModel) -> str | None:
+    order = _spatial(viewer, viewer.dims.order[-3:])
+    return next((name for name, axes in PLANES.items() if axes == order and viewer.dims.ndisplay == 2), None)
+
+
+def set_convention(viewer: ViewerModel, *, neurological: bool) -> None:
+    """Neurological is the patient's right on the right. A sagittal view faces left in both conventions."""
+    order = _spatial(viewer, viewer.dims.order[-3:])
+    mirrored = neurological and order[-1] == _RIGHT_LEFT
+    # Mirroring the screen, like swapping two axes, would make the 3D view a mirror image, unless depth is turned too.
+    swapped = len(order) == 3 and order not in ((0, 1, 2), (1, 2, 0), (2, 0, 1))
+    depth = "away" if mirrored != swapped else "towards"
+    viewer.scene.camera.orientation = (depth, "down", "left" if mirrored else "right")
+
+
+def is_neurological(viewer: ViewerModel) -> bool | None:
+    """None if right and left do not run across the screen."""
+    if _spatial(viewer, viewer.dims.order)[-1] != _RIGHT_LEFT:
+        return None
+    return str(viewer.scene.camera.orientation[2]) == "left"
+
+
+def edge_letters(viewer: ViewerModel) -> tuple[str, ...]:
+    """For the right, left, top and bottom of the canvas. A direction between axes gets several, the nearest first."""
+    camera, shown = viewer.scene.camera, _spatial(viewer, viewer.dims.displayed)
+    _, vertical, horizontal = map(str, camera.orientation)
+    if len(shown) == 3:
+        up = np.array(camera.up_direction)
+        right = np.cross(camera.view_direction, up) * (1 if str(camera.handedness) == "right" else -1)
+    else:
+        up, right = np.array([-1 if vertical == "down" else 1, 0]), np.array([0, 1 if horizontal == "right" else -1])
+    return tuple(_name_of(direction, shown) for direction in (right, -right, up, -up))
+
+
+def show_letters(viewer: ViewerModel, letters: Sequence[str] = ("",) * 4) -> None:
+    overlays = viewer.canvas.overlays
+    for edge, text in zip(_EDGES, letters, strict=True):
+        if (key := f"medgpu_{edge}") in overlays:
+            overlays[key].update({"text": text, "visible": bool(text)})
+        elif text:
+            overlays[key] = TextOverlay(text=text, position=edge, visible=True, color=_INK, font_size=13, gridded=True)
+
+
+def _spatial(viewer: ViewerModel, axes: Sequence[int]) -> tuple[int, ...]:
+    """Counted from the first spatial axis, so that time is negative."""
+    return tuple(axis - viewer.dims.ndim + 3 for axis in axes)
+
+
+def _name_of(direction: np.ndarray, axes: Sequence[int]) -> str:
+    shares = sorted(zip(direction, axes, strict=False), key=lambda pair: -abs(pair[0]))
+    named = [(share, axis) for share, axis in shares if axis >= 0 and abs(share) >= _LEAST_SHARE]
+    return "".join((_TOWARDS if share > 0 else _AWAY)[axis] for share, axis in named)
