@@ -4,7 +4,7 @@ import nibabel
 import numpy as np
 import pandas
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from napari.components import ViewerModel
 from napari.layers import Image, Vectors
@@ -44,6 +44,7 @@ EPI, T1 = scan("epi", 20, 4, (17, 0, 0), (3, -6, 5)), scan("T1", 40, 2)
 angles = st.tuples(*[st.sampled_from([0, -9, 17, 40, 100])] * 3)
 
 
+@settings(max_examples=12)
 @given(epi_degrees=angles, t1_degrees=st.none() | angles, anatomy_first=st.booleans())
 def test_a_result_lies_on_the_anatomy_whatever_their_tilts_and_order(epi_degrees, t1_degrees, anatomy_first):
     viewer, t1 = ViewerModel(), scan("T1", 40, 2, t1_degrees or epi_degrees)

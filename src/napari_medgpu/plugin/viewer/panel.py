@@ -11,7 +11,7 @@ from qtpy.QtCore import QEvent, QSignalBlocker
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin import alignment
-from napari_medgpu.plugin.controls import button, keep_narrow, row, when_destroyed
+from napari_medgpu.plugin.controls import button, keep_narrow, row
 from napari_medgpu.plugin.from_layers import locate, unwrapped
 from napari_medgpu.plugin.layer_data import placed_layer
 from napari_medgpu.plugin.report import Report
@@ -40,7 +40,6 @@ class ViewerPanel(QtWidgets.QScrollArea):
         scene.changed.connect(self.refresh)
         for emitter, method in self._connections():
             emitter.connect(method)
-        when_destroyed(self, orientation.show_letters, viewer)
         alignment.watch(viewer)
         self.refresh()
 
@@ -126,7 +125,7 @@ class ViewerPanel(QtWidgets.QScrollArea):
         column = QtWidgets.QVBoxLayout(content)
         view = (row(*self.planes.values()), row(self.convention, self.letters), self.doubt, self.position)
         selected = (self.selected, self.contrast, row(self.mask_button, self.header_button), self.header)
-        for group in (view, (self.time_course,), selected, (self.match,)):
+        for group in (view, (self.time_course,), (self.match,), selected):
             for widget in group:
                 column.addWidget(widget)
             column.addSpacing(6)
