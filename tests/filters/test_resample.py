@@ -85,7 +85,10 @@ def test_labels_keep_their_type_and_values(device, dtype, step):
     np.testing.assert_array_equal(found.data, expected * step)
 
 
-def test_a_mask_stays_a_mask():
+def test_a_mask_stays_a_mask_unless_it_is_asked_not_to():
+    mask = placed(np.uint8(noise(6, 7, 8) > 0), name="brain_mask")
+    assert set(np.unique(resample(mask, FINE, device="cpu").data)) == {0, 1}
+    assert not holds_labels(resample(as_labels(mask), FINE, interpolation="linear", device="cpu"))
     assert resample(placed(noise(6, 7, 8) > 0), FINE, device="cpu").data.dtype == bool
 
 

@@ -136,5 +136,5 @@ def test_on_screen_a_saved_result_covers_its_place_in_the_anatomy(
     for plane in panel.planes.values():
         plane.click()
         red, _, blue = canvas(viewer).transpose(2, 0, 1)
-        result, anatomy = red > blue + 100, blue > 35
-        assert (result & anatomy).sum() > 0.7 * (result | anatomy).sum() > 100
+        pixels = np.subtract(ndimage.center_of_mass(red > blue + 100), ndimage.center_of_mass(blue > 35))
+        assert np.linalg.norm(pixels) / viewer.scene.camera.zoom < 1.5  # mm

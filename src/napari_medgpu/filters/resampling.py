@@ -19,6 +19,7 @@ from napari_medgpu.filters.values import largest_size
 from napari_medgpu.gradients import Gradients, fsl_to_scanner, in_fsl_frame
 from napari_medgpu.io import ImageLike, as_volume
 from napari_medgpu.io.files import as_labels, holds_labels
+from napari_medgpu.io.recognition import is_labels
 from napari_medgpu.volume import Header, Volume
 
 _ORDERS: dict[str, Literal[0, 1, 3]] = {"nearest": 0, "linear": 1, "cubic": 3}
@@ -78,8 +79,8 @@ def resample(
         raise MedGPUError(f"outside must be a number or NaN, not {outside!r}.")
     volume = as_volume(image)
     grid = _grid(volume, target)
-    is_labels = interpolation in ("auto", "nearest") and _is_labels(volume)
-    order = _ORDERS.get(interpolation, 0 if is_labels else 1)
+    labels = interpolation == "auto" and (volume.data.dtype.kind == "b" or is_labels(volume))
+    order = _ORDERS.get(interpolation, 0 if labels else 1)
     matrix = _REVERSED @ np.linalg.solve(volume.affine, grid.affine) @ _REVERSED
     sigma = (np.linalg.norm(matrix[:3, :3], axis=1) - 1) / 2
     sigma = np.where(antialias and order > 0, np.minimum(sigma, 1e6) * (sigma >= _LEAST_SIGMA), 0)
@@ -95,11 +96,9 @@ def resample(
     else:
         data = _computed(source, regrid, shape, dtype, device, progress)
     output = _on_grid(volume, data if volume.ndim == 4 else data.reshape(grid.shape), grid)
-    return _in_form_of(image, as_labels(output) if is_labels else output)
-
-
-def _is_labels(volume: Volume) -> bool:
-    return holds_labels(volume) or volume.data.dtype.kind == "b"
+    if order and holds_labels(output):
+        output = replace(output, header=replace(output.header, intent_code=0))
+    return _in_form_of(image, as_labels(output) if labels else output)
 
 
 def _grid(volume: Volume, target: ImageLike | float) -> Volume:

@@ -5,7 +5,7 @@ import weakref
 
 from napari.layers import Image, Layer
 from qtpy import QtWidgets
-from qtpy.QtCore import QSignalBlocker, QTimer
+from qtpy.QtCore import QTimer
 
 from napari_medgpu.plugin.controls import button, keep_narrow, when_destroyed
 from napari_medgpu.plugin.jobs import Job, cancel_all
@@ -62,12 +62,12 @@ class Match(QtWidgets.QWidget):
         elif chosen[0] is chosen[1]:
             chosen = [None, None]
         layers = list(placed)
-        self._offered = [layer.unique_id for layer in layers]
+        self._offered, names = [layer.unique_id for layer in layers], [layer.name for layer in layers]
         for box, layer, otherwise in zip((self.moving, self.target), chosen, (0, len(layers) - 1), strict=True):
-            with QSignalBlocker(box):
+            if names != [box.itemText(number) for number in range(box.count())]:  # or an open list would close
                 box.clear()
-                box.addItems([item.name for item in layers])
-                box.setCurrentIndex(layers.index(layer) if layer in layers else otherwise)
+                box.addItems(names)
+            box.setCurrentIndex(layers.index(layer) if layer in layers else otherwise)
 
     def cancel(self) -> None:
         cancel_all(self._jobs)
