@@ -90,6 +90,7 @@ def told_by_file(volume: Volume) -> str:
         fields = sidecar_fields(beside(volume.path, ".json")) if volume.path else {}
     except MedGPUError:  # loading has already made a note of it
         fields = {}
+    fields = {**volume.header.acquisition, **fields}
     listed = [value for name in _CHANNEL_FIELDS if isinstance(value := fields.get(name), list)]
     if (
         volume.gradients is not None

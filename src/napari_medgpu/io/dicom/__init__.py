@@ -24,7 +24,7 @@ def read_all(path: Path) -> list[Volume]:
     """Every series under a folder, or the whole series that a file belongs to, from the files beside it.
 
     A series that mixes echoes or orientations gives a volume for each. If only some series can be read, the `notes` of
-    the first volume say why the others cannot.
+    the first main volume say why the others cannot.
     """
     from napari_medgpu.io.dicom.folders import read
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.dicom.images import Damaged, describe, open_dataset
+from napari_medgpu.io.dicom.images import describe, open_dataset
+from napari_medgpu.io.dicom.planes import Damaged
 from napari_medgpu.io.dicom.privacy import silenced
-from napari_medgpu.io.dicom.signature import MARK_END, is_dicom_file
+from napari_medgpu.io.dicom.signature import MARK_END, is_dicom_file, start_of
 from napari_medgpu.io.dicom.stacks import name_of, parts_of, stacks_of
 from napari_medgpu.io.dicom.volumes import volume_of
 from napari_medgpu.volume import Volume
@@ -65,8 +66,7 @@ def read_exported(path: Path) -> Exported:
 def _check_start(path: Path) -> None:
     """Some network shares give a file its full size, in zeros, before its content."""
     try:
-        with path.open("rb") as file:
-            start = file.read(MARK_END)
+        start = start_of(path)
     except OSError as error:  # Windows keeps others out of a file that is being written
         raise Unfinished(f"The file cannot be read: {error.strerror}.") from None
     if len(start) < MARK_END or not any(start):

@@ -1,6 +1,7 @@
 """A stack's voxels, in their real units."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import psutil
@@ -9,10 +10,12 @@ from pydicom.pixels import pixel_array
 
 from napari_medgpu.compute.memory import format_size
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.dicom.images import Damaged, Image, open_dataset
-from napari_medgpu.io.dicom.stacks import AGAIN, Stack
+from napari_medgpu.io.dicom import jpeg
+from napari_medgpu.io.dicom.images import Image, open_dataset
+from napari_medgpu.io.dicom.stacks import Stack
 
 _INTEGERS = (np.int16, np.uint16, np.int32)
+_FILES_AT_A_TIME = 128
 
 
 def voxels(stack: Stack, dataset: pydicom.FileDataset | None = None) -> np.ndarray:
@@ -25,15 +28,15 @@ def voxels(stack: Stack, dataset: pydicom.FileDataset | None = None) -> np.ndarr
     for place, item in enumerate(slices):
         wanted[item.image].append(place)
     stored = None
-    for image, places in wanted.items():
-        try:
-            planes = _planes(image, open_dataset(image.path) if dataset is None else dataset)
-        except Damaged as error:
-            raise MedGPUError(f"{file_of(image)} of DICOM series {stack.name} {error}. {AGAIN}") from None
+    for image, values in _decoded(list(wanted), dataset, stack.name):
+        rows, columns = image.shape
+        if across := image.tiles_across:
+            values = values.reshape(across, rows, across, columns).swapaxes(1, 2)
+        planes = values.reshape(-1, rows, columns)
         if stored is None:
             stored = np.zeros((len(slices), *shape[2:]), planes.dtype.newbyteorder("="))
         stored = stored.astype(np.result_type(stored, planes), copy=False)
-        for place in places:
+        for place in wanted[image]:
             stored[place] = planes[slices[place].plane.index, ::-1]
     assert stored is not None
     scales = np.array([(item.plane.slope, item.plane.intercept) for item in slices])
@@ -45,15 +48,27 @@ def file_of(image: Image) -> str:
     return "A file" if image.instance is None else f"Image {image.instance}"
 
 
-def _planes(image: Image, dataset: pydicom.FileDataset) -> np.ndarray:
-    rows, columns = image.shape
-    try:
-        values = pixel_array(dataset)
-        if across := image.tiles_across:
-            values = values.reshape(across, rows, across, columns).swapaxes(1, 2)
-        return values.reshape(-1, rows, columns)
-    except Exception:
-        raise Damaged("has pixels that cannot be decoded") from None
+def _decoded(images: list[Image], opened: pydicom.FileDataset | None, name: str) -> Iterator[tuple[Image, np.ndarray]]:
+    """Each file's stored values. The kinds of JPEG that pydicom cannot unpack go to dcm2niix, many files at a time."""
+    for start in range(0, len(images), _FILES_AT_A_TIME):
+        waiting = {}
+        for image in images[start : start + _FILES_AT_A_TIME]:
+            try:
+                dataset = open_dataset(image.path) if opened is None else opened
+                if dataset.file_meta.TransferSyntaxUID in jpeg.SYNTAXES:
+                    waiting[image] = jpeg.frames_of(dataset)
+                    continue
+                values = pixel_array(dataset, allow_excess_frames=False)
+            except MemoryError:
+                raise
+            except Exception:
+                raise MedGPUError(
+                    f"{file_of(image)} of DICOM series {name} has pixels that are damaged, or compressed in a way "
+                    "that cannot be read. Export the series again, uncompressed."
+                ) from None
+            yield image, values
+        if waiting:
+            yield from zip(waiting, jpeg.unpack(list(waiting.values()), name), strict=True)
 
 
 def _scaled(stored: np.ndarray, slopes: np.ndarray, intercepts: np.ndarray) -> np.ndarray:

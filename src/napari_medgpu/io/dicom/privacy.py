@@ -6,7 +6,7 @@ import threading
 import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 IDENTIFYING = (
@@ -28,9 +28,12 @@ _lock = threading.RLock()
 
 def identifiers(values: Iterable[Any]) -> frozenset[str]:
     """The words of a patient's names and numbers, in each of the ways that people type them."""
-    text = unicodedata.normalize("NFC", " ".join(map(str, values))).casefold()
+    text = " ".join(map(str, values))
+    with suppress(UnicodeError):  # some files hold UTF-8 without saying so
+        text += " " + text.encode("latin-1").decode()
+    text = unicodedata.normalize("NFC", text).casefold()
     words = _words(text) + _words(text.translate(_SPELLED_OUT))
-    words += [word.lstrip("0") for word in words if word.isdigit()]
+    words += re.findall(r"[1-9]\d{3,}", text)
     return frozenset(word for word in words if len(word) > 1 or not word.isascii())
 
 

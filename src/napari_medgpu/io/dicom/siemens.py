@@ -1,4 +1,4 @@
-"""The private fields in which Siemens describes a mosaic, and the times of slices."""
+"""The private fields in which Siemens describes a mosaic."""
 
 import warnings
 from typing import Any
@@ -27,15 +27,6 @@ def mosaic_layout(dataset: pydicom.Dataset) -> tuple[int, np.ndarray | None, lis
         np.array(normal) if len(normal) == 3 else None,
         [time / 1000 for time in times] if len(times) == count else None,
     )
-
-
-def frame_time(groups: pydicom.Dataset) -> float | None:
-    """Seconds from the start of the scan to a frame of an enhanced file."""
-    items = _private(groups, 0x0021, "SIEMENS MR SDI 02", 0xFE)
-    if not isinstance(items, pydicom.Sequence) or not items:
-        return None
-    time = _private(items[0], 0x0021, "SIEMENS MR SDI 02", 0x04)
-    return None if time is None or time == "" else float(time)
 
 
 def private_numbers(dataset: pydicom.Dataset, group: int, creator: str, element: int, dtype: str) -> list[float]:

@@ -1,8 +1,9 @@
 """Telling DICOM files by their first bytes."""
 
 import os
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 MARK_END = 132
@@ -15,10 +16,7 @@ _FIRST_TYPES = (b"UL", b"CS", b"UI", b"OB", b"DA", b"SH")
 
 def is_dicom_file(path: Path) -> bool:
     try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            start = file.read(MARK_END)
+        start = start_of(path) if path.is_file() else b""
     except (OSError, ValueError):
         return False
     if len(start) < MARK_END:
@@ -33,7 +31,7 @@ def is_dicom_file(path: Path) -> bool:
     return 0 < length < _LONGEST_FIRST_VALUE and start[8 + length : 10 + length] == start[:2]
 
 
-def files_under(folder: Path) -> Iterator[Path]:
+def files_under(folder: Path, *, deep: bool = True) -> Iterator[Path]:
     """Every file that is not hidden, in the order of names. Links are followed, but no folder is entered twice."""
     entered = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
@@ -41,9 +39,31 @@ def files_under(folder: Path) -> Iterator[Path]:
             folders.clear()
             continue
         entered.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        folders[:] = sorted(name for name in folders if deep and not name.startswith("."))
         yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
 
 
-def dicom_files(folder: Path) -> Iterator[Path]:
-    return filter(is_dicom_file, files_under(folder))
+def sift(files: Iterable[Path]) -> tuple[list[Path], int]:
+    """The DICOM files, and how many others are numbered like them but blank, as a broken copy leaves them."""
+    found: list[Path] = []
+    others: list[Path] = []
+    for file in files:
+        (found if is_dicom_file(file) else others).append(file)
+    patterns = set(map(_pattern, found))
+    return found, sum(_pattern(file) in patterns and _is_blank(file) for file in others)
+
+
+def _pattern(file: Path) -> tuple[Path, str]:
+    return file.parent, file.suffix if file.suffix[1:].isalpha() else re.sub(r"\d+", "0", file.name)
+
+
+def _is_blank(file: Path) -> bool:
+    try:
+        return file.is_file() and (len(start := start_of(file)) < MARK_END or not any(start))
+    except OSError:
+        return True
+
+
+def start_of(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(MARK_END)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.dicom.images import Image, Plane
+from napari_medgpu.io.dicom.images import Image
+from napari_medgpu.io.dicom.planes import Plane, normal_of
 
 AGAIN = "Copy or export the series again."
 
@@ -82,8 +83,7 @@ def are_parallel(one: Slice, other: Slice) -> bool:
 def stacks_of(slices: list[Slice], name: str) -> list[Stack]:
     """One stack, or one for each evenly spaced slab. No slice is ever invented or moved."""
     first = slices[0]
-    normal = np.cross(*first.plane.steps)
-    normal /= np.linalg.norm(normal)
+    normal = normal_of(first.plane)
     if first.plane.corner is None:
         return [_unplaced(slices, normal * first.plane.thickness, name)]
     if first.image.tiles_across and len(first.image.planes) > 1:  # the tiles keep their order
@@ -105,7 +105,17 @@ def stacks_of(slices: list[Slice], name: str) -> list[Stack]:
         stacks.append(Stack(frames, _affine(first, own[0], step), f"{name} slab {number}" if slabs[1:] else name))
     if slabs[1:]:
         stacks[0].notes.append(f"The slices of {name} are unevenly spaced, so it opens as {len(slabs)} even slabs.")
+    elif _skips_slices(stacks[0]):
+        stacks[0].notes.append(f"Slices of {name} seem to be missing, going by their numbers and distance. {AGAIN}")
     return stacks
+
+
+def _skips_slices(stack: Stack) -> bool:
+    """Losing every other slice, or the middle one of three, leaves the rest evenly spaced."""
+    numbers = np.array([item.image.instance for item in stack.frames[0]], float)
+    if len(stack.frames) > 1 or len(numbers) < 2 or not (step := np.abs(np.diff(numbers)).min()) > 1:
+        return False
+    return bool(abs(np.linalg.norm(stack.affine[:3, 2]) / stack.first.plane.thickness / step - 1) < 0.1)
 
 
 def _corners(planes: Sequence[Plane]) -> np.ndarray:

@@ -58,6 +58,6 @@ def slice_times(stack: Stack, tr: float | None) -> tuple[float, ...] | None:
     planes = [item.plane for item in stack.frames[:2][-1]]
     for key in ("slice_time", "clock"):
         times = np.array([getattr(plane, key) for plane in planes], float)
-        if 0 < np.ptp(times) < tr:
+        if 0 < np.ptp(times) < tr and (times % 1).any():  # a clock that tells only whole seconds is of no use
             return tuple(np.round(times - times.min(), 5).tolist())
     return None

@@ -1,7 +1,5 @@
 """From a stack of planes to a `Volume`."""
 
-from dataclasses import replace
-
 import pydicom
 
 from napari_medgpu.io.dicom import timing
@@ -23,5 +21,14 @@ def volume_of(stack: Stack, dataset: pydicom.FileDataset | None = None) -> Volum
             "no TR. Copy or export it again before analysing it."
         )
     header = Header(sform_code=0 if stack.first.plane.corner is None else _SCANNER).with_slice_axis(2)
-    volume = Volume(data, stack.affine, tr=tr, slice_times=slice_times, name=stack.name, header=header, notes=notes)
-    return volume if len(data) > 1 else replace(volume, data=data[0])
+    return Volume(
+        data if len(data) > 1 else data[0],
+        stack.affine,
+        tr=tr,
+        slice_times=slice_times,
+        name=stack.name,
+        header=header,
+        notes=notes,
+        files=frozenset(image.path.absolute() for image in stack.images),
+        secondary=stack.first.image.is_localiser or stack.first.plane.component == "phase",
+    )

@@ -1,0 +1,110 @@
+"""`medgpu convert`."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from napari_medgpu.cli.running import protect, warn
+from napari_medgpu.errors import MedGPUError
+
+if TYPE_CHECKING:
+    from napari_medgpu.io.atomic import Stage
+    from napari_medgpu.volume import Volume
+
+_COMPRESSED = ".nii.gz"
+
+
+def convert(
+    source: Annotated[
+        Path, typer.Argument(metavar="IN", help="Any scan that can be read, or a folder of DICOM files.")
+    ],
+    destination: Annotated[
+        str, typer.Argument(metavar="OUT", help="A .nii.gz, .nii, .mgz or .nrrd file, or a folder for NIfTI files.")
+    ],
+    series: Annotated[
+        str | None, typer.Option(metavar="NUMBER|NAME", help="Convert only this one of several series or parts.")
+    ] = None,
+) -> None:
+    """Write a scan as NIfTI, with its .json, .bval and .bvec files.
+
+    Several series or parts get a file each. Patients' names and IDs are left out, but a face is not removed.
+    """
+    from napari_medgpu.io.atomic import check_writable, writing
+    from napari_medgpu.io.files import check_image_name, load, load_all, write_volume
+    from napari_medgpu.io.names import image_suffix
+
+    target = Path(destination)
+    is_folder = destination.endswith(("/", os.sep)) or os.path.isdir(target) or not _has_suffix(target)  # noqa: PTH112
+    if not is_folder:
+        check_image_name(target)
+    check_writable(target, is_folder=is_folder)
+    volumes = load_all(source) if series is None else [load(source, series=series)]
+    if is_folder:
+        paths = [target / f"{name}{_COMPRESSED}" for name in _file_names(volumes)]
+    elif len(volumes) == 1:
+        paths = [target]
+    else:
+        cut = len(target.name) - len(image_suffix(target))
+        paths = [target.with_name(f"{target.name[:cut]}_{name}{target.name[cut:]}") for name in _file_names(volumes)]
+    protect([source], paths)
+    with writing(target) as stage:
+        for volume, path in zip(volumes, paths, strict=True):
+            write_volume(volume, path, stage)
+            _write_description(volume, source, path, stage)
+    warn(dict.fromkeys(note for volume in volumes for note in volume.notes))
+    for volume, path in zip(volumes, paths, strict=True):
+        print(f"wrote {path.name}: {'x'.join(map(str, volume.shape[::-1]))}, {volume.data.dtype}")
+
+
+def _has_suffix(path: Path) -> bool:
+    """A folder's name may end in a date or a version."""
+    return bool(re.fullmatch(r"\.[a-zA-Z][a-zA-Z0-9]{0,3}", path.suffix))
+
+
+def _file_names(volumes: "list[Volume]") -> list[str]:
+    names: list[str] = []
+    for volume in volumes:
+        name = own = re.sub(r"[^\w+-]+", "_", volume.name).strip("_-") or "image"
+        number = 1
+        while name.casefold() in map(str.casefold, names):
+            number += 1
+            name = f"{own}_{number}"
+        names.append(name)
+    return names
+
+
+def _write_description(volume: "Volume", source: Path, path: Path, stage: "Stage") -> None:
+    """The whole JSON sidecar, in place of any that described an earlier file of this name."""
+    from napari_medgpu import __version__
+    from napari_medgpu.io.dicom.bids import harmless
+    from napari_medgpu.io.names import beside, image_suffix
+    from napari_medgpu.io.sidecars import inherited, sidecar_fields
+
+    sidecar, given = beside(path, ".json"), dict[str, Any]()
+    for file in (*inherited(source, "bold.json"), beside(source, ".json")) if image_suffix(source) else ():
+        if file.exists() and sidecar.exists() and file.samefile(sidecar):
+            return  # scan.mgz and scan.nii.gz share it, and it is an input
+        with suppress(MedGPUError):  # loading has made a note of it
+            given |= sidecar_fields(file)
+    fields = harmless(given) | dict(volume.header.acquisition)
+    if volume.ndim == 4:  # where it is the time between frames
+        stated = fields.pop("RepetitionTime", None)
+        if volume.tr:
+            fields["RepetitionTime"] = volume.tr
+        if volume.header.acquisition and stated and volume.tr and stated < 0.9 * volume.tr:
+            fields.setdefault("RepetitionTimeExcitation", stated)
+    if volume.slice_times:
+        fields["SliceTiming"] = list(volume.slice_times)
+        if volume.header.slice_axis is not None:
+            fields["SliceEncodingDirection"] = "ijk"[volume.header.slice_axis]
+    if volume.start_time is not None:
+        fields |= {"StartTime": volume.start_time, "SliceTimingCorrected": volume.slice_times is None}
+    elif given.get("SliceTimingCorrected") is True:
+        fields["SliceTimingCorrected"] = True
+    fields |= {"ConversionSoftware": "napari-medgpu", "ConversionSoftwareVersion": __version__}
+    stage(sidecar).write_text(json.dumps(fields, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
