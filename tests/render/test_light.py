@@ -120,8 +120,10 @@ def test_storage_order_and_tilt_of_either_grid_do_not_move_the_light(real_device
 def test_new_light_replaces_the_old(device):
     scene = Scene(ball(), device=device)
     dark = shot(scene, "right")
-    assert scene.relight(spots((22, 0, 0, 5)), threshold=2) > 0 and warmth(shot(scene, "right")).any()
-    assert scene.relight(spots((22, 0, 0, 5)), threshold=6) == 0
+    scene.relight(spots((22, 0, 0, 5)), threshold=2)
+    assert scene.shining > 0 and warmth(shot(scene, "right")).any()
+    scene.relight(spots((22, 0, 0, 5)), threshold=6)
+    assert scene.shining == 0
     np.testing.assert_array_equal(shot(scene, "right"), dark)
 
 

@@ -15,6 +15,7 @@ VIEWS = {
     "superior": (180.0, 90.0),
     "inferior": (0.0, -90.0),
 }
+FIRST_VIEW = (120.0, 35.0)
 
 View: TypeAlias = str | tuple[float, float]
 

@@ -7,7 +7,7 @@ import numpy as np
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUWarning, check_amount, check_choice, check_count
 from napari_medgpu.io.inputs import ImageLike, as_mask, as_volume
-from napari_medgpu.render.camera import Camera, View, directions
+from napari_medgpu.render.camera import FIRST_VIEW, Camera, View, directions
 from napari_medgpu.render.cast import BACKGROUNDS, Look
 from napari_medgpu.render.scene import Scene
 
@@ -24,7 +24,7 @@ def light(
     glow: float = 1.0,
     opacity: float = 1.0,
     cut: tuple[str, float] | None = None,
-    view: View = (120.0, 35.0),
+    view: View = FIRST_VIEW,
     size: int | tuple[int, int] = 1024,
     background: str | None = "black",
     mask: ImageLike | None = None,
@@ -97,7 +97,8 @@ def light(
     inside = as_mask(mask, anatomy)
     scene = Scene(anatomy, mask=inside, strip_skull=strip_skull, surface=surface, device=device, progress=waiting)
     counter.advance()
-    if not scene.relight(activity, threshold=threshold, peak=peak, progress=waiting):
+    scene.relight(activity, threshold=threshold, peak=peak, progress=waiting)
+    if not scene.shining:
         warnings.warn(f"No voxel of {activity.name} reaches the threshold, so nothing shines.", MedGPUWarning, 2)
     counter.advance()
     camera = Camera.framing(scene.tissue.outline_mm, forward, up, (rows, columns))

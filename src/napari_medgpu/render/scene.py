@@ -1,6 +1,7 @@
 """An anatomy that stays on its device, so that new light and new pictures are cheap."""
 
 import math
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -43,7 +44,7 @@ def emission(values: np.ndarray, threshold: float | None, peak: float | None) ->
 
 
 class Scene:
-    """Dark until `relight` is called. One thread at a time may use it. The options are those of `light`."""
+    """Dark until `relight` is called. Threads that share it hold its `lock`. The options are those of `light`."""
 
     def __init__(
         self,
@@ -55,7 +56,11 @@ class Scene:
         device: str = "auto",
         progress: ProgressCallback | None = None,
     ) -> None:
-        self._anatomy = anatomy
+        self.anatomy, self.lock = anatomy, threading.Lock()
+        self.lit_by: tuple[Volume, float | None, float | None] | None = None
+        """The activity, threshold and peak."""
+        self.shining = 0
+        """How many of the activity's voxels shine."""
         surface = None if surface is None else check_amount("surface", surface, zero=False)
         counter = Progress(progress, 1)
         with compute.on(device) as backend:
@@ -80,15 +85,15 @@ class Scene:
         threshold: float | None = None,
         peak: float | None = None,
         progress: ProgressCallback | None = None,
-    ) -> int:
-        """Replace the light. Returns how many of the map's voxels shine."""
+    ) -> None:
+        """Replace the light."""
         strength, affine = emission(finite_values(activity, "activity"), threshold, peak), activity.affine
-        if not (activity.placed and self._anatomy.placed):
-            strength = activity.with_data(strength).data_on_grid_of(self._anatomy).reshape(self._anatomy.grid_shape)
-            affine = affine_of(self._anatomy)
+        if not (activity.placed and self.anatomy.placed):
+            strength = activity.with_data(strength).data_on_grid_of(self.anatomy).reshape(self.anatomy.grid_shape)
+            affine = affine_of(self.anatomy)
         if self._box_of(strength.shape, affine) is None:
-            raise MedGPUError(f"{activity.name} lies outside {self._anatomy.name}. Register the two to one space.")
-        tissue, shining = self.tissue, strength != 0
+            raise MedGPUError(f"{activity.name} lies outside {self.anatomy.name}. Register the two to one space.")
+        tissue, shining, self.lit_by = self.tissue, strength != 0, None
         with compute.on(self._device) as backend:
             source = backend.xp.zeros(tissue.shape, np.float32)
             if shining.any():
@@ -102,7 +107,7 @@ class Scene:
             sphere = self._sphere(_GLOW)
             self._lit = gather.emitted(backend, self._density, source, sphere, _OWN_LIGHT, self._light, counter)
             del source  # before the job's memory is given back
-        return int(shining.sum())
+        self.lit_by, self.shining = (activity, threshold, peak), int(shining.sum())
 
     def picture(
         self,

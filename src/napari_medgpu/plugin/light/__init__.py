@@ -1,0 +1,1 @@
+"""Activity as light, in the viewer."""
