@@ -115,8 +115,7 @@ class LitBrain(QObject):
         if self._screen is not None and self.scene is not None:
             self._screen.layer.visible = True
             self._viewer.dims.ndisplay = 3
-            if self._screen.is_shown:
-                self._screen.look(*directions(view), self.scene.tissue.outline_mm)
+            self._screen.look(*directions(view), self.scene.tissue.outline_mm)
 
     def photographer(self, size: int, background: str | None) -> Callable[[ProgressCallback], Any]:
         """Work, for any thread, that pictures the whole brain as it is turned and lit now."""
@@ -192,6 +191,7 @@ class LitBrain(QObject):
     def _draw(self, *, fine: bool) -> None:
         if self.scene is None or self._screen is None or self._worker.busy or not self._screen.is_shown:
             return
+        self._screen.straighten()
         self._asked, self._is_fine, self._is_hurried = self._wishes.number, fine, True
         display = QGuiApplication.primaryScreen()
         camera = self._screen.camera(1.0 if display is None else display.devicePixelRatio())

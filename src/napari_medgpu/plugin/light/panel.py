@@ -45,6 +45,8 @@ class LightPanel(Panel):
         )
         self._anatomy = Anatomy("anatomy", "Anatomy", "A T1-weighted scan that the map is registered to, on any grid.")
         views = [button(name[0].upper(), f"The {name} view.", partial(self._turn_to, name)) for name in VIEWS]
+        for view in views:
+            view.setMinimumWidth(24)
         backgrounds = {"black": "black", "white": "white", "transparent": None}
         super().__init__(
             viewer,
@@ -108,7 +110,7 @@ class LightPanel(Panel):
                 return scene, peak
 
             needs = [item for item in (layer, beneath) if isinstance(item, Layer)]
-            self._start(prepare, "Lighting", needs, lambda made: self._show(*made, activity, notes))
+            self._start(prepare, "Lighting", needs, lambda made: self._show(made[0], made[1], activity, notes))
         if not self.busy:
             self._end()
 
@@ -134,6 +136,7 @@ class LightPanel(Panel):
         self.brain.drawn.connect(self._tell)
         self.brain.closed.connect(self._forget_brain)
         self._status = f"Lit on {scene.description}.{' The skull was removed.' * scene.tissue.stripped}", notes
+        self.report.tell(self._status[0], warnings=notes)
         self._threshold.span(0, peak)
         if not self._threshold.widget.value.strip():
             self._threshold.set(f"{default_threshold(self.fields['peak'].value(None) or peak):.3g}")

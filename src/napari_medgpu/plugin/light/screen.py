@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Image, Labels, Layer, Surface
+from numpy.typing import ArrayLike
 from PIL import Image as Pillow
 
 from napari_medgpu.plugin.placement import AXIS_LABELS
@@ -69,25 +70,30 @@ class Screen:
 
     @property
     def is_shown(self) -> bool:
-        dims = self._viewer.dims
-        return bool(self.layer.visible) and dims.ndisplay == 3 and min(dims.displayed) == dims.ndim - 3
+        return bool(self.layer.visible) and self._viewer.dims.ndisplay == 3
+
+    def straighten(self) -> None:
+        """In 3D, napari ignores the order of the axes when it draws a Surface layer, so no other order will do."""
+        if self.is_shown:
+            self._viewer.dims.order = tuple(range(self._viewer.dims.ndim))
 
     def look(self, forward: np.ndarray, up: np.ndarray, outline_mm: np.ndarray | None = None) -> None:
         """Turn napari's camera, and with an outline, fit that to the canvas."""
-        self._camera.set_view_direction(self._to_scene(forward), self._to_scene(up))
+        self.straighten()
+        self._camera.set_view_direction(_in_world(forward), _in_world(up))
         if outline_mm is not None:
             fitted = Camera.framing(outline_mm, forward, up, self._viewer.canvas.size)
-            self._camera.center = self._to_scene((outline_mm.min(axis=0) + outline_mm.max(axis=0)) / 2)
+            self._camera.center = _in_world((outline_mm.min(axis=0) + outline_mm.max(axis=0)) / 2)
             self._camera.zoom = 0.88 / fitted.pixel_mm
 
     def directions(self) -> tuple[np.ndarray, np.ndarray]:
         """Forward and up, in RAS."""
-        return self._to_ras(self._camera.view_direction), self._to_ras(self._camera.up_direction)
+        return _swapped(self._camera.view_direction), _swapped(self._camera.up_direction)
 
     def camera(self, pixel_ratio: float) -> Camera:
         """For the part of the canvas that the box takes up, with the display's own pixels."""
         forward, up = self.directions()
-        axes, centre = np.array([up, np.cross(forward, up)]), self._to_ras(self._camera.center)
+        axes, centre = np.array([up, np.cross(forward, up)]), _swapped(self._camera.center)
         places, half = (self._corners - centre) @ axes.T, np.array(self._viewer.canvas.size) / 2 / self._camera.zoom
         low, high = places.min(axis=0).clip(-half, half), places.max(axis=0).clip(-half, half)
         pixel_mm = max(1 / (self._camera.zoom * pixel_ratio), float((high - low).max()) / _LONGEST_SIDE)
@@ -105,9 +111,7 @@ class Screen:
             return
         taken, (forward, up), pivot = self._frame.camera, self.directions(), self._corners.mean(axis=0)
         # If the user mirrors napari's scene, the picture still is not.
-        axes = np.array([self._to_ras(step) for step in np.eye(3)])
-        is_mirrored = (np.linalg.det(axes) < 0) != (self._camera.handedness == "left")
-        right = np.cross(forward, up) * (-1 if is_mirrored else 1)
+        right = np.cross(forward, up) * (-1 if self._camera.handedness == "left" else 1)
         places = (self._corners - pivot) @ np.array([right, up]).T
         places -= np.array([taken.right, taken.up]) @ (taken.centre - pivot)
         self.layer.texcoords = 0.5 + places / (taken.pixel_mm * np.array(taken.shape[::-1]))
@@ -142,17 +146,11 @@ class Screen:
             if (layer := self._hidden.pop()) in self._viewer.layers:
                 layer.visible = True
 
-    def _displayed(self) -> list[int]:
-        return [axis - (self._viewer.dims.ndim - 3) for axis in self._viewer.dims.displayed]
 
-    def _to_scene(self, ras: np.ndarray) -> tuple[float, float, float]:
-        first, second, third = _swapped(ras)[self._displayed()].tolist()
-        return first, second, third
-
-    def _to_ras(self, scene: tuple[float, ...]) -> np.ndarray:
-        return _swapped(np.array(scene)[np.argsort(self._displayed())])
-
-
-def _swapped(points: np.ndarray) -> np.ndarray:
+def _swapped(points: ArrayLike) -> np.ndarray:
     """From RAS to napari's world (see `placement`), and back."""
-    return -points[..., ::-1]
+    return -np.asarray(points)[..., ::-1]
+
+
+def _in_world(ras: np.ndarray) -> tuple[float, float, float]:
+    return -float(ras[2]), -float(ras[1]), -float(ras[0])
