@@ -86,6 +86,16 @@ def test_an_earlier_run_serves_a_run_without_events_at_any_brightness(real_devic
     assert (states == conditions)[conditions != "rest"].all() and seen[-1] == (161, 161)
 
 
+def test_a_task_is_told_from_rest_in_a_small_mask_while_the_whole_image_fades(real_device):
+    frames, conditions = task_run(drift=0)
+    frames *= 1 - 0.1 * np.linspace(0, 1, len(frames))[:, None, None, None] ** 2
+    active = np.zeros(SHAPE, bool)
+    active[0] = True
+    values, _ = replay(frames, mask=active, classify="faces, rest", train_seconds=120, device=real_device)
+    states = np.array([own["state"] for own in values])
+    assert np.mean((states == conditions)[60:][conditions[60:] != "houses"]) > 0.95
+
+
 def test_learning_goes_on_while_a_class_has_gone_missing():
     frames, _ = task_run()
     values, result = replay(frames, order=[*range(30), *range(42, 160)], classify="faces, houses", train_seconds=84)
@@ -107,7 +117,7 @@ def test_noise_and_drift_are_classified_at_chance():
 @settings(max_examples=6)
 @given(cut=st.integers(1, 99))
 def test_no_value_depends_on_a_later_volume(cut):
-    """Frames are views of one run, so a session that looked ahead could. Nor may the later ones have arrived first."""
+    """Two runs that part at `cut` give the same values until then, even for a volume that comes after all others."""
     frames, _ = task_run(100)
     other = np.concatenate([frames[:cut], task_run(100, seed=1)[0][::-1][cut:]])
     options = {"region": np.ones(SHAPE), "classify": "faces, houses", "train_seconds": 84, "fwhm": 2}
@@ -125,7 +135,6 @@ def test_the_labels_do_not_come_from_the_events_of_the_run_that_is_labelled():
 
 
 def test_faces_and_houses_are_told_apart_nearly_as_well_as_by_scikit_learn_offline(real_device, data):
-    from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
     from sklearn.svm import LinearSVC
 
@@ -138,7 +147,7 @@ def test_faces_and_houses_are_told_apart_nearly_as_well_as_by_scikit_learn_offli
             own[(times >= onset) & (times < onset + duration)] = name
     shown = np.isin(labels, ["face", "house"])
     features = np.array([StandardScaler().fit_transform(signal.detrend(run.data[:, mask], axis=0)) for run in runs])
-    offline = make_pipeline(StandardScaler(), LinearSVC()).fit(features[:6][shown[:6]], labels[:6][shown[:6]])
+    offline = LinearSVC().fit(features[:6][shown[:6]], labels[:6][shown[:6]])
 
     # The signal rises at these onsets already, so there is no delay. The runs have been corrected for motion.
     options = {"mask": mask, "delay": 0, "motion": False, "n_volumes": 121, "device": real_device}

@@ -150,16 +150,16 @@ def test_thousands_of_volumes_lose_no_precision_and_take_no_more_memory(real_dev
     frames = np.float32(1e6 + 300 * np.linspace(0, 1, 4000)[:, None, None, None] ** 2 + noise(4000) / 10)
     options = PLAIN | {"region": np.ones((2, 3, 4)), "classify": "faces, houses", "train_seconds": 200}
     with RealTimeSession(frames[0], BLOCKS, "faces - houses", **options | {"device": real_device}) as session:
-        for frame in frames[:3000]:
+        for frame in frames[:3700]:
             session.add(frame)
         tracemalloc.start()
-        for frame in frames[3000:]:
+        for frame in frames[3700:]:
             session.add(frame)
         grown = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
     design = np.c_[session.result().tables["design"][["faces", "houses"]], np.vander(np.linspace(-1, 1, 4000), 4)]
     np.testing.assert_allclose(session.statistic().data.ravel(), by_least_squares(design, frames, [1, -1]), atol=1e-5)
-    assert grown < 50_000  # a list of the values would take over 1 MB
+    assert grown < 30_000  # a list of the values would take ten times that
 
 
 def test_faulty_volumes_are_noted_and_the_values_are_json(real_device):

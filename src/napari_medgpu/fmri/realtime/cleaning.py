@@ -45,9 +45,10 @@ def _as_floats(data: Array) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Cleaned:
-    """The mask's voxels on the device, less the reference's values, which spares float32 the image's brightness."""
-
+    image: Array
+    """The whole aligned volume, on the device."""
     aligned: Array
+    """The mask's voxels, less the reference's values, which spares float32 the image's brightness."""
     smoothed: Array
     pose: np.ndarray | None
 
@@ -74,7 +75,7 @@ class Cleaner:
                 return None
             volumes, pose = self.corrector.undo(volumes, poses), poses[0]
         aligned = volumes.take(self._places) - self._reference
-        return Cleaned(aligned, self.smooth(aligned), pose)
+        return Cleaned(volumes, aligned, self.smooth(aligned), pose)
 
     def smooth(self, values: Array) -> Array:
         return values if self._gaussian is None else self._gaussian(values[None])[0]

@@ -8,7 +8,7 @@ from napari_medgpu.compute import Backend
 from napari_medgpu.fmri.analysis import Contrast, Design
 from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.preprocessing.rigid import parameters
-from napari_medgpu.fmri.realtime.classifier import FEWEST_EXAMPLES, Classifier, Detrender
+from napari_medgpu.fmri.realtime.classifier import FEWEST_EXAMPLES, Classifier, Detrender, Features
 from napari_medgpu.fmri.realtime.cleaning import Cleaned, Cleaner
 from napari_medgpu.fmri.realtime.feedback import Regions
 from napari_medgpu.fmri.realtime.history import DUPLICATE, LATE, OK, UNALIGNED, History
@@ -32,18 +32,18 @@ class Pipeline:
 
     def __init__(self, backend: Backend, plan: Plan) -> None:
         self._backend, self._plan, self._voxels = backend, plan, int(plan.mask.sum())
-        maps = len(plan.classes) + Detrender.lag(plan.paradigm.timing.tr) + 6 if plan.classes else 0
+        self._detrend = Detrender(plan.paradigm.timing.tr)
+        maps = 2 * len(plan.classes) + self._detrend.lag + 10 if plan.classes else 0
         each = RunningModel.bytes_per_voxel(plan.design) + 4 * maps
         backend.how_many_fit(each * self._voxels + _BYTES_PER_VOXEL * plan.mask.size)
         self._cleaner = Cleaner(backend, plan.reference.volume, plan.mask, plan.motion, plan.fwhm)
-        self._brightness = float(np.abs(self._cleaner.level).mean(dtype=np.float64))
+        self._features = Features(backend, plan.reference.volume.data, self._cleaner.level)
         self._regions = Regions(backend, plan.labels, self._cleaner.level, plan.paradigm)
         self.history = History(plan.paradigm, self._regions.names, plan.classes)
         self.regions = self._regions.names
         self._rehearse()
         self.model = RunningModel(backend, plan.design, plan.cubic, self._voxels)
         self.classifier = Classifier(backend, plan.classes, self._voxels)
-        self.start_run(plan.paradigm.timing.tr)
 
     def _rehearse(self) -> None:
         """Go through every step on throwaway state, so that nothing is left to compile, import or allocate."""
@@ -60,19 +60,17 @@ class Pipeline:
             self.estimate(Contrast("", np.eye(1 + is_f, 3), is_f))
         self.tested()
         if self._plan.classes:
-            classifier, detrend = Classifier(backend, "ab", voxels), Detrender(backend, 1.0, 1.0)
+            classifier, detrend = Classifier(backend, "ab", voxels), Detrender(1.0)
             for index, values in enumerate(noise):
-                classifier.learn(detrend(values), "ab"[index % 2])
+                features = self._features(Cleaned(backend.upload(reference[None]), values, values, None))
+                classifier.learn(detrend(features), "ab"[index % 2])
             classifier.train()
             classifier.probabilities(noise[0])
-
-    def start_run(self, tr: float) -> None:
-        self._detrend = Detrender(self._backend, tr, self._brightness)
 
     def learn(self, values: np.ndarray, condition: str | None) -> bool:
         """Show the classifier a volume of an earlier run. Returns whether it could be aligned."""
         if (cleaned := self._cleaner(values)) is not None:
-            self.classifier.learn(self._detrend(cleaned.smoothed), condition)
+            self.classifier.learn(self._features(cleaned), condition)
         return cleaned is not None
 
     def add(self, values: np.ndarray, index: int, notes: list[str]) -> str:
@@ -106,13 +104,14 @@ class Pipeline:
 
     def _classify(self, cleaned: Cleaned, index: int, notes: list[str]) -> None:
         """A volume is either learnt from or labelled. Learning goes on for longer if examples have gone missing."""
-        classifier, scores, last = self.classifier, self._detrend(cleaned.smoothed), self._plan.train_volumes - 1
+        classifier, features, last = self.classifier, self._features(cleaned), self._plan.train_volumes - 1
+        detrended = self._detrend(features)
         if not classifier.is_trained and index > last:
             self._train(notes)
         if classifier.is_trained:
-            self.history.probabilities[index] = classifier.probabilities(scores)
+            self.history.probabilities[index] = classifier.probabilities(detrended)
             return
-        classifier.learn(scores, self._plan.paradigm.conditions[index])
+        classifier.learn(features, self._plan.paradigm.conditions[index])
         if index == last:
             self._train(notes)
 

@@ -151,13 +151,12 @@ class RealTimeSession:
         counter = Progress(progress, sum(bold.n_frames for bold, _ in plan.train_runs) + 1)
         while plan.train_runs:
             (bold, paradigm), lost = plan.train_runs.pop(0), 0
-            run(pipeline.start_run, paradigm.timing.tr)
             for frame, condition in zip(bold.data, paradigm.conditions, strict=True):
                 lost += not run(pipeline.learn, plan.reference.conformed(bold.with_data(frame), []), condition)
                 counter.advance(1)
             if lost:
                 self._record.warn(f"{lost} volumes of {bold.name} could not be aligned, and were not learnt from.")
-            run(pipeline.start_run, plan.paradigm.timing.tr)
+            run(pipeline.classifier.end_run)
         if plan.classes and not plan.train_volumes:
             if not run(pipeline.classifier.train):
                 raise MedGPUError(
