@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import napari
 import numpy as np
 
 from napari_medgpu.compute import is_dask, to_host
 from napari_medgpu.io.files import holds_labels
-from napari_medgpu.plugin import colours
+from napari_medgpu.plugin import colour_bar, colours
 from napari_medgpu.plugin.from_layers import VECTORS_KEY, remember
 from napari_medgpu.plugin.placement import KIND_KEY, METADATA_KEY, Placement
 from napari_medgpu.result import Map, Result
@@ -28,6 +29,19 @@ def layer_data(volume: Volume, placement: Placement | None = None) -> LayerData:
     if holds_labels(volume) and (labels := whole_numbers(volume)) is not None:
         return placed_layer(labels, placement, "labels")
     return placed_layer(volume, placement, "image", rgb=False, contrast_limits=colours.contrast_limits(volume))
+
+
+def overlay_data(volume: Volume, threshold: float | None = None) -> LayerData:
+    """A statistic in hot and cold colours, and clear between -`threshold` and `threshold`, for a reader."""
+    from napari_medgpu.plugin import alignment  # it makes layers too, and a plain scan has no need of it
+
+    cut = colours.first_threshold(volume) if threshold is None else threshold
+    layer = _coloured(Map(volume, "statistic", "", threshold=cut, two_sided=True), Placement.of(volume))
+    layer.settings.update(colours.OVERLAY)
+    layer.settings["metadata"][KIND_KEY] = "statistic"
+    colour_bar.add_on_arrival(layer.settings["metadata"])
+    alignment.watch(napari.current_viewer())
+    return layer
 
 
 def colour_data(volume: Volume, placement: Placement | None = None) -> LayerData:
@@ -77,10 +91,10 @@ def _by_kind(item: Map, result: Result, placement: Placement) -> LayerData:
         layer = colour_data(volume.with_data(rgb), placement)
         layer.settings["metadata"][VECTORS_KEY] = placement.to_layer(to_host(volume.data))
         return layer
-    return coloured(item, placement)
+    return _coloured(item, placement)
 
 
-def coloured(item: Map, placement: Placement) -> LayerData:
+def _coloured(item: Map, placement: Placement) -> LayerData:
     settings, threshold = colours.appearance(item)
     layer = placed_layer(item.volume, placement, "image", rgb=False, **settings)
     layer.settings["metadata"][colours.THRESHOLD_KEY] = threshold

@@ -13,14 +13,14 @@ from napari_medgpu.fmri.inference import ALPHA
 from napari_medgpu.io import as_volume
 from napari_medgpu.io.files import holds_labels
 from napari_medgpu.io.layer_names import without_number
-from napari_medgpu.plugin import alignment, colours, fibres
+from napari_medgpu.plugin import alignment, fibres
 from napari_medgpu.plugin.colour_bar import add_colour_bar, add_on_arrival
 from napari_medgpu.plugin.fmri.history import after_preprocessing
 from napari_medgpu.plugin.from_layers import locate, unwrapped
 from napari_medgpu.plugin.inference_layers import inference_data, show_beside, show_inference, show_level
 from napari_medgpu.plugin.inferences import first_shown, inferences_in
-from napari_medgpu.plugin.layer_data import LayerData, colour_data, coloured, layer_data, map_layer, whole_numbers
-from napari_medgpu.plugin.placement import KIND_KEY, METADATA_KEY, Placement, origin_of
+from napari_medgpu.plugin.layer_data import LayerData, colour_data, layer_data, map_layer, overlay_data, whole_numbers
+from napari_medgpu.plugin.placement import METADATA_KEY, Placement, origin_of
 from napari_medgpu.plugin.roles import ROLE_KEY, Role, close_layers, earlier_layers, input_of, operator_of, put, role_of
 from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
@@ -98,17 +98,6 @@ def show_over(
         viewer.layers.selection.active = shown[visible[0]]
     alignment.line_up(viewer, next((layer for layer in reversed(shown.values()) if layer.visible), None))
     return list(shown.values())
-
-
-def overlay_data(volume: Volume, threshold: float | None = None) -> LayerData:
-    """A statistic in hot and cold colours, and clear between -`threshold` and `threshold`, for a reader."""
-    cut = colours.first_threshold(volume) if threshold is None else threshold
-    layer = coloured(Map(volume, "statistic", "", threshold=cut, two_sided=True), Placement.of(volume))
-    layer.settings.update(colours.OVERLAY)
-    layer.settings["metadata"][KIND_KEY] = "statistic"
-    add_on_arrival(layer.settings["metadata"])
-    alignment.watch(napari.current_viewer())
-    return layer
 
 
 def result_data(result: Result) -> list[LayerData]:

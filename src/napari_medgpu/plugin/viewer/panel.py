@@ -14,6 +14,7 @@ from napari_medgpu.plugin import alignment
 from napari_medgpu.plugin.controls import button, keep_narrow, row
 from napari_medgpu.plugin.from_layers import locate, unwrapped
 from napari_medgpu.plugin.layer_data import placed_layer
+from napari_medgpu.plugin.placement import AXIS_LABELS
 from napari_medgpu.plugin.report import Report
 from napari_medgpu.plugin.viewer import default_reader, orientation
 from napari_medgpu.plugin.viewer.contrast import Contrast
@@ -164,11 +165,11 @@ class ViewerPanel(QtWidgets.QScrollArea):
         self.position.follow_cursor()
 
     def _show_letters(self) -> None:
-        """Wrong letters are worse than none, so they need every image in sight to be known."""
-        placed = self._scene.placed
-        images = [layer for layer in self.viewer.layers if layer.visible and isinstance(layer, Image)]
+        """Wrong letters are worse than none, so some layer in sight must know its right from its left."""
+        placed, seen = self._scene.placed, [layer for layer in self.viewer.layers if layer.visible]
+        images = [layer for layer in seen if isinstance(layer, Image | Labels)]
         unknown = [layer for layer in images if layer not in placed or not placed[layer].scan.header.has_orientation]
-        is_known = len(unknown) < len(images) or (not images and bool(self._scene.in_sight))
+        is_known = len(unknown) < len(images) or (not images and any(x.axis_labels[-3:] == AXIS_LABELS for x in seen))
         self.doubt.warn(f"Nothing is known of left and right in {unknown[0].name}." if unknown else None)
         if self.letters.isChecked() and is_known:
             orientation.show_letters(self.viewer, orientation.edge_letters(self.viewer))
