@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import dicom
 from support.scanner import AFFINE, EVENTS, export, log_of, nifti_bytes, small_run, t_of
 
 import napari_medgpu as mg
@@ -33,7 +34,7 @@ def indices(lines):
 
 
 def same(result, expected):
-    np.testing.assert_allclose(result["t"].data, expected, atol=2e-3)
+    np.testing.assert_allclose(result["t"].data_on_grid_of(RUN), expected, atol=2e-3)
 
 
 class Watcher:
@@ -98,7 +99,7 @@ def test_analyze_pairs_and_packed_files_with_the_tr_in_a_sidecar(tmp_path):
         with pytest.raises(mg.MedGPUError, match="TR is not in"):
             follow(folder)
         (folder / "bold.json").write_text('{"RepetitionTime": 2}')
-        same(follow(folder)[0], t_of(RUN))
+        np.testing.assert_allclose(follow(folder)[0]["t"].data, t_of(RUN), atol=2e-3)
 
 
 def test_a_pattern_marks_the_counter_and_first_skips_dummy_scans(tmp_path):
@@ -298,6 +299,33 @@ def test_a_region_from_a_finer_anatomy_is_resampled():
 def test_wrong_options_are_refused_before_the_scan_begins(options, message, tmp_path):
     with pytest.raises(mg.MedGPUError, match=message):
         follow(tmp_path, **{"wait": True} | options)
+
+
+@pytest.mark.parametrize("kind", [dicom.mosaic, dicom.enhanced])
+def test_dicom_is_followed_by_its_numbers_among_other_series(kind, tmp_path):
+    def write(run, index, series, **fields):
+        dataset = kind(run.data[index].astype(np.uint16), AFFINE, number=index + 1, series=series, **fields)
+        return dicom.save(dataset, tmp_path / "subject" / dataset.SOPInstanceUID)
+
+    other = small_run(seed=1)
+    for index in range(3):
+        write(other, index, 3)
+    dicom.write_slices(tmp_path / "subject", other.data[0].astype(np.uint16), series=2)
+    with watching(tmp_path, series=5) as watcher:
+        write(RUN, 1, 5)
+        assert watcher.sees(1)["time"] == 2  # the first is late
+        for index in 0, *range(2, 29):
+            write(RUN, index, 5)
+            write(other, index, 6)
+        last = kind(RUN.data[29].astype(np.uint16), AFFINE, number=30, series=5)
+        whole = dicom.save(last, tmp_path / ".whole").read_bytes()
+        for size in 50, 400, len(whole) - 10, len(whole):
+            time.sleep(0.03)
+            assert 29 not in indices(watcher.lines)
+            (tmp_path / "last").write_bytes(whole[:size])
+        watcher.sees(29)
+    same(watcher.result, t_of(RUN))
+    assert follow(tmp_path, series=3)[0].summary["volumes"] == 3
 
 
 def test_real_mosaics_are_ordered_by_their_headers_and_name_nobody(data, tmp_path):
