@@ -11,7 +11,7 @@ __device__ inline float clamped(float value) { return fminf(fmaxf(value, 0.0f), 
 // As SHOT in cast.py.
 struct Shot {
   Vector corner, across, down, forward, lamp, halfway, low, high;
-  float cut_axis, level, opacity, haze, stride, fill, key, gloss, shininess, rim;
+  float cut_axis, level, opacity, haze, stride, fill, key, gloss, shininess, rim, face_glow;
 };
 
 struct Grid {
@@ -65,9 +65,9 @@ extern "C" __global__ void cast(const float* __restrict__ anatomy, const float* 
   if (enter < leave && face == shot.cut_axis) {
     const Vector at = start + enter * forward;
     const float value = grid.read(anatomy, at), cover = shot.opacity * clamped(4 * value / shot.level - 2);
-    const float grey = fminf(value, 1.2f), reflected = cover * grey * grey * grey;
-    white = reflected * shot.key;
-    collect(at, reflected);
+    const float grey = fminf(value, 1.2f);
+    white = cover * shot.key * grey * grey * grey;
+    collect(at, cover * shot.face_glow);  // not by the tissue's brightness, which would favour white matter
     clear -= cover;
   }
   const int strides = enter < leave ? int((leave - enter) / shot.stride) : 0;

@@ -22,10 +22,10 @@ _THREADS = (8, 16)
 _ROWS_PER_TASK = 16
 _BORDER = 2.0  # voxels that rays keep from the grid's faces, since a normal reads its neighbours
 _VECTORS = ("corner", "across", "down", "forward", "lamp", "halfway", "low", "high")
-_NUMBERS = ("cut_axis", "level", "opacity", "haze", "stride", "fill", "key", "gloss", "shininess", "rim")
+_NUMBERS = ("cut_axis", "level", "opacity", "haze", "stride", "fill", "key", "gloss", "shininess", "rim", "face_glow")
 SHOT = np.dtype([*((name, np.float32, 3) for name in _VECTORS), *((name, np.float32) for name in _NUMBERS)])
 
-_MATERIAL = {"fill": 0.035, "key": 0.4, "gloss": 0.3, "shininess": 30, "rim": 0.35}
+_MATERIAL = {"fill": 0.035, "key": 0.4, "gloss": 0.3, "shininess": 30, "rim": 0.35, "face_glow": 0.75}
 _LAMP = (-0.55, 0.65, 0.5)  # to the right, up, and towards the camera
 _HAZE_PER_MM = (0.025, 0.055)  # at no opacity, when a ray passes through whole clusters, and at full opacity
 _WHITE, _WARM, _COOL = (0.72, 0.83, 1.0), (1.0, 0.11, 0.012), (0.018, 0.17, 1.0)

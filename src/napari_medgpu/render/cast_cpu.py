@@ -110,9 +110,8 @@ def cast(
                 at = _moved(start, enter, forward)
                 value = _read(anatomy, at, 0)
                 cover = shot.opacity * _clamped(4 * value / level - 2)
-                reflected = cover * min(value, 1.2) ** 3
-                white = reflected * shot.key
-                warm, cool = reflected * _read(light, at, 0), reflected * _read(light, at, 1)
+                white, share = cover * shot.key * min(value, 1.2) ** 3, cover * shot.face_glow
+                warm, cool = share * _read(light, at, 0), share * _read(light, at, 1)
                 clear -= cover
             for stride in range(int((leave - enter) / length) if enter < leave else 0):
                 if clear <= 0.004:
