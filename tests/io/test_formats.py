@@ -14,8 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import formats
 from support.formats import AFFINE, LPS, VALUES, affines
+from typer.testing import CliRunner
 
 import napari_medgpu as mg
+from napari_medgpu.cli import app
 from napari_medgpu.gradients import Gradients, fsl_to_scanner
 from napari_medgpu.io import load, load_all
 from napari_medgpu.io.files import as_labels, holds_labels
@@ -74,7 +76,7 @@ def test_a_slice_keeps_its_place_and_thickness(tmp_path, suffix):
 def test_nrrd_keeps_labels_and_a_plain_array(tmp_path):
     mg.save(as_labels(mg.Volume(VALUES[0, 0])), tmp_path / "a.nrrd")
     volume = load(tmp_path / "a.nrrd")
-    assert (holds_labels(volume), volume.placed, volume.ndim) == (True, False, 2)
+    assert (holds_labels(volume), volume.placed) == (True, False)
 
 
 @pytest.mark.parametrize("value", [0.1, 2**40 + 1, 1e300, np.uint64(2**64 - 1)])
@@ -290,6 +292,8 @@ def test_par_files_are_split_into_their_images(tmp_path, name, endings):
 
 
 def test_a_par_diffusion_scan_has_its_gradients_without_the_trace(tmp_path):
+    np.savetxt(tmp_path / "DTI.bval", [0] + [1000] * 6)  # as dcm2niix leaves them, for its own order
+    np.savetxt(tmp_path / "DTI.bvec", np.ones((3, 7)))
     volume = load(par_with_numbered_slices("DTI", tmp_path))
     assert volume.gradients.bvals.tolist() == [1000] * 6 + [0] and "DTI_trace" in volume.notes[0]
     # The first row's (ap, fh, rl) is (-0.667, -0.667, -0.333).
@@ -309,3 +313,13 @@ def test_operators_take_every_format(tmp_path, kind):
     path = formats.WRITERS[kind](tmp_path / f"a{kind}", VALUES, AFFINE, 2)
     expected = mg.filters.smooth(mg.Volume(VALUES, AFFINE), 3, device="cpu")
     same(mg.filters.smooth(path, 3, device="cpu"), expected, AFFINE, 2)
+
+
+@pytest.mark.parametrize(("kind", "output"), [(".mha", "b.mgz"), (".head", "b.NRRD"), (".mnc", "b.nii.gz")])
+def test_a_command_reads_one_format_and_writes_another(tmp_path, kind, output):
+    values = np.random.default_rng(0).integers(0, 99, (8, 9, 10), np.int16)
+    path = formats.WRITERS[kind](tmp_path / f"a{kind}", values, AFFINE, 2)
+    outcome = CliRunner().invoke(app, ["cluster", str(path), "-o", str(tmp_path / "found"), "-k", "2", "--device", "cpu"])
+    assert outcome.exit_code == 0, outcome.output
+    mg.save(mg.load(tmp_path / "found", series="labels"), tmp_path / output)
+    same(load(tmp_path / output), mg.cluster.kmeans(mg.Volume(values, AFFINE), 2, device="cpu")["labels"], AFFINE)

@@ -51,7 +51,9 @@ def load_all(path: str | os.PathLike[str], allocate: Allocate | None = None, *, 
     with reading(path):
         check_present(path, *halves(path))
         volumes = _module(kind).read(path, Room(allocate, to_look))
-    volumes = [with_gradients(with_sidecar(volume, path), path) for volume in volumes]
+    volumes = [with_sidecar(volume, path) for volume in volumes]
+    # Gradient files beside a header that has its own are most likely a converter's, for volumes in another order.
+    volumes = [volume if volume.gradients or volume.secondary else with_gradients(volume, path) for volume in volumes]
     origin = Path(os.path.abspath(path))  # noqa: PTH100 - links stay
     return [replace(volume, path=path.absolute() if len(volumes) == 1 else None, origin=origin) for volume in volumes]
 

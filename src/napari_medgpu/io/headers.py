@@ -108,7 +108,7 @@ def header_for(volume: Volume, dtype: np.dtype, *, pair: bool = False) -> Any:
     shape = volume.shape[::-1]
     if dtype.names:  # a colour's channels lie within a voxel
         shape = shape[:3]
-    elif volume.ndim == 4 and kept.intent_code in intents.COMPONENTS:
+    elif volume.ndim == 4 and volume.tr is None and kept.intent_code in intents.COMPONENTS:
         shape = (*shape[:3], 1, shape[3])
     header.set_data_shape(shape)
     header.set_data_dtype(dtype)

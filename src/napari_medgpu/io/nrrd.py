@@ -165,11 +165,9 @@ def _layout(fields: dict[str, str], kinds: list[str], path: Path) -> _Layout:
 
 def write(volume: Volume, path: Path, stage: Stage) -> None:
     """In LPS space, with the frames as a list along the slowest axis, which is how ITK and 3D Slicer take them."""
-    data, dtype = volume.data, voxels.stored_type(volume.data)
-    affine, kept, count = LPS_TO_RAS @ volume.affine + 0.0, volume.header, len(volume.grid_shape)
-    if count == 2 and not np.allclose(completed(affine[:3, :2], affine[:3, 3]), affine):
-        data, count = data[None], 3  # so that the slice keeps its thickness
-    directions, kinds = [_vector(affine[:3, axis]) for axis in range(count)], ["domain"] * count
+    data, dtype = volume.data[None] if volume.ndim == 2 else volume.data, voxels.stored_type(volume.data)
+    affine, kept = LPS_TO_RAS @ volume.affine + 0.0, volume.header
+    directions, kinds = [_vector(column) for column in affine[:3, :3].T], ["domain"] * 3
     if volume.ndim == 4:
         directions.append("none")
         kinds.append({3: "RGB-color", 4: "RGBA-color"}[volume.n_frames] if intents.holds_colour(volume) else "list")
