@@ -319,7 +319,9 @@ def test_operators_take_every_format(tmp_path, kind):
 def test_a_command_reads_one_format_and_writes_another(tmp_path, kind, output):
     values = np.random.default_rng(0).integers(0, 99, (8, 9, 10), np.int16)
     path = formats.WRITERS[kind](tmp_path / f"a{kind}", values, AFFINE, 2)
-    outcome = CliRunner().invoke(app, ["cluster", str(path), "-o", str(tmp_path / "found"), "-k", "2", "--device", "cpu"])
+    outcome = CliRunner().invoke(
+        app, ["cluster", str(path), "-o", str(tmp_path / "found"), "-k", "2", "--device", "cpu"]
+    )
     assert outcome.exit_code == 0, outcome.output
     mg.save(mg.load(tmp_path / "found", series="labels"), tmp_path / output)
     same(load(tmp_path / output), mg.cluster.kmeans(mg.Volume(values, AFFINE), 2, device="cpu")["labels"], AFFINE)
