@@ -51,6 +51,12 @@ contributions:
     - id: napari-medgpu.realtime_panel
       title: Real-time fMRI
       python_name: napari_medgpu.plugin.panels:RealTimePanel
+    - id: napari-medgpu.light_panel
+      title: Activity as light
+      python_name: napari_medgpu.plugin.panels:LightPanel
+    - id: napari-medgpu.viewer_panel
+      title: Viewer
+      python_name: napari_medgpu.plugin.panels:ViewerPanel
 
   readers:
     - command: napari-medgpu.read
@@ -84,6 +90,7 @@ contributions:
     - { key: brain, display_name: Brain to cluster, command: napari-medgpu.sample_brain }
 
   widgets:
+    - { display_name: Viewer, command: napari-medgpu.viewer_panel }
     - { display_name: Denoise, command: napari-medgpu.denoise_panel }
     - { display_name: Preprocess fMRI, command: napari-medgpu.preprocess_panel }
     - { display_name: Subject test, command: napari-medgpu.subject_panel }
@@ -91,6 +98,7 @@ contributions:
     - { display_name: Diffusion fit, command: napari-medgpu.diffusion_panel }
     - { display_name: Cluster, command: napari-medgpu.cluster_panel }
     - { display_name: Real-time fMRI, command: napari-medgpu.realtime_panel }
+    - { display_name: Activity as light, command: napari-medgpu.light_panel }
 
   menus:
     napari/layers/filter:
@@ -104,3 +112,6 @@ contributions:
       - command: napari-medgpu.diffusion_panel
     napari/layers/segment:
       - command: napari-medgpu.cluster_panel
+    napari/layers/visualize:
+      - command: napari-medgpu.viewer_panel
+      - command: napari-medgpu.light_panel

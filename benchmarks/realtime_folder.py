@@ -13,10 +13,10 @@ from pathlib import Path
 import nibabel
 import numpy as np
 from scipy import ndimage
-from tests.support.dicom import mosaic
 
 import napari_medgpu as mg
 from benchmarks.timing import Row
+from tests.support.dicom import mosaic
 
 _KINDS = {"NIfTI": "nii", "gzipped NIfTI": "nii.gz", "DICOM mosaic": "dcm"}
 _AFFINE = np.diag([-3.0, -3, 3, 1])

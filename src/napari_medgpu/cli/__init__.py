@@ -12,6 +12,7 @@ from napari_medgpu.cli import (
     batch,
     bedpostx,
     clustering,
+    convert,
     denoising,
     diffusion,
     group,
@@ -33,6 +34,7 @@ app = typer.Typer(
 for _command in (
     tools.demo,
     tools.doctor,
+    convert.convert,
     denoising.denoise,
     preprocessing.preprocess,
     subject.subject,
