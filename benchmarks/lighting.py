@@ -7,6 +7,7 @@ from scipy import ndimage
 
 import napari_medgpu as mg
 from benchmarks.timing import Row, measure, noise
+from napari_medgpu.filters.gaussian import bounding_box
 from napari_medgpu.render import light
 from napari_medgpu.render.camera import Camera, directions
 from napari_medgpu.render.cast import Look
@@ -22,7 +23,7 @@ def _template() -> mg.Volume:
 
 def _cube(template: mg.Volume) -> mg.Volume:
     """The template's brain stretched to fill 256^3 voxels."""
-    brain = template.data[ndimage.find_objects(template.data > 0.2)[0]]
+    brain = template.data[bounding_box(template.data > 0.2)]
     affine = np.diag([0.7, 0.7, 0.7, 1])
     affine[:3, 3] = -90, -108, -80
     return mg.Volume(ndimage.zoom(brain, 256 / np.array(brain.shape), order=1), affine)
