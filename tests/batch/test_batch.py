@@ -198,6 +198,29 @@ def test_another_scans_result_is_not_replaced(batch):
     assert md_of("sub-dwi/sub-dwi") == pytest.approx(5e-4, rel=1e-3)
 
 
+def test_the_other_operators_run(batch):
+    values = np.repeat([10.0, 20.0], 60).reshape(6, 5, 4).astype(np.float32)
+    for half in write_image("in/a.hdr", values), "in/a.img":
+        assert Path(half).exists()
+    steps = [("filters.convolve", {"kernels": [[[2]]]}), ("filters.resample", {"target": 1.5})]
+    settings = {"format": 1, "steps": [{"operator": name, "options": options} for name, options in steps]}
+    Path("s.json").write_text(json.dumps(settings))
+    assert batch("in", "--settings", "s.json").code == 0
+    written = read_image("out/sub-a/sub-a_desc-convolvedResampled_image.nii.gz")
+    assert (written.shape, written.min(), written.max()) == ((12, 10, 8), pytest.approx(20), pytest.approx(40))
+    assert batch("in/*", "--run", "smooth --fwhm 1, cluster -k 2", "--seed", 3).code == 0
+    labels = read_image("out/sub-a/sub-a_labels.nii.gz")
+    assert {*map(tuple, np.unique(labels.reshape(2, 60), axis=1))} == {(1,), (2,)}
+    assert not list(Path("out").rglob("*image*"))
+
+
+def test_a_folder_of_dicom_files_is_one_scan(batch, data):
+    folder = data("files/dicom/classic_sag")
+    (row,) = batch(folder, "--run", "smooth --fwhm 0").rows.values()
+    assert row["status"] == "ok", row["error"]
+    np.testing.assert_allclose(read_image(next(Path("out").rglob("*.nii.gz"))).T, mg.load(folder).data, atol=1e-3)
+
+
 def test_an_input_in_the_output_is_never_removed(batch):
     dataset(1)
     batch("study", *TENSOR)

@@ -118,7 +118,7 @@ def test_files_that_were_only_partly_replaced_are_no_result(monkeypatch, moves):
     task.process(job, "cpu")
     original = job.scan.read_bytes()
     write_dwi(job.scan, 9e-4)
-    left, replace = [moves], os.replace
+    left, replace = [moves], Path.replace
 
     def dying(source, target):
         if str(target).endswith(".nii.gz") and "unfinished" not in str(target):
@@ -128,7 +128,7 @@ def test_files_that_were_only_partly_replaced_are_no_result(monkeypatch, moves):
         replace(source, target)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(records.os, "replace", dying)
+        patch.setattr(Path, "replace", dying)
         task.process(job, "cpu")
     job.scan.write_bytes(original)
     assert not task.process(job, "cpu").is_reused

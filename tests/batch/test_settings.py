@@ -95,6 +95,11 @@ def test_files_are_found_from_the_settings_file(tmp_path, encoding):
     assert read_settings(tmp_path / "s.json")[0].options == {"mask": str(tmp_path / "é.nii")}
 
 
+def test_a_whole_number_may_have_a_point(tmp_path):
+    (tmp_path / "s.json").write_text(step('"n_permutations": 1e3', "fmri.subject_test"))
+    assert repr(read_settings(tmp_path / "s.json")[0].options["n_permutations"]) == "1000"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -110,6 +115,8 @@ def test_files_are_found_from_the_settings_file(tmp_path, encoding):
         (step('"device": "cpu"'), "no option 'device'"),
         (step('"refine": "false"'), "true or false"),
         (step('"strength": "0,5"'), "a number"),
+        (step('"strength": NaN'), "a number"),
+        (step('"n_permutations": 10.5', "fmri.subject_test"), "a whole number"),
         (step('"strength": 1, "strength": 2'), "strength twice"),
     ],
     ids=lambda text: text[-30:],

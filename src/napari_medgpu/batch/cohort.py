@@ -157,7 +157,7 @@ def _check_ours(output: Path) -> None:
 
 @contextmanager
 def _taken(output: Path) -> Iterator[None]:
-    """Keep other batches out of the folder, and clear it of what killed workers have left."""
+    """Keep other batches out of the folder, and clear it of what killed processes have left."""
     import locket
 
     scratch = output / records.SCRATCH
@@ -170,6 +170,8 @@ def _taken(output: Path) -> Iterator[None]:
         except OSError as error:
             if not scratch.parent.is_dir():  # otherwise a file system without locks
                 raise MedGPUError(f"Cannot write {output}: {error.strerror}. Choose another place.") from error
+        for part in output.glob(".medgpu-*.part"):
+            part.unlink(missing_ok=True)
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         yield
 

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,7 +12,7 @@ from napari_medgpu.batch.operators import OPERATORS
 from napari_medgpu.batch.plan import Job
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import save
-from napari_medgpu.io.atomic import writing
+from napari_medgpu.io.names import files_of
 from napari_medgpu.result import Result
 
 RECORD_FORMAT = 1
@@ -71,7 +69,8 @@ def is_result(record: Mapping[str, Any], job: Job, sources: Sequence[Source]) ->
 
 def check_owner(record: Mapping[str, Any], job: Job, sources: Sequence[Source]) -> None:
     """Refuse to replace the result of another scan, which was given the same name in an earlier batch."""
-    if not record or record["sources"][0]["sha256"] == sources[0]["sha256"]:
+    own = len(files_of(job.scan)) or len(sources)  # the scan comes first, as a file, a pair or a folder
+    if not record or [old["sha256"] for old in record["sources"][:own]] == [new["sha256"] for new in sources[:own]]:
         return
     other = Path(record["sources"][0]["path"])
     if other.exists() and not any(map(other.samefile, job.inputs)):
@@ -81,9 +80,7 @@ def check_owner(record: Mapping[str, Any], job: Job, sources: Sequence[Source]) 
 @contextmanager
 def staged(job: Job, result: Result) -> Iterator[tuple[dict[str, Path], dict[str, Any]]]:
     """Write a result out of sight. Gives its files by their BIDS names, and the description of its maps."""
-    (job.output / SCRATCH).mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(dir=job.output / SCRATCH))
-    try:
+    with _scratch(job) as scratch:
         save(result, scratch)
         maps = json.loads((scratch / "result.json").read_bytes())["maps"]
         named = [(job.name.of_map(name) + ".tsv", scratch / f"{name}.tsv") for name in result.tables]
@@ -97,8 +94,14 @@ def staged(job: Job, result: Result) -> Iterator[tuple[dict[str, Path], dict[str
         if len({name.casefold() for name, _ in named}) < len(named):
             raise MedGPUError("Two maps or contrasts differ only in case or punctuation, which BIDS drops. Rename one.")
         yield dict(named), maps
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _scratch(job: Job) -> Iterator[Path]:
+    """All of these lie in one folder, so that what a killed worker leaves is easily removed."""
+    (job.output / SCRATCH).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=job.output / SCRATCH, ignore_cleanup_errors=True) as name:
+        yield Path(name)
 
 
 def commit(job: Job, files: Mapping[str, Path], record: Mapping[str, Any]) -> None:
@@ -113,10 +116,13 @@ def commit(job: Job, files: Mapping[str, Path], record: Mapping[str, Any]) -> No
     for name in stale:
         (folder / name).unlink(missing_ok=True)
     for name, file in files.items():
-        os.replace(file, folder / name)  # noqa: PTH105
+        file.replace(folder / name)
     write_record(job, {**record, "complete": True, "files": sizes})
 
 
 def write_record(job: Job, record: Mapping[str, Any]) -> None:
-    with writing(path := record_path(job)) as stage:
-        stage(path).write_text(json.dumps({"format": RECORD_FORMAT, **record}, indent=2) + "\n", encoding="utf-8")
+    record_path(job).parent.mkdir(parents=True, exist_ok=True)
+    with _scratch(job) as scratch:
+        file = scratch / "record.json"
+        file.write_text(json.dumps({"format": RECORD_FORMAT, **record}, indent=2) + "\n", encoding="utf-8")
+        file.replace(record_path(job))

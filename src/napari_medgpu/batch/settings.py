@@ -2,10 +2,10 @@
 
 import inspect
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -35,10 +35,9 @@ def checked_step(operator: Any, options: Mapping[str, Any], folder: Path) -> Ste
     """Refuse what would fail for every scan. Files get their whole names, from `folder`."""
     check_choice("The operator", operator, OPERATORS)
     parameters = parameters_of(operator)
-    for name, value in options.items():
-        if name not in parameters:
-            raise MedGPUError(f"{operator} has no option {name!r} in a batch. It takes {', '.join(parameters)}.")
-        _check_value(parameters[name], value)
+    if strangers := [name for name in options if name not in parameters]:
+        raise MedGPUError(f"{operator} has no option {strangers[0]!r} in a batch. It takes {', '.join(parameters)}.")
+    options = {name: _checked_value(parameters[name], value) for name, value in options.items()}
     for name, parameter in parameters.items():
         if parameter.default is inspect.Parameter.empty and options.get(name) is None:
             raise MedGPUError(f"{operator} needs the option {name}. Add it.")
@@ -49,14 +48,17 @@ def checked_step(operator: Any, options: Mapping[str, Any], folder: Path) -> Ste
     return Step(operator, patterns.with_files(options, lambda _, name: patterns.anchored(name, folder)))
 
 
-def _check_value(parameter: inspect.Parameter, value: Any) -> None:
+def _checked_value(parameter: inspect.Parameter, value: Any) -> Any:
     kind = parameter.annotation
     if get_origin(kind) is Literal:
         check_choice(parameter.name, value, get_args(kind))
     if not (isinstance(kind, type) and kind in _KINDS):
-        return
-    if not isinstance(value, Real if kind is float else kind) or isinstance(value, bool) != (kind is bool):
+        return value
+    if isinstance(value, float) and math.isfinite(value) and (kind is float or (kind is int and value.is_integer())):
+        return kind(value)
+    if not isinstance(value, int) or isinstance(value, bool) != (kind is bool):
         raise MedGPUError(f"{parameter.name} must be {_KINDS[kind]}, not {value!r}.")
+    return value
 
 
 def chain_of(steps: Sequence[Step], mask: str | None = None, seed: int | None = None) -> list[Step]:

@@ -1,10 +1,7 @@
-"""The runner that every panel shares. A panel only declares its operator and its inputs."""
+"""What every panel shares. A panel only declares its operator and its inputs."""
 
 import inspect
-import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,25 +9,21 @@ from typing import Any, TypeAlias
 from napari.components import ViewerModel
 from napari.layers import Layer
 from qtpy import QtWidgets
-from qtpy.QtCore import QEvent, QTimer, Signal
 
+from napari_medgpu.batch.operators import OPERATORS
 from napari_medgpu.compute import ProgressCallback
-from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import save
-from napari_medgpu.plugin.controls import button, form, unfolder, when_destroyed
+from napari_medgpu.plugin.controls import button, form, row, unfolder
 from napari_medgpu.plugin.fields import Choice, Field, Scan
 from napari_medgpu.plugin.from_layers import locate, unwrapped
-from napari_medgpu.plugin.jobs import WAITING, Job, cancel_all
-from napari_medgpu.plugin.latest import Latest, explained
+from napari_medgpu.plugin.latest import Latest
 from napari_medgpu.plugin.placement import Placement
-from napari_medgpu.plugin.report import Report
+from napari_medgpu.plugin.runner import Runner
 from napari_medgpu.plugin.script import Code, script
 from napari_medgpu.plugin.to_layers import layer_beneath, show_over
 from napari_medgpu.result import Result
 from napari_medgpu.volume import Volume
 
-_POLL_MS = 50
-_BAR_STEPS = 1000
 _PATIENCE = 0.2  # seconds for which the window may wait
 _DEVICES = {"GPU if there is one": "auto", "CPU": "cpu", "GPU": "cuda"}
 
@@ -38,17 +31,8 @@ Start: TypeAlias = Callable[[Callable[[ProgressCallback], Any], str, Sequence[La
 """`Panel._start`, for a page that has work of its own."""
 
 
-@dataclass(frozen=True)
-class _Task:
-    job: Job
-    doing: str
-    needs: Sequence[Layer] | None
-    """The task is cancelled if one of these is closed. None stands for a task that cannot be stopped."""
-    then: Callable[[Any], None]
-
-
-class Panel(QtWidgets.QScrollArea):
-    """Inputs, Run and Cancel, progress, the outcome, "Copy as script" and "Save result".
+class Panel(Runner):
+    """Inputs, Run and Cancel, progress, the outcome, "Save result", "Copy as script" and "Export settings".
 
     Parameters
     ----------
@@ -63,9 +47,6 @@ class Panel(QtWidgets.QScrollArea):
     saved_as
         What a script would pass to `mg.save`.
     """
-
-    finished = Signal()
-    """A task has ended, with `result`, with `error`, or by being cancelled."""
 
     def __init__(
         self,
@@ -82,10 +63,7 @@ class Panel(QtWidgets.QScrollArea):
     ) -> None:
         super().__init__()
         self.viewer, self.operator = unwrapped(viewer), operator
-        self.result: Result | None = None
-        self.error: Exception | None = None
         self._public_name, self._saved_as, self._scan = public_name, saved_as, scan
-        self._task: _Task | None = None
 
         device = Choice("device", "Device", "Where to compute. `medgpu doctor` says why a GPU is not used.", _DEVICES)
         self._parameters = inspect.signature(operator).parameters
@@ -99,20 +77,11 @@ class Panel(QtWidgets.QScrollArea):
         self._copying = Latest(self)
         self._copying.answered.connect(self._to_clipboard)
         self._copying.failed.connect(self.report.fail)
-        self._timer = QTimer(self)
-        self._timer.setInterval(_POLL_MS)
-        self._timer.timeout.connect(self._poll)
-        self._jobs = weakref.WeakSet[Job]()
-        when_destroyed(self, cancel_all, self._jobs)
         events = self.viewer.layers.events
         for event in (events.inserted, events.removed, events.reordered, events.renamed):
             event.connect(self._follow_layers)
         self._follow_layers()
         self._show_state()
-
-    @property
-    def busy(self) -> bool:
-        return self._task is not None
 
     def choose(self, **values: Any) -> None:
         """Fill in inputs, by the names of the operator's parameters."""
@@ -142,13 +111,19 @@ class Panel(QtWidgets.QScrollArea):
         if not self.busy:
             self._end()
 
-    def cancel(self) -> None:
-        """Be idle at once. The job is left to end by itself, since it may be inside a long compilation."""
-        self._abandon("Cancelled.")
-
     def script(self) -> str:
         """Python that does what Run would do now."""
         return self._script_writer()()
+
+    def export_settings(self, path: Path) -> None:
+        """Write what Run would do now, as a settings file of `medgpu batch`."""
+        from napari_medgpu.plugin.export import export
+
+        with self._errors_in_place():
+            left_out = {*self._idle(), self._scan.name, "device"}
+            options = [field for name, field in self.fields.items() if name not in left_out]
+            files = export(self._public_name, self._scan, options, path)
+            self._aside(f"Saved {path.name}. Give it to medgpu batch as --settings.", files)
 
     def _idle(self) -> Collection[str]:
         """The inputs that have no effect with the present choices. Runs and scripts leave them out."""
@@ -178,18 +153,6 @@ class Panel(QtWidgets.QScrollArea):
             self.error = None
             self._start(lambda _: save(result, folder), "Saving", None, lambda _: self._aside(f"Saved in {folder}."))
 
-    def event(self, event: Any) -> bool:
-        # napari closes a panel by taking it out of its dock. One that is only hidden, or behind a tab, runs on.
-        closed = event.type() == QEvent.Type.Close or (event.type() == QEvent.Type.ParentChange and not self.parent())
-        if closed:
-            self._leave()
-        return super().event(event)
-
-    def _leave(self) -> None:
-        """The panel is being closed."""
-        if getattr(self, "_task", None):
-            self.cancel()
-
     def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
         """Show a new result, and return the figures to list under the buttons."""
         show_over(result, self.viewer, placement, layer)
@@ -199,16 +162,18 @@ class Panel(QtWidgets.QScrollArea):
         self.run_button = button("Run", "Run in the background. Running again updates the layers.", self.run)
         self.cancel_button = button("Cancel", "Stop the run.", self.cancel)
         self.script_button = button("Copy as script", "Copy Python that runs these settings.", self._copy_script)
+        self.export_button = button(
+            "Export settings…", "Save these settings, for `medgpu batch` to run on a cohort.", self._ask_for_settings
+        )
         self.save_button = button("Save result…", "Save the maps, tables and settings.", self._ask_and_save)
-        self.bar = QtWidgets.QProgressBar()
-        self.report = Report()
-        self._note = Report()
 
         introduction = QtWidgets.QLabel(about)
         introduction.setWordWrap(True)
-        buttons = QtWidgets.QGridLayout()
-        for place, item in enumerate((self.run_button, self.cancel_button, self.script_button, self.save_button)):
-            buttons.addWidget(item, *divmod(place, 2))
+        buttons = QtWidgets.QVBoxLayout()
+        buttons.addWidget(row(self.run_button, self.cancel_button, self.save_button))
+        buttons.addWidget(row(self.script_button, self.export_button))
+        if self._public_name not in OPERATORS:
+            self.export_button.hide()
         self._inputs = QtWidgets.QWidget()
         inputs = QtWidgets.QVBoxLayout(self._inputs)
         inputs.setContentsMargins(0, 0, 0, 0)
@@ -240,76 +205,11 @@ class Panel(QtWidgets.QScrollArea):
         if closed := [layer for layer in needs if layer not in self.viewer.layers]:
             self._abandon(f"Cancelled, because {closed[0].name} was closed.")
 
-    def _start(
-        self,
-        work: Callable[[ProgressCallback], Any],
-        doing: str,
-        needs: Sequence[Layer] | None,
-        then: Callable[[Any], None],
-    ) -> None:
-        self._task = _Task(Job(work), doing, needs, then)
-        self._jobs.add(self._task.job)
-        if self.result is None:
-            self.report.tell("")
-        self._aside(f"{doing}…")
-        self.bar.setRange(0, 0)
-        self._timer.start()
-        self._show_state()
-
-    def _poll(self) -> None:
-        if (task := self._task) is None:
-            return
-        if task.job.outcome.done():
-            self._task = None
-            with self._errors_in_place():
-                task.then(task.job.outcome.result())
-            self._end()
-        elif not task.job.started:
-            self._aside(WAITING)
-        elif task.job.remark:
-            self._aside(task.job.remark)
-            self.bar.setRange(0, 0)
-        elif task.job.fraction:
-            self._aside(f"{task.doing}…")
-            self.bar.setRange(0, _BAR_STEPS)
-            self.bar.setValue(round(task.job.fraction * _BAR_STEPS))
-        elif task.needs is not None:
-            self._aside("Starting. The first run compiles its code, so it takes longer.")
-
-    def _abandon(self, reason: str) -> None:
-        if self._task is not None:
-            self._task.job.cancel()
-            self._task = None
-            self._note.hide()
-            self.report.tell(reason)
-            self._end()
-
-    def _end(self) -> None:
-        self._timer.stop()
-        self._show_state()
-        self.finished.emit()
-
     def _show_state(self) -> None:
+        super()._show_state()
         self.run_button.setEnabled(not self.busy)
         self.cancel_button.setEnabled(self._task is not None and self._task.needs is not None)  # saving cannot stop
         self.save_button.setEnabled(self.result is not None and not self.busy)
-        self.bar.setVisible(self.busy)
-
-    def _aside(self, text: str) -> None:
-        """A passing message, which leaves the last run's figures in view."""
-        self._note.tell(text)
-        self._note.show()
-
-    @contextmanager
-    def _errors_in_place(self) -> Iterator[None]:
-        self.error = None
-        self._note.hide()
-        try:
-            yield
-        except Exception as error:
-            self.report.fail(explained(error))
-            # The frames hold the job's arrays, some on the GPU.
-            self.error = error.with_traceback(None) if isinstance(error, MedGPUError) else error
 
     def _copy_script(self) -> None:
         with self._errors_in_place():
@@ -325,3 +225,8 @@ class Panel(QtWidgets.QScrollArea):
     def _ask_and_save(self) -> None:
         if folder := QtWidgets.QFileDialog.getSaveFileName(self, "Save the result as a new folder", "result")[0]:
             self.save_result(Path(folder))
+
+    def _ask_for_settings(self) -> None:
+        name = f"{self._public_name.replace('.', '-')}.json"
+        if path := QtWidgets.QFileDialog.getSaveFileName(self, "Export the settings", name, "Settings (*.json)")[0]:
+            self.export_settings(Path(path))

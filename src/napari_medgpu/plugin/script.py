@@ -62,6 +62,13 @@ def layers_code(layers: Sequence[Layer]) -> Code:
     return from_layers if renamed else from_files
 
 
+def file_of(layer: Layer) -> Path | None:
+    """The file that a layer was read from, if that still holds the same."""
+    volume, placement = locate(layer)
+    path = placement.scan.path
+    return path if path is not None and _file_holds(path, volume) else None
+
+
 def list_code(items: Iterable[str]) -> str:
     return "[\n" + "".join(f"        {item},\n" for item in items) + "    ]"
 

@@ -9,12 +9,12 @@ from napari.components import ViewerModel
 from napari.layers import Layer
 from qtpy.QtWidgets import QWidget
 
-from napari_medgpu.compute import ProgressCallback, to_host
+from napari_medgpu.batch.brain import brain_of
+from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.dmri.layout import Layout
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.controls import button, column, row
 from napari_medgpu.plugin.diffusion.fits import MODELS, Fit
-from napari_medgpu.plugin.diffusion.gradients import shells_of
 from napari_medgpu.plugin.fields import Choice, Count, Field, Mask, Seed, Switch, Text, Ticks, offer
 from napari_medgpu.plugin.script import Code, call_code
 from napari_medgpu.result import Map, Record, Result
@@ -73,20 +73,10 @@ class BrainMask(Mask):
 
 def find_brain(scan: Volume, bvals: np.ndarray | None, progress: ProgressCallback) -> Result:
     """A mask from the mean of the least weighted volumes or, without gradients, of all."""
-    from napari_medgpu.filters.brain_mask import brain_mask
-
     record = Record("brain mask")
-    scan.require_frames(2, "a diffusion fit", "Choose the whole scan.")
-    frames = range(scan.n_frames) if bvals is None else shells_of(bvals)[0].tolist()
-    total = np.zeros(scan.grid_shape, np.float32)
-    for done, frame in enumerate(frames, 1):
-        total += np.nan_to_num(to_host(scan.data[frame]), posinf=0, neginf=0)
-        progress(done, 2 * len(frames))
-    inside = brain_mask(total / len(frames), scan.spacing_mm)
-    if not inside.any():
-        raise MedGPUError(f"{scan.name} has no signal in which to find a brain. Check the scan.")
-    mask = Map(scan.map_of(inside.astype(np.uint8), "brain mask"), "labels", "The brain", primary=True)
-    return record.result(scan, [mask], device="cpu", settings={}, summary={"voxels": int(inside.sum())})
+    inside = brain_of(scan, bvals, progress)
+    mask = Map(inside, "labels", "The brain", primary=True)
+    return record.result(scan, [mask], device="cpu", settings={}, summary={"voxels": int(inside.data.sum())})
 
 
 @dataclass

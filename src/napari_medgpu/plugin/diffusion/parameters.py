@@ -117,12 +117,15 @@ class TableOption(Field):
     def set(self, value: Any) -> None:
         self._table.fill(self.name, value or {})
 
+    def entries(self) -> dict[str, Any]:
+        return self._table.entries(self.name)
+
     def value(self, scan: Layer | None) -> Any:
-        entries = self._table.entries(self.name).items()
+        entries = self.entries().items()
         return {name: from_layer(x, like=scan) if isinstance(x, Layer) else x for name, x in entries} or None
 
     def code(self, scan: Layer | None) -> Code:
-        entries = self._table.entries(self.name).items()
+        entries = self.entries().items()
         codes = {name: layer_code(x, like=scan) if isinstance(x, Layer) else _literal(x) for name, x in entries}
         if not codes:
             return "None"

@@ -1,0 +1,140 @@
+"""What a panel does with work in the background: one task at a time, its progress, and its error shown in place."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from napari.layers import Layer
+from qtpy import QtWidgets
+from qtpy.QtCore import QEvent, QTimer, Signal
+
+from napari_medgpu.compute import ProgressCallback
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.plugin.controls import when_destroyed
+from napari_medgpu.plugin.jobs import WAITING, Job, cancel_all
+from napari_medgpu.plugin.latest import explained
+from napari_medgpu.plugin.report import Report
+from napari_medgpu.result import Result
+
+_POLL_MS = 50
+_BAR_STEPS = 1000
+
+
+@dataclass(frozen=True)
+class _Task:
+    job: Job
+    doing: str
+    needs: Sequence[Layer] | None
+    """The task is cancelled if one of these is closed. None stands for a task that cannot be stopped."""
+    then: Callable[[Any], None]
+
+
+class Runner(QtWidgets.QScrollArea):
+    """`Panel` lays out its bar and its reports."""
+
+    finished = Signal()
+    """A task has ended, with `result`, with `error`, or by being cancelled."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.result: Result | None = None
+        self.error: Exception | None = None
+        self._task: _Task | None = None
+        self.bar = QtWidgets.QProgressBar()
+        self.report = Report()
+        self._note = Report()
+        self._timer = QTimer(self)
+        self._timer.setInterval(_POLL_MS)
+        self._timer.timeout.connect(self._poll)
+        self._jobs = weakref.WeakSet[Job]()
+        when_destroyed(self, cancel_all, self._jobs)
+
+    @property
+    def busy(self) -> bool:
+        return self._task is not None
+
+    def cancel(self) -> None:
+        """Be idle at once. The job is left to end by itself, since it may be inside a long compilation."""
+        self._abandon("Cancelled.")
+
+    def event(self, event: Any) -> bool:
+        # napari closes a panel by taking it out of its dock. One that is only hidden, or behind a tab, runs on.
+        closed = event.type() == QEvent.Type.Close or (event.type() == QEvent.Type.ParentChange and not self.parent())
+        if closed:
+            self._leave()
+        return super().event(event)
+
+    def _leave(self) -> None:
+        """The panel is being closed."""
+        if getattr(self, "_task", None):
+            self.cancel()
+
+    def _start(
+        self,
+        work: Callable[[ProgressCallback], Any],
+        doing: str,
+        needs: Sequence[Layer] | None,
+        then: Callable[[Any], None],
+    ) -> None:
+        self._task = _Task(Job(work), doing, needs, then)
+        self._jobs.add(self._task.job)
+        if self.result is None:
+            self.report.tell("")
+        self._aside(f"{doing}…")
+        self.bar.setRange(0, 0)
+        self._timer.start()
+        self._show_state()
+
+    def _poll(self) -> None:
+        if (task := self._task) is None:
+            return
+        if task.job.outcome.done():
+            self._task = None
+            with self._errors_in_place():
+                task.then(task.job.outcome.result())
+            self._end()
+        elif not task.job.started:
+            self._aside(WAITING)
+        elif task.job.remark:
+            self._aside(task.job.remark)
+            self.bar.setRange(0, 0)
+        elif task.job.fraction:
+            self._aside(f"{task.doing}…")
+            self.bar.setRange(0, _BAR_STEPS)
+            self.bar.setValue(round(task.job.fraction * _BAR_STEPS))
+        elif task.needs is not None:
+            self._aside("Starting. The first run compiles its code, so it takes longer.")
+
+    def _abandon(self, reason: str) -> None:
+        if self._task is not None:
+            self._task.job.cancel()
+            self._task = None
+            self._note.hide()
+            self.report.tell(reason)
+            self._end()
+
+    def _end(self) -> None:
+        self._timer.stop()
+        self._show_state()
+        self.finished.emit()
+
+    def _show_state(self) -> None:
+        self.bar.setVisible(self.busy)
+
+    def _aside(self, text: str, figures: Mapping[str, Any] | None = None) -> None:
+        """A passing message, which leaves the last run's figures in view."""
+        self._note.tell(text, figures)
+        self._note.show()
+
+    @contextmanager
+    def _errors_in_place(self) -> Iterator[None]:
+        self.error = None
+        self._note.hide()
+        try:
+            yield
+        except Exception as error:
+            self.report.fail(explained(error))
+            # The frames hold the job's arrays, some on the GPU.
+            self.error = error.with_traceback(None) if isinstance(error, MedGPUError) else error
