@@ -17,7 +17,7 @@ def write_image(path, values, tr=None):
     if tr:
         image.header.set_zooms((3, 3, 3, tr))
         image.header.set_xyzt_units("mm", "sec")
-    image.to_filename(path)
+    nibabel.save(image, path)
     return path
 
 
