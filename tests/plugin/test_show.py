@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 import napari_medgpu as mg
+from napari_medgpu.plugin import colours
 from napari_medgpu.result import Map, Record
 
 VALUES = np.linspace(-8, 8, 210, dtype=np.float32).reshape(5, 6, 7)
@@ -126,3 +127,15 @@ def test_the_package_the_samples_and_the_demos_names_need_no_qt():
         "import napari_medgpu.plugin.demo; assert 'qtpy' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("shape", [(1000, 1000, 1000), (100, 200, 200, 200)])
+def test_the_contrast_of_a_huge_image_comes_from_a_few_slices(shape):
+    slices = []
+
+    def read(block):
+        slices.append(block.shape)
+        return block + np.arange(shape[-1])
+
+    data = dask.array.zeros(shape, chunks=(*[1] * (len(shape) - 2), -1, -1)).map_blocks(read, meta=np.zeros(0))
+    assert colours.contrast_limits(mg.Volume(data))[1] > 0.99 * shape[-1] and len(slices) == 5

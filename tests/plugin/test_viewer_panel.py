@@ -96,6 +96,8 @@ def test_the_cursor_is_given_in_true_millimetres_and_a_coordinate_is_found(viewe
     panel.position.entry.setText(f"{x}, {y}, {z}")
     panel.position.go_button.click()
     assert layer.data[tuple(np.rint(layer.world_to_data(viewer.dims.point)).astype(int))] == values[2, 3, 1, 6]
+    panel.refresh()
+    assert "voxel 6, 1, 3" in panel.position.readout.text()
     before = viewer.dims.point
     panel.position.entry.setText("1e99 0 0")
     panel.position.go_button.click()
@@ -246,6 +248,26 @@ def test_what_must_not_be_blended_is_not(qtbot, viewer, panel, add, oblique, kin
     copy = resample_to_match(qtbot, panel)
     assert type(copy) is type(original) and copy.data.shape[:3] == (20, 30, 16) and viewer.layers["T1"].visible
     assert set(np.unique(copy.data)) == {0, 3, 200} and not panel.match.warning.plain_text
+
+
+def test_a_match_that_is_asked_for_takes_the_anatomy_back_from_a_result(qtbot, viewer, panel, add, oblique):
+    t1, epi = add(noise(20, 30, 16), STRAIGHT, name="T1"), add(noise(5, 6, 7), oblique, name="epi")
+    mg.show(mg.filters.smooth(mg.from_layer(epi), 2, device="cpu"), viewer)
+    qtbot.wait(1)
+    assert not t1.visible
+    panel.match.moving.setCurrentText("epi")
+    panel.match.target.setCurrentText("T1")
+    copy = resample_to_match(qtbot, panel)
+    assert [layer for layer in viewer.layers if layer.visible] == [t1, copy]
+
+
+def test_the_users_choice_of_layers_outlasts_other_changes(panel, add):
+    for name in "abc":
+        add(noise(5, 6, 7), STRAIGHT, name=name)
+    panel.match.moving.setCurrentText("b")
+    panel.match.moving.activated.emit(1)
+    add(noise(5, 6, 7), STRAIGHT, name="d")
+    assert panel.match.moving.currentText() == "b"
 
 
 def test_layers_that_cannot_be_matched_get_a_message(qtbot, viewer, panel, add):

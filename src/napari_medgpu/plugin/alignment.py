@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any
 
 from napari.components import ViewerModel
-from napari.layers import Layer
+from napari.layers import Image, Layer
 from napari.utils.notifications import show_info, show_warning
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.anatomy import is_anatomy
 from napari_medgpu.plugin.from_layers import place_of, unwrapped
+from napari_medgpu.plugin.layer_data import LayerData
 from napari_medgpu.plugin.matching import add_copy, apart_mm, copies_of, original_of, resampler, view_for
 from napari_medgpu.plugin.placement import BESIDE_KEY, KIND_KEY, Placement
 
@@ -78,6 +79,24 @@ def stand_in(anatomy: Layer, place: Placement, viewer: ViewerModel) -> Layer | N
         _at_work.discard(viewer)
         viewer.layers.selection = selected
     return chosen
+
+
+def add_match(new: LayerData, layer: Layer, target: Layer, viewer: ViewerModel) -> Layer:
+    """Show the copy of `layer` that the user has asked for. The target's view then rules, rather than a result's."""
+    _at_work.add(viewer)
+    try:
+        copy = add_copy(new, layer, viewer)
+    finally:
+        _at_work.discard(viewer)
+    if (place := place_of(target)) is not None:
+        stand_in(original_of(target, viewer), place, viewer)
+    is_opaque = isinstance(target, Image) and KIND_KEY not in target.metadata
+    if is_opaque and viewer.layers.index(copy) < viewer.layers.index(target):
+        viewer.layers.move(viewer.layers.index(copy), viewer.layers.index(target) + 1)
+    if KIND_KEY in copy.metadata:
+        line_up(viewer, copy)
+    viewer.layers.selection.active = copy
+    return copy
 
 
 def _misplaced(layer: Layer, place: Placement) -> bool:

@@ -19,7 +19,7 @@ OVERLAY = {"blending": "translucent_no_depth", "interpolation3d": "nearest"}
 
 _USUAL_CUT = 3.1  # a one-sided p of 0.001 for z
 _WELL_LABELLED = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7)
-_SAMPLES = 1 << 20
+_SAMPLES, _HUGE = 1 << 20, 1 << 28
 _COLD, _HOT = [(0.4, 1, 1, 1), (0, 0.25, 1, 1)], [(0.9, 0, 0, 1), (1, 1, 0.3, 1)]
 _CLEAR = (0, 0, 0, 0)
 _EDGE = 1e-6
@@ -45,15 +45,18 @@ def sampled_values(volume: Volume) -> np.ndarray:
     frames = [volume.data]
     if volume.ndim == 4:
         frames = [volume.data[index] for index in np.unique(np.linspace(0, volume.n_frames - 1, 4).astype(int))]
-    step = math.ceil((len(frames) * math.prod(volume.grid_shape) / _SAMPLES) ** (1 / len(volume.grid_shape)))
-    thinned = (slice(None, None, step),) * len(volume.grid_shape)
+    if math.prod(volume.shape) > _HUGE and volume.ndim > 2:  # reading more would hold up the first slice
+        middle = frames[len(frames) // 2]
+        frames = [middle[index] for index in np.unique(np.linspace(0, len(middle), 7)[1:-1].astype(int))]
+    step = math.ceil((len(frames) * math.prod(frames[0].shape) / _SAMPLES) ** (1 / frames[0].ndim))
+    thinned = (slice(None, None, step),) * frames[0].ndim
     values = np.concatenate([to_host(frame[thinned]).ravel() for frame in frames]).astype(np.float64)
     return values[np.isfinite(values)]
 
 
 def extremes(volume: Volume) -> tuple[float, float]:
-    """The least and the greatest of 0 and the finite values. For a 4D image they are those of a sample."""
-    values = sampled_values(volume) if volume.ndim == 4 else to_host(volume.data)
+    """The least and the greatest of 0 and the finite values. For a 4D or a huge image, those of a sample."""
+    values = sampled_values(volume) if volume.ndim == 4 or math.prod(volume.shape) > _HUGE else to_host(volume.data)
     values = values[np.isfinite(values)]
     return float(values.min(initial=0)), float(values.max(initial=0))
 

@@ -23,10 +23,14 @@ class LayerData(NamedTuple):
     type: str
 
 
-def layer_data(volume: Volume, placement: Placement | None = None) -> LayerData:
-    """A scan as a grey image, or as labels if it is marked as such and holds whole numbers."""
-    placement = placement or Placement.of(volume)
-    if holds_labels(volume) and (labels := whole_numbers(volume)) is not None:
+def layer_data(volume: Volume, placement: Placement | None = None, *, owned: bool = False) -> LayerData:
+    """A scan as a grey image, or as labels if it is marked as such and holds whole numbers.
+
+    Labels are copied, unless the volume is `owned`: nobody else holds its array.
+    """
+    placement, data = placement or Placement.of(volume), volume.data
+    is_ready = owned and isinstance(data, np.ndarray) and data.dtype.kind in "iu" and data.flags.writeable
+    if holds_labels(volume) and (labels := volume if is_ready else whole_numbers(volume)) is not None:
         return placed_layer(labels, placement, "labels")
     return placed_layer(volume, placement, "image", rgb=False, contrast_limits=colours.contrast_limits(volume))
 

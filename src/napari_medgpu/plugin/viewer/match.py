@@ -3,15 +3,15 @@
 import itertools
 import weakref
 
-from napari.layers import Image, Layer
+from napari.layers import Layer
 from qtpy import QtWidgets
 from qtpy.QtCore import QTimer
 
+from napari_medgpu.plugin.alignment import add_match
 from napari_medgpu.plugin.controls import button, keep_narrow, when_destroyed
 from napari_medgpu.plugin.jobs import Job, cancel_all
 from napari_medgpu.plugin.latest import explained
-from napari_medgpu.plugin.matching import add_copy, apart_mm, resampler
-from napari_medgpu.plugin.placement import KIND_KEY
+from napari_medgpu.plugin.matching import apart_mm, resampler
 from napari_medgpu.plugin.report import Report
 from napari_medgpu.plugin.viewer.scene import Scene
 
@@ -28,6 +28,9 @@ class Match(QtWidgets.QWidget):
         self._suggested: list[object] = []
         self.warning, self.report = Report(), Report()
         self.moving, self.target = (keep_narrow(QtWidgets.QComboBox()) for _ in range(2))
+        self._is_picked = False
+        for box in (self.moving, self.target):
+            box.activated.connect(self._pick)
         tip = "Show a copy of the layer on the other's grid. Analyses are better run on the original."
         self.run_button = button(_RESAMPLE, tip, self._pressed)
         rows = QtWidgets.QFormLayout(self)
@@ -54,20 +57,21 @@ class Match(QtWidgets.QWidget):
         if self._running is not None and not placed.keys() >= set(self._running[1:]):
             self.cancel()
         self.setVisible(len(placed) > 1)
-        chosen = self._chosen()
         distance, pair = self._worst_pair()
         self.warning.warn(_warning(distance, *pair) if pair else None)
-        if (suggested := [layer.unique_id for layer in pair]) != self._suggested:
-            self._suggested, chosen = suggested, pair or chosen
-        elif chosen[0] is chosen[1]:
-            chosen = [None, None]
-        layers = list(placed)
+        chosen, layers = self._chosen(), list(placed)
+        suggested = [layer.unique_id for layer in pair]
+        self._is_picked &= None not in chosen and suggested in ([], self._suggested)
+        self._suggested = suggested
+        if not self._is_picked:
+            by_size = sorted(layers, key=lambda layer: -placed[layer].scan.voxel_mm3)
+            chosen = [*(pair or by_size[:1] + by_size[-1:])]
         self._offered, names = [layer.unique_id for layer in layers], [layer.name for layer in layers]
-        for box, layer, otherwise in zip((self.moving, self.target), chosen, (0, len(layers) - 1), strict=True):
+        for box, layer in itertools.zip_longest((self.moving, self.target), chosen):
             if names != [box.itemText(number) for number in range(box.count())]:  # or an open list would close
                 box.clear()
                 box.addItems(names)
-            box.setCurrentIndex(layers.index(layer) if layer in layers else otherwise)
+            box.setCurrentIndex(layers.index(layer) if layer in layers else -1)
 
     def cancel(self) -> None:
         cancel_all(self._jobs)
@@ -75,10 +79,13 @@ class Match(QtWidgets.QWidget):
         self._timer.stop()
         self.run_button.setText(_RESAMPLE)
 
+    def _pick(self) -> None:
+        self._is_picked = True
+
     def _chosen(self) -> list[Layer | None]:
         layers = {layer.unique_id: layer for layer in self._scene.placed}
         boxes = (self.moving, self.target)
-        return [layers.get(self._offered[box.currentIndex()]) if box.count() else None for box in boxes]
+        return [layers.get(self._offered[box.currentIndex()]) if box.currentIndex() >= 0 else None for box in boxes]
 
     def _worst_pair(self) -> tuple[float, list[Layer]]:
         """Of the layers in sight, the two that are furthest out of line, with the coarser first."""
@@ -114,13 +121,9 @@ class Match(QtWidgets.QWidget):
             return
         self.cancel()
         try:
-            copy, layers = add_copy(job.outcome.result(), layer, self._scene.viewer), self._scene.viewer.layers
+            add_match(job.outcome.result(), layer, target, self._scene.viewer)
         except Exception as error:
             self._fail(explained(error))
-            return
-        if layers.index(copy) < layers.index(target) and isinstance(target, Image) and KIND_KEY not in target.metadata:
-            layers.move(layers.index(copy), layers.index(target) + 1)
-        layers.selection.active = copy
 
     def _fail(self, message: str) -> None:
         self.report.fail(message)

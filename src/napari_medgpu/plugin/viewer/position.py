@@ -75,7 +75,7 @@ class Position(QtWidgets.QWidget):
         self.report.hide()
         layer, index = holders[0]
         show_index(index, layer, self._scene.viewer, _RING)
-        self._tell(list(point))
+        self._scene.viewer.cursor.position = self._scene.viewer.dims.point
 
     def _tell(self, point: list[float]) -> None:
         layer, place = next(iter(self._scene.in_sight.items()))
