@@ -30,7 +30,7 @@ def _cube(template: mg.Volume) -> mg.Volume:
 
 
 def _activity() -> mg.Volume:
-    """Smooth noise as z values on a 3 mm grid. Above 2.3, its clusters light nearly all of the brain."""
+    """Smooth noise as z values on a 3 mm grid. Above 2.3, its clusters light over half of the grid."""
     values = ndimage.gaussian_filter(noise((64, 76, 64)), 2, mode="wrap")
     affine = np.diag([3.0, 3, 3, 1])
     affine[:3, 3] = -95, -130, -85
@@ -44,7 +44,8 @@ def run(device: str, quick: bool) -> list[Row]:
     camera = Camera.framing(scene.tissue.outline_mm, *directions((120, 35)), (size, size))
     preview = partial(light, template, activity, threshold=2.3, device=device)
     jobs = {
-        f"Relighting {grid} with a new 3 mm map": partial(scene.relight, activity, threshold=2.3),
+        f"Relighting {grid} with a new 3 mm map, all of which shines": partial(scene.relight, activity, threshold=0),
+        "The same above a threshold": partial(scene.relight, activity, threshold=2.3),
         f"A {size}x{size} frame of it, with its download": partial(scene.picture, camera, Look()),
         "The same at an opacity of 0.3": partial(scene.picture, camera, Look(opacity=0.3)),
         "`render.light`, the 1 mm MNI template, 256x256": partial(preview, size=256),

@@ -11,6 +11,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 import napari_medgpu as mg
+from napari_medgpu import samples
 from napari_medgpu.render import light
 from napari_medgpu.render.camera import Camera, angles_of, directions
 from napari_medgpu.render.cast import Look
@@ -236,6 +237,13 @@ def test_the_motor_map_is_warm_over_the_right_hemisphere_of_the_template(data, r
     colour = warmth(light(load_mni152_template(), motor, threshold=3.1, view="superior", size=200, device=real_device))
     (right, _), (left, _) = place_of(colour), place_of(-colour)
     assert 25 < right < 50 and -50 < left < -25
+
+
+def test_a_noisy_scan_s_surface_encloses_its_grey_and_white_matter():
+    truth = samples.brain()
+    tissue = Scene(truth.t1, device="cpu").tissue
+    expected = (truth.tissue >= 2).sum() * truth.t1.voxel_mm3
+    assert (tissue.values > tissue.level).sum() * tissue.voxel_mm**3 == pytest.approx(expected, rel=0.08)
 
 
 def test_the_scalp_of_a_real_head_is_removed(data, real_device):

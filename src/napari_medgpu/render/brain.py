@@ -13,7 +13,7 @@ _LEAST = 0.15  # of the head; anything smaller is no brain
 
 def foreground(values: np.ndarray) -> np.ndarray:
     """What is clearly brighter than the air."""
-    bright = values[values > values.mean()]
+    bright = values[values > values.mean(dtype=np.float64)].astype(np.float64)
     return values > 0.25 * np.median(bright) if bright.size else values > 0
 
 
@@ -68,3 +68,12 @@ def grey_and_white(values: np.ndarray) -> tuple[float, float]:
         classes = np.split(ranked, np.searchsorted(ranked, (centres[1:] + centres[:-1]) / 2))
         centres = np.array([part.mean() if len(part) else old for part, old in zip(classes, centres, strict=True)])
     return float(centres[1]), float(centres[2])
+
+
+def surface_share(grey: float) -> float:
+    """The value at the surface to show, given that of grey matter; both are shares of white matter's.
+
+    A sharp scan has dark, even grey matter, so a surface at its value would follow the noise: it goes to the cortex's
+    outside. A template or a coarse scan has brighter grey matter, and sulci that open only half way into it.
+    """
+    return min(grey * float(np.interp(grey, (0.68, 0.76), (0.8, 1))), 0.8)

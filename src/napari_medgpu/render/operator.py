@@ -66,7 +66,7 @@ def light(
     strip_skull : bool
         Without a mask, whether to remove a scalp and skull if there are any.
     surface : float, optional
-        The anatomy's value at the surface that is shown; by default that of grey matter. A higher one opens the sulci.
+        The anatomy's value at the surface that is shown; by default near grey matter's. A higher one opens the sulci.
     device : {"auto", "cpu", "cuda", "cuda:N"}
     progress : callable, optional
         ``progress(done, total)``, which may raise to cancel.

@@ -12,7 +12,7 @@ from napari_medgpu.filters.affine import sample
 from napari_medgpu.filters.gaussian import bounding_box
 from napari_medgpu.filters.separable import along_axes
 from napari_medgpu.render.blocks import BLOCK
-from napari_medgpu.render.brain import foreground, grey_and_white, without_skull
+from napari_medgpu.render.brain import foreground, grey_and_white, surface_share, without_skull
 from napari_medgpu.volume import Volume
 
 REACH = 12
@@ -118,7 +118,7 @@ def prepare(backend: Backend, anatomy: Volume, mask: np.ndarray | None, strip: b
     values = along_axes((values / np.float32(white)).clip(0, 2)[None], bands)[0]
     return Tissue(
         values,
-        min(grey / white, 0.8) if level is None else max((level - floor) / white, 1e-3),
+        surface_share(grey / white) if level is None else max((level - floor) / white, 1e-3),
         box[0] - MARGIN * voxel_mm,
         voxel_mm,
         _outline(inside) * coarse_mm + first,
