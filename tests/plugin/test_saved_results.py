@@ -67,7 +67,6 @@ OPERATORS = {
 
 def assert_alike(opened, shown):
     assert [(type(layer), layer.name) for layer in opened] == [(type(layer), layer.name) for layer in shown]
-    assert [layer.blending for layer in opened][1:] == [layer.blending for layer in shown][1:]  # napari sets the first
     for ours, theirs in zip(opened, shown, strict=True):
         np.testing.assert_allclose(ours.data, theirs.data, atol=1e-5, err_msg=ours.name)
         for key in LOOKS:

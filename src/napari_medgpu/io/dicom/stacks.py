@@ -20,6 +20,7 @@ _SAME_DIRECTION = 1e-3
 _OFF_GRID = 0.05  # of the distance between slices; scanners round positions
 _ROUNDING_MM = 0.1
 _MOST_SLABS = 4
+_THICKEST_LOCALISER_MM = 10.0  # a CT scout claims the whole body's width
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
@@ -98,9 +99,10 @@ def stacks_of(slices: list[Slice], name: str) -> list[Stack]:
     if np.abs(corners - corners[:, :1]).max() > max(_ROUNDING_MM, _OFF_GRID * np.abs(first.plane.steps).max()):
         raise MedGPUError(f"The slices of DICOM series {name} move from one image to the next. Open them separately.")
     slabs, stacks = _slabs(corners[:, 0], normal, name), []
+    thickness = min(first.plane.thickness, _THICKEST_LOCALISER_MM if first.image.is_localiser else np.inf)
     for number, slab in enumerate(slabs, 1):
         own = corners[slab, 0]
-        step = (own[-1] - own[0]) / (len(own) - 1) if len(own) > 1 else normal * first.plane.thickness
+        step = (own[-1] - own[0]) / (len(own) - 1) if len(own) > 1 else normal * thickness
         frames = [list(frame) for frame in zip(*places[slab], strict=True)]
         stacks.append(Stack(frames, _affine(first, own[0], step), f"{name} slab {number}" if slabs[1:] else name))
     if slabs[1:]:
