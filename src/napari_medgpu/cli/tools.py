@@ -19,7 +19,7 @@ def demo(
         str | None,
         typer.Argument(
             metavar="[NAME]",
-            help="denoise, subject, group, diffusion or cluster, and by default all five; or realtime.",
+            help="denoise, subject, group, diffusion or cluster, and by default all five; or realtime or light.",
         ),
     ] = None,
     screenshot: Annotated[

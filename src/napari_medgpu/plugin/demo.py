@@ -125,18 +125,46 @@ def perform(viewer: "Viewer", names: tuple[str, ...], device: str) -> bool:
 
 
 def _real_time(viewer: "Viewer", device: str) -> bool:
-    _, panel = viewer.window.add_plugin_dock_widget(_PLUGIN, "Real-time fMRI")
+    panel = _open(viewer, "Real-time fMRI")
     panel.load_sample()
     panel.choose(device=device)
     return _run(panel) and _is_open(viewer)
 
 
-_ALONE = {"realtime": _real_time}
+def _light(viewer: "Viewer", device: str) -> bool:
+    """The group's t map, in its anatomy."""
+    from qtpy.QtCore import QEventLoop, QTimer
+
+    if not perform(viewer, ("group",), device):
+        return False
+    _arrange(viewer, list(_DEMOS["group"].tiles))
+    panel = _open(viewer, "Activity as light")
+    panel.choose(activity=viewer.layers["significant t (subjects)"], anatomy=viewer.layers["anatomy"], device=device)
+    _run(panel)
+    while _is_open(viewer) and panel.brain is not None and panel.brain.busy:
+        loop = QEventLoop()
+        QTimer.singleShot(50, loop.quit)
+        loop.exec()
+    return _is_open(viewer) and panel.brain is not None
+
+
+_ALONE = {"realtime": _real_time, "light": _light}
+
+
+def _open(viewer: "Viewer", title: str) -> Any:
+    from qtpy.QtCore import Qt
+    from qtpy.QtWidgets import QTabWidget
+
+    dock, panel = viewer.window.add_plugin_dock_widget(_PLUGIN, title, tabify=True)
+    dock.setWindowTitle(title)
+    # Along the side there is room for six titles.
+    dock.parentWidget().setTabPosition(Qt.DockWidgetArea.RightDockWidgetArea, QTabWidget.TabPosition.East)
+    dock.raise_()
+    return panel
 
 
 def _use(viewer: "Viewer", title: str, inputs: Mapping[str, Any]) -> bool:
-    dock, panel = viewer.window.add_plugin_dock_widget(_PLUGIN, title, tabify=True)
-    dock.setWindowTitle(title.split()[0])  # six tabs have room for no more
+    panel = _open(viewer, title)
     panel.choose(**inputs)
     if not (_run(panel) and _is_open(viewer)):
         return False
@@ -206,7 +234,8 @@ def _save_window(viewer: "Viewer", path: Path) -> None:
     loop = QEventLoop()
     QTimer.singleShot(500, loop.quit)  # lets Qt lay out and draw the last changes
     loop.exec()
-    viewer.reset_view()
+    if viewer.dims.ndisplay == 2:
+        viewer.reset_view()
     picture = Image.fromarray(viewer.screenshot(canvas_only=False, flash=False)).convert("RGB")
     with writing(path) as stage:
         picture.save(stage(path), "PNG", optimize=True)

@@ -10,7 +10,7 @@ from napari_medgpu.samples.task import TaskRun
 from napari_medgpu.volume import Volume
 
 _DIM_ANATOMY = (0, 1200)  # so that a statistic stands out
-_REGION_CHANGE = 0.01
+_REGION_CHANGE = 0.025
 
 
 def heart() -> list[LayerData]:

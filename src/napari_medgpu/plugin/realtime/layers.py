@@ -35,6 +35,7 @@ class LiveLayers:
     def show(self, picture: Picture) -> None:
         scan = replace(picture.scan, tr=None, slice_times=None)
         whole = picture.statistic or scan.map_of(np.zeros(scan.shape, np.float32), "t")
+        whole = scan.map_of(whole.data_on_grid_of(scan), whole.name)  # a reference may have another voxel order
         above = np.where(np.abs(whole.data) >= (picture.threshold or np.inf), whole.data, np.float32(np.nan))
         volumes = {"volume": scan, "statistic": whole, "activation": whole.with_data(above)}
         if not self.shown or not self._placement.holds(scan):

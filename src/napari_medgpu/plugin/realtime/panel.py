@@ -9,7 +9,6 @@ import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Image, Layer
 from qtpy.QtGui import QColor
-from qtpy.QtWidgets import QWidget
 
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.errors import MedGPUError
@@ -27,6 +26,7 @@ from napari_medgpu.plugin.panel import Panel
 from napari_medgpu.plugin.placement import Placement
 from napari_medgpu.plugin.realtime import inputs
 from napari_medgpu.plugin.realtime.layers import LiveLayers, new_region
+from napari_medgpu.plugin.realtime.light import LiveLight
 from napari_medgpu.plugin.realtime.traces import LivePage
 from napari_medgpu.plugin.report import Report
 from napari_medgpu.result import Result
@@ -40,7 +40,8 @@ class RealTimePanel(PagedPanel):
     def __init__(self, napari_viewer: ViewerModel) -> None:
         viewer = unwrapped(napari_viewer)
         self.source, self.region, self.caution = inputs.Source(), inputs.Region(), Report()
-        self.layers, self.live = LiveLayers(viewer), LivePage(QWidget())
+        self.layers, self.light = LiveLayers(viewer), LiveLight(viewer)
+        self.live = LivePage(self.light)
         self.sample_button = button(
             "Try it: replay the sample",
             "Open a simulated run, and replay it at eight times its speed.",
@@ -80,6 +81,7 @@ class RealTimePanel(PagedPanel):
         self.run_button.setToolTip("Start the session. On a folder that has volumes already, it catches up.")
         self.cancel_button.setText("Stop")
         self.cancel_button.setToolTip("End the session, and keep its results.")
+        self.light.failed.connect(self.live.note)
         self.region.paint.clicked.connect(self.paint_region)
         for name in ("source", "classify", "train_runs", "output"):
             self.fields[name].widget.changed.connect(self._follow_choices)
@@ -99,7 +101,7 @@ class RealTimePanel(PagedPanel):
         if not ("task run" in layers and "feedback regions" in layers):
             new = [self.viewer.add_layer(Layer.create(*data)) for data in sample_data.task_with_regions()]
             run, regions = new[1:]
-            regions.contour, regions.opacity = 1, 1.0
+            regions.contour, regions.opacity = 1, 0.6
             regions.colormap = {None: "transparent", 1: "#2fc85f", 2: "#d070f0"}
             self.viewer.dims.set_point(range(self.viewer.dims.ndim), [0] * self.viewer.dims.ndim)
         else:
@@ -128,7 +130,7 @@ class RealTimePanel(PagedPanel):
         news, pictures, stop = self._news, self._pictures, self._stop
         self.layers.forget()
         self.live.begin(arguments["motion_limit"], self._region_colours(arguments["region"]))
-        self._is_live = True
+        self._is_live, self.light.device = True, arguments["device"]
 
         def work(progress: ProgressCallback) -> Result:
             def receive(kind: str, content: Any) -> None:
@@ -173,11 +175,19 @@ class RealTimePanel(PagedPanel):
             self.bar.hide()
             self._note.setVisible(self._stop.is_set())
         if self._pictures:
-            self.layers.show(self._pictures.pop())
+            self.layers.show(picture := self._pictures.pop())
+            self.light.shine(picture)
 
     def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
         self.live.notes.warn()  # the report has them all
-        return {name: result.summary[name] for name in ("volumes", "accuracy") if name in result.summary}
+        accuracy = result.summary.get("accuracy")
+        return {"volumes": result.summary["volumes"]} | (
+            {} if accuracy is None else {"classified right": f"{accuracy:.0%}"}
+        )
+
+    def _leave(self) -> None:
+        super()._leave()
+        self.light.setChecked(False)
 
     def _end(self) -> None:
         self._is_live = False
