@@ -115,11 +115,11 @@ def _subject(options: Options) -> Calls:
 
 def _fit(options: Options) -> Calls:
     def value(text: str) -> Any:
-        parts = diffusion._parts(text)
+        parts = diffusion.parts_of(text)
         return text if not all(isinstance(part, float) for part in parts) else parts if "," in text else parts[0]
 
     def ends(text: str) -> Any:
-        return [None if part == "" else part for part in diffusion._parts(text)]
+        return [None if part == "" else part for part in diffusion.parts_of(text)]
 
     if pair := [options.pop(key) for key in ("bvals", "bvecs") if key in options]:
         if len(pair) == 1 or "gradients" in options:
@@ -130,21 +130,21 @@ def _fit(options: Options) -> Calls:
         ("fix", "fixed", value),
         ("start", "start", value),
         ("bound", "bounds", ends),
-        ("prior", "priors", diffusion._parts),
+        ("prior", "priors", diffusion.parts_of),
     ]:
         if flag in options:
-            options[key] = diffusion._by_name(f"--{flag}", options.pop(flag), read)
+            options[key] = diffusion.by_name(f"--{flag}", options.pop(flag), read)
     if "search" in options:
-        options["search"] = [part for part in diffusion._parts(options["search"]) if part != "none"]
+        options["search"] = [part for part in diffusion.parts_of(options["search"]) if part != "none"]
     if options.pop("mcmc", False):
         options["sampler"] = "mcmc"
     return [(FIT, options)]
 
 
 def _cluster(options: Options) -> Calls:
-    check_choice("--method", method := options.pop("method", "kmeans"), clustering._METHODS)
+    check_choice("--method", method := options.pop("method", "kmeans"), clustering.METHODS)
     if "k" in options:
-        options["k"] = clustering._numbers(options["k"], method)
+        options["k"] = clustering.cluster_counts(options["k"], method)
     if "mask_above" in options:
         if "mask" not in options:
             raise MedGPUError("--mask-above needs an image to compare with. Add --mask beside it.")

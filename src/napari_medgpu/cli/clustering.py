@@ -14,7 +14,7 @@ from napari_medgpu.errors import MedGPUError, check_choice
 if TYPE_CHECKING:
     from napari_medgpu.volume import Volume
 
-_METHODS = ("kmeans", "tissues", "parcels", "directions", "compress", "sweep")
+METHODS = ("kmeans", "tissues", "parcels", "directions", "compress", "sweep")
 
 
 def _option(methods: str, text: str, metavar: str | None = None) -> Any:
@@ -28,7 +28,7 @@ def cluster(
         str | None,
         typer.Option("-k", metavar="K", help="The number of clusters (tissues: 3). A sweep takes 2-12 or 4,8,16."),
     ] = None,
-    method: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(_METHODS)}.")] = "kmeans",
+    method: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(METHODS)}.")] = "kmeans",
     mask: Mask = None,
     mask_above: Annotated[
         float | None, typer.Option(help="Use only the voxels where --mask, such as an FA map, exceeds this.")
@@ -76,8 +76,8 @@ def cluster(
     """
     from napari_medgpu.cluster import presets
 
-    check_choice("--method", method, _METHODS)
-    options: dict[str, Any] = {"k": k if k is None else _numbers(k, method), "connected": connected or None}
+    check_choice("--method", method, METHODS)
+    options: dict[str, Any] = {"k": k if k is None else cluster_counts(k, method), "connected": connected or None}
     options |= {"metric": metric, "components": components, "position_weight": position_weight, "init": init}
     options |= {"assignment": assignment, "smoothness": smoothness, "split": split, "samples": samples}
     options |= {"restarts": restarts, "max_iter": max_iter, "tol": tol, "seed": seed, "fitted": centres}
@@ -103,7 +103,8 @@ def cluster(
         print(result.tables["sweep"].to_string(index=False, float_format="{:.4g}".format))
 
 
-def _numbers(text: str, method: str) -> int | list[int]:
+def cluster_counts(text: str, method: str) -> int | list[int]:
+    """What -k says: one number or, for a sweep, ranges and lists."""
     if re.fullmatch(r"\s*[-+]?\d{1,12}\s*", text):
         return int(text)
     ranges = [re.fullmatch(r"\s*(\d{1,5})\s*(?:-\s*(\d{1,5})\s*)?", piece) for piece in text.split(",")]

@@ -85,19 +85,21 @@ def fit(
         from napari_medgpu.io.names import image_suffix
         from napari_medgpu.io.text import read_numbers
 
-        if all(isinstance(part, float) for part in _parts(text)):
-            return _parts(text) if "," in text else float(text)
+        if all(isinstance(part, float) for part in parts_of(text)):
+            return parts_of(text) if "," in text else float(text)
         inputs.append(path := Path(text))
         return read(path) if image_suffix(path) else read_numbers(path).squeeze()
 
     options: dict[str, Any] = {
         "gradients": (bvals, bvecs) if bvals else gradients,
-        "constants": _by_name("--constant", constant, value),
-        "fixed": _by_name("--fix", fix, value),
-        "bounds": _by_name("--bound", bound, lambda text: tuple(part if part != "" else None for part in _parts(text))),
-        "start": _by_name("--start", start, value),
-        "priors": _by_name("--prior", prior, _parts),
-        "search": search and [part for part in _parts(search) if part != "none"],
+        "constants": by_name("--constant", constant, value),
+        "fixed": by_name("--fix", fix, value),
+        "bounds": by_name(
+            "--bound", bound, lambda text: tuple(part if part != "" else None for part in parts_of(text))
+        ),
+        "start": by_name("--start", start, value),
+        "priors": by_name("--prior", prior, parts_of),
+        "search": search and [part for part in parts_of(search) if part != "none"],
         "sampler": "mcmc" if mcmc else None,
     }
     options |= {"sticks": sticks, "gamma": gamma, "preset": preset, "noise": noise, "keep": keep}
@@ -106,7 +108,8 @@ def fit(
     save_folder(run(mg.dmri.fit, read(dwi), model, mask=read(mask), **options), output, inputs)
 
 
-def _by_name(flag: str, texts: list[str] | None, value: Callable[[str], Any]) -> dict[str, Any] | None:
+def by_name(flag: str, texts: list[str] | None, value: Callable[[str], Any]) -> dict[str, Any] | None:
+    """A repeated NAME=VALUE option, with each VALUE read by `value`."""
     values = {}
     for text in texts or ():
         name, _, given = (part.strip() for part in text.partition("="))
@@ -116,7 +119,9 @@ def _by_name(flag: str, texts: list[str] | None, value: Callable[[str], Any]) ->
     return values or None
 
 
-def _parts(text: str) -> tuple[float | str, ...]:
+def parts_of(text: str) -> tuple[float | str, ...]:
+    """The numbers and words between commas."""
+
     def number_or_word(part: str) -> float | str:
         try:
             return float(part)
