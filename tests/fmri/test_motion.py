@@ -128,10 +128,10 @@ def test_what_leaves_the_field_of_view_leaves_the_mask(real_device):
     assert "out of the field of view" in result.warnings[0]
 
 
-def test_one_volume_at_a_time_gives_the_same_as_a_batch(real_device):
+def test_one_volume_at_a_time_gives_the_same_as_a_batch(device):
     image = phantom((14, 24, 20))
     frames = [moved(image, AFFINE, size * UNITS) for size in (0.1, 4, -2)]
-    with compute.on(real_device) as backend:
+    with compute.on(device) as backend:
         corrector, volumes = MotionCorrector(backend, image, AFFINE), backend.upload(np.array(frames), np.float32)
         singly = [corrector.estimate(volume[None])[0][0] for volume in volumes]
         np.testing.assert_allclose(singly, corrector.estimate(volumes)[0], atol=1e-4)

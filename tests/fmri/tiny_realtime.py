@@ -1,4 +1,4 @@
-"""The smallest job that launches the kernel of the real-time model."""
+"""The smallest job that launches the kernels of the real-time model and of smoothing one volume."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ def jobs():
     run = np.random.default_rng(0).normal(size=(12, 2, 3, 5))
 
     def job(device):
-        with RealTimeSession(run[0], "rest 4, task 4", tr=2, n_volumes=12, motion=False, fwhm=0, device=device) as live:
+        with RealTimeSession(run[0], "rest 4, task 4", tr=2, n_volumes=12, motion=False, fwhm=2, device=device) as live:
             for volume in run:
                 live.add(volume)
             return live.statistic().data

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend
-from napari_medgpu.filters.separable import along_axes
+from napari_medgpu.filters.separable import Separable, along_axes
 
 FWHM_PER_SIGMA = math.sqrt(8 * math.log(2))
 
@@ -22,9 +22,10 @@ class MaskedGaussian:
 
     def __init__(self, backend: Backend, mask: np.ndarray, sigma_voxels: np.ndarray) -> None:
         box = mask[bounding_box(mask)]
-        self._backend, self._shape = backend, box.shape
+        self._shape = box.shape
         self._places = backend.upload(np.flatnonzero(box))
-        self._bands = [backend.upload(_band(n, sigma)) for n, sigma in zip(box.shape, sigma_voxels, strict=True)]
+        self._sources, self._inside = backend.upload((np.cumsum(box) - 1).clip(0)), backend.upload(box.ravel())
+        self._bands = Separable(backend, [_band(n, sigma) for n, sigma in zip(box.shape, sigma_voxels, strict=True)])
         self._weight = self._blur(backend.xp.ones((1, len(self._places)), np.float32))
         self.bytes_per_map = 4 * (3 * box.size + len(self._places))
 
@@ -33,10 +34,9 @@ class MaskedGaussian:
         return self._blur(maps) / self._weight
 
     def _blur(self, maps: Array) -> Array:
-        grid = self._backend.xp.zeros((len(maps), math.prod(self._shape)), maps.dtype)
-        grid[:, self._places] = maps
-        bands = [band.astype(maps.dtype, copy=False) for band in self._bands]
-        return along_axes(grid.reshape(-1, *self._shape), bands).reshape(len(maps), -1).take(self._places, axis=1)
+        grid = maps.take(self._sources, axis=1)
+        grid *= self._inside
+        return self._bands(grid.reshape(-1, *self._shape)).reshape(len(maps), -1).take(self._places, axis=1)
 
 
 class Gaussian:

@@ -1,8 +1,15 @@
 """Linear filters that work along one axis at a time."""
 
+import math
 from collections.abc import Sequence
+from pathlib import Path
 
-from napari_medgpu.compute import Array
+import numpy as np
+
+from napari_medgpu.compute import Array, Backend, blocks, read_source
+
+_THREADS = 256
+_MOST_VOXELS = 1 << 21
 
 
 def along_axes(volumes: Array, matrices: Sequence[Array]) -> Array:
@@ -16,3 +23,30 @@ def along_axes(volumes: Array, matrices: Sequence[Array]) -> Array:
     volumes = along_y @ volumes.reshape(count * depth, height, -1)
     volumes = along_z @ volumes.reshape(count, depth, -1)
     return volumes.reshape(count, len(along_z), len(along_y), len(along_x))
+
+
+class Separable:
+    """`along_axes` with matrices that are used again and again, on batches or on single volumes.
+
+    For one volume on a GPU, calling BLAS takes longer than the arithmetic, so a plain kernel does it.
+    """
+
+    def __init__(self, backend: Backend, matrices: Sequence[np.ndarray]) -> None:
+        self._backend = backend
+        self._transposed = [backend.upload(matrix.T, np.float32) for matrix in matrices]
+        self._matrices = [backend.upload(matrix, np.float32) for matrix in matrices]
+        self.nbytes = 2 * sum(matrix.nbytes for matrix in self._matrices)
+        self._kernels = backend.load(read_source(Path(__file__).with_suffix(".cu"))) if backend.is_gpu else None
+
+    def __call__(self, volumes: Array) -> Array:
+        if self._kernels is None or len(volumes) > 1 or volumes.size > _MOST_VOXELS or volumes.dtype != np.float32:
+            return along_axes(volumes, [matrix.astype(volumes.dtype, copy=False) for matrix in self._matrices])
+        values, shape = self._backend.upload(volumes), list(volumes.shape)
+        for axis in 3, 2, 1:
+            matrix = self._transposed[axis - 1]
+            shape[axis] = matrix.shape[1]
+            out = self._backend.empty(tuple(shape))
+            arguments = values, matrix, *matrix.shape, math.prod(shape[axis + 1 :]), out, out.size
+            self._kernels.launch("along_axis", blocks(out.size, _THREADS), _THREADS, *arguments)
+            values = out
+        return values

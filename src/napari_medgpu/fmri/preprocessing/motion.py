@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, array_module
+from napari_medgpu.compute import Array, Backend, array_module, to_host
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.affine import sample, spline_matrix
-from napari_medgpu.filters.separable import along_axes
+from napari_medgpu.filters.separable import Separable
 from napari_medgpu.fmri.preprocessing.phase import Scale
 from napari_medgpu.fmri.preprocessing.rigid import index_to_mm
 from napari_medgpu.fmri.preprocessing.search_cpu import CpuSearch
@@ -53,7 +53,7 @@ class MotionCorrector:
             for shape, tolerance in zip(shapes, tolerances, strict=True)
         ]
         self._search = CudaSearch(backend, scales) if backend.is_gpu else CpuSearch(backend, scales)
-        self._to_splines = [backend.upload(spline_matrix(length)) for length in self._shape]
+        self._to_splines = Separable(backend, [spline_matrix(length) for length in self._shape])
         self._ones = backend.xp.ones((1, *self._shape), np.float32)
         self.nbytes = sum(scale.nbytes for scale in scales) + self._search.nbytes + self._ones.nbytes
         self.bytes_per_volume = 2 * reference.nbytes + max(scale.bytes_per_volume for scale in scales)
@@ -65,7 +65,7 @@ class MotionCorrector:
 
     def undo(self, volumes: Array, poses: np.ndarray) -> Array:
         """The volumes with the head where it is in the reference. What was out of view gets the value at the edge."""
-        splines = along_axes(volumes, self._to_splines)
+        splines = self._to_splines(volumes)
         return sample(self._backend, splines, self._in_voxels(poses), self._shape, order=3, reach=np.inf)
 
     def always_in_view(self, poses: np.ndarray) -> np.ndarray:
@@ -88,10 +88,18 @@ def check_alignable(shape: tuple[int, ...], name: str) -> None:
 
 def _without_spikes(volumes: Array, sampled: Array) -> Array:
     """Certainty grows with contrast, so one wild voxel would outweigh the whole head."""
-    xp = array_module(volumes)
-    bright = xp.sort(abs(volumes.reshape(len(volumes), -1).take(sampled, axis=1)))[:, -_BRIGHTEST]
-    limit = xp.where(bright > 0, 2 * bright, np.float32(np.inf)).reshape(-1, 1, 1, 1)
-    return xp.clip(volumes, -limit, limit)
+    xp, samples = array_module(volumes), volumes.reshape(len(volumes), -1).take(sampled, axis=1)
+    if len(volumes) == 1:  # a GPU takes longer to start a sort than the CPU takes to finish this one
+        limit = _spike_limits(to_host(samples))[0]
+        return xp.clip(volumes, -limit, limit)
+    limits = _spike_limits(samples).reshape(-1, 1, 1, 1)
+    return xp.clip(volumes, -limits, limits)
+
+
+def _spike_limits(samples: Array) -> Array:
+    xp = array_module(samples)
+    bright = xp.sort(abs(samples))[:, -_BRIGHTEST]
+    return xp.where(bright > 0, 2 * bright, np.float32(np.inf))
 
 
 def _freedom(axes_mm: np.ndarray, flat: np.ndarray) -> np.ndarray:

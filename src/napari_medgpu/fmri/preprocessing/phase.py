@@ -8,9 +8,9 @@ from functools import cache
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, blocks
+from napari_medgpu.compute import Backend, blocks
 from napari_medgpu.filters.affine import spline_matrix, without_dust
-from napari_medgpu.filters.separable import along_axes
+from napari_medgpu.filters.separable import Separable, along_axes
 from napari_medgpu.fmri.preprocessing.rigid import index_to_mm
 
 MOST_ITERATIONS = 12
@@ -71,7 +71,8 @@ class Scale:
         self.voxel_mm = float(np.exp(np.log(np.linalg.norm(self.to_mm[:3, :3], axis=0))[~flat].mean()))
         sigmas = _BLUR * self.voxel_mm / np.linalg.norm(axes_mm, axis=0)
         blurs = [_blur_matrix(*axis) for axis in zip(reference.shape, shape, sigmas, strict=True)]
-        self._to_splines = [backend.upload(without_dust(spline_matrix(len(blur)) @ blur)) for blur in blurs]
+        self.splines = Separable(backend, [without_dust(spline_matrix(len(blur)) @ blur) for blur in blurs])
+        """Brings volumes to this scale, ready to be resampled."""
         # Half a voxel of slack, so that small movements do not change which responses are used.
         self.reach = np.where(flat, 0.5, 0.5 - _RIM).tolist()
 
@@ -87,12 +88,8 @@ class Scale:
         self.needed = backend.upload(needed.reshape(shape))
         self.filter = [backend.upload(part, np.int32) for part in (places, strides)]
         self.filter += [backend.upload(np.stack([part.real, part.imag]), np.float32) for part in (responses, taps)]
-        self.nbytes = sum(array.nbytes for array in (self.slopes, self.needed, *self.filter, *self._to_splines))
+        self.nbytes = sum(array.nbytes for array in (self.slopes, self.needed, *self.filter, self.splines))
         self.bytes_per_volume = 4 * (3 * reference.size + 3 * len(places))
-
-    def splines(self, volumes: Array) -> Array:
-        """The volumes at this scale, ready to be resampled."""
-        return along_axes(volumes, self._to_splines)
 
 
 def _strong_responses(image: np.ndarray, taps: np.ndarray, flat: np.ndarray) -> tuple[np.ndarray, ...]:
