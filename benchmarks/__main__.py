@@ -1,43 +1,58 @@
-"""Prints the table in docs/benchmarks.md: `python -m benchmarks [NAME...] [--device cpu] [--quick]`."""
+"""Times the operators beside their peers, and prints the tables of docs/benchmarks.md or writes them there."""
 
 import argparse
 import importlib
 import os
-import platform
 
+from benchmarks import page
 from napari_medgpu import compute
 
-NAMES = (
-    *("denoising", "convolution", "preprocessing", "group", "subject"),
-    *("diffusion", "diffusion_limits", "clustering", "tissues"),
-    *("files", "resampling", "lighting", "realtime", "realtime_folder", "sharing", "cohort"),
-)
-
-
-def _time(seconds: object) -> str:
-    if not isinstance(seconds, float):
-        return ""
-    return f"{1000 * seconds:.3g} ms" if seconds < 0.1 else f"{seconds:.3g} s" if seconds < 999 else f"{seconds:,.0f} s"
+TITLES = {
+    "denoising": "Denoising",
+    "convolution": "Convolution, the monomial method, and denoising a file",
+    "preprocessing": "Preprocessing fMRI",
+    "subject": "One subject's fMRI",
+    "group": "Group statistics",
+    "realtime": "Real-time fMRI",
+    "realtime_folder": "Real-time fMRI from a folder",
+    "diffusion": "Diffusion",
+    "diffusion_limits": "Diffusion: first use, little memory, threads for each voxel",
+    "clustering": "k-means",
+    "tissues": "Tissue classes",
+    "files": "Files",
+    "resampling": "Resampling",
+    "lighting": "Activity as light",
+    "sharing": "One job on two workers",
+    "cohort": "Cohorts",
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; by default all")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(TITLES)}; by default all")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--quick", action="store_true", help="small sizes, for a laptop")
+    parser.add_argument("--write", action="store_true", help="put the tables in this machine's part of the page")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(NAMES):
+    if unknown := set(options.names) - set(TITLES):
         parser.error(f"there is no benchmark {unknown.pop()}")
 
     backend = compute.choose(options.device).backend
-    device = backend.description.split()[0]
-    print(f"{backend.description}; {os.cpu_count()} CPU cores, Python {platform.python_version()}\n")
-    print("| Job | Time | First call | Peer | Peer's time | Note |\n|---|---|---|---|---|---|")
-    for name in options.names or NAMES:
-        for row in importlib.import_module(f"benchmarks.{name}").run(device, options.quick):
-            times = [_time(row.get(key)) for key in ("seconds", "first_call_seconds", "peer_seconds")]
-            cells = [row["job"], *times[:2], row.get("peer") or "", times[2], row.get("note") or ""]
-            print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    device, _, card = backend.description.partition(" ")
+    machine = f"On an {card.strip('()')} with {os.cpu_count()} CPU cores" if backend.is_gpu else _on_the_cpu()
+    machine += ", at small sizes" * options.quick
+    print(f"## {machine}\n")
+    for name in options.names or TITLES:
+        table = page.table(list(importlib.import_module(f"benchmarks.{name}").run(device, options.quick)))
+        print(f"### {TITLES[name]}\n\n{table}\n", flush=True)
+        if options.write:
+            text = page.with_table(page.PAGE.read_text("utf-8"), machine, TITLES[name], table, TITLES.values())
+            page.PAGE.write_text(text, "utf-8")
+
+
+def _on_the_cpu() -> str:
+    threads = compute.thread_count()
+    return f"On {threads} CPU core{'s' * (threads > 1)}"
 
 
 main()

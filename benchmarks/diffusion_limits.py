@@ -83,7 +83,7 @@ def lanes(device: str) -> Iterator[Row]:
                 if module is mcmc and measurements > 150 * count:  # the signals would not fit in shared memory
                     continue
                 with patch.object(module, "lanes_for", return_value=count):
-                    times.append(
-                        f"{count}{'*' * (count == chosen)}: {1000 * float(str(measure(job, 2)['seconds'])):.0f}"
-                    )
-            yield {"job": f"{name}, 230,000 x {measurements}", "note": f"ms by threads a voxel: {', '.join(times)}"}
+                    time = f"{count}: {1000 * float(str(measure(job, 2)['seconds'])):.0f}"
+                times.append(f"**{time}**" if count == chosen else time)
+            note = f"ms for each number of threads, with ours in bold: {', '.join(times)}"
+            yield {"job": f"{name}, 230,000 x {measurements} on the device", "note": note}

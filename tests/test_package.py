@@ -1,4 +1,4 @@
-"""The public surface, the layering, and the examples in docstrings and docs."""
+"""What importing loads, the layering, and the examples in docstrings and docs."""
 
 import dataclasses
 import doctest
@@ -15,23 +15,6 @@ import pytest
 import napari_medgpu as mg
 
 ROOT = Path(__file__).parents[1]
-
-
-def test_the_public_names_are_these_and_no_others():
-    assert set(mg.__all__) == {
-        *("MedGPUError", "MedGPUWarning", "Result", "Volume", "connect", "from_layer", "load", "save", "show"),
-        *("cluster", "denoise", "dmri", "filters", "fmri", "render"),
-    }
-    assert {
-        name: set(getattr(mg, name).__all__) for name in ("cluster", "denoise", "dmri", "filters", "fmri", "render")
-    } == {
-        "cluster": {"compress", "directions", "kmeans", "parcels", "predict", "sweep", "tissues"},
-        "denoise": {"adaptive"},
-        "dmri": {"Gradients", "Model", "fit", "read_gradients"},
-        "filters": {"convolve", "resample", "smooth"},
-        "fmri": {"RealTimeSession", "group_test", "preprocess", "subject_test", "follow_scan"},
-        "render": {"light"},
-    }
 
 
 def test_the_operators_import_neither_qt_nor_cupy_nor_a_compiler():

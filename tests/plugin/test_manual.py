@@ -48,6 +48,7 @@ def names(tmp_path, monkeypatch, viewer):
     images |= {"mask": head, "brain": head, "heart": rng.normal(1, 1, (10, *GRID))}
     images |= {"contrasts": rng.normal(1, 1, (10, *GRID)), "zmap": head * rng.normal(0, 3, GRID)}
     images["echoes"] = np.exp(-np.arange(10, 90, 10) / 60)[:, None, None, None] + rng.normal(0, 0.01, (8, *GRID))
+    images |= {"T1w": images["t1"], "z": images["zmap"], "region": head}
     for name, values in images.items():
         mg.save(mg.Volume(values, AFFINE), f"{name}.nii.gz")
     bold = mg.Volume(10 * images["t1"] + rng.normal(20, 3, (60, *GRID)), AFFINE, tr=2, slice_times=np.arange(6) / 3)
