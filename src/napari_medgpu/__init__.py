@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from napari_medgpu.errors import MedGPUError, MedGPUWarning
     from napari_medgpu.io import save
     from napari_medgpu.io.scripting import load
-    from napari_medgpu.plugin import from_layer, show
+    from napari_medgpu.plugin.from_layers import from_layer
+    from napari_medgpu.plugin.to_layers import show
     from napari_medgpu.result import Result
     from napari_medgpu.volume import Volume
 
@@ -47,10 +48,10 @@ _HOMES = {
     "Result": "result",
     "Volume": "volume",
     "connect": "batch.workers",
-    "from_layer": "plugin",
+    "from_layer": "plugin.from_layers",
     "load": "io.scripting",
     "save": "io",
-    "show": "plugin",
+    "show": "plugin.to_layers",
 }
 
 
