@@ -46,7 +46,9 @@ def export(qtbot, tmp_path):
 
 
 @pytest.mark.parametrize("method", mg.cluster.__all__)
-def test_each_method_has_the_options_and_defaults_of_its_function_and_fits_a_laptop(method, viewer, bold):
+def test_each_method_has_the_options_and_defaults_of_its_function_and_fits_a_laptop(
+    method, viewer, bold, fits_a_laptop
+):
     panel = ClusterPanel(viewer)
     panel.choose(method=method)
     parameters = inspect.signature(getattr(mg.cluster, method)).parameters
@@ -57,7 +59,12 @@ def test_each_method_has_the_options_and_defaults_of_its_function_and_fits_a_lap
                 range(2, default + 1) if (method, name) == ("sweep", "k") else default
             )
     panel.more_button.click()
-    assert panel.widget().minimumSizeHint().width() <= 330 and panel.widget().heightForWidth(330) <= 680
+    fits_a_laptop(panel)
+
+
+def test_a_run_is_offered_parcels_though_its_mask_was_opened_last(viewer, bold):
+    viewer.add_labels(np.ones(bold.data.shape[1:], np.uint8))
+    assert ClusterPanel(viewer).operator is mg.cluster.parcels
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,9 @@ def test_lines_join_voxels_that_lie_along_the_fibre_in_the_scanner(mirror, order
     assert np.abs(lines.data[:, 1]).max() < 1  # or a line would start in another slice
 
 
-def test_the_table_sampler_and_cascade_reach_the_fit_the_script_and_the_voxel(viewer, panel, scan, settle, run):
+def test_the_table_sampler_and_cascade_reach_the_fit_the_script_and_the_voxel(
+    viewer, panel, scan, settle, run, fits_a_laptop
+):
     run(panel, model="ball-sticks")
     settle()
     rows = panel.table.rows
@@ -182,7 +184,7 @@ def test_the_table_sampler_and_cascade_reach_the_fit_the_script_and_the_voxel(vi
     np.testing.assert_array_equal(posterior.bars.opts["height"], np.histogram(samples.astype(float), 12)[0])
     posterior.unknown.setCurrentText("direction")
     assert 0 < float(re.search(r"within (.*)°", posterior.report.plain_text)[1]) < 5
-    assert panel.widget().minimumSizeHint().width() <= 330 and panel.widget().heightForWidth(330) <= 680
+    fits_a_laptop(panel)
 
     viewer.layers.remove(kept)
     assert run(panel) is None and "d needs one number or a layer" in panel.report.plain_text

@@ -55,6 +55,18 @@ def check_script(panel, viewer):
         np.testing.assert_array_equal(names["result"][name], volume)
 
 
+def test_a_later_run_is_aligned_with_the_file_of_the_first(viewer, run, tmp_path):
+    first = run_of()
+    mg.save(first, tmp_path / "run-1.nii")
+    mg.show(first.with_data(np.roll(run_of(seed=1).data[:4], 1, axis=-1)), viewer)
+    panel = PreprocessPanel(viewer)
+    for wrong in ("-1", "1.5", tmp_path / "absent.nii"):
+        assert run(panel, steps=["motion"], reference=wrong) is None and "Reference must be" in panel.report.plain_text
+    table = run(panel, reference=tmp_path / "run-1.nii", device="cpu").tables["motion"]
+    np.testing.assert_allclose(table["trans_x"], 3, atol=0.2)
+    check_script(panel, viewer)
+
+
 def test_from_a_raw_run_to_a_map_with_its_motion_as_confounds(viewer, panel, settle, run):
     mg.show(run_of(shift=1), viewer)
     first = PreprocessPanel(viewer)

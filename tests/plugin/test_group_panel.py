@@ -200,12 +200,11 @@ def test_the_slider_leaves_a_renamed_map_alone_and_brings_back_a_closed_one(view
     np.testing.assert_array_equal(viewer.layers[name].data, data)
 
 
-def test_both_pages_fit_a_laptop_whatever_the_contrasts_are_called(panel, run, settle):
+def test_both_pages_fit_a_laptop_whatever_the_contrasts_are_called(panel, run, settle, fits_a_laptop):
     run(panel, contrasts=[" + ".join(["patients"] * 40) + " - 40*controls", "patients; controls"])
     settle()
     panel.findings.contrast.setCurrentIndex(1)
     assert panel.viewer.layers[-1].name.startswith("significant F") and len(panel.viewer.layers) == 3
     for page in (1, 0):
         panel.tabs.setCurrentIndex(page)
-        assert panel.widget().minimumSizeHint().width() <= 330
-        assert panel.widget().layout().minimumHeightForWidth(330) <= 680
+        fits_a_laptop(panel)

@@ -151,13 +151,13 @@ def test_defaults_are_those_of_the_public_function(kind, function, viewer):
     assert parameters.keys() - panel.fields.keys() <= for_scripts
 
 
-@pytest.mark.parametrize("kind", PANELS)
-def test_a_panel_fits_a_laptop_whatever_its_layers_are_called(kind, viewer, run):
+@pytest.mark.parametrize("kind", [*PANELS, panels.LightPanel, panels.RealTimePanel])
+def test_a_panel_fits_a_laptop_whatever_its_layers_are_called(kind, viewer, run, fits_a_laptop):
     viewer.add_image(np.full((1, 9), np.nan), name="long" * 80)
     panel = kind(viewer)
     assert run(panel) is None and isinstance(panel.error, mg.MedGPUError)
-    assert panel.widget().minimumSizeHint().width() <= 330
-    assert panel.widget().heightForWidth(330) <= 600
+    assert not panel.fields["device"].native().isVisibleTo(panel)
+    fits_a_laptop(panel)
 
 
 def test_the_manifest_offers_each_panel_in_the_layers_menu():

@@ -78,6 +78,22 @@ def test_a_painted_mask_takes_the_grid_of_its_open_scan_after_that_is_renamed_an
 
 
 @pytest.mark.canvas
+def test_on_a_laptop_each_new_panel_has_the_whole_height_and_keeps_run_and_its_error_in_sight(qtbot, viewer):
+    def is_in_sight(widget):
+        return widget.visibleRegion().boundingRect() == widget.rect()
+
+    viewer.window.resize(1366, 700)
+    for title in ("Preprocess fMRI", "Subject test", "Group test"):
+        panel = viewer.window.add_plugin_dock_widget("napari-medgpu", title)[1]
+        panel.more_button.click()
+        panel.run_button.click()
+        assert isinstance(panel.error, mg.MedGPUError)
+        qtbot.waitUntil(lambda p=panel: p.height() > 550 and is_in_sight(p.run_button) and is_in_sight(p.report))
+        assert panel.window().height() <= 700 and not panel.page_area.horizontalScrollBar().maximum()
+    assert panel.page_area.verticalScrollBar().maximum() > 0
+
+
+@pytest.mark.canvas
 def test_closing_a_dock_or_the_viewer_cancels_a_run(qtbot, viewer):
     viewer.open_sample("napari-medgpu", "group")
     for closing in ("dock", "viewer"):

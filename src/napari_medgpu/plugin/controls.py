@@ -3,10 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from qtpy.QtWidgets import QComboBox, QFormLayout, QHBoxLayout, QLabel, QPushButton, QVBoxLayout, QWidget
+from qtpy.QtWidgets import (
+    QComboBox,
+    QFormLayout,
+    QHBoxLayout,
+    QLabel,
+    QPushButton,
+    QScrollArea,
+    QSizePolicy,
+    QVBoxLayout,
+    QWidget,
+)
 
 if TYPE_CHECKING:
     from napari_medgpu.plugin.fields import Field
+
+_LEAST_PAGE_HEIGHT = 300
 
 _last_wishes: set[Callable[[], None]] = set()
 
@@ -51,6 +63,18 @@ def column(*widgets: QWidget) -> QWidget:
     layout.setContentsMargins(0, 0, 0, 0)
     for widget in widgets:
         layout.addWidget(widget)
+    return made
+
+
+def scrolling(page: QWidget) -> QScrollArea:
+    """It takes whatever height is left over."""
+    made = QScrollArea()
+    made.setWidget(page)
+    made.setWidgetResizable(True)
+    made.setFrameShape(QScrollArea.Shape.NoFrame)
+    made.setStyleSheet("QScrollArea { padding: 0; margin: 0; border: none }")
+    made.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Ignored)
+    made.setMinimumHeight(_LEAST_PAGE_HEIGHT)
     return made
 
 

@@ -156,7 +156,6 @@ def _open(viewer: "Viewer", title: str) -> Any:
     from qtpy.QtWidgets import QTabWidget
 
     dock, panel = viewer.window.add_plugin_dock_widget(_PLUGIN, title, tabify=True)
-    dock.setWindowTitle(title)
     # Along the side there is room for six titles.
     dock.parentWidget().setTabPosition(Qt.DockWidgetArea.RightDockWidgetArea, QTabWidget.TabPosition.East)
     dock.raise_()

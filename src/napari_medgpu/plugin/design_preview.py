@@ -8,6 +8,7 @@ from qtpy.QtWidgets import QVBoxLayout, QWidget
 
 from napari_medgpu.fmri.analysis import Design
 from napari_medgpu.plugin.design_picture import DesignPicture
+from napari_medgpu.plugin.fields import Field
 from napari_medgpu.plugin.latest import Latest, explained
 from napari_medgpu.plugin.report import Report
 
@@ -18,12 +19,15 @@ _PAUSE_MS = 250
 
 
 class DesignPreview(QWidget):
-    """`prepare` reads the panel's inputs, and gives None if there is no design to show."""
+    """`prepare` reads the panel's inputs, and gives None if there is no design to show.
 
-    def __init__(self, prepare: Callable[[], Build | None], picture: DesignPicture | None = None) -> None:
+    While `contrasts` is empty the user is still at work, so what is amiss is not shown as an error.
+    """
+
+    def __init__(self, prepare: Callable[[], Build | None], contrasts: Field, picture: DesignPicture) -> None:
         super().__init__()
-        self._prepare = prepare
-        self.picture, self.report = picture or DesignPicture(), Report()
+        self._prepare, self._contrasts = prepare, contrasts
+        self.picture, self.report = picture, Report()
         column = QVBoxLayout(self)
         column.setContentsMargins(0, 0, 0, 0)
         column.addWidget(self.picture)
@@ -64,6 +68,9 @@ class DesignPreview(QWidget):
         self.show()
 
     def _fail(self, message: str) -> None:
-        self.report.fail(message)
+        if self._contrasts.value(None):
+            self.report.fail(message)
+        else:
+            self.report.warn(message)
         self.picture.hide()
         self.show()

@@ -9,7 +9,7 @@ from typing import Any
 from magicgui import widgets
 from napari.components import ViewerModel
 from napari.layers import Image, Labels, Layer
-from qtpy.QtWidgets import QComboBox, QFileDialog, QWidget
+from qtpy.QtWidgets import QComboBox, QFileDialog, QSizePolicy, QWidget
 
 from napari_medgpu.errors import MedGPUError, check_amount
 from napari_medgpu.io.text import as_path
@@ -219,6 +219,8 @@ class Lines(Text):
         box.setTabChangesFocus(True)
         box.textChanged.connect(lambda: edit.changed.emit(edit.value))  # magicgui drops a signal that has no value
         box.document().setDocumentMargin(1)
+        box.setStyleSheet("QTextEdit { background: rgba(130, 140, 150, 0.3) }")  # near a line's, in both themes
+        box.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
         box.setFixedHeight(self.lines * box.fontMetrics().lineSpacing() + 14)
         return edit
 

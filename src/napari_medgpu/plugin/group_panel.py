@@ -7,6 +7,7 @@ from napari.components import ViewerModel
 import napari_medgpu as mg
 from napari_medgpu.fmri.analysis import Design
 from napari_medgpu.fmri.design import build_design
+from napari_medgpu.plugin.design_picture import DesignPicture
 from napari_medgpu.plugin.design_preview import Build, DesignPreview
 from napari_medgpu.plugin.fields import Amount, Choice, Count, Lines, Mask, Seed, Switch, Text
 from napari_medgpu.plugin.inference_panel import InferencePanel, cluster_options, inference_kinds, two_sided
@@ -18,7 +19,15 @@ _MODEL = ("design", "contrasts", "formula", "f_tests", "blocks")
 
 class GroupPanel(InferencePanel):
     def __init__(self, napari_viewer: ViewerModel) -> None:
-        self.preview = DesignPreview(self._prepare_design)
+        contrasts = Lines(
+            "contrasts",
+            "Contrasts",
+            "One on each line: an expression, weights such as 1 -1 0, or FSL's design.con. "
+            "Semicolons join several into one F test.",
+            "such as: patients - controls",
+            files="Contrasts (*.con *.csv *.txt)",
+        )
+        self.preview = DesignPreview(self._prepare_design, contrasts, DesignPicture())
         self.maps = Maps(
             "maps",
             "Maps",
@@ -29,7 +38,7 @@ class GroupPanel(InferencePanel):
             napari_viewer,
             operator=mg.fmri.group_test,
             public_name="fmri.group_test",
-            about="Permutation tests across subjects.",
+            about="",
             scan=self.maps,
             options=[
                 Mask(),
@@ -46,14 +55,7 @@ class GroupPanel(InferencePanel):
                     "The table's columns to fit, joined by + or *. Without one, the table is the design matrix.",
                     "such as: group + age",
                 ),
-                Lines(
-                    "contrasts",
-                    "Contrasts",
-                    "One on each line: an expression, weights such as 1 -1 0, or FSL's design.con. "
-                    "Semicolons join several into one F test.",
-                    "such as: patients - controls",
-                    files="Contrasts (*.con *.csv *.txt)",
-                ),
+                contrasts,
                 self.preview,
                 inference_kinds(),
                 Count("n_permutations", "Shuffles", "More give more exact p values.", step=1000),

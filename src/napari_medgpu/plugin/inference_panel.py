@@ -21,7 +21,7 @@ class InferencePanel(PagedPanel):
     def __init__(self, viewer: ViewerModel, *, pages: Mapping[str, QWidget] | None = None, **declaration: Any) -> None:
         self.findings = Findings(unwrapped(viewer))
         super().__init__(viewer, pages={"Results": self.findings, **(pages or {})}, **declaration)
-        self._column.setStretchFactor(self.findings, 1)
+        self._page.setStretchFactor(self.findings, 1)
 
     def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
         self.findings.present(result, placement, layer)

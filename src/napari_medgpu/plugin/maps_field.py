@@ -22,6 +22,9 @@ from napari_medgpu.plugin.from_layers import from_layer
 from napari_medgpu.plugin.placement import origin_of
 from napari_medgpu.plugin.script import Code, layer_code, layers_code, list_code
 
+IMAGE_FILES = f"Images ({' '.join(f'*{suffix}' for suffix in IMAGE_SUFFIXES)})"
+"""A file dialog's filter."""
+
 
 @dataclass(frozen=True, eq=False)
 class _Several:
@@ -131,10 +134,7 @@ class Maps(Scan):
         self.set([layer for layer in self._layers if layer in self._layers.selection and isinstance(layer, Image)])
 
     def _ask(self) -> None:
-        patterns = " ".join(f"*{suffix}" for suffix in IMAGE_SUFFIXES)
-        if names := QFileDialog.getOpenFileNames(
-            self.widget.native, f"Choose the {self.noun}", "", f"Images ({patterns})"
-        )[0]:
+        if names := QFileDialog.getOpenFileNames(self.widget.native, f"Choose the {self.noun}", "", IMAGE_FILES)[0]:
             self.set(in_order(names))
 
 

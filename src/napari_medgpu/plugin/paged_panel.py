@@ -24,18 +24,23 @@ class PagedPanel(Panel):
         self._column.insertWidget(0, self.tabs)
         for page in pages.values():
             page.hide()
-            self._column.insertWidget(1, page)
+            self._page.insertWidget(1, page)
         self.tabs.currentChanged.connect(self._turn_page)
 
     def turn_to(self, page: QWidget) -> None:
         self.tabs.setCurrentIndex(self._pages.index(page))
 
     def _turn_page(self, number: int) -> None:
+        if not self.busy:
+            self._note.hide()
         for page in self._pages:
             page.setVisible(page is self._pages[number])
 
     def _show_state(self) -> None:
         super()._show_state()
+        self._offer_pages()
+
+    def _offer_pages(self) -> None:
         has_result, had_result = self.result is not None, self.tabs.isTabEnabled(_RESULTS)
         if not has_result:  # an earlier run's findings must not pass for those of the present settings
             self.tabs.setCurrentIndex(_SET_UP)

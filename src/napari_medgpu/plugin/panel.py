@@ -13,7 +13,7 @@ from qtpy import QtWidgets
 from napari_medgpu.batch.operators import OPERATORS
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.io import save
-from napari_medgpu.plugin.controls import button, form, row, unfolder
+from napari_medgpu.plugin.controls import button, column, form, row, scrolling, unfolder
 from napari_medgpu.plugin.fields import Choice, Field, Scan
 from napari_medgpu.plugin.from_layers import locate, unwrapped
 from napari_medgpu.plugin.latest import Latest
@@ -41,7 +41,7 @@ class Panel(Runner):
     public_name
         What scripts call it, after ``mg.``.
     scan, options, rare
-        Its inputs. The rare ones are folded away. A bare widget among the options is shown in its place.
+        Its inputs. The rare ones and the device are folded away. A bare widget among the options is shown as it is.
     elsewhere
         Inputs that the panel lays out itself.
     saved_as
@@ -72,7 +72,7 @@ class Panel(Runner):
         self.fields = {name: declared[name] for name in sorted(declared, key=list(self._parameters).index)}
         for name, field in self.fields.items():
             field.build(self._parameters[name].default, self.viewer)
-        self._lay_out(about, [scan, *options, device], rare)
+        self._lay_out(about, [scan, *options], [*rare, device])
 
         self._copying = Latest(self)
         self._copying.answered.connect(self._to_clipboard)
@@ -123,7 +123,7 @@ class Panel(Runner):
             left_out = {*self._idle(), self._scan.name, "device"}
             options = [field for name, field in self.fields.items() if name not in left_out]
             files = export(self._public_name, self._scan, options, path)
-            self._aside(f"Saved {path.name}. Give it to medgpu batch as --settings.", files)
+            self._aside(f"Saved {path.name}, the settings for medgpu batch.", files)
 
     def _idle(self) -> Collection[str]:
         """The inputs that have no effect with the present choices. Runs and scripts leave them out."""
@@ -167,36 +167,29 @@ class Panel(Runner):
         )
         self.save_button = button("Save result…", "Save the maps, tables and settings.", self._ask_and_save)
 
-        introduction = QtWidgets.QLabel(about)
-        introduction.setWordWrap(True)
-        buttons = QtWidgets.QVBoxLayout()
-        buttons.addWidget(row(self.run_button, self.cancel_button, self.save_button))
-        buttons.addWidget(row(self.script_button, self.export_button))
         if self._public_name not in OPERATORS:
             self.export_button.hide()
-        self._inputs = QtWidgets.QWidget()
-        inputs = QtWidgets.QVBoxLayout(self._inputs)
-        inputs.setContentsMargins(0, 0, 0, 0)
-        if about:
-            inputs.addWidget(introduction)
-        inputs.addWidget(form(usual))
-        if rare:
-            folded = form(rare)
-            self.more_button = unfolder(folded)
-            inputs.addWidget(self.more_button)
-            inputs.addWidget(folded)
+        introduction, folded = QtWidgets.QLabel(about), form(rare)
+        introduction.setWordWrap(True)
+        self.more_button = unfolder(folded)
+        self._inputs = column(*[introduction] * bool(about), form(usual), self.more_button, folded)
+
+        # Only the page scrolls, so Run, the progress and an error are always in sight.
+        page = QtWidgets.QWidget()
+        self._page = QtWidgets.QVBoxLayout(page)
+        self._page.setContentsMargins(0, 0, 0, 0)
+        self._page.addWidget(self._inputs)
+        self._page.addStretch()
+        self.page_area = scrolling(page)
         content = QtWidgets.QWidget()
-        column = self._column = QtWidgets.QVBoxLayout(content)
-        column.addWidget(self._inputs)
-        column.addLayout(buttons)
+        self._column = QtWidgets.QVBoxLayout(content)
+        self._column.addWidget(self.page_area, stretch=1)
+        self._column.addWidget(row(self.run_button, self.cancel_button, self.save_button))
+        self._column.addWidget(row(self.script_button, self.export_button))
         for widget in (self.bar, self._note, self.report):
-            column.addWidget(widget)
-        column.addStretch()
+            self._column.addWidget(widget)
         self._note.hide()
         self.setWidget(content)
-        self.setWidgetResizable(True)
-        self.setFrameShape(QtWidgets.QFrame.Shape.NoFrame)
-        self.setMinimumWidth(300)
 
     def _follow_layers(self) -> None:
         for field in self.fields.values():

@@ -8,11 +8,12 @@ from typing import Any
 
 from napari.layers import Layer
 from qtpy import QtWidgets
-from qtpy.QtCore import QEvent, QTimer, Signal
+from qtpy.QtCore import QTimer, Signal
 
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.controls import when_destroyed
+from napari_medgpu.plugin.docked import Docked
 from napari_medgpu.plugin.jobs import WAITING, Job, cancel_all
 from napari_medgpu.plugin.latest import explained
 from napari_medgpu.plugin.report import Report
@@ -31,7 +32,7 @@ class _Task:
     then: Callable[[Any], None]
 
 
-class Runner(QtWidgets.QScrollArea):
+class Runner(Docked):
     """`Panel` lays out its bar and its reports."""
 
     finished = Signal()
@@ -59,15 +60,7 @@ class Runner(QtWidgets.QScrollArea):
         """Be idle at once. The job is left to end by itself, since it may be inside a long compilation."""
         self._abandon("Cancelled.")
 
-    def event(self, event: Any) -> bool:
-        # napari closes a panel by taking it out of its dock. One that is only hidden, or behind a tab, runs on.
-        closed = event.type() == QEvent.Type.Close or (event.type() == QEvent.Type.ParentChange and not self.parent())
-        if closed:
-            self._leave()
-        return super().event(event)
-
     def _leave(self) -> None:
-        """The panel is being closed."""
         if getattr(self, "_task", None):
             self.cancel()
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from napari.components import ViewerModel
+from napari.components import LayerList, ViewerModel
 from napari.layers import Image, Layer
 from qtpy.QtWidgets import QFileDialog, QWidget
 
@@ -40,7 +40,7 @@ class ClusterPanel(PagedPanel):
                 field.build(parameters[field.name].default, viewer)
         titles = {method.title: name for name, method in self._methods.items()}
         self.method = Choice("method", "Method", "What to find, and how.", titles)
-        self.method.build(_method_for(viewer.layers.selection.active), viewer)
+        self.method.build(_method_for(viewer.layers), viewer)
         self.about, self._images, self._mask = Report(), Images(suits=self._suits), MaskAbove()
         self.clusters, self.sweep = Clusters(viewer, self._ask_and_export), SweepPlots(self._ask_and_export)
         self._swept: dict[str, Any] = {}
@@ -56,7 +56,6 @@ class ClusterPanel(PagedPanel):
             scan=self._images,
             options=[self._mask],
         )
-        self.setMinimumWidth(330)
         self._shared = dict(self.fields)
         self.method.widget.changed.connect(self._follow_method)
         self._images.widget.changed.connect(self._suggest_mask)
@@ -112,10 +111,9 @@ class ClusterPanel(PagedPanel):
         super().save_result(folder)
 
     def _lay_out(self, about: str, usual: Sequence[Field | QWidget], rare: Sequence[Field]) -> None:
-        *shared, device = usual
         own = [field for method in self._methods.values() for field in method.usual]
-        rare = [field for method in self._methods.values() for field in method.rare]
-        super()._lay_out(about, [self.method, self.about, *shared, *own, device], rare)
+        own_rare = [field for method in self._methods.values() for field in method.rare]
+        super()._lay_out(about, [self.method, self.about, *usual, *own], [*own_rare, *rare])
 
     def _suits(self, layer: Image) -> int:
         """A scan goes before a map that was made from one."""
@@ -130,7 +128,6 @@ class ClusterPanel(PagedPanel):
         fields = self._shared | {field.name: field for field in method.fields}
         self.fields = {name: fields[name] for name in self._parameters if name in fields}
         self.about.tell(method.about)
-        self.more_button.setVisible(bool(method.rare))
         self._show_rows()
         self._images.reconsider()
         self._suggest_mask()
@@ -190,9 +187,10 @@ class ClusterPanel(PagedPanel):
             self.export(name, Path(path))
 
 
-def _method_for(layer: Layer | None) -> str:
-    """The likeliest use of the layer that is selected when the panel opens."""
-    if isinstance(layer, Image) and holds_directions(layer):
+def _method_for(layers: LayerList) -> str:
+    """The likeliest use of the image that is selected when the panel opens, or else of the topmost."""
+    layer = next((item for item in (layers.selection.active, *reversed(layers)) if isinstance(item, Image)), None)
+    if layer is not None and holds_directions(layer):
         return "directions"
-    is_run = isinstance(layer, Image) and layer.ndim == 4 and not has_gradients(layer)
+    is_run = layer is not None and layer.ndim == 4 and not has_gradients(layer)
     return "parcels" if is_run else "tissues"

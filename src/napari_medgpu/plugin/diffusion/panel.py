@@ -10,7 +10,6 @@ import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Layer
 from qtpy.QtCore import QFileSystemWatcher
-from qtpy.QtWidgets import QTabBar
 
 import napari_medgpu as mg
 from napari_medgpu.compute import ProgressCallback
@@ -34,21 +33,20 @@ from napari_medgpu.plugin.diffusion.parameters import OPTIONS, ParameterTable, T
 from napari_medgpu.plugin.fields import Scan
 from napari_medgpu.plugin.from_layers import locate, unwrapped
 from napari_medgpu.plugin.latest import Latest
-from napari_medgpu.plugin.panel import Panel
+from napari_medgpu.plugin.paged_panel import PagedPanel
 from napari_medgpu.plugin.placement import Placement, has_gradients
 from napari_medgpu.plugin.report import Report
 from napari_medgpu.plugin.slice_preview import Slice, SlicePreview
 from napari_medgpu.plugin.to_layers import role_of, show_over
 from napari_medgpu.result import Result
 
-_PAGES = ("Set up", "Parameters", "Results", "Compare")
-_SET_UP, _PARAMETERS, _RESULTS, _COMPARE = range(len(_PAGES))
+_SET_UP, _RESULTS, _COMPARE = 0, 2, 3
 _OF_THE_MODEL = ("sticks", "gamma", "preset")
 _FITS_KEPT = 6
 _MAPS_PREVIEWED = 3
 
 
-class DiffusionPanel(Panel):
+class DiffusionPanel(PagedPanel):
     def __init__(self, napari_viewer: ViewerModel) -> None:
         viewer = unwrapped(napari_viewer)
         self.fits: list[Fit] = []
@@ -61,11 +59,8 @@ class DiffusionPanel(Panel):
             "start", "Start from", "Begin at an earlier fit's maps.", {"the model's starts": None}
         )
         self.table, self.results, self.comparison = ParameterTable(viewer), Results(viewer), Comparison(viewer)
-        self.shells, self.model_report, self.tabs = Report(), Report(), QTabBar()
-        self.hint = Report()
+        self.shells, self.model_report, self.hint = Report(), Report(), Report()
         self.hint.tell("With one shell, NODDI needs fiso fixed, such as at 0. Do that on the Parameters page.")
-        for title in _PAGES:
-            self.tabs.addTab(title)
         scan = Scan(
             "dwi",
             "Scan",
@@ -74,6 +69,7 @@ class DiffusionPanel(Panel):
         )
         super().__init__(
             viewer,
+            pages={"Parameters": self.table, "Results": self.results, "Compare": self.comparison},
             operator=mg.dmri.fit,
             public_name="dmri.fit",
             about="",
@@ -91,12 +87,7 @@ class DiffusionPanel(Panel):
             elsewhere=[TableOption(name, self.table) for name in OPTIONS],
         )
         self.preview = SlicePreview(viewer, lambda: scan.layers()[0], self._prepare_preview, [self._inputs, self.table])
-        self._pages = (self._inputs, self.table, self.results, self.comparison)
-        self.tabs.setDrawBase(False)
-        self.setMinimumWidth(330)
-        self._column.insertWidget(0, self.tabs)
-        for place, widget in enumerate((*self._pages[1:], self.preview), 2):
-            self._column.insertWidget(place, widget)
+        self._page.insertWidget(len(self._pages), self.preview)
 
         self._describing, self._reading, self._watcher = Latest(self), Latest(self), QFileSystemWatcher(self)
         self._describing.answered.connect(self._show_model)
@@ -112,7 +103,6 @@ class DiffusionPanel(Panel):
         for shown in (self.results.shown, self.comparison.shown):
             shown.connect(self.preview.stop)
         self.tabs.tabBarClicked.connect(self._return_to)
-        self.tabs.currentChanged.connect(self._turn_page)
         for signal, slot in [
             (scan.widget.changed, self._follow_scan),
             (self.gradients.widget.changed, self._read_gradients),
@@ -125,7 +115,6 @@ class DiffusionPanel(Panel):
         self._follow_scan()
         self._change_model()
         self._offer_fits()
-        self._turn_page(_SET_UP)
 
     @property
     def is_reading(self) -> bool:
@@ -213,16 +202,18 @@ class DiffusionPanel(Panel):
             self.results.forget()
             if self.tabs.currentIndex() >= _RESULTS:
                 self.tabs.setCurrentIndex(_SET_UP)
-        self.tabs.setTabEnabled(_RESULTS, self.results.fit is not None)
-        self.tabs.setTabEnabled(_COMPARE, bool(self.fits))
+        self._offer_pages()
         self.comparison.offer(self.fits)
         self.earlier.offer(self.fits)
 
-    def _turn_page(self, page: int) -> None:
-        for place, widget in enumerate(self._pages):
-            widget.setVisible(place == page)
-        for widget in (self.preview, self.run_button, self.cancel_button):
-            widget.setVisible(page < _RESULTS or (self.busy and widget is not self.preview))
+    def _offer_pages(self) -> None:
+        """Each fit has its number, so it can stay in view while another runs."""
+        self.tabs.setTabEnabled(_RESULTS, self.results.fit is not None)
+        self.tabs.setTabEnabled(_COMPARE, bool(self.fits))
+
+    def _turn_page(self, number: int) -> None:
+        super()._turn_page(number)
+        self.preview.setVisible(number < _RESULTS)
 
     def _return_to(self, page: int) -> None:
         if page == _RESULTS and self.tabs.currentIndex() != _RESULTS:

@@ -1,6 +1,7 @@
 """The subject test's inputs."""
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from napari_medgpu.plugin.controls import column
 from napari_medgpu.plugin.fields import Amount, Choice, Field, Lines, Mask, Seed, Switch, Text
 from napari_medgpu.plugin.fmri.history import MOTION_KEY, motion_of
 from napari_medgpu.plugin.inference_panel import cluster_options
-from napari_medgpu.plugin.maps_field import Maps, in_order
+from napari_medgpu.plugin.maps_field import IMAGE_FILES, Maps, in_order
 from napari_medgpu.plugin.script import Code, list_code
 
 
@@ -109,6 +110,30 @@ class Confounds(_ForEachRun):
 class BrainOrMask(Mask):
     def _words(self) -> dict[str, Any]:
         return {"none: all voxels": None, "find the brain": "auto"}
+
+
+class Reference(Text):
+    """A volume's number, or the file of another image."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "reference",
+            "Reference",
+            "The volume to align with, counted from 0. Or an image on the same grid, such as the first run.",
+            "the middle volume",
+            files=IMAGE_FILES,
+        )
+
+    def set(self, value: Any) -> None:
+        super().set(None if value is None else str(value))
+
+    def value(self, scan: Layer | None) -> int | str | None:
+        text = self.widget.value.strip()
+        if re.fullmatch(r"[0-9]{1,9}", text):
+            return int(text)
+        if text and not _is_file(text):
+            raise MedGPUError(f"Reference must be a volume's number from 0, or an image file, not {text!r}.")
+        return self.path() or None
 
 
 class Columns(Text):

@@ -9,8 +9,9 @@ from napari.layers import Layer
 
 import napari_medgpu as mg
 from napari_medgpu.plugin.controls import button, show_row
-from napari_medgpu.plugin.fields import Amount, Choice, Count, Index, Mask, Scan, Ticks
+from napari_medgpu.plugin.fields import Amount, Choice, Count, Mask, Scan, Ticks
 from napari_medgpu.plugin.fmri.history import likeness_to_a_run, steps_of
+from napari_medgpu.plugin.fmri.inputs import Reference
 from napari_medgpu.plugin.fmri.motion_plots import MotionPlots
 from napari_medgpu.plugin.paged_panel import PagedPanel
 from napari_medgpu.plugin.placement import METADATA_KEY, Placement
@@ -45,9 +46,12 @@ class PreprocessPanel(PagedPanel):
             pages={"Motion": self.motion},
             operator=mg.fmri.preprocess,
             public_name="fmri.preprocess",
-            about="Corrects an fMRI run, and finds the brain.",
+            about="",
             scan=Scan(
-                "bold", "Run", "The raw run.", suits=lambda layer: 2 * likeness_to_a_run(layer) - bool(steps_of(layer))
+                "bold",
+                "Raw run",
+                "A 4D fMRI scan.",
+                suits=lambda layer: 2 * likeness_to_a_run(layer) - bool(steps_of(layer)),
             ),
             options=[
                 Ticks(
@@ -70,7 +74,7 @@ class PreprocessPanel(PagedPanel):
                 repetition_time(),
             ],
             rare=[
-                Index("reference", "Reference", "The volume to align with, counted from 0.", "the middle volume"),
+                Reference(),
                 Mask(tip="Takes the place of the automatic mask. Smoothing then uses only its voxels."),
             ],
         )

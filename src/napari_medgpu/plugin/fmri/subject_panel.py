@@ -43,7 +43,13 @@ class SubjectPanel(InferencePanel):
             "bold", "Runs", "One run or several, corrected for motion but not smoothed.", _suits, noun="runs"
         )
         self.events, self.confounds = inputs.Events(self.runs), inputs.Confounds(self.runs)
-        self.preview, self.caution = DesignPreview(self._prepare_design, TimeDesignPicture()), Report()
+        contrasts = Lines(
+            "contrast",
+            "Contrasts",
+            "One on each line. Semicolons join several into one F test. A single condition needs none.",
+            "such as: faces - houses",
+        )
+        self.preview, self.caution = DesignPreview(self._prepare_design, contrasts, TimeDesignPicture()), Report()
         self.course, self.comparison = TimeCourse(viewer), Comparison(viewer, self._start)
         self._suggested: Mapping[str, Any] = {}
         self._filled: dict[str, Any] = {}
@@ -60,12 +66,7 @@ class SubjectPanel(InferencePanel):
             options=[
                 self.caution,
                 self.events,
-                Lines(
-                    "contrast",
-                    "Contrasts",
-                    "One on each line. Semicolons join several into one F test. A single condition needs none.",
-                    "such as: faces - houses",
-                ),
+                contrasts,
                 self.confounds,
                 self.preview,
                 inputs.BrainOrMask(),
@@ -81,7 +82,6 @@ class SubjectPanel(InferencePanel):
             ],
             rare=[repetition_time(), two_sided(), *inputs.more_options()],
         )
-        self.setMinimumWidth(330)
         for name in ("bold", "statistic", *_MODEL):
             self.fields[name].widget.changed.connect(self._follow_choices)
         self.confounds.motion.toggled.connect(self._follow_choices)

@@ -1,0 +1,49 @@
+"""A panel's life in napari's window."""
+
+from typing import Any
+
+from qtpy.QtCore import QEvent, QTimer
+from qtpy.QtWidgets import QDockWidget, QMainWindow, QScrollArea
+
+_WIDTH = 340
+
+
+class Docked(QScrollArea):
+    """Opens as a tab over the plugin's other panels, since a laptop has no room for one above another."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setWidgetResizable(True)
+        self.setFrameShape(QScrollArea.Shape.NoFrame)
+        self.setMinimumWidth(_WIDTH)
+        self._arrival = QTimer(self)
+        self._arrival.setSingleShot(True)
+        self._arrival.timeout.connect(self._join_the_others)
+
+    def event(self, event: Any) -> bool:
+        # napari closes a panel by taking it out of its dock. One that is only hidden, or behind a tab, runs on.
+        has_moved = event.type() == QEvent.Type.ParentChange
+        if event.type() == QEvent.Type.Close or (has_moved and not self.parent()):
+            self._leave()
+        elif has_moved:
+            self._arrival.start()  # the dock has yet to be put in the window
+        return super().event(event)
+
+    def _leave(self) -> None:
+        """The panel is being closed."""
+
+    def _join_the_others(self) -> None:
+        dock = self.parentWidget()
+        if not isinstance(dock, QDockWidget) or not isinstance(window := dock.parentWidget(), QMainWindow):
+            return
+        dock.setWindowTitle(dock.windowTitle().partition(" (")[0])  # a tab has no room for the plugin's name
+        others = [
+            other
+            for other in window.findChildren(QDockWidget)
+            if other is not dock and isinstance(other.widget(), Docked) and other.isVisible() and not other.isFloating()
+            if window.dockWidgetArea(other) == window.dockWidgetArea(dock)
+        ]
+        if others and not window.tabifiedDockWidgets(dock):
+            window.tabifyDockWidget(others[-1], dock)
+            dock.show()
+            dock.raise_()
