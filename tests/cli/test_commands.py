@@ -167,7 +167,7 @@ def test_cluster_writes_labels(medgpu, real_device):
         ("group scan.nii.gz -o scan.nii.gz", "is a file"),
         ("group scan.nii.gz -o out -n 0", "n_permutations must be"),
         ("group t.nii.gz -o .", "is an input"),
-        ("group scan.nii.gz -o out --cluster-threshold 3", "Add --clusters"),
+        ("group scan.nii.gz -o out --cluster-threshold 3", "needs --clusters"),
         ("group scan.nii.gz -o out --tfce-convention palm", "Add --tfce"),
         ("group scan.nii.gz -o out --formula age", "needs a table"),
         ("group scan.nii.gz -o out --design gone.tsv", "Cannot read gone.tsv"),
@@ -187,14 +187,37 @@ def test_a_fault_is_one_line_and_changes_no_file(medgpu, scan, tmp_path, command
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_the_defaults_in_the_help_are_those_of_the_operators():
-    checked = 0
-    for name, operator in (("group", mg.fmri.group_test), ("cluster", mg.cluster.kmeans)):
-        for option in typer.main.get_command(app).commands[name].params:
-            if stated := re.search(r"By default ([\d.]+)\.", option.help or ""):
-                assert float(stated[1]) == inspect.signature(operator).parameters[option.name].default
-                checked += 1
-    assert checked == 6
+@pytest.mark.parametrize(
+    ("name", "operators"),
+    [
+        ("denoise", [mg.denoise.adaptive]),
+        ("preprocess", [mg.fmri.preprocess]),
+        ("subject", [mg.fmri.subject_test]),
+        ("group", [mg.fmri.group_test]),
+        ("fit", [mg.dmri.fit]),
+        ("cluster", [mg.cluster.tissues, mg.cluster.sweep, mg.cluster.kmeans]),
+    ],
+)
+def test_the_defaults_in_the_help_are_those_of_the_operators(name, operators):
+    defaults = {key: item.default for one in operators for key, item in inspect.signature(one).parameters.items()}
+    stated = {
+        option.name: found[1]
+        for option in typer.main.get_command(app).commands[name].params
+        if (found := re.search(r"By default (\S+)\.( |$)", option.help or "")) and found[1] != "all"
+        if defaults.get(option.name) is not None
+    }
+    assert stated and stated == {key: str(defaults[key]).removesuffix(".0") for key in stated}
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_the_help_gives_every_option_and_its_whole_text_on_a_narrow_terminal(name, medgpu, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    code, out, _ = medgpu(name, "--help")
+    assert code == 0 and max(map(len, out.splitlines())) <= 80 and not re.search("<[a-z]", out)
+    for option in typer.main.get_command(app).commands[name].params:
+        if not option.hidden:
+            assert "".join(option.help.split()) in "".join(out.split())
+            assert all(flag in out for flag in option.opts if flag.startswith("-"))
 
 
 def test_doctor_names_the_device_the_reason_and_the_budget(medgpu, device, monkeypatch):

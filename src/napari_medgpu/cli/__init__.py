@@ -22,14 +22,17 @@ from napari_medgpu.cli import (
     subject,
     tools,
 )
+from napari_medgpu.cli.help import Command
 from napari_medgpu.errors import MedGPUError
 
 app = typer.Typer(
     help="Medical image analysis on a GPU or a CPU. Research software, not a medical device.",
+    epilog="Start with `medgpu demo`. `medgpu COMMAND --help` lists a command's options.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for _command in (
     tools.demo,
@@ -43,10 +46,14 @@ for _command in (
     diffusion.fit,
     clustering.cluster,
     batch.batch,
+    randomise.randomise,
+    bedpostx.bedpostx,
 ):
-    app.command()(_command)
-app.command(context_settings=randomise.CONTEXT)(randomise.randomise)
-app.command()(bedpostx.bedpostx)
+    app.command(
+        cls=Command,
+        short_help=(_command.__doc__ or "").partition("\n")[0],  # or the list of commands cuts it short
+        context_settings=randomise.CONTEXT if _command is randomise.randomise else None,
+    )(_command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

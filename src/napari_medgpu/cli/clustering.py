@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import napari_medgpu as mg
-from napari_medgpu.cli.running import Device, Folder, Mask, Seed, check_destination, read, run, save_folder
+from napari_medgpu.cli.running import (
+    Device,
+    Folder,
+    Mask,
+    Seed,
+    check_destination,
+    options_under,
+    read,
+    run,
+    save_folder,
+)
 from napari_medgpu.errors import MedGPUError, check_choice
 
 if TYPE_CHECKING:
@@ -17,8 +27,8 @@ if TYPE_CHECKING:
 METHODS = ("kmeans", "tissues", "parcels", "directions", "compress", "sweep")
 
 
-def _option(methods: str, text: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel=f"For {methods}")
+def _for(methods: str, text: str, metavar: str | None = None, *flags: str) -> Any:
+    return options_under(f"For {methods}")(text, metavar, *flags)
 
 
 def cluster(
@@ -45,34 +55,37 @@ def cluster(
         float | None, typer.Option(help="Stop once the centres move less. By default 0.0001. For tissues, 0.001.")
     ] = None,
     metric: Annotated[
-        str | None, _option("kmeans and sweep", "euclidean (the default), correlation, axial or subspace.", "NAME")
+        str | None, _for("kmeans and sweep", "euclidean, correlation, axial or subspace. By default euclidean.", "NAME")
     ] = None,
-    init: Annotated[str | None, _option("kmeans", "How the centres start.", "k-means++|lbg")] = None,
+    init: Annotated[str | None, _for("kmeans", "How the centres start. By default k-means++.", "k-means++|lbg")] = None,
     assignment: Annotated[
-        str | None, _option("kmeans", "auto (the default), brute-force or kd-tree. The labels are the same.", "NAME")
+        str | None, _for("kmeans", "brute-force or kd-tree; the labels are the same. By default the faster.", "NAME")
     ] = None,
     centres: Annotated[
-        Path | None, _option("kmeans", "Fit nothing: label IN with the clusters saved in this folder.", "DIR")
+        Path | None, _for("kmeans", "Fit nothing: label IN with the clusters saved in this folder.", "DIR")
     ] = None,
     smoothness: Annotated[
-        float | None, _option("tissues", "The strength of the spatial prior: 0.7 unless given, and 0 for none.")
+        float | None, _for("tissues", "The strength of the spatial prior, or 0 for none. By default 0.7.")
     ] = None,
-    connected: Annotated[
-        bool, typer.Option("--connected", help="Make each parcel one piece.", rich_help_panel="For parcels")
-    ] = False,
-    split: Annotated[str | None, _option("sweep", "What is halved to measure stability.", "voxels|frames")] = None,
-    samples: Annotated[int | None, _option("sweep", "Voxels for the silhouette: 2000 unless given.")] = None,
+    connected: Annotated[bool, _for("parcels", "Make each parcel one piece.", None, "--connected")] = False,
+    split: Annotated[
+        str | None, _for("sweep", "What is halved to measure stability. By default voxels.", "voxels|frames")
+    ] = None,
+    samples: Annotated[int | None, _for("sweep", "Voxels for the silhouette. By default 2000.")] = None,
     seed: Seed = None,
     device: Device = "auto",
 ) -> None:
-    """Group voxels, and write their labels (1 to k, and 0 outside) and a table of the clusters.
+    """Cluster voxels: tissues, parcels, fibre directions or k-means.
 
-    kmeans: plain k-means, on features that are not rescaled.
-    tissues: soft classes with a spatial prior, from a T1 or several maps.
-    parcels: regions whose time courses correlate, and the mean of each.
-    directions: groups of fibre directions, from a fit's direction map.
-    compress: the data rebuilt from cluster means and principal components.
-    sweep: the error, silhouette and stability for several k.
+    Writes labels (1 to k, and 0 outside) and a table of the clusters. The methods are:
+
+    \b
+    kmeans      plain k-means, on features that are not rescaled
+    tissues     soft classes with a spatial prior, from a T1 or several maps
+    parcels     regions whose time courses correlate, and the mean of each
+    directions  groups of fibre directions, from a fit's direction map
+    compress    the data rebuilt from cluster means and principal components
+    sweep       the error, silhouette and stability for several k
     """
     from napari_medgpu.cluster import presets
 

@@ -12,7 +12,10 @@ from napari_medgpu.cli.running import Device, Mask, Scheduler, Workers, check_de
 def denoise(
     source: Annotated[Path, typer.Argument(metavar="IN", help="A 2D, 3D or 4D scan.")],
     destination: Annotated[Path, typer.Argument(metavar="OUT", help="A .nii or .nii.gz file.")],
-    method: Annotated[str | None, typer.Option(metavar="multiscale|monomial", help="The adaptive filter.")] = None,
+    method: Annotated[
+        str | None,
+        typer.Option(metavar="multiscale|monomial", help="monomial is the published filter. By default multiscale."),
+    ] = None,
     strength: Annotated[float | None, typer.Option(help="Above 1 smooths more, below 1 less. By default 1.")] = None,
     refine: Annotated[bool, typer.Option("--refine", help="Add a second stage: slower and better.")] = False,
     dimensions: Annotated[
@@ -29,7 +32,7 @@ def denoise(
         str | None,
         typer.Option(
             metavar="auto|gaussian|rician|poisson",
-            help="rician removes the bias of MR magnitudes; poisson is for counts.",
+            help="rician removes the bias of MR magnitudes; poisson is for counts. auto may rise with intensity.",
         ),
     ] = None,
     sigma: Annotated[float | None, typer.Option(help="The noise's standard deviation. By default estimated.")] = None,
@@ -43,7 +46,8 @@ def denoise(
     noise_region: Annotated[Path | None, typer.Option(help="Measure the noise where this image is not 0.")] = None,
     mask: Mask = None,
     convolution: Annotated[
-        str | None, typer.Option(metavar="auto|spatial|fft", help="How the monomial method convolves.")
+        str | None,
+        typer.Option(metavar="auto|spatial|fft", help="How the monomial method convolves. By default the faster way."),
     ] = None,
     device: Device = "auto",
     workers: Workers = None,

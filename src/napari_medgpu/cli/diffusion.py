@@ -16,19 +16,14 @@ from napari_medgpu.cli.running import (
     Seed,
     Workers,
     check_destination,
+    options_under,
     read,
     run,
     save_folder,
 )
 from napari_medgpu.errors import MedGPUError
 
-
-def _option(group: str, metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text, rich_help_panel=group)
-
-
-def _flag(group: str, name: str, text: str) -> Any:
-    return Option(name, help=text, rich_help_panel=group)
+_model, _fitting, _sampling = map(options_under, ("Model", "Fitting", "Sampling"))
 
 
 def fit(
@@ -40,29 +35,34 @@ def fit(
     mask: Mask = None,
     bvals: Annotated[Path | None, Option(help="FSL's b-values. By default the .bval file beside DWI.")] = None,
     bvecs: Annotated[Path | None, Option(help="FSL's vectors. By default the .bvec file beside DWI.")] = None,
-    gradients: Annotated[Path | None, Option(help="In their place, MRtrix's .b file or a Camino scheme.")] = None,
+    gradients: Annotated[Path | None, Option(help="In place of those, MRtrix's .b file or a Camino scheme.")] = None,
     keep: Annotated[list[str] | None, Option(metavar="samples|predicted", help="A large map to write too.")] = None,
     device: Device = "auto",
     workers: Workers = None,
     scheduler: Scheduler = None,
-    sticks: Annotated[int | None, _option("The model", "1|2|3", "In ball-sticks. By default 2.")] = None,
-    gamma: Annotated[bool, _flag("The model", "--gamma", "In ball-sticks, a range of diffusivities.")] = False,
-    preset: Annotated[str | None, _option("The model", "in-vivo|ex-vivo", "NODDI's fixed diffusivities.")] = None,
+    sticks: Annotated[int | None, _model("In ball-sticks. By default 2.", "1|2|3")] = None,
+    gamma: Annotated[bool, _model("In ball-sticks, a range of diffusivities.", None, "--gamma")] = False,
+    preset: Annotated[str | None, _model("NODDI's fixed diffusivities. By default in-vivo.", "in-vivo|ex-vivo")] = None,
     constant: Annotated[
         list[str] | None,
-        _option("The model", "NAME=VALUE", "A number, a list such as te=10,20,30, a text file or a map."),
+        _model("One that the model needs: a number, a list such as te=10,20,30, a text file or a map.", "NAME=VALUE"),
     ] = None,
-    fix: Annotated[list[str] | None, _option("Fitting", "NAME=VALUE", "Hold at a number, x,y,z or a map.")] = None,
-    bound: Annotated[list[str] | None, _option("Fitting", "NAME=LOW,HIGH", "Narrow a parameter's bounds.")] = None,
-    start: Annotated[list[str] | None, _option("Fitting", "NAME=VALUE", "Begin at a number, x,y,z or a map.")] = None,
-    search: Annotated[str | None, _option("Fitting", "grid|lm|grid,lm|none", "By default both.")] = None,
-    noise: Annotated[str | None, _option("Fitting", "gaussian|rician", "The likelihood.")] = None,
-    mcmc: Annotated[bool, _flag("Sampling", "--mcmc", "Sample the posterior, and write its means and SDs.")] = False,
-    burn_in: Annotated[int | None, _option("Sampling", "N", "Sweeps that are discarded. By default 1000.")] = None,
-    length: Annotated[int | None, _option("Sampling", "N", "Sweeps after those. By default 1250.")] = None,
-    thin: Annotated[int | None, _option("Sampling", "N", "Sweeps for each sample. By default 25.")] = None,
+    fix: Annotated[list[str] | None, _fitting("Hold a parameter at a number, x,y,z or a map.", "NAME=VALUE")] = None,
+    bound: Annotated[list[str] | None, _fitting("Narrow a parameter's bounds.", "NAME=LOW,HIGH")] = None,
+    start: Annotated[list[str] | None, _fitting("Begin at a number, x,y,z or a map.", "NAME=VALUE")] = None,
+    search: Annotated[
+        str | None, _fitting("A grid, Levenberg-Marquardt, or both, as by default.", "grid|lm|grid,lm|none")
+    ] = None,
+    noise: Annotated[
+        str | None, _fitting("rician suits signal near the noise floor. By default gaussian.", "gaussian|rician")
+    ] = None,
+    mcmc: Annotated[bool, _sampling("Sample the posterior, and write its means and SDs.", None, "--mcmc")] = False,
+    burn_in: Annotated[int | None, _sampling("Sweeps that are discarded. By default 1000.", "N")] = None,
+    length: Annotated[int | None, _sampling("Sweeps after those. By default 1250.", "N")] = None,
+    thin: Annotated[int | None, _sampling("Sweeps for each sample. By default 25.", "N")] = None,
     prior: Annotated[
-        list[str] | None, _option("Sampling", "NAME=KIND", "uniform, ard, gaussian,MEAN,SD or gamma,SHAPE,RATE.")
+        list[str] | None,
+        _sampling("A parameter's prior: uniform, ard, gaussian,MEAN,SD or gamma,SHAPE,RATE.", "NAME=KIND"),
     ] = None,
     seed: Seed = None,
 ) -> None:

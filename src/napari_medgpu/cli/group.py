@@ -8,6 +8,17 @@ from typing import Annotated
 import typer
 
 import napari_medgpu as mg
+from napari_medgpu.cli.inference import (
+    Clusters,
+    ClusterThreshold,
+    Connectivity,
+    Shuffles,
+    Tfce,
+    TwoSided,
+    inference,
+    kinds_of_inference,
+    model,
+)
 from napari_medgpu.cli.running import (
     Device,
     Folder,
@@ -22,98 +33,53 @@ from napari_medgpu.cli.running import (
 )
 from napari_medgpu.errors import MedGPUError
 
-_MODEL, _INFERENCE = "Model", "Inference"
-
 
 def group(
     maps: Annotated[list[Path], typer.Argument(metavar="MAPS...", help="One 4D file, or a 3D file for each subject.")],
     output: Folder,
     mask: Mask = None,
     design: Annotated[
-        Path | None,
-        typer.Option(
-            help="A participants table, FSL's .mat or a CSV matrix. By default the mean.", rich_help_panel=_MODEL
-        ),
+        Path | None, model("A participants table, FSL's .mat or a CSV matrix. By default the mean is tested.")
     ] = None,
-    formula: Annotated[
-        str | None, typer.Option(help="The table's columns to fit, such as 'group + age'.", rich_help_panel=_MODEL)
-    ] = None,
+    formula: Annotated[str | None, model("The table's columns to fit, such as 'group + age'.", "TERMS")] = None,
     contrast: Annotated[
         list[str] | None,
-        typer.Option(
-            help="'patients - controls', '1 -1 0' or a file; NAME= before it names its folder. May be repeated.",
-            rich_help_panel=_MODEL,
-        ),
+        model("'patients - controls', '1 -1 0' or a file; NAME= before it names its folder. May be repeated.", "EXPR"),
     ] = None,
-    f_tests: Annotated[
-        Path | None, typer.Option(help="FSL's .fts: which t contrasts to test together.", rich_help_panel=_MODEL)
-    ] = None,
-    blocks: Annotated[
-        str | None,
-        typer.Option(
-            metavar="COLUMN|FILE", help="Shuffle only within these, such as subjects.", rich_help_panel=_MODEL
-        ),
-    ] = None,
-    whole_blocks: Annotated[
-        bool, typer.Option("--whole-blocks", help="Shuffle the blocks as units instead.", rich_help_panel=_MODEL)
-    ] = False,
+    f_tests: Annotated[Path | None, model("FSL's .fts: which t contrasts to test together.")] = None,
+    blocks: Annotated[str | None, model("Shuffle only within these, such as subjects.", "COLUMN|FILE")] = None,
+    whole_blocks: Annotated[bool, model("Shuffle the blocks as units instead.", None, "--whole-blocks")] = False,
     shuffle: Annotated[
         str | None,
-        typer.Option(metavar="auto|permute|flip", help="auto: as each contrast needs.", rich_help_panel=_MODEL),
+        model("Permute the maps, or flip their signs. By default as each contrast needs.", "auto|permute|flip"),
     ] = None,
-    n_permutations: Annotated[
-        int | None,
-        typer.Option(
-            "--n-permutations", "-n", help="The number of shuffles. By default 5000.", rich_help_panel=_INFERENCE
-        ),
-    ] = None,
-    two_sided: Annotated[
-        bool, typer.Option("--two-sided", help="Test for effects above or below zero.", rich_help_panel=_INFERENCE)
-    ] = False,
-    tfce: Annotated[
-        bool, typer.Option("--tfce", help="Add threshold-free cluster enhancement.", rich_help_panel=_INFERENCE)
-    ] = False,
-    clusters: Annotated[
-        bool, typer.Option("--clusters", help="Add cluster extent and mass.", rich_help_panel=_INFERENCE)
-    ] = False,
-    cluster_threshold: Annotated[
-        float | None,
-        typer.Option(help="The t or F that forms clusters. By default that of p = 0.001.", rich_help_panel=_INFERENCE),
-    ] = None,
-    connectivity: Annotated[
-        int | None,
-        typer.Option(
-            metavar="6|18|26",
-            help="Neighbours: 26 for clusters and 6 for TFCE unless given.",
-            rich_help_panel=_INFERENCE,
-        ),
-    ] = None,
-    variance_fwhm: Annotated[
-        float | None,
-        typer.Option(metavar="MM", help="Smooth the variance of t, for small groups.", rich_help_panel=_INFERENCE),
-    ] = None,
+    n_permutations: Shuffles = None,
+    two_sided: TwoSided = False,
+    tfce: Tfce = False,
+    clusters: Clusters = False,
+    cluster_threshold: ClusterThreshold = None,
+    connectivity: Connectivity = None,
+    variance_fwhm: Annotated[float | None, inference("Smooth the variance of t, for small groups.", "MM")] = None,
     tfce_convention: Annotated[
-        str | None,
-        typer.Option(metavar="exact|palm|randomise", help="Whose TFCE values to give.", rich_help_panel=_INFERENCE),
+        str | None, inference("Whose TFCE values to give. By default exact.", "exact|palm|randomise")
     ] = None,
     seed: Seed = None,
     device: Device = "auto",
     workers: Workers = None,
     scheduler: Scheduler = None,
 ) -> None:
-    """Test contrasts of a linear model over subjects, by permutation, with family-wise error control.
+    """Test a linear model over subjects, by permutation.
 
-    With no design, tests whether the mean is above zero. Writes t or F, effect, p_fwe (p itself, not 1 - p) and the
-    null distribution, in a folder for each contrast if there are several. Sign flips assume symmetric errors, and
-    permutations equal variances.
+    With no design, tests whether the mean is above zero. Writes t or F, effect, p_fwe (the family-wise p itself,
+    not 1 - p) and the null distribution, in a folder for each contrast if there are several. Sign flips assume
+    symmetric errors, and permutations equal variances.
 
     Nichols and Holmes 2002, doi 10.1002/hbm.1058; Winkler et al. 2014, doi 10.1016/j.neuroimage.2014.01.060.
     """
     check_destination(output, [], is_folder=True)
-    if cluster_threshold is not None and not clusters:
-        raise MedGPUError("--cluster-threshold is for cluster inference. Add --clusters, or leave it out.")
+    kinds = kinds_of_inference(clusters, tfce, cluster_threshold)
     if tfce_convention is not None and not tfce:
-        raise MedGPUError("--tfce-convention is for TFCE. Add --tfce, or leave it out.")
+        raise MedGPUError("--tfce-convention needs --tfce. Add that, or leave it out.")
     contrasts = [split_name(text) for text in contrast or ()]
     result = run(
         mg.fmri.group_test,
@@ -125,7 +91,7 @@ def group(
         blocks=blocks,
         whole_blocks=whole_blocks,
         mask=read(mask),
-        inference=("voxel", *(("extent", "mass") if clusters else ()), *(("tfce",) if tfce else ())),
+        inference=kinds,
         n_permutations=n_permutations,
         two_sided=two_sided,
         shuffle=shuffle,

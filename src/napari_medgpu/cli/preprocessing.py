@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import napari_medgpu as mg
-from napari_medgpu.cli.running import Device, Folder, check_destination, protect, read, run, save_folder
+from napari_medgpu.cli.running import Device, Folder, RepetitionTime, check_destination, protect, read, run, save_folder
 
 _STEPS = "Some of slice-timing,motion,smooth,detrend. By default all."
 _REFERENCE = "The volume to align with, from 0, or an image such as the first run. By default the middle volume."
@@ -22,14 +22,14 @@ def preprocess(
     output: Folder,
     steps: Annotated[str | None, typer.Option(metavar="LIST", help=_STEPS)] = None,
     reference: Annotated[str | None, typer.Option(metavar="N|FILE", help=_REFERENCE)] = None,
-    tr: Annotated[float | None, typer.Option(metavar="S", help="By default the sidecar's or the header's.")] = None,
+    tr: RepetitionTime = None,
     slice_order: Annotated[str | None, typer.Option(metavar="ORDER", help=_ORDERS)] = None,
     multiband: Annotated[int | None, typer.Option(help="With --slice-order: slices acquired at once.")] = None,
-    fwhm: Annotated[float | None, typer.Option(metavar="MM", help="The smoothing. By default 6.")] = None,
+    fwhm: Annotated[float | None, typer.Option(metavar="MM", help="The width of the smoothing. By default 6.")] = None,
     mask: Annotated[Path | None, typer.Option(help="Smooth only inside it, and keep it as the mask.")] = None,
     device: Device = "auto",
 ) -> None:
-    """Correct slice timing and head motion, smooth, and remove drift.
+    """Correct fMRI for slice timing and motion; smooth and detrend.
 
     Writes bold, a brain mask, and motion.tsv with fMRIPrep's column names. For `medgpu subject`, which smooths and
     detrends by itself, use --steps slice-timing,motion.

@@ -14,16 +14,29 @@ if TYPE_CHECKING:
     from napari_medgpu.result import Result
     from napari_medgpu.volume import Volume
 
-Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda|cuda:N", help="Where to compute.")]
-Folder = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the results.")]
-Mask = Annotated[Path | None, typer.Option(help="Use only the voxels where this image is not 0.")]
-Workers = Annotated[
-    int | None, typer.Option(metavar="N", help="Share the work among N new processes, which take the GPUs in turn.")
+COMPUTING = "Computing"
+
+
+def options_under(heading: str | None) -> Callable[..., Any]:
+    """What declares the options of one section of a command's help."""
+
+    def option(text: str, metavar: str | None = None, *flags: str) -> Any:
+        return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel=heading)
+
+    return option
+
+
+option, _computing = options_under(None), options_under(COMPUTING)
+
+Device = Annotated[str, _computing("cpu, cuda, cuda:N, or auto for a GPU if there is one.", "DEVICE")]
+Folder = Annotated[Path, option("The folder for the results.", "DIR", "--output", "-o")]
+Mask = Annotated[Path | None, option("Use only the voxels where this image is not 0.")]
+RepetitionTime = Annotated[
+    float | None, option("Seconds from one volume to the next. By default the sidecar's or the header's.", "S")
 ]
-Scheduler = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Share the work among the workers of this Dask scheduler.")
-]
-Seed = Annotated[int | None, typer.Option(help="The same seed gives the same result. By default 0.")]
+Workers = Annotated[int | None, _computing("Share the work among N new processes, which take the GPUs in turn.")]
+Scheduler = Annotated[str | None, _computing("Share the work among the workers of this Dask scheduler.", "ADDRESS")]
+Seed = Annotated[int | None, _computing("The same seed gives the same result. By default 0.")]
 
 
 @overload

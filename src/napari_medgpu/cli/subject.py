@@ -9,9 +9,21 @@ import typer
 
 import napari_medgpu as mg
 from napari_medgpu.cli.group import split_name
+from napari_medgpu.cli.inference import (
+    Clusters,
+    ClusterThreshold,
+    Connectivity,
+    Shuffles,
+    Tfce,
+    TwoSided,
+    inference,
+    kinds_of_inference,
+    model,
+)
 from napari_medgpu.cli.running import (
     Device,
     Folder,
+    RepetitionTime,
     Scheduler,
     Seed,
     Workers,
@@ -26,80 +38,67 @@ if TYPE_CHECKING:
     from napari_medgpu.result import Result
     from napari_medgpu.volume import Volume
 
-_MODEL, _INFERENCE = "Model", "Inference"
-
-
-def _model(text: str, metavar: str | None = None, *flags: str) -> Any:
-    return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel=_MODEL)
-
-
-def _inference(text: str, metavar: str | None = None, *flags: str) -> Any:
-    return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel=_INFERENCE)
-
 
 def subject(
     bold: Annotated[list[Path], typer.Argument(metavar="BOLD...", help="Runs, corrected for motion and not smoothed.")],
     output: Folder,
     events: Annotated[
         list[str] | None,
-        _model("A BIDS table, NAME=FILE in FSL's 3 columns, or blocks: 'rest 20, task 20'. May be repeated.", "FILE"),
+        model("A BIDS table, NAME=FILE in FSL's 3 columns, or blocks: 'rest 20, task 20'. May be repeated.", "FILE"),
     ] = None,
     contrast: Annotated[
         list[str] | None,
-        _model(
-            "'faces - houses', or 'faces; houses' for F; NAME= before it names its folder. May be repeated.", "EXPR"
-        ),
+        model("'faces - houses', or 'faces; houses' for F; NAME= before it names its folder. May be repeated.", "EXPR"),
     ] = None,
     mask: Annotated[
         str | None, typer.Option(metavar="FILE|auto", help="Test only where this image is not 0; auto finds the brain.")
     ] = None,
-    tr: Annotated[float | None, typer.Option(metavar="S", help="By default that of the sidecar or header.")] = None,
+    tr: RepetitionTime = None,
     preprocess: Annotated[
         bool, typer.Option("--preprocess", help="Correct slice timing and motion first, and align the runs.")
     ] = False,
-    fwhm: Annotated[float | None, _model("The width of the smoothing. By default 6.", "MM")] = None,
-    noise_model: Annotated[str | None, _model("ar prewhitens the fit. By default ols.", "ols|ar")] = None,
-    hrf: Annotated[str | None, _model("The haemodynamic response. By default spm.", "spm|glover|none")] = None,
-    derivative: Annotated[bool, _model("Add each response's derivative.", None, "--derivative")] = False,
-    drift: Annotated[str | None, _model("By default cubic.", "cubic|cosine|none")] = None,
-    high_pass: Annotated[float | None, _model("The cosine drift's highest frequency. By default 0.01.", "HZ")] = None,
+    fwhm: Annotated[float | None, model("The width of the smoothing. By default 6.", "MM")] = None,
+    noise_model: Annotated[str | None, model("ar prewhitens the fit. By default ols.", "ols|ar")] = None,
+    hrf: Annotated[str | None, model("The haemodynamic response. By default spm.", "spm|glover|none")] = None,
+    derivative: Annotated[bool, model("Add each response's derivative.", None, "--derivative")] = False,
+    drift: Annotated[
+        str | None, model("The slow change that is removed. By default cubic.", "cubic|cosine|none")
+    ] = None,
+    high_pass: Annotated[float | None, model("The cosine drift's highest frequency. By default 0.01.", "HZ")] = None,
     confounds: Annotated[
         list[str] | None,
-        _model("A motion table or fMRIPrep's, for each run; or 'motion' for what --preprocess finds.", "FILE"),
+        model("A motion table or fMRIPrep's, for each run; or 'motion' for what --preprocess finds.", "FILE"),
     ] = None,
     confound_columns: Annotated[
-        str | None, _model("Such as 'trans_*,rot_*,csf'. By default the six of motion, or else all.", "NAMES")
+        str | None, model("Such as 'trans_*,rot_*,csf'. By default the six of motion, or else all.", "NAMES")
     ] = None,
-    design: Annotated[Path | None, _model("A ready design matrix, in place of the events.", "FILE")] = None,
-    statistic: Annotated[str | None, _inference("rcca is restricted CCA. By default t.", "t|rcca")] = None,
-    basis: Annotated[str | None, _inference("The filters of restricted CCA. By default 2d.", "2d|3d")] = None,
-    n_permutations: Annotated[int | None, _inference("By default 5000.", "N", "--n-permutations", "-n")] = None,
-    two_sided: Annotated[bool, _inference("Test for effects above or below zero.", None, "--two-sided")] = False,
-    tfce: Annotated[bool, _inference("Add threshold-free cluster enhancement.", None, "--tfce")] = False,
-    clusters: Annotated[bool, _inference("Add cluster extent and mass.", None, "--clusters")] = False,
-    cluster_threshold: Annotated[
-        float | None, _inference("The statistic that forms clusters. By default that of p = 0.001.")
-    ] = None,
-    connectivity: Annotated[
-        int | None, _inference("Neighbours: 26 for clusters and 6 for TFCE unless given.", "6|18|26")
-    ] = None,
+    design: Annotated[Path | None, model("A ready design matrix, in place of the events.", "FILE")] = None,
+    statistic: Annotated[str | None, inference("rcca is restricted CCA. By default t.", "t|rcca")] = None,
+    basis: Annotated[str | None, inference("The filters of restricted CCA. By default 2d.", "2d|3d")] = None,
+    n_permutations: Shuffles = None,
+    two_sided: TwoSided = False,
+    tfce: Tfce = False,
+    clusters: Clusters = False,
+    cluster_threshold: ClusterThreshold = None,
+    connectivity: Connectivity = None,
     seed: Seed = None,
     device: Device = "auto",
     workers: Workers = None,
     scheduler: Scheduler = None,
 ) -> None:
-    """Find task activity in one subject's fMRI, by a permutation test that allows for the noise's autocorrelation.
+    """Find task activity in one subject's fMRI, by permutation.
 
-    Writes t (or F, or correlation), p_fwe (p itself, not 1 - p) and the null distribution, in a folder for each
-    contrast if there are several. The parametric p maps are for comparison: on real data they are too liberal.
+    The test allows for the noise's autocorrelation. Writes t (or F, or correlation), p_fwe (the family-wise p itself,
+    not 1 - p) and the null distribution, in a folder for each contrast if there are several. The parametric p maps are
+    for comparison: on real data they are too liberal.
 
     Eklund et al. 2011, doi 10.1155/2011/627947; Friman et al. 2003, doi 10.1016/S1053-8119(03)00077-6.
     """
     import numpy as np
 
     check_destination(output, [], is_folder=True)
+    kinds = kinds_of_inference(clusters, tfce, cluster_threshold)
     for flag, given, needed, present in [
-        ("--cluster-threshold", cluster_threshold is not None, "--clusters", clusters),
         ("--basis", basis is not None, "--statistic rcca", statistic == "rcca"),
         ("--high-pass", high_pass is not None, "--drift cosine", drift == "cosine"),
         ("--confounds motion", confounds == ["motion"], "--preprocess", preprocess),
@@ -129,7 +128,7 @@ def subject(
         fwhm=fwhm,
         statistic=statistic,
         n_permutations=n_permutations,
-        inference=("voxel", *(("extent", "mass") if clusters else ()), *(("tfce",) if tfce else ())),
+        inference=kinds,
         two_sided=two_sided,
         noise_model=noise_model,
         hrf=hrf,

@@ -61,9 +61,10 @@ def bedpostx(
     start: Annotated[bool, Option("--cnonlinear", "--nonlinear", "--nospat", "-c", hidden=True)] = False,
     queue: Annotated[str | None, Option("-NJOBS", "-Q", hidden=True)] = None,
 ) -> None:
-    """Sample crossing fibres as FSL's bedpostx does, and write DIR.bedpostX for probtrackx.
+    """Sample crossing fibres with the flags of FSL's bedpostx.
 
-    Angles and dyads are in the frame of the bvecs. The draws are not FSL's own, so samples agree only in distribution.
+    Writes DIR.bedpostX for probtrackx. Angles and dyads are in the frame of the bvecs. The draws are not FSL's own, so
+    samples agree only in distribution.
 
     Behrens et al. 2007, doi 10.1016/j.neuroimage.2006.09.018. Jbabdi et al. 2012, doi 10.1002/mrm.24204.
     """

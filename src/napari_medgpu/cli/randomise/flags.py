@@ -112,9 +112,10 @@ def randomise(
     workers: Workers = None,
     scheduler: Scheduler = None,
 ) -> None:
-    """Run a command that was written for FSL's randomise, with its flags, conventions and file names.
+    """Run a group test with the flags of FSL's randomise.
 
-    The p maps hold 1 - p. Random shuffles are not FSL's own, so p values differ by sampling error.
+    Conventions and file names are randomise's too, so the p maps hold 1 - p. Random shuffles are not FSL's own, so
+    p values differ by sampling error.
 
     Winkler et al. 2014, doi 10.1016/j.neuroimage.2014.01.060.
     """
