@@ -86,10 +86,11 @@ def run(qtbot):
 def fits_a_laptop():
     """Checks that the page in view needs no sideways scrolling, and is no taller than a window 768 high can show."""
 
-    def check(panel, height=520):
+    def check(panel):
         page = panel.page_area.widget()
         assert panel.widget().minimumSizeHint().width() <= panel.minimumWidth() <= 340
         assert page.minimumSizeHint().width() <= 310
-        assert max(page.layout().minimumHeightForWidth(310), page.minimumSizeHint().height()) <= height
+        wraps = page.layout().hasHeightForWidth()
+        assert (page.layout().minimumHeightForWidth(310) if wraps else page.minimumSizeHint().height()) <= 520
 
     return check

@@ -56,7 +56,7 @@ def panel(qtbot, viewer):
 def settle(qtbot, panel):
     def is_busy():
         parts = (panel, panel.preview, panel.results.voxel, panel.comparison)
-        return panel.is_reading or any(part.busy for part in parts)
+        return any(part.busy for part in (*parts, panel._describing, panel._reading))
 
     return lambda: qtbot.waitUntil(lambda: not is_busy(), timeout=240_000)
 

@@ -1,11 +1,16 @@
-"""Work in a background thread that can be watched and abandoned. It knows nothing of Qt."""
+"""Work in a background thread that can be watched and abandoned."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
+from qtpy.QtCore import QTimer
+from qtpy.QtWidgets import QWidget
+
 from napari_medgpu.compute import ProgressCallback
+from napari_medgpu.plugin.controls import when_destroyed
 
 # Each job budgets for the whole device, so jobs take turns. That includes a cancelled one that has yet to notice.
 _turn = threading.Lock()
@@ -55,6 +60,25 @@ class Job:
             self.outcome.set_exception(error)
 
 
-def cancel_all(jobs: Iterable[Job]) -> None:
+class Jobs(QTimer):
+    """A widget's jobs, which end with it. Once started, this timer calls `poll`."""
+
+    def __init__(self, owner: QWidget, poll: Callable[[], None], interval_ms: int = 50) -> None:
+        super().__init__(owner)
+        self.setInterval(interval_ms)
+        self.timeout.connect(poll)
+        self._jobs = weakref.WeakSet[Job]()
+        when_destroyed(owner, _cancel_all, self._jobs)
+
+    def launch(self, work: Callable[[ProgressCallback], Any]) -> Job:
+        self._jobs.add(job := Job(work))
+        self.start()
+        return job
+
+    def cancel(self) -> None:
+        _cancel_all(self._jobs)
+
+
+def _cancel_all(jobs: Iterable[Job]) -> None:
     for job in jobs:
         job.cancel()

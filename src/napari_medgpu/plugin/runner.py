@@ -1,6 +1,5 @@
 """What a panel does with work in the background: one task at a time, its progress, and its error shown in place."""
 
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,18 +7,16 @@ from typing import Any
 
 from napari.layers import Layer
 from qtpy import QtWidgets
-from qtpy.QtCore import QTimer, Signal
+from qtpy.QtCore import Signal
 
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.plugin.controls import when_destroyed
 from napari_medgpu.plugin.docked import Docked
-from napari_medgpu.plugin.jobs import WAITING, Job, cancel_all
+from napari_medgpu.plugin.jobs import WAITING, Job, Jobs
 from napari_medgpu.plugin.latest import explained
 from napari_medgpu.plugin.report import Report
 from napari_medgpu.result import Result
 
-_POLL_MS = 50
 _BAR_STEPS = 1000
 
 
@@ -46,11 +43,7 @@ class Runner(Docked):
         self.bar = QtWidgets.QProgressBar()
         self.report = Report()
         self._note = Report()
-        self._timer = QTimer(self)
-        self._timer.setInterval(_POLL_MS)
-        self._timer.timeout.connect(self._poll)
-        self._jobs = weakref.WeakSet[Job]()
-        when_destroyed(self, cancel_all, self._jobs)
+        self._jobs = Jobs(self, self._poll)
 
     @property
     def busy(self) -> bool:
@@ -71,13 +64,11 @@ class Runner(Docked):
         needs: Sequence[Layer] | None,
         then: Callable[[Any], None],
     ) -> None:
-        self._task = _Task(Job(work), doing, needs, then)
-        self._jobs.add(self._task.job)
+        self._task = _Task(self._jobs.launch(work), doing, needs, then)
         if self.result is None:
             self.report.tell("")
         self._aside(f"{doing}…")
         self.bar.setRange(0, 0)
-        self._timer.start()
         self._show_state()
 
     def _poll(self) -> None:
@@ -109,7 +100,7 @@ class Runner(Docked):
             self._end()
 
     def _end(self) -> None:
-        self._timer.stop()
+        self._jobs.stop()
         self._show_state()
         self.finished.emit()
 

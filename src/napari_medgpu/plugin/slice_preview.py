@@ -1,6 +1,5 @@
 """An operator's result for the slice in view, kept up to date while the slider moves and the settings change."""
 
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,13 +8,12 @@ import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Layer
 from qtpy import QtWidgets
-from qtpy.QtCore import QTimer, Signal
+from qtpy.QtCore import Signal
 
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.plugin.controls import when_destroyed
 from napari_medgpu.plugin.from_layers import locate
-from napari_medgpu.plugin.jobs import WAITING, Job, cancel_all
+from napari_medgpu.plugin.jobs import WAITING, Job, Jobs
 from napari_medgpu.plugin.latest import explained
 from napari_medgpu.plugin.report import Report
 from napari_medgpu.plugin.to_layers import close_layers, show_over
@@ -106,11 +104,7 @@ class SlicePreview(QtWidgets.QWidget):
         column.addWidget(self.switch)
         column.addWidget(self.report)
         self.report.hide()
-        self._timer = QTimer(self)
-        self._timer.setInterval(_POLL_MS)
-        self._timer.timeout.connect(self._poll)
-        self._jobs = weakref.WeakSet[Job]()
-        when_destroyed(self, cancel_all, self._jobs)
+        self._jobs = Jobs(self, self._poll, _POLL_MS)
 
     @property
     def busy(self) -> bool:
@@ -129,9 +123,9 @@ class SlicePreview(QtWidgets.QWidget):
         self.renew()
         if on:
             self.report.tell("Previewing…")
-            self._timer.start()
+            self._jobs.start()
         else:
-            self._timer.stop()
+            self._jobs.stop()
             self._abandon()
             self._replace_layers([])
 
@@ -151,8 +145,7 @@ class SlicePreview(QtWidgets.QWidget):
             if self._is_due:
                 self._is_due = False
                 layer = self._scan()
-                self._running = Job(self._prepare(layer, slice_in_view(layer, self._viewer))), layer
-                self._jobs.add(self._running[0])
+                self._running = self._jobs.launch(self._prepare(layer, slice_in_view(layer, self._viewer))), layer
             elif self._running is not None:
                 self._follow(*self._running)
         except Exception as error:  # an earlier preview must not pass for that of these settings
@@ -173,7 +166,7 @@ class SlicePreview(QtWidgets.QWidget):
         self.shown.emit()
 
     def _abandon(self) -> None:
-        cancel_all(self._jobs)
+        self._jobs.cancel()
         self._running = None
 
     def _replace_layers(self, layers: list[Layer]) -> None:

@@ -116,11 +116,6 @@ class DiffusionPanel(PagedPanel):
         self._change_model()
         self._offer_fits()
 
-    @property
-    def is_reading(self) -> bool:
-        """Whether the shells or the model's parameters have yet to be shown."""
-        return self._describing.busy or self._reading.busy
-
     def choose(self, **values: Any) -> None:
         """A new scan clears the gradients, and a new model the table, so those two come first."""
         super().choose(**dict(sorted(values.items(), key=lambda item: item[0] not in ("dwi", "model"))))

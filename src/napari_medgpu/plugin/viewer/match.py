@@ -1,21 +1,18 @@
 """The warning about layers that do not line up, and Resample to match."""
 
 import itertools
-import weakref
 
 from napari.layers import Layer
 from qtpy import QtWidgets
-from qtpy.QtCore import QTimer
 
 from napari_medgpu.plugin.alignment import add_match
-from napari_medgpu.plugin.controls import button, keep_narrow, when_destroyed
-from napari_medgpu.plugin.jobs import Job, cancel_all
+from napari_medgpu.plugin.controls import button, keep_narrow
+from napari_medgpu.plugin.jobs import Job, Jobs
 from napari_medgpu.plugin.latest import explained
 from napari_medgpu.plugin.matching import apart_mm, resampler
 from napari_medgpu.plugin.report import Report
 from napari_medgpu.plugin.viewer.scene import Scene
 
-_POLL_MS = 50
 _RESAMPLE = "Resample to match"
 
 
@@ -42,11 +39,7 @@ class Match(QtWidgets.QWidget):
         rows.addRow(self.run_button)
         rows.addRow(self.report)
         self.report.hide()
-        self._timer = QTimer(self)
-        self._timer.setInterval(_POLL_MS)
-        self._timer.timeout.connect(self._poll)
-        self._jobs = weakref.WeakSet[Job]()
-        when_destroyed(self, cancel_all, self._jobs)
+        self._jobs = Jobs(self, self._poll)
 
     @property
     def busy(self) -> bool:
@@ -74,9 +67,9 @@ class Match(QtWidgets.QWidget):
             box.setCurrentIndex(layers.index(layer) if layer in layers else -1)
 
     def cancel(self) -> None:
-        cancel_all(self._jobs)
+        self._jobs.cancel()
         self._running = None
-        self._timer.stop()
+        self._jobs.stop()
         self.run_button.setText(_RESAMPLE)
 
     def _pick(self) -> None:
@@ -107,10 +100,8 @@ class Match(QtWidgets.QWidget):
         elif moving is None or target is None or moving is target:
             self._fail("Choose two different layers.")
         else:
-            self._running = Job(resampler(moving, self._scene.placed[target])), moving, target
-            self._jobs.add(self._running[0])
+            self._running = self._jobs.launch(resampler(moving, self._scene.placed[target])), moving, target
             self.run_button.setText("Cancel")
-            self._timer.start()
 
     def _poll(self) -> None:
         if self._running is None:
