@@ -168,7 +168,7 @@ def test_cluster_writes_labels(medgpu, real_device):
         ("group scan.nii.gz -o out -n 0", "n_permutations must be"),
         ("group t.nii.gz -o .", "is an input"),
         ("group scan.nii.gz -o out --cluster-threshold 3", "needs --clusters"),
-        ("group scan.nii.gz -o out --tfce-convention palm", "Add --tfce"),
+        ("group scan.nii.gz -o out --tfce-convention palm", "needs --tfce"),
         ("group scan.nii.gz -o out --formula age", "needs a table"),
         ("group scan.nii.gz -o out --design gone.tsv", "Cannot read gone.tsv"),
         ("group scan.nii.gz -o out --design t.nii.gz", "no small table"),
