@@ -67,7 +67,7 @@ def test_many_layers_get_safe_and_distinct_file_names(viewer, tmp_path):
         viewer.add_labels(np.full((2, 3, 4), number), name=name)
     viewer.add_image(np.full((2, 3, 4), len(names)), name="fa (dwi, tensor)", rgb=False)
     written = viewer.layers.save(str(tmp_path / "all"), plugin="napari-medgpu")
-    stems = ["up", "T1", "t1_2", "t1_3", "layer_con", "layer", "é" * 60, "fa_dwi_tensor"]
+    stems = ["up", "T1", "t1_3", "t1_4", "con_5", "layer", "é" * 90, "fa_dwi_tensor"]
     assert written == [str(tmp_path / "all" / f"{stem}.nii.gz") for stem in stems]
     assert [nibabel.load(path).get_fdata().max() for path in written] == list(range(len(stems)))
 

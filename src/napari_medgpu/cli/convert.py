@@ -29,6 +29,9 @@ def convert(
     series: Annotated[
         str | None, typer.Option(metavar="NUMBER|NAME", help="Convert only this one of several series or parts.")
     ] = None,
+    device: Annotated[
+        str, typer.Option(metavar="auto|cpu|cuda|cuda:N", help="As in every command. Converting always uses the CPU.")
+    ] = "auto",
 ) -> None:
     """Write a scan as NIfTI, with its .json, .bval and .bvec files.
 
@@ -36,7 +39,7 @@ def convert(
     """
     from napari_medgpu.io.atomic import check_writable, writing
     from napari_medgpu.io.files import check_image_name, load, load_all, write_volume
-    from napari_medgpu.io.names import image_suffix
+    from napari_medgpu.io.names import image_suffix, safe_names
 
     target = Path(destination)
     is_folder = destination.endswith(("/", os.sep)) or os.path.isdir(target) or not _has_suffix(target)  # noqa: PTH112
@@ -44,13 +47,14 @@ def convert(
         check_image_name(target)
     check_writable(target, is_folder=is_folder)
     volumes = load_all(source) if series is None else [load(source, series=series)]
+    names = safe_names((volume.name for volume in volumes), "image")
     if is_folder:
-        paths = [target / f"{name}{_COMPRESSED}" for name in _file_names(volumes)]
+        paths = [target / f"{name}{_COMPRESSED}" for name in names]
     elif len(volumes) == 1:
         paths = [target]
     else:
         cut = len(target.name) - len(image_suffix(target))
-        paths = [target.with_name(f"{target.name[:cut]}_{name}{target.name[cut:]}") for name in _file_names(volumes)]
+        paths = [target.with_name(f"{target.name[:cut]}_{name}{target.name[cut:]}") for name in names]
     protect([source], paths)
     with writing(target) as stage:
         for volume, path in zip(volumes, paths, strict=True):
@@ -64,18 +68,6 @@ def convert(
 def _has_suffix(path: Path) -> bool:
     """A folder's name may end in a date or a version."""
     return bool(re.fullmatch(r"\.[a-zA-Z][a-zA-Z0-9]{0,3}", path.suffix))
-
-
-def _file_names(volumes: "list[Volume]") -> list[str]:
-    names: list[str] = []
-    for volume in volumes:
-        name = own = re.sub(r"[^\w+-]+", "_", volume.name).strip("_-") or "image"
-        number = 1
-        while name.casefold() in map(str.casefold, names):
-            number += 1
-            name = f"{own}_{number}"
-        names.append(name)
-    return names
 
 
 def _write_description(volume: "Volume", source: Path, path: Path, stage: "Stage") -> None:

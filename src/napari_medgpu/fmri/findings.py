@@ -12,6 +12,7 @@ from napari_medgpu.fmri.cluster_table import cluster_table
 from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.inference import ALPHA, corrected_p, critical_value, false_discovery_rate, least_p
 from napari_medgpu.fmri.permutation import Outcome
+from napari_medgpu.io.names import safe_names
 from napari_medgpu.result import Map
 from napari_medgpu.volume import Volume
 
@@ -29,18 +30,9 @@ def prefixes(analyses: Sequence[Analysis]) -> list[str]:
     """What each contrast's names start with: nothing for a single one, else a folder name that is safe anywhere."""
     if len(analyses) == 1:
         return [""]
-    folders: list[str] = []
-    for analysis in analyses:
-        name = re.sub(r"^\s*-\s*", "minus_", analysis.contrast.name)
-        name = re.sub(r"\s*([+-])\s*", r"\1", name.replace(">", " gt ").replace("<", " lt "))
-        folder = name = re.sub(r"[^\w+-]+", "_", name).strip("_-")[:_LONGEST_FOLDER] or "contrast"
-        reserved = re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d", name, re.IGNORECASE)  # on Windows
-        number = len(folders)
-        while (reserved and folder == name) or folder.casefold() in map(str.casefold, folders):
-            number += 1
-            folder = f"{name}_{number}"
-        folders.append(folder)
-    return [f"{folder}/" for folder in folders]
+    names = [re.sub(r"^\s*-\s*", "minus_", analysis.contrast.name) for analysis in analyses]
+    names = [re.sub(r"\s*([+-])\s*", r"\1", name.replace(">", " gt ").replace("<", " lt ")) for name in names]
+    return [f"{folder}/" for folder in safe_names((name[:_LONGEST_FOLDER] for name in names), "contrast")]
 
 
 def doubts_about(analysis: Analysis, model: Model, outcome: Outcome) -> list[str]:

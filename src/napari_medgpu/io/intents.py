@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from napari_medgpu.volume import Volume
 
-T, F, Z, CHI_SQUARED, P = 3, 4, 5, 6, 22
 STATISTICS = range(2, 25)
+P = 22
 LABELS, NEURONAMES = 1002, 1003
 COLOURS = {3: 2003, 4: 2004}
 """By the number of channels."""

@@ -1,5 +1,8 @@
 """The formats, and their files' names: a suffix may be two, in any letter case."""
 
+import re
+import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +30,9 @@ FORMATS = (
     Format("MetaImage", "metaimage", (".mha", ".mhd")),
 )
 IMAGE_SUFFIXES = tuple(suffix for kind in FORMATS for suffix in kind.headers + kind.voxels)
+
+_LONGEST_NAME = 180  # bytes. File systems allow 255, with the suffix
+_WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE)
 
 
 def format_of(path: Path) -> Format | None:
@@ -65,3 +71,18 @@ def halves(path: Path) -> tuple[Path, Path]:
 def files_of(path: Path) -> list[Path]:
     """The existing files that hold the image `path`: itself, or both halves of a pair."""
     return [file for file in set(halves(path)) if file.is_file()]
+
+
+def safe_names(texts: Iterable[str], fallback: str) -> list[str]:
+    """Names for files or folders that every system takes, and that differ even where letter case is ignored.
+
+    One that is taken gets its place in the list as a number.
+    """
+    names: dict[str, str] = {}
+    for number, text in enumerate(texts, 1):
+        plain = re.sub(r"[^\w+-]+", "_", unicodedata.normalize("NFC", text)).strip("_-")
+        name = wanted = plain.encode()[:_LONGEST_NAME].decode(errors="ignore") or fallback
+        while name.casefold() in names or _WINDOWS_DEVICE.fullmatch(name):
+            name, number = f"{wanted}_{number}", number + 1
+        names[name.casefold()] = name
+    return list(names.values())

@@ -12,7 +12,7 @@ from napari_medgpu.io.headers import LONGEST_TR
 from napari_medgpu.io.names import beside, stem
 from napari_medgpu.volume import Volume
 
-_DIRECTIONS: tuple[Any, ...] = ("i", "j", "k", "i-", "j-", "k-")
+DIRECTIONS: tuple[Any, ...] = ("i", "j", "k", "i-", "j-", "k-")
 
 
 def with_sidecar(volume: Volume, path: Path) -> Volume:
@@ -53,7 +53,7 @@ def with_sidecar(volume: Volume, path: Path) -> Volume:
             slice_times = tuple(time or 0.0 for time in times)
     header = volume.header
     direction: Any = fields.get("SliceEncodingDirection")
-    if direction in _DIRECTIONS:
+    if direction in DIRECTIONS:
         header = header.with_slice_axis("ijk".index(direction[0]))
         if slice_times and "SliceTiming" in fields and direction.endswith("-"):  # the list begins with the last slice
             slice_times = slice_times[::-1]

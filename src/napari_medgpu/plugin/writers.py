@@ -1,21 +1,15 @@
 """Saving layers: napari's writer contributions."""
 
-import re
-import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io import IMAGE_SUFFIXES
 from napari_medgpu.io.atomic import writing
 from napari_medgpu.io.files import as_labels, write_volume
-from napari_medgpu.io.names import image_suffix
+from napari_medgpu.io.names import image_suffix, safe_names, stem
 from napari_medgpu.plugin.fibres import DIRECTION_KEY
 from napari_medgpu.plugin.from_layers import locate_data
-
-_LONGEST_STEM = 60  # characters, of up to 4 bytes each; file systems allow 255 bytes
-_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 
 FullLayerData = tuple[Any, Mapping[str, Any], str]
 
@@ -30,8 +24,9 @@ def write_labels(path: str, data: Any, meta: Mapping[str, Any]) -> list[str]:
 
 def write_folder(path: str, layers: Sequence[FullLayerData]) -> list[str]:
     """One file a layer. If any cannot be written, none is."""
-    names = _file_names(meta["name"] for _, meta, _ in layers)
-    return _write(Path(path), {Path(path) / name: layer for name, layer in zip(names, layers, strict=True)})
+    names = safe_names((stem(Path(meta["name"].replace("/", " "))) for _, meta, _ in layers), "layer")
+    files = {Path(path) / f"{name}.nii.gz": layer for name, layer in zip(names, layers, strict=True)}
+    return _write(Path(path), files)
 
 
 def _write_one(path: Path, layer: FullLayerData) -> list[str]:
@@ -53,20 +48,3 @@ def _write(destination: Path, files: Mapping[Path, FullLayerData]) -> list[str]:
         for path, volume in volumes.items():
             write_volume(volume, path, stage)
     return [str(path) for path in files]
-
-
-def _file_names(layer_names: Iterable[str]) -> list[str]:
-    """Names that are safe on every system, and distinct even where letter case is ignored."""
-    names: dict[str, str] = {}
-    for layer_name in layer_names:
-        text = unicodedata.normalize("NFC", layer_name)
-        suffix = next((suffix for suffix in IMAGE_SUFFIXES if text.lower().endswith(suffix)), "")
-        stem = re.sub(r"[^\w.+-]+", "_", text[: len(text) - len(suffix)])[:_LONGEST_STEM].strip("._-") or "layer"
-        if _WINDOWS_DEVICE.match(stem):
-            stem = f"layer_{stem}"
-        name, number = stem, 1
-        while name.casefold() in names:
-            number += 1
-            name = f"{stem}_{number}"
-        names[name.casefold()] = f"{name}.nii.gz"
-    return list(names.values())

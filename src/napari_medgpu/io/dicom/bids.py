@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from napari_medgpu.io.dicom.privacy import IDENTIFYING, identifiers, reveals
+from napari_medgpu.io.sidecars import DIRECTIONS
 
 _NUMBERS = """
     MagneticFieldStrength ImagingFrequency SeriesNumber SliceThickness SpacingBetweenSlices EchoNumber EchoTime
@@ -24,7 +25,6 @@ _WORDS = """
     PhaseEncodingAxis ArterialSpinLabelingType ConvolutionKernel Units TracerName TracerRadionuclide TaskName
     InjectedRadioactivityUnits DecayCorrection AttenuationCorrection ReconstructionMethod
 """
-_DIRECTIONS = ("i", "j", "k", "i-", "j-", "k-")
 
 
 def harmless(fields: Mapping[str, Any], private: frozenset[str] = frozenset()) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def harmless(fields: Mapping[str, Any], private: frozenset[str] = frozenset()) -
 
     words = [key for key in _WORDS.split() if all(isinstance(x, str) and not reveals(x, private) for x in items(key))]
     numbers = [key for key in _NUMBERS.split() if all(map(_is_number, items(key)))]
-    direction = ["PhaseEncodingDirection"] * (fields.get("PhaseEncodingDirection") in _DIRECTIONS)
+    direction = ["PhaseEncodingDirection"] * (fields.get("PhaseEncodingDirection") in DIRECTIONS)
     return {key: fields[key] for key in (*words, *numbers, *direction)}
 
 

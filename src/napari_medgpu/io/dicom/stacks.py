@@ -12,6 +12,7 @@ import numpy as np
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.dicom.images import Image
 from napari_medgpu.io.dicom.planes import Plane, normal_of
+from napari_medgpu.io.text_headers import LPS_TO_RAS
 
 AGAIN = "Copy or export the series again."
 
@@ -21,7 +22,6 @@ _OFF_GRID = 0.05  # of the distance between slices; scanners round positions
 _ROUNDING_MM = 0.1
 _MOST_SLABS = 4
 _THICKEST_LOCALISER_MM = 10.0  # a CT scout claims the whole body's width
-_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 class Slice(NamedTuple):
@@ -185,4 +185,4 @@ def _affine(first: Slice, corner: np.ndarray, step: np.ndarray) -> np.ndarray:
     across, down = first.plane.steps
     affine = np.eye(4)
     affine[:3] = np.column_stack([across, -down, step, corner + (first.image.shape[0] - 1) * down])
-    return _LPS_TO_RAS @ affine
+    return LPS_TO_RAS @ affine

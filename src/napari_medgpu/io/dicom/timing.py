@@ -29,7 +29,7 @@ def frame_time(stack: Stack) -> float | None:
     stated = stated if stated and _SHORTEST_VOLUME_TR <= stated <= LONGEST_TR else None
     if len(planes) == 1:
         return stated
-    triggers, clocks = (np.array([getattr(plane, key) for plane in planes], float) for key in ("trigger_time", "clock"))
+    triggers, clocks = np.array([(plane.trigger_time, plane.clock) for plane in planes], float).T
     if stated and np.ptp(clocks) > 0:
         expected = stated * (len(planes) - 1)
         if abs(clocks[-1] - clocks[0] - expected) <= min(_CLOCK_ROUNDING, 0.4 * stated) + 1e-3 * expected:
@@ -56,8 +56,7 @@ def slice_times(stack: Stack, tr: float | None) -> tuple[float, ...] | None:
     if not tr or stack.first.image.modality != "MR":
         return None
     planes = [item.plane for item in stack.frames[:2][-1]]
-    for key in ("slice_time", "clock"):
-        times = np.array([getattr(plane, key) for plane in planes], float)
+    for times in np.array([(plane.slice_time, plane.clock) for plane in planes], float).T:
         if 0 < np.ptp(times) < tr and (times % 1).any():  # a clock that tells only whole seconds is of no use
             return tuple(np.round(times - times.min(), 5).tolist())
     return None
