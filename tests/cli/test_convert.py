@@ -81,6 +81,7 @@ def test_a_sidecar_keeps_its_useful_fields_and_is_itself_never_changed(medgpu):
     [
         ("scan.nii scan.nii", "is an input"),
         ("scan.nii out.png", "Cannot tell the format"),
+        ("scan.nii out.nii --device tpu", "device must be"),
         ("absent out.nii", "does not exist"),
         ("gap out", "missing 1 slice"),
     ],
@@ -90,3 +91,13 @@ def test_a_fault_is_one_line_and_writes_nothing(medgpu, arguments, message):
     write_slices("gap", DATA[0])[1].unlink()
     code, _, err = medgpu(f"convert {arguments}")
     assert code == 2 and message in err and err.count("\n") == 1 and names_in(".") == ["gap", "scan.nii"]
+
+
+def test_another_patients_series_of_the_same_name_is_not_replaced(medgpu):
+    write_slices("first", DATA[0])
+    write_slices("second", DATA[1])
+    assert [medgpu("convert first out --device cpu").code for _ in range(2)] == [0, 0]
+    code, _, err = medgpu("convert second out")
+    assert code == 2 and "holds another image" in err
+    np.testing.assert_array_equal(np.asarray(nibabel.load("out/MR_1.nii.gz").dataobj).T, DATA[0, :, ::-1])
+    assert medgpu("convert second out/MR_1.nii.gz").code == 0

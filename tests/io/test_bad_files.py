@@ -1,9 +1,12 @@
 """Damaged files in every format, disks that fail, and patients' names."""
 
 import gzip
+import json
 import shutil
+import sys
 import traceback
 import tracemalloc
+import warnings
 import zlib
 from pathlib import Path
 
@@ -24,13 +27,13 @@ KINDS = [*formats.WRITERS, ".par"]
 TEXT = [".head", ".nhdr", ".mhd", ".par"]
 
 
-def write(folder, kind):
+def write(folder, kind, name="bad"):
     if kind != ".par":
-        return formats.WRITERS[kind](folder / f"bad{kind}", VALUES, AFFINE, 2)
+        return formats.WRITERS[kind](folder / f"{name}{kind}", VALUES, AFFINE, 2)
     source = Path(nibabel.__file__).parent / "tests" / "data" / "phantom_EPI_asc_CLEAR_2_1.PAR"
-    shutil.copy(source.with_suffix(".REC"), folder / "bad.rec")
-    (folder / "bad.par").write_bytes(source.read_bytes().replace(b":   phantom", f":   {PATIENT}".encode()))
-    return folder / "bad.par"
+    shutil.copy(source.with_suffix(".REC"), folder / f"{name}.rec")
+    (folder / f"{name}.par").write_bytes(source.read_bytes().replace(b":   phantom", f":   {PATIENT}".encode()))
+    return folder / f"{name}.par"
 
 
 def voxel_file(path):
@@ -172,6 +175,26 @@ def test_a_patients_name_is_never_passed_on(tmp_path, capfd, kind):
     assert not any(PATIENT.encode() in file.read_bytes() for file in (tmp_path / "out").iterdir())
 
 
+@pytest.mark.parametrize("kind", [".par", ".mnc", ".mnc.gz", ".nrrd", ".mha", ".nii"])
+def test_a_file_and_folder_that_are_named_after_the_patient_do_not_name_the_image(tmp_path, kind):
+    (folder := tmp_path / "Quixote").mkdir()
+    path = write(folder, kind, name := "QUIXOTE_D_T1_dulcinea_5")
+    (folder / f"{name}.bval").write_text("none")
+    (folder / f"{name}.json").write_text(json.dumps({"SliceTiming": 1, "PatientName": PATIENT * (kind == ".nii")}))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        volume = mg.load(path)
+    mg.save(mg.cluster.kmeans(volume, 2, max_iter=1, device="cpu"), tmp_path / "out")
+    told = " ".join([*(str(warning.message) for warning in caught), (tmp_path / "out/result.json").read_text()])
+    assert volume.name == "D_T1_5" and "in D_T1_5.json" in told and "D_T1_5.bval" in told
+    assert "quixote" not in told.lower() and "dulcinea" not in told.lower()
+
+
+@pytest.mark.parametrize("name", ["Quixote", "Qui-xote"])
+def test_a_name_that_is_only_the_patients_gives_way(tmp_path, name):
+    assert load(write(tmp_path, ".nrrd", name)).name == "image"
+
+
 @pytest.mark.parametrize(
     ("sform", "qform", "note"),
     [
@@ -215,3 +238,11 @@ def test_a_file_that_is_marked_read_only_is_not_replaced(tmp_path):
     with pytest.raises(mg.MedGPUError, match="read-only"):
         mg.save(VALUES + 1, tmp_path / "a.nii")
     np.testing.assert_array_equal(load(tmp_path / "a.nii").data, VALUES)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+def test_a_private_file_stays_private_when_it_is_replaced(tmp_path):
+    mg.save(VALUES, tmp_path / "a.nii")
+    (tmp_path / "a.nii").chmod(0o600)
+    mg.save(VALUES + 1, tmp_path / "a.nii")
+    assert (tmp_path / "a.nii").stat().st_mode & 0o777 == 0o600

@@ -236,6 +236,18 @@ def test_a_guessed_orientation_is_announced(tmp_path, kind, name):
     assert copy.header["sform_code"] == 0
 
 
+@pytest.mark.parametrize("name", ["b.nii", "b.nrrd"])
+def test_a_guessed_orientation_stays_a_guess_when_saved(tmp_path, name):
+    image = nibabel.Spm2AnalyzeImage(VALUES, None)
+    image.header["origin"][:3] = 1, 3, 2  # which only an sform can keep
+    image.to_filename(tmp_path / "a.img")
+    with pytest.warns(mg.MedGPUWarning, match="left and right are a guess"):
+        mg.save(mg.load(tmp_path / "a.img"), tmp_path / name)
+    with pytest.warns(mg.MedGPUWarning, match="left and right are a guess"):
+        copy = mg.load(tmp_path / name)
+    np.testing.assert_allclose(copy.affine, nibabel.load(tmp_path / "a.img").affine)
+
+
 def test_a_result_is_not_saved_under_the_name_of_an_image(tmp_path):
     with pytest.raises(mg.MedGPUError, match=r"save result\['labels'\]"):
         mg.save(mg.cluster.kmeans(np.eye(3), 2), tmp_path / "labels.nii.gz")

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -72,7 +74,7 @@ def test_a_faulty_file_is_named_and_the_image_still_opens(tmp_path, bvals, bvecs
     with pytest.raises(mg.MedGPUError, match=message) as refusal:
         read_gradients(*written(tmp_path, bvals, bvecs))
     volume = mg.load(tmp_path / "dwi.nii")
-    assert volume.gradients is None and str(refusal.value) in volume.notes[0]
+    assert volume.gradients is None and str(refusal.value).replace(f"{tmp_path}{os.sep}", "") in volume.notes[0]
 
 
 def test_a_table_of_another_length_or_half_a_pair_becomes_a_note(tmp_path):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from napari.layers import Image, Labels
 from napari.utils.notifications import notification_manager
+from support.dicom import write_slices
 
 import napari_medgpu as mg
 
@@ -119,7 +120,7 @@ def test_a_statistic_is_told_by_its_name_and_is_clear_near_zero(write_scan, open
 def test_complex_values_open_as_a_magnitude_over_a_hidden_phase(viewer, write_scan, open_scan):
     open_scan(write_scan(np.full((4, 4, 4), 3j, np.complex64), np.eye(4)))
     found = [(layer.name, layer.visible, layer.data.max()) for layer in viewer.layers]
-    assert found == [("scan_magnitude", True, 3), ("scan_phase", False, pytest.approx(np.pi / 2))]
+    assert found == [("scan_phase", False, pytest.approx(np.pi / 2)), ("scan_magnitude", True, 3)]
 
 
 @pytest.mark.parametrize("shape", [(4, 5), (4, 5, 6), (4, 5, 6, 2)])
@@ -142,12 +143,6 @@ def test_a_layer_is_saved_and_opened_in_other_formats(write_scan, open_scan, tmp
     assert np.array_equal(volume.data.T, values) and np.allclose(volume.affine, oblique, atol=1e-4) and volume.tr == 1.5
 
 
-def test_both_halves_of_a_pair_count_once_in_a_stack(tmp_path, open_scan):
-    for path in (headers := [tmp_path / "a.hdr", tmp_path / "b.hdr"]):
-        mg.save(np.ones((4, 4, 4)), path)
-    assert len(open_scan([*headers, *(path.with_suffix(".img") for path in headers)], stack=True).data) == 2
-
-
 def test_a_result_folder_opens_and_loads(open_scan, tmp_path):
     result = mg.cluster.kmeans(np.arange(64.0).reshape(4, 4, 4), 2, device="cpu")
     mg.save(result, tmp_path / "found")
@@ -164,6 +159,20 @@ def test_all_the_files_of_a_dicom_series_open_it_once(data, viewer, monkeypatch,
 
 def test_a_dicom_folders_name_is_not_repeated(data, tmp_path):
     folder = shutil.copytree(data("files/dicom/two_series_ct"), tmp_path / "Quixote")
-    with pytest.raises(mg.MedGPUError, match=r"^The DICOM folder holds 3 images"):
+    with pytest.warns(mg.MedGPUWarning, match=r"^The DICOM folder holds 'CT 4 Scout view 1', .* beside 'CT 5"):
         mg.load(folder)
+    with pytest.raises(mg.MedGPUError, match=r"^The DICOM folder holds several that fit 4"):
+        mg.load(folder, series=4)
     assert len(mg.load(folder, series=5).data) == 5
+
+
+def test_the_scan_is_in_sight_and_selected_wherever_its_scout_lies(viewer, monkeypatch, tmp_path):
+    monkeypatch.setattr("napari.current_viewer", lambda: viewer)
+    values = np.arange(1, 81, dtype=np.int16).reshape(5, 4, 4)
+    for series, at in ((1, [-100]), (3, [100])):
+        write_slices(tmp_path, values[:1], series=series, at=at, ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
+    write_slices(tmp_path, values, series=2)
+    viewer.open(tmp_path, plugin="napari-medgpu")
+    scan = viewer.layers.selection.active
+    assert scan.name == "MR 2" and [layer.visible for layer in viewer.layers] == [False, False, True]
+    assert scan.world_to_data(viewer.dims.point)[0] == pytest.approx(2, abs=0.4)

@@ -57,7 +57,7 @@ def _minc_axes(values, affine, tr):
 
 def minc1(path, values, affine, tr):
     with netcdf_file(path, "w") as file:
-        file.history = PATIENT
+        file.history = file.createVariable("patient", "i", ()).full_name = PATIENT
         axes = _minc_axes(values, affine, tr)
         for (name, about), length in zip(axes.items(), values.shape, strict=True):
             file.createDimension(name, length)
@@ -78,6 +78,7 @@ def minc2(path, values, affine, tr):
         image.attrs.update(dimorder=np.bytes_(",".join(axes)), valid_range=[0.0, 4095.0])
         file["minc-2.0/image/0/image-min"], file["minc-2.0/image/0/image-max"] = 0.0, 4095.0
         file["minc-2.0"].attrs["history"] = np.bytes_(PATIENT)
+        file.create_dataset("minc-2.0/info/patient", data=0).attrs["full_name"] = np.bytes_(PATIENT)
     return path
 
 
@@ -131,6 +132,7 @@ def metaimage(path, values, affine, tr, content=None, **changes):
     fields = {
         "ObjectType": "Image",
         "Name": PATIENT,
+        "0010|0010": PATIENT,
         "NDims": count,
         "DimSize": words(values.shape[::-1]),
         "TransformMatrix": words(axes.ravel()),

@@ -37,10 +37,13 @@ def convert(
 
     Several series or parts get a file each. Patients' names and IDs are left out, but a face is not removed.
     """
+    from napari_medgpu.compute import choose
     from napari_medgpu.io.atomic import check_writable, writing
     from napari_medgpu.io.files import check_image_name, load, load_all, write_volume
     from napari_medgpu.io.names import image_suffix, safe_names
 
+    if device != "auto":
+        choose(device)
     target = Path(destination)
     is_folder = destination.endswith(("/", os.sep)) or os.path.isdir(target) or not _has_suffix(target)  # noqa: PTH112
     if not is_folder:
@@ -56,6 +59,9 @@ def convert(
         cut = len(target.name) - len(image_suffix(target))
         paths = [target.with_name(f"{target.name[:cut]}_{name}{target.name[cut:]}") for name in names]
     protect([source], paths)
+    for volume, path in zip(volumes, paths, strict=True):
+        if path != target and path.exists() and not _holds(path, volume):  # two patients' series get the same names
+            raise MedGPUError(f"{path} exists and holds another image. Move it, or choose another place.")
     with writing(target) as stage:
         for volume, path in zip(volumes, paths, strict=True):
             write_volume(volume, path, stage)
@@ -68,6 +74,17 @@ def convert(
 def _has_suffix(path: Path) -> bool:
     """A folder's name may end in a date or a version."""
     return bool(re.fullmatch(r"\.[a-zA-Z][a-zA-Z0-9]{0,3}", path.suffix))
+
+
+def _holds(path: Path, volume: "Volume") -> bool:
+    import numpy as np
+
+    from napari_medgpu.io import load
+
+    with suppress(MedGPUError):
+        there = load(path).data
+        return there.shape == volume.shape and np.array_equal(there, volume.data, equal_nan=True)
+    return False
 
 
 def _write_description(volume: "Volume", source: Path, path: Path, stage: "Stage") -> None:

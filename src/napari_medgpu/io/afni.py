@@ -11,7 +11,7 @@ from napari_medgpu.io import intents, voxels
 from napari_medgpu.io.faults import AGAIN, damaged, parsing
 from napari_medgpu.io.headers import repetition_time
 from napari_medgpu.io.names import halves, stem
-from napari_medgpu.io.parts import split
+from napari_medgpu.io.parts import Contents, split
 from napari_medgpu.io.text_headers import LPS_TO_RAS, whole_text
 from napari_medgpu.volume import Header, Volume
 
@@ -22,7 +22,7 @@ _TIME_UNITS = {77001: "msec", 77002: "sec"}
 _TALAIRACH_VIEW = 2
 
 
-def read(path: Path, room: voxels.Room) -> list[Volume]:
+def read(path: Path, room: voxels.Room) -> Contents:
     header_path, data_path = halves(path)
     with parsing(header_path, "AFNI"):
         numbers, texts = _attributes(header_path)
@@ -49,7 +49,7 @@ def read(path: Path, room: voxels.Room) -> list[Volume]:
         tr, notes = repetition_time(step, unit, name)
         return Volume(part, affine, tr=tr, slice_times=slice_times, name=name, header=header, notes=notes)
 
-    return split(data, stem(path), make, room, colour=colour)
+    return Contents(split(data, stem(path), make, room, colour=colour))
 
 
 def _attributes(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:

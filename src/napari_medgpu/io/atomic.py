@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,6 +31,8 @@ def writing(destination: Path) -> Iterator[Stage]:
     try:
         yield stage
         for path, temporary in staged.items():
+            with suppress(OSError):  # a private file stays private
+                shutil.copymode(path, temporary)
             temporary.replace(path)
     except OSError as error:
         cause = "a file stands where its folder should be" if isinstance(error, FileExistsError) else error.strerror

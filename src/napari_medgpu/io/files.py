@@ -1,6 +1,8 @@
 """`load` and `save`: an image with its sidecars, or a result as a folder."""
 
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -11,9 +13,10 @@ from napari_medgpu.io import dicom, intents
 from napari_medgpu.io.atomic import Stage, writing
 from napari_medgpu.io.faults import check_present, reading
 from napari_medgpu.io.gradient_files import with_gradients, write_gradients
-from napari_medgpu.io.names import FORMATS, Format, format_of, halves, image_suffix
+from napari_medgpu.io.names import FORMATS, Format, beside, format_of, halves, image_suffix
 from napari_medgpu.io.parts import choose
-from napari_medgpu.io.sidecars import with_sidecar, write_sidecar
+from napari_medgpu.io.privacy import patient_in, unnamed
+from napari_medgpu.io.sidecars import sidecar_fields, with_sidecar, write_sidecar
 from napari_medgpu.io.text import as_path
 from napari_medgpu.io.voxels import Allocate, Room
 from napari_medgpu.result import Result
@@ -50,12 +53,21 @@ def load_all(path: str | os.PathLike[str], allocate: Allocate | None = None, *, 
         raise MedGPUError(f"{path} is not named like an image. Give a {formats} or DICOM file.")
     with reading(path):
         check_present(path, *halves(path))
-        volumes = _module(kind).read(path, Room(allocate, to_look))
-    volumes = [with_sidecar(volume, path) for volume in volumes]
-    # Gradient files beside a header that has its own are most likely a converter's, for volumes in another order.
-    volumes = [volume if volume.gradients or volume.secondary else with_gradients(volume, path) for volume in volumes]
+        volumes, patient = _module(kind).read(path, Room(allocate, to_look))
+    volumes = [with_files_beside(volume, path, patient) for volume in volumes]
     origin = Path(os.path.abspath(path))  # noqa: PTH100 - links stay
     return [replace(volume, path=path.absolute() if len(volumes) == 1 else None, origin=origin) for volume in volumes]
+
+
+def with_files_beside(volume: Volume, path: Path, patient: Sequence[Any] = ()) -> Volume:
+    """An image of the file `path` with what its sidecars say, under a name that is not its patient's."""
+    volume = with_sidecar(volume, path)
+    # Gradient files beside a header that has its own are most likely a converter's, for volumes in another order.
+    if not (volume.gradients or volume.secondary):
+        volume = with_gradients(volume, path)
+    with suppress(MedGPUError):  # there is a note of it
+        patient = [*patient, *patient_in(sidecar_fields(beside(path, ".json")))]
+    return unnamed(volume, path, patient)
 
 
 def holds_dicom(path: Path) -> bool:

@@ -60,6 +60,7 @@ def as_gradients(given: GradientsLike) -> Gradients:
     return Gradients(given.bvals, given.bvecs)
 
 
+@np.errstate(all="ignore")  # what is not finite is refused
 def _read_whole_table(path: Path) -> Gradients:
     text = "\n".join(read_text(path).splitlines())
     rows = parse_numbers(_SCHEME_VERSION.sub("", text).splitlines(), path)

@@ -19,6 +19,7 @@ _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI unit code
 _SECONDS = {"sec": 1.0, "msec": 1e-3, "usec": 1e-6}
 _NIFTI1_LONGEST_AXIS = 32767
 _UNPLACED = b"plain array, with no place"  # the description of an image whose identity affine only fills the field
+_GUESSED = b"left and right are a guess"  # that of one whose sform had to be written to keep its voxels' places
 
 
 def volume_from(image: Any, data: Array, name: str) -> Volume:
@@ -51,6 +52,8 @@ def volume_from(image: Any, data: Array, name: str) -> Volume:
         frame_unit=str(nibabel.nifti1.unit_codes.label.get(unit_codes & 0x38, "unknown")),
     )
     tr, notes = repetition_time(kept.frame_step, kept.frame_unit, name) if data.ndim == 4 else (None, [])
+    if header["descrip"] == _GUESSED:
+        kept = replace(kept, sform_code=0, qform_code=0, qform=None)
     if not kept.has_orientation:
         notes.append(no_orientation(name))
     affine = to_mm @ image.affine
@@ -121,14 +124,17 @@ def header_for(volume: Volume, dtype: np.dtype, *, pair: bool = False) -> Any:
         header.set_qform(kept.qform if kept.sform_code else volume.affine, kept.qform_code)
     else:
         header.set_qform(volume.affine, 0)
-    still_a_guess = not kept.has_orientation and np.allclose(header.get_base_affine(), volume.affine)
-    header.set_sform(volume.affine, 0 if still_a_guess else kept.sform_code or kept.qform_code or 2)
+    needs_no_sform = not kept.has_orientation and np.allclose(header.get_base_affine(), volume.affine)
+    header.set_sform(volume.affine, 0 if needs_no_sform else kept.sform_code or kept.qform_code or 2)
 
     step, unit = (kept.frame_step, kept.frame_unit) if volume.tr is None else (volume.tr, "sec")
     header["pixdim"][4] = step
     header.set_xyzt_units("mm", unit)
     header["dim_info"] = kept.dim_info
-    header["descrip"] = b"" if volume.placed else _UNPLACED
+    if not volume.placed:
+        header["descrip"] = _UNPLACED
+    elif not (kept.has_orientation or needs_no_sform):
+        header["descrip"] = _GUESSED
     header["intent_code"] = 0 if dtype.names else kept.intent_code
     header["intent_p1"], header["intent_p2"], header["intent_p3"] = kept.intent_parameters
     return header

@@ -12,13 +12,11 @@ import numpy as np
 
 from napari_medgpu.compute import array_module, is_cupy, is_dask, to_host
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.files import load
-from napari_medgpu.io.gradient_files import with_gradients
+from napari_medgpu.io.files import load, with_files_beside
 from napari_medgpu.io.headers import volume_from
 from napari_medgpu.io.names import image_suffix, stem
 from napari_medgpu.io.parts import split
 from napari_medgpu.io.scripting import with_warnings
-from napari_medgpu.io.sidecars import with_sidecar
 from napari_medgpu.io.voxels import Room
 from napari_medgpu.volume import Volume
 
@@ -48,7 +46,7 @@ def _from_nibabel(image: Any, name: str) -> Volume:
     if values.dtype.kind not in "biuf" or time_first or sum(length > 1 for length in values.shape[3:]) > 1:
         raise MedGPUError(f"{name} is no nibabel image of real values in (x, y, z, t). Give its file's name instead.")
     volume = split(values.T, name, partial(volume_from, image), Room())[0]
-    return with_gradients(with_sidecar(volume, path), path) if path and image_suffix(path) else volume
+    return with_files_beside(volume, path) if path and image_suffix(path) else volume
 
 
 def as_mask(mask: ImageLike | None, volume: Volume) -> np.ndarray | None:

@@ -10,7 +10,8 @@ from napari_medgpu.io import voxels
 from napari_medgpu.io.faults import AGAIN, damaged, parsing
 from napari_medgpu.io.headers import no_orientation, repetition_time
 from napari_medgpu.io.names import stem
-from napari_medgpu.io.parts import split
+from napari_medgpu.io.parts import Contents, split
+from napari_medgpu.io.privacy import patient_in
 from napari_medgpu.io.text_headers import LPS_TO_RAS, completed, data_files, intent_in, lines_of, numbers, values_in
 from napari_medgpu.volume import Header, Volume
 
@@ -24,7 +25,7 @@ _SYNONYMS = {
 }
 
 
-def read(path: Path, room: voxels.Room) -> list[Volume]:
+def read(path: Path, room: voxels.Room) -> Contents:
     with parsing(path, "MetaImage"):
         fields, files, start = _header(path)
         count = int(fields["ndims"])
@@ -60,7 +61,8 @@ def read(path: Path, room: voxels.Room) -> list[Volume]:
             data, affine, tr=tr, name=name, header=header, notes=notes + [no_orientation(name)] * (not oriented)
         )
 
-    return split(voxels.scaled(values, room), stem(path), make, room, colour=channels > 1 and kind == "u1")
+    volumes = split(voxels.scaled(values, room), stem(path), make, room, colour=channels > 1 and kind == "u1")
+    return Contents(volumes, patient_in(fields))
 
 
 def _header(path: Path) -> tuple[dict[str, str], list[Path], int]:

@@ -13,7 +13,7 @@ from napari_medgpu.io.atomic import Stage
 from napari_medgpu.io.faults import AGAIN, parsing
 from napari_medgpu.io.headers import no_orientation, repetition_time
 from napari_medgpu.io.names import image_suffix, stem
-from napari_medgpu.io.parts import split
+from napari_medgpu.io.parts import Contents, split
 from napari_medgpu.volume import Header, Volume
 
 _LABELS_VERSION = 0x101  # FreeSurfer keeps an intent in the version's second byte
@@ -21,7 +21,7 @@ _SHORTEST_TR_MS = 10
 _TYPES = tuple(map(np.dtype, (np.uint8, np.int16, np.int32, np.float32)))  # those that every version reads
 
 
-def read(path: Path, room: voxels.Room) -> list[Volume]:
+def read(path: Path, room: voxels.Room) -> Contents:
     packing = voxels.packing_of(path)
     with voxels.opened(path, packing) as file:
         start = file.read(DATA_OFFSET)
@@ -44,7 +44,7 @@ def read(path: Path, room: voxels.Room) -> list[Volume]:
             data, affine, tr=tr, name=name, header=kept, notes=notes + [no_orientation(name)] * int(not oriented)
         )
 
-    return split(voxels.scaled(values, room), stem(path), make, room)
+    return Contents(split(voxels.scaled(values, room), stem(path), make, room))
 
 
 def write(volume: Volume, path: Path, stage: Stage) -> None:

@@ -12,11 +12,12 @@ from napari_medgpu.io import voxels
 from napari_medgpu.io.faults import AGAIN, parsing
 from napari_medgpu.io.headers import repetition_time
 from napari_medgpu.io.names import stem
-from napari_medgpu.io.parts import split
+from napari_medgpu.io.parts import Contents, split
 from napari_medgpu.volume import Volume
 
 _SPACE = ("xspace", "yspace", "zspace")
 _RANGES = ("image-min", "image-max")
+_PATIENT = ("full_name", "other_names", "identification", "other_ids", "birthdate")
 _TIME_UNITS = {"ms": "msec", "msec": "msec", "milliseconds": "msec"}
 
 
@@ -26,7 +27,7 @@ class _Variable(NamedTuple):
     attributes: Mapping[str, Any]
 
 
-def read(path: Path, room: voxels.Room) -> list[Volume]:
+def read(path: Path, room: voxels.Room) -> Contents:
     with parsing(path, "MINC"):
         with voxels.opened(path, packing := voxels.packing_of(path)) as file:
             magic = file.read(4)
@@ -49,7 +50,9 @@ def read(path: Path, room: voxels.Room) -> list[Volume]:
         return Volume(values, affine, tr=tr, name=name, notes=notes)
 
     colour = "vector_dimension" in axes and variables["image"].values.dtype == data.dtype == np.uint8
-    return split(data, stem(path), make, room, colour=colour)
+    about = variables["patient"].attributes if "patient" in variables else {}
+    patient = [_text(about.get(key, "")) for key in _PATIENT]
+    return Contents(split(data, stem(path), make, room, colour=colour), patient)
 
 
 def _from_hdf5(path: Path, room: voxels.Room) -> dict[str, _Variable]:
@@ -66,6 +69,8 @@ def _from_hdf5(path: Path, room: voxels.Room) -> dict[str, _Variable]:
                 item.read_direct(values)
                 axes = _text(item.attrs.get("dimorder", "")).split(",")[: item.ndim]
                 variables[name] = _Variable(values, tuple(axes), dict(item.attrs))
+        if (patient := file.get("minc-2.0/info/patient")) is not None:
+            variables["patient"] = _Variable(np.empty(0), (), dict(patient.attrs))
     return variables
 
 

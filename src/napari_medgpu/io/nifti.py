@@ -14,11 +14,11 @@ from napari_medgpu.io.atomic import Stage
 from napari_medgpu.io.faults import AGAIN, parsing
 from napari_medgpu.io.headers import header_for, volume_from
 from napari_medgpu.io.names import beside, halves, image_suffix, stem
-from napari_medgpu.io.parts import split
+from napari_medgpu.io.parts import Contents, split
 from napari_medgpu.volume import Volume
 
 
-def read(path: Path, room: voxels.Room) -> list[Volume]:
+def read(path: Path, room: voxels.Room) -> Contents:
     header_path, data_path = halves(path)
     image = _open(header_path, single=header_path == data_path)
     if isinstance(image, nibabel.Nifti1Pair) and int(image.header["intent_code"]) in intents.SURFACES:
@@ -32,7 +32,9 @@ def read(path: Path, room: voxels.Room) -> list[Volume]:
         values, _ = voxels.stored(data_path, shape, proxy.dtype, room, packing, skip=proxy.offset)
         data = voxels.scaled(values, room, proxy.slope, proxy.inter)
     with np.errstate(all="ignore"):
-        return split(data, stem(path), partial(volume_from, image), room, colour=bool(colour))
+        volumes = split(data, stem(path), partial(volume_from, image), room, colour=bool(colour))
+    patient = image.header["patient_id"].item() if "patient_id" in image.header else b""  # Analyze has one
+    return Contents(volumes, [patient.decode("latin-1")])
 
 
 def _open(path: Path, *, single: bool) -> Any:

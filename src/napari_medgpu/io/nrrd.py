@@ -14,7 +14,8 @@ from napari_medgpu.io.atomic import Stage
 from napari_medgpu.io.faults import AGAIN, damaged, parsing
 from napari_medgpu.io.headers import no_orientation, repetition_time
 from napari_medgpu.io.names import stem
-from napari_medgpu.io.parts import split
+from napari_medgpu.io.parts import Contents, split
+from napari_medgpu.io.privacy import patient_in
 from napari_medgpu.io.text_headers import LPS_TO_RAS, completed, data_files, intent_in, lines_of, numbers, values_in
 from napari_medgpu.volume import Header, Volume
 
@@ -46,7 +47,7 @@ class _Layout(NamedTuple):
     """Along the other axes, with their units."""
 
 
-def read(path: Path, room: voxels.Room) -> list[Volume]:
+def read(path: Path, room: voxels.Room) -> Contents:
     with parsing(path, "NRRD"):
         fields, pairs, files, start = _header(path)
         sizes = voxels.checked_shape([int(size) for size in fields["sizes"].split()], path)
@@ -58,6 +59,7 @@ def read(path: Path, room: voxels.Room) -> list[Volume]:
         named = "".join(word[0] for word in named.split("-")) if named.count("-") == 2 else named[:3]
         to_ras = np.diag(_SPACES.get(named, _SPACES["lps"]))  # with no name, it is ITK's
         oriented = "spacedirections" in fields and (named in _SPACES or not named)
+        oriented = oriented and pairs.get("medgpu_place") != "guessed"
         values = _values(fields, sizes[::-1], files, start, room, path)
 
         others = sorted(steps, key=lambda axis: (kinds[axis] in ("time", *_SPATIAL_KINDS), kinds[axis] == "list"))
@@ -83,7 +85,8 @@ def read(path: Path, room: voxels.Room) -> list[Volume]:
             volume = replace(volume, placed=False)
         return nrrd_gradients.added(volume, pairs, fields.get("measurementframe"), to_ras[:3, :3])
 
-    return split(data, stem(path), make, room, colour=not _COLOUR_KINDS.keys().isdisjoint(kinds))
+    colour = not _COLOUR_KINDS.keys().isdisjoint(kinds)
+    return Contents(split(data, stem(path), make, room, colour=colour), patient_in(pairs))
 
 
 def _header(path: Path) -> tuple[dict[str, str], dict[str, str], list[Path], int]:
@@ -191,6 +194,8 @@ def write(volume: Volume, path: Path, stage: Stage) -> None:
         lines += [f"intent_p{number}:={value!r}" for number, value in enumerate(kept.intent_parameters, 1) if value]
     if not volume.placed:
         lines.append("medgpu_place:=none")
+    elif not kept.has_orientation:
+        lines.append("medgpu_place:=guessed")
     stage(path).write_bytes("\n".join([*lines, "", ""]).encode())
     with voxels.created(stage(path), compress=True, mode="ab") as file:
         voxels.write_values(file, data, dtype.newbyteorder("<"))

@@ -16,6 +16,7 @@ from napari_medgpu.io import voxels
 from napari_medgpu.io.faults import AGAIN, parsing
 from napari_medgpu.io.headers import repetition_time
 from napari_medgpu.io.names import halves, stem
+from napari_medgpu.io.parts import Contents
 from napari_medgpu.io.text_headers import whole_text
 from napari_medgpu.volume import Header, Volume
 
@@ -24,7 +25,7 @@ _TIME = ("dynamic scan number", "cardiac phase number")
 _WITHIN_TIME = ("label type", "diffusion b value number", "gradient orientation number", "diffusion_b_factor")
 
 
-def read(path: Path, room: voxels.Room) -> list[Volume]:
+def read(path: Path, room: voxels.Room) -> Contents:
     """One image for each echo and each type of value, and one for a diffusion scan's trace."""
     header_path, data_path = halves(path)
     text = whole_text(header_path)
@@ -49,7 +50,7 @@ def read(path: Path, room: voxels.Room) -> list[Volume]:
             volume = _volume(slices, rows, frames, general, affine, stem(path) + ending, room)
             secondary = ending.endswith("_trace") or rows["image_type_mr"][frames[0, 0]] != 0
             volumes.append(replace(volume, notes=(*volume.notes, *notes), secondary=bool(secondary)))
-    return volumes
+    return Contents(volumes, [general.get("patient_name")])
 
 
 def _parts(rows: np.ndarray) -> dict[str, np.ndarray]:

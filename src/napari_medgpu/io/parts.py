@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,14 @@ from napari_medgpu.volume import Volume
 CHANNELS = ("red", "green", "blue", "alpha")
 _MOST_LISTED = 20
 _MOST_PARTS = 1000
+
+
+class Contents(NamedTuple):
+    """What a format's `read` finds in a file."""
+
+    volumes: list[Volume]
+    patient: Sequence[Any] = ()
+    """The names and IDs in its header, so that they can be kept out of everything else."""
 
 
 def split(

@@ -12,7 +12,7 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import as_stack, load, load_all
 from napari_medgpu.io.files import as_labels, holds_dicom
 from napari_medgpu.io.intents import holds_colour
-from napari_medgpu.io.names import halves, image_suffix
+from napari_medgpu.io.names import image_suffix
 from napari_medgpu.io.recognition import is_labels, is_statistic
 from napari_medgpu.io.result_folder import is_result, read_result
 from napari_medgpu.plugin.layer_data import LayerData, colour_data, layer_data, overlay_data
@@ -20,6 +20,7 @@ from napari_medgpu.plugin.placement import METADATA_KEY
 from napari_medgpu.volume import Volume
 
 _SERIES_KEY = "medgpu series"
+_CENTRE_KEY = "medgpu centre"
 _NO_LAYERS = [(None,)]  # as napari wants it
 _MOST_LAYERS = 100
 _VISIBLE_TILT_DEGREES = 1.0
@@ -27,28 +28,27 @@ _CHANNELS = ("red", "green", "blue")
 
 
 def get_reader(path: str | Sequence[str]) -> Callable[[str | Sequence[str]], list[Any]] | None:
-    paths = map(Path, [path] if isinstance(path, str) else path)
-    return read if all(image_suffix(path) or is_result(path) or holds_dicom(path) for path in paths) else None
+    return read if all(image_suffix(path) or is_result(path) or holds_dicom(path) for path in _paths(path)) else None
 
 
 def read(path: str | Sequence[str]) -> list[Any]:
     """A layer for each image in a file or folder, a result as it was shown, or a stack of files as one 4D layer."""
-    paths = list(dict.fromkeys(halves(Path(name))[0] for name in path)) if not isinstance(path, str) else [Path(path)]
+    paths = _paths(path)
     if len(paths) == 1 and is_result(paths[0]):
         from napari_medgpu.plugin.to_layers import result_data  # which imports the analyses
 
         return result_data(read_result(paths[0]))
     if len(paths) > 1 and not all(map(holds_dicom, paths)):
-        return _layers([as_stack([load(path) for path in paths], "files")])
+        return _layers([as_stack([load(path) for path in paths], "files")], paths[0])
     volumes: list[Volume] = []
     for file in paths:  # each of a DICOM series' files opens all of it, and people select them all
         if not any(file.absolute() in volume.files for volume in volumes) and not _came_with_another(file):
             volumes += load_all(file, to_look=True)
-    layers = _layers(volumes)
-    for layer, volume in zip(layers, volumes, strict=True):
-        if volume.files:
-            layer.settings["metadata"][_SERIES_KEY] = volume.files - {paths[0].absolute()}
-    return layers or _NO_LAYERS
+    return _layers(volumes, paths[0]) if volumes else _NO_LAYERS
+
+
+def _paths(path: str | Sequence[str]) -> list[Path]:
+    return list(map(Path, [path] if isinstance(path, str) else path))
 
 
 def _came_with_another(file: Path) -> bool:
@@ -56,25 +56,45 @@ def _came_with_another(file: Path) -> bool:
     return viewer is not None and any(file.absolute() in layer.metadata.get(_SERIES_KEY, ()) for layer in viewer.layers)
 
 
-def _layers(volumes: Sequence[Volume]) -> list[LayerData]:
+def _layers(volumes: Sequence[Volume], opened: Path) -> list[LayerData]:
     if len(volumes) > _MOST_LAYERS:
         raise MedGPUError(f"These are {len(volumes)} images, too many to show. Open fewer, or use `medgpu convert`.")
     layers = [_layer(volume) for volume in volumes]
+    for layer, volume in zip(layers, volumes, strict=True):
+        if volume.files:
+            layer.settings["metadata"][_SERIES_KEY] = volume.files - {opened.absolute()}
     if [volume.name.rpartition("_")[2] for volume in volumes[:3]] == list(_CHANNELS):  # colour that changes in time
         for layer, channel in zip(layers, _CHANNELS, strict=False):
             layer.settings.update(colormap=channel, blending="additive", contrast_limits=(0, 255))
-        hidden = layers[3:]
+        hidden, shown = layers[3:], layers[:3]
     else:
         sizes = [0 if volume.secondary else volume.data.size for volume in volumes]  # a scan rather than its scout
-        hidden = [layer for number, layer in enumerate(layers) if number != np.argmax(sizes)]
+        hidden, shown = layers, [layers.pop(np.argmax(sizes))]
     for layer in hidden:
         layer.settings["visible"] = False
+    if hidden:
+        _centre_on_arrival(shown[0])
     for note in dict.fromkeys(note for volume in volumes for note in volume.notes):
         show_warning(note)
-    for layer in layers:
-        if layer.settings.get("visible", True):
-            _tell_tilt(layer)
-    return layers
+    for layer in shown:
+        _tell_tilt(layer)
+    return [*hidden, *shown]  # napari selects the last
+
+
+def _centre_on_arrival(layer: LayerData) -> None:
+    """napari puts its sliders in the middle of the first layer, which may be hidden and lie elsewhere."""
+    viewer = napari.current_viewer()
+    if viewer is not None and not viewer.layers:
+        layer.settings["metadata"][_CENTRE_KEY] = True
+        viewer.layers.events.inserted.connect(_arrived, position="last")
+
+
+def _arrived(event: Any) -> None:
+    if event.value.metadata.pop(_CENTRE_KEY, False) and (viewer := napari.current_viewer()) is not None:
+        layer = event.value
+        middle = layer.data_to_world((layer.level_shapes[0][: layer.ndim] - 1) // 2)
+        viewer.dims.set_point(range(viewer.dims.ndim - layer.ndim, viewer.dims.ndim), middle)
+        viewer.fit_to_view(layers=[layer])
 
 
 def _layer(volume: Volume) -> LayerData:

@@ -37,6 +37,6 @@ def names_patient(text: str, path: Path) -> bool:
     The first readable image is asked. If there is none, the answer is yes.
     """
     from napari_medgpu.io.dicom.folders import first_image
-    from napari_medgpu.io.dicom.privacy import reveals
+    from napari_medgpu.io.privacy import reveals
 
     return (image := first_image(path)) is None or reveals(text, image.private)

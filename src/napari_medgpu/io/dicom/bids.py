@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from napari_medgpu.io.dicom.privacy import IDENTIFYING, identifiers, reveals
+from napari_medgpu.io.privacy import IDENTIFYING, identifiers, reveals
 from napari_medgpu.io.sidecars import DIRECTIONS
 
 _NUMBERS = """

@@ -14,7 +14,7 @@ from napari_medgpu.io.dicom.following import held_still
 from napari_medgpu.io.dicom.images import Image, describe, open_dataset
 from napari_medgpu.io.dicom.pixels import file_of
 from napari_medgpu.io.dicom.planes import PERCENTAGE, Damaged
-from napari_medgpu.io.dicom.privacy import silenced
+from napari_medgpu.io.dicom.quiet import silenced
 from napari_medgpu.io.dicom.signature import files_under, is_dicom_file, sift
 from napari_medgpu.io.dicom.stacks import AGAIN, name_of, parts_of, stacks_of
 from napari_medgpu.io.dicom.volumes import volume_of

@@ -6,7 +6,7 @@ from pathlib import Path
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.dicom.images import describe, open_dataset
 from napari_medgpu.io.dicom.planes import Damaged
-from napari_medgpu.io.dicom.privacy import silenced
+from napari_medgpu.io.dicom.quiet import silenced
 from napari_medgpu.io.dicom.signature import MARK_END, is_dicom_file, start_of
 from napari_medgpu.io.dicom.stacks import name_of, parts_of, stacks_of
 from napari_medgpu.io.dicom.volumes import volume_of

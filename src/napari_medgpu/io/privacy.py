@@ -1,13 +1,16 @@
 """Keeping who was scanned out of names, messages and logs."""
 
-import logging
+import os
 import re
-import threading
 import unicodedata
-import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+from napari_medgpu.io.names import stem
+from napari_medgpu.volume import Volume
 
 IDENTIFYING = (
     "PatientName",
@@ -23,7 +26,7 @@ IDENTIFYING = (
 _SPELLED_OUT = str.maketrans({"ä": "ae", "ö": "oe", "ü": "ue", "å": "aa", "ø": "oe", "æ": "ae"})
 _UNSTROKED = str.maketrans("øłđ", "old")
 _SHORTEST_INSIDE_A_WORD = 3
-_lock = threading.RLock()
+_IDENTIFYING_KEY = re.compile(r"(patients?(name|id|birthname|birthdate)|accessionnumber|001000[123]0|00080050)$")
 
 
 def identifiers(values: Iterable[Any]) -> frozenset[str]:
@@ -52,18 +55,20 @@ def _words(text: str) -> list[str]:
     return re.findall(r"[^\W_]+", "".join(letter for letter in letters if not unicodedata.combining(letter)))
 
 
-@contextmanager
-def silenced() -> Iterator[None]:
-    """Drop pydicom's warnings and log records, which quote paths and malformed values."""
+def patient_in(fields: Mapping[str, Any]) -> list[Any]:
+    """The values that identify the patient, under DICOM's keywords or tags as converters spell them."""
+    return [value for key, value in fields.items() if _IDENTIFYING_KEY.search("".join(_words(key.casefold())))]
 
-    def drop(record: logging.LogRecord) -> bool:
-        return False
 
-    log = logging.getLogger("pydicom")
-    with _lock, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="pydicom")
-        log.addFilter(drop)
-        try:
-            yield
-        finally:
-            log.removeFilter(drop)
+def unnamed(volume: Volume, path: Path, patient: Iterable[Any]) -> Volume:
+    """An image of the file `path`, with no word of `patient` in its name or notes, and no folder in its notes."""
+    private, own = identifiers(filter(None, patient)), stem(path)
+    kept = re.sub(r"[^\W_]+[\W_]*", lambda word: "" if reveals(word[0], private) else word[0], own)
+    if reveals(own, private):
+        kept = "image" if reveals(kept, private) else kept.strip(" ._-") or "image"
+
+    def told(text: str) -> str:
+        text = re.sub(rf"(?<!\S){re.escape(f'{path.parent}{os.sep}')}", "", text)
+        return re.sub(rf"(?<!\w){re.escape(own)}(?![^\W_])", lambda _: kept, text)
+
+    return replace(volume, name=told(volume.name), notes=tuple(map(told, volume.notes)))
