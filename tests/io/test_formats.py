@@ -285,7 +285,8 @@ def par_with_numbered_slices(name, folder):
 def test_par_files_are_split_into_their_images(tmp_path, name, endings):
     path = par_with_numbered_slices(name, tmp_path)
     volumes, image = load_all(path), nibabel.parrec.load(path, strict_sort="echo" in name)
-    assert [volume.name for volume in volumes] == [name + ending for ending in endings]
+    # The first one's patient is called Phantom.
+    assert [volume.name for volume in volumes] == [name.removeprefix("Phantom_") + ending for ending in endings]
     frames = np.concatenate([volume.data.reshape(-1, *volume.grid_shape)[..., 0, 0] for volume in volumes])
     np.testing.assert_allclose(frames, np.atleast_2d(image.dataobj[0, 0].T), rtol=1e-6, atol=1e-3)
     np.testing.assert_allclose(volumes[0].affine, image.affine)

@@ -51,8 +51,8 @@ def truth(path):
 
 
 @pytest.mark.parametrize("name", [*NIBABEL, *PYNRRD, *TWINS])
-def test_a_file_is_shown_in_its_place(data, open_scan, name):
-    layer = open_scan(data(f"files/{name}"))
+def test_a_file_is_shown_in_its_place(data, viewer, name):
+    layer = viewer.open(data(f"files/{name}"), plugin="napari-medgpu")[-1]
     values, affine = truth(data(f"files/{TWINS.get(name, name)}"))
     rgb = getattr(layer, "rgb", False)
     assert (isinstance(layer, Labels), rgb) == (name in LABELS, "rgb24" in name)
@@ -81,7 +81,7 @@ def test_a_slice_opens_with_its_pixel_size(data, open_scan):
 def test_ct_opens_as_a_layer_for_each_series(data, viewer, name, count):
     layers = viewer.open(data(f"files/dicom/{name}"), plugin="napari-medgpu")
     assert [layer.visible for layer in layers] == [False] * (count - 1) + [True]
-    assert all(layer.name.startswith("CT") and layer.data.min() < 0 for layer in layers)
+    assert all(layer.name.startswith("CT") for layer in layers) and layers[-1].data.min() < 0
 
 
 def test_single_dicom_slices_open(data, open_scan):

@@ -79,10 +79,11 @@ def assert_alike(opened, shown):
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_a_folder_opens_as_its_result_was_shown(viewer, tmp_path, operator):
+def test_a_folder_opens_as_its_result_was_shown(viewer, tmp_path, monkeypatch, operator):
     result, first = OPERATORS[operator](), ViewerModel()
     mg.show(result, first)
     mg.save(result, tmp_path / "out")
+    monkeypatch.setattr("napari.current_viewer", lambda: viewer)
     viewer.open(tmp_path / "out", plugin="napari-medgpu")
     assert len(first.layers) > 0
     assert_alike(viewer.layers, first.layers)

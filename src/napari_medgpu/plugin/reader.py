@@ -21,7 +21,7 @@ from napari_medgpu.volume import Volume
 
 _SERIES_KEY = "medgpu series"
 _CENTRE_KEY = "medgpu centre"
-_NO_LAYERS = [(None,)]  # as napari wants it
+_NO_LAYERS: list[Any] = [(None,)]  # as napari wants it
 _MOST_LAYERS = 100
 _VISIBLE_TILT_DEGREES = 1.0
 _CHANNELS = ("red", "green", "blue")
@@ -35,9 +35,7 @@ def read(path: str | Sequence[str]) -> list[Any]:
     """A layer for each image in a file or folder, a result as it was shown, or a stack of files as one 4D layer."""
     paths = _paths(path)
     if len(paths) == 1 and is_result(paths[0]):
-        from napari_medgpu.plugin.to_layers import result_data  # which imports the analyses
-
-        return result_data(read_result(paths[0]))
+        return _result_layers(paths[0])
     if len(paths) > 1 and not all(map(holds_dicom, paths)):
         return _layers([as_stack([load(path) for path in paths], "files")], paths[0])
     volumes: list[Volume] = []
@@ -49,6 +47,19 @@ def read(path: str | Sequence[str]) -> list[Any]:
 
 def _paths(path: str | Sequence[str]) -> list[Path]:
     return list(map(Path, [path] if isinstance(path, str) else path))
+
+
+def _result_layers(folder: Path) -> list[LayerData]:
+    from napari_medgpu.plugin.to_layers import result_data  # which imports the analyses
+
+    result = read_result(folder)
+    try:
+        return result_data(result) or _NO_LAYERS
+    except (KeyError, TypeError) as error:
+        raise MedGPUError(
+            f"The result in {folder} was changed or cut short: its summary does not fit its maps. "
+            "Save it again, or open its maps singly."
+        ) from error
 
 
 def _came_with_another(file: Path) -> bool:
