@@ -74,6 +74,18 @@ def test_a_run_in_a_bids_tree_inherits_its_timing(tmp_path):
     assert (corrected.slice_times, corrected.start_time) == (None, 0.5)
 
 
+def test_a_diffusion_scan_inherits_the_nearest_gradients(tmp_path):
+    scan = tmp_path / "sub-01/dwi/sub-01_acq-a_run-1_dwi.nii"
+    mg.save(mg.Volume(np.ones((2, 3, 3, 3)), np.eye(4)), scan)
+    tables = {"dwi.bval": "0 500", "acq-a_dwi.bval": "0 1000", "acq-b_dwi.bval": "0 3000", "dwi.bvec": "0 1\n0 0\n0 0"}
+    for name, text in tables.items():
+        (tmp_path / name).write_text(text)
+    assert mg.load(scan).gradients.bvals.tolist() == [0, 1000]
+    (tmp_path / "sub-01/sub-01_dwi.bval").write_text("0 2000")
+    assert mg.load(scan).gradients.bvals.tolist() == [0, 2000]
+    assert mg.load(scan.rename(scan.with_name("sub-01_T1w.nii"))).gradients is None
+
+
 def test_volumes_at_uneven_times_have_no_tr(tmp_path):
     run = loaded(tmp_path, VolumeTiming=[0, 7])
     assert run.tr is None and "VolumeTiming" in run.notes[0]

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,6 +13,7 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.gradients import Gradients, in_fsl_frame
 from napari_medgpu.io.atomic import Stage
 from napari_medgpu.io.names import beside
+from napari_medgpu.io.sidecars import inherited
 from napari_medgpu.io.text import as_path, parse_numbers, read_numbers, read_text
 from napari_medgpu.volume import Volume
 
@@ -134,9 +136,17 @@ def check_length(gradients: Gradients, volume: Volume) -> None:
         )
 
 
+def gradient_files_of(path: Path) -> list[Path]:
+    """The .bval and .bvec files of the image `path`: each beside it, or else the nearest that BIDS has it inherit."""
+    return [own if own.exists() else [own, *inherited(path, f"dwi{own.suffix}")][-1] for own in _sidecars(path)]
+
+
 def with_gradients(volume: Volume, path: Path) -> Volume:
-    """Add the gradients in the files beside the image `path`. Faulty files become a note: the image still opens."""
-    files = _sidecars(path)
+    """Add the gradients in the files of the image `path`. Faulty files become a note: the image still opens."""
+    return _with_files(volume, gradient_files_of(path))
+
+
+def _with_files(volume: Volume, files: Sequence[Path]) -> Volume:
     if not any(file.exists() for file in files):
         return volume
     try:
@@ -155,7 +165,7 @@ def gradient_fault(volume: Volume) -> str | None:
 def write_gradients(volume: Volume, path: Path, stage: Stage) -> None:
     """Write FSL's two files beside the image `path`."""
     bvals, bvecs = _sidecars(path)
-    present = with_gradients(replace(volume, gradients=None), path).gradients
+    present = _with_files(replace(volume, gradients=None), (bvals, bvecs)).gradients
     if (gradients := volume.gradients) is not None:
         check_length(gradients, volume)
         gradients = in_fsl_frame(gradients, volume.affine)

@@ -2,7 +2,10 @@
 
 import json
 import math
+import os
+import re
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from napari_medgpu.io.names import beside, stem
 from napari_medgpu.volume import Volume
 
 DIRECTIONS: tuple[Any, ...] = ("i", "j", "k", "i-", "j-", "k-")
+_MOST_ENTITIES = 10
 
 
 def with_sidecar(volume: Volume, path: Path) -> Volume:
@@ -78,21 +82,31 @@ def with_sidecar(volume: Volume, path: Path) -> Volume:
 
 
 def inherited(path: Path, ending: str) -> list[Path]:
-    """The files ending in, say, "bold.json" that a run in a BIDS tree inherits, the most general first.
+    """The files ending in, say, "bold.json" or "dwi.bval" that a BIDS scan inherits, the most general first.
 
-    They lie between the run and the dataset's folder, and their names say nothing that its own does not.
+    They lie between the scan and the dataset's folder, and their names say nothing that its own does not.
     """
     *entities, suffix = stem(path).split("_")
-    folders = list(path.absolute().parents)[:4]
-    depths = [depth for depth, folder in enumerate(folders[:-1]) if [folder.name] == entities[:1]]
-    if suffix != "bold" or not depths or not entities[0].startswith("sub-"):
+    if suffix != ending.partition(".")[0].replace("events", "bold") or not stem(path).startswith("sub-"):
         return []
-    found = []
-    for folder in folders[depths[0] + 1 :: -1]:
+    folders = path.absolute().parents[:4]
+    depth = next((depth for depth, folder in enumerate(folders[:-1], 1) if [folder.name] == entities[:1]), 0)
+    # The top folder may hold 100,000 subjects, so there the names are tried and not listed.
+    subsets = (subset for size in range(len(entities) + 1) for subset in combinations(entities[:_MOST_ENTITIES], size))
+    found = [folders[depth] / "_".join([*subset, ending]) for subset in subsets]
+    for folder in folders[:depth][::-1]:
         named = {file: file.name.split("_") for file in sorted(folder.glob(f"*{ending}"))}
         fitting = [file for file, parts in named.items() if parts[-1] == ending and set(parts[:-1]) <= set(entities)]
         found += sorted(fitting, key=lambda file: len(named[file]))
-    return [file for file in found if file != beside(path.absolute(), ".json")]
+    return [file for file in found if os.path.lexists(file) and file != beside(path.absolute(), ".json")]
+
+
+def events_of(run: Path) -> Path | None:
+    """The events that are named after a run, or else the nearest that it inherits."""
+    own = run.with_name(re.sub(r"bold(?!.*bold).*", "events.tsv", run.name))
+    if own.name.endswith("events.tsv") and own.is_file():
+        return own
+    return next(reversed(inherited(run, "events.tsv")), None)
 
 
 def write_sidecar(volume: Volume, path: Path, stage: Stage) -> None:
