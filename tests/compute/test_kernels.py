@@ -1,22 +1,16 @@
 """Every kernel in the package compiles for old and new cards, and runs on the host to the CPU path's result."""
 
-import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import emulator
 from support.nvrtc import compile_for
+from support.tiny_jobs import tiny_jobs
 
 import napari_medgpu as mg
 from napari_medgpu import compute
 from napari_medgpu.compute.kernels import signatures
-
-
-def tiny_jobs():
-    """Between them, these must launch every kernel. Each takes a device, and gives maps on which the devices agree."""
-    for path in sorted(Path(__file__).parents[1].glob("*/tiny_*.py")):
-        yield from runpy.run_path(str(path))["jobs"]()
 
 
 def test_every_kernel_runs_on_the_host_and_compiles_for_turing_and_hopper(emulated):
