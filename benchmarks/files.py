@@ -1,6 +1,10 @@
 """Loading and saving a compressed fMRI run, and the first slice of a 10 GB file."""
 
+import json
+import math
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -8,7 +12,7 @@ import nibabel
 import numpy as np
 
 import napari_medgpu as mg
-from benchmarks.timing import Row, brain_mask, measure, noise, peer, seconds
+from benchmarks.timing import Row, brain_mask, measure, noise, seconds
 
 
 def _run(frames: int, dtype: str) -> np.ndarray:
@@ -32,42 +36,26 @@ def _compressed(folder: Path, frames: int, dtype: str) -> list[Row]:
 
 
 def _first_slice(folder: Path, shape: tuple[int, ...], slope: float) -> Row:
-    from napari.components import ViewerModel
-
     header, path = nibabel.Nifti1Header(), folder / "large.nii"
     header.set_data_shape(shape)
     header.set_data_dtype(np.int16)
     header.set_slope_inter(slope, 0)
     header.set_sform(np.eye(4), 1)
     header.set_data_offset(352)
-    plane = np.random.default_rng(0).integers(0, 1000, shape[:2], np.int16).tobytes()
     with path.open("wb") as file:
-        file.write(header.binaryblock + bytes(4))
-        for _ in range(np.prod(shape[2:])):
-            file.write(plane)
-        file.flush()
-        os.fsync(file.fileno())
-
-    def show() -> None:
-        if hasattr(os, "posix_fadvise"):  # so that it comes from the disk, not from the system's cache
-            with path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        ViewerModel().open(path, plugin="napari-medgpu")
-
-    what = f"{path.stat().st_size / 1e9:.2g} GB {'scaled ' * (slope != 1)}`.nii`, {'x'.join(map(str, shape))}"
-    return {"job": f"First slice in napari, {what}", **measure(show, 3)}
+        file.write(header.binaryblock)
+        file.truncate(352 + 2 * math.prod(shape))
+    command = [sys.executable, "-m", "benchmarks.first_slice", str(path)]
+    timed = json.loads(subprocess.run(command, capture_output=True, check=True).stdout.splitlines()[-1])
+    what = f"{path.stat().st_size / 1e9:.0f} GB {'scaled ' * (slope != 1)}`.nii`, {'x'.join(map(str, shape))}"
+    return {"job": f"First slice drawn in napari, {what}", **timed}
 
 
 def run(device: str, quick: bool) -> list[Row]:
     with tempfile.TemporaryDirectory(dir=".") as name:  # the system's temporary folder may be in memory
         rows = [row for dtype in ("i2", "f4") for row in _compressed(Path(name), 40 if quick else 200, dtype)]
-        if (npe2 := peer("npe2")) is not None and peer("napari.components") is not None:
-            npe2.PluginManager.instance().discover()
-            last = 10 if quick else 100
-            for shape, slope in (
-                ((256, 256, 256, 3 * last), 1),
-                ((256, 256, 256, 3 * last), 2),
-                ((1600, 1600, 20 * last), 1),
-            ):
-                rows.append(_first_slice(Path(name), shape, slope))
+        if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+            return [*rows, {"job": "First slice drawn in napari", "note": "not timed: there is no display"}]
+        for shape, slope in (((256, 256, 256, 300), 1), ((256, 256, 256, 300), 2), ((1600, 1600, 2000), 1)):
+            rows.append(_first_slice(Path(name), shape, slope) | {"note": "a sparse file, so the disk adds nothing"})
     return rows

@@ -198,7 +198,7 @@ def in_pieces(data: Array) -> Iterator[np.ndarray]:
 
 def write_values(file: IO[bytes], data: Array, dtype: np.dtype) -> None:
     for values in in_pieces(data):
-        file.write(np.ascontiguousarray(values, dtype).tobytes())
+        file.write(np.ascontiguousarray(values, dtype).reshape(-1).view(np.uint8).data)
 
 
 def stored_type(data: Array) -> np.dtype:
