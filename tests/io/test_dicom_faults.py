@@ -16,7 +16,7 @@ from pydicom.encaps import encapsulate
 from support.dicom import AXIAL, SECRETS, enhanced, image, mosaic, save, write_slices
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.dicom import converter, frames, is_dicom, names_patient, read_all
+from napari_medgpu.io.dicom import converter, frames, is_dicom, read_all
 from napari_medgpu.io.dicom.live import Foreign, Unfinished, read_exported
 from napari_medgpu.volume import Volume
 
@@ -223,7 +223,6 @@ def test_a_description_that_names_the_patient_is_dropped(tmp_path, name, descrip
     (volume,) = read_all(tmp_path)
     assert volume.name == (f"MR 1 {description}" if is_kept else "MR 1")
     assert (description in volume.header.acquisition.values()) == is_kept
-    assert names_patient(description, tmp_path) != is_kept
 
 
 def test_the_patient_reaches_no_message_log_or_temporary_file(tmp_path, monkeypatch, capfd, caplog):

@@ -10,7 +10,7 @@ from pathlib import Path
 from napari_medgpu.io.dicom.signature import files_under, is_dicom_file
 from napari_medgpu.volume import Volume
 
-__all__ = ["is_dicom", "names_patient", "read_all"]
+__all__ = ["is_dicom", "read_all"]
 
 _MOST_FILES_TRIED = 2000  # a disc may hold a viewer's many files before its images
 
@@ -29,14 +29,3 @@ def read_all(path: Path) -> list[Volume]:
     from napari_medgpu.io.dicom.folders import read
 
     return read(path)
-
-
-def names_patient(text: str, path: Path) -> bool:
-    """Whether `text`, such as a folder's name, holds the name or ID of the patient in a DICOM file or folder.
-
-    The first readable image is asked. If there is none, the answer is yes.
-    """
-    from napari_medgpu.io.dicom.folders import first_image
-    from napari_medgpu.io.privacy import reveals
-
-    return (image := first_image(path)) is None or reveals(text, image.private)

@@ -3,7 +3,6 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,14 +40,6 @@ def read(path: Path) -> list[Volume]:
     main = min(range(len(volumes)), key=lambda index: volumes[index].secondary)
     volumes[main] = replace(volumes[main], notes=(*volumes[main].notes, *refusals, *faults))
     return _named_apart(volumes)
-
-
-def first_image(path: Path) -> Image | None:
-    with silenced():
-        for file in files_under(path) if path.is_dir() else [path]:
-            with suppress(MedGPUError):
-                return _image(file)
-    return None
 
 
 def _image(path: Path) -> Image:
