@@ -118,6 +118,8 @@ def test_settings_that_fail_cost_no_earlier_result(batch):
     assert row["status"] == "failed"
     assert "single shell" in row["error"]
     assert "earlier batch" in row["error"]
+    assert "had other settings" in batch("study", *TENSOR).err
+    assert batch("study", *TENSOR).err == ""
     assert redone(batch, "study", *TENSOR) == []
 
 
@@ -188,8 +190,52 @@ def test_files_of_one_name_are_told_apart_by_their_folders(batch):
         '\ufeff# two\r\n100307/Diffusion/data.nii.gz\r\n\r\n"=1+1 é/*/data.nii.gz" \r\n', "utf-8"
     )
     outcome = batch("scans.txt", "--run", "fit tensor --bvals {folder}/table.bval --bvecs {folder}/table.bvec")
-    assert list(outcome.rows) == ["sub-100307", "sub-11É"]
-    assert (md_of("sub-100307/sub-100307"), md_of("sub-11É/sub-11É")) == pytest.approx((5e-4, 7e-4), rel=1e-3)
+    assert list(outcome.rows) == ["sub-100307", "sub-11E"]
+    assert (md_of("sub-100307/sub-100307"), md_of("sub-11E/sub-11E")) == pytest.approx((5e-4, 7e-4), rel=1e-3)
+
+
+def test_a_scan_keeps_its_label_as_the_cohort_grows(batch):
+    assert list(batch(write_dwi("a/dwi.nii"), *TENSOR).rows) == ["sub-dwi"]
+    write_dwi("b/dwi.nii")
+    assert redone(batch, "*/dwi.nii", *TENSOR) == ["sub-b"]
+
+
+def test_a_filtered_scan_has_the_sidecar_that_bids_asks_for(batch):
+    write_image("study/sub-1/func/sub-1_task-a_bold.nii", np.ones((4, 4, 3, 5), np.float32), tr=2)
+    known = {"TaskName": "a", "PhaseEncodingDirection": "j-", "SliceTiming": [0, 1, 0.5]}
+    Path("study/task-a_bold.json").write_text(json.dumps(known | {"PatientName": "Doe"}))
+    sidecar = Path("out/sub-1/func/sub-1_task-a_desc-smoothed_bold.json")
+    batch("study", "--run", "smooth --fwhm 3")
+    assert json.loads(sidecar.read_text()) == known | {"RepetitionTime": 2, "SkullStripped": False}
+    Path("study/sub-1/sub-1_task-a_bold.json").write_text('{"EchoTime": 0.03}')
+    batch("study", "--run", "smooth --fwhm 3")
+    assert json.loads(sidecar.read_text())["EchoTime"] == 0.03
+    batch("study", "--run", "smooth --fwhm 3", "--mask", write_image("mask.nii", np.ones((4, 4, 3), np.uint8)))
+    assert json.loads(sidecar.read_text())["SkullStripped"] is True
+
+
+RECORD_OF_FORMAT_1 = """{
+  "format": 1, "scan": "/then/sub-1_dwi.nii", "complete": true, "files": {"sub-1_fa.nii.gz": 2}, "steps": [], "maps": {},
+  "settings": [{"operator": "dmri.fit", "options": {"model": "tensor", "noise": "rician"}}],
+  "sources": [{"path": "/then/sub-1_dwi.nii", "bytes": 3, "modified": 1, "changed": 1,
+               "sha256": "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"}],
+  "row": {"status": "ok", "seconds": 1.5, "median_fa": 0.25}
+}"""
+SETTINGS_OF_FORMAT_1 = """{
+  "format": 1, "steps": [{"operator": "dmri.fit", "options": {"model": "tensor", "noise": "rician"}}]
+}"""
+
+
+def test_a_batch_of_format_1_is_resumed_and_a_later_one_is_left_alone(batch):
+    Path("out/sub-1/dwi").mkdir(parents=True)
+    record = Path("out/sub-1/dwi/sub-1_provenance.json")
+    files = {"sub-1_dwi.nii": "abc", "s.json": SETTINGS_OF_FORMAT_1, "out/sub-1/dwi/sub-1_fa.nii.gz": "fa"}
+    for name, text in (files | {record: RECORD_OF_FORMAT_1}).items():
+        Path(name).write_text(text)
+    assert batch("sub-1_dwi.nii", "--settings", "s.json").rows["sub-1"]["median_fa"] == "0.25"
+    record.write_text('{"format": 2}')
+    assert "format 2, of a later" in batch(write_dwi("sub-1_dwi.nii"), *TENSOR).rows["sub-1"]["error"]
+    assert record.read_text() == '{"format": 2}'
 
 
 def test_another_scans_result_is_not_replaced(batch):
@@ -245,7 +291,7 @@ def test_an_input_in_the_output_is_never_removed(batch):
         (["study", *TENSOR, "--device", "gpu"], "device must be"),
         (["study", "--run", "preprocess"], "No scan was found in study"),
         (["study", *TENSOR, "--scans", "*run-9*"], "No scan was found in study"),
-        (["gone", *TENSOR], "No scan was found in gone"),
+        (["gone", *TENSOR], "gone does not exist"),
         (["study", *TENSOR, "-o", "study"], "study is an input"),
     ],
 )

@@ -14,7 +14,8 @@ import pytest
 from distributed import Client
 from support.cohorts import read_image, write_dwi
 
-from napari_medgpu.batch import cohort, operators, records, task
+from napari_medgpu import compute
+from napari_medgpu.batch import cohort, derivatives, operators, records, task
 from napari_medgpu.batch.plan import job_for
 from napari_medgpu.batch.scans import find_scans
 from napari_medgpu.batch.settings import Step
@@ -44,7 +45,7 @@ def check(truth):
     assert {name: read_image(f"out/{name}/dwi/{name}_md.nii.gz").max() for name in finished()} == pytest.approx(
         truth, rel=1e-3
     )
-    assert [path.name for path in Path("out").rglob(".*")] == [".medgpu"]
+    assert {path.name for path in Path("out").rglob(".*")} == {".medgpu", ".bidsignore"}
     assert [path.name for path in Path("out/.medgpu").iterdir()] == ["lock"]
 
 
@@ -142,6 +143,19 @@ def test_a_scan_that_changes_while_it_is_worked_on_gives_no_result(monkeypatch):
     assert not finished()
 
 
+def test_a_worker_ends_only_if_its_device_no_longer_answers(monkeypatch):
+    def fail(*arguments):
+        raise RuntimeError("the launch timed out")
+
+    (job,) = jobs_of(1)
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    monkeypatch.setattr(operators, "call", fail)
+    assert "timed out" in task.process(job, "cpu").row["error"]
+    monkeypatch.setattr(compute.Backend, "synchronise", fail)
+    with pytest.raises(SystemExit):
+        task.process(job, "cpu")
+
+
 def test_scans_are_read_and_written_while_one_is_computed(monkeypatch):
     jobs, meeting = jobs_of(3), threading.Barrier(3, timeout=60)
     arrived = [threading.Event() for _ in jobs]
@@ -155,7 +169,7 @@ def test_scans_are_read_and_written_while_one_is_computed(monkeypatch):
 
         return wait
 
-    for number, (module, name) in enumerate([(records, "save"), (operators, "call"), (task, "load")]):
+    for number, (module, name) in enumerate([(derivatives, "save"), (operators, "call"), (task, "load")]):
         monkeypatch.setattr(module, name, waiting(getattr(module, name), number))
     threads = [threading.Thread(target=task.process, args=(job, "cpu"), name=str(n)) for n, job in enumerate(jobs)]
     for thread, event in zip(threads, arrived, strict=True):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from napari_medgpu import MedGPUError
-from napari_medgpu.batch import patterns, scans, summary
+from napari_medgpu.batch import bids, patterns, scans, summary
 from napari_medgpu.batch.settings import Step, chain_of, read_settings, write_settings
 from napari_medgpu.cli.batch_steps import steps_in
 
@@ -75,6 +75,8 @@ def test_a_commands_options_become_the_operators(text, expected, tmp_path):
         ("fit tensor --bvals b", "both --bvals and --bvecs"),
         ("fit 'tensor", "no closing quotation"),
         ("denoise --method best", "method must be one of"),
+        ("subject --high-pass 0.02", "needs --drift cosine"),
+        ("subject --basis 3d", "needs --statistic rcca"),
         ("cluster", "needs the option k"),
         ("subject --confounds motion", "Put preprocess before"),
         ("preprocess --steps motion,smooth, subject", "smooths and detrends by itself"),
@@ -153,12 +155,28 @@ def test_a_pattern_that_fits_two_files_is_refused(tmp_path):
         patterns.file_for(tmp_path / "a.nii", "mask", "{folder}/*_mask.nii")
 
 
-@given(st.sets(st.lists(st.text("aA1_- .é", min_size=1, max_size=3), min_size=1, max_size=2).map(tuple), min_size=1))
+@given(st.sets(st.lists(st.text("aAe1_- .é张", min_size=1, max_size=3), min_size=1, max_size=2).map(tuple), min_size=1))
 def test_any_files_get_labels_that_differ(names):
     files = {str(Path("/data", *parts)) + "x.nii" for parts in names}
-    labels = scans._labels(sorted(files))
+    labels = scans._labels(sorted(files), {})
     assert len({label.casefold() for label in labels.values()}) == len(files)
-    assert all(re.fullmatch(r"[^\W_]+", label) for label in labels.values())
+    assert all(re.fullmatch("[a-zA-Z0-9]+", label) for label in labels.values())
+
+
+def test_a_folders_masks_are_left_out_and_its_masked_scans_are_not(tmp_path):
+    for name in ("Damasko", "t1_masked", "brainmask", "t1_mask_2mm"):
+        (tmp_path / f"{name}.nii").touch()
+    found = scans.find_scans([str(tmp_path)], tmp_path / "out", suffix="")
+    assert [scan.subject for scan in found] == ["Damasko", "t1Masked"]
+
+
+@pytest.mark.parametrize(
+    ("folders", "labels"),
+    [(["go-left", "go+left"], ["goLeft", "goPlusLeft"]), (["a-b", "a_b"], ["aMinusB", "aB"])],
+)
+def test_contrasts_that_differ_in_their_signs_have_names_that_differ(folders, labels):
+    names = bids.Name.of(Path("sub-1_task-a+b_bold.nii"), "").of_maps([f"{folder}/p_fwe" for folder in folders])
+    assert list(names.values()) == [f"sub-1_task-a+b_contrast-{label}_pFwe" for label in labels]
 
 
 def test_the_summary_keeps_the_order_and_text_stays_text(tmp_path):

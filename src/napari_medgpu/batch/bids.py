@@ -1,15 +1,14 @@
-"""BIDS: what a scan's name says, the files that it inherits, and the names of what is derived from it."""
+"""BIDS: what a scan's name says, and the names of what is derived from it."""
 
-import itertools
-import os
 import re
+import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
 from napari_medgpu.io import stem
 
-_ENTITY = re.compile(r"([a-z]+)-([^\W_]+)")
+_ENTITY = re.compile(r"([a-z]+)-((?:[^\W_]|\+)+)")
 _DATATYPES = ("anat", "dwi", "fmap", "func", "perf", "pet")
 _PLAIN_SUFFIXES = {"dwi": "dwi", "bold": "func"}  # each is the one kind of scan in its folder
 _DEPTH = 3  # sub-*/ses-*/dwi
@@ -32,42 +31,9 @@ def base_of(scan: Path) -> str:
     return "_".join(part for part in parts if not part.startswith("desc-"))
 
 
-def inherited(scan: Path, ending: str) -> list[Path]:
-    """The files ending in, say, "dwi.bval" that apply to a scan, the most general first.
-
-    Their names say nothing that its own does not. They lie beside it or, in a dataset, in the folders above it.
-    """
-    subject = f"sub-{entities_of(scan).get('sub')}"
-    depth = next((n for n, folder in enumerate(scan.parents[:_DEPTH], 1) if folder.name == subject), 0)
-    own = frozenset(stem(scan).split("_"))
-    found = []
-    for folder in scan.parents[: depth + 1][::-1]:
-        files = _ending_in(folder, ending)
-        if len(files) < 2 ** len(own):
-            fitting = sorted((parts for parts in files if parts <= own), key=lambda parts: (len(parts), sorted(parts)))
-        else:
-            subsets = (itertools.combinations(sorted(own), size) for size in range(len(own) + 1))
-            fitting = [parts for parts in map(frozenset, itertools.chain(*subsets)) if parts in files]
-        found += [folder / files[parts] for parts in fitting]
-    return found
-
-
-@lru_cache(maxsize=32)  # a dataset's top folder may have 100,000 entries
-def _ending_in(folder: Path, ending: str) -> dict[frozenset[str], str]:
-    try:
-        names = [name for name in os.listdir(folder) if f"_{name}".endswith(f"_{ending}")]  # noqa: PTH208
-    except OSError:
-        return {}
-    return {frozenset(name.split("_")[:-1]): name for name in names}
-
-
-def forget_folders() -> None:
-    _ending_in.cache_clear()
-
-
 def label(text: str) -> str:
     """Text as BIDS allows it in a name: `p_fwe` becomes `pFwe`."""
-    first, *others = re.findall(r"[^\W_]+", text) or [""]
+    first, *others = re.findall(r"[^\W_]+", unicodedata.normalize("NFC", text)) or [""]
     return first + "".join(word[0].upper() + word[1:] for word in others)
 
 
@@ -103,10 +69,17 @@ class Name:
         is_plain = not self.suffix or self.suffix in _PLAIN_SUFFIXES
         return _joined(self.entities | ({} if is_plain else {"mod": self.suffix}))
 
-    def of_map(self, name: str) -> str:
-        """For a map or a table, which may be in a contrast's folder."""
-        contrast, _, own = name.rpartition("/")
-        return f"{self.prefix}_{f'contrast-{label(contrast)}_' * bool(contrast)}{label(own)}"
+    def of_maps(self, names: Collection[str]) -> dict[str, str]:
+        """For maps and tables, which may be in contrasts' folders. Signs are spelt if only they tell those apart."""
+        contrasts = {name.rpartition("/")[0] for name in names}
+        are_alike = len({label(contrast).casefold() for contrast in contrasts}) < len(contrasts)
+
+        def of_map(name: str) -> str:
+            contrast, _, own = name.rpartition("/")
+            contrast = contrast.replace("+", " plus ").replace("-", " minus " if are_alike else " ")
+            return f"{self.prefix}_{f'contrast-{label(contrast)}_' * bool(contrast)}{label(own)}"
+
+        return {name: of_map(name) for name in names}
 
     def of_image(self, description: str) -> str:
         """For a scan that has been filtered."""

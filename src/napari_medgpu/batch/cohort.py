@@ -1,36 +1,32 @@
 """Running a chain of steps over a cohort: what is done is passed over, and Dask is given a few scans at a time."""
 
 import itertools
-import json
 import queue
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager
-from importlib import import_module
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from napari_medgpu.batch import bids, records
+from napari_medgpu.batch import records
+from napari_medgpu.batch.derivatives import SETTINGS, SUMMARY, check_ours, describe
 from napari_medgpu.batch.operators import OPERATORS
 from napari_medgpu.batch.plan import Job, job_for
 from napari_medgpu.batch.scans import Scan, find_scans
-from napari_medgpu.batch.settings import Step, write_settings
+from napari_medgpu.batch.settings import Step, read_settings
 from napari_medgpu.batch.summary import Outcome, Summary, failure
 from napari_medgpu.batch.task import process
 from napari_medgpu.batch.workers import client_of
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_count
-from napari_medgpu.io.atomic import check_writable, writing
+from napari_medgpu.io.atomic import check_writable
 
 if TYPE_CHECKING:
     from distributed import Client
 
-SUMMARY = "summary.tsv"
-_DESCRIPTION = "dataset_description.json"
-_GENERATOR = "napari-medgpu"
-_BIDS_VERSION = "1.10.0"
 _SCANS_PER_THREAD = 2  # one is in hand while the answer to the other is on its way
 _MOST_AT_ONCE = 64
 _PATIENCE = 2.0  # s between looks at how many workers there are
@@ -57,13 +53,14 @@ def run_cohort(
     """
     output, at_once = output.absolute(), check_count("at_once", at_once, most=_MOST_AT_ONCE)
     check_writable(output, is_folder=True)
-    _check_ours(output)
-    bids.forget_folders()
+    check_ours(output)
     suffix = next((suffix for step in chain if (suffix := OPERATORS[step.operator].suffix)), "")
-    scans = find_scans(inputs, output, suffix=suffix, pattern=pattern)
+    scans = find_scans(inputs, output, suffix=suffix, pattern=pattern, earlier=partial(records.earlier_labels, output))
     counter = Progress(progress, len(scans))
     with _taken(output), closing(Summary(output / SUMMARY, scans)) as summary, ExitStack() as stack:
-        _describe(output, chain)
+        if _has_other_settings(output, chain):
+            counter.note(f"The last batch in {output} had other settings. Each scan's new files replace its old ones.")
+        describe(output, chain)
 
         def report(index: int, outcome: Outcome) -> None:
             summary.add(index, outcome)
@@ -145,16 +142,6 @@ def _threads_of(client: "Client") -> int:
         raise MedGPUError(_LOST) from error
 
 
-def _check_ours(output: Path) -> None:
-    """Refuse a folder whose description or summary is another program's."""
-    try:
-        is_ours = json.loads((output / _DESCRIPTION).read_bytes())["GeneratedBy"][0]["Name"] == _GENERATOR
-    except (OSError, ValueError, LookupError, TypeError):
-        is_ours = (output / records.SCRATCH.parent).is_dir()
-    if not is_ours and (present := [name for name in (_DESCRIPTION, SUMMARY) if (output / name).exists()]):
-        raise MedGPUError(f"{output} has a {present[0]} that no batch wrote. Choose another folder for the results.")
-
-
 @contextmanager
 def _taken(output: Path) -> Iterator[None]:
     """Keep other batches out of the folder, and clear it of what killed processes have left."""
@@ -176,16 +163,8 @@ def _taken(output: Path) -> Iterator[None]:
         yield
 
 
-def _describe(output: Path, chain: Sequence[Step]) -> None:
-    """What a user has added to the description, such as its authors, is kept."""
-    path, names = output / _DESCRIPTION, ", then ".join(step.operator for step in chain)
+def _has_other_settings(output: Path, chain: Sequence[Step]) -> bool:
     try:
-        earlier = dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        earlier = {}
-    version = import_module("napari_medgpu").__version__
-    generator = {"Name": _GENERATOR, "Version": version, "Description": f"{names}; see code/settings.json"}
-    description = {"Name": output.name, "BIDSVersion": _BIDS_VERSION, "DatasetType": "derivative"} | earlier
-    with writing(path) as stage:
-        stage(path).write_text(json.dumps(description | {"GeneratedBy": [generator]}, indent=2) + "\n", "utf-8")
-    write_settings(chain, output / "code" / "settings.json")
+        return read_settings(output / SETTINGS) != list(chain)
+    except MedGPUError:
+        return False

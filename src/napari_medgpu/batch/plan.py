@@ -13,9 +13,10 @@ from napari_medgpu.batch.scans import Scan
 from napari_medgpu.batch.settings import Step
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.dicom.signature import files_under, is_dicom_file
-from napari_medgpu.io.names import beside, files_of, image_suffix
+from napari_medgpu.io.gradient_files import gradient_files_of
+from napari_medgpu.io.names import beside, files_of, image_suffix, stem
+from napari_medgpu.io.sidecars import events_of, inherited
 
-_SIDECARS = (".json", ".bval", ".bvec")
 _OF_OTHER_FORMATS = (".mat", ".raw", ".raw.gz", ".zraw")  # SPM's affine, and the voxels of a detached header
 
 
@@ -25,8 +26,6 @@ class Job:
     name: bids.Name
     steps: list[Step]
     """Their files are `Path`s."""
-    gradients: list[Path]
-    """The .bval and .bvec files, if the scan inherits either."""
     inputs: list[Path]
     output: Path
     """The folder of the whole cohort."""
@@ -49,28 +48,27 @@ def job_for(scan: Scan, chain: Sequence[Step], output: Path) -> Job:
     if not path.exists():
         raise MedGPUError(f"{path} does not exist. Check the name and the folder.")
     steps = [_step_for(path, step) for step in chain]
-    gradients = _inherited_gradients(path)
-    inputs = [*_holding(path), *gradients]
+    inputs = _holding(path)
     for step in steps:
         patterns.with_files(dict(sorted(step.options.items())), lambda _, file: inputs.extend(_holding(file)))
-    return Job(path, scan.name, steps, gradients, inputs, output)
+    return Job(path, scan.name, steps, inputs, output)
 
 
 def _step_for(scan: Path, step: Step) -> Step:
     options = patterns.with_files(step.options, partial(patterns.file_for, scan))
     if step.operator == SUBJECT and not {"events", "design"} & options.keys():
-        if not (events := bids.inherited(scan, "events.tsv")):
+        if (events := events_of(scan)) is None:
             raise MedGPUError(f"{scan.name} has no events.tsv, beside it or above it. Add one, or give the events.")
-        options["events"] = events[-1]
+        options["events"] = events
     return replace(step, options=options)
 
 
-def _inherited_gradients(scan: Path) -> list[Path]:
-    own = [beside(scan, ending) for ending in (".bval", ".bvec")]
-    if "sub" not in bids.entities_of(scan) or not f"_{own[0].stem}".endswith("_dwi") or all(map(Path.exists, own)):
+def descriptions_of(image: Path) -> list[Path]:
+    """The JSON sidecars that apply to an image, the most general first."""
+    if not image_suffix(image):
         return []
-    nearest = [file for ending in ("dwi.bval", "dwi.bvec") for file in bids.inherited(scan, ending)[-1:]]
-    return nearest if len(nearest) == len(own) else []
+    files = [*inherited(image, f"{stem(image).rpartition('_')[2]}.json"), beside(image, ".json")]
+    return [file for file in files if file.is_file()]
 
 
 def _holding(path: Path) -> list[Path]:
@@ -80,7 +78,6 @@ def _holding(path: Path) -> list[Path]:
     if not image_suffix(path):
         series = sorted(filter(is_dicom_file, path.parent.iterdir())) if is_dicom_file(path) else []
         return list(dict.fromkeys([path, *series]))
-    endings = _SIDECARS + (() if image_suffix(path).startswith(".nii") else _OF_OTHER_FORMATS)
-    sidecars = [file for ending in endings if (file := beside(path, ending)).is_file()]
-    timing = bids.inherited(path, "bold.json") if beside(path, ".json").stem.endswith("_bold") else []
-    return list(dict.fromkeys([path, *sorted(files_of(path)), *sidecars, *timing]))
+    endings = () if image_suffix(path).startswith(".nii") else _OF_OTHER_FORMATS
+    others = [*gradient_files_of(path), *(beside(path, ending) for ending in endings)]
+    return list(dict.fromkeys([path, *sorted(files_of(path)), *descriptions_of(path), *filter(Path.is_file, others)]))

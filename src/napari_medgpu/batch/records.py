@@ -1,19 +1,16 @@
-"""A scan's outputs, and the record that alone makes them a result: it is written last, and says what they came from."""
+"""The record that alone makes a scan's outputs a result: it is written last, and says what they came from."""
 
 import hashlib
 import json
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from napari_medgpu.batch.operators import OPERATORS
 from napari_medgpu.batch.plan import Job
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io import save
 from napari_medgpu.io.names import files_of
-from napari_medgpu.result import Result
 
 RECORD_FORMAT = 1
 """The version of a record's layout (docs/batch.md)."""
@@ -47,11 +44,25 @@ def read_record(job: Job) -> dict[str, Any]:
     kinds = {"settings": list, "sources": list, "files": dict, "row": dict, "complete": bool}
     try:
         record = json.loads(record_path(job).read_bytes())
+        if record["format"] > RECORD_FORMAT:
+            raise MedGPUError(
+                f"{record_path(job)} is in format {record['format']}, of a later napari-medgpu. "
+                "Upgrade, or choose another output folder."
+            )
         is_sound = record["format"] == RECORD_FORMAT and all(isinstance(record[key], kinds[key]) for key in kinds)
         is_sound = is_sound and all({"path", "sha256"} <= source.keys() for source in record["sources"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}
     return record if is_sound and record["sources"] else {}
+
+
+def earlier_labels(output: Path) -> dict[str, str]:
+    """The label that each scan without one of its own has been given in `output`, by its file."""
+    labels = {}
+    for path in output.glob("sub-*/sub-*_provenance.json"):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            labels[json.loads(path.read_bytes())["scan"]] = path.parent.name.removeprefix("sub-")
+    return labels
 
 
 def is_result(record: Mapping[str, Any], job: Job, sources: Sequence[Source]) -> bool:
@@ -78,26 +89,7 @@ def check_owner(record: Mapping[str, Any], job: Job, sources: Sequence[Source]) 
 
 
 @contextmanager
-def staged(job: Job, result: Result) -> Iterator[tuple[dict[str, Path], dict[str, Any]]]:
-    """Write a result out of sight. Gives its files by their BIDS names, and the description of its maps."""
-    with _scratch(job) as scratch:
-        save(result, scratch)
-        maps = json.loads((scratch / "result.json").read_bytes())["maps"]
-        named = [(job.name.of_map(name) + ".tsv", scratch / f"{name}.tsv") for name in result.tables]
-        filters = " ".join(OPERATORS[step.operator].image for step in job.steps)
-        for name, item in result.maps.items():
-            is_scan = item.kind == "image" and OPERATORS[job.steps[-1].operator].image
-            start = job.name.of_image(filters) if is_scan else job.name.of_map(name)
-            sidecars = [ending for ending in (".json", ".bval", ".bvec") if (scratch / f"{name}{ending}").exists()]
-            named += [(start + ending, scratch / f"{name}{ending}") for ending in (".nii.gz", *sidecars)]
-            maps[name]["file"] = f"{start}.nii.gz"
-        if len({name.casefold() for name, _ in named}) < len(named):
-            raise MedGPUError("Two maps or contrasts differ only in case or punctuation, which BIDS drops. Rename one.")
-        yield dict(named), maps
-
-
-@contextmanager
-def _scratch(job: Job) -> Iterator[Path]:
+def scratch_for(job: Job) -> Iterator[Path]:
     """All of these lie in one folder, so that what a killed worker leaves is easily removed."""
     (job.output / SCRATCH).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=job.output / SCRATCH, ignore_cleanup_errors=True) as name:
@@ -122,7 +114,7 @@ def commit(job: Job, files: Mapping[str, Path], record: Mapping[str, Any]) -> No
 
 def write_record(job: Job, record: Mapping[str, Any]) -> None:
     record_path(job).parent.mkdir(parents=True, exist_ok=True)
-    with _scratch(job) as scratch:
+    with scratch_for(job) as scratch:
         file = scratch / "record.json"
         file.write_text(json.dumps({"format": RECORD_FORMAT, **record}, indent=2) + "\n", encoding="utf-8")
         file.replace(record_path(job))

@@ -4,8 +4,9 @@ import glob
 import hashlib
 import os
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -18,7 +19,7 @@ from napari_medgpu.io.names import halves, image_suffix
 from napari_medgpu.io.text import as_path, read_text
 
 _LISTS = (".txt", ".lst", ".list")
-_MASK = re.compile(r"mask|_dseg$|_probseg$", re.IGNORECASE)
+_MASK = re.compile(r"masks?(?![a-z])|_dseg$|_probseg$", re.IGNORECASE)
 _LONGEST_LABEL = 60
 
 
@@ -37,10 +38,18 @@ class Scan:
         return Name.of(Path(self.file), self.subject)
 
 
-def find_scans(inputs: Sequence[str], output: Path, *, suffix: str, pattern: str | None = None) -> list[Scan]:
+def find_scans(
+    inputs: Sequence[str],
+    output: Path,
+    *,
+    suffix: str,
+    pattern: str | None = None,
+    earlier: Callable[[], Mapping[str, str]] = dict,
+) -> list[Scan]:
     """The scans in files, folders, BIDS datasets, wildcards and text files that list those.
 
-    From a folder come those whose names fit `pattern` or, in a dataset, end in `suffix`.
+    From a folder come those whose names fit `pattern` or, in a dataset, end in `suffix`. `earlier` gives the labels
+    that files have from other batches.
     """
     faults: dict[str, str] = {}
     for given in inputs:
@@ -54,9 +63,13 @@ def find_scans(inputs: Sequence[str], output: Path, *, suffix: str, pattern: str
             faults |= found or {path: ""}  # it may be a DICOM series
     present = (path for path, fault in faults.items() if not fault and _is_scan(path))
     if next(present, None) is None:
+        if gone := next((path for path in faults if not os.path.exists(path)), None):  # noqa: PTH110
+            raise MedGPUError(
+                f"No scan was found in {inputs[0]}: {gone} does not exist. Check the name and the folder."
+            )
         wanted = f" (in a dataset, those named {pattern or f'*_{suffix}'})" if pattern or suffix else ""
         raise MedGPUError(f"No scan was found in {inputs[0]}{wanted}. Check the name, or choose others with --scans.")
-    return _named_apart(faults)
+    return _named_apart(faults, earlier)
 
 
 def _named(given: str) -> Iterator[str]:
@@ -112,9 +125,10 @@ def _is_scan(path: str) -> bool:
     return os.path.isfile(path) or (os.path.isdir(path) and is_dicom(Path(path)))  # noqa: PTH112, PTH113
 
 
-def _named_apart(faults: dict[str, str]) -> list[Scan]:
+def _named_apart(faults: dict[str, str], earlier: Callable[[], Mapping[str, str]]) -> list[Scan]:
     """Two scans never share their outputs, even where the letter case is not told apart."""
-    labels = _labels([file for file, fault in faults.items() if not fault and "sub" not in entities_of(Path(file))])
+    nameless = [file for file, fault in faults.items() if not fault and "sub" not in entities_of(Path(file))]
+    labels = _labels(nameless, earlier()) if nameless else {}
     scans, owners = [], dict[str, str]()
     for file, fault in faults.items():
         scan = Scan(file, labels.get(file, label(Path(file).name)), fault)
@@ -125,8 +139,11 @@ def _named_apart(faults: dict[str, str]) -> list[Scan]:
     return scans
 
 
-def _labels(files: list[str]) -> dict[str, str]:
-    """From the files' names or, if those repeat, from the parts of their paths that differ."""
+def _labels(files: list[str], earlier: Mapping[str, str]) -> dict[str, str]:
+    """From the files' names or, if those repeat, from the parts of their paths that differ.
+
+    A file keeps its earlier label, or a cohort that grows would have two results of it.
+    """
     names = [label(stem(Path(file))) for file in files]
     if len(set(names)) < len(names):
 
@@ -136,10 +153,17 @@ def _labels(files: list[str]) -> dict[str, str]:
         counts = Counter(part for file in files for part in set(parts_of(file)))
         own = ([part for part in parts_of(file) if counts[part] < len(files)] for file in files)
         names = [label("_".join(parts)) or name for parts, name in zip(own, names, strict=True)]
-    uses = Counter(name.casefold() for name in names)
-    return {
-        file: name
-        if uses[name.casefold()] == 1 and 0 < len(name) <= _LONGEST_LABEL
-        else name[:_LONGEST_LABEL] + hashlib.sha256(os.fsencode(file)).hexdigest()[:8]
-        for file, name in zip(files, names, strict=True)
-    }
+    labels = {file: earlier.get(file) or _without_accents(name) for file, name in zip(files, names, strict=True)}
+    uses = Counter(name.casefold() for name in labels.values())
+    for file, name in labels.items():
+        if file not in earlier and not (
+            uses[name.casefold()] == 1 and name.isascii() and 0 < len(name) <= _LONGEST_LABEL
+        ):
+            start = name.encode("ascii", "ignore").decode()[:_LONGEST_LABEL]
+            labels[file] = start + hashlib.sha256(os.fsencode(file)).hexdigest()[:8]
+    return labels
+
+
+def _without_accents(name: str) -> str:
+    """BIDS allows only the 26 letters and the digits."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", name)))

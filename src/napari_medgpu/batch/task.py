@@ -1,5 +1,7 @@
 """What a worker does with a scan: read, compute, write. Its threads compute in turn, and read and write meanwhile."""
 
+import os
+import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -10,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from napari_medgpu.batch import operators, patterns, records
+from napari_medgpu import compute
+from napari_medgpu.batch import derivatives, operators, patterns, records
 from napari_medgpu.batch.brain import brain_of
 from napari_medgpu.batch.operators import FIT, PREPROCESS, SUBJECT
 from napari_medgpu.batch.plan import Job
@@ -18,7 +21,7 @@ from napari_medgpu.batch.settings import Step
 from napari_medgpu.batch.summary import Outcome, failure
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import load
-from napari_medgpu.io.gradient_files import as_gradients, check_length, gradient_fault
+from napari_medgpu.io.gradient_files import as_gradients
 from napari_medgpu.io.names import image_suffix
 from napari_medgpu.io.text import read_numbers
 from napari_medgpu.result import Result
@@ -34,7 +37,21 @@ def process(job: Job, device: str) -> Outcome:
     try:
         return _process(job, device)
     except Exception as error:
+        if not isinstance(error, MedGPUError) and _is_lost(device):
+            print(f"The GPU failed on {job.scan}, so its worker ends: {error}", file=sys.stderr, flush=True)
+            os._exit(1)  # Dask starts another, and runs this one's scans again
         return failure(error, seconds=time.perf_counter() - started, has_older=records.record_path(job).exists())
+
+
+def _is_lost(device: str) -> bool:
+    """After a fault in a kernel, or a display's watchdog, every later CUDA call of the process fails."""
+    try:
+        compute.choose(device).backend.synchronise()
+    except MedGPUError:  # it never worked
+        return False
+    except Exception:
+        return True
+    return False
 
 
 def _process(job: Job, device: str) -> Outcome:
@@ -42,10 +59,10 @@ def _process(job: Job, device: str) -> Outcome:
     stamps = records.stamps(job.inputs)
     sources, record = records.with_digests(stamps), records.read_record(job)
     if records.is_result(record, job, sources):  # the files were touched or moved, or a killed worker had just finished
-        records.write_record(job, record | {"sources": sources})
+        records.write_record(job, record | {"scan": str(job.scan), "sources": sources})
         return Outcome(record["row"], is_reused=True)
     records.check_owner(record, job, sources)
-    scan = _read_scan(job)
+    scan = load(job.scan)
     notes = list(scan.notes)
     steps = [replace(step, options=_read_options(step, scan, notes)) for step in job.steps]
     seconds = {"read": time.perf_counter() - started}
@@ -58,7 +75,7 @@ def _process(job: Job, device: str) -> Outcome:
 
     started = time.perf_counter()
     figures = _figures(descriptions) | _medians(result)
-    with records.staged(job, result) as (files, maps):
+    with derivatives.staged(job, result) as (files, maps):
         if records.stamps(job.inputs) != stamps:
             raise MedGPUError(f"The files of {job.scan.name} changed while it was worked on. Run the batch again.")
         seconds["write"] = time.perf_counter() - started
@@ -73,19 +90,9 @@ def _process(job: Job, device: str) -> Outcome:
             ),
             **figures,
         }
-        record = {"settings": job.settings, "sources": sources, "steps": descriptions, "maps": maps, "row": row}
-        records.commit(job, files, record)
+        origin = {"scan": str(job.scan), "settings": job.settings, "sources": sources}
+        records.commit(job, files, origin | {"steps": descriptions, "maps": maps, "row": row})
     return Outcome(row)
-
-
-def _read_scan(job: Job) -> Volume:
-    scan = load(job.scan)
-    if not job.gradients:
-        return scan
-    check_length(gradients := as_gradients(job.gradients), scan)
-    fault = gradient_fault(scan)  # of a .bval without its .bvec
-    notes = tuple(note for note in scan.notes if not fault or fault not in note)
-    return replace(scan, gradients=gradients, notes=notes)
 
 
 def _read_options(step: Step, scan: Volume, notes: list[str]) -> dict[str, Any]:

@@ -41,7 +41,8 @@ def batch(
     go on, and the exit code is 1. Run the command again to resume: only what is unfinished or changed is done.
     By default there is a worker for each GPU or, without one, for every four cores.
     """
-    from napari_medgpu.batch.cohort import SUMMARY, run_cohort
+    from napari_medgpu.batch.cohort import run_cohort
+    from napari_medgpu.batch.derivatives import SUMMARY
     from napari_medgpu.batch.settings import chain_of, read_settings
     from napari_medgpu.cli.batch_steps import steps_in
 
@@ -56,7 +57,9 @@ def batch(
     def tell(file: str, fault: str) -> None:
         nonlocal failures
         if (failures := failures + 1) <= _FAILURES_PRINTED:
-            print(f"failed: {file}: {fault}", file=sys.stderr)
+            print(f"failed: {fault}" if file in fault else f"failed: {file}: {fault}", file=sys.stderr)
+        elif failures == _FAILURES_PRINTED + 1:
+            print(f"More have failed, which {output / SUMMARY} lists.", file=sys.stderr)
 
     cohort: Any = partial(run_cohort, scheduler=scheduler, workers=workers)  # it starts them only if there is work
     options: dict[str, Any] = {"device": device, "at_once": at_once}

@@ -100,6 +100,13 @@ def _preprocess(options: Options) -> Calls:
 def _subject(options: Options) -> Calls:
     kinds = ["extent", "mass"] * options.pop("clusters", False) + ["tfce"] * options.pop("tfce", False)
     options["inference"] = ["voxel", *kinds]
+    for key, needed, is_present in [
+        ("cluster_threshold", "--clusters", "mass" in kinds),
+        ("basis", "--statistic rcca", options.get("statistic") == "rcca"),
+        ("high_pass", "--drift cosine", options.get("drift") == "cosine"),
+    ]:
+        if key in options and not is_present:
+            raise MedGPUError(f"--{key.replace('_', '-')} needs {needed}. Add that, or leave it out.")
     for key in options.keys() & {"events", "contrast"}:
         options[key] = [{name: text} if name else text for name, text in map(split_name, options[key])]
     if "confounds" in options:

@@ -6,9 +6,10 @@ from typing import Any
 
 from napari.layers import Layer
 
-from napari_medgpu.batch import bids, patterns
+from napari_medgpu.batch import patterns
 from napari_medgpu.batch.settings import checked_step, write_settings
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.sidecars import events_of
 from napari_medgpu.plugin.cluster.inputs import MaskAbove
 from napari_medgpu.plugin.diffusion.gradients import GradientFiles
 from napari_medgpu.plugin.diffusion.inputs import EarlierFit
@@ -36,10 +37,8 @@ def export(operator: str, scan: Scan, fields: Sequence[Field], path: Path) -> di
         return pattern
 
     options = {field.name: value for field in fields if (value := _plain(_chosen(field), field.name)) is not None}
-    if example is not None:
-        bids.forget_folders()
-        if [options.get("events")] == [str(file) for file in bids.inherited(example, "events.tsv")[-1:]]:
-            del options["events"]  # a batch finds each run's own
+    if example is not None and options.get("events") == str(events_of(example)):
+        del options["events"]  # a batch finds each run's own
     if options.get("mask") == patterns.AUTO:
         told["mask"] = ["the brain is found in each scan"]
     write_settings([checked_step(operator, patterns.with_files(options, generalised), Path.cwd())], path)
