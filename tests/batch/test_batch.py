@@ -215,7 +215,8 @@ def test_a_filtered_scan_has_the_sidecar_that_bids_asks_for(batch):
 
 
 RECORD_OF_FORMAT_1 = """{
-  "format": 1, "scan": "/then/sub-1_dwi.nii", "complete": true, "files": {"sub-1_fa.nii.gz": 2}, "steps": [], "maps": {},
+  "format": 1, "scan": "/then/sub-1_dwi.nii", "complete": true, "files": {"sub-1_fa.nii.gz": 2},
+  "steps": [], "maps": {},
   "settings": [{"operator": "dmri.fit", "options": {"model": "tensor", "noise": "rician"}}],
   "sources": [{"path": "/then/sub-1_dwi.nii", "bytes": 3, "modified": 1, "changed": 1,
                "sha256": "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"}],

@@ -15,7 +15,7 @@ from distributed import Client
 from support.cohorts import read_image, write_dwi
 
 from napari_medgpu import compute
-from napari_medgpu.batch import cohort, derivatives, operators, records, task
+from napari_medgpu.batch import cohort, derivatives, operators, task
 from napari_medgpu.batch.plan import job_for
 from napari_medgpu.batch.scans import find_scans
 from napari_medgpu.batch.settings import Step

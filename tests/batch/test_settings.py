@@ -172,7 +172,11 @@ def test_a_folders_masks_are_left_out_and_its_masked_scans_are_not(tmp_path):
 
 @pytest.mark.parametrize(
     ("folders", "labels"),
-    [(["go-left", "go+left"], ["goLeft", "goPlusLeft"]), (["a-b", "a_b"], ["aMinusB", "aB"])],
+    [
+        (["go-left", "go+stop"], ["goLeft", "goPlusStop"]),
+        (["a-b", "a+b"], ["aMinusB", "aPlusB"]),
+        (["a-b", "a_b"], ["aMinusB", "aB"]),
+    ],
 )
 def test_contrasts_that_differ_in_their_signs_have_names_that_differ(folders, labels):
     names = bids.Name.of(Path("sub-1_task-a+b_bold.nii"), "").of_maps([f"{folder}/p_fwe" for folder in folders])

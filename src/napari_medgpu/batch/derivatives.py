@@ -30,11 +30,11 @@ _IGNORED = """\
 # BIDS has names for filtered scans, but none for the other maps and tables.
 /summary.tsv
 sub-*_*.*
-!sub-*_desc-*_bold.*
-!sub-*_desc-*_dwi.nii.gz
-!sub-*_desc-*_dwi.json
-!sub-*_desc-*_T[12]w.*
-!sub-*_desc-*_FLAIR.*
+!*_bold.*
+!*_dwi.nii.gz
+!*_dwi.json
+!*_T[12]w.*
+!*_FLAIR.*
 """
 
 
