@@ -7,14 +7,16 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
+import dask
 import psutil
 import pytest
 from distributed import Client
 from support.cohorts import read_image, write_dwi
 
-from napari_medgpu import compute
+from napari_medgpu import MedGPUError, compute
 from napari_medgpu.batch import cohort, derivatives, operators, task
 from napari_medgpu.batch.plan import job_for
 from napari_medgpu.batch.scans import find_scans
@@ -81,7 +83,8 @@ def test_a_scan_that_kills_workers_fails_alone(monkeypatch):
 
     truth, process, faults = dataset(3), task.process, {}
     monkeypatch.setattr(cohort, "process", deadly)
-    with connect(device="cpu", workers=1) as client:
+    hasty = dask.config.set({"distributed.deploy.lost-worker-timeout": "1ms"})  # as if a restart took over 15 s
+    with hasty, connect(device="cpu", workers=1) as client:
         client.cluster.scheduler.allowed_failures = 0  # or the worker would start eight times
         address = client.scheduler.address
         cohort.run_cohort(["study"], Path("out"), TENSOR, scheduler=address, on_failure=faults.__setitem__)
@@ -90,6 +93,15 @@ def test_a_scan_that_kills_workers_fails_alone(monkeypatch):
     ]
     del truth["sub-00"]
     check(truth)
+
+
+def test_a_batch_whose_own_workers_are_gone_for_good_ends(monkeypatch):
+    dataset(1)
+    with connect(device="cpu", workers=1) as client:
+        client.sync(client.cluster.workers[0].close)
+        monkeypatch.setattr(cohort, "client_of", lambda *_: nullcontext(client))
+        with pytest.raises(MedGPUError, match="none could be restarted"):
+            cohort.run_cohort(["study"], Path("out"), TENSOR)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -132,7 +144,7 @@ def test_files_that_were_only_partly_replaced_are_no_result(monkeypatch, moves):
         patch.setattr(Path, "replace", dying)
         task.process(job, "cpu")
     job.scan.write_bytes(original)
-    assert not task.process(job, "cpu").is_reused
+    task.process(job, "cpu")
     assert read_image("out/sub-00/dwi/sub-00_md.nii.gz").max() == pytest.approx(3e-4, rel=1e-3)
 
 

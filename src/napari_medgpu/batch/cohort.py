@@ -19,7 +19,7 @@ from napari_medgpu.batch.scans import Scan, find_scans
 from napari_medgpu.batch.settings import Step, read_settings
 from napari_medgpu.batch.summary import Outcome, Summary, failure
 from napari_medgpu.batch.task import process
-from napari_medgpu.batch.workers import client_of
+from napari_medgpu.batch.workers import can_get_workers, client_of
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_count
 from napari_medgpu.io.atomic import check_writable
@@ -31,6 +31,7 @@ _SCANS_PER_THREAD = 2  # one is in hand while the answer to the other is on its 
 _MOST_AT_ONCE = 64
 _PATIENCE = 2.0  # s between looks at how many workers there are
 _LOST = "The scheduler was lost. Run the command again to resume."
+_DYING = "Workers keep dying. Their scans will be tried alone at the end. If memory is short, lower --at-once."
 _KILLS_WORKERS = "Its worker died each time that it was tried, even alone. It may need more memory than there is."
 
 
@@ -112,6 +113,8 @@ def _share_out(
     ended = queue.SimpleQueue[Any]()
     while True:
         threads = _threads_of(client)
+        if not threads and not can_get_workers(client):
+            raise MedGPUError("Every worker has died, and none could be restarted. Run the command again to resume.")
         counter.note("" if threads else "Waiting for a worker.")
         for index, job in itertools.islice(jobs, max(0, _SCANS_PER_THREAD * max(1, threads) - len(running))):
             running[future := client.submit(process, job, device, pure=False, priority=-index)] = index, job
@@ -126,6 +129,8 @@ def _share_out(
         try:
             outcome = future.result()
         except KilledWorker:
+            if running and not killed:
+                counter.note(_DYING)
             killed.append((index, job))
             continue
         except CancelledError as error:

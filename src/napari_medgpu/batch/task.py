@@ -58,9 +58,10 @@ def _process(job: Job, device: str) -> Outcome:
     started = time.perf_counter()
     stamps = records.stamps(job.inputs)
     sources, record = records.with_digests(stamps), records.read_record(job)
-    if records.is_result(record, job, sources):  # the files were touched or moved, or a killed worker had just finished
+    if records.is_result(record, job, sources):
+        were_touched = record["sources"] != sources  # or else a worker finished it in this batch, just before it died
         records.write_record(job, record | {"scan": str(job.scan), "sources": sources})
-        return Outcome(record["row"], is_reused=True)
+        return Outcome(record["row"], is_reused=were_touched)
     records.check_owner(record, job, sources)
     scan = load(job.scan)
     notes = list(scan.notes)

@@ -26,9 +26,13 @@ _DASK_SETTINGS = {
     "distributed.nanny.pre-spawn-environ": {},  # Dask's would make malloc unmap every array that is freed
     "scheduler": "threads",  # a task that reads a Dask array reads it by itself
     "distributed.worker.profile.enabled": False,
-    "distributed.worker.multiprocessing-method": "spawn",  # CUDA does not survive a fork
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
+}
+_RESTART_SETTINGS = {
+    "distributed.worker.multiprocessing-method": "spawn",  # CUDA does not survive a fork
+    # Otherwise a worker is closed for good if, 15 s after it died, it is still starting or has died again.
+    "distributed.deploy.lost-worker-timeout": "365d",
 }
 
 
@@ -63,6 +67,7 @@ def client_of(scheduler: str | None, device: str, workers: int | None, threads: 
         if scheduler is None:
             environments = worker_environments(device, workers)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="medgpu-", ignore_cleanup_errors=True))
+            stack.enter_context(dask.config.set(_RESTART_SETTINGS))
             with dask.config.set({**_DASK_SETTINGS, "temporary-directory": scratch}):
                 cluster = stack.enter_context(_local_cluster(environments, threads))
             yield stack.enter_context(Client(cluster, set_as_default=False, direct_to_workers=True))
@@ -74,6 +79,11 @@ def client_of(scheduler: str | None, device: str, workers: int | None, threads: 
                 f"No Dask scheduler answers at {scheduler} ({error}). Give the address that it printed when it started."
             ) from error
         yield stack.enter_context(client)
+
+
+def can_get_workers(client: "Client") -> bool:
+    """Another's cluster may always grow. In our own, a worker that could not be restarted is gone."""
+    return client.cluster is None or any(nanny.status.name != "closed" for nanny in client.cluster.workers.values())
 
 
 def worker_environments(device: str, workers: int | None) -> list[dict[str, str]]:

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Option
 
-from napari_medgpu.cli.running import Device, Folder, Scheduler, Workers, run
+from napari_medgpu.cli.running import COMPUTING, Device, Folder, Scheduler, Workers, option, options_under, run
 from napari_medgpu.errors import MedGPUError
 
 _INPUTS = "BIDS datasets, scans, folders of scans, wildcards in quotes, or .txt files that list those."
@@ -18,22 +17,21 @@ _MASK = "A file for all scans, a pattern such as {folder}/{base}_mask.nii.gz, or
 _SCANS = "Take only the scans of a folder whose names fit, such as '*_task-rest_bold'."
 _AT_ONCE = "The scans that a worker holds: it computes one, and reads or writes the others. By default 4."
 _FAILURES_PRINTED = 20
+_computing = options_under(COMPUTING)
 
 
 def batch(
     inputs: Annotated[list[str], typer.Argument(metavar="INPUTS...", help=_INPUTS)],
     output: Folder,
-    commands: Annotated[list[str] | None, Option("--run", metavar="STEPS", help=_RUN)] = None,
-    settings: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="What a panel has exported. Several make a chain.")
-    ] = None,
-    mask: Annotated[str | None, Option(metavar="FILE|auto", help=_MASK)] = None,
-    scans: Annotated[str | None, Option(metavar="PATTERN", help=_SCANS)] = None,
-    seed: Annotated[int | None, Option(help="For the steps that draw. By default their own, or else 0.")] = None,
+    commands: Annotated[list[str] | None, option(_RUN, "STEPS", "--run")] = None,
+    settings: Annotated[list[Path] | None, option("What a panel has exported. Several make a chain.", "FILE")] = None,
+    mask: Annotated[str | None, option(_MASK, "FILE|auto")] = None,
+    scans: Annotated[str | None, option(_SCANS, "PATTERN")] = None,
+    seed: Annotated[int | None, _computing("For the steps that draw. By default their own, or else 0.")] = None,
     device: Device = "auto",
     workers: Workers = None,
     scheduler: Scheduler = None,
-    at_once: Annotated[int | None, Option(metavar="N", help=_AT_ONCE)] = None,
+    at_once: Annotated[int | None, _computing(_AT_ONCE, "N")] = None,
 ) -> None:
     """Run an operator, or a chain of them, on every scan of a cohort.
 

@@ -12,6 +12,7 @@ from napari_medgpu.batch.operators import FIT, PREPROCESS, SUBJECT
 from napari_medgpu.batch.settings import Step, checked_step
 from napari_medgpu.cli import clustering, denoising, diffusion, preprocessing, subject
 from napari_medgpu.cli.group import split_name
+from napari_medgpu.cli.inference import kinds_of_inference
 from napari_medgpu.cli.running import Mask
 from napari_medgpu.errors import MedGPUError, check_choice
 
@@ -98,10 +99,9 @@ def _preprocess(options: Options) -> Calls:
 
 
 def _subject(options: Options) -> Calls:
-    kinds = ["extent", "mass"] * options.pop("clusters", False) + ["tfce"] * options.pop("tfce", False)
-    options["inference"] = ["voxel", *kinds]
+    wanted = options.pop("clusters", False), options.pop("tfce", False)
+    options["inference"] = list(kinds_of_inference(*wanted, options.get("cluster_threshold")))
     for key, needed, is_present in [
-        ("cluster_threshold", "--clusters", "mass" in kinds),
         ("basis", "--statistic rcca", options.get("statistic") == "rcca"),
         ("high_pass", "--drift cosine", options.get("drift") == "cosine"),
     ]:
