@@ -31,6 +31,13 @@ class Picture:
     scan: Volume
     statistic: Volume | None
     threshold: float | None
+    contrast: str | None
+
+    @property
+    def description(self) -> str:
+        if self.statistic is None:
+            return "No map without events" if self.contrast is None else f"No map of {self.contrast} yet"
+        return f"Map of {self.contrast}: {self.statistic.name} beyond {self.threshold:.2f}"
 
 
 def run_apart(arguments: Mapping[str, Any], receive: Callable[[str, Any], object], stop: threading.Event) -> Result:
@@ -106,8 +113,8 @@ def serve() -> None:
 
     def show() -> None:
         assert runner.session is not None and runner.latest is not None
-        statistic, threshold = runner.session.statistic(), runner.session.threshold()
-        outbox.send("picture", Picture(runner.name, runner.latest, statistic, threshold))
+        session, contrast = runner.session, next(iter(runner.session.contrasts), None)
+        outbox.send("picture", Picture(runner.name, runner.latest, session.statistic(), session.threshold(), contrast))
 
     progress.note = lambda text: outbox.send("note", text)  # type: ignore[attr-defined]
     threading.Thread(target=listen, daemon=True).start()

@@ -18,7 +18,6 @@ FEWEST_EXAMPLES = 3
 """Of each class."""
 _MEMORY_SECONDS, _LAG_SECONDS = 100.0, 20.0  # of each voxel's baseline
 _VOXELS = 200
-_SHRINKAGE = 0.5  # of the noise's correlations, towards 0
 _LEAST_VARIANCE = 1e-10  # where the image is blank, only rounding varies
 _LARGEST = np.float32(1e4)  # times the image's brightness; examples are kept as float16
 
@@ -144,7 +143,9 @@ class Classifier:
 
 def _fitted(lessons: Sequence[_Lesson], classes: Sequence[str]) -> tuple[np.ndarray, ...]:
     """The chosen voxels, and each class's weights and offset. All classes count as equally likely."""
-    places = _most_telling(lessons, classes)
+    # Few volumes say little about the noise, so its estimates are drawn towards equal and independent voxels.
+    doubt = _VOXELS / (_VOXELS + sum(len(lesson.examples) for lesson in lessons))
+    places = _most_telling(lessons, classes, doubt)
     runs = [np.array([example[places] for example in lesson.examples], np.float64) for lesson in lessons]
     features, means = np.vstack([run - run.mean(axis=0) for run in runs]), {}
     conditions = np.concatenate([lesson.conditions for lesson in lessons])
@@ -154,12 +155,12 @@ def _fitted(lessons: Sequence[_Lesson], classes: Sequence[str]) -> tuple[np.ndar
     covariance = features.T @ features / len(features)
     variances = covariance.diagonal() + 1e-6 * covariance.trace() / len(places) + 1e-30
     centres = np.array([means[name] for name in classes])
-    weights = np.linalg.solve((1 - _SHRINKAGE) * covariance + _SHRINKAGE * np.diag(variances), centres.T).T
+    weights = np.linalg.solve((1 - doubt) * covariance + doubt * np.diag(variances), centres.T).T
     return places, weights, -(weights * centres).sum(axis=1) / 2
 
 
-def _most_telling(lessons: Sequence[_Lesson], classes: Sequence[str]) -> np.ndarray:
-    """The voxels with the highest F in an analysis of variance."""
+def _most_telling(lessons: Sequence[_Lesson], classes: Sequence[str], doubt: float) -> np.ndarray:
+    """The voxels whose variance the classes explain best. `doubt` times the mean variance is added to each one's."""
     counts = np.array([[lesson.conditions.count(name) for name in classes] for lesson in lessons], np.float32)
     sums, squares = np.zeros_like(lessons[0].sums[:-2]), np.zeros_like(lessons[0].sums[-2])
     for lesson, own in zip(lessons, counts, strict=True):
@@ -168,5 +169,6 @@ def _most_telling(lessons: Sequence[_Lesson], classes: Sequence[str]) -> np.ndar
         squares += lesson.sums[-2] - mean * (2 * lesson.sums[:-2].sum(axis=0) - own.sum() * mean)
     mean_part = sums.sum(axis=0) ** 2 / counts.sum()
     between = 1 / counts.sum(axis=0) @ sums**2 - mean_part
-    explained = between / np.maximum(squares - mean_part, _LEAST_VARIANCE * counts.sum())
+    total = squares - mean_part
+    explained = between / np.maximum(total + doubt * total.mean(), _LEAST_VARIANCE * counts.sum())
     return np.sort(np.argpartition(-explained, min(_VOXELS, len(explained) - 1))[:_VOXELS])

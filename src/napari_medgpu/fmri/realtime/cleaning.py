@@ -47,9 +47,10 @@ def _as_floats(data: Array) -> np.ndarray:
 class Cleaned:
     image: Array
     """The whole aligned volume, on the device."""
-    aligned: Array
-    """The mask's voxels, less the reference's values, which spares float32 the image's brightness."""
+    raw: Array
+    """The mask's voxels as they came."""
     smoothed: Array
+    """Those of the aligned volume, less the reference's values, which spares float32 the image's brightness."""
     pose: np.ndarray | None
 
 
@@ -68,14 +69,14 @@ class Cleaner:
     def __call__(self, values: np.ndarray) -> Cleaned | None:
         """None if the volume cannot be aligned."""
         volumes, pose = self._backend.upload(values[None]), None
+        raw = volumes.take(self._places)
         if self.corrector is not None:
             is_reference = np.array_equal(values, self._still)  # as in `preprocess`, it has not moved at all
             poses, trusted = (np.eye(4)[None], [True]) if is_reference else self.corrector.estimate(volumes)
             if not trusted[0]:
                 return None
             volumes, pose = self.corrector.undo(volumes, poses), poses[0]
-        aligned = volumes.take(self._places) - self._reference
-        return Cleaned(volumes, aligned, self.smooth(aligned), pose)
+        return Cleaned(volumes, raw, self.smooth(volumes.take(self._places) - self._reference), pose)
 
     def smooth(self, values: Array) -> Array:
         return values if self._gaussian is None else self._gaussian(values[None])[0]

@@ -16,6 +16,7 @@ NEXT = "next"
 
 _POLL = 0.005
 _LONGEST_LEAP = 10  # volumes; a file that is further ahead is not believed until its neighbour is there
+_SHORTEST_RUN = 10  # volumes; fewer may be a field map, or copies of some of the run's files
 _SUSPECT, _UNFINISHED = 0.02, 0.25  # shares of a file that are zeros at its end, beyond the usual
 _PERHAPS_BLANK = "its end may still be blank"
 
@@ -40,6 +41,7 @@ class WatchedFolder:
     ) -> None:
         self.name, self.n_volumes, self.ended, self.notes = "the export folder", n_volumes, False, listing.notes
         self.series: str | None = None
+        self.duplicates = 0
         self._listing, self._timeout, self._wait = listing, timeout, wait
         self._wanted, self._earlier, self._given_first = series, earlier, first
         self._rank = {index: place for place, index in enumerate(order)}
@@ -79,16 +81,18 @@ class WatchedFolder:
         return None
 
     def _choose(self) -> None:
-        """Follow the newest series. A lone volume, such as a reference scan, gives way to a series of several."""
+        """Follow the newest series of those that look most like a run. A lone volume, for one, gives way to several."""
         listed = {key: files for key, files in self._listing.series.items() if files and key not in self._passed_over}
         open_to = [key for key, files in listed.items() if self._wanted in (None, NEXT, _label(files[0]).title)]
 
         def merit(key: str) -> tuple[float, ...]:
-            label, is_run = _label(listed[key][0]), len(set(map(_number, listed[key]))) > 1
+            label, numbers = _label(listed[key][0]), set(map(_number, listed[key]))
+            is_long, has_start = len(numbers) >= _SHORTEST_RUN, min(numbers) <= 1
+            likeness = len(numbers) > 1, is_long and not self._wait, len(numbers) > 1 and (is_long or has_start)
             echoes = [files for files in listed.values() if _label(files[0]).title == label.title]
             written = max(file.written for files in (echoes if label.is_dicom else [listed[key]]) for file in files)
             is_held = key == self.series and bool(self._taken)
-            return key == self._earlier, is_run, is_held, written, -label.echo_time
+            return key == self._earlier, *likeness, is_held, written, -label.echo_time
 
         if len(self._taken) < 2 and open_to and (best := max(open_to, key=merit)) != self.series:
             self._follow(best)
@@ -107,6 +111,12 @@ class WatchedFolder:
         how, old = "Starting again, with" if was_begun else "Following", sum(file.is_old for file in files)
         held = f" {old} of its files were there already." if old and self._wait else ""
         self.notes.append(f"{how} {self.name}, in which number {self._first} is at time 0.{held}")
+        age = time.time() - max(file.written for file in files) / 1e9
+        if held and age > self._timeout and self._wanted is None and series != self._earlier:
+            self.notes.append(
+                f"The newest file of {self.name} is {age:,.0f} s old. If you are waiting for another run, stop, and "
+                f"start again with the series {NEXT!r}."
+            )
 
     def _first_number(self) -> int:
         """DICOM counts from 1, and names from 0 or 1, unless they count on from an earlier run."""
@@ -151,6 +161,7 @@ class WatchedFolder:
         if index < 0 or index >= (self.n_volumes or index + 1):
             raise Foreign(f"It comes {'before the first' if index < 0 else 'after the last'} volume.")
         if index in self._taken:
+            self.duplicates += 1
             raise Foreign(f"It is a duplicate of volume {index}.")
         if file.fault == _PERHAPS_BLANK and _is_settled(file):
             file.fault = ""
@@ -173,6 +184,7 @@ class WatchedFolder:
         elif excess > _SUSPECT and not _is_settled(file):
             file.fault = _PERHAPS_BLANK
         elif self._last is not None and np.array_equal(volume.data, self._last.data):
+            self.duplicates += 1
             raise Foreign("It is a duplicate of the volume before it.")
         else:
             self._blank = blank

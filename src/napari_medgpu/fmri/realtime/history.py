@@ -12,7 +12,7 @@ from napari_medgpu.fmri.realtime.paradigm import Paradigm
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-STATUSES = MISSING, OK, LATE, UNALIGNED, DUPLICATE = "missing", "ok", "late", "unaligned", "duplicate"
+MISSING, OK, LATE, UNALIGNED, DUPLICATE = "missing", "ok", "late", "unaligned", "duplicate"
 
 
 class History:

@@ -2,7 +2,7 @@
 // One thread a voxel; `products` is (column, voxel), so a warp reads neighbouring values. The sums are doubles, since
 // they live for thousands of volumes, and with six operations for 16 bytes the kernel waits for memory on any card.
 
-extern "C" __global__ void fold_in(const float* __restrict__ smoothed, const float* __restrict__ unsmoothed,
+extern "C" __global__ void fold_in(const float* __restrict__ smoothed, const float* __restrict__ raw,
                                    const float* __restrict__ first_values, const double* __restrict__ rotations,
                                    double* __restrict__ products, double* __restrict__ rss, bool* __restrict__ varying,
                                    int columns, int voxels) {
@@ -17,5 +17,5 @@ extern "C" __global__ void fold_in(const float* __restrict__ smoothed, const flo
     rest = cosine * rest - sine * old;
   }
   rss[voxel] += rest * rest;
-  if (unsmoothed[voxel] != first_values[voxel]) varying[voxel] = true;
+  if (raw[voxel] != first_values[voxel]) varying[voxel] = true;
 }

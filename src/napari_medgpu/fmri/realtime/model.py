@@ -44,12 +44,12 @@ class RunningModel:
         drift = ((indices[:, None] - self._origin) / _VOLUMES_PER_UNIT) ** self._powers
         return np.hstack([self._design.matrix[indices], drift])
 
-    def add(self, index: int, smoothed: Array, unsmoothed: Array) -> None:
+    def add(self, index: int, smoothed: Array, raw: Array) -> None:
         if not self.count:
             self._origin = index
-            self._first_values[...] = unsmoothed
+            self._first_values[...] = raw
         rotations = self._backend.upload(self._fold(self.rows(np.array([index]))[0]))
-        arrays = smoothed, unsmoothed, self._first_values, rotations, self._products, self._rss, self._varying
+        arrays = smoothed, raw, self._first_values, rotations, self._products, self._rss, self._varying
         if self._backend.is_gpu:
             voxels = len(smoothed)
             self._kernels.launch("fold_in", blocks(voxels, _THREADS), _THREADS, *arrays, len(rotations), voxels)
@@ -71,7 +71,7 @@ class RunningModel:
         return rotations
 
     def varying(self) -> Array:
-        """The voxels that have changed. The others cannot be tested."""
+        """The voxels whose raw values have changed. The others hold only what aligning and smoothing spread there."""
         return self._varying
 
     def split(self, contrast: Contrast) -> Model | None:

@@ -9,7 +9,7 @@ from napari_medgpu.compute.jit import compiled
 
 @compiled
 def fold_in(
-    smoothed: Any, unsmoothed: Any, first_values: Any, rotations: Any, products: Any, rss: Any, varying: Any
+    smoothed: Any, raw: Any, first_values: Any, rotations: Any, products: Any, rss: Any, varying: Any
 ) -> None:
     rest = smoothed.astype(np.float64)
     for column in range(len(rotations)):
@@ -20,4 +20,4 @@ def fold_in(
             rest[voxel] = cosine * rest[voxel] - sine * old
     for voxel in range(len(rest)):
         rss[voxel] += rest[voxel] * rest[voxel]
-        varying[voxel] |= unsmoothed[voxel] != first_values[voxel]
+        varying[voxel] |= raw[voxel] != first_values[voxel]

@@ -90,7 +90,7 @@ class Pipeline:
         if cleaned is None:
             notes.append(f"Volume {index} could not be aligned with the reference, and was left out.")
             return status
-        self.model.add(index, cleaned.smoothed, cleaned.aligned)
+        self.model.add(index, cleaned.smoothed, cleaned.raw)
         history.used[index] = True
         if cleaned.pose is not None:
             history.note_motion(index, parameters(cleaned.pose[None])[0])

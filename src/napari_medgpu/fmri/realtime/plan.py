@@ -19,8 +19,8 @@ from napari_medgpu.io import ImageLike, as_volume
 from napari_medgpu.io.events import events_of_runs
 from napari_medgpu.volume import Volume
 
-MOST_VOLUMES = 10_000
-"""Of a run whose length is not given."""
+MOST_VOLUMES = 2**13 + 1
+"""Of a run whose length is not given. nilearn divides by one less, and any rounding there shifts its regressors."""
 _MOST_PLANNED = 100_000
 _ENDS_EARLY = "Are they in seconds?"  # a doubt about the events that needs the length of the run
 

@@ -19,13 +19,14 @@ from napari_medgpu.fmri.realtime.journal import LOG_FORMAT, Journal
 from napari_medgpu.fmri.realtime.listing import Listing
 from napari_medgpu.fmri.realtime.session import RealTimeSession, warm_up
 from napari_medgpu.fmri.realtime.sources import Arrival, Replay, Source
+from napari_medgpu.fmri.subject.runs import as_runs
 from napari_medgpu.io import ImageLike, as_volume
 from napari_medgpu.io.text import as_path
 from napari_medgpu.result import Result
 from napari_medgpu.volume import Volume
 
 _SAVE_EVERY = 2.0  # seconds, while volumes come without a pause
-_CHECKED_AHEAD = ("events", "contrast", "n_volumes", "fwhm", "hrf", "drift", "high_pass", "delay")
+_USUAL_TR = 2.0
 _MOST_NOTES = 200  # in a result; the log has them all
 
 
@@ -133,15 +134,18 @@ class Runner:
             self._open_session(reference)
         else:
             warm_up(self._device)
-            toy = Volume(np.random.default_rng(0).uniform(1, 2, (8, 8, 8)), tr=options["tr"] or 2.0)
-            model = {name: options[name] for name in _CHECKED_AHEAD}
-            model["region"] = None if options["region"] is None else toy.data > 0
-            if options["train_runs"] is None:
-                model |= {name: options[name] for name in ("classify", "train_seconds")}
-            else:
+            self._check_on_a_stand_in()
+            if options["train_runs"] is not None:
                 self._note("Without a reference and a TR, the classifier is trained only when the first volume comes.")
-            RealTimeSession(toy, **model, motion=False, device=self._device).close()
         self._say(f"Waiting for volumes in {self._source.name}…" if self._wait and not self._is_replay else "")
+
+    def _check_on_a_stand_in(self) -> None:
+        """Try the options that do not depend on the scan's grid."""
+        options, runs = self._options, self._options["train_runs"]
+        scan = Volume(np.random.default_rng(0).uniform(1, 2, (8, 8, 8))) if runs is None else as_runs(runs)[0]
+        region = None if options["region"] is None else np.ones(scan.grid_shape)
+        own = {"tr": options["tr"] or scan.tr or _USUAL_TR, "mask": None, "region": region, "motion": False}
+        RealTimeSession(scan, **options | own, device=self._device).close()
 
     @property
     def _is_replay(self) -> bool:
@@ -161,7 +165,8 @@ class Runner:
         if self._reference is None:
             reference = replace(reference, name=self._source.name)
         options = dict(self._options)
-        options.update(tr=tr, n_volumes=self._source.n_volumes, region=self._region_on(reference))
+        planned = self._source.length if isinstance(self._source, Replay) else self._source.n_volumes
+        options.update(tr=tr, n_volumes=planned, region=self._region_on(reference))
         self.session = RealTimeSession(reference, **options, device=self._device, progress=self._progress)
 
     def _region_on(self, scan: Volume) -> Volume | None:
@@ -257,7 +262,8 @@ class Runner:
     def _result(self) -> Result:
         assert self.session is not None
         result = self.session.result()
-        return replace(result, source=self._source.name, warnings=(*self._notes, *result.warnings))
+        summary = {**result.summary, "duplicates": self._source.duplicates}
+        return replace(result, source=self._source.name, summary=summary, warnings=(*self._notes, *result.warnings))
 
     def _close_session(self) -> None:
         if self.session is not None:

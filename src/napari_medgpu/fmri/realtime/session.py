@@ -13,14 +13,12 @@ from napari_medgpu.fmri.analysis import Contrast
 from napari_medgpu.fmri.realtime.device_thread import DeviceThread
 from napari_medgpu.fmri.realtime.history import DUPLICATE
 from napari_medgpu.fmri.realtime.pipeline import Pipeline
-from napari_medgpu.fmri.realtime.plan import MOST_VOLUMES, make_plan
+from napari_medgpu.fmri.realtime.plan import make_plan
 from napari_medgpu.fmri.realtime.report import Snapshot, display_threshold, report
 from napari_medgpu.fmri.subject.design import Recipe
 from napari_medgpu.io import ImageLike, as_volume
 from napari_medgpu.result import Record, Result
 from napari_medgpu.volume import Volume
-
-__all__ = ["MOST_VOLUMES", "RealTimeSession", "warm_up"]
 
 
 class RealTimeSession:
@@ -40,7 +38,7 @@ class RealTimeSession:
     tr : float, optional
         Seconds from one volume to the next. By default that of the reference.
     n_volumes : int, optional
-        The run's planned length; it may stop earlier. Without it, a run may have up to 10,000 volumes.
+        The run's planned length; it may stop earlier. Without it, a run may have up to 8,193 volumes.
     mask : image or "auto", optional
         The voxels to analyse; "auto" finds the brain in the reference.
     motion : bool

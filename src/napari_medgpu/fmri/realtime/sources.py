@@ -33,6 +33,8 @@ class Source(Protocol):
     """What tells this run from others in the same place."""
     n_volumes: int | None
     ended: bool
+    duplicates: int
+    """How many it has kept back."""
     notes: list[str]
     """For the reader to take away."""
 
@@ -54,7 +56,10 @@ class Replay:
             raise MedGPUError(f"The TR of {run.name} is not known. Give it in seconds, as tr or --tr.")
         self.name, self.notes, self.ended = run.name, list(run.notes), False
         self.series: str | None = None
+        self.duplicates = 0
         self.n_volumes: int | None = min(run.n_frames, n_volumes or run.n_frames)
+        self.length = run.n_frames
+        """What its events are meant for, even if the replay ends sooner."""
         self._run, self._step = run, tr / speed if speed else 0.0
         self._left = deque(range(self.n_volumes))
         self._done_before = 0

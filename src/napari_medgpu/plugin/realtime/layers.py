@@ -43,8 +43,7 @@ class LiveLayers:
         for role, layer in self.shown.items():
             if layer in self._viewer.layers and role_of(layer):
                 layer.data = self._placement.to_layer(volumes[role].data)
-        if picture.threshold is not None:
-            self.shown["activation"].metadata["description"] = f"{whole.name} beyond {picture.threshold:.2f}"
+        self.shown["activation"].metadata["description"] = picture.description
         peak = float(np.nanmax(np.abs(above), initial=0))
         if peak > self._top:
             self._top = 5 * np.ceil(peak / 5)

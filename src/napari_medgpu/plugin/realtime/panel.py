@@ -61,7 +61,7 @@ class RealTimePanel(PagedPanel):
             options=[
                 Amount("speed", "Speed", "How many times faster than the scanner the replay runs."),
                 Events(cast(Any, self.source)),
-                Text("contrast", "Contrast", "That of the live map.", "such as: faces - houses"),
+                Text("contrast", "Contrast", "That of the live map. By default the first condition against rest.", "such as: faces - houses"),
                 BrainOrMask(),
                 self.region,
                 *inputs.classifier(),
@@ -129,6 +129,7 @@ class RealTimePanel(PagedPanel):
         self._news, self._pictures, self._stop = deque(), deque(maxlen=1), threading.Event()
         news, pictures, stop = self._news, self._pictures, self._stop
         self.layers.forget()
+        self.light.forget()
         self.live.begin(arguments["motion_limit"], self._region_colours(arguments["region"]))
         self._is_live, self.light.device = True, arguments["device"]
 
@@ -176,6 +177,7 @@ class RealTimePanel(PagedPanel):
             self._note.setVisible(self._stop.is_set())
         if self._pictures:
             self.layers.show(picture := self._pictures.pop())
+            self.live.mapped.setText(picture.description)
             self.light.shine(picture)
 
     def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:

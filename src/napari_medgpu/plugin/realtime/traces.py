@@ -66,7 +66,8 @@ class Trace(QWidget):
             shade.setFillLevel(low)
             shade.setFillBrush(tint)
             shade.setZValue(-1)
-        self.plot.setRange(xRange=(times[0], max(times[-1], times[0] + 60)), yRange=(low, high), padding=0.03)
+        self.plot.setXRange(times[0], max(times[-1], times[0] + 60), padding=0.03)
+        self.plot.setYRange(low, high, padding=0.1)  # room for the highest tick's number
         self.plot.follow_theme()
         key = " ".join(f"<font color='{colours[name]}'>━&nbsp;{escape(name)}</font>" for name in values if name)
         self.heading.setText(f"{self.title} {key}")
@@ -76,6 +77,7 @@ class LivePage(QWidget):
     def __init__(self, controls: QWidget) -> None:
         super().__init__()
         self.status, self.latency, self.alert, self.notes = QLabel(), QLabel(), Report(), Report()
+        self.mapped = QLabel()
         self.motion, self.region = Trace("Head motion (mm)"), Trace("Signal change (%)")
         self.classifier = Trace("Probability")
         self._limit = pg.InfiniteLine(angle=0, pen=pg.mkPen(GREY, style=Qt.PenStyle.DashLine))
@@ -86,13 +88,14 @@ class LivePage(QWidget):
         )
         column = QVBoxLayout(self)
         column.setContentsMargins(0, 0, 0, 0)
-        for label in (self.status, self.latency):
+        for label in (self.status, self.latency, self.mapped):
             label.setTextFormat(Qt.TextFormat.PlainText)
             label.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
-        for widget in (self.status, self.latency, self.motion, self.region, self.classifier, controls):
+        for widget in (self.status, self.latency, self.motion, self.region, self.classifier, self.mapped, controls):
             column.addWidget(widget)
         column.addWidget(self.alert)
         column.addWidget(self.notes)
+        column.addStretch()
         self.begin(0.5, {})
 
     def begin(self, motion_limit: float, region_colours: Mapping[str, str]) -> None:
@@ -105,6 +108,7 @@ class LivePage(QWidget):
     def restart(self, lines: Iterable[Line]) -> None:
         self.lines: list[Line] = sorted(lines, key=lambda line: line["index"])
         self.latency.clear()
+        self.mapped.clear()
         self.alert.warn()
         for trace in (self.motion, self.region, self.classifier):
             trace.hide()
