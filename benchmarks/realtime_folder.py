@@ -72,7 +72,8 @@ def row(shape: tuple[int, ...], kind: str, count: int, pause: float, device: str
 
 
 def run(device: str, quick: bool) -> Iterator[Row]:
+    """The pauses are far shorter than any TR, so the saving of results sometimes gets in the way."""
     for kind in _KINDS:
-        yield row((22, 64, 64), kind, 100 if quick else 2000, 0.1, device)
+        yield row((22, 64, 64), kind, 2000 if kind == "DICOM mosaic" and not quick else 200, 0.01, device)
     if not quick:
-        yield row((72, 90, 104), "DICOM mosaic", 200, 0.5, device)
+        yield row((72, 90, 104), "DICOM mosaic", 100, 0.05, device)

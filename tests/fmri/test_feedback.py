@@ -134,6 +134,14 @@ def test_the_labels_do_not_come_from_the_events_of_the_run_that_is_labelled():
     assert [own["probabilities"] for own in one] == [own["probabilities"] for own in two]
 
 
+@pytest.mark.parametrize("condition", ["visual", "auditory"])
+def test_the_first_half_of_a_short_real_run_is_enough_to_learn_from(data, condition):
+    bold, events = mg.load(data("fmri/task_av/bold.nii.gz")), pd.read_csv(data("fmri/task_av/events.tsv"), sep="\t")
+    options = {"classify": [condition, "rest"], "train_seconds": 96, "motion": False, "wait": False, "device": "cpu"}
+    result = mg.fmri.follow_scan(bold, events[events["trial_type"] == condition], **options)
+    assert result.summary["accuracy"] >= 0.8
+
+
 def test_faces_and_houses_are_told_apart_nearly_as_well_as_by_scikit_learn_offline(real_device, data):
     from sklearn.preprocessing import StandardScaler
     from sklearn.svm import LinearSVC

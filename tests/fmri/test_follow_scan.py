@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,10 +24,10 @@ from napari_medgpu.fmri.realtime.naming import series_and_number
 RUN = small_run()
 
 
-def follow(source, **options):
+def follow(source, events=EVENTS, **options):
     lines = []
     options = {"motion": False, "wait": False, "device": "cpu", "callback": lines.append} | options
-    return follow_scan(source, EVENTS, **options), lines
+    return follow_scan(source, events, **options), lines
 
 
 def indices(lines):
@@ -140,6 +141,24 @@ def test_foreign_duplicate_and_damaged_files_are_skipped_each_with_a_note(tmp_pa
     result, _ = follow(tmp_path)
     assert [name for name in odd if not any(text.startswith(f"{name} is") for text in result.warnings)] == []
     same(result, t_of(RUN, sorted(set(range(30)) - {7, 9, 11, 13, 15})))
+    assert result.summary["duplicates"] == 2
+
+
+@pytest.mark.parametrize(("strays", "wait"), [([4, 5], True), ([0, 1], False)])
+def test_a_few_newer_files_of_another_name_are_not_taken_for_the_run(strays, wait, tmp_path):
+    export(RUN, tmp_path)
+    export(RUN, tmp_path, strays, name="vol_{:04}_copy.nii")
+    for file in tmp_path.glob("*copy.nii"):
+        os.utime(file, (time.time() + 5,) * 2)
+    same(follow(tmp_path, wait=wait, n_volumes=30, timeout=1)[0], t_of(RUN))
+
+
+def test_following_a_run_that_ended_long_ago_is_pointed_out(tmp_path):
+    export(RUN, tmp_path, range(3))
+    assert "another run" not in " ".join(follow(tmp_path, wait=True, n_volumes=3, events=None)[0].warnings)
+    for file in tmp_path.iterdir():
+        os.utime(file, (time.time() - 600,) * 2)
+    assert "another run" in " ".join(follow(tmp_path, wait=True, n_volumes=3, events=None)[0].warnings)
 
 
 def test_half_written_files_are_waited_for_and_late_ones_hold_up_nothing(tmp_path):
@@ -231,6 +250,24 @@ def test_starting_again_repeats_no_line_mends_a_torn_one_and_marks_what_is_old(t
     np.testing.assert_allclose(mg.load(output / "t.nii.gz").data, t_of(RUN), atol=2e-3)
 
 
+FORMAT_1 = (
+    '{"format": 1, "index": 0, "time": 0.0, "status": "ok", "notes": [], "condition": "rest", "motion": null, '
+    '"framewise_displacement": null, "percent_change": {}, "state": null, "probabilities": null, "latency_ms": 7.5, '
+    '"motion_alert": false, "stale": false, "file": "vol_0001.nii", "sent": 1700000000.25}\n'
+)
+
+
+def test_a_log_of_format_1_is_taken_up_and_keeps_its_fields(tmp_path):
+    folder, output = tmp_path / "export", tmp_path / "out"
+    export(RUN, folder, [0])
+    follow(folder, output=output)
+    (output / "volumes.jsonl").write_text(FORMAT_1)
+    export(RUN, folder, [1, 2])
+    lines = follow(folder, output=output)[1]
+    assert indices(lines) == [1, 2] and log_of(output) == [json.loads(FORMAT_1), *lines]
+    assert lines[0].keys() >= json.loads(FORMAT_1).keys()
+
+
 @pytest.mark.parametrize("change", ["data", "settings"])
 def test_another_run_in_the_same_place_moves_the_earlier_results_aside(change, tmp_path):
     folder, output = tmp_path / "export", tmp_path / "out"
@@ -276,6 +313,10 @@ def test_a_replay_keeps_the_scanners_pace_and_is_taken_up_where_it_was_stopped(t
     assert len(follow(RUN, output=tmp_path)[1]) == 30  # a rehearsal that is over begins anew
 
 
+def test_a_replay_may_end_before_its_events_do():
+    assert indices(follow(RUN, {"task": [[10, 10], [30, 10], [50, 10]]}, n_volumes=12)[1]) == list(range(12))
+
+
 def test_a_region_from_a_finer_anatomy_is_resampled():
     coarse = np.zeros(RUN.grid_shape, np.uint8)
     coarse[:3, :4, :4] = 1
@@ -291,6 +332,8 @@ def test_a_region_from_a_finer_anatomy_is_resampled():
         ({"contrast": "other"}, "other"),
         ({"drift": "cosine"}, "n_volumes"),
         ({"classify": "task, rest"}, "learn from"),
+        ({"classify": "task, rest", "train_runs": "absent.nii"}, "does not exist"),
+        ({"classify": "task, other", "train_runs": RUN}, "0 volumes of 'other'"),
         ({"pattern": "#_#"}, "at most one #"),
         ({"timeout": 0}, "timeout must be"),
         ({"wait": False}, "No volume came"),

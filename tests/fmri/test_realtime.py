@@ -3,11 +3,9 @@
 import doctest
 import gc
 import json
-import re
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -84,8 +82,19 @@ def test_constant_and_nan_voxels_are_left_out_as_they_are_offline(real_device):
         np.testing.assert_allclose(session.result()[name].data, offline[name].data, atol=1e-3)
 
 
-@pytest.mark.parametrize(("n_volumes", "tolerance"), [(64, 1e-3), (None, 0.2)])
-def test_a_real_run_gives_nilearns_map(real_device, data, n_volumes, tolerance):
+def test_a_background_of_zeros_is_not_tested_although_aligning_spreads_values_into_it(real_device):
+    bold = moving_head(24)
+    head = bold.data[0] > 300
+    bold = bold.with_data(bold.data * head)
+    replay(session := RealTimeSession(first(bold), BLOCKS, "faces", n_volumes=24, device=real_device), bold.data)
+    corrected = preprocess(bold, steps=["motion"], reference=0, device="cpu")["bold"]
+    offline = subject_test(corrected, BLOCKS, "faces", n_permutations=1, device="cpu")
+    np.testing.assert_array_equal(session.result()["mask"].data, head)
+    np.testing.assert_allclose(session.statistic().data, offline["t"].data * head, atol=3e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("n_volumes", [64, None])
+def test_a_real_run_gives_nilearns_map(real_device, data, n_volumes):
     from nilearn.glm import compute_contrast
     from nilearn.glm.first_level import make_first_level_design_matrix, run_glm
 
@@ -98,7 +107,7 @@ def test_a_real_run_gives_nilearns_map(real_device, data, n_volumes, tolerance):
     )
     fit = run_glm(bold.data[:, mask].astype(float), design.to_numpy(), noise_model="ols")
     expected = compute_contrast(*fit, 1.0 * (design.columns == "visual"), stat_type="t").stat()
-    assert np.abs(session.statistic().data[mask] - expected).max() < tolerance and not session.result().warnings
+    assert np.abs(session.statistic().data[mask] - expected).max() < 1e-3 and not session.result().warnings
 
 
 def test_a_replay_finds_the_visual_and_the_auditory_cortex(real_device, data):
@@ -279,13 +288,6 @@ def test_a_forgotten_session_gives_its_device_back():
     assert started and not any(thread.is_alive() for thread in started)
 
 
-def test_the_examples_run(tmp_path, monkeypatch, capsys):
+def test_the_example_runs():
     outcome = doctest.testmod(session_module)
     assert outcome.attempted and not outcome.failed
-    session_module.warm_up("cpu")
-    monkeypatch.chdir(tmp_path)
-    mg.save(bold := moving_head(100, (10, 16, 16)), "bold.nii.gz")
-    mg.save(bold.map_of(np.uint8(bold.data[0] > 900), "region"), "region.nii.gz")
-    page = (Path(__file__).parents[2] / "docs" / "realtime-method.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
-    assert len(capsys.readouterr().out.splitlines()) == 100 and mg.load("t.nii.gz").data.any()

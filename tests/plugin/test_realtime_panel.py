@@ -8,6 +8,7 @@ import pytest
 from support.scanner import EVENTS, export, log_of, small_run, t_of
 
 import napari_medgpu as mg
+from napari_medgpu.fmri.realtime.apart import Picture
 from napari_medgpu.plugin.realtime.panel import RealTimePanel
 
 RUN = small_run()
@@ -37,6 +38,7 @@ def test_a_replay_shows_the_map_and_the_traces_of_a_painted_region(panel, viewer
     np.testing.assert_array_equal(np.isfinite(lit), abs(t) >= result.maps["t"].threshold)
     np.testing.assert_array_equal(mg.from_layer(viewer.layers["live statistic (run)"]).data, result["t"].data)
     assert viewer.layers[-1] is region and "Latency" in panel.live.latency.text()
+    assert panel.live.mapped.text() == f"Map of task: t beyond {result.maps['t'].threshold:.2f}"
 
     names = {"viewer": viewer}
     exec(panel.script(), names)
@@ -75,6 +77,41 @@ def test_a_crash_of_the_session_is_reported_and_starting_again_catches_up(panel,
     qtbot.waitUntil(lambda: not panel.busy, timeout=LONG)
     assert [line["index"] for line in panel.live.lines] == list(range(30))
     np.testing.assert_allclose(panel.result["t"].data, t_of(RUN), atol=2e-3)
+
+
+def test_the_map_shines_in_the_open_anatomy_until_the_next_session_or_the_box_ends_it(panel, viewer, qtbot):
+    depth = sum(axis**2 for axis in np.ix_(*(np.linspace(-1.2, 1.2, 2 * length) for length in RUN.grid_shape)))
+    mg.show(mg.Volume(np.float32(depth < 1), np.diag([1.5, 1.5, 2, 1]), name="T1w"), viewer)
+    scan, active = RUN.with_data(RUN.data[0]), np.zeros(RUN.grid_shape, np.float32)
+    active[2:4, 3:7, 4:8] = 12
+    panel.light.click()
+    for statistic in None, scan.map_of(active, "t"):
+        panel.light.shine(Picture("run", scan, statistic, statistic and 5.0, "task"))
+        qtbot.waitUntil(lambda: not panel.light.brain.busy, timeout=LONG)
+        scene = panel.light.brain.scene
+        red, _, blue = np.moveaxis(panel.light.brain.photographer(48, "black")(lambda *_: None)[..., :3], -1, 0)
+        assert scene.anatomy.shape == depth.shape and (red > 1.5 * blue + 20).any() == (statistic is not None)
+    assert viewer.dims.ndisplay == 3 and "Preparing" not in panel.light.text()
+
+    panel.light.forget()
+    assert panel.light.isChecked() and "live light" not in viewer.layers
+    panel.light.shine(Picture("run", scan, None, None, "task"))
+    qtbot.waitUntil(lambda: "live light" in viewer.layers, timeout=LONG)
+    viewer.layers.remove("live light")
+    qtbot.waitUntil(lambda: not panel.light.isChecked())
+    assert viewer.dims.ndisplay == 2
+
+
+def test_closing_the_panel_ends_the_session_and_saves_its_results(panel, qtbot, tmp_path):
+    export(RUN, tmp_path / "export")
+    others = set(psutil.Process().children())
+    panel.choose(source=tmp_path / "export", output=tmp_path / "out", timeout=1000)
+    panel.run_button.click()
+    qtbot.waitUntil(lambda: len(panel.live.lines) == 30, timeout=LONG)
+    (session,) = set(psutil.Process().children()) - others
+    panel.close()
+    qtbot.waitUntil(lambda: not session.is_running(), timeout=LONG)
+    np.testing.assert_allclose(mg.load(tmp_path / "out/t.nii.gz").data, t_of(RUN), atol=2e-3)
 
 
 def test_mistakes_are_shown_on_the_page_that_mends_them(panel, run, tmp_path):

@@ -13,18 +13,10 @@ from typing import Annotated, Any
 import typer
 
 from napari_medgpu.cli.group import split_name
-from napari_medgpu.cli.running import Device, Folder, protect, read, report
+from napari_medgpu.cli.running import Device, Folder, RepetitionTime, options_under, protect, read, report
 from napari_medgpu.errors import MedGPUError
 
-
-def _in(panel: str) -> Any:
-    def option(text: str, metavar: str | None = None, *flags: str) -> Any:
-        return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel=panel)
-
-    return option
-
-
-_source, _model, _feedback = _in("Source"), _in("Model"), _in("Feedback")
+_source, _model, _feedback = map(options_under, ("Source", "Model", "Feedback"))
 
 
 def realtime(
@@ -51,8 +43,8 @@ def realtime(
     no_wait: Annotated[
         bool, _source("Replay as fast as possible, or read the folder as it is now and end.", None, "--no-wait")
     ] = False,
-    tr: Annotated[float | None, _source("By default that of the files.", "S")] = None,
-    volumes: Annotated[int | None, _source("End after this many.", "N")] = None,
+    tr: RepetitionTime = None,
+    n_volumes: Annotated[int | None, _source("End after this many.", "N")] = None,
     timeout: Annotated[float | None, _source("End when no volume has come for so long. By default 30.", "S")] = None,
     series: Annotated[
         str | None, _source("A DICOM series, or one that has yet to begin. By default the newest.", "N|next")
@@ -117,7 +109,7 @@ def realtime(
     progress.note = note  # type: ignore[attr-defined]
     options: dict[str, Any] = {
         "tr": tr,
-        "n_volumes": volumes,
+        "n_volumes": n_volumes,
         "reference": read(reference),
         "mask": mask if mask in (None, "auto") else read(Path(str(mask))),
         "fwhm": fwhm,

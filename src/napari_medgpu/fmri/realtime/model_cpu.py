@@ -8,9 +8,7 @@ from napari_medgpu.compute.jit import compiled
 
 
 @compiled
-def fold_in(
-    smoothed: Any, raw: Any, first_values: Any, rotations: Any, products: Any, rss: Any, varying: Any
-) -> None:
+def fold_in(smoothed: Any, raw: Any, first_values: Any, rotations: Any, products: Any, rss: Any, varying: Any) -> None:
     rest = smoothed.astype(np.float64)
     for column in range(len(rotations)):
         cosine, sine, own = rotations[column, 0], rotations[column, 1], products[column]

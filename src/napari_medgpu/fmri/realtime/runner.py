@@ -1,6 +1,7 @@
 """The loop of a live session: from a source, through the analysis, to the feedback and the disk."""
 
 import hashlib
+import math
 import os
 import threading
 import time
@@ -25,6 +26,7 @@ from napari_medgpu.io.text import as_path
 from napari_medgpu.result import Result
 from napari_medgpu.volume import Volume
 
+_PAUSE = 0.25  # seconds; saving between volumes that come faster would hold up their feedback
 _SAVE_EVERY = 2.0  # seconds, while volumes come without a pause
 _USUAL_TR = 2.0
 _MOST_NOTES = 200  # in a result; the log has them all
@@ -182,7 +184,8 @@ class Runner:
         return region
 
     def _loop(self, source: Source) -> None:
-        is_saved, saved_at = True, time.perf_counter()
+        is_saved = is_shown = True
+        saved_at, taken_at, gap = time.perf_counter(), -math.inf, math.inf
         while not source.ended and not self._stop.is_set():
             arrival = source.poll()
             for notes in (source.notes, self._journal.notes if self._journal else []):
@@ -191,13 +194,18 @@ class Runner:
                     is_saved = False
             if arrival is not None:
                 self._take(arrival)
-                is_saved = False
-            is_overdue = time.perf_counter() - saved_at > _SAVE_EVERY
-            if self._count and not is_saved and (arrival is None or is_overdue):
-                if self._journal is not None and (arrival is None or not self._logged):
-                    self._journal.save(self._result())
+                is_saved = is_shown = False
+                gap, taken_at = time.perf_counter() - taken_at, time.perf_counter()
+            now = time.perf_counter()
+            is_overdue = now - saved_at > _SAVE_EVERY
+            is_calm = arrival is None and max(gap, now - taken_at) > _PAUSE
+            if self._count and not is_shown and (arrival is None or is_overdue):
                 self.when_idle()
-                is_saved, saved_at = True, time.perf_counter()
+                is_shown = True
+            if self._count and not is_saved and (is_calm or is_overdue):
+                if self._journal is not None and (is_calm or not self._logged):
+                    self._journal.save(self._result())
+                is_saved, saved_at = True, now
             if self._progress is not None:
                 self._progress(self._count, source.n_volumes or 0)
 

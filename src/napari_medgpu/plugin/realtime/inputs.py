@@ -14,11 +14,10 @@ from napari_medgpu.plugin.controls import button, column, row
 from napari_medgpu.plugin.fields import Amount, Choice, Field, Index, Lines, Mask, Scan, Switch, Text, offer
 from napari_medgpu.plugin.fmri.history import likeness_to_a_run
 from napari_medgpu.plugin.fmri.preprocess_panel import repetition_time
+from napari_medgpu.plugin.maps_field import IMAGE_FILES
 from napari_medgpu.plugin.script import Code
 
 OF_A_FOLDER = ("series", "pattern", "first", "timeout")
-
-_IMAGES = "Images (*.nii *.nii.gz *.hdr)"
 
 
 @dataclass
@@ -116,7 +115,9 @@ def classifier() -> list[Field]:
         Amount(
             "train_seconds", "Train for (s)", "The classifier learns from the start of this run.", "not on this run"
         ),
-        Lines("train_runs", "Train on", "Earlier runs to learn from, one on each line.", "no earlier run", _IMAGES, 1),
+        Lines(
+            "train_runs", "Train on", "Earlier runs to learn from, one on each line.", "no earlier run", IMAGE_FILES, 1
+        ),
         Lines(
             "train_events",
             "Their events",
@@ -137,7 +138,7 @@ def more_options() -> list[Field]:
             "Reference",
             "Motion is corrected to this. With it and the TR, all is checked and trained before the scan begins.",
             "the first volume",
-            _IMAGES,
+            IMAGE_FILES,
         ),
         Switch("motion", "Align", "Correct head motion. Untick it if the scanner has done so."),
         Amount("motion_limit", "Alert at (mm)", "The framewise displacement above which a volume raises the alert."),

@@ -22,7 +22,6 @@ from napari_medgpu.plugin.fmri.inputs import BrainOrMask, Events
 from napari_medgpu.plugin.fmri.preprocess_panel import show_own_tr
 from napari_medgpu.plugin.from_layers import locate, unwrapped
 from napari_medgpu.plugin.paged_panel import PagedPanel
-from napari_medgpu.plugin.panel import Panel
 from napari_medgpu.plugin.placement import Placement
 from napari_medgpu.plugin.realtime import inputs
 from napari_medgpu.plugin.realtime.layers import LiveLayers, new_region
@@ -61,7 +60,12 @@ class RealTimePanel(PagedPanel):
             options=[
                 Amount("speed", "Speed", "How many times faster than the scanner the replay runs."),
                 Events(cast(Any, self.source)),
-                Text("contrast", "Contrast", "That of the live map. By default the first condition against rest.", "such as: faces - houses"),
+                Text(
+                    "contrast",
+                    "Contrast",
+                    "That of the live map. By default the first condition against rest.",
+                    "such as: faces - houses",
+                ),
                 BrainOrMask(),
                 self.region,
                 *inputs.classifier(),
@@ -76,7 +80,6 @@ class RealTimePanel(PagedPanel):
             ],
             rare=inputs.more_options(),
         )
-        self.setMinimumWidth(330)
         self.run_button.setText("Start")
         self.run_button.setToolTip("Start the session. On a folder that has volumes already, it catches up.")
         self.cancel_button.setText("Stop")
@@ -195,8 +198,7 @@ class RealTimePanel(PagedPanel):
         self._is_live = False
         super()._end()
 
-    def _show_state(self) -> None:
-        Panel._show_state(self)
+    def _offer_pages(self) -> None:
         has_news = self._is_live or self.result is not None or bool(self.live.lines)
         self.tabs.setTabEnabled(1, has_news)
         self.sample_button.setEnabled(not self.busy)
