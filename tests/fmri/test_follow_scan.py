@@ -317,6 +317,21 @@ def test_a_replay_may_end_before_its_events_do():
     assert indices(follow(RUN, {"task": [[10, 10], [30, 10], [50, 10]]}, n_volumes=12)[1]) == list(range(12))
 
 
+@pytest.mark.parametrize("options", [{}, {"drift": "cosine"}])
+def test_a_planned_length_is_not_judged_before_the_tr_is_known(options, tmp_path):
+    export(RUN, tmp_path)
+    (tmp_path / "bold.json").write_text('{"RepetitionTime": 4}')
+    assert len(follow(tmp_path, {"task": [[20, 20], [100, 20]]}, n_volumes=30, **options)[1]) == 30
+
+
+def test_the_scans_slice_times_count_although_the_reference_has_none(tmp_path):
+    export(RUN, tmp_path)
+    (tmp_path / "bold.json").write_text('{"RepetitionTime": 2, "SliceTiming": [0, 0.3, 0.6, 0.9, 1.2, 1.5]}')
+    result, _ = follow(tmp_path, reference=RUN.with_data(RUN.data[0]), tr=2, n_volumes=30)
+    timed = RUN.with_data(RUN.data, slice_times=0.3 * np.arange(6))
+    same(result, mg.fmri.subject_test(timed, EVENTS, "task", n_permutations=1, device="cpu")["t"].data)
+
+
 def test_a_region_from_a_finer_anatomy_is_resampled():
     coarse = np.zeros(RUN.grid_shape, np.uint8)
     coarse[:3, :4, :4] = 1

@@ -20,7 +20,7 @@ from napari_medgpu.fmri.realtime.journal import LOG_FORMAT, Journal
 from napari_medgpu.fmri.realtime.listing import Listing
 from napari_medgpu.fmri.realtime.session import RealTimeSession, warm_up
 from napari_medgpu.fmri.realtime.sources import Arrival, Replay, Source
-from napari_medgpu.fmri.subject.runs import as_runs
+from napari_medgpu.fmri.subject.runs import as_runs, timings_of
 from napari_medgpu.io import ImageLike, as_volume
 from napari_medgpu.io.text import as_path
 from napari_medgpu.result import Result
@@ -28,7 +28,7 @@ from napari_medgpu.volume import Volume
 
 _PAUSE = 0.25  # seconds; saving between volumes that come faster would hold up their feedback
 _SAVE_EVERY = 2.0  # seconds, while volumes come without a pause
-_USUAL_TR = 2.0
+_SAME_START = 0.02  # of a TR; the slice times of one protocol vary a little
 _MOST_NOTES = 200  # in a result; the log has them all
 
 
@@ -83,7 +83,7 @@ class Runner:
         self._logged: set[int] = set()
         self._notes: list[str] = []
         self._unsent: list[str] = []
-        self._timing: object = None
+        self._start = 0.0
         self._refusal: MedGPUError | None = None
         self._count, self._is_adding = 0, False
 
@@ -142,12 +142,18 @@ class Runner:
         self._say(f"Waiting for volumes in {self._source.name}…" if self._wait and not self._is_replay else "")
 
     def _check_on_a_stand_in(self) -> None:
-        """Try the options that do not depend on the scan's grid."""
-        options, runs = self._options, self._options["train_runs"]
+        """Try the options, as far as they depend neither on the scan's grid nor on a TR that is still to come."""
+        options, runs = self._options | {"mask": None, "motion": False}, self._options["train_runs"]
         scan = Volume(np.random.default_rng(0).uniform(1, 2, (8, 8, 8))) if runs is None else as_runs(runs)[0]
-        region = None if options["region"] is None else np.ones(scan.grid_shape)
-        own = {"tr": options["tr"] or scan.tr or _USUAL_TR, "mask": None, "region": region, "motion": False}
-        RealTimeSession(scan, **options | own, device=self._device).close()
+        if options["region"] is not None:
+            options["region"] = np.ones(scan.grid_shape)
+        if options["tr"] is None:
+            options["tr"] = scan.tr or 1.0
+            if options["n_volumes"] is not None:  # for how long they last is not known
+                options |= {"n_volumes": None, "drift": "cubic" if options["drift"] == "cosine" else options["drift"]}
+            if runs is not None and scan.tr is None:
+                options |= dict.fromkeys(("classify", "train_seconds", "train_runs", "train_events"))
+        RealTimeSession(scan, **options, device=self._device).close()
 
     @property
     def _is_replay(self) -> bool:
@@ -158,12 +164,17 @@ class Runner:
         reference, tr = self._reference or first, self._options["tr"] or first.tr
         if not (tr := tr or reference.tr):
             raise MedGPUError(f"The TR is not in {first.name}. Give it in seconds, as tr or --tr, and start again.")
-        timing = tr, first.start_time
-        if self.session is not None and not self._count and timing == self._timing:
-            return
+        if first.slice_times or first.start_time is not None:
+            reference = replace(reference, slice_times=first.slice_times, start_time=first.start_time)
+        reference = replace(reference, tr=tr)
+        start = timings_of([reference], tr, [])[0].start
+        if self.session is not None and not self._count:
+            if math.isclose(tr, self.session.tr) and abs(start - self._start) < _SAME_START * tr:
+                return
+            if self._reference is not None:
+                self._note("The scan's TR or slice times are not the reference's, so the session is prepared again.")
         self._close_session()
-        self.session, self._count, self._timing = None, 0, timing
-        reference = replace(reference, tr=tr, slice_times=first.slice_times, start_time=first.start_time)
+        self.session, self._count, self._start = None, 0, start
         if self._reference is None:
             reference = replace(reference, name=self._source.name)
         options = dict(self._options)
