@@ -61,9 +61,12 @@ def edge_letters(viewer: ViewerModel) -> tuple[str, ...]:
 def show_letters(viewer: ViewerModel, letters: Sequence[str] = ("",) * 4) -> None:
     overlays = viewer.canvas.overlays
     for edge, text in zip(_EDGES, letters, strict=True):
-        if (key := f"medgpu_{edge}") in overlays:
-            overlays[key].update({"text": text, "visible": bool(text)})
-        elif text:
+        key = f"medgpu_{edge}"
+        if not text:
+            overlays.pop(key, None)  # napari crashes on showing a hidden one again, if it has more tiles by then
+        elif key in overlays:
+            overlays[key].text = text
+        else:
             overlays[key] = TextOverlay(text=text, position=edge, visible=True, color=_INK, font_size=13, gridded=True)
 
 
