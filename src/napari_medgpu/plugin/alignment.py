@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from napari.components import ViewerModel
-from napari.layers import Image, Layer
+from napari.layers import Image, Labels, Layer
 from napari.utils.notifications import show_info, show_warning
 
 from napari_medgpu.errors import MedGPUError
@@ -19,34 +19,45 @@ from napari_medgpu.plugin.layer_data import LayerData
 from napari_medgpu.plugin.matching import add_copy, apart_mm, copies_of, original_of, resampler, view_for
 from napari_medgpu.plugin.placement import BESIDE_KEY, KIND_KEY, Placement
 
-_watched: weakref.WeakSet[ViewerModel] = weakref.WeakSet()
+_watched: weakref.WeakKeyDictionary[ViewerModel, set[frozenset[Any]]] = weakref.WeakKeyDictionary()
+"""With the pairs of layers that the user has been warned of."""
 _at_work: weakref.WeakSet[ViewerModel] = weakref.WeakSet()
 
 
 def watch(viewer: ViewerModel | None) -> None:
     """From now on, line up whenever a result comes into sight or an anatomy is opened."""
     if (viewer := unwrapped(viewer)) is not None and viewer not in _watched:
-        _watched.add(viewer)
-        viewer.layers.events.connect(partial(_changed, weakref.ref(viewer)), position="last")
+        _watched[viewer] = set()
+        for events in (viewer.layers.events, viewer.canvas.grid.events.enabled):
+            events.connect(partial(_changed, weakref.ref(viewer)), position="last")
 
 
 def line_up(viewer: ViewerModel, result: Layer | None) -> None:
-    """If the anatomy in sight would lie wrongly under `result`, show a copy that lies rightly in its stead."""
+    """If the anatomy in sight would lie wrongly under `result`, show a copy that lies rightly in its stead.
+
+    Other anatomies that it covers are hidden if they lie wrongly. Any other layer that does gets a warning.
+    """
     watch(viewer)
     if result is None or not result.visible or viewer.canvas.grid.enabled or (place := place_of(result)) is None:
         return
+    is_covered, others = False, []
     for layer in list(reversed(viewer.layers)):
         if not layer.visible or layer is result or _on(layer, place):
             continue
         original = original_of(layer, viewer)
-        is_last = is_anatomy(original, place) and place_of(original) is not None  # it covers any others
-        if (is_last or is_anatomy(layer, place)) and _misplaced(layer, place):
+        covers = is_anatomy(original, place) and place_of(original) is not None
+        if not (covers or is_anatomy(layer, place)):
+            others += [] if is_covered else [layer]
+        elif is_covered and _misplaced(layer, place):
+            layer.visible = False
+        elif _misplaced(layer, place):
             beneath = stand_in(original, place, viewer)
             lowest = min(viewer.layers.index(other) for other in viewer.layers if other is result or _on(other, place))
             if beneath is not None and viewer.layers.index(beneath) > lowest:
                 viewer.layers.move(viewer.layers.index(beneath), lowest)
-        if is_last:
-            return
+        is_covered |= covers
+    for layer in others:
+        _warn(layer, result, viewer)
 
 
 def stand_in(anatomy: Layer, place: Placement, viewer: ViewerModel) -> Layer | None:
@@ -109,20 +120,29 @@ def _on(layer: Layer, place: Placement) -> bool:
     return own is not None and own.geometry.coincides_with(place.geometry)
 
 
+def _warn(layer: Layer, result: Layer, viewer: ViewerModel) -> None:
+    pair, place = frozenset((layer.unique_id, result.unique_id)), place_of(result)
+    is_seen = layer.visible and isinstance(layer, Image | Labels) and not viewer.canvas.grid.enabled
+    if is_seen and place is not None and pair not in _watched[viewer] and _misplaced(layer, place):
+        _watched[viewer].add(pair)
+        show_warning(f"{layer.name} does not line up with {result.name}. Use Resample to match, in the Viewer panel.")
+
+
 def _changed(owner: "weakref.ref[ViewerModel]", event: Any) -> None:
     viewer = owner()
-    if viewer is None or viewer in _at_work or event.type not in ("inserted", "visible"):
+    if viewer is None or viewer in _at_work or event.type not in ("inserted", "visible", "enabled"):
+        return
+    result = next((other for other in reversed(viewer.layers) if other.visible and KIND_KEY in other.metadata), None)
+    if event.type == "enabled":  # layers that were side by side now lie over each other
+        line_up(viewer, result)
         return
     layer = event.value if event.type == "inserted" else event.sources[0]
-    if not layer.visible:
+    if not layer.visible or result is None:
         return
     if KIND_KEY in layer.metadata:
         line_up(viewer, layer)
-        return
-    result = next((other for other in reversed(viewer.layers) if other.visible and KIND_KEY in other.metadata), None)
-    if result is None or (place := place_of(result)) is None or not is_anatomy(layer, place):
-        return
-    if event.type == "inserted":
-        line_up(viewer, result)
-    elif not viewer.canvas.grid.enabled and _misplaced(layer, place):
-        show_warning(f"{layer.name} does not line up with {result.name}. Use Resample to match, in the Viewer panel.")
+    elif (place := place_of(result)) is not None:
+        # Whoever shows an anatomy that has a copy wants to see the original.
+        if is_anatomy(layer, place) and (event.type == "inserted" or not copies_of(layer, viewer)):
+            line_up(viewer, result)
+        _warn(layer, result, viewer)

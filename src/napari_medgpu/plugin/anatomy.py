@@ -30,7 +30,7 @@ _STANDARD_BOXES_MM = np.array(  # the centres of the first and last voxels
     ]
 )
 _PADDING_MM = 40
-_ANATOMY_WORD = re.compile(r"anat(omy|omical)?|t[12]w?|mprage|highres|struct(ural)?|template")
+_ANATOMY_WORD = re.compile(r"anat(omy|omical)?|t[12]w?|mp2?rage|f?spgr|flair|highres|struct(ural)?|template")
 
 
 def lies_in_mni_space(volume: Volume) -> bool:

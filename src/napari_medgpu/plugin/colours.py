@@ -109,6 +109,12 @@ def threshold_of(layer: Any) -> Threshold | None:
     return threshold if threshold is not None and layer.colormap.name == threshold.colormap else None
 
 
+def cut_of(layer: Any) -> float | None:
+    """The size below which a layer hides its values."""
+    threshold = threshold_of(layer)
+    return threshold.cuts[-1] if threshold and threshold.hides_small and threshold.cuts[-1] > 0 else None
+
+
 def own_copy(colormap: Colormap, threshold: Threshold) -> tuple[Colormap, Threshold]:
     """For another layer, whose threshold must move by itself."""
     threshold = replace(threshold, colormap=_new_name())

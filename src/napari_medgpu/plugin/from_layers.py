@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import dask.array
 import napari
 import numpy as np
 from napari.layers import Image, Labels, Layer
@@ -96,6 +95,8 @@ def _as_array(data: Any) -> Array:
     if isinstance(data, np.ndarray) or is_cupy(data) or is_dask(data):
         return data
     if hasattr(data, "chunks") and isinstance(data.dtype, np.dtype) and not hasattr(data, "dims"):
+        import dask.array
+
         return dask.array.from_array(data, name=False)  # Zarr and HDF5 stay on disk until they are needed
     return np.asarray(data)
 

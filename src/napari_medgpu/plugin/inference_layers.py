@@ -87,6 +87,11 @@ def show_level(layer: Layer, inference: Inference, alpha: float, viewer: ViewerM
     return True
 
 
+def is_corrected(layer: Layer) -> bool:
+    """Whether it holds only the significant voxels of a statistic."""
+    return _RUN_KEY in layer.metadata
+
+
 def _layers_of(inference: Inference, alpha: float, placement: Placement) -> dict[str, LayerData]:
     result, statistic, name = inference.result, inference.statistic, inference.figure("statistic")
     hidden = {

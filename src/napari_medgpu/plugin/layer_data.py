@@ -32,7 +32,8 @@ def layer_data(volume: Volume, placement: Placement | None = None, *, owned: boo
     is_ready = owned and isinstance(data, np.ndarray) and data.dtype.kind in "iu" and data.flags.writeable
     if holds_labels(volume) and (labels := volume if is_ready else whole_numbers(volume)) is not None:
         return placed_layer(labels, placement, "labels")
-    return placed_layer(volume, placement, "image", rgb=False, contrast_limits=colours.contrast_limits(volume))
+    look = {} if volume.gradients is None else {"gamma": 0.5}  # weighted volumes are far darker than those at b = 0
+    return placed_layer(volume, placement, "image", rgb=False, contrast_limits=colours.contrast_limits(volume), **look)
 
 
 def overlay_data(volume: Volume, threshold: float | None = None) -> LayerData:

@@ -77,7 +77,7 @@ def resampler(layer: Layer, place: Placement) -> Callable[[ProgressCallback | No
             if has_vectors:
                 new.settings["metadata"][VECTORS_KEY] = place.to_layer(onto_grid(volume, interpolation="nearest").data)
         elif is_labels:
-            new = placed_layer(onto_grid(as_labels(volume)), place, "labels")
+            new = placed_layer(onto_grid(as_labels(volume), lazy=volume.ndim == 4), place, "labels")
         else:
             if place.holds(volume):
                 moved = replace(volume, name=name)
@@ -102,7 +102,8 @@ def add_copy(new: LayerData, layer: Layer, viewer: ViewerModel) -> Layer:
     if not isinstance(layer, Labels) and layer.colorbar.visible:
         add_colour_bar(copy)
     layer.visible = False
-    viewer.layers.insert(viewer.layers.index(layer) + 1, copy)
+    viewer.add_layer(copy)  # napari's list complains of an insertion that changes the sliders
+    viewer.layers.move(viewer.layers.index(copy), viewer.layers.index(layer) + 1)
     return copy
 
 

@@ -12,9 +12,11 @@ from qtpy.QtWidgets import QComboBox, QSlider, QWidget
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.anatomy import mni_template
-from napari_medgpu.plugin.colours import THRESHOLD_KEY
+from napari_medgpu.plugin.colours import THRESHOLD_KEY, cut_of
 from napari_medgpu.plugin.controls import row
 from napari_medgpu.plugin.fields import Amount, Count, Scan, offer
+from napari_medgpu.plugin.inference_layers import is_corrected
+from napari_medgpu.plugin.placement import KIND_KEY
 from napari_medgpu.plugin.script import Code
 from napari_medgpu.render.operator import LARGEST
 
@@ -25,10 +27,11 @@ _BOX_WIDTH = 56
 
 
 def as_activity(layer: Image) -> int:
-    """How much a layer looks like a statistic map."""
+    """How much a layer looks like a statistic map. What survived a correction comes first."""
     if layer.ndim != 3 or layer.rgb:
         return 0
-    return 1 + 4 * (THRESHOLD_KEY in layer.metadata) + 2 * (layer.contrast_limits[0] < 0)
+    is_statistic = layer.metadata.get(KIND_KEY) == "statistic" or cut_of(layer) is not None
+    return 1 + 4 * is_corrected(layer) + 2 * is_statistic + int(layer.contrast_limits[0] < 0)
 
 
 def _may_be_anatomy(layer: Image) -> bool:
@@ -37,9 +40,10 @@ def _may_be_anatomy(layer: Image) -> bool:
 
 
 def threshold_of(layer: Layer) -> float | None:
-    """The threshold at which a layer is shown."""
-    cuts = getattr(layer.metadata.get(THRESHOLD_KEY), "cuts", ())
-    return float(f"{abs(cuts[-1]):.6g}") if cuts else None
+    """The threshold at which just those voxels shine that the layer shows."""
+    if (cut := cut_of(layer)) is not None:
+        return float(f"{cut:.6g}")
+    return 0 if is_corrected(layer) else None
 
 
 @dataclass

@@ -93,7 +93,9 @@ class LightPanel(Panel):
             return
         with self._errors_in_place():
             (layer,), beneath = self._scan.layers(), self._anatomy.widget.value
-            self.choose(activity=layer, anatomy=beneath)  # so that new layers do not take their places
+            self.choose(activity=layer)  # so that new layers do not take their places
+            if isinstance(beneath, Layer):  # but the template gives way to a scan
+                self.choose(anatomy=beneath)
             given = self._arguments(beneath if isinstance(beneath, Layer) else None)
             look, anatomy, activity = self._look(), given["anatomy"], given["activity"]
             notes = [*anatomy.notes, *activity.notes]

@@ -13,7 +13,7 @@ from napari.layers import Image, Labels, Layer, Surface
 from numpy.typing import ArrayLike
 from PIL import Image as Pillow
 
-from napari_medgpu.plugin.placement import AXIS_LABELS
+from napari_medgpu.plugin.placement import AXIS_LABELS, BESIDE_KEY
 from napari_medgpu.render.camera import Camera
 
 _FACES = np.array([
@@ -66,7 +66,9 @@ class Screen:
         viewer.add_layer(self.layer)
         viewer.dims.order = tuple(range(viewer.dims.ndim))
         viewer.dims.ndisplay = 3
-        self._camera.orientation, self._camera.perspective = _RIGHT_HANDED, 0
+        self._camera.perspective = 0
+        if self._camera.handedness == "left":
+            self._camera.orientation = _RIGHT_HANDED
 
     @property
     def is_shown(self) -> bool:
@@ -74,8 +76,13 @@ class Screen:
 
     def straighten(self) -> None:
         """In 3D, napari ignores the order of the axes when it draws a Surface layer, so no other order will do."""
-        if self.is_shown:
-            self._viewer.dims.order = tuple(range(self._viewer.dims.ndim))
+        dims, camera = self._viewer.dims, self._camera
+        if self.is_shown and dims.order != (straight := tuple(range(dims.ndim))):
+            axes = np.argsort(dims.displayed)  # the camera keeps facing the side that it was turned to
+            forward, up, centre = (np.take(v, axes) for v in (camera.view_direction, camera.up_direction, camera.center))
+            dims.order = straight
+            camera.center = tuple(centre)
+            camera.set_view_direction(tuple(forward), tuple(up))
 
     def look(self, forward: np.ndarray, up: np.ndarray, outline_mm: np.ndarray | None = None) -> None:
         """Turn napari's camera, and with an outline, fit that to the canvas."""
@@ -137,7 +144,7 @@ class Screen:
 
     def _hide_scans(self) -> None:
         for layer in self._viewer.layers:
-            if isinstance(layer, Image | Labels) and layer.visible:
+            if layer.visible and (isinstance(layer, Image | Labels) or BESIDE_KEY in layer.metadata):
                 layer.visible = False
                 self._hidden.append(layer)
 

@@ -60,7 +60,7 @@ class Contrast(QtWidgets.QWidget):
 
     def refresh(self) -> None:
         layer = self._image()
-        cut = None if layer is None else _cut_of(layer)
+        cut = None if layer is None else colours.cut_of(layer)
         self.setEnabled(layer is not None)
         self.switch.setChecked(cut is not None)
         self.slider.setEnabled(cut is not None)
@@ -101,13 +101,8 @@ class Contrast(QtWidgets.QWidget):
         self.value.setValue(step * self._top() / _STEPS)
 
     def _move(self, cut: float) -> None:
-        if (layer := self._image()) is not None and _cut_of(layer) is not None:
+        if (layer := self._image()) is not None and colours.cut_of(layer) is not None:
             colours.move_threshold(layer, cut)
-
-
-def _cut_of(layer: Any) -> float | None:
-    threshold = colours.threshold_of(layer)
-    return threshold.cuts[-1] if threshold and threshold.hides_small and threshold.cuts[-1] > 0 else None
 
 
 def _add_threshold(layer: Any) -> None:
@@ -124,7 +119,7 @@ def _add_threshold(layer: Any) -> None:
 
 
 def _remove_threshold(layer: Any) -> None:
-    if _cut_of(layer) is None:
+    if colours.cut_of(layer) is None:
         return
     whole = colours.appearance(Map(locate(layer)[0], "scalar", ""))[0]
     look, layer.metadata[colours.THRESHOLD_KEY], has_bar = layer.metadata.pop(_PLAIN_KEY, (whole, None, True))

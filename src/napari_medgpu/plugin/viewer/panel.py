@@ -7,11 +7,12 @@ import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Image, Labels, Layer
 from qtpy import QtGui, QtWidgets
-from qtpy.QtCore import QEvent, QSignalBlocker
+from qtpy.QtCore import QSignalBlocker
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin import alignment
 from napari_medgpu.plugin.controls import button, keep_narrow, row
+from napari_medgpu.plugin.docked import Docked
 from napari_medgpu.plugin.from_layers import locate, unwrapped
 from napari_medgpu.plugin.layer_data import placed_layer
 from napari_medgpu.plugin.placement import AXIS_LABELS
@@ -28,7 +29,7 @@ _CONVENTIONS = ("Radiological (R on left)", "Neurological (R on right)")
 _READER = {False: "Make MedGPU the default reader", True: "Stop being the default reader"}
 
 
-class ViewerPanel(QtWidgets.QScrollArea):
+class ViewerPanel(Docked):
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__()
         self.viewer = viewer = unwrapped(napari_viewer)
@@ -52,7 +53,8 @@ class ViewerPanel(QtWidgets.QScrollArea):
         self._follow_view()
         layer = self._selected()
         self.selected.tell("Select one image or labels layer." if layer is None else f"Selected: {layer.name}")
-        self.mask_button.setEnabled(layer is not None)
+        for item in (self.mask_button, self.header_button):
+            item.setEnabled(layer is not None)
         self.header.setVisible(self.header_button.isChecked() and layer is not None)
         if self.header_button.isChecked() and layer is not None:
             self.header.setPlainText(header_text(layer))
@@ -70,17 +72,15 @@ class ViewerPanel(QtWidgets.QScrollArea):
         empty = volume.map_of(np.zeros(volume.grid_shape, np.uint8), f"{layer.name} mask")
         self.viewer.add_layer(Layer.create(*placed_layer(empty, place, "labels"))).mode = "paint"
 
-    def event(self, event: Any) -> bool:
-        # napari closes a panel by taking it out of its dock. Letters that nothing keeps up to date must go with it.
-        closed = event.type() == QEvent.Type.Close or (event.type() == QEvent.Type.ParentChange and not self.parent())
-        if closed and getattr(self, "_is_open", False):
+    def _leave(self) -> None:
+        """Letters that nothing keeps up to date must go with the panel."""
+        if getattr(self, "_is_open", False):
             self._is_open = False
             for emitter, method in self._connections():
                 emitter.disconnect(method)
             self.match.cancel()
             self._scene.forget()
             orientation.show_letters(self.viewer)
-        return super().event(event)
 
     def _connections(self) -> list[tuple[Any, Callable[..., None]]]:
         viewer, dims, camera = self.viewer, self.viewer.dims.events, self.viewer.scene.camera.events
@@ -133,9 +133,6 @@ class ViewerPanel(QtWidgets.QScrollArea):
         column.addStretch()
         column.addWidget(self.reader_button)
         self.setWidget(content)
-        self.setWidgetResizable(True)
-        self.setFrameShape(QtWidgets.QFrame.Shape.NoFrame)
-        self.setMinimumWidth(300)
 
     def _selected(self) -> Layer | None:
         layer = self.viewer.layers.selection.active
@@ -150,7 +147,7 @@ class ViewerPanel(QtWidgets.QScrollArea):
         orientation.set_convention(self.viewer, neurological=bool(self.convention.currentIndex()))
 
     def _follow_roll(self) -> None:
-        if self._scene.placed:
+        if self._scene.placed or self.convention.currentIndex():
             self._set_convention()
         self._follow_view()
 

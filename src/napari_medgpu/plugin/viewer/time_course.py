@@ -26,6 +26,7 @@ class TimeCourse(QtWidgets.QWidget):
         self._point: Sequence[float] | None = None
         self.caption, self.plot = Report(), Plot()
         self.plot.setFixedHeight(_HEIGHT)
+        self.plot.setSizePolicy(QtWidgets.QSizePolicy.Policy.Ignored, QtWidgets.QSizePolicy.Policy.Fixed)
         self.line = pg.PlotDataItem(pen=pg.mkPen(BLUE), antialias=True, connect="finite")
         self.now = pg.InfiniteLine(pen=pg.mkPen(ORANGE))
         self.plot.addItem(self.line)
