@@ -145,6 +145,33 @@ def test_showing_the_original_by_hand_is_allowed_with_a_warning(viewer, monkeypa
     assert t1.visible and "does not line up" in warnings[0]
 
 
+def test_layers_that_were_side_by_side_line_up_when_the_tiles_go(viewer):
+    viewer.canvas.grid.enabled = True
+    (t1,), (layer,) = mg.show(T1, viewer), mg.show(result_on(EPI), viewer)
+    assert anatomy_in_sight(viewer) is t1
+    viewer.canvas.grid.enabled = False
+    np.testing.assert_allclose(ball_in_world(layer), ball_in_world(anatomy_in_sight(viewer)), atol=0.6)
+
+
+def test_a_second_anatomy_is_not_left_out_of_line_beneath_the_first(viewer):
+    (second,) = mg.show(scan("T1 again", 40, 2, (0, 0, 20)), viewer)
+    mg.show(T1, viewer)
+    (layer,) = mg.show(result_on(EPI), viewer)
+    anatomy_in_sight(viewer).visible = False
+    second.visible = True
+    beneath = anatomy_in_sight(viewer)
+    assert beneath.name == "T1 again (lined up)"
+    np.testing.assert_allclose(ball_in_world(layer), ball_in_world(beneath), atol=0.6)
+
+
+@pytest.mark.parametrize("result_first", [True, False])
+def test_a_scan_that_is_no_anatomy_gets_one_warning(viewer, monkeypatch, result_first):
+    monkeypatch.setattr(alignment, "show_warning", (warnings := []).append)
+    for item in (EPI, *(scan("pet", 20, 4), result_on(EPI))[:: -1 if result_first else 1], result_on(EPI)):
+        mg.show(item, viewer)
+    assert len(warnings) == 1 and "pet does not line up with t (epi)" in warnings[0]
+
+
 def test_an_anatomy_that_cannot_be_resampled_is_hidden(viewer, monkeypatch):
     monkeypatch.setattr(alignment, "show_warning", (warnings := []).append)
     monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "1kB")

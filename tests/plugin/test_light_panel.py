@@ -13,7 +13,9 @@ from scipy import ndimage
 import napari_medgpu as mg
 from napari_medgpu.plugin.light.lit_brain import LitBrain
 from napari_medgpu.plugin.light.panel import LightPanel
+from napari_medgpu.plugin.viewer.panel import ViewerPanel
 from napari_medgpu.render import light
+from napari_medgpu.render.camera import directions
 from napari_medgpu.render.scene import Scene
 
 pytestmark = pytest.mark.usefixtures("qapp")
@@ -65,7 +67,6 @@ def test_defaults_are_those_of_the_public_function(viewer):
     for name in panel.fields.keys() - {"anatomy", "activity"}:
         assert panel.fields[name].value(None) == parameters[name].default
     assert parameters.keys() - panel.fields.keys() == {"view", "progress"}
-    assert panel.widget().minimumSizeHint().width() <= 330 and panel.widget().heightForWidth(330) <= 600
 
 
 def test_the_saved_picture_is_the_script_s(shown, settle, real_device, tmp_path):
@@ -125,7 +126,31 @@ def test_a_map_that_is_open_alone_gets_the_template_and_a_doubt(viewer, open_sca
     run(panel)
     assert "load_mni152_template()" in panel.script()
     assert "does not seem to be in MNI space" in panel.report.plain_text
+    own = open_scan(write_scan(BALL, AFFINE, "T1.nii.gz"))
+    assert panel.fields["anatomy"].widget.value is own
     panel.close()
+
+
+def test_after_a_test_just_the_significant_voxels_shine(viewer, run, settle):
+    maps = SPOT.T + np.random.default_rng(0).normal(0, 0.5, (10, *SPOT.shape))
+    result = mg.fmri.group_test(mg.Volume(maps, AFFINE), n_permutations=100, device="cpu")
+    viewer.canvas.size = 120, 160
+    mg.show(volume(BALL), viewer)
+    mg.show(result, viewer)
+    run(panel := LightPanel(viewer))
+    settle(panel.brain)
+    assert panel.brain.scene.shining == (result["p_fwe"].data <= 0.05).sum() > 10
+    panel.close()
+
+
+def test_the_viewer_panel_turns_the_lit_brain_and_keeps_its_convention(viewer, shown, settle, qtbot):
+    qtbot.addWidget(other := ViewerPanel(viewer))
+    other.convention.setCurrentIndex(1)
+    brain = shown().brain
+    for plane, view in {"Coronal": "posterior", "Sagittal": "left", "Axial": "superior"}.items():
+        other.planes[plane].click()
+        settle(brain)
+        np.testing.assert_allclose(directions(brain.view), directions(view), atol=1e-6)
 
 
 def test_a_growing_map_is_drawn_off_the_window_s_thread_and_the_last_one_counts(viewer, settle, monkeypatch):

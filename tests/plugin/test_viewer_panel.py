@@ -80,6 +80,17 @@ def test_planes_and_conventions(viewer, panel, add, oblique, frames):
     assert not letters(viewer)
 
 
+def test_the_convention_outlasts_the_layers(qapp, viewer, panel, add):
+    add(noise(5, 6, 7), STRAIGHT)
+    panel.convention.setCurrentIndex(1)
+    panel.planes["Sagittal"].click()
+    viewer.layers.clear()
+    qapp.processEvents()
+    add(noise(5, 6, 7), STRAIGHT)
+    panel.planes["Axial"].click()
+    assert letters(viewer) == "LRAP"
+
+
 @pytest.mark.parametrize("options", [{"affine": None}, {"affine": STRAIGHT, "header": Header(sform_code=0)}])
 def test_no_letters_are_made_up(viewer, panel, add, options):
     add(noise(5, 6, 7), **options)
@@ -224,6 +235,24 @@ def test_a_tilted_run_is_noticed_and_resampled_a_frame_at_a_time(qtbot, viewer, 
     expected = ndimage.affine_transform(values[7].T, np.linalg.inv(oblique) @ STRAIGHT, 0, (16, 30, 20), order=1).T
     found = np.asarray(mg.from_layer(copy).data[7])
     np.testing.assert_allclose(found[expected != 0], expected[expected != 0], atol=1e-4)
+
+
+def test_labels_in_time_are_resampled_a_frame_at_a_time(qtbot, panel, add, oblique, monkeypatch):
+    frames, run = [], regrid.Regrid.run
+    monkeypatch.setattr(regrid.Regrid, "run", lambda *given: frames.append(len(given[2])) or run(*given))
+    add(noise(20, 30, 16), STRAIGHT, name="T1")
+    add(np.random.default_rng(0).choice(np.uint8([3, 200]), (50, 5, 6, 7)), oblique, header=Header(intent_code=1002))
+    copy = resample_to_match(qtbot, panel)
+    assert sum(frames) < 10 and set(np.unique(np.asarray(copy.data[7]))) == {0, 3, 200}
+
+
+@pytest.mark.parametrize("what", ["moving", "target", "panel"])
+def test_closing_something_ends_the_resampling(qtbot, viewer, panel, add, oblique, what):
+    layers = {"target": add(noise(20, 30, 16), STRAIGHT, name="T1"), "moving": add(noise(5, 6, 7), oblique)}
+    panel.match.run_button.click()
+    panel.close() if what == "panel" else viewer.layers.remove(layers.pop(what))
+    qtbot.waitUntil(lambda: not panel.match.busy)
+    assert list(viewer.layers) == list(layers.values()) and all(layer.visible for layer in viewer.layers)
 
 
 @pytest.mark.parametrize("kind", ["labels", "statistic", "colours"])

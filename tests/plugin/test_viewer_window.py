@@ -22,7 +22,7 @@ AFFINE = nibabel.affines.from_matvec(2 * np.eye(3), (-20, -20, -20))
 @pytest.fixture
 def viewer(qapp):
     viewer = napari.Viewer()
-    viewer.window.resize(900, 500)
+    viewer.window.resize(1000, 500)
     yield viewer
     viewer.close()
 
@@ -110,6 +110,26 @@ def test_closing_the_panel_takes_the_letters_off_the_canvas(qapp, viewer, panel)
     assert canvas(viewer).any()
     viewer.window.remove_dock_widget(panel)
     assert not canvas(viewer).any()
+
+
+def test_letters_come_back_in_tiles_that_were_made_without_them(qapp, viewer, panel):
+    for name in "ab":
+        mg.show(mg.Volume(np.zeros((4, 4, 4)), AFFINE, name=name), viewer)
+    qapp.processEvents()
+    panel.letters.setChecked(False)
+    viewer.canvas.grid.enabled = True
+    orientation.show_letters(viewer, "RLAP")
+    assert all(half.any() for half in np.array_split(canvas(viewer), 2, axis=1))
+
+
+def test_with_a_plot_the_panel_leaves_a_laptops_canvas_its_room(qtbot, viewer):
+    viewer.window.resize(1366, 768)
+    for name, tilt in (("long" * 80, 0), ("other", 0.5)):
+        mg.show(mg.Volume(np.zeros((3, 9, 9, 9)), AFFINE + tilt * np.diag([1, 0, 0], 1), name=name), viewer)
+    viewer.window.add_dock_widget(panel := ViewerPanel(viewer))
+    qtbot.wait(50)
+    assert panel.time_course.isVisible() and panel.match.warning.isVisible()
+    assert panel.width() <= 360 and not panel.horizontalScrollBar().maximum()
 
 
 @pytest.mark.parametrize("anatomy_first", [True, False])

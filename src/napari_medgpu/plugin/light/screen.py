@@ -78,11 +78,11 @@ class Screen:
         """In 3D, napari ignores the order of the axes when it draws a Surface layer, so no other order will do."""
         dims, camera = self._viewer.dims, self._camera
         if self.is_shown and dims.order != (straight := tuple(range(dims.ndim))):
-            axes = np.argsort(dims.displayed)  # the camera keeps facing the side that it was turned to
-            forward, up, centre = (np.take(v, axes) for v in (camera.view_direction, camera.up_direction, camera.center))
+            facing = np.array([camera.view_direction, camera.up_direction, camera.center])
+            forward, up, centre = map(tuple, facing[:, np.argsort(dims.displayed)])
             dims.order = straight
-            camera.center = tuple(centre)
-            camera.set_view_direction(tuple(forward), tuple(up))
+            camera.center = centre
+            camera.set_view_direction(forward, up)  # it keeps facing the side that it was turned to
 
     def look(self, forward: np.ndarray, up: np.ndarray, outline_mm: np.ndarray | None = None) -> None:
         """Turn napari's camera, and with an outline, fit that to the canvas."""
