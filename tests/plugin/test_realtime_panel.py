@@ -126,4 +126,4 @@ def test_a_jerk_of_the_head_raises_an_alert_that_passes(panel):
         line |= {"percent_change": {}, "latency_ms": 9.0, "stale": False, "motion": {"trans_x": 0}}
         panel.live.add(line | {"framewise_displacement": 0.9 if index == 3 else 0.1, "motion_alert": index == 3})
         panel.live.draw()
-        assert ("0.90 mm at volume 3" in panel.live.alert.plain_text) == (3 <= index < 8)
+        assert ("0.90 mm at volume 3" in panel.live.motion.heading.text()) == (3 <= index < 8)

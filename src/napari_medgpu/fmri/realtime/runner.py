@@ -143,7 +143,8 @@ class Runner:
 
     def _check_on_a_stand_in(self) -> None:
         """Try the options, as far as they depend neither on the scan's grid nor on a TR that is still to come."""
-        options, runs = self._options | {"mask": None, "motion": False}, self._options["train_runs"]
+        options: dict[str, Any] = self._options | {"mask": None, "motion": False}
+        runs = options["train_runs"]
         scan = Volume(np.random.default_rng(0).uniform(1, 2, (8, 8, 8))) if runs is None else as_runs(runs)[0]
         if options["region"] is not None:
             options["region"] = np.ones(scan.grid_shape)

@@ -46,7 +46,8 @@ class LiveLayers:
         self.shown["activation"].metadata["description"] = picture.description
         peak = float(np.nanmax(np.abs(above), initial=0))
         if peak > self._top:
-            self._top = 5 * np.ceil(peak / 5)
+            decade = 10 ** np.floor(np.log10(peak))
+            self._top = min(step * decade for step in (2, 5, 10) if step * decade >= peak)  # the colour bar names these
             for layer in (self.shown["activation"], self.shown["statistic"]):
                 layer.contrast_limits_range = layer.contrast_limits = (-self._top, self._top)
 

@@ -19,6 +19,7 @@ _COLOURS = (ORANGE, BLUE, "#2fa84f", "#b05cd6", "#e5484d", "#c9a400", "#17a8a8",
 _HEIGHT, _AXIS_WIDTH = 96, 34
 _SHOWN = 300  # volumes
 _ALERT_VOLUMES = 5  # for which an alert stays
+_ALERT_STYLE = "background-color: #c62828; color: white"
 _NOTES = 2
 
 Line = Mapping[str, Any]
@@ -76,8 +77,7 @@ class Trace(QWidget):
 class LivePage(QWidget):
     def __init__(self, controls: QWidget) -> None:
         super().__init__()
-        self.status, self.latency, self.alert, self.notes = QLabel(), QLabel(), Report(), Report()
-        self.mapped = QLabel()
+        self.status, self.latency, self.mapped, self.notes = QLabel(), QLabel(), QLabel(), Report()
         self.motion, self.region = Trace("Head motion (mm)"), Trace("Signal change (%)")
         self.classifier = Trace("Probability")
         self._limit = pg.InfiniteLine(angle=0, pen=pg.mkPen(GREY, style=Qt.PenStyle.DashLine))
@@ -93,7 +93,6 @@ class LivePage(QWidget):
             label.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
         for widget in (self.status, self.latency, self.motion, self.region, self.classifier, self.mapped, controls):
             column.addWidget(widget)
-        column.addWidget(self.alert)
         column.addWidget(self.notes)
         column.addStretch()
         self.begin(0.5, {})
@@ -109,7 +108,6 @@ class LivePage(QWidget):
         self.lines: list[Line] = sorted(lines, key=lambda line: line["index"])
         self.latency.clear()
         self.mapped.clear()
-        self.alert.warn()
         for trace in (self.motion, self.region, self.classifier):
             trace.hide()
 
@@ -130,7 +128,6 @@ class LivePage(QWidget):
         if fresh := [line["latency_ms"] for line in self.lines if not line["stale"]]:
             usual = f"median {statistics.median(fresh):.0f}, worst {max(fresh):.0f}"
             self.latency.setText(f"Latency {fresh[-1]:.0f} ms ({usual})")
-        self._raise_alert(lines[-_ALERT_VOLUMES:])
 
         chances = _columns([line["probabilities"] for line in lines])
         names = [*(line["condition"] for line in self.lines), *chances]
@@ -140,19 +137,20 @@ class LivePage(QWidget):
         blocks = {str(colour): shades == colour for colour in set(shades) - {GREY}}
         steps = _columns([line["motion"] and {"": line["framewise_displacement"]} for line in lines])
         self.motion.draw(times, steps, {"": "#e5484d"}, (0, 1.2 * self._limit.value()), blocks)
+        self._raise_alert(lines[-_ALERT_VOLUMES:])
         changes = _columns([line["percent_change"] for line in lines])
         inks = {name: self._region_colours.get(name, GREY) for name in changes}
         self.region.draw(times, changes, inks, (-0.5, 0.5), blocks)
         self.classifier.draw(times, chances, colours, (0, 1), blocks)
 
     def _raise_alert(self, recent: Sequence[Line]) -> None:
+        """In place of the trace's heading, where it is in sight and moves nothing."""
         moved = next((line for line in reversed(recent) if line["motion_alert"]), None)
-        self.alert.warn()
+        self.motion.heading.setStyleSheet("" if moved is None else _ALERT_STYLE)
         if moved is not None:
             step = moved["framewise_displacement"]
             size = "too far to be aligned" if step is None else f"{step:.2f} mm"
-            self.alert.fail(f"The head moved {size} at volume {moved['index']}.")
-            self.alert.show()
+            self.motion.heading.setText(f"The head moved {size} at volume {moved['index']}.")
 
 
 def _columns(rows: Sequence[Mapping[str, float | None] | None]) -> dict[str, np.ndarray]:
