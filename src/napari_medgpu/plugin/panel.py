@@ -102,7 +102,8 @@ class Panel(Runner):
 
             def show(result: Result) -> None:
                 place = placement or layer_beneath(next(iter(result.values())), result.source, self.viewer)[0]
-                figures = self._present(result, place, layer)
+                with self._pausing("Adding the layers…"):
+                    figures = self._present(result, place, layer)
                 self.result = result
                 status = f"Done in {result.seconds:.2f} s on {result.device}."
                 self.report.tell(status, figures, [*notes, *result.warnings])

@@ -113,6 +113,16 @@ class Runner(Docked):
         self._note.show()
 
     @contextmanager
+    def _pausing(self, reason: str) -> Iterator[None]:
+        """For work that must hold up the window: napari takes a fifth of a second or more to add a layer."""
+        self._aside(reason)
+        self._note.repaint()
+        try:
+            yield
+        finally:
+            self._note.hide()
+
+    @contextmanager
     def _errors_in_place(self) -> Iterator[None]:
         self.error = None
         self._note.hide()
