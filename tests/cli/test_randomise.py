@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 from scipy import ndimage, stats
+from support import dicom
 
 SHAPE = (7, 6, 5)
 GROUPS = np.repeat(np.eye(2), 4, axis=0)
@@ -240,3 +241,13 @@ def test_one_minus_p_matches_palm(medgpu, data, name, n):
     for kind in kinds:
         p = values_in(reference / f"{name}_{kind}_tstat_fwep.nii.gz")
         np.testing.assert_allclose(values_in(f"out_{kind}_corrp_tstat1")[tested], 1 - p[tested], atol=1e-6)
+
+
+def test_a_dicom_folder_is_an_image(medgpu):
+    values = np.random.default_rng(0).integers(10, 900, (6, 3, 4, 4)).astype(np.int16)
+    Path("scans").mkdir()
+    for number, volume in enumerate(values, 1):
+        dicom.save(dicom.mosaic(volume, number=number), Path("scans") / str(number))
+    assert medgpu("randomise", "-i", "scans", "-o", "out", "-1")[0] == 0
+    expected = stats.ttest_1samp(values.astype(float), 0).statistic
+    np.testing.assert_allclose(np.sort(values_in("out_tstat1"), None), np.sort(expected, None), rtol=1e-5)

@@ -142,10 +142,18 @@ def test_the_whole_demo_shows_six_tiles_and_a_heart_that_beats_along_the_slider(
 
 
 @pytest.mark.canvas
-def test_a_demo_saves_its_window_and_closes_it(qapp, tmp_path):
-    demo.run_demo("group", screenshot=tmp_path / "group.png", device="cpu")
-    red, green, blue = np.asarray(Image.open(tmp_path / "group.png"), int).transpose(2, 0, 1)
-    assert ((red > 220) & (green < 150) & (blue < 60)).sum() > 1000  # the activations
+@pytest.mark.parametrize("name", ["light", "realtime"])
+def test_a_demo_saves_its_window_and_closes_it(name, qapp, tmp_path, monkeypatch):
+    choose = Panel.choose
+    monkeypatch.setattr(
+        Panel,
+        "choose",
+        lambda panel, **values: choose(panel, **values | ({"speed": 1000} if "speed" in values else {})),
+    )
+    demo.run_demo(name, screenshot=tmp_path / "demo.png", device="cpu")
+    red, green, blue = np.asarray(Image.open(tmp_path / "demo.png"), int).transpose(2, 0, 1)
+    assert ((red > 220) & (green < 150) & (blue < 90)).sum() > 1000  # the activations
+    assert ((red < 60) & (blue > 220)).sum() > 100  # and the deactivations
     assert napari.current_viewer() is None
 
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.files import holds_dicom
 from napari_medgpu.io.names import stem
 
 _OUTPUT_SUFFIXES = {"NIFTI_GZ": ".nii.gz", "NIFTI": ".nii", "NIFTI_PAIR": ".hdr", "NIFTI_PAIR_GZ": ".hdr.gz"}
@@ -15,6 +16,8 @@ def find_image(name: str) -> Path:
         return path
     candidates = [path.parent / (stem(path) + suffix) for suffix in _OUTPUT_SUFFIXES.values()]
     found = list(filter(os.path.isfile, candidates))
+    if not found and os.path.exists(path) and holds_dicom(path):  # noqa: PTH110
+        return path
     if not found:
         raise MedGPUError(f"There is no image {name}, with any of its suffixes. Check the name and the folder.")
     if len(found) > 1:

@@ -140,6 +140,7 @@ def _light(viewer: "Viewer", device: str) -> bool:
     _arrange(viewer, list(_DEMOS["group"].tiles))
     panel = _open(viewer, "Activity as light")
     panel.choose(activity=viewer.layers["significant t (subjects)"], anatomy=viewer.layers["anatomy"], device=device)
+    panel.choose(threshold=4, opacity=0.5, glow=1.5)  # the sample's activity lies beneath the surface
     _run(panel)
     while _is_open(viewer) and panel.brain is not None and panel.brain.busy:
         loop = QEventLoop()
@@ -156,7 +157,8 @@ def _open(viewer: "Viewer", title: str) -> Any:
     from qtpy.QtWidgets import QTabWidget
 
     dock, panel = viewer.window.add_plugin_dock_widget(_PLUGIN, title, tabify=True)
-    # Along the side there is room for six titles.
+    # Along the side there is room for six titles, but napari's style leaves none between them.
+    dock.setWindowTitle(f"  {title}  ")
     dock.parentWidget().setTabPosition(Qt.DockWidgetArea.RightDockWidgetArea, QTabWidget.TabPosition.East)
     dock.raise_()
     return panel

@@ -19,6 +19,7 @@ class Plot(pg.PlotWidget):
         self.setMouseEnabled(False, False)
         self.setMenuEnabled(False)
         self.hideButtons()
+        self.getPlotItem().layout.setContentsMargins(1, 7, 1, 1)  # or a label at the top of the axis is cut in half
         for side in ("left", "bottom"):
             self.getAxis(side).enableAutoSIPrefix(False)
             self.getAxis(side).setStyle(maxTextLevel=0, maxTickLevel=0)

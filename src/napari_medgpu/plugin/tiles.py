@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from napari.components import ViewerModel
 from napari.layers import Layer
 
-_TITLE_POINTS = 8  # napari's own size cuts off a long name in a small tile
+_TITLE_POINTS = 7  # napari's own size cuts off a long name in a small tile
 
 
 def arrange(viewer: ViewerModel, tiles: Sequence[Sequence[Layer]]) -> None:

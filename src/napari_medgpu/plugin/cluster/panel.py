@@ -56,6 +56,7 @@ class ClusterPanel(PagedPanel):
             scan=self._images,
             options=[self._mask],
         )
+        self._page.setStretchFactor(self.clusters, 1)
         self._shared = dict(self.fields)
         self.method.widget.changed.connect(self._follow_method)
         self._images.widget.changed.connect(self._suggest_mask)

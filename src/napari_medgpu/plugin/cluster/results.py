@@ -50,8 +50,9 @@ class Clusters(QtWidgets.QWidget):
         self._chooser = row(QtWidgets.QLabel("Show"), self.map)
         column = QtWidgets.QVBoxLayout(self)
         column.setContentsMargins(0, 0, 0, 0)
-        for widget in (self._chooser, self.caption, self.plot, self.table):
+        for widget in (self._chooser, self.caption, self.plot):
             column.addWidget(widget)
+        column.addWidget(self.table, stretch=1)
         column.addWidget(row(self.export_button, self.courses_button))
 
         self.map.activated.connect(lambda _: self.show_map(self.map.currentData()))

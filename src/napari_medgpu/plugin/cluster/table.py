@@ -12,7 +12,7 @@ from napari_medgpu.plugin.row_table import ROW_HEIGHT, Column, RowTable
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_ROWS = 6
+_LEAST_ROWS = 4
 _MOST_COLUMNS = 5
 _OTHERS = {  # the heading, the format and the tip
     "mean_angle_deg": ("spread", "{:.1f}°", "The mean angle from the cluster's axis"),
@@ -30,7 +30,7 @@ class ClusterTable(RowTable):
     def __init__(self) -> None:
         super().__init__()
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-        self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
+        self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
 
     def fill(self, table: "DataFrame", centres: Centres, colours: np.ndarray) -> None:
         columns = [
@@ -49,7 +49,7 @@ class ClusterTable(RowTable):
             top.setSectionResizeMode(QHeaderView.ResizeMode.Stretch)
             for section in (0, 1) if len(columns) > 3 else ():
                 top.setSectionResizeMode(section, QHeaderView.ResizeMode.ResizeToContents)
-            self.setFixedHeight(top.sizeHint().height() + min(len(table), _ROWS) * ROW_HEIGHT + 8)
+            self.setMinimumHeight(top.sizeHint().height() + min(len(table), _LEAST_ROWS) * ROW_HEIGHT + 8)
 
     def point_at(self, label: int) -> None:
         if 1 <= label <= self._rows.rowCount():
