@@ -30,7 +30,7 @@ def run(device: str, quick: bool) -> list[Row]:
     is_small = quick or device == "cpu"
     with tempfile.TemporaryDirectory(prefix="medgpu-") as name:
         folder = Path(name)
-        truth = write_cohort(folder / "study", (18, 26, 26) if is_small else (72, 104, 104), 12 if is_small else 60)
+        truth = write_cohort(folder / "study", (18, 26, 26) if is_small else (72, 104, 104), 12 if is_small else 48)
         mask = ("--mask", "{folder}/{base}_mask.nii.gz")
         return [
             throughput(folder, "with a brain mask", truth, "--device", device, *mask),
@@ -125,8 +125,9 @@ def killed_worker(folder: Path, subjects: int, device: str) -> Row:
     return {
         "job": f"`medgpu batch` tensor, {subjects} subjects on two workers, one killed midway",
         "seconds": seconds,
-        "note": f"{right} right, {sum(len(times) > 1 for times in written.values())} done twice; peak memory before "
-        f"and after: driver {early[1]:.0f} and {late[1]:.0f} MB, the other worker {early[2]:.0f} and {late[2]:.0f} MB",
+        "note": f"{right} results right, {sum(len(times) > 1 for times in written.values())} written twice; "
+        f"peak memory before and after the kill: the command {early[1]:.0f} and {late[1]:.0f} MB, "
+        f"the other worker {early[2]:.0f} and {late[2]:.0f} MB",
     }
 
 

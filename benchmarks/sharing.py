@@ -7,7 +7,7 @@ import numpy as np
 
 import napari_medgpu as mg
 from benchmarks import denoising, diffusion, group, subject
-from benchmarks.timing import Row, brain_mask, measure, seconds
+from benchmarks.timing import Row, brain_mask, seconds
 
 
 def run(device: str, quick: bool) -> Iterator[Row]:
@@ -31,10 +31,14 @@ def run(device: str, quick: bool) -> Iterator[Row]:
     with mg.connect(device=device, workers=2) as client:
         for name, job in jobs.items():
             alone, shared = partial(job, device=device), partial(job, device=device, client=client)
-            expected = alone()
-            row = {"job": f"Two workers: {name}", "peer": "one process", "peer_seconds": seconds(alone)}
-            row |= measure(shared, repeats=1)
-            yield row | {"note": f"the largest difference in any map is {_difference(expected, shared()):.2g}"}
+            difference = _difference(alone(), shared())  # these calls also compile
+            yield {
+                "job": f"Two workers on one device: {name}",
+                "seconds": seconds(shared),
+                "peer": "one process",
+                "peer_seconds": seconds(alone),
+                "note": f"the results differ by {difference:.2g} at most" if difference else "the results are equal",
+            }
 
 
 def _difference(one: mg.Result | np.ndarray, other: mg.Result | np.ndarray) -> float:

@@ -116,6 +116,7 @@ def test_a_whole_number_may_have_a_point(tmp_path):
         (step('"strenght": 2'), "no option 'strenght'"),
         (step('"device": "cpu"'), "no option 'device'"),
         (step('"refine": "false"'), "true or false"),
+        (step('"correlated": "false"'), "true or false"),
         (step('"strength": "0,5"'), "a number"),
         (step('"strength": NaN'), "a number"),
         (step('"n_permutations": 10.5', "fmri.subject_test"), "a whole number"),

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 from napari_medgpu.batch import patterns
 from napari_medgpu.batch.operators import FIT, OPERATORS, PREPROCESS, SUBJECT, parameters_of
@@ -50,6 +51,8 @@ def checked_step(operator: Any, options: Mapping[str, Any], folder: Path) -> Ste
 
 def _checked_value(parameter: inspect.Parameter, value: Any) -> Any:
     kind = parameter.annotation
+    if get_origin(kind) in (Union, UnionType) and get_args(kind)[1:] == (NoneType,) and value is not None:
+        kind = get_args(kind)[0]
     if get_origin(kind) is Literal:
         check_choice(parameter.name, value, get_args(kind))
     if not (isinstance(kind, type) and kind in _KINDS):

@@ -72,6 +72,9 @@ def client_of(scheduler: str | None, device: str, workers: int | None, threads: 
                 cluster = stack.enter_context(_local_cluster(environments, threads))
             yield stack.enter_context(Client(cluster, set_as_default=False, direct_to_workers=True))
             return
+        log = logging.getLogger("distributed.client")  # it tells of a lost scheduler by pages of traceback
+        stack.callback(log.setLevel, log.level)
+        log.setLevel(logging.CRITICAL)
         try:
             client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError, TypeError) as error:
