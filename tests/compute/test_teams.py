@@ -35,7 +35,10 @@ def assert_same(one, several):
         np.testing.assert_array_equal(several[name].data, one[name].data, err_msg=name)
     for name, table in one.tables.items():
         assert_frame_equal(several.tables[name], table, rtol=1e-5, obj=name)  # a matrix product rounds by its shape
-    assert dict(several.summary) == pytest.approx(dict(one.summary), rel=1e-5)
+    assert dict(several.summary) == {
+        name: pytest.approx(value, rel=1e-5) if isinstance(value, float) else value
+        for name, value in one.summary.items()
+    }
 
 
 @pytest.mark.parametrize(
