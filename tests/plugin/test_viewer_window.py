@@ -112,13 +112,15 @@ def test_closing_the_panel_takes_the_letters_off_the_canvas(qapp, viewer, panel)
     assert not canvas(viewer).any()
 
 
-def test_letters_come_back_in_tiles_that_were_made_without_them(qapp, viewer, panel):
+def test_the_letters_stay_while_tiles_are_added(qapp, viewer, panel):
     for name in "ab":
         mg.show(mg.Volume(np.zeros((4, 4, 4)), AFFINE, name=name), viewer)
     qapp.processEvents()
     panel.letters.setChecked(False)
     viewer.canvas.grid.enabled = True
-    orientation.show_letters(viewer, "RLAP")
+    panel.letters.setChecked(True)
+    mg.show(mg.Volume(np.zeros((3, 4, 4, 4)), AFFINE), viewer)
+    qapp.processEvents()
     assert all(half.any() for half in np.array_split(canvas(viewer), 2, axis=1))
 
 

@@ -47,8 +47,6 @@ class Match(QtWidgets.QWidget):
 
     def refresh(self) -> None:
         placed = self._scene.placed
-        if self._running is not None and not placed.keys() >= set(self._running[1:]):
-            self.cancel()
         self.setVisible(len(placed) > 1)
         distance, pair = self._worst_pair()
         self.warning.warn(_warning(distance, *pair) if pair else None)
@@ -107,6 +105,9 @@ class Match(QtWidgets.QWidget):
         if self._running is None:
             return
         job, layer, target = self._running
+        if not self._scene.placed.keys() >= {layer, target}:
+            self.cancel()
+            return
         if not job.outcome.done():
             self.run_button.setText(f"Cancel ({job.fraction:.0%})")
             return

@@ -63,11 +63,11 @@ def show_letters(viewer: ViewerModel, letters: Sequence[str] = ("",) * 4) -> Non
     for edge, text in zip(_EDGES, letters, strict=True):
         key = f"medgpu_{edge}"
         if not text:
-            overlays.pop(key, None)  # napari crashes on showing a hidden one again, if it has more tiles by then
+            overlays.pop(key, None)
         elif key in overlays:
             overlays[key].text = text
-        else:
-            overlays[key] = TextOverlay(text=text, position=edge, visible=True, color=_INK, font_size=13, gridded=True)
+        else:  # one set serves all tiles: with a set for each, napari fails when their number grows
+            overlays[key] = TextOverlay(text=text, position=edge, visible=True, color=_INK, font_size=13)
 
 
 def _spatial(viewer: ViewerModel, axes: Sequence[int]) -> tuple[int, ...]:
