@@ -83,6 +83,7 @@ def test_on_a_laptop_each_new_panel_has_the_whole_height_and_keeps_run_and_its_e
         return widget.visibleRegion().boundingRect() == widget.rect()
 
     viewer.window.resize(1366, 700)
+    viewer.window.add_plugin_dock_widget("napari-medgpu", "Viewer")
     for title in ("Preprocess fMRI", "Subject test", "Group test"):
         panel = viewer.window.add_plugin_dock_widget("napari-medgpu", title)[1]
         panel.more_button.click()

@@ -24,7 +24,7 @@ from napari_medgpu.plugin.report import Report
 
 _MARKER = "voxel"
 _RING = 2.5  # voxels
-_HEIGHT = 150
+_HEIGHT = 125
 _CROWDED = 300  # frames
 _INVITATION = "Click a voxel to plot its signal."
 

@@ -41,7 +41,7 @@ class Events(_ForEachRun):
             "Events",
             "A BIDS events file; FSL's three-column files, as NAME=FILE; or a cycle of blocks in seconds. "
             "Several runs take one line for all or a line each, with semicolons between a run's files.",
-            "a file, or blocks such as: rest 20, task 20",
+            "a file, or: rest 20, task 20",
             files="Events (*.tsv *.csv *.txt)",
         )
         self.runs = runs
