@@ -37,10 +37,11 @@ class Docked(QScrollArea):
         if not isinstance(dock, QDockWidget) or not isinstance(window := dock.parentWidget(), QMainWindow):
             return
         dock.setWindowTitle(dock.windowTitle().partition(" (")[0])  # a tab has no room for the plugin's name
+        docks = window.findChildren(QDockWidget)
         others = [
             other
-            for other in window.findChildren(QDockWidget)
-            if other is not dock and isinstance(other.widget(), Docked) and other.isVisible() and not other.isFloating()
+            for other in docks[: docks.index(dock)]  # of several that arrive at once, the last ends on top
+            if isinstance(other.widget(), Docked) and other.isVisible() and not other.isFloating()
             if window.dockWidgetArea(other) == window.dockWidgetArea(dock)
         ]
         if others and not window.tabifiedDockWidgets(dock):
