@@ -1,13 +1,11 @@
 """What a run's layer remembers, so that the next panel need not be told it."""
 
-import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from napari.layers import Layer
 
-from napari_medgpu.io.sidecars import inherited
+from napari_medgpu.io.sidecars import events_of
 from napari_medgpu.plugin.placement import METADATA_KEY, has_gradients, origin_of
 from napari_medgpu.result import Result
 
@@ -50,12 +48,5 @@ def suggested_for(layers: list[Layer]) -> Mapping[str, Any]:
 
 
 def events_beside(runs: list[Any]) -> Mapping[str, Any]:
-    found = [path and _events_of(path) for path in runs]
+    found = [path and events_of(path) for path in runs]
     return {"events": [str(path) for path in found]} if found and all(found) else {}
-
-
-def _events_of(run: Path) -> Path | None:
-    own = run.with_name(re.sub(r"bold(?!.*bold).*", "events.tsv", run.name))
-    if own.name.endswith("events.tsv") and own.is_file():
-        return own
-    return next(reversed(inherited(run, "events.tsv")), None)
