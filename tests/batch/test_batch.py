@@ -123,6 +123,15 @@ def test_settings_that_fail_cost_no_earlier_result(batch):
     assert redone(batch, "study", *TENSOR) == []
 
 
+def test_a_scan_that_reaches_no_worker_is_told_of_its_earlier_files(batch):
+    dataset(1)
+    batch("study", *TENSOR)
+    dataset(2)
+    rows = batch("study", *TENSOR, "--mask", "{folder}/{base}_mask.nii").rows
+    assert [row["status"] for row in rows.values()] == ["failed", "failed"]
+    assert ["earlier batch" in row["error"] for row in rows.values()] == [True, False]
+
+
 def test_each_subject_has_its_own_mask(batch):
     dataset()
     for n in (1, 2):

@@ -75,8 +75,8 @@ def run_cohort(
             own = device if scheduler else device.partition(":")[0]  # a new worker sees one GPU
             # A scan that kills its worker takes the others there with it, so each then gets a try alone.
             killed = _share_out(client, itertools.chain([first], jobs), own, report, counter)
-            for index, _ in (item for job in killed for item in _share_out(client, [job], own, report, counter)):
-                report(index, failure(MedGPUError(_KILLS_WORKERS)))
+            for index, job in (item for one in killed for item in _share_out(client, [one], own, report, counter)):
+                report(index, failure(MedGPUError(_KILLS_WORKERS), has_older=records.has_record(output, job.name)))
     return summary.counts
 
 
@@ -90,7 +90,8 @@ def _to_do(
             record = records.read_record(job)
             is_done = records.is_result(record, job, records.stamps(job.inputs))
         except (MedGPUError, OSError) as error:
-            report(index, failure(error))
+            # The name of a scan with a fault may be another scan's.
+            report(index, failure(error, has_older=not scan.fault and records.has_record(output, scan.name)))
             continue
         if is_done:
             report(index, Outcome(record["row"], is_reused=True))
@@ -136,7 +137,7 @@ def _share_out(
         except CancelledError as error:
             raise MedGPUError(_LOST) from error
         except Exception as error:  # such as a worker that lacks this package
-            outcome = failure(error)
+            outcome = failure(error, has_older=records.has_record(job.output, job.name))
         report(index, outcome)
 
 

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from napari_medgpu.batch.bids import Name
 from napari_medgpu.batch.plan import Job
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.names import files_of
@@ -21,7 +23,15 @@ Source: TypeAlias = dict[str, Any]
 
 
 def record_path(job: Job) -> Path:
-    return job.output / job.name.folder / f"{job.name.prefix}_provenance.json"
+    return _place(job.output, job.name)
+
+
+def has_record(output: Path, name: Name) -> bool:
+    return os.path.exists(_place(output, name))  # noqa: PTH110 - unlike Path.exists, it never raises
+
+
+def _place(output: Path, name: Name) -> Path:
+    return output / name.folder / f"{name.prefix}_provenance.json"
 
 
 def stamps(files: Sequence[Path]) -> list[Source]:

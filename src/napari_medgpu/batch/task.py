@@ -40,7 +40,7 @@ def process(job: Job, device: str) -> Outcome:
         if not isinstance(error, MedGPUError) and _is_lost(device):
             print(f"The GPU failed on {job.scan}, so its worker ends: {error}", file=sys.stderr, flush=True)
             os._exit(1)  # Dask starts another, and runs this one's scans again
-        return failure(error, seconds=time.perf_counter() - started, has_older=records.record_path(job).exists())
+        return failure(error, seconds=time.perf_counter() - started, has_older=records.has_record(job.output, job.name))
 
 
 def _is_lost(device: str) -> bool:
