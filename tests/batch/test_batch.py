@@ -248,6 +248,14 @@ def test_a_batch_of_format_1_is_resumed_and_a_later_one_is_left_alone(batch):
     assert record.read_text() == '{"format": 2}'
 
 
+def test_a_chain_that_panels_exported_in_format_1_is_resumed(batch):
+    """The stored record lists a scan, its sidecar, inherited gradients and a mask, whose order must not change."""
+    shutil.copytree(Path(__file__).with_name("format_1"), Path.cwd(), dirs_exist_ok=True)
+    outcome = batch("study", "--settings", "denoise.json", "--settings", "fit.json")
+    assert "1 done before" in outcome.out
+    assert outcome.err == ""
+
+
 def test_another_scans_result_is_not_replaced(batch):
     batch(write_dwi("a/dwi.nii", 5e-4), *TENSOR)
     assert "holds the result of" in batch(write_dwi("b/dwi.nii", 9e-4), *TENSOR).rows["sub-dwi"]["error"]
