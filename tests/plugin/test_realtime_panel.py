@@ -5,6 +5,7 @@ import time
 import numpy as np
 import psutil
 import pytest
+from qtpy.QtGui import QColor
 from support.scanner import EVENTS, export, log_of, small_run, t_of
 
 import napari_medgpu as mg
@@ -43,6 +44,18 @@ def test_a_replay_shows_the_map_and_the_traces_of_a_painted_region(panel, viewer
     names = {"viewer": viewer}
     exec(panel.script(), names)
     np.testing.assert_allclose(names["result"]["t"].data, result["t"].data, atol=1e-4)
+
+
+def test_a_regions_trace_has_its_hue_and_shows_on_either_theme(panel, viewer, run):
+    mg.show(RUN, viewer)
+    panel.region.paint.click()
+    region = viewer.layers["region"]
+    region.data[0], region.data[1] = 1, 2
+    region.colormap = {None: "transparent", 1: region.get_color(1), 2: "#f0f0ff"}  # napari's first is a dark brown
+    run(panel, speed=1000)
+    for label in 1, 2:
+        ink, paint = panel.live.region.curves[str(label)].opts["pen"].color(), QColor.fromRgbF(*region.get_color(label))
+        assert ink.hslHueF() == pytest.approx(paint.hslHueF(), abs=0.01) and 0.45 < ink.lightnessF() < 0.65
 
 
 def test_a_frozen_window_holds_up_no_feedback_and_stop_keeps_the_results(panel, viewer, qtbot, tmp_path):

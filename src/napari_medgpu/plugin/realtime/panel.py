@@ -33,6 +33,7 @@ from napari_medgpu.result import Result
 _TRAINING = ("train_seconds", "train_runs", "train_events")
 _SAMPLE = {"classify": "faces, houses, rest", "train_seconds": 124, "speed": 8, "output": None, "tr": 2}
 _MOST_COLOURED = 32
+_LEGIBLE = 0.5, 0.6  # the lightness at which a thin line shows on either theme
 
 
 class RealTimePanel(PagedPanel):
@@ -152,7 +153,9 @@ class RealTimePanel(PagedPanel):
         colours: dict[str, str] = {}
         for label in [] if region is None else np.unique(region.data)[:_MOST_COLOURED].tolist():
             if (colour := self.region.widget.value.get_color(label)) is not None:
-                colours[str(label)] = QColor.fromRgbF(*map(float, colour[:3])).name()
+                paint: QColor = QColor.fromRgbF(*map(float, colour[:3]))
+                lightness = float(np.clip(paint.lightnessF(), *_LEGIBLE))
+                colours[str(label)] = QColor.fromHslF(paint.hslHueF(), paint.hslSaturationF(), lightness).name()
         return colours
 
     def _poll(self) -> None:
