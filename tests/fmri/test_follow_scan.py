@@ -255,15 +255,20 @@ FORMAT_1 = (
     '"framewise_displacement": null, "percent_change": {}, "state": null, "probabilities": null, "latency_ms": 7.5, '
     '"motion_alert": false, "stale": false, "file": "vol_0001.nii", "sent": 1700000000.25}\n'
 )
+STATE_1 = (
+    '{"format": 1, "series": "707021100aedf266", "first_volume": "30f066e792ba4013", "settings": "03a49ac94c6c2d46"}'
+)
 
 
 def test_a_log_of_format_1_is_taken_up_and_keeps_its_fields(tmp_path):
+    """Both files are as a release wrote them. A new option, at its default, must leave the settings' digest alone."""
     folder, output = tmp_path / "export", tmp_path / "out"
-    export(RUN, folder, [0])
-    follow(folder, output=output)
+    run = RUN.with_data((1000 + np.arange(3 * 720).reshape(3, 6, 10, 12) % 7).astype(np.int16))
+    export(run, folder)
+    output.mkdir()
     (output / "volumes.jsonl").write_text(FORMAT_1)
-    export(RUN, folder, [1, 2])
-    lines = follow(folder, output=output)[1]
+    (output / "realtime.json").write_text(STATE_1)
+    lines = follow(folder, output=output, region=run.data[0] > 1003)[1]
     assert indices(lines) == [1, 2] and log_of(output) == [json.loads(FORMAT_1), *lines]
     assert lines[0].keys() >= json.loads(FORMAT_1).keys()
 
