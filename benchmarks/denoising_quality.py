@@ -27,6 +27,7 @@ SCANS = {
     "Eight shells, one slice": ("dmri/b6k/dwi.nii.gz", np.s_[:, :1, 30:70, 30:70]),
 }
 NOISES = ("white", "correlated", "Poisson", "varying", "Rician")
+WAYS: tuple[dict[str, Any], ...] = ({}, {"refine": True}, {"method": "monomial"})
 
 
 def psnr(estimate: np.ndarray, truth: np.ndarray) -> float:
@@ -84,14 +85,14 @@ def main() -> None:
         parser.error("set MEDGPU_TEST_DATA to the folder of real data")
     folder = Path(os.environ["MEDGPU_TEST_DATA"])
 
-    print("| Image | Noise | Noisy | Tuned TV | Default | `refine=True` |\n|---|---|---|---|---|---|")
+    print("| Image | Noise | Noisy | Tuned TV | Default | `refine=True` | Monomial |\n|---|---|---|---|---|---|---|")
     for name, (file, box) in IMAGES.items():
         clean = mg.load(folder / file).data
         clean = (clean / clean.max())[box]
         for kind in NOISES:
             noisy = with_noise(clean, kind)
             options: dict[str, Any] = {"device": device, "noise": "rician" if kind == "Rician" else "auto"}
-            ours = [psnr(mg.denoise.adaptive(noisy, refine=refine, **options), clean) for refine in (False, True)]
+            ours = [psnr(mg.denoise.adaptive(noisy, **way, **options), clean) for way in WAYS]
             scores = " | ".join(f"{dB:.1f}" for dB in (psnr(noisy, clean), tuned_total_variation(noisy, clean), *ours))
             print(f"| {name} | {kind} | {scores} |", flush=True)
 

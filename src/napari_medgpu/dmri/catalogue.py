@@ -74,8 +74,8 @@ def noddi(protocol: Protocol, scan: str, fixed: Collection[str], preset: str, *,
     if protocol.is_single_shell and not (needed := {"fiso", "fdot"} if dot else {"fiso"}) <= set(fixed):
         raise MedGPUError(
             f"{scan} has a single shell (b = {highest:g}), which cannot tell neurite density from free water. "
-            "NODDI needs two or more, such as b = 1000 and 2000; fit the tensor to this scan instead, or assume "
-            f"a value with fixed={dict.fromkeys(sorted(needed), 0)}."
+            "NODDI needs two or more, such as b = 1000 and 2000; fit the tensor to this scan instead, or fix "
+            f"{' and '.join(sorted(needed))} at an assumed value, such as 0."
         )
     reach = PRESETS["in-vivo"].parallel / parallel
     order = next((order for limit, order in ORDERS.items() if highest <= limit * reach), None)

@@ -39,7 +39,7 @@ def measurement_values(
     if strangers := [name for name in constants if name not in needed + ["b"] * takes_b]:
         raise MedGPUError(f"{layout.name} has no constant {strangers[0]!r}. It takes {', '.join(needed) or 'none'}.")
     if missing := [name for name in needed if name not in constants]:
-        raise MedGPUError(f"{layout.name} needs the values of {missing[0]}. Give constants={{{missing[0]!r}: ...}}.")
+        raise MedGPUError(f"{layout.name} needs the values of {missing[0]}. Give them as a constant of the fit.")
     known = {}
     if gradients is not None:
         known["b"] = gradients.bvals * (gradients.lengths > 0) if layout.uses_gradient else gradients.bvals

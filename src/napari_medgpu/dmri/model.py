@@ -153,7 +153,7 @@ class Model:
         if signal.as_independent(self.s0, as_Add=False)[1] != self.s0:
             raise MedGPUError(
                 "The signal must be model.s0 times an expression without s0. "
-                "For a scan that is normalised already, fit with fixed={'s0': 1}."
+                "For a scan that is normalised already, fix s0 at 1 in the fit."
             )
         self._signal = signal
 
