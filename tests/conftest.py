@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import emulator
 
-from napari_medgpu.compute import devices
+from napari_medgpu.compute import devices, thread_count
 
 if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
     os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
@@ -31,8 +31,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _no_memory_limit(monkeypatch):
+def _a_modest_machine(monkeypatch):
+    """Each thread needs memory of its own, and the tests' tight budgets are too small for dozens."""
     monkeypatch.delenv("MEDGPU_MEMORY_LIMIT", raising=False)
+    monkeypatch.setenv("MEDGPU_THREADS", str(min(thread_count(), 8)))
 
 
 @pytest.fixture(scope="session")

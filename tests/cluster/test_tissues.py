@@ -121,6 +121,7 @@ def test_devices_and_budgets_agree(real_device, monkeypatch):
     image = scan(shells((40, 50, 60)), [100, 200, 300], 40)
     expected = tissues(image, device="cpu")
     monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "9MB")
+    monkeypatch.setenv("MEDGPU_THREADS", "16")  # those with no work take none of it
     np.testing.assert_allclose(memberships(tissues(image, device=real_device)), memberships(expected), atol=1e-3)
     monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "1MB")
     with pytest.raises(mg.MedGPUError, match="needs at least"):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import emulator
 from support.nvrtc import compile_for
-from support.tiny_jobs import tiny_jobs
+from support.kernel_jobs import tiny_jobs
 
 import napari_medgpu as mg
 from napari_medgpu import compute

@@ -28,7 +28,7 @@ def options_under(heading: str | None) -> Callable[..., Any]:
 
 option, _computing = options_under(None), options_under(COMPUTING)
 
-Device = Annotated[str, _computing("cpu, cuda, cuda:N, or auto for a GPU if there is one.", "DEVICE")]
+Device = Annotated[str, _computing("cpu, cuda, cuda:N, or auto for a GPU if there is one.", "DEVICE", "--device")]
 Folder = Annotated[Path, option("The folder for the results.", "DIR", "--output", "-o")]
 Mask = Annotated[Path | None, option("Use only the voxels where this image is not 0.")]
 RepetitionTime = Annotated[

@@ -34,7 +34,7 @@ def parts(
     `scale` makes a CPU's parts larger, for work that has much to do once a part.
     """
     most = max(1, (_VALUES_ON_GPU if backend.is_gpu else scale * _VALUES_ON_CPU) // values_each)
-    each = values_each * bytes_per_value * backend.workers
+    each = values_each * bytes_per_value * max(1, min(count, backend.workers))
     return spans(count, backend.how_many_fit(each, reserved=reserved, most=most))
 
 
