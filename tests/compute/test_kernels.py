@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import emulator
-from support.nvrtc import compile_for
 from support.kernel_jobs import tiny_jobs
+from support.nvrtc import compile_for
 
 import napari_medgpu as mg
 from napari_medgpu import compute
