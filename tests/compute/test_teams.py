@@ -119,7 +119,7 @@ def test_progress_is_reported_and_cancelling_stops_the_workers(shared):
 
 def test_the_part_of_a_killed_worker_is_done_again(shared):
     maps, client = RNG().normal(size=(20, 10, 10, 10)), shared[1]["client"]
-    count = 60_000 if shared[0]["device"] == "cpu" else 1_500_000  # some seconds' work
+    count = 250_000 if shared[0]["device"] == "cpu" else 1_500_000  # some seconds' work
     test = partial(mg.fmri.group_test, maps, n_permutations=count, inference="mass", cluster_threshold=2)
     victims = [min(client.run(os.getpid).values())]
 
