@@ -286,15 +286,15 @@ def test_another_run_in_the_same_place_moves_the_earlier_results_aside(change, t
 
 
 def test_a_slow_or_failing_disk_holds_up_no_feedback(tmp_path, monkeypatch):
-    release, save = threading.Event(), journal.save
+    release, save = threading.Event(), journal.write_result
 
-    def stuck(result, folder):
+    def stuck(*arguments):
         if threading.current_thread().name != "medgpu saving":
-            return save(result, folder)
+            return save(*arguments)
         release.wait(60)
         raise mg.MedGPUError("The disk is full.")
 
-    monkeypatch.setattr(journal, "save", stuck)
+    monkeypatch.setattr(journal, "write_result", stuck)
     with watching(tmp_path / "export", output=tmp_path / "out") as watcher:
         for index in range(5):
             export(RUN, tmp_path / "export", [index])

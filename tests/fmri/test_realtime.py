@@ -5,6 +5,7 @@ import gc
 import json
 import threading
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -286,6 +287,31 @@ def test_a_forgotten_session_gives_its_device_back():
     for thread in started:
         thread.join(10)
     assert started and not any(thread.is_alive() for thread in started)
+
+
+def is_walked(thing):
+    return any(each is thing for each in gc.get_objects())
+
+
+def test_the_garbage_collector_walks_only_new_objects_while_any_session_is_open():
+    old = []
+    with RealTimeSession(noise(1)[0], **PLAIN):
+        RealTimeSession(noise(1)[0], **PLAIN).close()
+        assert is_walked([]) and not is_walked(old)
+    assert is_walked(old)
+    forgotten = RealTimeSession(noise(1)[0], **PLAIN)
+    assert not is_walked(old)
+    del forgotten
+    assert is_walked(old)
+
+
+def test_a_session_forgotten_within_a_cycle_is_freed_by_the_next():
+    owner = []
+    owner.append(RealTimeSession(noise(1)[0], callback=owner.append, **PLAIN))
+    forgotten = weakref.ref(owner[0])
+    del owner
+    with RealTimeSession(noise(1)[0], **PLAIN):
+        assert forgotten() is None
 
 
 def test_the_example_runs():

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import napari_medgpu as mg
 from napari_medgpu.errors import MedGPUWarning
 from napari_medgpu.io.result_folder import is_result, read_result
+from napari_medgpu.io.result_tables import write_table
 from napari_medgpu.result import Map, Record
 
 TABLE = pandas.DataFrame(
@@ -114,6 +115,14 @@ def test_no_name_leads_out_of_the_folder(tmp_path, name):
         edit(folder, change)
         with pytest.raises(mg.MedGPUError, match="no name of a file in its folder"):
             read_result(folder)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 201, 202, 1000])
+def test_a_table_written_with_pauses_is_the_one_that_pandas_writes(tmp_path, rows):
+    table, pauses = TABLE.iloc[np.arange(rows) % 2], []
+    write_table(table, tmp_path / "table.tsv", lambda: pauses.append(None))
+    whole = table.to_csv(sep="\t", index=False, na_rep="n/a", lineterminator="\n")
+    assert (tmp_path / "table.tsv").read_bytes() == whole.encode() and len(pauses) >= table.size // 1010
 
 
 @given(data=st.data(), value=JSON)

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -42,7 +42,7 @@ def map_path(folder: Path, name: str) -> Path:
     return folder / f"{name}.nii.gz"
 
 
-def write_result(result: Result, folder: Path, stage: Stage) -> None:
+def write_result(result: Result, folder: Path, stage: Stage, pause: Callable[[], object] | None = None) -> None:
     if image_suffix(folder):
         example = f"result[{next(iter(result))!r}]"
         raise MedGPUError(f"{folder} is named like an image, but a result is a folder. Rename it, or save {example}.")
@@ -55,7 +55,7 @@ def write_result(result: Result, folder: Path, stage: Stage) -> None:
     for name, item in result.maps.items():
         write_volume(as_labels(item.volume) if item.kind == "labels" else item.volume, map_path(folder, name), stage)
     for name, table in result.tables.items():
-        write_table(table, stage(folder / f"{name}.tsv"))
+        write_table(table, stage(folder / f"{name}.tsv"), pause)
     meaning = [field.name for field in fields(Map) if field.name != "volume"]
     description = {
         "format": RESULT_FORMAT,

@@ -1,6 +1,6 @@
 """A result's tables as TSV files, read back with the same types and digits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +14,18 @@ if TYPE_CHECKING:
 
 _GAP = "n/a"
 _AS_SAVED = "Give it as it was saved."
+_CELLS_AT_ONCE = 1000
 
 
-def write_table(table: "DataFrame", path: Path) -> None:
-    table.to_csv(path, sep="\t", index=False, na_rep=_GAP, lineterminator="\n")
+def write_table(table: "DataFrame", path: Path, pause: Callable[[], object] | None = None) -> None:
+    """`pause` is called every few rows, since formatting them holds up all other threads."""
+    rows = 1 + (_CELLS_AT_ONCE // max(1, table.shape[1]) if pause else len(table))
+    with path.open("w", encoding="utf-8", newline="") as file:
+        for start in range(0, max(1, len(table)), rows):
+            piece = table.iloc[start : start + rows]
+            piece.to_csv(file, sep="\t", header=not start, index=False, na_rep=_GAP, lineterminator="\n")
+            if pause:
+                pause()
 
 
 def layout_of(table: "DataFrame") -> dict[str, Any]:

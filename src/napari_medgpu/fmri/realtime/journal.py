@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,13 +13,15 @@ from typing import Any
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.atomic import check_writable, writing
-from napari_medgpu.io.files import save
 from napari_medgpu.io.names import image_suffix
+from napari_medgpu.io.result_folder import write_result
 from napari_medgpu.result import Result
 
 LOG, STATE = "volumes.jsonl", "realtime.json"
 LOG_FORMAT = 1
 """The version of a line's fields (docs/realtime.md)."""
+
+_REST = 0.003  # seconds between a table's pieces, each of which takes about half of that
 
 
 def as_line(values: Mapping[str, Any]) -> str:
@@ -96,7 +99,7 @@ class Journal:
         self._saver.join()
         with self._log:
             if result is not None:
-                save(result, self.folder)
+                self._save_now(result)
         with suppress(OSError):
             if not (self.folder / LOG).stat().st_size:
                 (self.folder / LOG).unlink()
@@ -114,9 +117,18 @@ class Journal:
                     with suppress(OSError):
                         os.fsync(self._log.fileno())
                     if result is not None:
-                        save(result, self.folder)
+                        self._save_now(result)
                 except MedGPUError as error:
                     self._fail(str(error))
+
+    def _save_now(self, result: Result) -> None:
+        with writing(self.folder) as stage:
+            write_result(result, self.folder, stage, self._rest)
+
+    def _rest(self) -> None:
+        """A volume that comes during a save must not wait for tables that grow with the run."""
+        if not self._is_closing:
+            time.sleep(_REST)
 
     def _fail(self, message: str) -> None:
         if not self._is_failing:

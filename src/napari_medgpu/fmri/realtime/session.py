@@ -10,6 +10,7 @@ import numpy as np
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_choice, check_count
 from napari_medgpu.fmri.analysis import Contrast
+from napari_medgpu.fmri.realtime.collector import shorten_collections
 from napari_medgpu.fmri.realtime.device_thread import DeviceThread
 from napari_medgpu.fmri.realtime.history import DUPLICATE
 from napari_medgpu.fmri.realtime.pipeline import Pipeline
@@ -143,6 +144,7 @@ class RealTimeSession:
         self.tr, self.count = plan.paradigm.timing.tr, 0
         self.contrasts = tuple(each.name for each in plan.design.contrasts)
         self.regions, self.classes = pipeline.regions, plan.classes
+        self._release_collector = shorten_collections(self)
 
     def _learn_earlier_runs(self, pipeline: Pipeline, progress: ProgressCallback | None) -> None:
         plan, run = self._plan, self._device.run
@@ -255,6 +257,7 @@ class RealTimeSession:
     def close(self) -> None:
         """Free the device. The maps and tables stay as they are."""
         with self._lock:
+            self._release_collector()
             self._state = self._snapshot()
             self._device.close()
 
