@@ -12,6 +12,7 @@ from qtpy.QtWidgets import QFileDialog, QWidget
 import napari_medgpu as mg
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.io.atomic import writing
+from napari_medgpu.io.result_tables import write_table
 from napari_medgpu.plugin.cluster.centres import Centres
 from napari_medgpu.plugin.cluster.inputs import Images, MaskAbove
 from napari_medgpu.plugin.cluster.methods import holds_directions, methods
@@ -102,7 +103,7 @@ class ClusterPanel(PagedPanel):
 
         def write(_: ProgressCallback) -> None:
             with writing(path) as stage:
-                table.to_csv(stage(path), sep="\t", index=False, na_rep="n/a", lineterminator="\n")
+                write_table(table, stage(path))
 
         self._start(write, "Saving", None, lambda _: self._aside(f"Saved {path}."))
 
