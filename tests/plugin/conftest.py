@@ -6,8 +6,10 @@ import npe2
 import numpy as np
 import pytest
 from napari.components import ViewerModel
+from qtpy.compat import isalive
 
 from napari_medgpu.plugin import from_layers
+from napari_medgpu.plugin.docked import Docked
 
 MANIFEST = Path(__file__).parents[2] / "napari.yaml"
 
@@ -33,6 +35,22 @@ def _default_settings():
 @pytest.fixture(autouse=True)
 def _no_earlier_scans():
     from_layers._shown.clear()
+
+
+@pytest.fixture(autouse=True)
+def _panels_have_an_owner(monkeypatch):
+    """In napari a dock owns a panel. Without one, the garbage collector may destroy it while its parts are in use."""
+    panels, start = [], Docked.__init__
+
+    def keep(panel):
+        start(panel)
+        panels.append(panel)
+
+    monkeypatch.setattr(Docked, "__init__", keep)
+    yield
+    for panel in filter(isalive, panels):
+        panel.close()
+    panels.clear()
 
 
 @pytest.fixture

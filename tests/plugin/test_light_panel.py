@@ -1,5 +1,6 @@
 """The Activity as light panel, and the lit brain that follows the camera."""
 
+import gc
 import inspect
 import threading
 
@@ -148,6 +149,7 @@ def test_the_viewer_panel_turns_the_lit_brain_and_keeps_its_convention(viewer, s
     other.convention.setCurrentIndex(1)
     brain = shown().brain
     for plane, view in {"Coronal": "posterior", "Sagittal": "left", "Axial": "superior"}.items():
+        gc.collect()  # the brain's panel must outlive this
         other.planes[plane].click()
         settle(brain)
         np.testing.assert_allclose(directions(brain.view), directions(view), atol=1e-6)
