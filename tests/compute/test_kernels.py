@@ -24,7 +24,7 @@ def test_every_kernel_runs_on_the_host_and_compiles_for_turing_and_hopper(emulat
         assert len(signatures(text)) == text.count("__global__")
     for source in {source for source, _ in emulator.launched}:
         for architecture in ("sm_75", "sm_90"):
-            assert f"for '{architecture}'" in compile_for(source, architecture)
+            assert f"for '{architecture}'" in compile_for(source, architecture).log
 
 
 SCALE = """extern "C" __global__ void scale(float* values, double factor, int count) {

@@ -225,20 +225,15 @@ def kernel_source(name):
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 @pytest.mark.parametrize("name", ["tensor", 16, 32, "sticks", "gaussian", "rician"])
 def test_kernels_compile_and_stay_in_registers(name, architecture):
-    log = compile_for(kernel_source(name), architecture)
+    log = compile_for(kernel_source(name), architecture).log
     assert "registers" in log
     assert not re.search(r"\b[1-9]\d* bytes (stack frame|spill)", log), log
 
 
 @pytest.mark.parametrize("name", ["tensor", 16, None, "gaussian", "rician"])
 def test_kernels_have_no_double_arithmetic(name):
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="NVRTC is not installed (the nvrtc dependency group)")
-    _, program = nvrtc.nvrtcCreateProgram(kernel_source(name).encode(), b"kernels.cu", 0, [], [])
-    nvrtc.nvrtcCompileProgram(program, 2, [b"-arch=compute_75", b"--std=c++17"])
-    ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
-    nvrtc.nvrtcGetPTX(program, ptx)
-    nvrtc.nvrtcDestroyProgram(program)
-    assert b".f32" in ptx and b".f64" not in ptx
+    ptx = compile_for(kernel_source(name), "sm_75").ptx
+    assert ".f32" in ptx and ".f64" not in ptx
 
 
 def test_a_second_process_neither_derives_nor_compiles():
