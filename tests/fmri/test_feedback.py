@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from scipy import signal
 
 import napari_medgpu as mg
+from napari_medgpu import compute
 from napari_medgpu.fmri import RealTimeSession
+from napari_medgpu.fmri.realtime.classifier import Classifier
 
 BLOCKS = "rest 20, faces 20, rest 20, houses 20"
 PLAIN = {"tr": 2, "motion": False, "fwhm": 0, "device": "cpu"}
@@ -84,6 +86,21 @@ def test_an_earlier_run_serves_a_run_without_events_at_any_brightness(real_devic
     values, _ = replay(brightness * frames, None, classify="faces, houses", device=real_device, **options)
     states = np.array([own["state"] for own in values])
     assert (states == conditions)[conditions != "rest"].all() and seen[-1] == (161, 161)
+
+
+def test_the_chosen_voxels_are_those_that_the_classes_explain_best_once_each_run_has_lost_its_mean(device):
+    random, runs = np.random.default_rng(0), [list("aabbbc-" * 3), list("abcc--" * 5)]
+    values = [random.normal(random.normal(size=900), random.uniform(1, 3, 900), (len(run), 900)) for run in runs]
+    with compute.on(device) as backend:
+        classifier = Classifier(backend, "abc", 900)
+        for run, own in zip(runs, values, strict=True):
+            for condition, volume in zip(run, own, strict=True):
+                classifier.learn(backend.upload(volume, np.float32), condition)
+            classifier.end_run()
+        assert classifier.train()
+    table = pd.DataFrame(np.vstack([own - own.mean(axis=0) for own in values]), runs[0] + runs[1]).drop("-")
+    between, total = table.groupby(level=0).transform("mean").var(), table.var()
+    assert set(classifier.wait()[0]) == set((between / (total + 200 / 251 * total.mean())).nlargest(200).index)
 
 
 def test_a_task_is_told_from_rest_in_a_small_mask_while_the_whole_image_fades(real_device):

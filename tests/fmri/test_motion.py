@@ -135,3 +135,17 @@ def test_one_volume_at_a_time_gives_the_same_as_a_batch(device):
         corrector, volumes = MotionCorrector(backend, image, AFFINE), backend.upload(np.array(frames), np.float32)
         singly = [corrector.estimate(volume[None])[0][0] for volume in volumes]
         np.testing.assert_allclose(singly, corrector.estimate(volumes)[0], atol=1e-4)
+
+
+def test_aligning_without_transfers_gives_the_same_as_estimating_and_undoing(device):
+    image = phantom((14, 24, 20))
+    frames = np.float32([moved(image, AFFINE, 4 * UNITS), moved(image, AFFINE, -UNITS), np.zeros_like(image)])
+    frames[1, 7, 12, 10] = 1e4 * image.max()
+    with compute.on(device) as backend:
+        corrector, volumes = MotionCorrector(backend, image, AFFINE), backend.upload(frames)
+        aligned, found = corrector.align(volumes, backend.upload(corrector.spike_limits(frames)))
+        (poses, trusted), (expected, _) = corrector.judged(found), corrector.estimate(volumes)
+        np.testing.assert_array_equal(poses, expected)
+        assert trusted.tolist() == [True, True, False]
+        undone = backend.download(corrector.undo(volumes, poses))
+        np.testing.assert_allclose(backend.download(aligned), undone, rtol=1e-4, atol=1e-4 * image.max())

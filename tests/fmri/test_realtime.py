@@ -3,6 +3,7 @@
 import doctest
 import gc
 import json
+import re
 import threading
 import tracemalloc
 import weakref
@@ -266,6 +267,43 @@ def test_a_session_that_does_not_fit_is_refused(monkeypatch):
     monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "2MB")
     with pytest.raises(mg.MedGPUError, match="needs at least"):
         RealTimeSession(noise(1, (20, 30, 30))[0], BLOCKS, **PLAIN)
+
+
+EVERY_STEP = {"tr": 1, "n_volumes": 60, "classify": "task, rest", "train_seconds": 24, "delay": 0}
+
+
+def every_step(bold, device):
+    return RealTimeSession(first(bold), "rest 6, task 6", region=bold.data[0] > 900, device=device, **EVERY_STEP)
+
+
+@pytest.mark.parametrize("shape", [(22, 64, 64), (130, 130, 130)], ids=["recorded", "too large to record"])
+def test_a_session_on_a_gpu_fits_in_the_memory_that_it_asks_for_and_gives_the_cpus_motion(gpu, monkeypatch, shape):
+    bold = moving_head(3, shape)
+    expected = preprocess(bold, steps=["motion"], reference=0, device="cpu").tables["motion"]
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "2MB")
+    with pytest.raises(mg.MedGPUError, match="needs at least") as refusal:
+        every_step(bold, gpu)
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", f"{1.01 * float(re.search(r'([0-9.]+) MB', str(refusal.value))[1])}MB")
+    session = every_step(bold, gpu)
+    assert replay(session, [*bold.data] * 20)[-1]["state"] and session.statistic() is not None
+    np.testing.assert_allclose(session.result().tables["motion"][:3], expected, atol=2e-3)
+
+
+def test_a_gpu_gives_no_new_memory_during_a_run_and_gets_all_back_at_its_end(gpu, monkeypatch):
+    from napari_medgpu.compute import cuda
+
+    pools, job_pool, bold = [], cuda.JobPool, moving_head(3, (40, 90, 90))
+    monkeypatch.setattr(cuda, "JobPool", lambda limit: pools.append(job_pool(limit)) or pools[-1])
+
+    def taken():
+        return sum(pool.total_bytes() for pool in pools[-1]._pools.values())
+
+    with every_step(bold, gpu) as session:
+        at_first = taken()
+        for frame in [*bold.data] * 20:
+            session.add(frame)
+        assert taken() == at_first > 0
+    assert taken() == 0
 
 
 def test_other_threads_may_look_and_add_meanwhile(real_device):

@@ -1,4 +1,4 @@
-"""The smallest job that launches the kernels of the real-time model and of smoothing one volume."""
+"""The smallest jobs that launch the kernels of the real-time model and of smoothing one volume, and a recording."""
 
 import numpy as np
 
@@ -14,4 +14,11 @@ def jobs():
                 live.add(volume)
             return live.statistic().data
 
-    yield job
+    y, x = np.ogrid[-8:8, -8:8]
+    still, moved = (np.exp(-(y**2) / 8 - (x - shift) ** 2 / 16)[None] for shift in (0, 0.7))
+
+    def aligning(device):
+        with RealTimeSession(still, tr=2, fwhm=2, device=device) as live:
+            return list(live.add(moved)["motion"].values())
+
+    yield from (job, aligning)

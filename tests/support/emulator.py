@@ -10,6 +10,7 @@ import tempfile
 import threading
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -40,6 +41,21 @@ class EmulatedBackend(Backend):
         array = np.empty(shape, dtype)
         array.reshape(-1).view(np.uint8)[:] = 0xFF
         return array
+
+    def recorded(self, work, *examples):
+        """As on a GPU, each call overwrites the last one's results, and `work` may not download."""
+        kept = []
+
+        def replay(*arrays):
+            assert [(a.shape, a.dtype) for a in arrays] == [(a.shape, a.dtype) for a in examples]
+            with mock.patch.object(self, "download", side_effect=AssertionError("a recording cannot download")):
+                results = work(*(array.copy() for array in arrays))
+            kept[:] = kept or results
+            for target, result in zip(kept, results, strict=True):
+                target[...] = result
+            return tuple(kept)
+
+        return replay
 
     def load(self, source, **defines):
         return _compile(with_defines(source, defines))

@@ -1,7 +1,7 @@
 """Running on either device: device choice, kernels, the memory budget, tiles, transfers, progress and threads."""
 
 from napari_medgpu.compute.arrays import Array, array_module, empty_beside, is_cupy, is_dask, to_host
-from napari_medgpu.compute.backend import Backend
+from napari_medgpu.compute.backend import Backend, Work
 from napari_medgpu.compute.devices import Choice, choose, on
 from napari_medgpu.compute.kernels import Kernels, blocks, read_source
 from napari_medgpu.compute.progress import Progress, ProgressCallback, announce, cancellable
@@ -20,6 +20,7 @@ __all__ = [
     "ProgressCallback",
     "Team",
     "Tile",
+    "Work",
     "announce",
     "array_module",
     "blocks",

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,6 +16,8 @@ from napari_medgpu.compute.arrays import Array, array_module, is_cupy, to_host
 from napari_medgpu.compute.kernels import Kernels
 from napari_medgpu.compute.memory import format_size, memory_limit, shortage
 from napari_medgpu.compute.threads import Part, in_threads, thread_count
+
+Work: TypeAlias = Callable[..., tuple[Array, ...]]
 
 
 class Backend:
@@ -104,6 +106,18 @@ class Backend:
 
     def synchronise(self) -> None:
         """Wait for the kernels that have been launched."""
+
+    def recorded(self, work: Work, *examples: np.ndarray) -> Work:
+        """`work` on this device's arrays, as a function of NumPy arrays with the shapes and types of `examples`.
+
+        A GPU replays the kernels of one call without Python, and each replay overwrites the last one's results. So
+        there `work` must launch the same kernels whatever the values, and neither transfer, wait nor call BLAS.
+        """
+        return self.unrecorded(work)
+
+    def unrecorded(self, work: Work) -> Work:
+        """In place of `recorded`, for work that breaks its rules."""
+        return lambda *arrays: work(*map(self.upload, arrays))
 
     def load(self, source: str, **defines: int) -> Kernels:
         """Compile CUDA C++ text (see `read_source`), or take it from the cache."""

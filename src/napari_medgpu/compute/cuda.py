@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 
 from napari_medgpu.compute import transfers
 from napari_medgpu.compute.arrays import Array, is_cupy
-from napari_medgpu.compute.backend import Backend
+from napari_medgpu.compute.backend import Backend, Work
+from napari_medgpu.compute.graphs import Graph
 from napari_medgpu.compute.kernels import Kernels, with_defines
 from napari_medgpu.compute.memory import format_size, shortage
 from napari_medgpu.compute.pool import JobPool
@@ -102,6 +103,9 @@ class CudaBackend(Backend):
 
     def synchronise(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
+
+    def recorded(self, work: Work, *examples: np.ndarray) -> Work:
+        return Graph(work, examples)
 
     def load(self, source: str, **defines: int) -> Kernels:
         return _compile(with_defines(source, defines), self._index)

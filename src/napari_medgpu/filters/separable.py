@@ -9,7 +9,8 @@ import numpy as np
 from napari_medgpu.compute import Array, Backend, blocks, read_source
 
 _THREADS = 256
-_MOST_VOXELS = 1 << 21
+MOST_WITHOUT_BLAS = 1 << 21
+"""The voxels of a single volume up to which `Separable` uses its own kernel on a GPU."""
 
 
 def along_axes(volumes: Array, matrices: Sequence[Array]) -> Array:
@@ -39,7 +40,8 @@ class Separable:
         self._kernels = backend.load(read_source(Path(__file__).with_suffix(".cu"))) if backend.is_gpu else None
 
     def __call__(self, volumes: Array) -> Array:
-        if self._kernels is None or len(volumes) > 1 or volumes.size > _MOST_VOXELS or volumes.dtype != np.float32:
+        is_small = len(volumes) == 1 and volumes.size <= MOST_WITHOUT_BLAS
+        if self._kernels is None or not is_small or volumes.dtype != np.float32:
             return along_axes(volumes, [matrix.astype(volumes.dtype, copy=False) for matrix in self._matrices])
         values, shape = self._backend.upload(volumes), list(volumes.shape)
         for axis in 3, 2, 1:

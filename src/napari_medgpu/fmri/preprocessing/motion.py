@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, array_module, to_host
+from napari_medgpu.compute import Array, Backend, array_module
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.affine import sample, spline_matrix
 from napari_medgpu.filters.separable import Separable
@@ -34,9 +34,9 @@ class MotionCorrector:
         self, backend: Backend, reference: np.ndarray, affine: np.ndarray, name: str = "The reference"
     ) -> None:
         check_alignable(reference.shape, name)
-        sampled = np.random.default_rng(0).integers(0, reference.size, _SAMPLE)
-        self._sampled = backend.upload(sampled)
-        reference = _without_spikes(np.asarray(reference, np.float32)[None], sampled)[0]
+        self._sampled = np.random.default_rng(0).integers(0, reference.size, _SAMPLE)
+        volumes = np.asarray(reference, np.float32)[None]
+        reference = _clipped(volumes, self.spike_limits(volumes))[0]
         if reference.min() == reference.max():
             raise MedGPUError(f"{name} is blank, so nothing can be aligned with it. Choose another reference.")
         self._backend, self._shape = backend, reference.shape
@@ -60,8 +60,27 @@ class MotionCorrector:
 
     def estimate(self, volumes: Array) -> tuple[np.ndarray, np.ndarray]:
         """The (n, 4, 4) poses (see `rigid`), and whether to trust each: it settled, and the phases then agreed."""
-        poses, agreement, last_step = self._search(_without_spikes(volumes, self._sampled))
-        return poses, (agreement >= _LEAST_AGREEMENT) & (last_step <= _COARSE_TOLERANCE)
+        return self.judged(self._search(_clipped(volumes, self.spike_limits(volumes))))
+
+    def spike_limits(self, volumes: Array) -> Array:
+        """Certainty grows with contrast, so one wild voxel would outweigh the whole head. NumPy arrays will do too."""
+        xp = array_module(volumes)
+        samples = volumes.reshape(len(volumes), -1).take(xp.asarray(self._sampled), axis=1)
+        bright = xp.sort(abs(samples))[:, -_BRIGHTEST]
+        return xp.where(bright > 0, 2 * bright, np.float32(np.inf)).reshape(-1, 1, 1, 1)
+
+    def align(self, volumes: Array, limits: Array) -> tuple[Array, Array]:
+        """`estimate` and `undo` in one, with no transfer. Takes `spike_limits`, and also gives what is `judged`."""
+        if isinstance(self._search, CudaSearch):
+            found = self._search(_clipped(volumes, limits), watch=False)
+            return self._search.undo(self._to_splines(volumes), found), found
+        found = self._search(_clipped(volumes, limits))
+        return self.undo(volumes, self.judged(found)[0]), found
+
+    def judged(self, found: Array) -> tuple[np.ndarray, np.ndarray]:
+        """What a search has found, as `estimate` returns it."""
+        rows = self._backend.download(found)
+        return rows[:, :16].reshape(-1, 4, 4), (rows[:, 16] >= _LEAST_AGREEMENT) & (rows[:, 17] <= _COARSE_TOLERANCE)
 
     def undo(self, volumes: Array, poses: np.ndarray) -> Array:
         """The volumes with the head where it is in the reference. What was out of view gets the value at the edge."""
@@ -86,20 +105,8 @@ def check_alignable(shape: tuple[int, ...], name: str) -> None:
         )
 
 
-def _without_spikes(volumes: Array, sampled: Array) -> Array:
-    """Certainty grows with contrast, so one wild voxel would outweigh the whole head."""
-    xp, samples = array_module(volumes), volumes.reshape(len(volumes), -1).take(sampled, axis=1)
-    if len(volumes) == 1:  # a GPU takes longer to start a sort than the CPU takes to finish this one
-        limit = _spike_limits(to_host(samples))[0]
-        return xp.clip(volumes, -limit, limit)
-    limits = _spike_limits(samples).reshape(-1, 1, 1, 1)
-    return xp.clip(volumes, -limits, limits)
-
-
-def _spike_limits(samples: Array) -> Array:
-    xp = array_module(samples)
-    bright = xp.sort(abs(samples))[:, -_BRIGHTEST]
-    return xp.where(bright > 0, 2 * bright, np.float32(np.inf))
+def _clipped(volumes: Array, limits: Array) -> Array:
+    return array_module(volumes).clip(volumes, -limits, limits)
 
 
 def _freedom(axes_mm: np.ndarray, flat: np.ndarray) -> np.ndarray:

@@ -18,8 +18,8 @@ class CpuSearch:
         self._terms = [_terms(scale.slopes) for scale in scales]
         self.nbytes = sum(terms.nbytes for terms in self._terms)
 
-    def __call__(self, volumes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The poses, their agreements, and the lengths of their last steps."""
+    def __call__(self, volumes: np.ndarray) -> np.ndarray:
+        """A row for each volume: its pose's 16 numbers, its agreement, and the length of its last step."""
         poses = np.tile(np.eye(4), (len(volumes), 1, 1))
         agreement, last_step = np.zeros((2, len(volumes)))
         for scale, terms in zip(self._scales, self._terms, strict=True):
@@ -35,7 +35,7 @@ class CpuSearch:
                 if not len(moving):
                     break
             del splines
-        return poses, agreement, last_step
+        return np.column_stack([poses.reshape(-1, 16), agreement, last_step])
 
     def _equations(
         self, scale: Scale, terms: np.ndarray, splines: np.ndarray, chosen: np.ndarray, poses: np.ndarray

@@ -76,8 +76,6 @@ class Detrender:
 class _Lesson:
     """The examples of one run."""
 
-    sums: Array
-    """Of each class, of the squares of all classes, and of all volumes."""
     conditions: list[str | None] = field(default_factory=list)
     examples: list[np.ndarray] = field(default_factory=list)
 
@@ -92,8 +90,10 @@ class Classifier:
         self._backend, self.classes = backend, tuple(classes)
         self.counts = np.zeros(len(classes), int)
         """The examples of each class."""
-        self._lesson = _Lesson(backend.xp.zeros((len(classes) + 2, voxels), np.float32))
-        self._lessons: list[_Lesson] = []
+        self._lesson, self._lessons = _Lesson(), list[_Lesson]()
+        # Sums of each class and of the squares of all classes: in this run, and without their means in the ended ones.
+        self._current, self._ended = backend.xp.zeros((2, len(classes) + 1, voxels), np.float32)
+        self._of_all_volumes = backend.xp.zeros(voxels, np.float32)
         self._fit: Future[tuple[np.ndarray, ...]] | None = None
         self._places: Array | None = None
 
@@ -103,30 +103,50 @@ class Classifier:
 
     def learn(self, features: Array, condition: str | None) -> None:
         """The volumes of other conditions count too: they show what the noise is like."""
-        lesson = self._lesson
-        lesson.conditions.append(condition)
-        lesson.examples.append(self._backend.download(features.astype(np.float16)))
-        lesson.sums[-1] += features
+        self._lesson.conditions.append(condition)
+        self._lesson.examples.append(self._backend.download(features.astype(np.float16)))
+        self._of_all_volumes += features
         if condition in self.classes:
             self.counts[self.classes.index(condition)] += 1
-            lesson.sums[self.classes.index(condition)] += features
-            lesson.sums[-2] += features * features
+            self._current[self.classes.index(condition)] += features
+            self._current[-1] += features * features
 
     def end_run(self) -> None:
-        lesson, self._lesson = self._lesson, _Lesson(self._backend.xp.zeros_like(self._lesson.sums))
-        if lesson.examples:
-            lesson.sums = self._backend.download(lesson.sums)
-            self._lessons.append(lesson)
+        lesson, self._lesson = self._lesson, _Lesson()
+        if not lesson.examples:
+            return
+        self._lessons.append(lesson)
+        counts = [lesson.conditions.count(name) for name in self.classes]
+        mean = self._of_all_volumes / np.float32(len(lesson.examples))
+        self._current[-1] -= mean * (2 * self._current[:-1].sum(axis=0) - np.float32(sum(counts)) * mean)
+        self._current[:-1] -= self._column(counts) * mean
+        self._ended += self._current
+        self._current.fill(0)
+        self._of_all_volumes.fill(0)
 
     def train(self) -> bool:
         """Start, if there are enough examples. It goes on in another thread, while the next volume is scanned."""
         if self.counts.min() < FEWEST_EXAMPLES:
             return False
         self.end_run()
-        pool = ThreadPoolExecutor(1, "medgpu")
-        self._fit, self._lessons = pool.submit(_fitted, self._lessons, self.classes), []
+        # Few volumes say little about the noise, so its estimates are drawn towards equal and independent voxels.
+        doubt = _VOXELS / (_VOXELS + sum(len(lesson.examples) for lesson in self._lessons))
+        explained, pool = self._explained(doubt), ThreadPoolExecutor(1, "medgpu")
+        self._fit, self._lessons = pool.submit(_fitted, self._lessons, self.classes, explained, doubt), []
         pool.shutdown(wait=False)
         return True
+
+    def _explained(self, doubt: float) -> np.ndarray:
+        """The share of each voxel's variance that the classes explain. `doubt` times the mean is added to each."""
+        sums, squares, count = self._ended[:-1], self._ended[-1], np.float32(self.counts.sum())
+        mean_part = self._backend.xp.square(sums.sum(axis=0)) / count
+        between = (sums * sums / self._column(self.counts)).sum(axis=0) - mean_part
+        total = squares - mean_part
+        total = self._backend.xp.maximum(total + np.float32(doubt) * total.mean(), _LEAST_VARIANCE * count)
+        return self._backend.download(between / total)
+
+    def _column(self, counts: Iterable[int]) -> Array:
+        return self._backend.upload(np.fromiter(counts, np.float32)[:, None])
 
     def wait(self) -> tuple[np.ndarray, ...]:
         assert self._fit is not None
@@ -141,11 +161,11 @@ class Classifier:
         return np.asarray(odds / odds.sum())
 
 
-def _fitted(lessons: Sequence[_Lesson], classes: Sequence[str]) -> tuple[np.ndarray, ...]:
+def _fitted(
+    lessons: Sequence[_Lesson], classes: Sequence[str], explained: np.ndarray, doubt: float
+) -> tuple[np.ndarray, ...]:
     """The chosen voxels, and each class's weights and offset. All classes count as equally likely."""
-    # Few volumes say little about the noise, so its estimates are drawn towards equal and independent voxels.
-    doubt = _VOXELS / (_VOXELS + sum(len(lesson.examples) for lesson in lessons))
-    places = _most_telling(lessons, classes, doubt)
+    places = np.sort(np.argpartition(-explained, min(_VOXELS, len(explained) - 1))[:_VOXELS])
     runs = [np.array([example[places] for example in lesson.examples], np.float64) for lesson in lessons]
     features, means = np.vstack([run - run.mean(axis=0) for run in runs]), {}
     conditions = np.concatenate([lesson.conditions for lesson in lessons])
@@ -157,18 +177,3 @@ def _fitted(lessons: Sequence[_Lesson], classes: Sequence[str]) -> tuple[np.ndar
     centres = np.array([means[name] for name in classes])
     weights = np.linalg.solve((1 - doubt) * covariance + doubt * np.diag(variances), centres.T).T
     return places, weights, -(weights * centres).sum(axis=1) / 2
-
-
-def _most_telling(lessons: Sequence[_Lesson], classes: Sequence[str], doubt: float) -> np.ndarray:
-    """The voxels whose variance the classes explain best. `doubt` times the mean variance is added to each one's."""
-    counts = np.array([[lesson.conditions.count(name) for name in classes] for lesson in lessons], np.float32)
-    sums, squares = np.zeros_like(lessons[0].sums[:-2]), np.zeros_like(lessons[0].sums[-2])
-    for lesson, own in zip(lessons, counts, strict=True):
-        mean = lesson.sums[-1] / len(lesson.examples)
-        sums += lesson.sums[:-2] - own[:, None] * mean
-        squares += lesson.sums[-2] - mean * (2 * lesson.sums[:-2].sum(axis=0) - own.sum() * mean)
-    mean_part = sums.sum(axis=0) ** 2 / counts.sum()
-    between = 1 / counts.sum(axis=0) @ sums**2 - mean_part
-    total = squares - mean_part
-    explained = between / np.maximum(total + doubt * total.mean(), _LEAST_VARIANCE * counts.sum())
-    return np.sort(np.argpartition(-explained, min(_VOXELS, len(explained) - 1))[:_VOXELS])

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, to_host
+from napari_medgpu.compute import Array, Backend, Work, to_host
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, MaskedGaussian
+from napari_medgpu.filters.separable import MOST_WITHOUT_BLAS
 from napari_medgpu.filters.values import LARGEST_VALUE
 from napari_medgpu.fmri.preprocessing.motion import MotionCorrector
 from napari_medgpu.volume import Volume
@@ -45,38 +46,75 @@ def _as_floats(data: Array) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Cleaned:
+    pose: np.ndarray | None
     image: Array
     """The whole aligned volume, on the device."""
     raw: Array
     """The mask's voxels as they came."""
     smoothed: Array
     """Those of the aligned volume, less the reference's values, which spares float32 the image's brightness."""
-    pose: np.ndarray | None
 
 
 class Cleaner:
-    """Aligns as `preprocess` does, and smooths within the mask as `subject_test` does."""
+    """Aligns as `preprocess` does, and smooths within the mask as `subject_test` does.
+
+    That is over a hundred kernels, most of which take less time than Python takes to launch one. So they are recorded.
+    """
 
     def __init__(self, backend: Backend, reference: Volume, mask: np.ndarray, motion: bool, fwhm: float) -> None:
-        self._backend, self._places = backend, backend.upload(np.flatnonzero(mask))
-        name = f"The reference {reference.name}"
-        self.corrector = MotionCorrector(backend, reference.data, reference.affine, name) if motion else None
-        self._gaussian = MaskedGaussian(backend, mask, fwhm / FWHM_PER_SIGMA / reference.spacing_mm) if fwhm else None
-        self._still, self._reference = reference.data, backend.upload(reference.data[mask])
-        self.level = backend.download(self.smooth(self._reference))
+        name, self._still = f"The reference {reference.name}", reference.data[None]
+        corrector = MotionCorrector(backend, reference.data, reference.affine, name) if motion else None
+        steps = _Steps(backend, reference, mask, corrector, fwhm)
+        self._corrector, self.smooth = corrector, steps.smooth
+        self.level = steps.level
         """What has been taken off the smoothed values."""
 
+        def ready(work: Work, *examples: np.ndarray) -> Work:
+            return backend.recorded(work, *examples) if is_recorded(backend, mask) else backend.unrecorded(work)
+
+        if corrector is None:
+            self._as_it_is = ready(steps.as_it_is, self._still)
+        else:
+            self._as_it_is = backend.unrecorded(steps.as_it_is)
+            self._aligned = ready(steps.aligned, self._still, corrector.spike_limits(self._still))
+
     def __call__(self, values: np.ndarray) -> Cleaned | None:
-        """None if the volume cannot be aligned."""
-        volumes, pose = self._backend.upload(values[None]), None
+        """None if the volume cannot be aligned. The arrays last until the next call."""
+        volumes = values[None]
+        if self._corrector is None:
+            return Cleaned(None, *self._as_it_is(volumes))
+        if np.array_equal(volumes, self._still):  # as in `preprocess`, the reference has not moved at all
+            return Cleaned(np.eye(4), *self._as_it_is(volumes))
+        found, *arrays = self._aligned(volumes, self._corrector.spike_limits(volumes))
+        poses, trusted = self._corrector.judged(found)
+        return Cleaned(poses[0], *arrays) if trusted[0] else None
+
+
+def is_recorded(backend: Backend, mask: np.ndarray) -> bool:
+    """Larger volumes are filtered by BLAS, which cannot be recorded. They spend little of their time on launches."""
+    return backend.is_gpu and mask.size <= MOST_WITHOUT_BLAS
+
+
+class _Steps:
+    """The work on the device, from a (1, z, y, x) array to the arrays of a `Cleaned`."""
+
+    def __init__(
+        self, backend: Backend, reference: Volume, mask: np.ndarray, corrector: MotionCorrector | None, fwhm: float
+    ) -> None:
+        self._corrector, self._places = corrector, backend.upload(np.flatnonzero(mask))
+        self._gaussian = MaskedGaussian(backend, mask, fwhm / FWHM_PER_SIGMA / reference.spacing_mm) if fwhm else None
+        self._reference = backend.upload(reference.data[mask])
+        self.level = backend.download(self.smooth(self._reference))
+
+    def as_it_is(self, volumes: Array) -> tuple[Array, ...]:
         raw = volumes.take(self._places)
-        if self.corrector is not None:
-            is_reference = np.array_equal(values, self._still)  # as in `preprocess`, it has not moved at all
-            poses, trusted = (np.eye(4)[None], [True]) if is_reference else self.corrector.estimate(volumes)
-            if not trusted[0]:
-                return None
-            volumes, pose = self.corrector.undo(volumes, poses), poses[0]
-        return Cleaned(volumes, raw, self.smooth(volumes.take(self._places) - self._reference), pose)
+        return volumes, raw, self.smooth(raw - self._reference)
+
+    def aligned(self, volumes: Array, limits: Array) -> tuple[Array, ...]:
+        """With what the search has found in front."""
+        assert self._corrector is not None
+        image, found = self._corrector.align(volumes, limits)
+        return found, image, volumes.take(self._places), self.smooth(image.take(self._places) - self._reference)
 
     def smooth(self, values: Array) -> Array:
         return values if self._gaussian is None else self._gaussian(values[None])[0]

@@ -9,13 +9,14 @@ from napari_medgpu.fmri.analysis import Contrast, Design
 from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.preprocessing.rigid import parameters
 from napari_medgpu.fmri.realtime.classifier import FEWEST_EXAMPLES, Classifier, Detrender, Features
-from napari_medgpu.fmri.realtime.cleaning import Cleaned, Cleaner
+from napari_medgpu.fmri.realtime.cleaning import Cleaned, Cleaner, is_recorded
 from napari_medgpu.fmri.realtime.feedback import Regions
 from napari_medgpu.fmri.realtime.history import DUPLICATE, LATE, OK, UNALIGNED, History
 from napari_medgpu.fmri.realtime.model import RunningModel
 from napari_medgpu.fmri.realtime.plan import Plan
 
 _BYTES_PER_VOXEL = 150  # of the grid: about what the prepared reference and the work on one volume take
+_RECORDED_BYTES_PER_VOXEL = 100  # on top, since a recording keeps every array that it uses
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +34,10 @@ class Pipeline:
     def __init__(self, backend: Backend, plan: Plan) -> None:
         self._backend, self._plan, self._voxels = backend, plan, int(plan.mask.sum())
         self._detrend = Detrender(plan.paradigm.timing.tr)
-        maps = 2 * len(plan.classes) + self._detrend.lag + 10 if plan.classes else 0
+        maps = 4 * len(plan.classes) + self._detrend.lag + 12 if plan.classes else 0
         each = RunningModel.bytes_per_voxel(plan.design) + 4 * maps
-        backend.how_many_fit(each * self._voxels + _BYTES_PER_VOXEL * plan.mask.size)
+        of_grid = _BYTES_PER_VOXEL + _RECORDED_BYTES_PER_VOXEL * is_recorded(backend, plan.mask)
+        backend.how_many_fit(each * self._voxels + of_grid * plan.mask.size)
         self._cleaner = Cleaner(backend, plan.reference.volume, plan.mask, plan.motion, plan.fwhm)
         self._features = Features(backend, plan.reference.volume.data, self._cleaner.level)
         self._regions = Regions(backend, plan.labels, self._cleaner.level, plan.paradigm)
@@ -44,10 +46,12 @@ class Pipeline:
         self._rehearse()
         self.model = RunningModel(backend, plan.design, plan.cubic, self._voxels)
         self.classifier = Classifier(backend, plan.classes, self._voxels)
+        self._stock_pool()
 
     def _rehearse(self) -> None:
         """Go through every step on throwaway state, so that nothing is left to compile, import or allocate."""
         backend, voxels, reference = self._backend, self._voxels, self._plan.reference.volume.data
+        self._cleaner(reference)
         self._cleaner(reference / 2)
         noise = backend.upload(np.random.default_rng(0).standard_normal((2 * FEWEST_EXAMPLES, voxels), np.float32))
         self._regions.means(noise[0])
@@ -62,10 +66,17 @@ class Pipeline:
         if self._plan.classes:
             classifier, detrend = Classifier(backend, "ab", voxels), Detrender(1.0)
             for index, values in enumerate(noise):
-                features = self._features(Cleaned(backend.upload(reference[None]), values, values, None))
+                features = self._features(Cleaned(None, backend.upload(reference[None]), values, values))
                 classifier.learn(detrend(features), "ab"[index % 2])
             classifier.train()
             classifier.probabilities(noise[0])
+
+    def _stock_pool(self) -> None:
+        """Asking a GPU's driver for memory can take longer than a volume may, so leave enough in the job's pool."""
+        if self._backend.is_gpu and (classes := len(self._plan.classes)):
+            rows = [classes] * 2 + [1] * (self._detrend.lag + 8)
+            stock = [self._backend.empty((count, self._voxels)) for count in rows]
+            stock.clear()
 
     def learn(self, values: np.ndarray, condition: str | None) -> bool:
         """Show the classifier a volume of an earlier run. Returns whether it could be aligned."""
