@@ -118,7 +118,7 @@ class Volume:
     ) -> None:
         self.__dict__.update(
             data=_checked_data(data, name),
-            affine=_checked_affine(np.eye(4) if affine is None else affine, name),
+            affine=_read_only(np.eye(4) if affine is None else _checked_affine(affine, name)),
             tr=None if tr is None else check_amount("tr", tr, zero=False),
             slice_times=None if slice_times is None else tuple(map(float, slice_times)),
             start_time=None if start_time is None else check_amount("start_time", start_time),
@@ -293,5 +293,9 @@ def _checked_affine(affine: ArrayLike, name: str) -> np.ndarray:
         raise MedGPUError(f"The affine of {name} must be a finite 4x4 matrix whose last row is 0, 0, 0, 1.")
     if np.linalg.matrix_rank(matrix[:3, :3]) < 3:
         raise MedGPUError(f"The affine of {name} is singular, so its voxels have no size. Mend it or convert anew.")
+    return matrix
+
+
+def _read_only(matrix: np.ndarray) -> np.ndarray:
     matrix.flags.writeable = False
     return matrix

@@ -52,7 +52,8 @@ class EmulatedBackend(Backend):
                 results = work(*(array.copy() for array in arrays))
             kept[:] = kept or results
             for target, result in zip(kept, results, strict=True):
-                target[...] = result
+                if result is not None:
+                    target[...] = result
             return tuple(kept)
 
         return replay

@@ -10,7 +10,6 @@ import numpy as np
 
 from napari_medgpu.compute import Array, Backend
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.fmri.realtime.cleaning import Cleaned
 from napari_medgpu.fmri.realtime.paradigm import REST
 from napari_medgpu.io.events import BASELINES
 
@@ -19,7 +18,6 @@ FEWEST_EXAMPLES = 3
 _MEMORY_SECONDS, _LAG_SECONDS = 100.0, 20.0  # of each voxel's baseline
 _VOXELS = 200
 _LEAST_VARIANCE = 1e-10  # where the image is blank, only rounding varies
-_LARGEST = np.float32(1e4)  # times the image's brightness; examples are kept as float16
 
 
 def checked_classes(classify: object, examples: Sequence[str | None]) -> tuple[str, ...]:
@@ -36,20 +34,6 @@ def checked_classes(classify: object, examples: Sequence[str | None]) -> tuple[s
                 f"among {', '.join(sorted(set(filter(None, examples))))}, or give it more to learn from."
             )
     return classes
-
-
-class Features:
-    """Each voxel's change, less its share of the whole image's, as a fraction of the image's brightness."""
-
-    def __init__(self, backend: Backend, reference: np.ndarray, level: np.ndarray) -> None:
-        self._xp, self._mean = backend.xp, np.float32(reference.mean(dtype=np.float64))
-        self._scale = np.float32(1 / (np.abs(level).mean(dtype=np.float64) or 1))
-        has_brightness = self._mean > np.abs(reference).mean(dtype=np.float64) / 2  # not if its mean was removed
-        self._share = backend.upload(level / self._mean if has_brightness else 0 * level)
-
-    def __call__(self, cleaned: Cleaned) -> Array:
-        change = cleaned.smoothed - (cleaned.image.mean() - self._mean) * self._share
-        return self._xp.clip(change * self._scale, -_LARGEST, _LARGEST)
 
 
 class Detrender:
@@ -165,7 +149,7 @@ def _fitted(
     lessons: Sequence[_Lesson], classes: Sequence[str], explained: np.ndarray, doubt: float
 ) -> tuple[np.ndarray, ...]:
     """The chosen voxels, and each class's weights and offset. All classes count as equally likely."""
-    places = np.sort(np.argpartition(-explained, min(_VOXELS, len(explained) - 1))[:_VOXELS])
+    places = _largest(explained, min(_VOXELS, len(explained)))
     runs = [np.array([example[places] for example in lesson.examples], np.float64) for lesson in lessons]
     features, means = np.vstack([run - run.mean(axis=0) for run in runs]), {}
     conditions = np.concatenate([lesson.conditions for lesson in lessons])
@@ -177,3 +161,9 @@ def _fitted(
     centres = np.array([means[name] for name in classes])
     weights = np.linalg.solve((1 - doubt) * covariance + doubt * np.diag(variances), centres.T).T
     return places, weights, -(weights * centres).sum(axis=1) / 2
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    """Their places, in order. Faster than `argpartition`, and of equal values it takes the first on any machine."""
+    candidates = np.flatnonzero(~(values < np.partition(values, -count)[-count]))
+    return np.sort(candidates[np.argsort(-values[candidates], kind="stable")[:count]])

@@ -8,7 +8,7 @@ from napari_medgpu.compute import Backend
 from napari_medgpu.fmri.analysis import Contrast, Design
 from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.preprocessing.rigid import parameters
-from napari_medgpu.fmri.realtime.classifier import FEWEST_EXAMPLES, Classifier, Detrender, Features
+from napari_medgpu.fmri.realtime.classifier import FEWEST_EXAMPLES, Classifier, Detrender
 from napari_medgpu.fmri.realtime.cleaning import Cleaned, Cleaner, is_recorded
 from napari_medgpu.fmri.realtime.feedback import Regions
 from napari_medgpu.fmri.realtime.history import DUPLICATE, LATE, OK, UNALIGNED, History
@@ -16,7 +16,7 @@ from napari_medgpu.fmri.realtime.model import RunningModel
 from napari_medgpu.fmri.realtime.plan import Plan
 
 _BYTES_PER_VOXEL = 150  # of the grid: about what the prepared reference and the work on one volume take
-_RECORDED_BYTES_PER_VOXEL = 100  # on top, since a recording keeps every array that it uses
+_RECORDED_BYTES_PER_VOXEL = 120  # on top, since a recording keeps every array that it uses
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +36,9 @@ class Pipeline:
         self._detrend = Detrender(plan.paradigm.timing.tr)
         maps = 4 * len(plan.classes) + self._detrend.lag + 12 if plan.classes else 0
         each = RunningModel.bytes_per_voxel(plan.design) + 4 * maps
-        of_grid = _BYTES_PER_VOXEL + _RECORDED_BYTES_PER_VOXEL * is_recorded(backend, plan.mask)
+        of_grid = _BYTES_PER_VOXEL + _RECORDED_BYTES_PER_VOXEL * is_recorded(backend, plan)
         backend.how_many_fit(each * self._voxels + of_grid * plan.mask.size)
-        self._cleaner = Cleaner(backend, plan.reference.volume, plan.mask, plan.motion, plan.fwhm)
-        self._features = Features(backend, plan.reference.volume.data, self._cleaner.level)
+        self._cleaner = Cleaner(backend, plan)
         self._regions = Regions(backend, plan.labels, self._cleaner.level, plan.paradigm)
         self.history = History(plan.paradigm, self._regions.names, plan.classes)
         self.regions = self._regions.names
@@ -66,8 +65,7 @@ class Pipeline:
         if self._plan.classes:
             classifier, detrend = Classifier(backend, "ab", voxels), Detrender(1.0)
             for index, values in enumerate(noise):
-                features = self._features(Cleaned(None, backend.upload(reference[None]), values, values))
-                classifier.learn(detrend(features), "ab"[index % 2])
+                classifier.learn(detrend(values), "ab"[index % 2])
             classifier.train()
             classifier.probabilities(noise[0])
 
@@ -81,7 +79,7 @@ class Pipeline:
     def learn(self, values: np.ndarray, condition: str | None) -> bool:
         """Show the classifier a volume of an earlier run. Returns whether it could be aligned."""
         if (cleaned := self._cleaner(values)) is not None:
-            self.classifier.learn(self._features(cleaned), condition)
+            self.classifier.learn(cleaned.features, condition)
         return cleaned is not None
 
     def add(self, values: np.ndarray, index: int, notes: list[str]) -> str:
@@ -115,7 +113,7 @@ class Pipeline:
 
     def _classify(self, cleaned: Cleaned, index: int, notes: list[str]) -> None:
         """A volume is either learnt from or labelled. Learning goes on for longer if examples have gone missing."""
-        classifier, features, last = self.classifier, self._features(cleaned), self._plan.train_volumes - 1
+        classifier, features, last = self.classifier, cleaned.features, self._plan.train_volumes - 1
         detrended = self._detrend(features)
         if not classifier.is_trained and index > last:
             self._train(notes)
