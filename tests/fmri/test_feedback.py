@@ -88,7 +88,8 @@ def test_an_earlier_run_serves_a_run_without_events_at_any_brightness(real_devic
     assert (states == conditions)[conditions != "rest"].all() and seen[-1] == (161, 161)
 
 
-def test_the_chosen_voxels_are_those_that_the_classes_explain_best_once_each_run_has_lost_its_mean(device):
+@pytest.mark.parametrize("last_has_ended", [False, True])
+def test_the_chosen_voxels_are_those_that_the_classes_explain_best_within_runs(device, last_has_ended):
     random, runs = np.random.default_rng(0), [list("aabbbc-" * 3), list("abcc--" * 5)]
     values = [random.normal(random.normal(size=900), random.uniform(1, 3, 900), (len(run), 900)) for run in runs]
     with compute.on(device) as backend:
@@ -96,11 +97,13 @@ def test_the_chosen_voxels_are_those_that_the_classes_explain_best_once_each_run
         for run, own in zip(runs, values, strict=True):
             for condition, volume in zip(run, own, strict=True):
                 classifier.learn(backend.upload(volume, np.float32), condition)
-            classifier.end_run()
-        assert classifier.train()
+            if run is runs[0] or last_has_ended:
+                classifier.end_run()
+        classifier.train()
+        chosen = set(classifier.places.tolist())
     table = pd.DataFrame(np.vstack([own - own.mean(axis=0) for own in values]), runs[0] + runs[1]).drop("-")
     between, total = table.groupby(level=0).transform("mean").var(), table.var()
-    assert set(classifier.wait()[0]) == set((between / (total + 200 / 251 * total.mean())).nlargest(200).index)
+    assert chosen == set((between / (total + 200 / 251 * total.mean())).nlargest(200).index)
 
 
 def test_a_task_is_told_from_rest_in_a_small_mask_while_the_whole_image_fades(real_device):

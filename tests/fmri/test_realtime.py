@@ -19,6 +19,7 @@ from scipy import ndimage
 import napari_medgpu as mg
 from napari_medgpu.fmri import RealTimeSession, preprocess, subject_test
 from napari_medgpu.fmri.realtime import session as session_module
+from napari_medgpu.fmri.realtime.model import RunningModel
 
 AFFINE = np.diag([4.0, 4.0, 5.0, 1.0])
 BLOCKS = "rest 16, faces 12, rest 12, houses 12"
@@ -283,7 +284,8 @@ def test_a_session_on_a_gpu_fits_in_the_memory_that_it_asks_for_and_gives_the_cp
     monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "2MB")
     with pytest.raises(mg.MedGPUError, match="needs at least") as refusal:
         every_step(bold, gpu)
-    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", f"{1.01 * float(re.search(r'([0-9.]+) MB', str(refusal.value))[1])}MB")
+    needed, unit = re.search(r"needs at least (\S+) (\w+)", str(refusal.value)).groups()
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", f"{1.01 * float(needed):.3f}{unit}")
     session = every_step(bold, gpu)
     assert replay(session, [*bold.data] * 20)[-1]["state"] and session.statistic() is not None
     np.testing.assert_allclose(session.result().tables["motion"][:3], expected, atol=2e-3)
@@ -313,6 +315,29 @@ def test_other_threads_may_look_and_add_meanwhile(real_device):
     with shared, ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda index: (shared.add(frames[index], index), shared.statistic(), shared.result()), range(60)))
     np.testing.assert_allclose(shared.statistic(), alone.statistic(), atol=1e-5)
+
+
+def test_the_values_do_not_wait_for_the_model_but_the_map_does(monkeypatch):
+    frames, add, allowed = noise(40), RunningModel.add, threading.Event()
+    with RealTimeSession(frames[0], BLOCKS, **PLAIN) as held, RealTimeSession(frames[0], BLOCKS, **PLAIN) as free:
+        for frame in frames[:-1]:
+            held.add(frame), free.add(frame)
+        free.add(frames[-1])
+        expected = free.statistic().data
+        monkeypatch.setattr(RunningModel, "add", lambda *arguments: allowed.wait(20) and add(*arguments))
+        assert held.add(frames[-1])["index"] == 39 and held.count == 40
+        frames[-1] = np.nan  # a scanner's program uses its buffer again
+        threading.Timer(0.05, allowed.set).start()
+        np.testing.assert_array_equal(held.statistic().data, expected)
+        assert held.threshold() == free.threshold()
+
+
+def test_a_fault_behind_a_volumes_values_is_raised_by_the_next_call(monkeypatch):
+    with RealTimeSession(noise(1)[0], BLOCKS, **PLAIN) as session:
+        monkeypatch.setattr(RunningModel, "add", lambda *_: bytearray(1 << 60))
+        session.add(noise(1)[0])
+        with pytest.raises(mg.MedGPUError, match="the memory ran out"):
+            session.result()
 
 
 def test_a_forgotten_session_gives_its_device_back():

@@ -111,7 +111,8 @@ class Backend:
         """`work` on this device's arrays, as a function of NumPy arrays with the shapes and types of `examples`.
 
         A GPU replays the kernels of one call without Python, and each replay overwrites the last one's results. So
-        there `work` must launch the same kernels whatever the values, and neither transfer, wait nor call BLAS.
+        there `work` must launch the same kernels whatever the values, and neither transfer, wait nor call BLAS. It is
+        also tried on the examples, so it must change no array but its own.
         """
         return self.unrecorded(work)
 

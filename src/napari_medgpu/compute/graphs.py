@@ -31,6 +31,7 @@ class Graph:
             finally:
                 self._graph = stream.end_capture()
         self._memory = memory
+        self(*examples)  # the first launch is slow
 
     def __call__(self, *arrays: np.ndarray) -> tuple[Array, ...]:
         for target, array in zip(self._inputs, arrays, strict=True):

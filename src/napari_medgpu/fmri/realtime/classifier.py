@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,13 +10,13 @@ import numpy as np
 from napari_medgpu.compute import Array, Backend
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.realtime.paradigm import REST
+from napari_medgpu.fmri.realtime.ranking import Ranking
 from napari_medgpu.io.events import BASELINES
 
 FEWEST_EXAMPLES = 3
 """Of each class."""
 _MEMORY_SECONDS, _LAG_SECONDS = 100.0, 20.0  # of each voxel's baseline
 _VOXELS = 200
-_LEAST_VARIANCE = 1e-10  # where the image is blank, only rounding varies
 
 
 def checked_classes(classify: object, examples: Sequence[str | None]) -> tuple[str, ...]:
@@ -72,85 +71,48 @@ class Classifier:
 
     def __init__(self, backend: Backend, classes: Sequence[str], voxels: int) -> None:
         self._backend, self.classes = backend, tuple(classes)
-        self.counts = np.zeros(len(classes), int)
-        """The examples of each class."""
-        self._lesson, self._lessons = _Lesson(), list[_Lesson]()
-        # Sums of each class and of the squares of all classes: in this run, and without their means in the ended ones.
-        self._current, self._ended = backend.xp.zeros((2, len(classes) + 1, voxels), np.float32)
-        self._of_all_volumes = backend.xp.zeros(voxels, np.float32)
-        self._fit: Future[tuple[np.ndarray, ...]] | None = None
-        self._places: Array | None = None
+        self._ranking, self._lessons = Ranking(backend, self.classes, voxels), [_Lesson()]
+        self.places: Array | None = None
+        """The voxels that it looks at, once it is trained."""
 
     @property
     def is_trained(self) -> bool:
-        return self._fit is not None
+        return self.places is not None
 
     def learn(self, features: Array, condition: str | None) -> None:
         """The volumes of other conditions count too: they show what the noise is like."""
-        self._lesson.conditions.append(condition)
-        self._lesson.examples.append(self._backend.download(features.astype(np.float16)))
-        self._of_all_volumes += features
-        if condition in self.classes:
-            self.counts[self.classes.index(condition)] += 1
-            self._current[self.classes.index(condition)] += features
-            self._current[-1] += features * features
+        self._lessons[-1].conditions.append(condition)
+        self._lessons[-1].examples.append(self._backend.download(features.astype(np.float16)))
+        self._ranking.add(features, condition)
 
     def end_run(self) -> None:
-        lesson, self._lesson = self._lesson, _Lesson()
-        if not lesson.examples:
-            return
-        self._lessons.append(lesson)
-        counts = [lesson.conditions.count(name) for name in self.classes]
-        mean = self._of_all_volumes / np.float32(len(lesson.examples))
-        self._current[-1] -= mean * (2 * self._current[:-1].sum(axis=0) - np.float32(sum(counts)) * mean)
-        self._current[:-1] -= self._column(counts) * mean
-        self._ended += self._current
-        self._current.fill(0)
-        self._of_all_volumes.fill(0)
+        self._lessons.append(_Lesson())
+        self._ranking.end_run()
 
-    def train(self) -> bool:
-        """Start, if there are enough examples. It goes on in another thread, while the next volume is scanned."""
-        if self.counts.min() < FEWEST_EXAMPLES:
-            return False
-        self.end_run()
+    def train(self) -> None:
+        """It needs `FEWEST_EXAMPLES` of each class."""
+        lessons = [lesson for lesson in self._lessons if lesson.examples]
         # Few volumes say little about the noise, so its estimates are drawn towards equal and independent voxels.
-        doubt = _VOXELS / (_VOXELS + sum(len(lesson.examples) for lesson in self._lessons))
-        explained, pool = self._explained(doubt), ThreadPoolExecutor(1, "medgpu")
-        self._fit, self._lessons = pool.submit(_fitted, self._lessons, self.classes, explained, doubt), []
-        pool.shutdown(wait=False)
-        return True
+        doubt = _VOXELS / (_VOXELS + sum(len(lesson.examples) for lesson in lessons))
+        places = self._ranking.best(_VOXELS, doubt)
+        self._weights, self._offsets = _fitted(lessons, self.classes, places, doubt)
+        self.places = self._backend.upload(places)
 
-    def _explained(self, doubt: float) -> np.ndarray:
-        """The share of each voxel's variance that the classes explain. `doubt` times the mean is added to each."""
-        sums, squares, count = self._ended[:-1], self._ended[-1], np.float32(self.counts.sum())
-        mean_part = self._backend.xp.square(sums.sum(axis=0)) / count
-        between = (sums * sums / self._column(self.counts)).sum(axis=0) - mean_part
-        total = squares - mean_part
-        total = self._backend.xp.maximum(total + np.float32(doubt) * total.mean(), _LEAST_VARIANCE * count)
-        return self._backend.download(between / total)
-
-    def _column(self, counts: Iterable[int]) -> Array:
-        return self._backend.upload(np.fromiter(counts, np.float32)[:, None])
-
-    def wait(self) -> tuple[np.ndarray, ...]:
-        assert self._fit is not None
-        return self._fit.result()
+    def forget_examples(self) -> None:
+        """Not for the midst of a run: freeing them can take longer than a volume may."""
+        self._lessons.clear()
 
     def probabilities(self, detrended: Array) -> np.ndarray:
-        places, weights, offsets = self.wait()
-        if self._places is None:
-            self._places = self._backend.upload(places)
-        evidence = weights @ self._backend.download(detrended.take(self._places)) + offsets
+        evidence = self._weights @ self._backend.download(detrended.take(self.places)) + self._offsets
         odds = np.exp(evidence - evidence.max())
         return np.asarray(odds / odds.sum())
 
 
 def _fitted(
-    lessons: Sequence[_Lesson], classes: Sequence[str], explained: np.ndarray, doubt: float
-) -> tuple[np.ndarray, ...]:
-    """The chosen voxels, and each class's weights and offset. All classes count as equally likely."""
-    places = _largest(explained, min(_VOXELS, len(explained)))
-    runs = [np.array([example[places] for example in lesson.examples], np.float64) for lesson in lessons]
+    lessons: Sequence[_Lesson], classes: Sequence[str], places: np.ndarray, doubt: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's weights and offset. All classes count as equally likely."""
+    runs = [np.array([example.take(places) for example in lesson.examples], np.float64) for lesson in lessons]
     features, means = np.vstack([run - run.mean(axis=0) for run in runs]), {}
     conditions = np.concatenate([lesson.conditions for lesson in lessons])
     for name in set(conditions):
@@ -160,10 +122,4 @@ def _fitted(
     variances = covariance.diagonal() + 1e-6 * covariance.trace() / len(places) + 1e-30
     centres = np.array([means[name] for name in classes])
     weights = np.linalg.solve((1 - doubt) * covariance + doubt * np.diag(variances), centres.T).T
-    return places, weights, -(weights * centres).sum(axis=1) / 2
-
-
-def _largest(values: np.ndarray, count: int) -> np.ndarray:
-    """Their places, in order. Faster than `argpartition`, and of equal values it takes the first on any machine."""
-    candidates = np.flatnonzero(~(values < np.partition(values, -count)[-count]))
-    return np.sort(candidates[np.argsort(-values[candidates], kind="stable")[:count]])
+    return weights, -(weights * centres).sum(axis=1) / 2

@@ -27,14 +27,24 @@ class DeviceThread:
         self._thread.start()
         self._stop = weakref.finalize(self, self._jobs.put, None)
         self._stop.atexit = False
+        self._started: list[Future[Any]] = []
 
     def run(self, work: Callable[..., Value], *arguments: Any) -> Value:
-        answer: Future[Value] = Future()
-        self._jobs.put((answer, work, arguments))
         try:
-            return answer.result()
+            while self._started:
+                self._started.pop(0).result()
+            return self._submit(work, arguments).result()
         except MemoryError as error:
             raise shortage("the memory ran out", is_gpu=self.backend.is_gpu) from error
+
+    def start(self, work: Callable[[], object]) -> None:
+        """Without waiting. The next `run` waits for it, and raises its error."""
+        self._started.append(self._submit(work, ()))
+
+    def _submit(self, work: Callable[..., Value], arguments: tuple[Any, ...]) -> Future[Value]:
+        answer: Future[Value] = Future()
+        self._jobs.put((answer, work, arguments))
+        return answer
 
     def close(self) -> None:
         self._stop()

@@ -1,19 +1,23 @@
 """The steps that each volume goes through, and all that a session keeps on its device."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from napari_medgpu.compute import Backend
+from napari_medgpu.compute import Array, Backend
 from napari_medgpu.fmri.analysis import Contrast, Design
 from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.preprocessing.rigid import parameters
 from napari_medgpu.fmri.realtime.classifier import FEWEST_EXAMPLES, Classifier, Detrender
-from napari_medgpu.fmri.realtime.cleaning import Cleaned, Cleaner, is_recorded
+from napari_medgpu.fmri.realtime.cleaning import Cleaner, is_recorded
 from napari_medgpu.fmri.realtime.feedback import Regions
 from napari_medgpu.fmri.realtime.history import DUPLICATE, LATE, OK, UNALIGNED, History
 from napari_medgpu.fmri.realtime.model import RunningModel
 from napari_medgpu.fmri.realtime.plan import Plan
+from napari_medgpu.fmri.realtime.ranking import Ranking
 
 _BYTES_PER_VOXEL = 150  # of the grid: about what the prepared reference and the work on one volume take
 _RECORDED_BYTES_PER_VOXEL = 120  # on top, since a recording keeps every array that it uses
@@ -34,7 +38,7 @@ class Pipeline:
     def __init__(self, backend: Backend, plan: Plan) -> None:
         self._backend, self._plan, self._voxels = backend, plan, int(plan.mask.sum())
         self._detrend = Detrender(plan.paradigm.timing.tr)
-        maps = 4 * len(plan.classes) + self._detrend.lag + 12 if plan.classes else 0
+        maps = Ranking.maps(len(plan.classes)) + self._detrend.lag + 10 if plan.classes else 0
         each = RunningModel.bytes_per_voxel(plan.design) + 4 * maps
         of_grid = _BYTES_PER_VOXEL + _RECORDED_BYTES_PER_VOXEL * is_recorded(backend, plan)
         backend.how_many_fit(each * self._voxels + of_grid * plan.mask.size)
@@ -42,10 +46,12 @@ class Pipeline:
         self._regions = Regions(backend, plan.labels, self._cleaner.level, plan.paradigm)
         self.history = History(plan.paradigm, self._regions.names, plan.classes)
         self.regions = self._regions.names
+        self._examples, self._unfinished = Counter[str | None](), list[Callable[[], object]]()
         self._rehearse()
         self.model = RunningModel(backend, plan.design, plan.cubic, self._voxels)
-        self.classifier = Classifier(backend, plan.classes, self._voxels)
-        self._stock_pool()
+        if plan.classes:
+            self.classifier = Classifier(backend, plan.classes, self._voxels)
+            self._stock_pool()
 
     def _rehearse(self) -> None:
         """Go through every step on throwaway state, so that nothing is left to compile, import or allocate."""
@@ -71,19 +77,20 @@ class Pipeline:
 
     def _stock_pool(self) -> None:
         """Asking a GPU's driver for memory can take longer than a volume may, so leave enough in the job's pool."""
-        if self._backend.is_gpu and (classes := len(self._plan.classes)):
-            rows = [classes] * 2 + [1] * (self._detrend.lag + 8)
-            stock = [self._backend.empty((count, self._voxels)) for count in rows]
+        if self._backend.is_gpu:
+            stock = [self._backend.empty(self._voxels) for _ in range(self._detrend.lag + 8)]
             stock.clear()
 
     def learn(self, values: np.ndarray, condition: str | None) -> bool:
         """Show the classifier a volume of an earlier run. Returns whether it could be aligned."""
         if (cleaned := self._cleaner(values)) is not None:
+            self._examples[condition] += 1
             self.classifier.learn(cleaned.features, condition)
         return cleaned is not None
 
     def add(self, values: np.ndarray, index: int, notes: list[str]) -> str:
-        """Put what is found into the history, and return the volume's status."""
+        """Put what is found into the history, and return the volume's status. `finish` must follow."""
+        self.finish()  # in case an interrupt came between the two
         history = self.history
         if history.used[index]:
             history.duplicates += 1
@@ -99,7 +106,7 @@ class Pipeline:
         if cleaned is None:
             notes.append(f"Volume {index} could not be aligned with the reference, and was left out.")
             return status
-        self.model.add(index, cleaned.smoothed, cleaned.raw)
+        self._unfinished.append(partial(self.model.add, index, cleaned.smoothed, cleaned.raw))
         history.used[index] = True
         if cleaned.pose is not None:
             history.note_motion(index, parameters(cleaned.pose[None])[0])
@@ -108,27 +115,38 @@ class Pipeline:
         if status == LATE:
             notes.append(f"Volume {index} came after volume {history.highest}. It is in the model at its own time.")
         elif self._plan.classes:
-            self._classify(cleaned, index, notes)
+            self._classify(cleaned.features, index, notes)
         return status
 
-    def _classify(self, cleaned: Cleaned, index: int, notes: list[str]) -> None:
+    def finish(self) -> None:
+        """Do what the last volume's values did not need, while the next one is scanned."""
+        while self._unfinished:
+            self._unfinished.pop(0)()
+
+    def _classify(self, features: Array, index: int, notes: list[str]) -> None:
         """A volume is either learnt from or labelled. Learning goes on for longer if examples have gone missing."""
-        classifier, features, last = self.classifier, cleaned.features, self._plan.train_volumes - 1
-        detrended = self._detrend(features)
-        if not classifier.is_trained and index > last:
-            self._train(notes)
+        classifier, detrended, last = self.classifier, self._detrend(features), self._plan.train_volumes - 1
+        if not classifier.is_trained and index > last and self._may_train(notes):
+            classifier.train()
         if classifier.is_trained:
             self.history.probabilities[index] = classifier.probabilities(detrended)
             return
-        classifier.learn(features, self._plan.paradigm.conditions[index])
-        if index == last:
-            self._train(notes)
+        condition = self._plan.paradigm.conditions[index]
+        self._examples[condition] += 1
+        self._unfinished.append(partial(classifier.learn, features, condition))
+        if index == last and self._may_train(notes):
+            self._unfinished.append(classifier.train)
 
-    def _train(self, notes: list[str]) -> None:
-        if self.classifier.train():
-            notes.append(f"The classifier has learnt from {self.classifier.counts.sum()} volumes.")
-        else:
+    def has_enough_examples(self) -> bool:
+        return all(self._examples[name] >= FEWEST_EXAMPLES for name in self._plan.classes)
+
+    def _may_train(self, notes: list[str]) -> bool:
+        if not self.has_enough_examples():
             notes.append("The classifier has too few examples, and goes on learning.")
+            return False
+        count = sum(self._examples[name] for name in self._plan.classes)
+        notes.append(f"The classifier has learnt from {count} volumes.")
+        return True
 
     def tested(self) -> np.ndarray:
         """Which of the mask's voxels can be tested."""

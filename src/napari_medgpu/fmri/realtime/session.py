@@ -158,11 +158,12 @@ class RealTimeSession:
                 self._record.warn(f"{lost} volumes of {bold.name} could not be aligned, and were not learnt from.")
             run(pipeline.classifier.end_run)
         if plan.classes and not plan.train_volumes:
-            if not run(pipeline.classifier.train):
+            if not pipeline.has_enough_examples():
                 raise MedGPUError(
                     "Too few volumes of train_runs could be aligned with the reference. Is it their head?"
                 )
-            pipeline.classifier.wait()
+            run(pipeline.classifier.train)
+            pipeline.classifier.forget_examples()
         counter.finish()
 
     def add(self, volume: ImageLike, index: int | None = None) -> dict[str, Any]:
@@ -191,8 +192,11 @@ class RealTimeSession:
                 raise MedGPUError("The session is closed. Make a new one to add more volumes.")
             history = pipeline.history
             index = self._checked(history.highest + 1 if index is None else index)
-            status = self._device.run(pipeline.add, data, index, notes)
-            self.count, values = pipeline.model.count, history.values(index, status, notes)
+            try:
+                status = self._device.run(pipeline.add, data, index, notes)
+                self.count, values = int(np.count_nonzero(history.used)), history.values(index, status, notes)
+            finally:
+                self._device.start(pipeline.finish)
             values["latency_ms"] = round(1000 * (time.perf_counter() - started), 3)
             if status != DUPLICATE:
                 history.latency_ms[index] = values["latency_ms"]
@@ -230,7 +234,7 @@ class RealTimeSession:
                 found = state.estimates[chosen.name]
                 model, tested = None if found is None else found.model, state.tested
             else:
-                model, tested = state.model.split(chosen), self._device.run(state.tested)
+                tested, model = self._device.run(state.tested), self._device.run(state.model.split, chosen)
         return None if model is None else display_threshold(model, int(np.count_nonzero(tested)))
 
     def _contrast(self, name: str | None) -> Contrast | None:
