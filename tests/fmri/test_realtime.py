@@ -17,8 +17,11 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 import napari_medgpu as mg
+from napari_medgpu.compute import Backend
 from napari_medgpu.fmri import RealTimeSession, preprocess, subject_test
+from napari_medgpu.fmri.realtime import device_thread
 from napari_medgpu.fmri.realtime import session as session_module
+from napari_medgpu.fmri.realtime.classifier import Classifier
 from napari_medgpu.fmri.realtime.model import RunningModel
 
 AFFINE = np.diag([4.0, 4.0, 5.0, 1.0])
@@ -332,12 +335,47 @@ def test_the_values_do_not_wait_for_the_model_but_the_map_does(monkeypatch):
         assert held.threshold() == free.threshold()
 
 
-def test_a_fault_behind_a_volumes_values_is_raised_by_the_next_call(monkeypatch):
-    with RealTimeSession(noise(1)[0], BLOCKS, **PLAIN) as session:
-        monkeypatch.setattr(RunningModel, "add", lambda *_: bytearray(1 << 60))
-        session.add(noise(1)[0])
-        with pytest.raises(mg.MedGPUError, match="the memory ran out"):
-            session.result()
+LEARNING = PLAIN | {"classify": "faces, houses", "train_seconds": 60}
+
+
+def test_the_classifier_is_trained_in_the_pause_after_the_last_examples_values(monkeypatch):
+    train, allowed, trained = Classifier.train, threading.Event(), threading.Event()
+    with RealTimeSession(noise(1)[0], BLOCKS, **LEARNING) as session:
+        monkeypatch.setattr(Classifier, "train", lambda own: (allowed.wait(20), train(own), trained.set()))
+        notes = [session.add(frame)["notes"] for frame in noise(30)]
+        assert "has learnt" in notes[-1][0] and not trained.is_set()
+        allowed.set()
+        assert trained.wait(20) and session.add(noise(1)[0])["state"]
+
+
+@pytest.mark.parametrize("step", ["upload", "download"])
+@pytest.mark.parametrize("index", [0, 12, 29])
+def test_a_shortage_behind_a_volumes_values_is_raised_while_it_lasts_and_loses_nothing(monkeypatch, step, index):
+    """The model uploads, and the classifier downloads. Both do so in the device's thread, between the calls."""
+    frames, is_short, original = noise(40), threading.Event(), getattr(Backend, step)
+    expected = replay(undisturbed := RealTimeSession(frames[0], BLOCKS, **LEARNING), frames)
+    monkeypatch.setattr(device_thread, "_SECONDS_BEFORE_CHORES", 60)
+    monkeypatch.setattr(Backend, step, lambda *given: bytearray(1 << 60) if is_short.is_set() else original(*given))
+    with RealTimeSession(frames[0], BLOCKS, **LEARNING) as session:
+        for frame in frames[: index + 1]:
+            session.add(frame)
+        is_short.set()
+        for call in (session.result, lambda: session.add(frames[index + 1])):
+            with pytest.raises(mg.MedGPUError, match="the memory ran out"):
+                call()
+        is_short.clear()
+        last = [session.add(frame) for frame in frames[index + 1 :]][-1]
+    assert last["probabilities"] == expected[-1]["probabilities"] is not None and session.count == 40
+    np.testing.assert_array_equal(session.statistic().data, undisturbed.statistic().data)
+
+
+def test_the_examples_are_freed_soon_after_the_training():
+    frames = noise(40, (10, 50, 50))
+    tracemalloc.start()
+    with RealTimeSession(frames[0], BLOCKS, **LEARNING) as session:
+        held = [session.add(frame) and tracemalloc.get_traced_memory()[0] for frame in frames]
+    tracemalloc.stop()
+    assert held[29] - held[-1] > 25 * frames[0].nbytes / 2
 
 
 def test_a_forgotten_session_gives_its_device_back():

@@ -81,9 +81,10 @@ class Classifier:
 
     def learn(self, features: Array, condition: str | None) -> None:
         """The volumes of other conditions count too: they show what the noise is like."""
-        self._lessons[-1].conditions.append(condition)
-        self._lessons[-1].examples.append(self._backend.download(features.astype(np.float16)))
+        example = self._backend.download(features.astype(np.float16))
         self._ranking.add(features, condition)
+        self._lessons[-1].conditions.append(condition)
+        self._lessons[-1].examples.append(example)
 
     def end_run(self) -> None:
         self._lessons.append(_Lesson())
@@ -98,9 +99,14 @@ class Classifier:
         self._weights, self._offsets = _fitted(lessons, self.classes, places, doubt)
         self.places = self._backend.upload(places)
 
-    def forget_examples(self) -> None:
-        """Not for the midst of a run: freeing them can take longer than a volume may."""
-        self._lessons.clear()
+    def forget_examples(self, count: int | None = None) -> None:
+        """Free all that are left, or the latest `count` of a run."""
+        if count is None:
+            self._lessons.clear()
+        elif self._lessons:
+            del self._lessons[-1].examples[-count:]
+            if not self._lessons[-1].examples:
+                self._lessons.pop()
 
     def probabilities(self, detrended: Array) -> np.ndarray:
         evidence = self._weights @ self._backend.download(detrended.take(self.places)) + self._offsets

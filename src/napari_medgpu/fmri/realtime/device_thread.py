@@ -2,16 +2,21 @@
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, TypeAlias, TypeVar
 
 from napari_medgpu import compute
 from napari_medgpu.compute import Backend
 from napari_medgpu.compute.memory import shortage
 
 Value = TypeVar("Value")
+Chores: TypeAlias = deque[Callable[[], object]]
+
+_SECONDS_BEFORE_CHORES = 0.01  # in which the caller has Python to itself, to pass its answer on
 
 
 class DeviceThread:
@@ -22,47 +27,60 @@ class DeviceThread:
 
     def __init__(self, device: str) -> None:
         self.backend = compute.choose(device).backend
+        self.chores: Chores = deque()
+        """What a job has left for later. It is done in a pause, or else before the next job.
+
+        A chore that fails must have changed nothing. It is tried again before each job, which then gets its error.
+        """
         self._jobs: SimpleQueue[Any] = SimpleQueue()
-        self._thread = threading.Thread(target=_serve, args=(self.backend, self._jobs), name="medgpu", daemon=True)
+        arguments = self.backend, self._jobs, self.chores
+        self._thread = threading.Thread(target=_serve, args=arguments, name="medgpu", daemon=True)
         self._thread.start()
         self._stop = weakref.finalize(self, self._jobs.put, None)
         self._stop.atexit = False
-        self._started: list[Future[Any]] = []
 
     def run(self, work: Callable[..., Value], *arguments: Any) -> Value:
-        try:
-            while self._started:
-                self._started.pop(0).result()
-            return self._submit(work, arguments).result()
-        except MemoryError as error:
-            raise shortage("the memory ran out", is_gpu=self.backend.is_gpu) from error
-
-    def start(self, work: Callable[[], object]) -> None:
-        """Without waiting. The next `run` waits for it, and raises its error."""
-        self._started.append(self._submit(work, ()))
-
-    def _submit(self, work: Callable[..., Value], arguments: tuple[Any, ...]) -> Future[Value]:
         answer: Future[Value] = Future()
         self._jobs.put((answer, work, arguments))
-        return answer
+        try:
+            return answer.result()
+        except MemoryError as error:
+            raise shortage("the memory ran out", is_gpu=self.backend.is_gpu) from error
 
     def close(self) -> None:
         self._stop()
         self._thread.join()
 
 
-def _serve(backend: Backend, jobs: SimpleQueue[Any]) -> None:
+def _serve(backend: Backend, jobs: SimpleQueue[Any], chores: Chores) -> None:
     with backend.active():
-        while _do(jobs.get()):
+        while _do(_next(jobs, chores), chores):
             pass
+        chores.clear()
 
 
-def _do(job: Any) -> bool:
+def _next(jobs: SimpleQueue[Any], chores: Chores) -> Any:
+    if chores:
+        with suppress(Empty):
+            return jobs.get(timeout=_SECONDS_BEFORE_CHORES)
+        with suppress(Exception):
+            _catch_up(chores)
+    return jobs.get()
+
+
+def _catch_up(chores: Chores) -> None:
+    while chores:
+        chores[0]()
+        chores.popleft()
+
+
+def _do(job: Any, chores: Chores) -> bool:
     """A function of its own, so that the waiting thread keeps nothing of the job alive."""
     if job is None:
         return False
     answer, work, arguments = job
     try:
+        _catch_up(chores)
         answer.set_result(work(*arguments))
     except BaseException as error:
         answer.set_exception(error)

@@ -45,10 +45,12 @@ class RunningModel:
         return np.hstack([self._design.matrix[indices], drift])
 
     def add(self, index: int, smoothed: Array, raw: Array) -> None:
+        """If the memory runs out, the model stays as it was."""
         if not self.count:
             self._origin = index
             self._first_values[...] = raw
-        rotations = self._backend.upload(self._fold(self.rows(np.array([index]))[0]))
+        triangle = self._triangle.copy()
+        rotations = self._backend.upload(_fold(triangle, self.rows(np.array([index]))[0]))
         arrays = smoothed, raw, self._first_values, rotations, self._products, self._rss, self._varying
         if self._backend.is_gpu:
             voxels = len(smoothed)
@@ -57,18 +59,7 @@ class RunningModel:
             from napari_medgpu.fmri.realtime.model_cpu import fold_in
 
             fold_in(*arrays)
-        self.count += 1
-
-    def _fold(self, row: np.ndarray) -> np.ndarray:
-        """Turn the row into the triangle, and return each rotation's cosine and sine."""
-        rotations = np.tile([1.0, 0.0], (len(row), 1))
-        for column, own in enumerate(self._triangle):
-            if row[column]:
-                length = math.hypot(own[column], row[column])
-                rotations[column] = cosine, sine = own[column] / length, row[column] / length
-                own[:], row = cosine * own + sine * row, cosine * row - sine * own
-                row[column] = 0
-        return rotations
+        self._triangle, self.count = triangle, self.count + 1
 
     def varying(self) -> Array:
         """The voxels whose raw values have changed. The others hold only what aligning and smoothing spread there."""
@@ -99,3 +90,15 @@ class RunningModel:
         total = xp.maximum(rss + (tested * tested).sum(axis=0), 1e-300)
         statistic = model.statistic(tested / xp.sqrt(total), rss / total)
         return statistic.astype(np.float32), found[0].astype(np.float32)
+
+
+def _fold(triangle: np.ndarray, row: np.ndarray) -> np.ndarray:
+    """Turn the row into the triangle, and return each rotation's cosine and sine."""
+    rotations = np.tile([1.0, 0.0], (len(row), 1))
+    for column, own in enumerate(triangle):
+        if row[column]:
+            length = math.hypot(own[column], row[column])
+            rotations[column] = cosine, sine = own[column] / length, row[column] / length
+            own[:], row = cosine * own + sine * row, cosine * row - sine * own
+            row[column] = 0
+    return rotations

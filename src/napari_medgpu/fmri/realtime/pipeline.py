@@ -1,7 +1,6 @@
 """The steps that each volume goes through, and all that a session keeps on its device."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +12,7 @@ from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.preprocessing.rigid import parameters
 from napari_medgpu.fmri.realtime.classifier import FEWEST_EXAMPLES, Classifier, Detrender
 from napari_medgpu.fmri.realtime.cleaning import Cleaner, is_recorded
+from napari_medgpu.fmri.realtime.device_thread import Chores
 from napari_medgpu.fmri.realtime.feedback import Regions
 from napari_medgpu.fmri.realtime.history import DUPLICATE, LATE, OK, UNALIGNED, History
 from napari_medgpu.fmri.realtime.model import RunningModel
@@ -21,6 +21,7 @@ from napari_medgpu.fmri.realtime.ranking import Ranking
 
 _BYTES_PER_VOXEL = 150  # of the grid: about what the prepared reference and the work on one volume take
 _RECORDED_BYTES_PER_VOXEL = 120  # on top, since a recording keeps every array that it uses
+_FORGOTTEN_AT_ONCE = 8  # freeing all examples would take longer than a volume may
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +34,9 @@ class Estimate:
 
 
 class Pipeline:
-    """To be used in the device's thread only."""
+    """To be used in the device's thread only. What a volume's values do not need is left to its `chores`."""
 
-    def __init__(self, backend: Backend, plan: Plan) -> None:
+    def __init__(self, backend: Backend, plan: Plan, chores: Chores) -> None:
         self._backend, self._plan, self._voxels = backend, plan, int(plan.mask.sum())
         self._detrend = Detrender(plan.paradigm.timing.tr)
         maps = Ranking.maps(len(plan.classes)) + self._detrend.lag + 10 if plan.classes else 0
@@ -46,7 +47,7 @@ class Pipeline:
         self._regions = Regions(backend, plan.labels, self._cleaner.level, plan.paradigm)
         self.history = History(plan.paradigm, self._regions.names, plan.classes)
         self.regions = self._regions.names
-        self._examples, self._unfinished = Counter[str | None](), list[Callable[[], object]]()
+        self._examples, self._later = Counter[str | None](), chores.append
         self._rehearse()
         self.model = RunningModel(backend, plan.design, plan.cubic, self._voxels)
         if plan.classes:
@@ -89,8 +90,7 @@ class Pipeline:
         return cleaned is not None
 
     def add(self, values: np.ndarray, index: int, notes: list[str]) -> str:
-        """Put what is found into the history, and return the volume's status. `finish` must follow."""
-        self.finish()  # in case an interrupt came between the two
+        """Put what is found into the history, and return the volume's status."""
         history = self.history
         if history.used[index]:
             history.duplicates += 1
@@ -106,7 +106,7 @@ class Pipeline:
         if cleaned is None:
             notes.append(f"Volume {index} could not be aligned with the reference, and was left out.")
             return status
-        self._unfinished.append(partial(self.model.add, index, cleaned.smoothed, cleaned.raw))
+        self._later(partial(self.model.add, index, cleaned.smoothed, cleaned.raw))
         history.used[index] = True
         if cleaned.pose is not None:
             history.note_motion(index, parameters(cleaned.pose[None])[0])
@@ -118,11 +118,6 @@ class Pipeline:
             self._classify(cleaned.features, index, notes)
         return status
 
-    def finish(self) -> None:
-        """Do what the last volume's values did not need, while the next one is scanned."""
-        while self._unfinished:
-            self._unfinished.pop(0)()
-
     def _classify(self, features: Array, index: int, notes: list[str]) -> None:
         """A volume is either learnt from or labelled. Learning goes on for longer if examples have gone missing."""
         classifier, detrended, last = self.classifier, self._detrend(features), self._plan.train_volumes - 1
@@ -130,12 +125,13 @@ class Pipeline:
             classifier.train()
         if classifier.is_trained:
             self.history.probabilities[index] = classifier.probabilities(detrended)
+            self._later(partial(classifier.forget_examples, _FORGOTTEN_AT_ONCE))
             return
         condition = self._plan.paradigm.conditions[index]
         self._examples[condition] += 1
-        self._unfinished.append(partial(classifier.learn, features, condition))
+        self._later(partial(classifier.learn, features, condition))
         if index == last and self._may_train(notes):
-            self._unfinished.append(classifier.train)
+            self._later(classifier.train)
 
     def has_enough_examples(self) -> bool:
         return all(self._examples[name] >= FEWEST_EXAMPLES for name in self._plan.classes)

@@ -30,12 +30,13 @@ class Ranking:
         return 7 * classes + 20
 
     def add(self, values: Array, condition: str | None) -> None:
+        squares = values * values  # first, so that nothing has changed if the memory runs out
         self._counts[:, -1] += 1
         self._run[-1] += values
         if condition in self._classes:
             self._counts[:, self._classes.index(condition)] += 1
             self._run[self._classes.index(condition)] += values
-            self._run[-2] += values * values
+            self._run[-2] += squares
 
     def end_run(self) -> None:
         sums, squares = _centred(self._run, self._backend.upload(self._counts[0]))

@@ -135,7 +135,7 @@ class RealTimeSession:
         )
         self._device = DeviceThread(device)
         try:
-            pipeline = self._device.run(Pipeline, self._device.backend, plan)
+            pipeline = self._device.run(Pipeline, self._device.backend, plan, self._device.chores)
             self._learn_earlier_runs(pipeline, progress)
         except BaseException:
             self._device.close()
@@ -163,7 +163,7 @@ class RealTimeSession:
                     "Too few volumes of train_runs could be aligned with the reference. Is it their head?"
                 )
             run(pipeline.classifier.train)
-            pipeline.classifier.forget_examples()
+            run(pipeline.classifier.forget_examples)
         counter.finish()
 
     def add(self, volume: ImageLike, index: int | None = None) -> dict[str, Any]:
@@ -192,11 +192,8 @@ class RealTimeSession:
                 raise MedGPUError("The session is closed. Make a new one to add more volumes.")
             history = pipeline.history
             index = self._checked(history.highest + 1 if index is None else index)
-            try:
-                status = self._device.run(pipeline.add, data, index, notes)
-                self.count, values = int(np.count_nonzero(history.used)), history.values(index, status, notes)
-            finally:
-                self._device.start(pipeline.finish)
+            status = self._device.run(pipeline.add, data, index, notes)
+            self.count, values = int(np.count_nonzero(history.used)), history.values(index, status, notes)
             values["latency_ms"] = round(1000 * (time.perf_counter() - started), 3)
             if status != DUPLICATE:
                 history.latency_ms[index] = values["latency_ms"]
@@ -259,7 +256,7 @@ class RealTimeSession:
         return state if isinstance(state, Snapshot) else self._device.run(Snapshot.of, state, self._plan)
 
     def close(self) -> None:
-        """Free the device. The maps and tables stay as they are."""
+        """Free the device. The maps and tables stay as they are; if there is no memory for them, it stays open."""
         with self._lock:
             self._release_collector()
             self._state = self._snapshot()
