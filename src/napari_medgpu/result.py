@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
+from napari_medgpu.gradients import Gradients
+from napari_medgpu.known import Kind, Meaning, Step
 from napari_medgpu.volume import Volume
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Kind: TypeAlias = Literal["image", "scalar", "statistic", "p", "fraction", "direction", "labels"]
 Value = TypeVar("Value")
 
 
@@ -32,6 +35,10 @@ class Map:
     """The name of the map that sets the brightness of a direction's colour."""
     primary: bool = False
     """Whether it is visible when the result is first shown."""
+
+    @property
+    def meaning(self) -> Meaning:
+        return Meaning(self.kind, self.description, self.unit, self.threshold, self.two_sided)
 
 
 class ReadOnly(Mapping[str, Value]):
@@ -74,6 +81,12 @@ class Result(Mapping[str, Volume]):
     version, device : str
     seconds : float
         From the call to the result.
+    mask : Volume or None
+        The voxels that were analysed, if a mask was given or found.
+    gradients : Gradients or None
+        The diffusion weighting of the input, as it was used.
+    history : tuple
+        What had been done to the input: steps with an `action`, who it was done `by`, and `details`.
     """
 
     maps: Mapping[str, Map]
@@ -86,6 +99,10 @@ class Result(Mapping[str, Volume]):
     version: str
     device: str
     seconds: float
+    _: KW_ONLY
+    mask: Volume | None = None
+    gradients: Gradients | None = None
+    history: tuple[Step, ...] = ()
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -126,17 +143,31 @@ class Record:
         settings: Mapping[str, Any],
         summary: Mapping[str, Any],
         tables: Mapping[str, "DataFrame"] | None = None,
+        mask: np.ndarray | None = None,
+        gradients: Gradients | None = None,
     ) -> Result:
-        """Each map goes by its volume's name. `settings` and `summary` must hold only what JSON can."""
+        """Each map goes by its volume's name. `settings` and `summary` must hold only what JSON can.
+
+        `mask` is the voxels that were analysed, on the grid of `source`. `gradients` stand in for its own.
+        """
         return Result(
-            maps=ReadOnly({item.volume.name: item for item in maps}),
+            maps=ReadOnly({item.volume.name: self._described(item) for item in maps}),
             tables=ReadOnly(tables or {}),
             summary=ReadOnly(summary),
-            warnings=tuple(self.warnings),
+            warnings=tuple(dict.fromkeys([*source.notes, *self.warnings])),
             operator=self.operator,
             source=source.name,
             settings=ReadOnly(settings),
             version=import_module("napari_medgpu").__version__,
             device=device,
             seconds=time.perf_counter() - self.started,
+            mask=None if mask is None else source.map_of(mask.astype(np.uint8), "mask"),
+            gradients=source.gradients if gradients is None else gradients,
+            history=source.history,
         )
+
+    def _described(self, item: Map) -> Map:
+        """Make a map's volume carry its meaning, so that it keeps it away from the result."""
+        if item.kind == "image":
+            return item
+        return replace(item, volume=item.volume.after("analysed", self.operator).knowing(meaning=item.meaning))

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from napari_medgpu.compute import Array, in_threads, is_cupy, spans, to_host
 from napari_medgpu.errors import MedGPUError, check_amount
 from napari_medgpu.gradients import Gradients
+from napari_medgpu.known import Action, Known, Step
 
 _GRID_TOLERANCE = 0.02  # voxels; headers hold float32, and tools round them differently
 _VALUES_PER_TASK = 1 << 20
@@ -84,6 +85,7 @@ class Volume:
     placed: bool = field(default=True)
     """Whether the affine was given, rather than assumed."""
     header: Header = field(default_factory=Header)
+    known: Known = field(default_factory=Known)
     path: Path | None = None
     """The file that holds exactly these data."""
     files: frozenset[Path] = frozenset()
@@ -109,6 +111,7 @@ class Volume:
         name: str = "image",
         placed: bool = True,
         header: Header | None = None,
+        known: Known | None = None,
         path: Path | None = None,
         files: frozenset[Path] = frozenset(),
         origin: Path | None = None,
@@ -126,6 +129,7 @@ class Volume:
             name=name,
             placed=placed and affine is not None,
             header=header or Header(),
+            known=known or Known(),
             path=path,
             files=files,
             origin=origin,
@@ -167,15 +171,37 @@ class Volume:
     def voxel_mm3(self) -> float:
         return float(f"{abs(np.linalg.det(self.affine)):.12g}")  # 8 rather than 7.999999999999998
 
+    @property
+    def history(self) -> tuple[Step, ...]:
+        """What is known to have been done to the image, in order."""
+        return self.known.history
+
+    @property
+    def covered(self) -> np.ndarray | None:
+        """Where a frame has data, or None if that is not known."""
+        covered = self.known.covered
+        if covered is None or _three(covered.shape) != _three(self.grid_shape):  # as after a layer was cropped
+            return None
+        return covered.reshape(self.grid_shape)
+
+    def knowing(self, **facts: Any) -> "Volume":
+        """The same image, with these fields of what is `known` replaced."""
+        return replace(self, known=replace(self.known, **facts))
+
+    def after(self, action: Action, by: str, **details: Any) -> "Volume":
+        """The same image, with one more step in its history."""
+        return replace(self, known=self.known.after(action, by, **details))
+
     def with_data(self, data: Array, **changes: Any) -> "Volume":
         """The same scan with other values, as from a filter."""
         changes = {"path": None, "files": frozenset(), "filtered": None} | changes
         return replace(self, data=data, **changes)
 
     def map_of(self, data: Array, name: str) -> "Volume":
-        """A new quantity on this grid: it keeps the place, and drops the timing, gradients and intent."""
+        """A new quantity on this grid: it keeps the place, whose it is and the history, and drops the rest."""
         place = Header(self.header.sform_code, self.header.qform_code, self.header.qform)
-        return Volume(data, self.affine, name=name, placed=self.placed, header=place, origin=self.origin)
+        known = self.known.of_new_quantity()
+        return Volume(data, self.affine, name=name, placed=self.placed, header=place, known=known, origin=self.origin)
 
     def require_frames(self, least: int, purpose: str, remedy: str) -> None:
         """Refuse an image that is not 4D with at least `least` frames."""
@@ -254,14 +280,14 @@ class Volume:
         return rows
 
     def scatter(self, values: np.ndarray, mask: np.ndarray | None, name: str, *, outside: float = 0) -> "Volume":
-        """The reverse of `gather`: (voxels,) or (frames, voxels) values as a map on this grid."""
+        """The reverse of `gather`: (voxels,) or (frames, voxels) values as a map that covers `mask`."""
         shape = values.shape[:-1] + self.grid_shape
         if mask is None:
-            return self.map_of(values.reshape(shape), name)
+            return self.map_of(values.reshape(shape), name).knowing(covered=np.broadcast_to(True, self.grid_shape))
         data = np.full(shape, outside, values.dtype) if outside else np.zeros(shape, values.dtype)
         for frame, row in zip(data.reshape(-1, *self.grid_shape), np.atleast_2d(values), strict=True):
             frame[mask] = row
-        return self.map_of(data, name)
+        return self.map_of(data, name).knowing(covered=mask)
 
 
 def _three(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -292,7 +318,7 @@ def _checked_affine(affine: ArrayLike, name: str) -> np.ndarray:
     if matrix.shape != (4, 4) or not np.isfinite(matrix).all() or not np.allclose(matrix[3], (0, 0, 0, 1)):
         raise MedGPUError(f"The affine of {name} must be a finite 4x4 matrix whose last row is 0, 0, 0, 1.")
     if np.linalg.matrix_rank(matrix[:3, :3]) < 3:
-        raise MedGPUError(f"The affine of {name} is singular, so its voxels have no size. Mend it or convert anew.")
+        raise MedGPUError(f"The affine of {name} is singular, so its voxels have no size. Correct it or convert anew.")
     return matrix
 
 

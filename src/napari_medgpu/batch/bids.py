@@ -7,26 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from napari_medgpu.io import stem
+from napari_medgpu.io.known_elsewhere import ENTITY, entities_of
 
-_ENTITY = re.compile(r"([a-z]+)-((?:[^\W_]|\+)+)")
 _DATATYPES = ("anat", "dwi", "fmap", "func", "perf", "pet")
 _PLAIN_SUFFIXES = {"dwi": "dwi", "bold": "func"}  # each is the one kind of scan in its folder
-_DEPTH = 3  # sub-*/ses-*/dwi
-
-
-def entities_of(scan: Path) -> dict[str, str]:
-    """Such as {"sub": "01", "run": "2"}, from its name or else from the folders above it."""
-    named = {found[1]: found[2] for part in stem(scan).split("_") if (found := _ENTITY.fullmatch(part))}
-    if "sub" not in named:
-        folders = [found for part in scan.parent.parts[-_DEPTH:] if (found := _ENTITY.fullmatch(part))]
-        named = {key: found[2] for key in ("sub", "ses") for found in folders if found[1] == key} | named
-    return named
 
 
 def base_of(scan: Path) -> str:
     """The name without its suffix and its desc-: what a scan shares with its mask."""
     parts = stem(scan).split("_")
-    if len(parts) > 1 and not _ENTITY.fullmatch(parts[-1]):
+    if len(parts) > 1 and not ENTITY.fullmatch(parts[-1]):
         parts.pop()
     return "_".join(part for part in parts if not part.startswith("desc-"))
 
@@ -51,7 +41,7 @@ class Name:
         entities = entities_of(scan)
         if "sub" not in entities:
             return cls({"sub": subject}, "", "")
-        suffix = label("_".join(part for part in stem(scan).split("_") if not _ENTITY.fullmatch(part)))
+        suffix = label("_".join(part for part in stem(scan).split("_") if not ENTITY.fullmatch(part)))
         datatype = scan.parent.name if scan.parent.name in _DATATYPES else _PLAIN_SUFFIXES.get(suffix, "")
         return cls({"sub": entities["sub"]} | entities, suffix, datatype)
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from napari_medgpu.batch.bids import base_of, entities_of
+from napari_medgpu.batch.bids import base_of
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import stem
+from napari_medgpu.io.known_elsewhere import entities_of
 from napari_medgpu.io.text import as_path
 
 AUTO, MOTION = "auto", "motion"

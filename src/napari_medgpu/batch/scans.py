@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from napari_medgpu.batch.bids import Name, entities_of, label
+from napari_medgpu.batch.bids import Name, label
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import stem
 from napari_medgpu.io.dicom import is_dicom
+from napari_medgpu.io.known_elsewhere import entities_of
 from napari_medgpu.io.names import halves, image_suffix
 from napari_medgpu.io.text import as_path, read_text
 

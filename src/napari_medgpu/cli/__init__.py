@@ -23,6 +23,7 @@ from napari_medgpu.cli import (
     tools,
 )
 from napari_medgpu.cli.help import Command
+from napari_medgpu.cli.running import printed_warnings
 from napari_medgpu.errors import MedGPUError
 
 app = typer.Typer(
@@ -62,6 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     if threading.current_thread() is threading.main_thread():  # a scheduler's kill then removes unfinished files too
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+    printed_warnings.clear()
     try:
         app(arguments, prog_name="medgpu")
     except MedGPUError as error:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 COMPUTING = "Computing"
 
+printed_warnings: set[str] = set()
+
 
 def options_under(heading: str | None) -> Callable[..., Any]:
     """What declares the options of one section of a command's help."""
@@ -44,7 +46,7 @@ def read(path: Path) -> "Volume": ...
 @overload
 def read(path: None) -> None: ...
 def read(path: Path | None) -> "Volume | None":
-    """Load an image, and pass on any doubts about it."""
+    """Load an image, and pass on any warnings about it."""
     from napari_medgpu.io import load
 
     if path is None:
@@ -55,8 +57,11 @@ def read(path: Path | None) -> "Volume | None":
 
 
 def warn(warnings: Iterable[str]) -> None:
+    """Print each warning once in a command: a result repeats those of its input's reader."""
     for text in warnings:
-        print(f"warning: {text}", file=sys.stderr)
+        if text not in printed_warnings:
+            printed_warnings.add(text)
+            print(f"warning: {text}", file=sys.stderr)
 
 
 def run(

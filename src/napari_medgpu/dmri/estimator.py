@@ -8,7 +8,7 @@ from typing import Any
 
 from napari_medgpu.compute import Array, Backend
 from napari_medgpu.dmri.batches import Batch
-from napari_medgpu.result import Kind
+from napari_medgpu.known import Kind
 
 
 class Status(IntEnum):

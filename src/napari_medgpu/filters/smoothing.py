@@ -9,6 +9,7 @@ from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, Gaussian
 from napari_medgpu.filters.values import LARGEST_VALUE
 from napari_medgpu.io import ImageLike, as_mask, as_volume, like
 
+_OPERATOR = "filters.smooth"
 _TILE_VOXELS = {False: 1 << 21, True: 1 << 25}  # by whether the device is a GPU
 
 
@@ -78,4 +79,7 @@ def smooth(
         tiles = compute.plan_tiles(shape, halo, backend, per_voxel, _TILE_VOXELS[backend.is_gpu])
         counter = Progress(progress, len(tiles))
         backend.each(work, tiles, lambda _: counter.advance())
-    return like(image, volume.with_data(data, name="smoothed", filtered=("filters.smooth", volume.name), notes=()))
+    smoothed = volume.with_data(data, name="smoothed", filtered=(_OPERATOR, volume.name), notes=())
+    if fwhm:
+        smoothed = smoothed.after("smoothed", _OPERATOR, fwhm_mm=fwhm)
+    return like(image, smoothed if mask is None else smoothed.knowing(covered=inside))

@@ -1,5 +1,6 @@
 """`load` and `save`: an image with its sidecars, or a result as a folder."""
 
+import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,10 +14,12 @@ from napari_medgpu.io import dicom, intents
 from napari_medgpu.io.atomic import Stage, writing
 from napari_medgpu.io.faults import check_present, reading
 from napari_medgpu.io.gradient_files import with_gradients, write_gradients
+from napari_medgpu.io.known_elsewhere import with_name_and_sidecar
+from napari_medgpu.io.known_text import KEY, with_known_text
 from napari_medgpu.io.names import FORMATS, Format, beside, format_of, halves, image_suffix
 from napari_medgpu.io.parts import choose
 from napari_medgpu.io.privacy import patient_in, unnamed
-from napari_medgpu.io.sidecars import sidecar_fields, with_sidecar, write_sidecar
+from napari_medgpu.io.sidecars import WITHOUT_TEXT, sidecar_fields, with_sidecar, write_sidecar
 from napari_medgpu.io.text import as_path
 from napari_medgpu.io.voxels import Allocate, Room
 from napari_medgpu.result import Result
@@ -65,9 +68,13 @@ def with_files_beside(volume: Volume, path: Path, patient: Sequence[Any] = ()) -
     # Gradient files beside a header that has its own are most likely a converter's, for volumes in another order.
     if not (volume.gradients or volume.secondary):
         volume = with_gradients(volume, path)
+    fields: dict[str, Any] = {}
     with suppress(MedGPUError):  # there is a note of it
-        patient = [*patient, *patient_in(sidecar_fields(beside(path, ".json")))]
-    return unnamed(volume, path, patient)
+        fields = sidecar_fields(beside(path, ".json"))
+    if KEY in fields and image_suffix(path) in WITHOUT_TEXT:
+        volume = with_known_text(volume, json.dumps({KEY: fields[KEY]}))
+    volume = with_name_and_sidecar(volume, path, fields)
+    return unnamed(volume, path, [*patient, *patient_in(fields)])
 
 
 def holds_dicom(path: Path) -> bool:

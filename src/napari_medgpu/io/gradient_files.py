@@ -12,7 +12,7 @@ import numpy as np
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.gradients import Gradients, in_fsl_frame
 from napari_medgpu.io.atomic import Stage
-from napari_medgpu.io.names import beside
+from napari_medgpu.io.names import beside, stem
 from napari_medgpu.io.sidecars import inherited
 from napari_medgpu.io.text import as_path, parse_numbers, read_numbers, read_text
 from napari_medgpu.volume import Volume
@@ -27,6 +27,7 @@ _SCHEME_VERSION = re.compile(r"^\W*VERSION\W+(\w+).*$", re.IGNORECASE | re.MULTI
 _SCHEME_COLUMNS = {"BVECTOR": "x y z b", "STEJSKALTANNER": "x y z |G| Delta delta TE", "1": "x y z |G| Delta delta TE"}
 _MDT_HEADING = re.compile(r"^\W*#(.*\bgx\b.*)$", re.MULTILINE)
 _UNIT_LENGTH = 0.01
+_SUFFIXES = (".bval", ".bvec")
 
 
 def read_gradients(bvals_path: str | os.PathLike[str], bvecs_path: str | os.PathLike[str] | None = None) -> Gradients:
@@ -91,7 +92,7 @@ def _read_whole_table(path: Path) -> Gradients:
 
 def _check_columns(rows: np.ndarray, names: list[str]) -> None:
     if rows.shape[1] != len(names):
-        raise MedGPUError(f"Its rows have {rows.shape[1]} numbers, and must have {' '.join(names)}. Mend the file.")
+        raise MedGPUError(f"Its rows have {rows.shape[1]} numbers, and must have {' '.join(names)}. Correct the file.")
 
 
 def _from_mrtrix(rows: np.ndarray) -> Gradients:
@@ -137,13 +138,31 @@ def check_length(gradients: Gradients, volume: Volume) -> None:
 
 
 def gradient_files_of(path: Path) -> list[Path]:
-    """The .bval and .bvec files of the image `path`: each beside it, or else the nearest that BIDS has it inherit."""
-    return [own if own.exists() else [own, *inherited(path, f"dwi{own.suffix}")][-1] for own in _sidecars(path)]
+    """The b-value and vector files of the image `path`: its own, those that BIDS has it inherit, or its folder's."""
+    return [_own_file(path, suffix) or _in_fsl_layout(path, suffix) or beside(path, suffix) for suffix in _SUFFIXES]
+
+
+def _own_file(path: Path, suffix: str) -> Path | None:
+    endings = [suffix, f"{suffix}s"]
+    if suffix == ".bvec":
+        endings.append(".eddy_rotated_bvecs")
+    candidates = [*(beside(path, ending) for ending in endings), *reversed(inherited(path, f"dwi{suffix}"))]
+    return next((file for file in candidates if file.exists()), None)
+
+
+def _in_fsl_layout(path: Path, suffix: str) -> Path | None:
+    """FSL and the Human Connectome Project keep `bvals` and `bvecs` in the scan's folder."""
+    names = [f"{suffix[1:]}s", f"{suffix[1:]}s.txt"]
+    candidates = [path.with_name(spelt) for name in names for spelt in (name, name.upper())]
+    return next((file for file in candidates if file.is_file()), None)
 
 
 def with_gradients(volume: Volume, path: Path) -> Volume:
     """Add the gradients in the files of the image `path`. Faulty files become a note: the image still opens."""
-    return _with_files(volume, gradient_files_of(path))
+    found = _with_files(volume, gradient_files_of(path))
+    # A folder's files are not meant for the masks, maps and other scans that lie beside FSL's `data`.
+    is_meant = any(_own_file(path, suffix) for suffix in _SUFFIXES) or stem(path).lower() == "data"
+    return found if is_meant or (found.gradients and volume.known.kind in (None, "image")) else volume
 
 
 def _with_files(volume: Volume, files: Sequence[Path]) -> Volume:

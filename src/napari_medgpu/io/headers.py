@@ -10,6 +10,7 @@ import numpy as np
 
 from napari_medgpu.compute import Array
 from napari_medgpu.io import intents
+from napari_medgpu.io.known_elsewhere import told_by_description
 from napari_medgpu.volume import Header, Volume
 
 LONGEST_TR = 100.0
@@ -64,7 +65,8 @@ def volume_from(image: Any, data: Array, name: str) -> Volume:
             notes.append(f"The sform of {name} is singular, so its qform is used.")
             affine, kept = kept.qform, replace(kept, sform_code=0)
     placed = header["descrip"] != _UNPLACED or not np.array_equal(image.affine, np.eye(4))
-    return Volume(data, affine, tr=tr, name=name, placed=bool(placed), header=kept, notes=notes)
+    known = told_by_description(header["descrip"].item())
+    return Volume(data, affine, tr=tr, name=name, placed=bool(placed), header=kept, known=known, notes=notes)
 
 
 def no_orientation(name: str) -> str:

@@ -14,10 +14,13 @@ from napari_medgpu.compute import array_module, is_cupy, is_dask, to_host
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.files import load, with_files_beside
 from napari_medgpu.io.headers import volume_from
+from napari_medgpu.io.known_text import with_known_text
 from napari_medgpu.io.names import image_suffix, stem
+from napari_medgpu.io.nifti_extension import attach, text_in
 from napari_medgpu.io.parts import split
 from napari_medgpu.io.scripting import with_warnings
 from napari_medgpu.io.voxels import Room
+from napari_medgpu.known import Known, of_stack
 from napari_medgpu.volume import Volume
 
 ImageLike: TypeAlias = Any
@@ -46,6 +49,7 @@ def _from_nibabel(image: Any, name: str) -> Volume:
     if values.dtype.kind not in "biuf" or time_first or sum(length > 1 for length in values.shape[3:]) > 1:
         raise MedGPUError(f"{name} is no nibabel image of real values in (x, y, z, t). Give its file's name instead.")
     volume = split(values.T, name, partial(volume_from, image), Room())[0]
+    volume = with_known_text(volume, text_in(image))
     return with_files_beside(volume, path) if path and image_suffix(path) else volume
 
 
@@ -68,7 +72,22 @@ def as_stack(images: ImageLike | Sequence[ImageLike], name: str) -> Volume:
     if not all(map(is_cupy, frames)):
         frames = [to_host(part) for part in frames]
     stack = first.map_of(array_module(frames[0]).concatenate(frames), f"{first.name} and {len(volumes) - 1} more")
-    return replace(stack, notes=tuple(note for volume in volumes for note in volume.notes))
+    known = of_stack([member for volume in volumes for member in members_of(volume, stack)])
+    return replace(stack, known=known, notes=tuple(note for volume in volumes for note in volume.notes))
+
+
+def members_of(volume: Volume, grid: Volume) -> list[Known]:
+    """What is known of each frame of `volume`, with its coverage in the voxel order of `grid`."""
+
+    def reordered(known: Known) -> Known:
+        covered = replace(volume, known=known).covered
+        if covered is not None:
+            covered = volume.map_of(covered, volume.name).data_on_grid_of(grid)
+        return replace(known, covered=covered, members=())
+
+    if len(volume.known.members) == volume.n_frames:
+        return [reordered(member) for member in volume.known.members]
+    return [reordered(volume.known)] * volume.n_frames
 
 
 def like(image: ImageLike, filtered: Volume) -> ImageLike:
@@ -79,6 +98,7 @@ def like(image: ImageLike, filtered: Volume) -> ImageLike:
         kind = type(image) if isinstance(image, nibabel.AnalyzeImage) else nibabel.Nifti1Image
         output = kind(filtered.data.T.reshape(image.shape), image.affine, image.header)
         output.set_data_dtype(filtered.data.dtype)
+        attach(output, filtered)
         return output
     if is_dask(image):
         import dask.array

@@ -13,14 +13,17 @@ from napari_medgpu.io import intents, voxels
 from napari_medgpu.io.atomic import Stage
 from napari_medgpu.io.faults import AGAIN, parsing
 from napari_medgpu.io.headers import header_for, volume_from
+from napari_medgpu.io.known_text import LONGEST_TEXT, with_known_text
 from napari_medgpu.io.names import beside, halves, image_suffix, stem
+from napari_medgpu.io.nifti_extension import extension_bytes, read_extension
 from napari_medgpu.io.parts import Contents, split
 from napari_medgpu.volume import Volume
 
 
 def read(path: Path, room: voxels.Room) -> Contents:
     header_path, data_path = halves(path)
-    image = _open(header_path, single=header_path == data_path)
+    is_single = header_path == data_path
+    image = _open(header_path, single=is_single)
     if isinstance(image, nibabel.Nifti1Pair) and int(image.header["intent_code"]) in intents.SURFACES:
         raise MedGPUError(f"{path} is a CIFTI file, whose values are on no grid. Take its volume out with wb_command.")
     proxy = image.dataobj
@@ -33,6 +36,10 @@ def read(path: Path, room: voxels.Room) -> Contents:
         data = voxels.scaled(values, room, proxy.slope, proxy.inter)
     with np.errstate(all="ignore"):
         volumes = split(data, stem(path), partial(volume_from, image), room, colour=bool(colour))
+    with voxels.opened(header_path, voxels.packing_of(header_path)) as file:
+        start = len(file.read(image.header.sizeof_hdr))
+        text = read_extension(file, image.header.endianness, proxy.offset - start if is_single else LONGEST_TEXT)
+    volumes = [with_known_text(volume, text) for volume in volumes]
     patient = image.header["patient_id"].item() if "patient_id" in image.header else b""  # Analyze has one
     return Contents(volumes, [patient.decode("latin-1")])
 
@@ -67,19 +74,21 @@ def write(volume: Volume, path: Path, stage: Stage) -> None:
         header = header_for(volume, np.dtype([(channel, "u1") for channel in "RGBA"[: volume.n_frames]]), pair=pair)
     else:
         header = header_for(volume, dtype, pair=pair)
+    extension = extension_bytes(volume)
     if pair:
         files = {
             half: path if suffix.startswith(half) else beside(path, half + suffix[4:]) for half in (".hdr", ".img")
         }
         with create(stage(files[".hdr"])) as file:
-            file.write(header.binaryblock)
+            file.write(header.binaryblock + (extension if any(extension) else b""))
+    elif str(getattr(volume.data, "filename", "")) == str(stage(path)):  # the voxels are mapped onto it already
+        header.set_data_offset(volume.data.offset)
+        with stage(path).open("r+b") as file:
+            file.write(header.binaryblock + extension_bytes(volume, volume.data.offset - header.sizeof_hdr))
+        return
     else:
-        header.set_data_offset(header.single_vox_offset)
-        if str(getattr(volume.data, "filename", "")) == str(stage(path)):  # the voxels are mapped onto it already
-            with stage(path).open("r+b") as file:
-                file.write(header.binaryblock)
-            return
+        header.set_data_offset(header.sizeof_hdr + len(extension))
     with create(stage(files[".img"] if pair else path)) as file:
         if not pair:
-            file.write(header.binaryblock + bytes(4))
+            file.write(header.binaryblock + extension)
         voxels.write_values(file, data, dtype)

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import warnings
+import zlib
 from collections.abc import Callable, Collection
 from dataclasses import fields, replace
 from pathlib import Path
@@ -14,8 +15,10 @@ from napari_medgpu.errors import MedGPUError, MedGPUWarning
 from napari_medgpu.io.atomic import Stage
 from napari_medgpu.io.files import as_labels, load, write_volume
 from napari_medgpu.io.names import image_suffix
+from napari_medgpu.io.result_inputs import input_fields, input_from
 from napari_medgpu.io.result_tables import layout_of, read_saved_table, write_table
-from napari_medgpu.result import Kind, Map, ReadOnly, Result
+from napari_medgpu.known import Kind
+from napari_medgpu.result import Map, ReadOnly, Result
 
 RESULT_FORMAT = 1
 """The version of a result folder's layout (docs/files.md)."""
@@ -65,6 +68,7 @@ def write_result(result: Result, folder: Path, stage: Stage, pause: Callable[[],
         "maps": {name: {key: getattr(item, key) for key in meaning} for name, item in result.maps.items()},
         "tables": list(result.tables),
         "layouts": {name: layout_of(table) for name, table in result.tables.items()},
+        "input": input_fields(result),
         **({"left_behind": left} if left else {}),
     }
     text = json.dumps(description, indent=2, allow_nan=False)
@@ -103,6 +107,7 @@ def read_result(path: Path, *, only: Collection[str] | None = None) -> Result:
         warnings=tuple(made["warnings"]),
         settings=ReadOnly(made["settings"]),
         **{key: made[key] for key in _MAKING},
+        **made["input"],
     )
 
 
@@ -157,6 +162,10 @@ def _description(folder: Path) -> dict[str, Any]:
             raise damaged(f"the map {name} has an unknown kind or weight")
     for name, layout in made.get("layouts", {}).items():
         check(layout, {"rows": int, "types": dict}, f"the table {name!r}")
+    try:
+        made["input"] = input_from(made.get("input", {}))
+    except (MedGPUError, ValueError, TypeError, KeyError, AttributeError, OverflowError, zlib.error):
+        raise damaged("its record of the input is not whole") from None
     return made
 
 
@@ -167,7 +176,8 @@ def _read_map(folder: Path, name: str, meaning: dict[str, Any]) -> Map:
     volume = replace(load(file), name=name)
     if meaning["kind"] == "direction" and volume.shape[0] != 3:
         raise MedGPUError(f"{file} does not hold the three parts of a direction. Save the result again.")
-    return Map(volume, **{key: meaning[key] for key in _MEANING})
+    item = Map(volume, **{key: meaning[key] for key in _MEANING})
+    return item if item.kind == "image" else replace(item, volume=volume.knowing(meaning=item.meaning))
 
 
 def _stays_inside(name: object) -> bool:

@@ -12,10 +12,13 @@ from typing import Any
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.atomic import Stage
 from napari_medgpu.io.headers import LONGEST_TR
-from napari_medgpu.io.names import beside, stem
+from napari_medgpu.io.known_text import KEY, known_text
+from napari_medgpu.io.names import beside, image_suffix, stem
 from napari_medgpu.volume import Volume
 
 DIRECTIONS: tuple[Any, ...] = ("i", "j", "k", "i-", "j-", "k-")
+WITHOUT_TEXT = (".mgh", ".mgz", ".nrrd")
+"""The formats whose header has no room for what is known of an image, which goes to the sidecar instead."""
 _MOST_ENTITIES = 10
 
 
@@ -110,18 +113,21 @@ def events_of(run: Path) -> Path | None:
 
 
 def write_sidecar(volume: Volume, path: Path, stage: Stage) -> None:
-    """Write the timing that a header cannot hold. A sidecar that is there keeps its other fields."""
+    """Write what a header cannot hold. A sidecar that is there keeps its other fields."""
     sidecar = beside(path, ".json")
     has_timing = volume.slice_times is not None or volume.start_time is not None
-    if not has_timing and not sidecar.exists() and not inherited(path, "bold.json"):
+    text = known_text(volume) if image_suffix(path) in WITHOUT_TEXT else ""
+    if not (has_timing or text) and not sidecar.exists() and not inherited(path, "bold.json"):
         return
     try:
         old = sidecar_fields(sidecar)
     except MedGPUError:
-        if not has_timing:
+        if not (has_timing or text):
             return  # some other file; it will not be read as timing either
         raise MedGPUError(f"{sidecar} is in the way and is no sidecar. Move it, or choose another name.") from None
     new = old | ({"RepetitionTime": volume.tr} if volume.tr else {})
+    if image_suffix(path) in WITHOUT_TEXT:
+        new = {key: value for key, value in new.items() if key != KEY} | json.loads(text or "{}")
     if volume.start_time is not None:
         new |= {"StartTime": volume.start_time, "SliceTimingCorrected": volume.slice_times is None}
         new.pop("SliceTiming", None)

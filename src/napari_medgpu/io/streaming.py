@@ -26,12 +26,14 @@ from napari_medgpu.io.atomic import writing
 from napari_medgpu.io.files import check_image_name, load, write_volume
 from napari_medgpu.io.headers import header_for
 from napari_medgpu.io.names import image_suffix
+from napari_medgpu.io.nifti_extension import extension_bytes
 from napari_medgpu.io.text import as_path
 from napari_medgpu.volume import Volume
 
 _MOST_IN_MEMORY = 1 << 27  # bytes of one array
 _FLOAT = np.dtype(np.float32)
 _RELEASE_SECONDS = 0.05
+_ROOM_FOR_A_STEP = 1 << 16  # bytes by which the history may grow after the voxels have their place in the file
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ def streamed(source: Path, destination: Path) -> Iterator[Stream]:
         mappings.watch(volume.data)
         if image_suffix(destination) == ".nii" and _is_large(volume.shape, _FLOAT):
             with stage(destination).open("w+b") as file:
-                out = mappings.map(file, volume.shape, _FLOAT, header_for(volume, _FLOAT).single_vox_offset)
+                offset = header_for(volume, _FLOAT).sizeof_hdr + len(extension_bytes(volume)) + _ROOM_FOR_A_STEP
+                out = mappings.map(file, volume.shape, _FLOAT, offset)
         else:
             out = mappings.allocate(volume.shape, _FLOAT)
         yield Stream(volume, out, lambda filtered: write_volume(filtered, destination, stage))

@@ -12,6 +12,7 @@ from napari.layers import Image, Labels, Layer
 
 from napari_medgpu.compute import Array, is_cupy, is_dask
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.known import Known
 from napari_medgpu.plugin.geometry import Geometry
 from napari_medgpu.plugin.placement import AXIS_LABELS, BESIDE_KEY, METADATA_KEY, Placement
 from napari_medgpu.volume import Volume
@@ -139,4 +140,6 @@ def _open_scans() -> Iterator[Placement]:
 def _grid_only(placement: Placement) -> Placement:
     scan = placement.scan
     header = replace(scan.header, intent_code=0, intent_parameters=(0.0, 0.0, 0.0))
-    return replace(placement, scan=replace(scan, header=header, gradients=None, slice_times=None, path=None, notes=()))
+    known = Known(entities=scan.known.entities)
+    grid = replace(scan, header=header, known=known, gradients=None, slice_times=None, path=None, notes=())
+    return replace(placement, scan=grid)

@@ -106,7 +106,7 @@ class Panel(Runner):
                     figures = self._present(result, place, layer)
                 self.result = result
                 status = f"Done in {result.seconds:.2f} s on {result.device}."
-                self.report.tell(status, figures, [*notes, *result.warnings])
+                self.report.tell(status, figures, list(dict.fromkeys([*notes, *result.warnings])))
 
             self._start(self._work(arguments, layer), "Running", layers, show)
         if not self.busy:
