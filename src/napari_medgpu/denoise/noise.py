@@ -59,6 +59,13 @@ class Noise:
     has_missing: bool = False
     """Whether NaN is known to occur."""
 
+    @property
+    def typical_sigma(self) -> float:
+        """The standard deviation at a typical voxel; for Rician noise, that of the complex signal."""
+        if self.model == "poisson" and self.ramp:
+            return float(self.sigma * np.sqrt(self.ramp(np.array(self.typical_value))))
+        return float(self.sigma)
+
     def describe(self) -> str:
         traits = [self.model.capitalize()]
         if self.ramp and self.model == "gaussian":

@@ -183,6 +183,9 @@ def adaptive_result(
     if n_missing:
         record.warn(f"{n_missing:,} voxels of {volume.name} are NaN or infinite; they were left as they are.")
     denoised = volume.with_data(data, name="denoised", filtered=(record.operator, volume.name), notes=())
+    if strength * estimate.sigma > 0:
+        details = {"sigma": estimate.typical_sigma, "floor_removed": estimate.model == "rician"}
+        denoised = denoised.after("denoised", record.operator, **details)
     result = record.result(
         volume,
         [Map(denoised if part is None else _cropped(denoised, wanted), "image", "The denoised scan", primary=True)],
@@ -201,6 +204,7 @@ def adaptive_result(
         },
         summary={"sigma": estimate.sigma, "noise": estimate.describe(), "dimensions": len(axes.filtered)}
         | ({"fourth_axis": axes.fourth} if axes.fourth else {}),
+        mask=request.mask,
     )
     return Denoised(**vars(result), estimate=estimate)
 
