@@ -15,6 +15,8 @@ from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA
 from napari_medgpu.filters.values import LARGEST_VALUE
 from napari_medgpu.fmri.preprocessing import slice_timing
 from napari_medgpu.fmri.preprocessing import steps as do
+from napari_medgpu.fmri.preprocessing.head_size import head_radius_for, head_scale
+from napari_medgpu.fmri.preprocessing.history import OPERATOR, done_already, missing_fwhm, with_steps
 from napari_medgpu.fmri.preprocessing.motion import FEWEST_SLICES, MotionCorrector, check_alignable
 from napari_medgpu.fmri.preprocessing.rigid import motion_table
 from napari_medgpu.fmri.preprocessing.series import PASS, Series
@@ -25,17 +27,19 @@ from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
 
 STEPS = ("slice-timing", "motion", "smooth", "detrend")
+_LEAST_MEAN = 0.5  # of a volume's magnitude; a run's mean is about as bright as its volumes, unless it was removed
 
 
 def preprocess(
     bold: ImageLike,
     *,
     tr: float | None = None,
-    steps: Sequence[str] = STEPS,
+    steps: Sequence[str] | None = None,
     slice_order: SliceOrder | None = None,
     multiband: int = 1,
     reference: int | ImageLike | None = None,
-    fwhm: float = 6.0,
+    fwhm: float | None = None,
+    head_radius: float | None = None,
     mask: ImageLike | None = None,
     device: str = "auto",
     progress: ProgressCallback | None = None,
@@ -48,9 +52,8 @@ def preprocess(
         The run. The voxels of a plain array count as 1 mm.
     tr : float, optional
         Seconds between volumes. By default, what the sidecar or the header says. Only slice timing needs it.
-    steps : sequence of "slice-timing", "motion", "smooth" and "detrend"
-        Which to do; they are done in this order. `subject_test` smooths and detrends by itself, so prepare a run
-        for it with the first two only.
+    steps : sequence of "slice-timing", "motion", "smooth" and "detrend", optional
+        Which to do; they are done in this order. By default all that the run's history does not show.
     slice_order : str, optional
         "ascending", "descending", "interleaved" (0, 2, ..., 1, 3, ...), "interleaved-descending" (the same from the
         last slice), "interleaved-from-second" (1, 3, ..., 0, 2, ...) or "interleaved-siemens" (from the second if
@@ -60,8 +63,12 @@ def preprocess(
     reference : int or image, optional
         The volume that the others are aligned with, counted from 0. By default the middle one. An image on the same
         grid takes its place, and of a 4D one the middle volume: give the first run, to align a later one with it.
-    fwhm : float
-        The full width at half maximum of the smoothing, in mm.
+    fwhm : float, optional
+        The full width at half maximum of the smoothing, in mm. By default, what the run lacks of 6 mm for a human
+        head, or of two voxels for a smaller one.
+    head_radius : float, optional
+        The radius in mm at which rotations count in the framewise displacement. By default 50 for a human head, and
+        less for a smaller one.
     mask : image, optional
         Takes the place of the automatic mask. Smoothing then uses only its voxels, and sets the others to 0.
     device : "auto", "cpu", "cuda" or "cuda:N"
@@ -90,12 +97,15 @@ def preprocess(
     >>> result.tables["motion"]["trans_x"].round(2).tolist()
     [0.0, 1.5]
     """
-    record = Record("fmri.preprocess")
-    steps = _checked_steps(steps)
+    record = Record(OPERATOR)
+    named_steps = None if steps is None else _checked_steps(steps)
     check_choice("slice_order", slice_order, [*SLICE_ORDERS, None])
-    multiband, fwhm = check_count("multiband", multiband), check_amount("fwhm", fwhm)
+    multiband = check_count("multiband", multiband)
     volume = as_volume(bold, "bold")
     volume.require_frames(2, "preprocessing", "Choose an fMRI run.")
+    steps = _remaining_steps(volume, reference is not None, record) if named_steps is None else named_steps
+    fwhm = _width(volume, fwhm, "smooth" in steps, record)
+    head_radius = head_radius_for(volume, head_radius)
     tr = _repetition_time(volume, tr, record)
     number, other = _reference(volume, reference)
     given_mask = as_mask(mask, volume)
@@ -117,6 +127,8 @@ def preprocess(
         counter = Progress(progress, PASS * (1 + len(steps) + ("motion" in steps) + (given_mask is None)))
         series = Series(backend, volume.data, data, counter)
         usable = _mend(series, volume.name, record)
+        if volume.covered is not None:
+            usable &= volume.covered
         if "motion" in steps:  # measured first, since interpolating in time would blur a sudden movement
             if other is None:
                 still, name = series.volume(number or 0), f"Volume {number} of {volume.name}"
@@ -125,14 +137,14 @@ def preprocess(
             corrector = MotionCorrector(backend, still, volume.affine, name)
             series.reserved += corrector.nbytes
             poses, failed = do.estimate_motion(series, corrector, number)
-            tables["motion"] = motion_table(poses)
+            tables["motion"] = motion_table(poses, head_radius)
             summary |= _report_motion(tables["motion"], failed, corrector.in_plane, volume.name, record)
         if times is not None and tr is not None:
             summary["start_time"] = slice_timing.middle(times)
             timing |= {"slice_times": None, "start_time": summary["start_time"]}
             do.shift_slices(series, slice_timing.slice_axis(volume), (summary["start_time"] - times) / tr)
         in_view = do.undo_motion(series, corrector, poses) if "motion" in steps else np.ones_like(usable)
-        brain = brain_mask(do.mean_volume(series), volume.spacing_mm) if given_mask is None else given_mask
+        brain = _find_brain(series, volume, record) if given_mask is None else given_mask
         if "smooth" in steps:
             contributing = None if given_mask is None and usable.all() else usable & (mask is None or brain)
             do.smooth(series, fwhm / FWHM_PER_SIGMA / volume.spacing_mm, contributing)
@@ -145,9 +157,15 @@ def preprocess(
         record.warn(f"{lost:,} voxels of the brain moved out of the field of view, and are left out of the mask.")
     brain = brain & usable & in_view
     if not brain.any():
-        record.warn(f"No brain was found in {volume.name}, so the mask is empty. Has its mean been removed?")
+        record.warn(f"No brain was found in {volume.name}, so the mask is empty. Give a mask.")
     processed = volume.with_data(data, name="bold", filtered=(record.operator, volume.name), notes=(), **timing)
+    is_masked = "smooth" in steps and given_mask is not None
+    processed = with_steps(processed, steps, fwhm, is_masked).knowing(frames="time")
+    covered = brain if is_masked else usable & in_view
+    if not covered.all():
+        processed = processed.knowing(covered=covered)
     settings = {"tr": tr, "steps": steps, "slice_order": slice_order, "multiband": multiband}
+    settings |= {"reference": number if other is None else other.name, "fwhm": fwhm, "head_radius": head_radius}
     return record.result(
         volume,
         [
@@ -155,10 +173,39 @@ def preprocess(
             Map(volume.map_of(brain.astype(np.uint8), "mask"), "labels", "The brain"),
         ],
         device=backend.description,
-        settings=settings | {"reference": number if other is None else other.name, "fwhm": fwhm},
+        settings=settings,
         summary=summary | {"voxels_in_mask": int(brain.sum())},
         tables=tables,
+        mask=brain,
     )
+
+
+def _remaining_steps(volume: Volume, has_reference: bool, record: Record) -> list[str]:
+    """The steps that the run has not had. A run is always aligned with a reference that is given."""
+    done = [step for step in done_already(volume.known) if not (step == "motion" and has_reference)]
+    if done:
+        record.warn(f"Skipped, since {volume.name} has had it already: {', '.join(done)}. Name a step to repeat it.")
+    return [step for step in STEPS if step not in done]
+
+
+def _width(volume: Volume, fwhm: float | None, is_wanted: bool, record: Record) -> float:
+    if fwhm is not None:
+        return check_amount("fwhm", fwhm)
+    missing = missing_fwhm(volume)
+    if is_wanted and volume.known.steps("smoothed"):
+        added = f"only {missing:.2g} mm was added" if missing else "it was not smoothed again"
+        record.warn(f"{volume.name} has been smoothed already, so {added}. Give fwhm to smooth by another width.")
+    return missing
+
+
+def _find_brain(series: Series, volume: Volume, record: Record) -> np.ndarray:
+    """By its brightness, or as the voxels that vary if the run's mean has been removed."""
+    mean = do.mean_volume(series)
+    first = series.volume(0)
+    if np.abs(mean).mean(dtype=np.float64) >= _LEAST_MEAN * np.abs(first).mean(dtype=np.float64):
+        return brain_mask(mean, volume.spacing_mm / head_scale(volume))
+    record.warn(f"The mean of {volume.name} has been removed, so the mask holds every voxel that varies.")
+    return np.asarray(first != mean)
 
 
 def _checked_steps(steps: object) -> list[str]:
@@ -196,7 +243,7 @@ def _slice_times(
     volume: Volume, tr: float | None, order: str | None, multiband: int, record: Record
 ) -> np.ndarray | None:
     """None, with a warning, where there is nothing to correct them by."""
-    if volume.slice_times is None and volume.start_time is not None:
+    if volume.known.steps("slice-time-corrected") or (volume.slice_times is None and volume.start_time is not None):
         record.warn(f"Slice timing was skipped: that of {volume.name} has been corrected already.")
         return None
     if order is None and multiband > 1:

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 COLUMNS = ("trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z")
-_HEAD_RADIUS_MM = 50.0  # Power et al. 2012, doi 10.1016/j.neuroimage.2011.10.018
 
 
 def index_to_mm(axes_mm: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -43,17 +42,16 @@ def parameters(poses: np.ndarray) -> np.ndarray:
     return np.column_stack([poses[:, :3, 3], about_x, about_y, about_z]).round(9) + 0.0
 
 
-def framewise_displacement(values: np.ndarray) -> np.ndarray:
+def framewise_displacement(values: np.ndarray, head_radius: float) -> np.ndarray:
     """In mm, from each row of `COLUMNS` to the next. As in fMRIPrep, the first has none."""
     change = np.abs(np.diff(values, axis=0, prepend=np.nan))
-    return np.asarray((change[:, :3].sum(axis=1) + _HEAD_RADIUS_MM * change[:, 3:].sum(axis=1)).round(9))
+    return np.asarray((change[:, :3].sum(axis=1) + head_radius * change[:, 3:].sum(axis=1)).round(9))
 
 
-def motion_table(poses: np.ndarray) -> "DataFrame":
+def motion_table(poses: np.ndarray, head_radius: float) -> "DataFrame":
     """With fMRIPrep's column names."""
     import pandas
 
     values = parameters(poses)
-    return pandas.DataFrame(
-        np.column_stack([values, framewise_displacement(values)]), columns=[*COLUMNS, "framewise_displacement"]
-    )
+    displacement = framewise_displacement(values, head_radius)
+    return pandas.DataFrame(np.column_stack([values, displacement]), columns=[*COLUMNS, "framewise_displacement"])

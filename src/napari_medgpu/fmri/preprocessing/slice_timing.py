@@ -44,7 +44,7 @@ def named_times(order: str, multiband: int, slices: int, tr: float) -> np.ndarra
 def checked_times(volume: Volume, tr: float) -> np.ndarray:
     """The volume's own slice times, if they can be right."""
     times, axis = np.array(volume.slice_times), slice_axis(volume)
-    remedy = "Mend SliceTiming in its sidecar, or name the slice order."
+    remedy = "Correct SliceTiming in its sidecar, or name the slice order."
     if len(times) != volume.grid_shape[axis]:
         raise MedGPUError(
             f"{volume.name} has {volume.grid_shape[axis]} slices along {'kji'[axis]}, but {len(times)} slice times. "

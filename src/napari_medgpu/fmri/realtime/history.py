@@ -18,7 +18,8 @@ MISSING, OK, LATE, UNALIGNED, DUPLICATE = "missing", "ok", "late", "unaligned", 
 class History:
     """A row for each volume that may come. NaN stands for what was not measured."""
 
-    def __init__(self, paradigm: Paradigm, regions: Sequence[str], classes: Sequence[str]) -> None:
+    def __init__(self, paradigm: Paradigm, regions: Sequence[str], classes: Sequence[str], head_radius: float) -> None:
+        self._head_radius = head_radius
         count = paradigm.timing.volumes
         self._paradigm, self._regions, self._classes = paradigm, regions, classes
         self.status = np.full(count, MISSING, object)
@@ -32,7 +33,7 @@ class History:
     def note_motion(self, index: int, motion: np.ndarray) -> None:
         self.motion[index] = motion
         for earlier in np.flatnonzero(self.used[:index])[-1:]:
-            self.displacement[index] = framewise_displacement(self.motion[[earlier, index]])[1]
+            self.displacement[index] = framewise_displacement(self.motion[[earlier, index]], self._head_radius)[1]
 
     def values(self, index: int, status: str, notes: list[str]) -> dict[str, Any]:
         """As `RealTimeSession.add` returns them, but for the latency."""
@@ -74,11 +75,12 @@ class History:
         return {name: column.copy() for name, column in columns.items()}  # type: ignore[attr-defined]
 
 
-def motion_so_far(motion: np.ndarray) -> "DataFrame":
+def motion_so_far(motion: np.ndarray, head_radius: float) -> "DataFrame":
     """As in `preprocess`, with empty rows for the volumes that were left out."""
     import pandas
 
     table = pandas.DataFrame(motion, columns=list(COLUMNS))
     known = ~np.isnan(motion[:, 0])
-    table["framewise_displacement"] = pandas.Series(framewise_displacement(motion[known]), np.flatnonzero(known))
+    displacement = framewise_displacement(motion[known], head_radius)
+    table["framewise_displacement"] = pandas.Series(displacement, np.flatnonzero(known))
     return table

@@ -45,7 +45,7 @@ class Pipeline:
         backend.how_many_fit(each * self._voxels + of_grid * plan.mask.size)
         self._cleaner = Cleaner(backend, plan)
         self._regions = Regions(backend, plan.labels, self._cleaner.level, plan.paradigm)
-        self.history = History(plan.paradigm, self._regions.names, plan.classes)
+        self.history = History(plan.paradigm, self._regions.names, plan.classes, 50.0)
         self.regions = self._regions.names
         self._examples, self._later = Counter[str | None](), chores.append
         self._rehearse()

@@ -59,7 +59,7 @@ def report(record: Record, plan: Plan, snapshot: Snapshot, device: str) -> Resul
         record.warn(f"{snapshot.mended} volumes had NaN or infinite voxels, which were given the reference's values.")
     figures = {"median_latency_ms": volumes["latency_ms"].median(), "worst_latency_ms": volumes["latency_ms"].max()}
     if plan.motion:
-        tables["motion"] = motion_so_far(snapshot.motion)
+        tables["motion"] = motion_so_far(snapshot.motion, 50.0)
         displacement = tables["motion"]["framewise_displacement"]
         figures["mean_framewise_displacement_mm"] = displacement.mean()
         figures["largest_framewise_displacement_mm"] = displacement.max()

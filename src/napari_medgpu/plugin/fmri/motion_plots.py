@@ -7,11 +7,11 @@ import pyqtgraph as pg
 from qtpy.QtCore import Qt, Signal
 from qtpy.QtWidgets import QLabel, QVBoxLayout, QWidget
 
+from napari_medgpu.fmri.preprocessing.head_size import HUMAN_RADIUS_MM, motion_limit_for
 from napari_medgpu.plugin.plot import BLUE, GREY, ORANGE, Plot
 from napari_medgpu.plugin.report import Report
 
 _AXES = {"x": "#e5484d", "y": "#2fa84f", "z": BLUE}  # as in maps of directions
-_LARGE_STEP_MM = 0.5
 _HEIGHT, _AXIS_WIDTH = 104, 38
 
 
@@ -33,15 +33,15 @@ class MotionPlots(QWidget):
         self._add(f"Shift (mm) {key}", {f"trans_{axis}": colour for axis, colour in _AXES.items()})
         self._add(f"Rotation (°) {key}", {f"rot_{axis}": colour for axis, colour in _AXES.items()})
         self._add("Framewise displacement (mm)", {"framewise_displacement": ORANGE})
-        limit = pg.InfiniteLine(_LARGE_STEP_MM, angle=0, pen=pg.mkPen(GREY, style=Qt.PenStyle.DashLine))
-        self.plots[-1].addItem(limit, ignoreBounds=True)
+        self._limit = pg.InfiniteLine(angle=0, pen=pg.mkPen(GREY, style=Qt.PenStyle.DashLine))
+        self.plots[-1].addItem(self._limit, ignoreBounds=True)
         self._all.setToolTip("x points to the right, y to the front and z to the top. Click to see that volume.")
         column = QVBoxLayout(self)
         column.setContentsMargins(0, 0, 0, 0)
         column.addWidget(self._all)
         column.addWidget(self.report)
 
-    def draw(self, table: Any) -> None:
+    def draw(self, table: Any, head_radius: float = HUMAN_RADIUS_MM) -> None:
         self._all.setVisible(table is not None)
         if table is None:
             self.report.tell("Motion was not corrected, so there is none to plot.")
@@ -54,10 +54,12 @@ class MotionPlots(QWidget):
             plot.setRange(xRange=(0, len(table) - 1), padding=0.02)
             plot.follow_theme()
         steps = table["framewise_displacement"]
-        self.plots[-1].setRange(yRange=(0, max(steps.max(), _LARGE_STEP_MM)), padding=0.08)
+        limit = motion_limit_for(head_radius)
+        self._limit.setPos(limit)
+        self.plots[-1].setRange(yRange=(0, max(steps.max(), limit)), padding=0.08)
         self.report.tell(
             f"The displacement averages {steps.mean():.2f}\xa0mm, and peaks at {steps.max():.2f}\xa0mm in volume "
-            f"{steps.idxmax()}. It is over {_LARGE_STEP_MM}\xa0mm in {(steps > _LARGE_STEP_MM).sum()} of {len(steps)}."
+            f"{steps.idxmax()}. It is over {limit}\xa0mm in {(steps > limit).sum()} of {len(steps)}."
         )
 
     def point_at(self, volume: int) -> None:

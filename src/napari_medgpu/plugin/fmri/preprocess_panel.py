@@ -8,6 +8,9 @@ from napari.components import ViewerModel
 from napari.layers import Layer
 
 import napari_medgpu as mg
+from napari_medgpu.fmri.preprocessing.head_size import HUMAN_RADIUS_MM
+from napari_medgpu.fmri.preprocessing.history import done_already
+from napari_medgpu.fmri.preprocessing.operator import STEPS
 from napari_medgpu.plugin.controls import button, show_row
 from napari_medgpu.plugin.fields import Amount, Choice, Count, Mask, Scan, Ticks
 from napari_medgpu.plugin.fmri.history import likeness_to_a_run, steps_of
@@ -29,7 +32,27 @@ _ORDERS = {
     "interleaved, descending": "interleaved-descending",
     "interleaved, as Siemens does": "interleaved-siemens",
 }
-_OF_A_STEP = {"slice_order": "slice-timing", "multiband": "slice-timing", "reference": "motion", "fwhm": "smooth"}
+_OF_A_STEP = {
+    "slice_order": "slice-timing",
+    "multiband": "slice-timing",
+    "reference": "motion",
+    "head_radius": "motion",
+    "fwhm": "smooth",
+}
+
+
+class Steps(Ticks):
+    """With every box ticked it gives None, which stands for all the steps that the run has not had."""
+
+    def _make(self, default: Any, viewer: ViewerModel) -> Any:
+        return super()._make(STEPS, viewer)
+
+    def set(self, value: Any) -> None:
+        super().set(STEPS if value is None else value)
+
+    def value(self, scan: Layer | None) -> Any:
+        ticked = super().value(scan)
+        return None if ticked == STEPS else ticked
 
 
 class PreprocessPanel(PagedPanel):
@@ -38,7 +61,7 @@ class PreprocessPanel(PagedPanel):
         self._run: Callable[[], Layer | None] = lambda: None
         self.test_button = button(
             "Only what the subject test needs",
-            "Tick slice timing and motion. The subject test smooths and removes drift by itself.",
+            "Tick slice timing and motion. The subject test adds the smoothing and removes the drift.",
             self._prepare_for_a_test,
         )
         super().__init__(
@@ -54,10 +77,10 @@ class PreprocessPanel(PagedPanel):
                 suits=lambda layer: 2 * likeness_to_a_run(layer) - bool(steps_of(layer)),
             ),
             options=[
-                Ticks(
+                Steps(
                     "steps",
                     "Steps",
-                    "Each can be done alone. They are done from top to bottom.",
+                    "They are done from top to bottom. With all ticked, those that the run has had are skipped.",
                     {
                         "slice timing": "slice-timing",
                         "motion": "motion",
@@ -70,11 +93,17 @@ class PreprocessPanel(PagedPanel):
                 Choice("slice_order", "Slice order", "In the file's numbering of the slices.", _ORDERS),
                 Count("multiband", "Multiband", "How many slices were acquired at once."),
                 self.hint,
-                Amount("fwhm", "FWHM (mm)", "The width of the smoothing."),
+                Amount(
+                    "fwhm",
+                    "FWHM (mm)",
+                    "The width of the smoothing. By default what the run lacks of 6 mm (two voxels for an animal).",
+                    "to suit the scan",
+                ),
                 repetition_time(),
             ],
             rare=[
                 Reference(),
+                head_radius(),
                 Mask(tip="Takes the place of the automatic mask. Smoothing then uses only its voxels."),
             ],
         )
@@ -88,6 +117,7 @@ class PreprocessPanel(PagedPanel):
 
     def _idle(self) -> Collection[str]:
         steps = self.fields["steps"].value(None)
+        steps = STEPS if steps is None else steps
         idle = [name for name, step in _OF_A_STEP.items() if step not in steps]
         return idle + ["multiband"] * (self.fields["slice_order"].value(None) is None)
 
@@ -95,7 +125,7 @@ class PreprocessPanel(PagedPanel):
         assert layer is not None
         super()._present(result, placement, layer)
         self._run = weakref.ref(layer)
-        self.motion.draw(result.tables.get("motion"))
+        self.motion.draw(result.tables.get("motion"), result.settings.get("head_radius", HUMAN_RADIUS_MM))
         self._follow_slider()
         return {"steps": [step.replace("-", " ") for step in result.settings["steps"]] or None}
 
@@ -119,7 +149,23 @@ class PreprocessPanel(PagedPanel):
         place = None if layer is None else layer.metadata.get(METADATA_KEY)
         is_known = place is not None and (place.scan.slice_times is not None or place.scan.start_time is not None)
         is_skipped = layer is not None and not is_known and "slice_order" not in idle and "multiband" in idle
-        self.hint.warn("This run has no slice times. Name the order, or slice timing is skipped." * is_skipped)
+        hints = ["This run has no slice times. Name the order, or slice timing is skipped."] if is_skipped else []
+        if place is not None:
+            hints += self._repeats(done_already(place.scan.known))
+        self.hint.warn(" ".join(hints))
+
+    def _repeats(self, done: list[str]) -> list[str]:
+        """Say what becomes of the ticked steps that the run has had."""
+        steps = self.fields["steps"].value(None)
+        if steps is None:
+            return [f"Done already, and so skipped: {', '.join(done)}."] if done else []
+        repeated = [step for step in done if step in steps and step != "slice-timing"]
+        return [f"Done already: {', '.join(repeated)}. Untick it, or it is done again."] if repeated else []
+
+
+def head_radius() -> Amount:
+    tip = "Rotations count in the framewise displacement as arcs at this radius: 50 for a human head."
+    return Amount("head_radius", "Head radius (mm)", tip, "to suit the scan")
 
 
 def repetition_time() -> Amount:
