@@ -1,5 +1,6 @@
 """The diffusion weighting of each volume of a scan."""
 
+import copy
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,7 +25,8 @@ class Gradients:
     bvals : (N,) array
         In s/mm^2.
     bvecs : (N, 3) or (3, N) array
-        Vectors are scaled to unit length and the b-values are kept. A reference volume's may be zero or NaN.
+        Vectors are scaled to unit length. `fit` finds out whether their lengths held the b-values. A reference
+        volume's may be zero or NaN.
     frame : {"fsl", "scanner"}
         FSL's vectors lie along the image's i, j and k axes, with i reversed if the affine's determinant is positive.
         The scanner's, which MRtrix uses, are in RAS axes.
@@ -66,6 +68,15 @@ class Gradients:
 
     def __repr__(self) -> str:
         return f"<Gradients of {len(self)} volumes, b from {self.bvals.min():g} to {self.bvals.max():g} s/mm^2>"
+
+
+def of_volumes(gradients: Gradients, chosen: np.ndarray) -> Gradients:
+    """The entries of some volumes, bit for bit."""
+    part = copy.copy(gradients)
+    for name in ("bvals", "bvecs", "lengths"):
+        part.__dict__[name] = getattr(gradients, name)[chosen]
+        getattr(part, name).flags.writeable = False
+    return part
 
 
 def fsl_to_scanner(affine: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ from napari_medgpu.cli.running import (
 )
 from napari_medgpu.errors import MedGPUError
 
-_model, _fitting, _sampling = map(options_under, ("Model", "Fitting", "Sampling"))
+_volumes, _model, _fitting, _sampling = map(options_under, ("Volumes", "Model", "Fitting", "Sampling"))
 
 
 def fit(
@@ -33,15 +33,38 @@ def fit(
     dwi: Annotated[Path, typer.Argument(metavar="DWI", help="A 4D diffusion scan.")],
     output: Folder,
     mask: Mask = None,
-    bvals: Annotated[Path | None, Option(help="FSL's b-values. By default the .bval file beside DWI.")] = None,
-    bvecs: Annotated[Path | None, Option(help="FSL's vectors. By default the .bvec file beside DWI.")] = None,
+    bvals: Annotated[
+        Path | None, Option(help="FSL's b-values. By default DWI's .bval file, or bvals beside it.")
+    ] = None,
+    bvecs: Annotated[
+        Path | None, Option(help="FSL's vectors. By default DWI's .bvec file, or bvecs beside it.")
+    ] = None,
     gradients: Annotated[Path | None, Option(help="In place of those, MRtrix's .b file or a Camino scheme.")] = None,
     keep: Annotated[list[str] | None, Option(metavar="samples|predicted", help="A large map to write too.")] = None,
     device: Device = "auto",
     workers: Workers = None,
     scheduler: Scheduler = None,
+    shells: Annotated[
+        str | None,
+        _volumes("Such as 1000,2000 or 0-1500, or all. By default those where the model holds.", "B,B|all"),
+    ] = None,
+    drop: Annotated[str | None, _volumes("Volumes to leave out, counting from 0, such as 3,7,10-12.", "N,N")] = None,
+    b_scaling: Annotated[
+        bool | None,
+        _volumes(
+            "Multiply each b-value by its vector's squared length. By default the signal tells.",
+            None,
+            "--b-scaling/--no-b-scaling",
+        ),
+    ] = None,
+    match_gains: Annotated[
+        bool, _volumes("Bring series that were joined to one scale.", None, "--match-gains/--no-match-gains")
+    ] = True,
     sticks: Annotated[int | None, _model("In ball-sticks. By default 2.", "1|2|3")] = None,
-    gamma: Annotated[bool, _model("In ball-sticks, a range of diffusivities.", None, "--gamma")] = False,
+    gamma: Annotated[
+        bool | None,
+        _model("In ball-sticks, a range of diffusivities. By default for several shells.", None, "--gamma/--no-gamma"),
+    ] = None,
     preset: Annotated[str | None, _model("NODDI's fixed diffusivities. By default in-vivo.", "in-vivo|ex-vivo")] = None,
     constant: Annotated[
         list[str] | None,
@@ -54,8 +77,13 @@ def fit(
         str | None, _fitting("A grid, Levenberg-Marquardt, or both, as by default.", "grid|lm|grid,lm|none")
     ] = None,
     noise: Annotated[
-        str | None, _fitting("rician suits signal near the noise floor. By default gaussian.", "gaussian|rician")
+        str | None,
+        _fitting("By default auto: a nonlinear fit allows for the scan's noise floor.", "auto|gaussian|rician"),
     ] = None,
+    sigma: Annotated[
+        float | None, _fitting("For a denoised scan, the noise's SD before. By default it is found.", "SD")
+    ] = None,
+    force: Annotated[bool, _fitting("Fit a model that the scan determines too poorly.", None, "--force")] = False,
     mcmc: Annotated[bool, _sampling("Sample the posterior, and write its means and SDs.", None, "--mcmc")] = False,
     burn_in: Annotated[int | None, _sampling("Sweeps that are discarded. By default 1000.", "N")] = None,
     length: Annotated[int | None, _sampling("Sweeps after those. By default 1250.", "N")] = None,
@@ -103,6 +131,8 @@ def fit(
         "sampler": "mcmc" if mcmc else None,
     }
     options |= {"sticks": sticks, "gamma": gamma, "preset": preset, "noise": noise, "keep": keep}
+    options |= {"shells": shells, "drop": drop, "b_scaling": b_scaling, "match_gains": match_gains}
+    options |= {"sigma": sigma, "force": force}
     options |= {"burn_in": burn_in, "length": length, "thin": thin, "seed": seed}
     options |= {"device": device, "workers": workers, "scheduler": scheduler}
     save_folder(run(mg.dmri.fit, read(dwi), model, mask=read(mask), **options), output, inputs)

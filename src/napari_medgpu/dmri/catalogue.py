@@ -41,6 +41,8 @@ class Entry:
     """The fiso from which a voxel is flagged."""
     shown: str | None = None
     """The map that is shown, if not the first parameter's."""
+    essential: tuple[str, ...] | None = None
+    """The parameters that a protocol must determine at a scan's noise. None stands for all."""
 
 
 def describe(model: Any, *, sticks: int = 2, gamma: bool = False, preset: str = "in-vivo") -> Layout | None:
@@ -57,7 +59,7 @@ def describe(model: Any, *, sticks: int = 2, gamma: bool = False, preset: str = 
 
 
 def tensor() -> Entry:
-    return Entry(code_for("tensor_model"), shown="fa")
+    return Entry(code_for("tensor_model"), shown="fa", essential=())
 
 
 def _noddi_options(order: int | None, preset: str) -> dict[str, Any]:
@@ -66,6 +68,12 @@ def _noddi_options(order: int | None, preset: str) -> dict[str, Any]:
 
 def noddi_code(order: int | None, preset: str = "in-vivo") -> ModelCode:
     return code_for("noddi_model", **_noddi_options(order, preset))
+
+
+def highest_noddi_b(preset: str) -> float:
+    """How far Watson's series is computed, in s/mm^2."""
+    check_choice("preset", preset, PRESETS)
+    return max(ORDERS) * PRESETS["in-vivo"].parallel / PRESETS[preset].parallel
 
 
 def noddi(protocol: Protocol, scan: str, fixed: Collection[str], preset: str, *, bingham: bool) -> Entry:
@@ -82,19 +90,23 @@ def noddi(protocol: Protocol, scan: str, fixed: Collection[str], preset: str, *,
     if order is None and not bingham:
         raise MedGPUError(
             f"{scan} has b-values up to {highest:g}, but NODDI's {preset} model is computed only up to "
-            f"{max(ORDERS) * reach:.0f} s/mm^2. Leave the higher shells out."
+            f"{highest_noddi_b(preset):.0f} s/mm^2. Leave the higher shells out, with shells."
         )
     settings = {"parallel_diffusivity": parallel, "isotropic_diffusivity": isotropic, "highest_kappa": HIGHEST_KAPPA}
     doubt = "With a single shell, ndi rests on the fiso that was assumed: it is too low where there is more free water."
     code = noddi_code(None if bingham else order, preset)
-    return Entry(code, {"preset": preset, **settings}, [doubt] * protocol.is_single_shell, FREE_WATER)
+    doubts = [doubt] * protocol.is_single_shell
+    return Entry(code, {"preset": preset, **settings}, doubts, FREE_WATER, essential=("ndi", "fiso", "fdot"))
 
 
-def ball_sticks(protocol: Protocol, fixed: Collection[str], sticks: int, gamma: bool) -> Entry:
-    check_choice("gamma", gamma, (False, True))
+def ball_sticks(protocol: Protocol, fixed: Collection[str], sticks: int, gamma: bool | None) -> Entry:
+    check_choice("gamma", gamma, (None, False, True))
+    if gamma is None:  # one diffusivity cannot follow several shells, and false sticks would make up for that
+        gamma = not protocol.is_single_shell
     options = {"sticks": check_count("sticks", sticks, 1, 3), "gamma": bool(gamma)}
     is_doubtful = options["gamma"] and protocol.is_single_shell and "d_std" not in fixed
-    return Entry(code_for("sticks_model", **options), options, [f"{GAMMA_DOUBT} Prefer gamma=False."] * is_doubtful)
+    doubts = [f"{GAMMA_DOUBT} Prefer gamma=False."] * is_doubtful
+    return Entry(code_for("sticks_model", **options), options, doubts, essential=())
 
 
 def users(model: Any) -> Entry:

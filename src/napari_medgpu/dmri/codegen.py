@@ -8,7 +8,8 @@ Each function reads one or two arrays and fills another:
   pairs, the second is the first tangent, and a third derivative is for turning it about the first.
   `hoisted` begins with each constraint, which must not be negative, followed by its derivatives.
 - `prepare_signal` and `signal_at` do the same without any derivatives, for a state without tangents.
-- `rician(state, out)` is `rician_misfit` of three numbers.
+- `rician(state, out)` is `rician_misfit` of three numbers, `expectation` is `rician_expectation` of the same, and
+  `excess` is `rician_excess` of two.
 """
 
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from napari_medgpu.dmri import expressions
 from napari_medgpu.dmri.layout import Layout
 from napari_medgpu.dmri.model import symbol_for
 from napari_medgpu.dmri.model_code import ModelCode
-from napari_medgpu.dmri.primitives import rician_misfit
+from napari_medgpu.dmri.primitives import rician_excess, rician_expectation, rician_misfit
 from napari_medgpu.dmri.printers import ArrayPrinter, CudaPrinter, FastCudaPrinter, NumbaPrinter
 from napari_medgpu.dmri.program import Program
 
@@ -114,7 +115,13 @@ def generate(layout: Layout, signal: Expr, limits: list[Expr], derived: list[Exp
     functions = _stages(whole, ("prepare", "evaluate"), walls, [signal, *slopes(signal), *turns])
 
     three = sympy.symbols("x:3")
-    kernels = [*functions, *signal_functions, _straight("rician", three, [rician_misfit(*three)], is_fast=True)]
+    kernels = [
+        *functions,
+        *signal_functions,
+        _straight("rician", three, [rician_misfit(*three)], is_fast=True),
+        _straight("expectation", three, rician_expectation(*three), is_fast=True),
+        _straight("excess", three[:2], [rician_excess(*three[:2])], is_fast=True),
+    ]
     constants = {
         "N_PARAMETERS": len(parameters),
         "N_AXES": len(cosines) // (1 + layout.twists),

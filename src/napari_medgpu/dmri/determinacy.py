@@ -1,19 +1,25 @@
-"""Whether a protocol can determine a model: the rank of its Jacobian at a few points near its start."""
+"""Whether a protocol can determine a model, by the model's Jacobian at a few points near its start."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from napari_medgpu.dmri.layout import Layout
 from napari_medgpu.dmri.model_code import ModelCode
 from napari_medgpu.errors import MedGPUError
 
-_POINTS = 6
+_POINTS = 24
 _LEAST_SINGULAR_VALUE = 1e-4  # of unit columns; b-values that only jitter about one shell give less
 _LEAST_COLUMN = 0.01  # of the signal's length; a shorter column is not stretched, since the signal hardly feels it
+_WIDEST_SD = 0.15  # of a parameter's range
+_WORST_INFLATION = 15  # of its SD, by trading off with others. For ndi, two usual shells give 5.
 
 
-def check(code: ModelCode, table: np.ndarray, fixed: Mapping[str, np.ndarray], scan: str) -> None:
-    """Refuse a model that is not finite, or whose free unknowns can trade off exactly, at every point."""
+def check(code: ModelCode, table: np.ndarray, fixed: Mapping[str, np.ndarray], scan: str) -> np.ndarray:
+    """Refuse a model that is not finite, or whose free unknowns can trade off exactly, at every point.
+
+    Returns the slopes of the signal by the free unknowns, as (points, measurements, unknowns), for an s0 of 1.
+    """
     layout = code.layout
     free = [index for index, name in enumerate(layout.freedoms) if name not in fixed]
     if not free:
@@ -39,6 +45,42 @@ def check(code: ModelCode, table: np.ndarray, fixed: Mapping[str, np.ndarray], s
             f"The {table.shape[1]} volumes of {scan} cannot determine {', '.join(names)} in {layout.name}: other "
             f"values give the same signals. Hold {'it' if len(names) == 1 else 'some'} with fixed=, or use a scan "
             "with more kinds of volume."
+        )
+    return values[..., 1:]
+
+
+def check_at_noise(
+    layout: Layout,
+    slopes: np.ndarray,
+    fixed: Collection[str],
+    essential: Collection[str] | None,
+    assumed: Mapping[str, float],
+    relative_sigma: float,
+    scan: str,
+) -> None:
+    """Refuse a protocol under which parameters trade off so nearly that the noise decides them.
+
+    The SDs are the Cramer-Rao bounds, at the median point. `assumed` has the precisions that priors and narrowed
+    bounds add, in a state's units. A protocol that parts the parameters well is not refused for being noisy.
+    """
+    free = [name for name in layout.freedoms if name not in fixed]
+    information = slopes.transpose(0, 2, 1) @ slopes / max(relative_sigma, 1e-6) ** 2
+    information += np.diag([assumed.get(name, 0.0) + 1e-6 for name in free])
+    variances = np.einsum("pii->pi", np.linalg.pinv(information, hermitian=True))
+    inflations = np.median(np.sqrt(np.abs(variances) * np.einsum("pii->pi", information)), axis=0)
+    sds = np.median(np.sqrt(np.abs(variances)), axis=0)
+    lost = {}
+    for name, sd, inflation in zip(free, sds, inflations, strict=True):
+        if name in layout.names[1:] and (essential is None or name in essential):
+            item = layout.parameter(name)
+            if inflation > _WORST_INFLATION and sd > _WIDEST_SD * min((item.upper - item.lower) / item.size, 2):
+                lost[name] = sd * item.size
+    if lost:
+        spreads = ", ".join(f"{name} (SD {sd:.2g})" for name, sd in lost.items())
+        raise MedGPUError(
+            f"At its SNR of {1 / relative_sigma:.0f}, the {slopes.shape[1]} volumes of {scan} cannot determine "
+            f"{spreads} in {layout.name}: other values give all but the same signals. Hold some with fixed=, use a "
+            "scan with more shells or more volumes in each or, to fit all the same, give force=True (--force)."
         )
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
@@ -46,6 +46,8 @@ class Estimate:
     status: Array
     peak: Array
     """As `Tensors.peak`."""
+    undetermined: dict[str, Array] = field(default_factory=dict)
+    """For each of the estimator's `uncertain` maps, whether the signal leaves it open."""
 
 
 class Estimator(ABC):
@@ -56,6 +58,8 @@ class Estimator(ABC):
     statuses: dict[Status, str]
     """The meaning of each status that a fitted voxel can have."""
     settings: dict[str, Any]
+    uncertain: Sequence[str] = ()
+    """The maps that a fitted voxel may not determine."""
     doubts: Sequence[str] = ()
     working_bytes = 0
     """What a voxel needs beyond the usual."""

@@ -9,18 +9,20 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array, Client, Progress, ProgressCallback, cancellable
-from napari_medgpu.compute.memory import shortage
+from napari_medgpu.compute import Client, Progress, ProgressCallback, cancellable
 from napari_medgpu.dmri import catalogue, given, quality
 from napari_medgpu.dmri.estimator import Estimator, Status
 from napari_medgpu.dmri.kurtosis import Kurtosis
 from napari_medgpu.dmri.mcmc import Chain
+from napari_medgpu.dmri.measurements import Measurements, Selection, measurements_of
 from napari_medgpu.dmri.model_fit import ModelFit, Request
+from napari_medgpu.dmri.noise import Noise, noise_of
 from napari_medgpu.dmri.priors import PriorLike
-from napari_medgpu.dmri.protocol import Protocol, doubts_about, protocol_of
-from napari_medgpu.dmri.rows import fit_rows, maps_from
+from napari_medgpu.dmri.protocol import Protocol, doubts_about, protocol_of, unchecked
+from napari_medgpu.dmri.rows import fit_rows, is_fitted, maps_from
+from napari_medgpu.dmri.shells import Numbers, listed
 from napari_medgpu.dmri.tensor import Tensor
-from napari_medgpu.errors import MedGPUError, check_choice
+from napari_medgpu.errors import MedGPUError, check_amount, check_choice
 from napari_medgpu.gradients import Gradients, fsl_to_scanner, in_fsl_frame
 from napari_medgpu.io import ImageLike, as_mask, as_volume
 from napari_medgpu.io.gradient_files import GradientsLike, as_gradients, check_length, gradient_fault
@@ -39,15 +41,21 @@ def fit(
     *,
     gradients: GradientsLike | None = None,
     mask: ImageLike | None = None,
+    shells: Numbers = "auto",
+    drop: Numbers | None = None,
+    b_scaling: bool | None = None,
+    match_gains: bool = True,
     sticks: int = 2,
-    gamma: bool = False,
+    gamma: bool | None = None,
     preset: Literal["in-vivo", "ex-vivo"] = "in-vivo",
     constants: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
     bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
     start: Mapping[str, Any] | None = None,
     search: str | Sequence[str] | None = None,
-    noise: Literal["gaussian", "rician"] = "gaussian",
+    noise: Literal["auto", "gaussian", "rician"] = "auto",
+    sigma: float | None = None,
+    force: bool = False,
     sampler: Literal["mcmc"] | None = None,
     burn_in: int = 1000,
     length: int = 1250,
@@ -70,13 +78,23 @@ def fit(
         always is, and takes none of those.
         NODDI needs two or more shells, or a fixed ``fiso``. A file is run as Python.
     gradients : Gradients, DIPY's GradientTable, or what `read_gradients` takes, optional
-        Files are given as one name, or as a pair. By default the .bval and .bvec files beside the scan.
+        Files are given as one name, or as a pair. By default the scan's own: the .bval and .bvec files of its name, or
+        FSL's bvals and bvecs in its folder.
     mask : Volume, file name, nibabel image or array, optional
         The voxels to fit. By default every voxel that has signal.
+    shells : "auto", "all", b-values, or text such as "1000,2000" or "0-1500"
+        The shells to fit, besides the references. By default those where the model holds: up to b = 1500 for the
+        tensor, and up to 3000 for kurtosis.
+    drop : volume numbers from 0, or text such as "3,7,10-12", optional
+        Volumes to leave out.
+    b_scaling : bool, optional
+        Whether to multiply each b-value by its vector's squared length. By default the signal tells.
+    match_gains : bool
+        Whether to find series that were joined at different gains, and bring them to one scale.
     sticks : {1, 2, 3}
         The number of sticks in "ball-sticks".
-    gamma : bool
-        Whether the diffusivity in "ball-sticks" has a gamma distribution, which suits several shells.
+    gamma : bool, optional
+        Whether the diffusivity in "ball-sticks" has a gamma distribution. By default it has, for several shells.
     preset : {"in-vivo", "ex-vivo"}
         NODDI's fixed diffusivities. "ex-vivo" also fits a share of water that does not move.
     constants : dict, optional
@@ -89,8 +107,13 @@ def fit(
         Where the fit begins: an earlier result's maps of the same names, or values or maps by name.
     search : "grid", "lm", both or (), optional
         By default both: a grid search over the parameters that have a grid, and then Levenberg-Marquardt.
-    noise : {"gaussian", "rician"}
-        The likelihood that is maximised or sampled.
+    noise : {"auto", "gaussian", "rician"}
+        "auto" allows once for the noise floor of a magnitude image, as the scan's history and values show it. "rician"
+        does the same, for the tensor too. "gaussian" is plain least squares. Weighted least squares allows for none.
+    sigma : float, optional
+        For a scan that was denoised and kept its floor: the noise's standard deviation before. By default it is found.
+    force : bool
+        Whether to fit a model even if the protocol cannot determine it at the scan's noise.
     sampler : {None, "mcmc"}
         Whether to go on to sample the posterior. The maps are then posterior means.
     burn_in, length, thin : int
@@ -114,7 +137,8 @@ def fit(
         For the tensor ``fa``, ``md``, ``ad`` and ``rd`` (in mm^2/s); for NODDI ``ndi``, ``odi`` and ``fiso``; for
         ball and sticks ``f1``, ``f2`` and ``d``; for all ``s0``, ``direction`` and ``status``. ``result.maps``
         describes these and the rest. Directions are unit vectors in RAS axes, or in the gradients' own frame if the
-        scan has no affine.
+        scan has no affine. Each map is `covered` only where it was fitted and the signal determines it.
+        ``result.summary`` names the shells and the noise that were used.
 
     References
     ----------
@@ -134,10 +158,17 @@ def fit(
     record = Record("dmri.fit")
     check_choice("sampler", sampler, (None, "mcmc"))
     name = model if isinstance(model, str) and model in catalogue.NAMES else None
-    check_choice("noise", noise, ("gaussian", "rician"))
-    options = {"fixed": fixed, "bounds": bounds, "start": start, "search": search, "noise": noise, "sampler": sampler}
+    check_choice("noise", noise, ("auto", "gaussian", "rician"))
+    check_choice("force", force, (False, True))
+    if sigma is not None and noise == "gaussian":
+        raise MedGPUError("sigma sets a noise floor, which noise='gaussian' does not allow for. Leave one of them out.")
+    sigma = None if sigma is None else check_amount("sigma", sigma, zero=False)
+    selection = Selection(shells, drop, b_scaling, match_gains)
+    options = {"fixed": fixed, "bounds": bounds, "start": start, "search": search, "sampler": sampler, "sigma": sigma}
+    if noise == "rician":
+        options["noise"] = noise
     is_generated = name != "kurtosis" and (name != "tensor" or any(_is_given(*item) for item in options.items()))
-    _refuse_idle("the model 'ball-sticks'", name == "ball-sticks", sticks=sticks, gamma=gamma)
+    _refuse_idle("the model 'ball-sticks'", name == "ball-sticks", sticks=sticks, gamma=gamma or None)
     _refuse_idle("the NODDI models", name in ("noddi", "noddi-bingham"), preset=preset)
     _refuse_idle("sampler='mcmc'", bool(sampler), burn_in=burn_in, length=length, thin=thin, priors=priors)
     _refuse_idle("your own models", not name, constants=constants)
@@ -149,14 +180,17 @@ def fit(
         given.named(start, "start"),
         given.named(priors, "priors"),
         _SEARCHES if search is None else _some_of("search", search, _SEARCHES),
-        noise,
         Chain.checked(burn_in, length, thin, seed) if sampler else None,
         _some_of("keep", keep, ("samples", "predicted")),
+        has_sigma=noise != "gaussian",
+        force=force,
     )
     if not sampler and (not request.search or "samples" in request.keep):
         raise MedGPUError(f"{'keep=samples' if request.search else 'An empty search'} needs sampler='mcmc'. Add that.")
-    if not sampler and request.is_rician and "lm" not in request.search:
-        raise MedGPUError("A grid search alone is by least squares. For Rician noise, add 'lm' to it or the sampler.")
+    if "lm" not in request.search and (sigma is not None or (noise == "rician" and not sampler)):
+        raise MedGPUError(
+            "A grid search alone is by least squares. To allow for a noise floor, add 'lm' to the search."
+        )
     volume = as_volume(dwi, "dwi")
     volume.require_frames(7 if name else 2, "a diffusion fit", "Give the whole scan, with a volume for each gradient.")
     inside = as_mask(mask, volume)
@@ -168,25 +202,31 @@ def fit(
     needs_table = entry is None or entry.code.layout.uses_gradient
     needs_table |= entry is not None and entry.code.layout.uses_b and "b" not in request.constants
     table = _gradients_for(volume, gradients) if needs_table else None
-    protocol = protocol_of(table, volume.name) if table and has_axes else None
+    is_plain = entry is None or not (entry.code.layout.per_measurement or "b" in request.constants)
+    measure = partial(measurements_of, volume, table, selection, name, preset, has_axes=has_axes, is_plain=is_plain)
+    measurements = measure() if compute.is_cupy(volume.data) else cancellable(measure, counter)
+    used = measurements.gradients
+    protocol = protocol_of(used, volume.name) if used and has_axes else None
+    found = Noise("gaussian")
     estimator: Estimator
-    if protocol and not is_generated:
-        predicts = "predicted" in request.keep
-        estimator = Tensor(protocol, predicts) if name == "tensor" else Kurtosis(protocol, volume.name, predicts)
+    if protocol and measurements.table and not is_generated:
+        predicted = unchecked(measurements.table) if "predicted" in request.keep else None
+        estimator = Tensor(protocol, predicted) if name == "tensor" else Kurtosis(protocol, volume.name, predicted)
     else:
         entry = entry or cancellable(
             partial(_built_in, name, protocol, volume.name, request.fixed, sticks, gamma, preset), counter
         )
-        estimator = ModelFit(entry, request, given.Voxels(volume, inside, to_scanner), table, protocol)
+        if noise != "gaussian":
+            found = _usable(noise_of(measurements.survey, volume.known, noise, sigma), request)
+        estimator = ModelFit(entry, request, given.Voxels(volume, inside, to_scanner), measurements, protocol, found)
 
-    signals = _gathered(volume, inside, counter)  # first, since the budget is taken from the memory that is left
+    signals = measurements.gathered(volume, inside, counter)  # first: the budget is taken from the memory that is left
     with compute.team(device, client) as team:
         rows = fit_rows(team, estimator, signals, to_scanner, is_masked=inside is not None, progress=counter)
 
     status = rows[-1].astype(np.uint8)
     counts = {value: int(np.count_nonzero(status == int(value))) for value in Status}
-    fitted = (status != int(Status.OUTSIDE)) & (status != int(Status.NOT_FITTED))
-    if not (voxels := int(np.count_nonzero(fitted))):
+    if not (voxels := int(np.count_nonzero(is_fitted(status)))):
         raise MedGPUError(
             f"No voxel of {volume.name} can be fitted: each is constant, without signal, or holds NaN or infinity. "
             "Check the scan and the mask."
@@ -195,22 +235,44 @@ def fit(
         record.warn(
             f"The header of {volume.name} gives no orientation, so left and right in the directions are a guess."
         )
-    if table and protocol:
-        record.warnings += doubts_about(table, protocol)
-        record.warnings += quality.doubts_about_levels(signals, fitted, protocol)
+    if used and protocol:
+        record.warnings += doubts_about(used, protocol)
+    record.warnings += measurements.warnings
+    if found.warning:
+        record.warn(found.warning)
+    if "predicted" in request.keep:
+        _restore_gains(estimator, rows, measurements)
     record.warnings += estimator.doubts
     record.warnings += quality.doubts_about_counts(counts, voxels)
     return record.result(
         volume,
         maps_from(estimator, volume, inside, rows, status),
         device=team.description,
-        settings=estimator.settings,
+        settings=estimator.settings | measurements.settings,
         summary={
             "voxels": voxels,
-            "measurements": volume.n_frames,
+            "measurements": len(measurements.used),
+            **({"shells": listed(used.bvals)} if used else {}),
+            "noise": found.described,
             **{value.name.lower(): counts[value] for value in (*estimator.statuses, Status.NOT_FITTED)},
         },
+        mask=inside,
+        gradients=used,
     )
+
+
+def _usable(noise: Noise, request: Request) -> Noise:
+    """Only Levenberg-Marquardt allows for a floor that denoising left. The sampler can do so for Rician noise."""
+    if "lm" in request.search or (noise.floor_sigma is None and (request.chain or noise.likelihood == "gaussian")):
+        return noise
+    return Noise("gaussian", "without Levenberg-Marquardt, the floor is not allowed for")
+
+
+def _restore_gains(estimator: Estimator, rows: np.ndarray, measurements: Measurements) -> None:
+    """Put the predicted signal, which is the last map, on the scale of each volume as it was measured."""
+    last = sum(quantity.frames for quantity in estimator.quantities)
+    if (measurements.gains != 1).any():
+        rows[last - len(measurements.gains) : last] *= measurements.gains[:, None]
 
 
 def _refuse_idle(owner: str, applies: bool, **options: Any) -> None:
@@ -240,7 +302,7 @@ def _built_in(
     scan: str,
     fixed: Mapping[str, Any],
     sticks: int,
-    gamma: bool,
+    gamma: bool | None,
     preset: str,
 ) -> catalogue.Entry:
     assert protocol is not None
@@ -256,17 +318,9 @@ def _gradients_for(volume: Volume, chosen: GradientsLike | None) -> Gradients:
     if gradients is None:
         raise MedGPUError(
             gradient_fault(volume)
-            or f"{volume.name} has no gradients. Put its .bval and .bvec files beside it, with the same name, "
-            "or give them as the gradients."
+            or f"{volume.name} has no gradients. Put its .bval and .bvec files beside it, with the same name, or "
+            "bvals and bvecs in its folder, or give them as the gradients."
         )
     table = as_gradients(gradients)
     check_length(table, volume)
     return in_fsl_frame(table, volume.affine) if volume.placed else table
-
-
-def _gathered(volume: Volume, inside: np.ndarray | None, progress: Progress) -> Array:
-    gather, on_gpu = partial(volume.gather, inside), compute.is_cupy(volume.data)
-    try:
-        return gather() if on_gpu else cancellable(gather, progress)  # a CuPy array stays on its caller's stream
-    except MemoryError as error:
-        raise shortage(f"a float32 copy of the voxels of {volume.name} does not fit", is_gpu=on_gpu) from error

@@ -21,6 +21,9 @@ from napari_medgpu.errors import MedGPUError
 LEAST, MOST = -3 / 7, 10.0
 """Kurtosis is held between that of water in spheres, and a value far above any tissue's."""
 
+HIGHEST_B = 3000.0
+"""s/mm^2. Beyond it, the expansion in b no longer follows the signal of living tissue."""
+
 _QUARTICS = list(itertools.combinations_with_replacement(range(3), 4))
 _PAIRS = ((0, 1), (0, 2), (1, 2))
 _UNKNOWNS = 7 + len(_QUARTICS)
@@ -39,20 +42,34 @@ _QUANTITIES = (
 )
 
 
+def _design_of(protocol: Protocol) -> np.ndarray:
+    b = protocol.b[:, None]
+    quartics = np.stack([protocol.vectors[:, powers].prod(axis=1) for powers in _QUARTICS], axis=1)
+    return np.column_stack([-b * protocol.quadratic_terms, np.ones(len(b)), b**2 / 6 * quartics])
+
+
+def is_determined_by(protocol: Protocol) -> bool:
+    design = _design_of(protocol)
+    lengths = np.maximum(np.linalg.norm(design, axis=0), 1e-30)
+    rank = np.linalg.matrix_rank(design / lengths, rtol=1 / _WORST_CONDITION)
+    return bool(rank == _UNKNOWNS and not protocol.is_single_shell)
+
+
 class Kurtosis(Estimator):
-    def __init__(self, protocol: Protocol, name: str, predicts: bool) -> None:
-        self.quantities = [*_QUANTITIES, *[criteria.predicted(len(protocol.b))] * predicts]
-        b = protocol.b[:, None]
-        quartics = np.stack([protocol.vectors[:, powers].prod(axis=1) for powers in _QUARTICS], axis=1)
-        self._design = np.column_stack([-b * protocol.quadratic_terms, np.ones(len(b)), b**2 / 6 * quartics])
-        lengths = np.maximum(np.linalg.norm(self._design, axis=0), 1e-30)
-        rank = np.linalg.matrix_rank(self._design / lengths, rtol=1 / _WORST_CONDITION)
-        if protocol.is_single_shell or rank < _UNKNOWNS:
+    uncertain = ("mk", "ak", "rk", "mkt", *tensor.Tensor.uncertain)
+
+    def __init__(self, protocol: Protocol, name: str, predicted: Protocol | None) -> None:
+        """`predicted` has the volumes whose signal is wanted, if any is."""
+        if not is_determined_by(protocol):
             raise MedGPUError(
                 f"The volumes of {name} cannot determine kurtosis, which needs two shells, a reference or a third, and "
                 "15 well-spread directions. Fit the tensor to this scan instead."
             )
-        self.working_bytes = 8 * (4 * _UNKNOWNS**2 + 9 * len(b))
+        self._design = _design_of(protocol)
+        self._wanted = _design_of(predicted) if predicted else None
+        frames = len(predicted.b) if predicted else 0
+        self.quantities = [*_QUANTITIES, *[criteria.predicted(frames)] * bool(frames)]
+        self.working_bytes = 8 * (4 * _UNKNOWNS**2 + 9 * len(protocol.b) + 3 * frames)
         self.effort = 16  # for the processor's cache
         self.statuses = {
             Status.CONVERGED: "fitted",
@@ -66,10 +83,13 @@ class Kurtosis(Estimator):
     def on(self, backend: Backend) -> Callable[[Batch], Estimate]:
         design = self._design
         products = (design[:, :, None] * design[:, None] * (1 + _RIDGE * np.eye(_UNKNOWNS))).reshape(len(design), -1)
-        return partial(_estimate, backend, *map(backend.upload, (design, np.linalg.pinv(design).T, products)))
+        wanted = None if self._wanted is None else backend.upload(self._wanted)
+        return partial(_estimate, backend, *map(backend.upload, (design, np.linalg.pinv(design).T, products)), wanted)
 
 
-def _estimate(backend: Backend, design: Array, inverse: Array, products: Array, batch: Batch) -> Estimate:
+def _estimate(
+    backend: Backend, design: Array, inverse: Array, products: Array, wanted: Array | None, batch: Batch
+) -> Estimate:
     xp, peak = backend.xp, peaks(backend, batch)
     signals = xp.where(peak[:, None] > 0, batch.signals.T if backend.is_gpu else batch.signals, np.float32(1))
     signals = signals.astype(np.float64) / xp.where(peak > 0, peak, np.float32(1))[:, None]
@@ -82,17 +102,22 @@ def _estimate(backend: Backend, design: Array, inverse: Array, products: Array, 
     values, axes = _eigensystem(solution[:6])
     maps = _kurtoses(xp.maximum(values, _LEAST_EIGENVALUE), axes, solution[7:])
     is_sound = is_positive = values[2] > _LEAST_EIGENVALUE
+    undetermined = {}
     for name, value in maps.items():
-        is_sound = is_sound & (value > LEAST) & (value < MOST)
+        is_within = (value > LEAST) & (value < MOST)
+        is_sound = is_sound & is_within
         is_defined = is_positive if name in ("mk", "rk") else values[0] > _LEAST_EIGENVALUE
         maps[name] = xp.where(is_defined, xp.clip(value, LEAST, MOST), 0)
+        undetermined[name] = ~(is_defined & is_within)
     s0 = xp.minimum(xp.exp(xp.minimum(solution[6], tensor.HIGHEST_LOG)) * peak, float(np.finfo(np.float32).max))
     maps |= tensor.diffusivity_maps(values) | {"s0": s0, "direction": axes[0]}
     fitted = xp.exp(xp.minimum(design @ solution, tensor.HIGHEST_LOG))
     maps |= criteria.maps(xp.square(signals.T - fitted).sum(axis=0), peak, batch.measurements, _UNKNOWNS)
-    maps["predicted"] = fitted * peak
+    if wanted is not None:
+        maps["predicted"] = xp.exp(xp.minimum(wanted @ solution, tensor.HIGHEST_LOG)) * peak
+    undetermined |= tensor.undetermined(maps)
     status = xp.where(is_sound, int(Status.CONVERGED), int(Status.AT_BOUND))
-    return Estimate({name: value.astype(np.float32) for name, value in maps.items()}, status, peak)
+    return Estimate({name: value.astype(np.float32) for name, value in maps.items()}, status, peak, undetermined)
 
 
 def _eigensystem(elements: Array) -> tuple[Array, Array]:

@@ -1,5 +1,5 @@
 // Levenberg-Marquardt with bounds, for any model. The model's generated code (see codegen.py) comes before this text,
-// and levenberg.py, which describes the method and the arrays, defines LANES.
+// and levenberg.py, which describes the method and the arrays, defines LANES and REFINES, which chooses the kernel.
 // LANES neighbouring threads share a voxel. They split its measurements, add up their sums, and then all take the same
 // step in their own registers. Signals are (measurement, voxel), so neighbouring voxels share their reads.
 #include "model.cuh"
@@ -34,7 +34,8 @@ __device__ __forceinline__ Quadratic linearise(const float* state, const float* 
     float row[N_COLUMNS + 3], out[1 + N_FREE];
     read_row<N_COLUMNS>(table, measurements, m, row);
     evaluate(hoisted, row, out);
-    const float residual = __ldg(signals + (long long)m * voxels) * gain - out[0];
+    const float* measured = signals + (long long)m * voxels;
+    const float residual = (REFINES ? *measured : __ldg(measured)) * gain - out[0];  // `refine` writes what it fits
     sums.cost += residual * residual;
 #pragma unroll
     for (int i = 0; i < N_FREE; ++i) {
@@ -135,29 +136,20 @@ __device__ constexpr int place(int i) {
   return i < N_PARAMETERS ? i : i + (i - N_PARAMETERS) / AXIS_STORED * (9 - AXIS_STORED);
 }
 
-extern "C" __global__ void descend(const float* __restrict__ signals, const float* __restrict__ scales,
-                                   const float4* __restrict__ table, const float* __restrict__ bounds, Rules rules,
-                                   int measurements, int voxels, const float* __restrict__ start,
-                                   float* __restrict__ best) {
-  // Threads with nothing to fit stay to the end, since the shuffles need the whole warp.
-  const int thread = blockIdx.x * blockDim.x + threadIdx.x, voxel = min(thread / LANES, voxels - 1);
-  const bool wanted = thread / LANES < voxels && scales[voxel] > 0.0f;
-  const float gain = 1.0f / scales[voxel];
-
-  float state[N_STATE], trial[N_STATE];
+// Descends from `state`, and leaves the end there. Returns the sum of squares without the penalty, and sets `outcome`
+// to 0 at the step limit, 1 for convergence, and 2 for convergence at a constraint. The whole warp must call it.
+__device__ __forceinline__ float minimise(float* state, const float* signals, int voxels, float gain,
+                                          const float4* table, int measurements, const float* bounds, bool wanted,
+                                          const Rules& rules, float& outcome) {
+  float trial[N_STATE];
 #pragma unroll
-  for (int i = 0; i < N_STORED; ++i) trial[place(i)] = start[(long long)i * voxels + voxel];
-#pragma unroll
-  for (int axis = 0; axis < N_AXES; ++axis) complete_frame(trial + N_PARAMETERS + 9 * axis);
-#pragma unroll
-  for (int i = 0; i < N_STATE; ++i) state[i] = trial[i];
-
+  for (int i = 0; i < N_STATE; ++i) trial[i] = state[i];
   Quadratic here = {infinity()};
   float damping = rules.first_damping * measurements, growth = 2.0f, promised = 0.0f;
   bool done = !wanted;
   for (int steps = 0; steps < int(rules.most_steps); ++steps) {
     if (LANES == 1 ? done : __all_sync(ALL_LANES, done)) break;
-    const Quadratic there = linearise(trial, signals + voxel, voxels, gain, table, measurements, !done, rules);
+    const Quadratic there = linearise(trial, signals, voxels, gain, table, measurements, !done, rules);
     if (done) continue;
     if (there.cost < here.cost) {
       if (promised > 0.0f) {
@@ -175,13 +167,101 @@ extern "C" __global__ void descend(const float* __restrict__ signals, const floa
     promised = propose(state, here, damping, bounds, bounds + N_FREE, trial);
     done = fabsf(promised) <= rules.relative_gain * here.cost + rules.absolute_gain * measurements;
   }
-
-  const auto stored = [&](int row) -> float& { return best[(long long)row * voxels + voxel]; };
   const float penalty = N_LIMITS ? here.penalty : 0.0f;
-  if (wanted && thread % LANES == 0 && here.cost - penalty < stored(N_STORED)) {
+  outcome = done * (1 + (penalty > 0.0f));
+  return here.cost - penalty;
+}
+
+__device__ __forceinline__ void read_state(const float* stored, int voxels, float* state) {
 #pragma unroll
-    for (int i = 0; i < N_STORED; ++i) stored(i) = state[place(i)];
-    stored(N_STORED) = here.cost - penalty;
-    stored(N_STORED + 1) = done * (1 + (penalty > 0.0f));
+  for (int i = 0; i < N_STORED; ++i) state[place(i)] = stored[(long long)i * voxels];
+#pragma unroll
+  for (int axis = 0; axis < N_AXES; ++axis) complete_frame(state + N_PARAMETERS + 9 * axis);
+}
+
+__device__ __forceinline__ void write_best(const float* state, float cost, float outcome, int voxels, float* best) {
+#pragma unroll
+  for (int i = 0; i < N_STORED; ++i) best[(long long)i * voxels] = state[place(i)];
+  best[(long long)N_STORED * voxels] = cost;
+  best[(long long)(N_STORED + 1) * voxels] = outcome;
+}
+
+#if !REFINES
+
+extern "C" __global__ void descend(const float* __restrict__ signals, const float* __restrict__ scales,
+                                   const float4* __restrict__ table, const float* __restrict__ bounds, Rules rules,
+                                   int measurements, int voxels, const float* __restrict__ start,
+                                   float* __restrict__ best) {
+  // Threads with nothing to fit stay to the end, since the shuffles need the whole warp.
+  const int thread = blockIdx.x * blockDim.x + threadIdx.x, voxel = min(thread / LANES, voxels - 1);
+  const bool wanted = thread / LANES < voxels && scales[voxel] > 0.0f;
+  const float gain = 1.0f / scales[voxel];
+  float state[N_STATE], outcome;
+  read_state(start + voxel, voxels, state);
+  const float cost = minimise(state, signals + voxel, voxels, gain, table, measurements, bounds, wanted, rules, outcome);
+  if (wanted && thread % LANES == 0 && cost < best[(long long)N_STORED * voxels + voxel])
+    write_best(state, cost, outcome, voxels, best + voxel);
+}
+
+#else
+
+struct Rounds { float most, settled, patience, least_variance, floor_sigma; };
+
+// The rounds that rician.py describes. Each lane adjusts its own measurements, and alone reads them back.
+// `start` has a row more than a state: its sum of squares. A voxel that has settled waits for its warp.
+extern "C" __global__ void refine(const float* __restrict__ signals, const float* __restrict__ scales,
+                                  const float4* __restrict__ table, const float* __restrict__ bounds, Rules rules,
+                                  Rounds rounds, int measurements, int voxels, const float* __restrict__ start,
+                                  float* __restrict__ best, float* adjusted, float* __restrict__ variances) {
+  const int thread = blockIdx.x * blockDim.x + threadIdx.x, voxel = min(thread / LANES, voxels - 1);
+  const float scale = scales[voxel], gain = 1.0f / scale;
+  float cost = start[(long long)N_STORED * voxels + voxel], outcome = 0.0f;
+  const bool wanted = thread / LANES < voxels && scale > 0.0f && cost < infinity();
+  float state[N_STATE], variance = fmaxf(cost / measurements, rounds.least_variance);
+  read_state(start + voxel, voxels, state);
+
+  bool active = wanted;
+  for (int round = 0; round < int(rounds.most); ++round) {
+    float stored[N_STORED], hoisted[N_SIGNAL_HOISTED], squares = 0.0f, spread = 0.0f, change = 0.0f;
+#pragma unroll
+    for (int i = 0; i < N_STORED; ++i) stored[i] = state[place(i)];
+    prepare_signal(stored, hoisted);
+    for (int m = active ? threadIdx.x % LANES : measurements; m < measurements; m += LANES) {
+      const long long at = (long long)m * voxels + voxel;
+      const float measured = signals[at] * gain, signal = signal_of(hoisted, table, measurements, m);
+      float out[2] = {0.0f, 0.0f};
+      if (rounds.floor_sigma > 0.0f) {
+        const float two[2] = {signal, rounds.floor_sigma * gain};
+        excess(two, out);
+        out[0] = measured - out[0];
+      } else {
+        const float three[3] = {measured, signal, 1.0f / variance};
+        expectation(three, out);
+      }
+      const float residual = fmaxf(measured, 0.0f) - fabsf(signal), value = signal < 0.0f ? -out[0] : out[0];
+      const float moved = value - adjusted[at] * gain;
+      squares += residual * residual, spread += out[1], change += moved * moved;
+      adjusted[at] = value * scale;
+    }
+    squares = voxel_sum<LANES>(squares), spread = voxel_sum<LANES>(spread), change = voxel_sum<LANES>(change);
+    if (active) {
+      // Rearranged so that, where the signal is far above the noise, one round gives the mean square.
+      const float share = rounds.floor_sigma > 0.0f ? 1.0f : 2.0f - 2.0f * spread / measurements;
+      const float after = fmaxf(squares / measurements / share, rounds.least_variance);
+      const float shift = sqrtf(after) - sqrtf(variance), late = round / rounds.patience;
+      const float tolerance = rounds.settled * (1.0f + late * late);
+      variance = after;
+      active = round == 0 || change / measurements + shift * shift > tolerance * tolerance * after + rounds.least_variance;
+    }
+    if (LANES == 1 ? !active : !__any_sync(ALL_LANES, active)) break;
+    float ended;
+    const float found = minimise(state, adjusted + voxel, voxels, gain, table, measurements, bounds, active, rules, ended);
+    if (active) cost = found, outcome = ended;
+  }
+  if (wanted && thread % LANES == 0) {
+    write_best(state, cost, active ? 0.0f : outcome, voxels, best + voxel);
+    variances[voxel] = variance;
   }
 }
+
+#endif

@@ -9,7 +9,7 @@ A constraint is a steep penalty that begins just inside it, so that a fit slides
 the data pull it across even so, `enforce` goes on with a steeper one.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,7 @@ class Rules(NamedTuple):
 
 
 RULES = Rules()
+_NEAR_DAMPING = 1e-5  # for a start that is all but the end
 _STIFFER = (10, 100, 1000)
 
 
@@ -48,7 +49,7 @@ def lanes_for(measurements: int) -> int:
 
 
 class Solver:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, *, refines: bool = False) -> None:
         self._backend, self._table, self._code = problem.backend, problem.table, problem.code
         freedoms = problem.layout.freedoms
         bounds = np.tile([[-np.inf], [np.inf]], len(freedoms))
@@ -58,7 +59,10 @@ class Solver:
         self._bounds = self._backend.upload(bounds, np.float32)
         if self._backend.is_gpu:
             self._lanes = lanes_for(problem.measurements)
-            self._gpu = self._backend.load(cuda_source(problem.code, "levenberg"), LANES=self._lanes)
+            source = cuda_source(problem.code, "levenberg")
+            self._gpu = self._backend.load(source, LANES=self._lanes, REFINES=False)
+            if refines:
+                self._refining = self._backend.load(source, LANES=self._lanes, REFINES=True)
         else:
             self._cpu = cpu_kernels(problem.code, "levenberg")
 
@@ -77,12 +81,33 @@ class Solver:
             self._descend(batch, xp.where(is_outside, scales, np.float32(-1)), best[:-2], found, rules)
             best[...] = xp.where(is_outside, found, best)
 
+    def refine(self, batch: Batch, scales: Array, best: Array, rounds: Any) -> tuple[Array, Array]:
+        """Take `best` through the `Rounds` of rician.py. Return the signals as last adjusted, and the variances."""
+        adjusted = batch.signals.copy()
+        variances = self._backend.xp.ones(batch.voxels, np.float32)
+        rules = RULES._replace(first_damping=_NEAR_DAMPING)
+        inputs = (batch.signals, scales, self._table, self._bounds)
+        outputs = (best.copy(), best, adjusted, variances)
+        if self._backend.is_gpu:
+            self._refining.launch(
+                "refine", compute.blocks(batch.voxels * self._lanes, BLOCK), BLOCK,
+                *inputs, _packed(rules), _packed(rounds), batch.measurements, batch.voxels, *outputs,
+            )  # fmt: skip
+        else:
+            self._cpu.refine(*inputs, tuple(rules), tuple(rounds), *outputs)
+        return adjusted, variances
+
     def _descend(self, batch: Batch, scales: Array, start: Array, best: Array, rules: Rules) -> None:
         if not self._backend.is_gpu:
             self._cpu.descend(batch.signals, scales, self._table, self._bounds, tuple(rules), start, best)
             return
-        packed = np.array([tuple(rules)], [(name, np.float32) for name in Rules._fields])
         self._gpu.launch(
             "descend", compute.blocks(batch.voxels * self._lanes, BLOCK), BLOCK,
-            batch.signals, scales, self._table, self._bounds, packed, batch.measurements, batch.voxels, start, best,
+            batch.signals, scales, self._table, self._bounds, _packed(rules),
+            batch.measurements, batch.voxels, start, best,
         )  # fmt: skip
+
+
+def _packed(numbers: Any) -> np.ndarray:
+    """A named tuple as a kernel's struct of floats."""
+    return np.array([tuple(numbers)], [(name, np.float32) for name in numbers._fields])

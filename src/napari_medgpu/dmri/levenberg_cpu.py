@@ -9,10 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy import float32
 
-from napari_medgpu.dmri.cpu_maths import Floats, inlined, kernel, packed, scratch, solve, straighten
+from napari_medgpu.dmri.cpu_maths import Floats, inlined, kernel, packed, scratch, shared, solve, straighten
 
 if TYPE_CHECKING:  # what the generated code defines
     N_PARAMETERS = N_AXES = TWISTS = N_FREE = N_STORED = N_LIMITS = N_COLUMNS = N_HOISTED = 0
+    N_SIGNAL_COLUMNS = N_SIGNAL_HOISTED = 0
+    prepare_signal: Any = None
+    signal_at: Any = None
+    expectation: Any = None
+    excess: Any = None
     prepare: Any = None
     evaluate: Any = None
 
@@ -139,6 +144,59 @@ def place(i: int) -> int:
     return i if i < N_PARAMETERS else i + (i - N_PARAMETERS) // AXIS_STORED * (9 - AXIS_STORED)
 
 
+@shared
+def minimise(
+    state: Floats,
+    values: np.ndarray,
+    table: np.ndarray,
+    measurements: int,
+    bounds: np.ndarray,
+    rules: tuple[float, ...],
+) -> tuple[float, int]:
+    """Descend from `state`, and leave the end there. Return its sum of squares, and how it ended, as in `best`."""
+    first_damping, least_damping, relative_gain, absolute_gain, most_steps, margin, stiffness = rules
+    trial, here, there = scratch(N_STATE), scratch(N_SUMS), scratch(N_SUMS)
+    for i in range(N_STATE):
+        trial[i] = state[i]
+    here[COST] = math.inf
+    damping, growth, promised, penalty, done = first_damping * measurements, 2.0, 0.0, 0.0, False
+    for _ in range(int(most_steps)):
+        penalty_there = linearise(trial, values, table, measurements, margin, stiffness, there)
+        if there[COST] < here[COST]:
+            if promised > 0:
+                trust = 2 * min((here[COST] - there[COST]) / promised, 1.0) - 1
+                damping = max(damping * max(0.2, 1 - trust * trust * trust), least_damping * measurements)
+            growth, penalty = 2.0, penalty_there
+            for i in range(N_SUMS):
+                here[i] = there[i]
+            for i in range(N_STATE):
+                state[i] = trial[i]
+        else:
+            damping *= growth
+            growth *= 2
+        promised = propose(state, here, damping, bounds, trial)
+        done = abs(promised) <= relative_gain * here[COST] + absolute_gain * measurements
+        if done:
+            break
+    return here[COST] - penalty, done * (1 + (penalty > 0))
+
+
+@inlined
+def read_state(stored: np.ndarray, voxel: int, state: Floats) -> None:
+    for i in range(N_STORED):
+        state[place(i)] = stored[i, voxel]
+    for axis in range(N_AXES):
+        complete_frame(state, N_PARAMETERS + 9 * axis)
+
+
+@inlined
+def write_best(state: Floats, cost: float, outcome: int, voxel: int, best: np.ndarray) -> None:
+    for i in range(N_STORED):
+        best[i, voxel] = state[place(i)]
+    best[N_STORED, voxel] = max(cost, 0)
+    best[N_STORED + 1, voxel] = outcome
+
+
 @kernel(
     "void(Array(float32, 2, 'C', readonly=True), float32[::1], float32[:, ::1], float32[:, ::1], UniTuple(float64, 7),"
     " float32[:, ::1], float32[:, ::1])"
@@ -153,42 +211,104 @@ def descend(
     best: np.ndarray,
 ) -> None:
     """`signals` are (voxel, measurement). The table is padded to whole vectors."""
-    first_damping, least_damping, relative_gain, absolute_gain, most_steps, margin, stiffness = rules
     measurements = signals.shape[1]
     values = np.zeros(table.shape[1], float32)
-    state, trial, here, there = scratch(N_STATE), scratch(N_STATE), scratch(N_SUMS), scratch(N_SUMS)
+    state = scratch(N_STATE)
     for voxel in range(len(signals)):
         if scales[voxel] <= 0:
             continue
         for m in range(measurements):
             values[m] = signals[voxel, m] / scales[voxel]
-        for i in range(N_STORED):
-            trial[place(i)] = start[i, voxel]
-        for axis in range(N_AXES):
-            complete_frame(trial, N_PARAMETERS + 9 * axis)
+        read_state(start, voxel, state)
+        cost, outcome = minimise(state, values, table, measurements, bounds, rules)
+        if cost < best[N_STORED, voxel]:
+            write_best(state, cost, outcome, voxel, best)
 
-        here[COST] = math.inf
-        damping, growth, promised, penalty, done = first_damping * measurements, 2.0, 0.0, 0.0, False
-        for _ in range(int(most_steps)):
-            penalty_there = linearise(trial, values, table, measurements, margin, stiffness, there)
-            if there[COST] < here[COST]:
-                if promised > 0:
-                    trust = 2 * min((here[COST] - there[COST]) / promised, 1.0) - 1
-                    damping = max(damping * max(0.2, 1 - trust * trust * trust), least_damping * measurements)
-                growth, penalty = 2.0, penalty_there
-                for i in range(N_SUMS):
-                    here[i] = there[i]
-                for i in range(N_STATE):
-                    state[i] = trial[i]
-            else:
-                damping *= growth
-                growth *= 2
-            promised = propose(state, here, damping, bounds, trial)
-            done = abs(promised) <= relative_gain * here[COST] + absolute_gain * measurements
-            if done:
+
+@inlined
+def adjust(
+    state: Floats,
+    measured: np.ndarray,
+    table: np.ndarray,
+    measurements: int,
+    precision: Any,
+    floor_sigma: Any,
+    values: np.ndarray,
+) -> tuple[float, float, float]:
+    """Fill `values` for the next round. Return the means of the squared residual, the spread and the squared change."""
+    stored, hoisted, row = scratch(N_STORED), scratch(N_SIGNAL_HOISTED), scratch(N_SIGNAL_COLUMNS)
+    three, out, above = scratch(3), scratch(2), scratch(1)
+    for i in range(N_STORED):
+        stored[i] = state[place(i)]
+    prepare_signal(stored, hoisted)
+    squares = spread = change = float32(0)
+    for m in range(len(values)):
+        for i in range(N_SIGNAL_COLUMNS):
+            row[i] = table[i, m]
+        signal_at(hoisted, row, out)
+        signal = out[0]
+        three[0], three[1], three[2] = measured[m], signal, precision
+        expectation(three, out)
+        three[0], three[1] = signal, max(floor_sigma, float32(1e-30))
+        excess(three, above)
+        value = measured[m] - above[0] if floor_sigma > 0 else out[0]
+        value = -value if signal < 0 else value
+        residual = max(measured[m], float32(0)) - abs(signal)
+        is_measured = np.int32(m) < np.int32(measurements)
+        squares += residual * residual if is_measured else float32(0)
+        spread += out[1] if is_measured else float32(0)
+        change += (value - values[m]) * (value - values[m]) if is_measured else float32(0)
+        values[m] = value
+    return squares / measurements, spread / measurements, change / measurements
+
+
+@kernel(
+    "void(Array(float32, 2, 'C', readonly=True), float32[::1], float32[:, ::1], float32[:, ::1], UniTuple(float64, 7),"
+    " UniTuple(float64, 5), float32[:, ::1], float32[:, ::1], float32[:, ::1], float32[::1])"
+)
+def refine(
+    signals: np.ndarray,
+    scales: np.ndarray,
+    table: np.ndarray,
+    bounds: np.ndarray,
+    rules: tuple[float, ...],
+    rounds: tuple[float, ...],
+    start: np.ndarray,
+    best: np.ndarray,
+    adjusted: np.ndarray,
+    variances: np.ndarray,
+) -> None:
+    """The rounds that rician.py describes. `start` has a row more than a state: its sum of squares."""
+    most, settled, patience, least_variance, floor_sigma = rounds
+    measurements = signals.shape[1]
+    measured = np.zeros(table.shape[1], float32)
+    values = np.zeros(table.shape[1], float32)
+    state = scratch(N_STATE)
+    for voxel in range(len(signals)):
+        scale = scales[voxel]
+        cost = np.float64(start[N_STORED, voxel])
+        if not (scale > 0 and cost < math.inf):
+            continue
+        for m in range(measurements):
+            measured[m] = values[m] = signals[voxel, m] / scale
+        read_state(start, voxel, state)
+        variance = max(cost / measurements, least_variance)
+        outcome = 0
+        for number in range(int(most)):
+            squares, spread, change = adjust(
+                state, measured, table, measurements, float32(1 / variance), float32(floor_sigma / scale), values
+            )
+            # Rearranged so that, where the signal is far above the noise, one round gives the mean square.
+            after = max(squares / (1 if floor_sigma > 0 else 2 - 2 * spread), least_variance)
+            shift = math.sqrt(after) - math.sqrt(variance)
+            tolerance = settled * (1 + (number / patience) ** 2)
+            variance = after
+            if number and not change + shift * shift > tolerance * tolerance * after + least_variance:
                 break
-
-        if here[COST] - penalty < best[N_STORED, voxel]:
-            for i in range(N_STORED):
-                best[i, voxel] = state[place(i)]
-            best[N_STORED, voxel], best[N_STORED + 1, voxel] = max(here[COST] - penalty, 0), done * (1 + (penalty > 0))
+            cost, outcome = minimise(state, values, table, measurements, bounds, rules)
+        else:
+            outcome = 0
+        write_best(state, cost, outcome, voxel, best)
+        variances[voxel] = variance
+        for m in range(measurements):
+            adjusted[voxel, m] = values[m] * scale

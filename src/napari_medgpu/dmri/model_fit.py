@@ -10,6 +10,7 @@ import numpy as np
 
 from napari_medgpu.compute import Array, Backend
 from napari_medgpu.dmri import (
+    coverage,
     criteria,
     determinacy,
     forward,
@@ -25,14 +26,16 @@ from napari_medgpu.dmri import (
 from napari_medgpu.dmri.batches import Batch, peaks
 from napari_medgpu.dmri.catalogue import Entry
 from napari_medgpu.dmri.estimator import Estimate, Estimator, Status
+from napari_medgpu.dmri.measurements import Measurements
+from napari_medgpu.dmri.noise import Noise
 from napari_medgpu.dmri.problem import Problem, cpu_kernels
 from napari_medgpu.dmri.protocol import Protocol
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.gradients import Gradients
 from napari_medgpu.result import Result
 
 _SIGNALS_PER_FIT = 200  # a least-squares fit takes about as long as computing this many
-_FITS_PER_RICIAN = 10
+_FITS_PER_RICIAN = 2
+_OF_THE_TISSUE = ("ndi", "odi", "odi_p", "odi_s", "fanning", "direction", "fan_direction")
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,11 @@ class Request:
     start: Mapping[str, Any]
     priors: Mapping[str, Any]
     search: tuple[str, ...]
-    noise: str
     chain: mcmc.Chain | None
     keep: tuple[str, ...]
-
-    @property
-    def is_rician(self) -> bool:
-        return self.noise == "rician"
+    has_sigma: bool
+    """Whether the noise level is a map even without a sampler. It is, unless Gaussian noise was asked for."""
+    force: bool
 
 
 class ModelFit(Estimator):
@@ -60,32 +61,45 @@ class ModelFit(Estimator):
         entry: Entry,
         request: Request,
         voxels: given.Voxels,
-        gradients: Gradients | None,
+        measurements: Measurements,
         protocol: Protocol | None,
+        noise: Noise,
     ) -> None:
         layout, chain, volume = given.narrowed(entry.code.layout, request.bounds), request.chain, voxels.volume
         code = replace(entry.code, layout=layout)
         self.entry, self.request, self.protocol = replace(entry, code=code), request, protocol
-        self.table = code.tabulate(given.measurement_values(layout, volume, gradients, request.constants))
+        self.own_code = entry.code
+        """With the model's own bounds."""
+        self.noise = noise
+        self.is_rician = noise.likelihood == "rician"
+        self.refines = "lm" in request.search and (self.is_rician or bool(noise.floor_sigma))
+        self.whole_table = code.tabulate(
+            given.measurement_values(layout, volume, measurements.table, request.constants)
+        )
+        self.table = self.whole_table[:, measurements.used]
+        count = len(measurements.used)
         self.fixed = voxels.fixed(layout, request.fixed, request.constants)
         self.given = voxels.starts(layout, request.start) | self.fixed
         self.priors = given.priors_of(layout, request.priors)
         self.grid = forward.grid_of(layout, self.given) if "grid" in request.search else None
         if request.search == ("grid",) and self.grid is None:
             raise MedGPUError(f"No free parameter of {layout.name} has a grid. Give one grid=, or search with 'lm'.")
-        determinacy.check(code, self.table, self.fixed, volume.name)
+        slopes = determinacy.check(code, self.table, self.fixed, volume.name)
+        if not request.force and (level := measurements.survey.relative_sigma) is not None:
+            own = entry.code.layout
+            determinacy.check_at_noise(own, slopes, self.fixed, entry.essential, self._assumed(), level, volume.name)
         self.unknowns = sum(name not in self.fixed for name in layout.freedoms)
-        if chain and not self.unknowns + 2 <= volume.n_frames <= mcmc.MOST_MEASUREMENTS:
+        if chain and not self.unknowns + 2 <= count <= mcmc.MOST_MEASUREMENTS:
             raise MedGPUError(
-                f"{volume.name} has {volume.n_frames} volumes, but sampling {layout.name} and the noise needs from "
+                f"{volume.name} has {count} volumes, but sampling {layout.name} and the noise needs from "
                 f"{self.unknowns + 2} to {mcmc.MOST_MEASUREMENTS}. Fit it without the sampler."
             )
         self.places = voxels.places.astype(np.uint32) if chain else None
-        self.needs_forward = bool(chain or self.grid is not None or "predicted" in request.keep or request.is_rician)
+        self.uncertain = coverage.names_of(layout, self.fixed)
 
         samples = chain.samples if chain else 0
         listed = model_maps.quantities(
-            entry.code.layout, self.fixed, samples, request.keep, volume.n_frames, is_rician=request.is_rician
+            entry.code.layout, self.fixed, samples, request.keep, volume.n_frames, has_sigma=request.has_sigma
         )
         self.quantities = sorted(listed, key=lambda item: item.name != entry.shown)
         self.statuses, self.settings, self.doubts = self._statuses(), self._settings(), list(entry.doubts)
@@ -96,9 +110,18 @@ class ModelFit(Estimator):
         self.working_bytes += samples * (
             8 * (layout.stored + len(layout.derived)) + 64 + 4 * _steps(entry)
         ) + 512 * bool(chain)
-        self.working_bytes += rician.BYTES_PER_VALUE * volume.n_frames * request.is_rician
+        self.working_bytes += rician.BYTES_PER_VALUE * count * (self.is_rician or self.refines)
         signals = (chain.sweeps * self.unknowns if chain else 0) + (0 if self.grid is None else len(self.grid))
-        self.effort = 1 + signals / _SIGNALS_PER_FIT + _FITS_PER_RICIAN * request.is_rician
+        self.effort = 1 + signals / _SIGNALS_PER_FIT + _FITS_PER_RICIAN * self.refines
+
+    def _assumed(self) -> dict[str, float]:
+        """The precision that narrowed bounds and a sampler's priors give each parameter, in a state's units."""
+        assumed = {}
+        for item, prior in zip(self.entry.code.layout.parameters, self.priors, strict=True):
+            assumed[item.name] = 12 * (item.size / (item.upper - item.lower)) ** 2 * (item.name in self.request.bounds)
+            if self.request.chain:  # of a Gaussian, or of a gamma distribution
+                assumed[item.name] += 2 * prior.quadratic + (prior.linear and prior.linear**2 / (1 - prior.logarithmic))
+        return assumed
 
     def _statuses(self) -> dict[Status, str]:
         statuses = {
@@ -117,7 +140,7 @@ class ModelFit(Estimator):
         used = {
             "grid search": self.grid is not None,
             "Levenberg-Marquardt least squares": "lm" in request.search,
-            "expectation-maximisation": "lm" in request.search and request.is_rician,
+            "expectation-maximisation": self.refines and self.is_rician,
             "MCMC": request.chain,
         }
         options = {name: given.described(getattr(request, name)) for name in ("constants", "fixed", "bounds", "priors")}
@@ -126,7 +149,8 @@ class ModelFit(Estimator):
         return {
             "model": self.entry.code.layout.name,
             "method": ", then ".join(name for name, is_used in used.items() if is_used),
-            "noise": request.noise,
+            "noise": self.noise.likelihood,
+            **({"floor_sigma": self.noise.floor_sigma} if self.noise.floor_sigma else {}),
             **self.entry.settings,
             **{name: values for name, values in options.items() if values},
             **(asdict(request.chain) if request.chain else {}),
@@ -147,12 +171,11 @@ class ModelFit(Estimator):
         code, chain = self.entry.code, self.request.chain
         if code.layout.axes:
             tensor.compile_for_cpu()
-        if self.needs_forward:
-            cpu_kernels(code, "forward")
+        cpu_kernels(code, "forward")
         if "lm" in self.request.search:
             cpu_kernels(code, "levenberg")
         if chain:
-            cpu_kernels(code, "mcmc", RICIAN=self.request.is_rician)
+            cpu_kernels(code, "mcmc", RICIAN=self.is_rician)
 
     def on(self, backend: Backend) -> Callable[[Batch], Estimate]:
         return _Job(self, backend)
@@ -170,12 +193,13 @@ class _Job:
         self._fit, self._backend, self._code, self._layout = fit, backend, fit.entry.code, fit.entry.code.layout
         problem, chain = Problem(backend, self._code, fit.table, fit.fixed), fit.request.chain
         self._tensors = tensor.TensorSolver(backend, fit.protocol) if fit.protocol and self._layout.axes else None
-        self._solver = levenberg.Solver(problem) if "lm" in fit.request.search else None
-        self._sampler = mcmc.Sampler(problem, chain, fit.priors, fit.request.is_rician) if chain else None
+        self._solver = levenberg.Solver(problem, refines=fit.refines) if "lm" in fit.request.search else None
+        self._sampler = mcmc.Sampler(problem, chain, fit.priors, fit.is_rician) if chain else None
         self._grid = None if fit.grid is None else backend.upload(fit.grid)
         self._bounds = problem.bounds.astype(np.float32).T.tolist()
-        if fit.needs_forward:
-            self._forward = forward.Forward(problem)
+        self._forward = forward.Forward(problem)
+        if "predicted" in fit.request.keep:
+            self._whole = forward.Forward(Problem(backend, self._code, fit.whole_table, fit.fixed))
 
     def __call__(self, batch: Batch) -> Estimate:
         fit, backend, layout, xp = self._fit, self._backend, self._layout, self._backend.xp
@@ -190,9 +214,13 @@ class _Job:
 
         best = self._best_of(batch, peak, states.starts(backend, layout, peak, tensors, known))
         state, cost, sigma = best[:-2], best[-2], None
-        if fit.request.is_rician and self._solver:
-            sigma = rician.refine(backend, self._solver, self._forward, batch, peak, best)
+        adjusted = batch
+        if fit.refines and self._solver:
+            adjusted, sigma = rician.refine(self._solver, batch, peak, best, fit.noise.floor_sigma)
+            batch = batch if fit.is_rician else adjusted
             cost = xp.where(xp.isfinite(cost), self._forward.cost(batch, peak, state), cost)
+        if sigma is None or not fit.is_rician:
+            sigma = xp.sqrt(cost / np.float32(batch.measurements))
         deviance = self._deviance(batch, peak, state, cost, sigma)
         states.rank(layout, fit.fixed, state[None])
         if self._sampler:
@@ -210,23 +238,31 @@ class _Job:
             deviance = xp.where(xp.isfinite(maps["sigma"]), deviance, np.float32(np.inf))
             status = xp.full(batch.voxels, int(Status.CONVERGED))
         else:
-            maps = model_maps.values_of(self._code, state, peak) | ({} if sigma is None else {"sigma": sigma * peak})
+            maps = model_maps.values_of(self._code, state, peak) | {"sigma": sigma * peak}
             status = xp.where(self._at_bound(best), int(Status.AT_BOUND), int(Status.CONVERGED))
             status = xp.where(best[-1] > 0, status, int(Status.NOT_CONVERGED))
         for limit in self._code.on_arrays.limits(xp, state):
             status = xp.where(limit >= 0, status, int(Status.NOT_CONVERGED))
+
+        def cost_of(moved: Array, is_wanted: Array) -> Array:
+            return self._forward.cost(adjusted, xp.where(is_wanted, peak, np.float32(-1)), moved)
+
+        sigma = maps["sigma"] / peak
+        undetermined = coverage.undetermined(fit.own_code, fit.fixed, state, sigma, cost_of)
         if fit.entry.free_water is not None:
-            status = xp.where(maps["fiso"] >= fit.entry.free_water, int(Status.FREE_WATER), status)
+            is_water = maps["fiso"] >= fit.entry.free_water
+            status = xp.where(is_water, int(Status.FREE_WATER), status)
+            is_water |= coverage.lacks_tissue(maps["fiso"], state[0] / sigma, batch.measurements)
+            undetermined |= {name: undetermined[name] | is_water for name in _OF_THE_TISSUE if name in undetermined}
 
         maps |= criteria.maps(cost, peak, batch.measurements, fit.unknowns, deviance)
         if "predicted" in fit.request.keep:
-            maps["predicted"] = self._forward.predict(state) * peak
-        return Estimate(maps, status, xp.where(xp.isfinite(cost + deviance), peak, -abs(peak)))
+            maps["predicted"] = self._whole.predict(state) * peak
+        return Estimate(maps, status, xp.where(xp.isfinite(cost + deviance), peak, -abs(peak)), undetermined)
 
-    def _deviance(self, batch: Batch, peak: Array, state: Array, cost: Array, sigma: Array | None) -> Array:
-        if not self._fit.request.is_rician:
+    def _deviance(self, batch: Batch, peak: Array, state: Array, cost: Array, sigma: Array) -> Array:
+        if not self._fit.is_rician:
             return criteria.gaussian_deviance(cost, batch.measurements)
-        sigma = self._backend.xp.sqrt(cost / np.float32(batch.measurements)) if sigma is None else sigma
         return rician.deviance(rician.magnitudes(self._backend, batch, peak), self._forward.predict(state), sigma)
 
     def _best_of(self, batch: Batch, peak: Array, starts: Iterable[Array]) -> Array:

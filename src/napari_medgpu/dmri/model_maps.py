@@ -13,7 +13,7 @@ from napari_medgpu.dmri.model_code import ModelCode
 
 
 def quantities(
-    layout: Layout, fixed: Collection[str], samples: int, keep: Collection[str], measurements: int, *, is_rician: bool
+    layout: Layout, fixed: Collection[str], samples: int, keep: Collection[str], measurements: int, *, has_sigma: bool
 ) -> list[Quantity]:
     """`samples` is 0 without a sampler."""
     s0, *parameters = (
@@ -30,9 +30,9 @@ def quantities(
     ]
     axes = [Quantity.axis(axis.name, axis.description, axis.weight) for axis in layout.axes]
     more = [Quantity("sigma", "scalar", "The noise's standard deviation, in the scan's units")] * (
-        samples > 0 or is_rician
+        samples > 0 or has_sigma
     )
-    if samples and "samples" in keep and is_rician:  # Gaussian noise's level is integrated out, and not sampled
+    if samples and "samples" in keep and has_sigma:
         more.append(Quantity("sigma_samples", "scalar", "Posterior samples of sigma", frames=samples))
     if samples:
         for item in (item for item in (*scalars, *axes) if item.name not in fixed):

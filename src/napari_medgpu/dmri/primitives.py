@@ -3,6 +3,7 @@
 The usual closed forms of these (Dawson's integral and erf, with power series) cancel so badly that they need float64.
 """
 
+import math
 from collections.abc import Sequence
 
 import sympy
@@ -10,6 +11,8 @@ from sympy import Expr, Rational
 
 _DEEPEST_ORDER = 48  # where the continued fraction starts; deep enough for orders up to 34 and kappa up to 64
 _SERIES_BELOW = 0.125  # where log(1 + u) / u has lost three bits to rounding
+
+_FAR = 1e5  # a rational function of degree 6 stays within float32 up to here
 
 
 class Primitive(sympy.Function):
@@ -133,6 +136,28 @@ def rician_misfit(measured: Expr, signal: Expr, precision: Expr) -> Expr:
     """-log of the Rician density, without -log(measured precision). A measured value below 0 counts as 0."""
     measured, signal = Select(measured, measured, 0), Select(signal, signal, -signal)
     return (measured - signal) ** 2 * precision / 2 - log_scaled_bessel(measured * signal * precision)
+
+
+def rician_expectation(measured: Expr, signal: Expr, precision: Expr) -> list[Expr]:
+    """A magnitude's expected part in phase with the signal, y I1(z) / I0(z), and z (1 - I1(z) / I0(z)), to 2e-5.
+
+    Here z is y times the signal and the precision. The rational function was fitted for all z from 0 up.
+    """
+    measured, signal = Select(measured, measured, 0), Select(signal, signal, -signal)
+    z = measured * signal * precision
+    near = Select(z - _FAR, _FAR, z)
+    above = polynomial(near, [1, 0.06947316, 0.09964547, 0.03258682, 0.0008515811, 0.003194516])
+    lost = above / polynomial(near, [1, 0.5689163, 0.389145, 0.1484695, 0.06495914, 8.72169e-05, 0.006389032])
+    return [measured * (1 - lost * _FAR / Select(z - _FAR, z, _FAR)), near * lost]
+
+
+def rician_excess(signal: Expr, sigma: Expr) -> Expr:
+    """By how much the mean of a Rician magnitude exceeds its signal, to 4e-4 of itself, by a fitted ratio."""
+    x = Select(signal, signal, -signal) / sigma
+    x = Select(x - _FAR, _FAR, x)
+    above = polynomial(x, [1, 0, 0.151621, 0, 0.05611148])
+    below = polynomial(x, [1, 0.7936572, 0.5440297, 0.2777393, 0.002546218, 0.1406506])
+    return math.sqrt(math.pi / 2) * sigma * above / below
 
 
 def watson_mean_square(kappa: Expr) -> Expr:

@@ -14,7 +14,6 @@ are this many times the other form."""
 _HIGHEST_B = 1e6  # s/mm^2; the lowest weighting in s/m^2 is far above it
 _SHELL_WIDTH = 1.25  # b-values within this ratio do not tell compartments apart
 _WORST_CONDITION = 100  # of the directions' design; even spreads give 1.6, and the poorest in use about 10
-_LENGTH_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +37,15 @@ class Protocol:
         return np.stack([x * x, 2 * x * y, y * y, 2 * x * z, 2 * y * z, z * z], axis=1)
 
 
+def unchecked(gradients: Gradients) -> Protocol:
+    bvals = gradients.bvals
+    return Protocol(bvals * UNIT * (gradients.lengths > 0), gradients.bvecs, bvals <= HIGHEST_REFERENCE_B)
+
+
 def protocol_of(gradients: Gradients, name: str) -> Protocol:
     """Refuses gradients that cannot determine a tensor, which every model starts from."""
     bvals = gradients.bvals
-    protocol = Protocol(bvals * UNIT * (gradients.lengths > 0), gradients.bvecs, bvals <= HIGHEST_REFERENCE_B)
+    protocol = unchecked(gradients)
     if not HIGHEST_REFERENCE_B < bvals.max() < _HIGHEST_B:
         raise MedGPUError(
             f"The highest b-value of {name} is {bvals.max():g}, which is no diffusion weighting in s/mm^2. "
@@ -74,10 +78,4 @@ def doubts_about(gradients: Gradients, protocol: Protocol) -> list[str]:
         span = " to ".join(f"{b:g}" for b in sorted({references.min(), references.max()}))
         use = "keeps their b-values" if protocol.b.all() else "takes those that have no direction as unweighted"
         doubts.append(f"No volume has b = 0; those at b = {span} are the reference. The model {use}, and fits s0.")
-    lengths = gradients.lengths[~protocol.is_reference]
-    if np.abs(lengths - 1).max() > _LENGTH_TOLERANCE:
-        doubts.append(
-            f"The gradient vectors have lengths from {lengths.min():.3g} to {lengths.max():.3g}. They were scaled to "
-            "1 and the b-values kept. If the lengths encode the weighting, multiply each b-value by the squared length."
-        )
     return doubts

@@ -1,26 +1,40 @@
-"""Maximum likelihood under Rician noise, by expectation-maximisation around least squares.
+"""Fits that allow for the floor of a magnitude image, by rounds of least squares on adjusted signals.
 
-Given the fit so far, the part of a magnitude y that is in phase with the signal S is expected to be y I1(z) / I0(z),
-with z = y S / sigma^2. A least-squares fit to those values raises the likelihood. Arrays are (measurement, voxel), in
-units of the voxels' scales, and a value below 0 counts as 0.
+Under Rician noise, the part of a magnitude y that is in phase with the fitted signal S is expected to be
+y I1(z) / I0(z), with z = y S / sigma^2. A least-squares fit to those values raises the likelihood
+(expectation-maximisation). A value below 0 counts as 0.
+
+A denoised magnitude is near the Rician mean of S. Each round then takes from y the excess of that mean over S, for a
+sigma that is given, so that in the end it is the mean that is fitted.
+
+The rounds run in `refine` of levenberg.cu and levenberg_cpu.py. Arrays here are (measurement, voxel), in units of the
+voxels' scales.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, array_module
 from napari_medgpu.dmri.batches import Batch
 from napari_medgpu.dmri.criteria import LEAST_VARIANCE
-from napari_medgpu.dmri.forward import Forward, unsolved
 from napari_medgpu.dmri.levenberg import Solver
 from napari_medgpu.dmri.model_code import special
 
 BYTES_PER_VALUE = 40
-_MOST_ROUNDS = 200
-_SETTLED = 1e-3
-"""A voxel is done when a round moves its signal, and its sigma, by less than this many sigmas (root mean square)."""
-_SERIES_FROM = 50  # where 1 - I1 / I0 has lost seven bits to rounding; from 89 on, CuPy's functions overflow
+_SERIES_FROM = 50  # from 89 on, CuPy's Bessel functions overflow
+
+
+class Rounds(NamedTuple):
+    most: float = 100.0
+    settled: float = 1e-3
+    """A voxel is done when a round moves its values, and its sigma, by less than this many sigmas (rms)."""
+    patience: float = 10.0
+    """That grows by the factor 1 + (round / patience)^2, since rounds are slow only where the likelihood is flat."""
+    least_variance: float = LEAST_VARIANCE
+    floor_sigma: float = 0.0
+    """In the scan's units. At 0, the noise is Rician and its level is fitted."""
 
 
 def magnitudes(backend: Backend, batch: Batch, scales: Array) -> Array:
@@ -28,36 +42,12 @@ def magnitudes(backend: Backend, batch: Batch, scales: Array) -> Array:
     return backend.xp.maximum(signals / scales, 0)
 
 
-def refine(backend: Backend, solver: Solver, forward: Forward, batch: Batch, scales: Array, best: Array) -> Array:
-    """Take `best` (see forward.py) from least squares to the maximum of the likelihood, and return sigma."""
-    xp, measured = backend.xp, magnitudes(backend, batch, scales)
-    variance = xp.maximum(best[-2] / np.float32(batch.measurements), LEAST_VARIANCE)
-    active = xp.flatnonzero((scales > 0) & xp.isfinite(variance))
-    measured, signal = measured[:, active], abs(forward.predict(xp.ascontiguousarray(best[:-2, active])))
-    for _ in range(_MOST_ROUNDS):
-        if not len(active):
-            break
-        before = variance[active]
-        z = measured * signal / before
-        lost = _out_of_phase(z)
-        # Rearranged so that, where the signal is far above the noise, one step gives the mean square.
-        after = _sum(xp.square(measured - signal)) / (2 * batch.measurements - 2 * _sum(z * lost))
-        variance[active] = after = xp.maximum(after, LEAST_VARIANCE)
-        in_phase = measured * (1 - lost)
-        part = replace(
-            batch, signals=xp.ascontiguousarray(in_phase if backend.is_gpu else in_phase.T), voxels=len(active)
-        )
-        start, ones = xp.ascontiguousarray(best[:-2, active]), xp.ones(len(active), np.float32)
-        solver.descend(part, ones, start, found := unsolved(start))
-        solver.enforce(part, ones, found)
-        best[:, active], earlier = found, signal
-        signal = abs(forward.predict(xp.ascontiguousarray(found[:-2])))
-        change = _sum(xp.square(signal - earlier)) / batch.measurements + xp.square(xp.sqrt(after) - xp.sqrt(before))
-        moving = change > _SETTLED**2 * after + LEAST_VARIANCE
-        active, measured, signal = active[moving], measured[:, moving], signal[:, moving]
-        batch.report(0)
-    best[-1, active] = 0
-    return xp.sqrt(variance)
+def refine(solver: Solver, batch: Batch, scales: Array, best: Array, floor_sigma: float | None) -> tuple[Batch, Array]:
+    """Take `best` (see forward.py) on from least squares. Return the batch without its floor, and sigma."""
+    signals, variances = solver.refine(batch, scales, best, Rounds(floor_sigma=floor_sigma or 0.0))
+    adjusted = replace(batch, signals=signals)
+    solver.enforce(adjusted, scales, best)
+    return adjusted, array_module(variances).sqrt(variances)
 
 
 def deviance(measured: Array, signal: Array, sigma: Array) -> Array:
@@ -74,14 +64,6 @@ def _scaled_bessel(z: Array) -> Array:
     inverse = 1 / xp.maximum(z, _SERIES_FROM)
     series = xp.sqrt(inverse / (2 * np.pi)) * (1 + inverse * (1 / 8 + inverse * (9 / 128)))
     return xp.where(z < _SERIES_FROM, special(xp).i0e(xp.minimum(z, _SERIES_FROM)), series)
-
-
-def _out_of_phase(z: Array) -> Array:
-    """1 - I1(z) / I0(z)"""
-    xp = array_module(z)
-    near, inverse = xp.minimum(z, _SERIES_FROM), 1 / xp.maximum(z, _SERIES_FROM)
-    series = inverse * (1 / 2 + inverse * (1 / 8 + inverse / 8))
-    return xp.where(z < _SERIES_FROM, 1 - special(xp).i1e(near) / special(xp).i0e(near), series)
 
 
 def _sum(values: Array) -> Array:

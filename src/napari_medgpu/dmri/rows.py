@@ -1,4 +1,7 @@
-"""An estimator's maps as one (rows, voxels) array, with the status last: computing it, and taking it apart."""
+"""An estimator's maps as one (rows, voxels) array: computing it, and taking it apart.
+
+After the maps come rows of flags, with a bit for each map that can be undetermined, and last the status.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -12,6 +15,8 @@ from napari_medgpu.dmri.batches import Batch, in_batches
 from napari_medgpu.dmri.estimator import Estimate, Estimator, Status
 from napari_medgpu.result import Map
 from napari_medgpu.volume import Volume
+
+_BITS = 24  # in a float32
 
 
 def fit_rows(
@@ -31,10 +36,14 @@ def _fit_share(
 ) -> np.ndarray:
     cancellable(partial(estimator.build, backend.is_gpu), progress)
     job = partial(_rows, estimator, estimator.on(backend), to_scanner, blank)
-    count = sum(quantity.frames for quantity in estimator.quantities) + 1
+    count = sum(quantity.frames for quantity in estimator.quantities) + _flag_rows(estimator) + 1
     return in_batches(
         backend, signals, job, count, progress, working_bytes=estimator.working_bytes, effort=estimator.effort
     )
+
+
+def _flag_rows(estimator: Estimator) -> int:
+    return compute.blocks(len(estimator.uncertain), _BITS) if estimator.uncertain else 0
 
 
 def _rows(
@@ -48,6 +57,10 @@ def _rows(
             value = estimate.maps[quantity.name]
             value = _directions(value.reshape(-1, 3, batch.voxels), to_scanner) if quantity.holds_axes else value
             values.append(value.reshape(-1, batch.voxels))
+    flags = xp.zeros((_flag_rows(estimator), batch.voxels), np.float32)
+    for index, name in enumerate(estimator.uncertain):
+        flags[index // _BITS] += estimate.undetermined[name] * np.float32(2 ** (index % _BITS))
+    values.append(flags)
     status = xp.where(fitted, estimate.status, xp.where(estimate.peak < 0, int(Status.NOT_FITTED), int(blank)))
     return xp.concatenate([xp.where(fitted, xp.concatenate(values), np.float32(0)), status.astype(np.float32)[None]])
 
@@ -62,6 +75,10 @@ def _directions(axes: Array, to_scanner: np.ndarray) -> Array:
     return xp.stack([x / length, y / length, z / length], axis=1)
 
 
+def is_fitted(status: np.ndarray) -> np.ndarray:
+    return (status != int(Status.OUTSIDE)) & (status != int(Status.NOT_FITTED))
+
+
 def maps_from(
     estimator: Estimator, volume: Volume, inside: np.ndarray | None, rows: np.ndarray, status: np.ndarray
 ) -> list[Map]:
@@ -69,9 +86,19 @@ def maps_from(
     edges = itertools.pairwise(itertools.accumulate((quantity.frames for quantity in quantities), initial=0))
     values = [*(rows[first] if last == first + 1 else rows[first:last] for first, last in edges), status]
     names = [*(quantity.name for quantity in quantities), "status"]
-    *images, labels = compute.in_threads(
-        lambda index: volume.scatter(values[index], inside, names[index]), range(len(names))
-    )
+    fitted = is_fitted(status)
+    flags = rows[len(rows) - 1 - _flag_rows(estimator) : -1].astype(np.uint32)
+    usual = volume.scatter(fitted, inside, "covered").data
+    covered = dict.fromkeys(names[:-1], usual)
+    for index, name in enumerate(estimator.uncertain):
+        if (is_open := flags[index // _BITS] & (1 << index % _BITS)).any():
+            covered[name] = volume.scatter(fitted & (is_open == 0), inside, "covered").data
+
+    def image_of(index: int) -> Volume:
+        image = volume.scatter(values[index], inside, names[index])
+        return image.knowing(covered=covered[names[index]]) if names[index] in covered else image
+
+    *images, labels = compute.in_threads(image_of, range(len(names)))
     meanings = {
         Status.OUTSIDE: "outside the mask or, without one, all zeros",
         Status.NOT_FITTED: "not fitted (NaN, infinite, constant or without signal)",

@@ -23,6 +23,9 @@ HIGHEST_LOG = 10  # of a signal over its peak; extrapolating noise can give anyt
 SWEEPS = 5  # Jacobi's method converges quadratically, and reaches float32's limit in 4
 DEFINES = {"ROWS": 15, "SWEEPS": SWEEPS, "HIGHEST_LOG": HIGHEST_LOG}
 BLOCK = 128
+HIGHEST_B = 1500.0
+"""s/mm^2. Beyond it, the signal of living tissue is far from one exponential."""
+_LEAST_FA = 1e-3
 QUANTITIES = (
     Quantity("fa", "fraction", "Fractional anisotropy"),
     Quantity("md", "scalar", "Mean diffusivity: the mean of the three eigenvalues", "mm^2/s"),
@@ -81,10 +84,16 @@ class TensorSolver:
 
 
 class Tensor(Estimator):
-    def __init__(self, protocol: Protocol, predicts: bool) -> None:
-        self.protocol, self.predicts = protocol, predicts
-        self.quantities = [*QUANTITIES, *[criteria.predicted(len(protocol.b))] * predicts]
-        self.working_bytes = 24 * len(protocol.b) * predicts
+    uncertain = ("fa", "direction")
+
+    def __init__(self, protocol: Protocol, predicted: Protocol | None) -> None:
+        """`predicted` has the volumes whose signal is wanted, if any is."""
+        self.protocol = protocol
+        self.predicted = predicted
+        self.quantities = list(QUANTITIES)
+        if predicted:
+            self.quantities.append(criteria.predicted(len(predicted.b)))
+            self.working_bytes = 24 * len(predicted.b)
         self.statuses = {Status.CONVERGED: "fitted", Status.AT_BOUND: "at a bound (a negative eigenvalue was set to 0)"}
         self.settings = {"model": "tensor", "method": "weighted least squares", "noise": "gaussian"}
 
@@ -94,21 +103,27 @@ class Tensor(Estimator):
 
     def on(self, backend: Backend) -> Callable[[Batch], Estimate]:
         solver, xp = TensorSolver(backend, self.protocol), backend.xp
-        scaled = backend.upload((np.sqrt(self.protocol.b) * self.protocol.vectors.T)[:, :, None], np.float32)
+        wanted = self.predicted or self.protocol
+        scaled = backend.upload((np.sqrt(wanted.b) * wanted.vectors.T)[:, :, None], np.float32)
 
         def estimate(batch: Batch) -> Estimate:
             tensors = solver(batch)
             maps = diffusivity_maps(tensors.eigenvalues)
             maps |= {"s0": tensors.s0 * tensors.peak, "direction": tensors.eigenvectors[0]}
             maps |= criteria.maps(tensors.cost, tensors.peak, batch.measurements, unknowns=7)
-            if self.predicts:
+            if self.predicted:
                 along = (sum(scaled[i] * tensors.eigenvectors[k, i] for i in range(3)) for k in range(3))
                 logs = xp.log(tensors.s0) - sum(tensors.eigenvalues[k] * xp.square(x) for k, x in enumerate(along))
                 maps["predicted"] = xp.exp(xp.minimum(logs, HIGHEST_LOG)) * tensors.peak
             status = xp.where(tensors.eigenvalues[2] > 0, int(Status.CONVERGED), int(Status.AT_BOUND))
-            return Estimate(maps, status, tensors.peak)
+            return Estimate(maps, status, tensors.peak, undetermined(maps))
 
         return estimate
+
+
+def undetermined(maps: dict[str, Array]) -> dict[str, Array]:
+    """Without a positive eigenvalue there is no anisotropy to speak of, and a sphere has no axis."""
+    return {"fa": maps["ad"] <= 0, "direction": maps["fa"] < _LEAST_FA}
 
 
 def diffusivity_maps(eigenvalues: Array) -> dict[str, Array]:

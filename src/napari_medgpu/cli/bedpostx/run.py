@@ -12,12 +12,20 @@ from napari_medgpu.cli.bedpostx.flags import Flags
 from napari_medgpu.cli.fsl_names import find_image, output_suffix
 from napari_medgpu.cli.running import read, run, warn
 from napari_medgpu.dmri import catalogue, fit, sticks_model
+from napari_medgpu.dmri.measurements import Selection, measurements_of
 from napari_medgpu.dmri.protocol import protocol_of
+from napari_medgpu.dmri.rows import is_fitted
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.gradients import Gradients
 from napari_medgpu.io.atomic import check_writable, writing
 from napari_medgpu.io.files import write_volume
 from napari_medgpu.io.gradient_files import check_length, read_gradients
 from napari_medgpu.volume import Volume
+
+_HIGHEST_D = 0.005  # mm^2/s
+_ZEPPELINS_HIGHEST_D_STD = 0.004  # mm^2/s
+_ZEPPELINS_D_PRIOR = ("gamma", 3, 4000)
+_AS_FIT_DOES = Selection("all", None, b_scaling=None, match_gains=True)
 
 
 def run_bedpostx(flags: Flags) -> None:
@@ -30,18 +38,22 @@ def run_bedpostx(flags: Flags) -> None:
     inside = scan.mask_from(read(mask_path))
     assert inside is not None
     constants = _deviations(folder, scan, inside) if flags.deviations else {}
-    is_doubtful = flags.model > 1 and protocol_of(gradients, scan.name).is_single_shell
-    warn(doubts := [f"{catalogue.GAMMA_DOUBT} -model 1 suits such a scan."] * is_doubtful)
+    protocol_of(gradients, scan.name)
+    warn(doubts := _doubts(flags, scan, gradients))
 
     # As one row of voxels without an affine, the samples take no room outside the mask and stay in the bvecs' frame.
     result = run(
         fit,
-        Volume(scan.gather(inside)[:, None, None], name=scan.name),
+        Volume(scan.gather(inside)[:, None, None], name=scan.name, known=scan.known.of_new_quantity()),
         sticks_model.build(
             flags.sticks, flags.model > 1, floor=flags.floor, zeppelins=flags.model == 3, deviations=flags.deviations
         ),
         gradients=gradients,
+        b_scaling=False,
+        match_gains=False,
+        force=True,
         constants=constants,
+        bounds=_bounds(flags),
         noise="rician" if flags.rician else "gaussian",
         sampler="mcmc",
         burn_in=flags.burn_in,
@@ -54,9 +66,12 @@ def run_bedpostx(flags: Flags) -> None:
         workers=flags.workers,
         scheduler=flags.scheduler,
     )
+    fitted = scan.scatter(is_fitted(result["status"].data[0, 0]), inside, "fitted").data
     with writing(destination) as stage:
         for name, values in outputs.images(result, flags.sticks, rician=flags.rician):
-            write_volume(scan.scatter(values, inside, name), destination / f"{name}{suffix}", stage)
+            write_volume(
+                scan.scatter(values, inside, name).knowing(covered=fitted), destination / f"{name}{suffix}", stage
+            )
         mask = scan.scatter(np.ones(np.count_nonzero(inside), np.uint8), inside, "nodif_brain_mask")
         write_volume(mask, destination / f"nodif_brain_mask{suffix}", stage)
         np.savetxt(stage(destination / "bvals"), gradients.bvals[None], "%.10g")
@@ -101,7 +116,38 @@ def _priors(flags: Flags) -> dict[str, Any]:
         priors["f0"] = "ard"
     if flags.model == 3:
         priors["ratio"] = ("gaussian", flags.ratio_mean, flags.ratio_sd)
+        priors["d"] = _ZEPPELINS_D_PRIOR
     return priors
+
+
+def _bounds(flags: Flags) -> dict[str, tuple[float | None, float | None]]:
+    """FSL's limits."""
+    bounds: dict[str, tuple[float | None, float | None]] = {"d": (None, _HIGHEST_D)}
+    if flags.model == 3:
+        if flags.ratio_mean == 0:
+            raise MedGPUError("--Rmean is 0, and R may be at most twice that. For sticks, give -model 2.")
+        bounds["d_std"] = (None, _ZEPPELINS_HIGHEST_D_STD)
+        bounds["ratio"] = (max(flags.ratio_mean - 2 * flags.ratio_sd, 0), min(2 * flags.ratio_mean, 1))
+    return bounds
+
+
+def _doubts(flags: Flags, scan: Volume, gradients: Gradients) -> list[str]:
+    """What `medgpu fit` would correct, and bedpostx takes as it stands."""
+    doubts = []
+    if flags.model > 1 and protocol_of(gradients, scan.name).is_single_shell:
+        doubts.append(f"{catalogue.GAMMA_DOUBT} -model 1 suits such a scan.")
+    try:
+        found = measurements_of(scan, gradients, _AS_FIT_DOES, None, "", has_axes=True, is_plain=True)
+    except MedGPUError:
+        is_corrected = True
+    else:
+        is_corrected = found.is_b_scaled or bool((found.gains != 1).any())
+    if is_corrected:
+        doubts.append(
+            "The scan seems to hold its b-values in the vectors' lengths, or to be joined from series of different "
+            "gains. As in FSL, neither is corrected, and every map is then biased. medgpu fit tells which it is."
+        )
+    return doubts
 
 
 def _deviations(folder: Path, scan: Volume, inside: np.ndarray) -> dict[str, np.ndarray]:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from napari_medgpu import dmri
 from napari_medgpu.compute import to_host
-from napari_medgpu.dmri.estimator import Status
+from napari_medgpu.dmri.rows import is_fitted
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.placement import Placement
 from napari_medgpu.plugin.script import Code
@@ -41,23 +41,24 @@ class Fit:
     @property
     def title(self) -> str:
         given, model = self.arguments, self.arguments["model"]
+        settings = self.result.settings
         parts = [MODELS.get(model) or Path(model).name]
         if model == "ball-sticks":
-            parts = [f"ball and {given['sticks']} stick{'s' * (given['sticks'] > 1)}", "gamma" * given["gamma"]]
-        parts += ["ex vivo" * (given.get("preset") == "ex-vivo"), "Rician" * (given.get("noise") == "rician")]
+            parts = [f"ball and {given['sticks']} stick{'s' * (given['sticks'] > 1)}", "gamma" * settings["gamma"]]
+        parts += ["ex vivo" * (given.get("preset") == "ex-vivo"), "Rician" * (settings["noise"] == "rician")]
         parts += ["MCMC" * bool(given.get("sampler")), *(f"{name} fixed" for name in given.get("fixed") or ())]
         return f"{self.number}: {', '.join(filter(None, parts))}"
 
     @property
     def fitted(self) -> np.ndarray:
-        return _is_fitted(to_host(self.result["status"].data))
+        return is_fitted(to_host(self.result["status"].data))
 
     def at(self, voxel: tuple[int, ...]) -> dict[str, np.ndarray] | None:
         """Every map's values in one voxel, with the predicted signal and any samples. None if it was not fitted.
 
         The voxel is fitted again by itself, which gives the same values, so that no large map has to be kept.
         """
-        if not _is_fitted(self.result["status"].data[voxel]):
+        if not is_fitted(self.result["status"].data[voxel]):
             return None
         scan = self.arguments["dwi"]
         alone = np.zeros(scan.grid_shape, bool)
@@ -80,10 +81,6 @@ class _OneVoxel(Volume):
 
     def scatter(self, values: np.ndarray, mask: np.ndarray | None, name: str, *, outside: float = 0) -> Volume:
         return Volume(values[..., None, None], name=name)
-
-
-def _is_fitted(status: Any) -> Any:
-    return (status != int(Status.OUTSIDE)) & (status != int(Status.NOT_FITTED))
 
 
 def only(result: Result, names: list[str]) -> Result:
@@ -115,7 +112,7 @@ def compare(first: Fit, second: Fit) -> tuple[Result, str]:
     gain = to_host(second.result["bic"].data)[both] - to_host(first.result["bic"].data)[both]
     if (first.fitted != second.fitted).any():
         record.warn("The fits cover different voxels. Only those in both are compared.")
-    if first.arguments.get("noise", "gaussian") != second.arguments.get("noise", "gaussian"):
+    if first.result.settings["noise"] != second.result.settings["noise"]:
         record.warn(
             "One fit has Rician noise and the other Gaussian, so the difference is not that of the models alone."
         )
@@ -149,4 +146,11 @@ def _check_comparable(first: Fit, second: Fit) -> None:
         raise MedGPUError(
             f"Fit {first.number} is of {one.name} and fit {second.number} of other data, in {other.name}. "
             "BIC compares only fits of the same measurements, so fit both models to one scan."
+        )
+    if any(
+        first.result.settings.get(name) != second.result.settings.get(name) for name in ("volumes_left_out", "gains")
+    ):
+        raise MedGPUError(
+            f"Fits {first.number} and {second.number} are of different volumes, or gains. BIC compares only fits of "
+            "the same measurements, so give both the same Shells, such as all, and the same Drop and Match gains."
         )

@@ -11,6 +11,7 @@ from napari.layers import Layer
 from qtpy.QtWidgets import QWidget
 
 from napari_medgpu.dmri import read_gradients
+from napari_medgpu.dmri.shells import shells_of
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.gradients import HIGHEST_REFERENCE_B, Gradients
 from napari_medgpu.io.gradient_files import check_length, gradient_fault
@@ -21,7 +22,6 @@ from napari_medgpu.plugin.script import Code
 from napari_medgpu.volume import Volume
 
 _WHOLE_TABLES = (".b", ".scheme", ".prtcl")
-_SHELL_GAP = 80  # s/mm^2; scanners jitter the b-values of one shell by less
 _MOST_LISTED = 6
 
 
@@ -53,10 +53,10 @@ class GradientFiles(Field):
             self._vectors.set(vectors)
 
     def find_for(self, scan: Volume) -> None:
-        """Start afresh on another scan. If it has no gradients of its own, look for other kinds of file beside it."""
+        """Start afresh on another scan. If it has no gradients of its own, look for another tool's table beside it."""
         found = None
         if scan.gradients is None and scan.origin is not None and not gradient_fault(scan):
-            names = [*(beside(scan.origin, suffix) for suffix in _WHOLE_TABLES), scan.origin.with_name("bvals")]
+            names = [beside(scan.origin, suffix) for suffix in _WHOLE_TABLES]
             found = next((name for name in names if name.is_file()), None)
         self.set(found)
 
@@ -92,15 +92,6 @@ def table_for(scan: Volume, paths: list[str]) -> Gradients:
         raise MedGPUError(gradient_fault(scan) or f"{scan.name} has no gradients. Choose their files above.")
     check_length(table, scan)
     return table
-
-
-def shells_of(bvals: np.ndarray) -> list[np.ndarray]:
-    """The volumes of each shell, lowest first. Shells are only for display: fits use each b-value as it is."""
-    order = np.argsort(bvals, kind="stable")
-    rising = bvals[order]
-    is_weighted = rising > HIGHEST_REFERENCE_B
-    gaps = np.diff(rising) > np.maximum(_SHELL_GAP, 0.02 * rising[1:])
-    return np.split(order, 1 + np.flatnonzero(np.diff(is_weighted) | (gaps & is_weighted[1:])))
 
 
 def count_shells(bvals: np.ndarray) -> int:

@@ -15,7 +15,7 @@ from napari_medgpu.dmri.layout import Layout
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.controls import button, column, row
 from napari_medgpu.plugin.diffusion.fits import MODELS, Fit
-from napari_medgpu.plugin.fields import Choice, Count, Field, Mask, Seed, Switch, Text, Ticks, offer
+from napari_medgpu.plugin.fields import Amount, Choice, Count, Field, Mask, Seed, Switch, Text, Ticks, offer
 from napari_medgpu.plugin.script import Code, call_code
 from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
@@ -60,6 +60,19 @@ class ModelChoice(Choice):
         return path
 
 
+class Shells(Text):
+    """Empty stands for "auto"."""
+
+    def _make(self, default: Any, viewer: ViewerModel) -> Any:
+        return super()._make(None, viewer)
+
+    def set(self, value: Any) -> None:
+        super().set(", ".join(map(str, value)) if isinstance(value, list | tuple) else value != "auto" and value)
+
+    def value(self, scan: Layer | None) -> Any:
+        return super().value(scan) or "auto"
+
+
 class BrainMask(Mask):
     def __init__(self, make: Callable[[], None]) -> None:
         super().__init__()
@@ -101,21 +114,49 @@ def options() -> list[Field]:
     presets = {"in vivo": "in-vivo", "ex vivo": "ex-vivo"}
     samplers = {"best fit": None, "posterior, by MCMC": "mcmc"}
     return [
+        Shells(
+            "shells",
+            "Shells",
+            "The b-values to fit, such as 1000, 2000 or 0-1500, or all. By default the tensor takes those up to 1500, "
+            "kurtosis those up to 3000, and other models all.",
+            "where the model holds",
+        ),
         Choice("sticks", "Sticks", "How many fibre directions a voxel may have.", {"1": 1, "2": 2, "3": 3}),
-        Switch("gamma", "Gamma", "Gives the diffusivity a gamma distribution, which suits several shells."),
+        Choice(
+            "gamma",
+            "Gamma",
+            "Gives the diffusivity a gamma distribution. Without it, several shells give false sticks.",
+            {"for several shells": None, "yes": True, "no": False},
+        ),
         Choice("preset", "Tissue", "Sets the diffusivities. Ex vivo also fits water that does not move.", presets),
         Choice("sampler", "Estimate", "MCMC gives each map's uncertainty too, and takes far longer.", samplers),
         Choice(
             "noise",
             "Noise",
-            "Rician suits magnitude images whose signal nears the noise floor.",
-            {"Gaussian": "gaussian", "Rician": "rician"},
+            "A nonlinear fit allows once for the noise floor, as the scan's history and values show it. Rician does "
+            "so for the tensor too. Gaussian is plain least squares.",
+            {"as the scan shows": "auto", "Gaussian": "gaussian", "Rician": "rician"},
         ),
     ]
 
 
 def more_options() -> list[Field]:
     return [
+        Text("drop", "Drop", "Volumes to leave out, counting from 0, such as 3, 7, 10-12.", "no volume"),
+        Choice(
+            "b_scaling",
+            "Vector lengths",
+            "Some scanners hold the weighting in them: a b-value is then multiplied by the squared length.",
+            {"as the signal shows": None, "scale the b-values": True, "are ignored": False},
+        ),
+        Switch("match_gains", "Match gains", "Brings series that were joined at different gains to one scale."),
+        Amount(
+            "sigma",
+            "Sigma",
+            "For a scan that was denoised and kept its noise floor: the noise's standard deviation before.",
+            when_empty="found in the scan",
+        ),
+        Switch("force", "Force", "Fits a model even if the protocol cannot determine it at the scan's noise."),
         Count("burn_in", "Burn-in", "MCMC's first sweeps, which are discarded.", least=0, step=250),
         Count("length", "Length", "The sweeps that follow the burn-in.", step=250),
         Count("thin", "Thinning", "One sample is kept in this many sweeps.", step=5),
@@ -142,8 +183,10 @@ def idle_options(model: str, sampler: str | None, layout: Layout | None) -> set[
         ("sticks", "gamma"): model == "ball-sticks",
         ("preset",): model in ("noddi", "noddi-bingham"),
         ("constants",): model == _FILE,
-        ("fixed", "bounds", "start", "search", "noise", "sampler"): not is_linear,
+        ("fixed", "bounds", "start", "search", "noise", "sigma", "sampler"): not is_linear,
+        ("force",): model in ("noddi", "noddi-bingham", _FILE),
         ("burn_in", "length", "thin", "priors", "seed"): sampler is not None and not is_linear,
-        ("gradients",): layout is None or layout.uses_b or layout.uses_gradient,
+        ("gradients", "shells", "b_scaling"): layout is None or layout.uses_b or layout.uses_gradient,
+        ("match_gains",): layout is None or bool(layout.axes),
     }
     return {name for names, is_used in applies.items() if not is_used for name in names}

@@ -14,6 +14,7 @@ from qtpy.QtCore import QFileSystemWatcher
 import napari_medgpu as mg
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.dmri import catalogue
+from napari_medgpu.dmri.estimator import Status
 from napari_medgpu.dmri.layout import Layout
 from napari_medgpu.io import as_mask
 from napari_medgpu.plugin.controls import show_row
@@ -164,11 +165,13 @@ class DiffusionPanel(PagedPanel):
         self.results.present(fit, result)
         self._offer_fits()
         self.tabs.setCurrentIndex(_RESULTS)
-        counts = {name: count for name, count in result.summary.items() if name not in ("voxels", "measurements")}
+        counts = {name: count for name, count in result.summary.items() if name.upper() in Status.__members__}
         if fit.arguments.get("sampler"):  # that a chain ran does not say that it converged
             counts = {{"converged": "sampled"}.get(name, name): count for name, count in counts.items()}
         outcomes = ", ".join(f"{count:,}\xa0{name.replace('_', ' ')}" for name, count in counts.items() if count)
-        return {"voxels": outcomes}
+        volumes = f"{result.summary['measurements']} of {fit.arguments['dwi'].n_frames}"
+        shells = f", at b = {result.summary['shells']}" if "shells" in result.summary else ""
+        return {"volumes": volumes + shells, "noise": result.summary["noise"], "voxels": outcomes}
 
     def _prepare_preview(self, layer: Layer, part: Slice) -> Callable[[ProgressCallback], Result]:
         arguments = self._arguments(layer)
@@ -233,6 +236,8 @@ class DiffusionPanel(PagedPanel):
 
     def _show_shells(self, bvals: np.ndarray) -> None:
         self._shell_count = count_shells(bvals)
+        if self.model.widget.value == "ball-sticks":
+            self._read_model()
         self.shells.tell(shells_text(bvals))
         self._show_options()
 
@@ -259,6 +264,8 @@ class DiffusionPanel(PagedPanel):
             self._watcher.addPath(model)
         self.table.report.tell("Reading the model…")
         chosen = {name: self.fields[name].value(None) for name in _OF_THE_MODEL if name not in idle}
+        if chosen.get("gamma", False) is None:
+            chosen["gamma"] = self._shell_count > 1
         self._describing.ask(partial(catalogue.describe, model, **chosen))
 
     def _show_model(self, layout: Layout) -> None:

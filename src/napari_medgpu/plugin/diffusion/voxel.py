@@ -7,11 +7,13 @@ import pyqtgraph as pg
 from qtpy.QtCore import QSignalBlocker
 from qtpy.QtWidgets import QComboBox, QLabel, QVBoxLayout, QWidget
 
+from napari_medgpu.dmri import b_scaling
+from napari_medgpu.dmri.shells import shells_of
 from napari_medgpu.gradients import fsl_to_scanner, in_fsl_frame
 from napari_medgpu.io.gradient_files import as_gradients
 from napari_medgpu.plugin.controls import keep_narrow, row
 from napari_medgpu.plugin.diffusion.fits import Fit, main_maps
-from napari_medgpu.plugin.diffusion.gradients import shell_b, shells_of
+from napari_medgpu.plugin.diffusion.gradients import shell_b
 from napari_medgpu.plugin.plot import GREY, ORANGE, Plot
 from napari_medgpu.plugin.report import Report
 from napari_medgpu.plugin.voxel_plot import Abscissa, Curve, Voxel
@@ -30,7 +32,11 @@ def explain(fit: Fit, voxel: Voxel) -> Curve:
     is_same = np.isclose(values["residual"], was, rtol=1e-2, atol=1e-4 * abs(values["s0"]))
     axis = next((values.get(name) for name, item in fit.result.maps.items() if item.kind == "direction"), None)
     text = ", ".join(f"{name}\xa0{values[name]:.3g}" for name in names)
-    return Curve(values["predicted"], _abscissas(fit, axis), text, [_CHANGED] * (not is_same), values)
+    predicted = values["predicted"]
+    if left_out := fit.result.settings.get("volumes_left_out"):
+        predicted = np.minimum(predicted, np.delete(predicted, left_out).max())  # kurtosis soars beyond its shells
+        text += f". {len(left_out)} of the volumes were not fitted"
+    return Curve(predicted, _abscissas(fit, axis), text, [_CHANGED] * (not is_same), values)
 
 
 def _abscissas(fit: Fit, axis: np.ndarray | None) -> list[Abscissa]:
@@ -40,6 +46,8 @@ def _abscissas(fit: Fit, axis: np.ndarray | None) -> list[Abscissa]:
     if given is None or "gradients" not in fit.arguments or "b" in constants:
         return found
     table = in_fsl_frame(as_gradients(given), scan.affine)
+    if fit.result.settings.get("b_scaling"):
+        table = b_scaling.scaled(table)
     found.append(Abscissa("b-value", table.bvals))
     if not any(item.kind == "direction" for item in fit.result.maps.values()):
         return found

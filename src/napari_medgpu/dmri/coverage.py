@@ -1,0 +1,92 @@
+"""Where a voxel's signal does not determine a map, such as the axis of a stick that has no weight.
+
+Each unknown is moved far from its fitted value. If the signal fits about as well there, the unknown is undetermined,
+and so is each derived map that the move changes. A value at a bound that the signal insists on is determined.
+"""
+
+import math
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from napari_medgpu.compute import Array, array_module
+from napari_medgpu.dmri import model_maps
+from napari_medgpu.dmri.layout import Layout
+from napari_medgpu.dmri.model_code import ModelCode
+
+_LEAST_NOISE = 1e-3  # of the peak; no scan is cleaner, and without noise rounding would decide
+_NUMBER_RISE = 4.0  # in chi-square, for a move by half the range: two standard deviations
+_AXIS_RISE = 20.0  # for a right angle. An axis that is fitted to noise alone gets up to about this.
+_CHANGED = 0.1  # of a fraction, or of another map's own size
+_LEAST_TISSUE = 25.0  # its share, times s0 / sigma and the root of the volumes' count; ndi's SD is about 0.3 there
+_MOSTLY_WATER = 0.5
+
+
+def names_of(layout: Layout, fixed: Collection[str]) -> list[str]:
+    """The maps that can be undetermined."""
+    free = [name for name in (*layout.unknown_names[1:], *layout.axis_names) if name not in fixed]
+    return free + [item.name for item in layout.derived]
+
+
+def undetermined(
+    code: ModelCode, fixed: Collection[str], state: Array, sigma: Array, cost_of: Callable[[Array, Array], Array]
+) -> dict[str, Array]:
+    """For each of `names_of`, whether each voxel leaves it open.
+
+    `cost_of` gives a state's sum of squares in the voxels that its second argument marks, and infinity in the others.
+    """
+    xp = array_module(state)
+    layout = code.layout
+    everywhere = xp.ones(len(sigma), bool)
+    cost = cost_of(state, everywhere)
+    variance = xp.square(xp.maximum(sigma, _LEAST_NOISE))
+    ones = xp.ones_like(cost)
+    values = model_maps.values_of(code, state, ones)
+    found = {name: ~everywhere for name in names_of(layout, fixed)}
+    for name in [name for name in found if name in layout.names + layout.axis_names]:
+        is_axis = name in layout.axis_names
+        moves = [_turned(layout, name, state)] if is_axis else _shifted(layout, name, state)
+        limit = cost + variance * np.float32(_AXIS_RISE if is_axis else _NUMBER_RISE)
+        found[name] = everywhere
+        for moved in moves:
+            found[name] = cost_of(moved, found[name]) < limit
+        if layout.derived and not is_axis:
+            others = model_maps.values_of(code, moves[0], ones)
+            for item in layout.derived:
+                size = 1 if item.kind == "fraction" else abs(values[item.name])
+                found[item.name] |= found[name] & (abs(others[item.name] - values[item.name]) > _CHANGED * size)
+    return found
+
+
+def lacks_tissue(fiso: Array, snr: Array, measurements: int) -> Array:
+    """Whether free water leaves so little signal that noise hides the tissue."""
+    return (fiso > _MOSTLY_WATER) & ((1 - fiso) * snr < _LEAST_TISSUE / math.sqrt(measurements))
+
+
+def _shifted(layout: Layout, name: str, state: Array) -> list[Array]:
+    """By half the range, towards the further of the model's own bounds, and then as far as the nearer allows."""
+    xp = array_module(state)
+    item = layout.parameter(name)
+    row = layout.names.index(name)
+    lower = item.lower / item.size
+    upper = item.upper / item.size
+    reach = np.float32((upper - lower) / 2) if math.isfinite(upper - lower) else 1 + abs(state[row])
+    step = xp.where(upper - state[row] >= state[row] - lower, reach, -reach)
+    moves = [state.copy(), state.copy()]
+    moves[0][row] = xp.clip(state[row] + step, lower, upper)
+    moves[1][row] = xp.clip(state[row] - step, lower, upper)
+    return moves
+
+
+def _turned(layout: Layout, name: str, state: Array) -> Array:
+    """By a right angle. The first axis of a pair turns out of the pair's plane, and the second about the first."""
+    xp = array_module(state)
+    axis = state[layout.rows(name)]
+    if layout.twists:
+        partner = state[layout.rows(layout.axis_names[layout.axis_names.index(name) ^ 1])]
+    else:
+        partner = xp.stack([abs(axis[0]) < 0.7, abs(axis[0]) >= 0.7, axis[0] > 2]).astype(np.float32)
+    across = xp.stack([axis[i] * partner[j] - axis[j] * partner[i] for i, j in ((1, 2), (2, 0), (0, 1))])
+    moved = state.copy()
+    moved[layout.rows(name)] = across / xp.sqrt(across[0] ** 2 + across[1] ** 2 + across[2] ** 2)
+    return moved
