@@ -49,8 +49,8 @@ def run(device: str, quick: bool) -> list[Row]:
         row["peer"] = "scikit-image TV, one core"
         row["peer_seconds"] = seconds(lambda: restoration.denoise_tv_chambolle(small, 0.1)) * image.size / small.size
         row["note"] = "" if quick else "peer scaled up from 64x64x56x20"
-    refined: Row = {"job": "the same with `refine=True`"}
-    refined |= measure(lambda: mg.denoise.adaptive(image, refine=True, device=device), repeats=1)
+    first_stage: Row = {"job": "the same with `refine=False`"}
+    first_stage |= measure(lambda: mg.denoise.adaptive(image, refine=False, device=device), repeats=1)
     with patch.dict(os.environ, MEDGPU_MEMORY_LIMIT="4GB"):
         limited: Row = {"job": "the same within 4 GB"} | measure(lambda: mg.denoise.adaptive(image, device=device), 1)
-    return [row, limited, refined, _diffusion(device, quick)]
+    return [row, limited, first_stage, _diffusion(device, quick)]

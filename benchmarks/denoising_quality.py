@@ -27,7 +27,7 @@ SCANS = {
     "Eight shells, one slice": ("dmri/b6k/dwi.nii.gz", np.s_[:, :1, 30:70, 30:70]),
 }
 NOISES = ("white", "correlated", "Poisson", "varying", "Rician")
-WAYS: tuple[dict[str, Any], ...] = ({}, {"refine": True}, {"method": "monomial"})
+WAYS: tuple[dict[str, Any], ...] = ({}, {"refine": False}, {"method": "monomial"})
 
 
 def psnr(estimate: np.ndarray, truth: np.ndarray) -> float:
@@ -85,7 +85,7 @@ def main() -> None:
         parser.error("set MEDGPU_TEST_DATA to the folder of real data")
     folder = Path(os.environ["MEDGPU_TEST_DATA"])
 
-    print("| Image | Noise | Noisy | Tuned TV | Default | `refine=True` | Monomial |\n|---|---|---|---|---|---|---|")
+    print("| Image | Noise | Noisy | Tuned TV | Default | `refine=False` | Monomial |\n|---|---|---|---|---|---|---|")
     for name, (file, box) in IMAGES.items():
         clean = mg.load(folder / file).data
         clean = (clean / clean.max())[box]

@@ -89,7 +89,7 @@ def test_follows_the_formulas(device, shape, spacing, fourth_axis):
     _, noisy = ball(shape)
     volume = mg.Volume(noisy, np.diag([*(1, *spacing)[-3:][::-1], 1]))
     rates = [1.0] * (len(shape) == 4) + [min(spacing) / size for size in spacing]
-    filtered = mg.denoise.adaptive(volume, sigma=0.1, fourth_axis=fourth_axis, device=device)
+    filtered = mg.denoise.adaptive(volume, sigma=0.1, refine=False, fourth_axis=fourth_axis, device=device)
     expected = by_the_formulas(noisy, 0.1, rates, cyclic=fourth_axis == "cyclic")
     np.testing.assert_allclose(filtered.data, expected, atol=5e-5)
     assert filtered.data.mean(dtype=float) == pytest.approx(noisy.mean(dtype=float), abs=1e-6)
@@ -97,21 +97,21 @@ def test_follows_the_formulas(device, shape, spacing, fourth_axis):
 
 def test_a_cine_slice_is_filtered_over_time_rows_and_columns(device):
     _, noisy = ball((6, 9, 11))
-    filtered = mg.denoise.adaptive(noisy[:, None], sigma=0.1, fourth_axis="cyclic", device=device)
+    filtered = mg.denoise.adaptive(noisy[:, None], sigma=0.1, refine=False, fourth_axis="cyclic", device=device)
     np.testing.assert_allclose(filtered[:, 0], by_the_formulas(noisy, 0.1, [1.0] * 3, cyclic=True), atol=5e-5)
 
 
 @pytest.mark.parametrize("dimensions", [2, 3])
 def test_fewer_dimensions_filter_each_slice_or_frame_alone(device, dimensions):
     _, noisy = ball((2, 3, 8, 9))
-    filtered = mg.denoise.adaptive(noisy, sigma=0.1, dimensions=dimensions, device=device)
+    filtered = mg.denoise.adaptive(noisy, sigma=0.1, refine=False, dimensions=dimensions, device=device)
     for index in np.ndindex(noisy.shape[: 4 - dimensions]):
         np.testing.assert_allclose(filtered[index], by_the_formulas(noisy[index], 0.1, [1.0] * dimensions), atol=5e-5)
 
 
 @pytest.mark.parametrize(
     ("shape", "limit", "missing"),
-    [((90, 100), "160kB", False), ((3, 60, 4, 45), "1.7MB", False), ((110, 90), "250kB", True)],
+    [((90, 100), "160kB", False), ((3, 60, 4, 45), "2.1MB", False), ((110, 90), "250kB", True)],
 )
 def test_tiles_give_what_the_whole_image_gives(device, monkeypatch, shape, limit, missing):
     _, noisy = ball(shape)
@@ -177,9 +177,12 @@ def test_float32_copes_with_a_very_strong_oblique_edge(device, contrast):
 def test_commutes_with_flips_transposes_and_changes_of_unit(real_device, shape, gain, baseline, seed):
     _, noisy = ball(shape, seed=seed)
     order = np.random.default_rng(seed).permutation(len(shape))
-    plain = mg.denoise.adaptive(noisy, sigma=0.1, device=real_device)
+    options = {"refine": False, "device": real_device}  # the second stage's grids are fixed to a corner
+    if len(shape) == 4:
+        options["fourth_axis"] = "time"
+    plain = mg.denoise.adaptive(noisy, sigma=0.1, **options)
     changed = (gain * (noisy + baseline)).transpose(order)[::-1]
-    filtered = mg.denoise.adaptive(changed, sigma=0.1 * gain, device=real_device)
+    filtered = mg.denoise.adaptive(changed, sigma=0.1 * gain, **options)
     np.testing.assert_allclose(
         filtered / gain - baseline, plain.transpose(order)[::-1], atol=1e-2 if baseline else 2e-5
     )

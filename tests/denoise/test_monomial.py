@@ -9,7 +9,7 @@ from napari_medgpu.denoise.monomial.structure import structure_tensor
 
 
 def denoise(image, device, **options):
-    return mg.denoise.adaptive(image, method="monomial", device=device, **options)
+    return mg.denoise.adaptive(image, method="monomial", refine=False, device=device, **options)
 
 
 def ball(shape, sigma=0.1):

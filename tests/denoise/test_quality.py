@@ -20,10 +20,10 @@ def clean_image(data, name):
 @pytest.mark.parametrize(
     ("name", "sigma", "options", "least"),
     [
-        ("Heart", 0.1, {}, 35.1),
-        ("Heart", 0.1, {"fourth_axis": "cyclic"}, 35.3),
-        ("Heart", 0.1, {"refine": True}, 35.8),
-        ("Ultrasound", 0.08, {}, 32.3),
+        ("Heart", 0.1, {"refine": False}, 35.1),
+        ("Heart", 0.1, {"fourth_axis": "cyclic", "refine": False}, 35.3),
+        ("Heart", 0.1, {}, 36.4),
+        ("Ultrasound", 0.08, {}, 33.0),
     ],
 )
 def test_white_noise(real_device, data, name, sigma, options, least):

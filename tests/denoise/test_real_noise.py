@@ -43,6 +43,13 @@ def error(estimate, truth):
     return math.sqrt(np.mean((np.asarray(estimate) - truth) ** 2))
 
 
+def assert_keeps_the_mean(noisy, result, device):
+    """The first stage does so to rounding. The second loses a little over the border."""
+    first = adaptive_result(noisy, estimate=result.estimate, refine=False, device=device)
+    assert first["denoised"].data.mean(dtype=float) == pytest.approx(noisy.mean(), rel=1e-6)
+    assert result["denoised"].data.mean(dtype=float) == pytest.approx(noisy.mean(), rel=1e-4)
+
+
 def channels(count=12, shape=(10, 24, 26)):
     signatures = np.random.default_rng(1).uniform(0, 1, (2, count, 1, 1, 1))
     return signatures[0] * phantom(shape) + signatures[1] * shading(shape) / 2
@@ -66,7 +73,7 @@ def test_correlated_noise_is_noticed_and_removed(real_device, shape):
     for row in result.estimate.correlation.values():
         assert row[0] == pytest.approx(math.exp(-1 / (4 * 0.7**2)), abs=0.07)
     assert error(result["denoised"], clean) < 0.03
-    assert result["denoised"].data.mean(dtype=float) == pytest.approx(noisy.mean(), abs=1e-6)
+    assert_keeps_the_mean(noisy, result, real_device)
     assert error(mg.denoise.adaptive(noisy, correlated=False, device=real_device), clean) > 0.06
 
 
@@ -80,6 +87,46 @@ def test_the_noise_of_filtered_back_projection_is_removed():
     assert set(result.estimate.correlation) == {2, 3}
     assert result.summary["sigma"] == pytest.approx(40, rel=0.2)
     assert error(result["denoised"], clean) < 40 / 3
+
+
+@pytest.mark.parametrize("form", ["file", "Hounsfield units", "stored values"])
+def test_the_noise_of_real_ct_is_removed(real_device, data, form):
+    scan = mg.load(data("files/dicom/single/CT_small.dcm"))
+    offset = 1024 if form == "stored values" else 0
+    aorta = np.s_[0, 112:128, 82:98]
+    result = adaptive_result(scan if form == "file" else scan.data + offset, device=real_device)
+    filtered = result["denoised"].data - offset
+    assert scan.data[aorta].std() > 15
+    assert filtered[aorta].std() < 5.3 and not result.warnings
+    assert filtered[aorta].mean() == pytest.approx(scan.data[aorta].mean(), abs=1)
+
+
+def test_white_noise_in_hounsfield_units_is_white():
+    clean = 1700 * phantom(SHAPES[1]) - 1340
+    result = adaptive_result(clean + 20 * normal(clean.shape), device="cpu")
+    assert result.summary["noise"] == "Gaussian"
+    assert result.summary["sigma"] == pytest.approx(20, rel=0.04)
+
+
+@pytest.mark.parametrize("dimensions", [2, 3])
+@pytest.mark.parametrize("name", ["labelled/1000_t1", "labelled/1128_t1", "contrasts/demo_t1_neck"])
+def test_the_folds_of_a_cortex_are_not_taken_for_correlated_noise(data, name, dimensions):
+    scan = mg.load(data(f"anatomy/{name}.nii.gz"))
+    middle = scan.shape[0] * 6 // 10
+    part = np.s_[middle : middle + 1, :, :]
+    filtered = adaptive_result(scan, dimensions=dimensions, part=part, device="cpu")["denoised"].data
+    white_matter = np.percentile(scan.data[part], 99)
+    head = scan.data[part] > white_matter / 4
+    assert error(filtered[head], scan.data[part][head]) < 0.03 * white_matter
+
+
+@pytest.mark.parametrize("dimensions", [None, 3])
+def test_smooth_anatomy_that_stands_still_is_not_taken_for_noise(data, dimensions):
+    run = data("fmri/task_av/bold.nii.gz")
+    first = mg.load(run).data[:1]
+    brain = first > first.mean()
+    filtered = adaptive_result(run, dimensions=dimensions, part=np.s_[:1, :, :, :], device="cpu")["denoised"].data
+    assert error(filtered[brain], first[brain]) < 0.02 * first[brain].mean()
 
 
 def test_the_texture_of_anatomy_is_not_taken_for_correlated_noise(data):
@@ -165,7 +212,7 @@ def test_counts_are_filtered_by_their_own_noise_and_all_kept(real_device, noise,
         assert result.summary["sigma"] == pytest.approx(math.sqrt(unit), rel=0.05)
     assert error(filtered, clean) < 0.27 * error(counts, clean)
     assert noise == "auto" or result.summary["noise"] == "Poisson"
-    assert filtered.sum(dtype=float) == pytest.approx(counts.sum(), rel=1e-6)
+    assert_keeps_the_mean(counts * unit, result, real_device)
 
 
 @pytest.mark.parametrize("noise", ["poisson", "auto"])
@@ -198,15 +245,6 @@ def test_a_mask_with_no_room_for_an_estimate_is_named_as_the_cause():
         mg.denoise.adaptive(normal((20, 20)), mask=np.eye(20), device="cpu")
 
 
-@pytest.mark.parametrize(("count", "first", "n_warnings"), [(3, 0.1, 1), (12, 0.1, 1), (12, 0.7, 0)])
-def test_a_channel_with_far_less_noise_than_the_rest_is_warned_of(count, first, n_warnings):
-    clean = np.stack([np.roll(phantom((10, 24, 26)), 2 * step, -1) for step in range(count)])
-    noise = 0.2 * normal(clean.shape)
-    noise[0] *= first
-    result = adaptive_result(clean + noise, fourth_axis="channels", device="cpu")
-    assert ["less noise in 1 of its channels" in text for text in result.warnings] == [True] * n_warnings
-
-
 @pytest.mark.parametrize("shape", SHAPES)
 def test_noise_that_varies_over_the_image_is_noticed(real_device, shape):
     clean = phantom(shape)
@@ -218,7 +256,7 @@ def test_noise_that_varies_over_the_image_is_noticed(real_device, shape):
     np.testing.assert_allclose(result.estimate.sigma * levels.factors.mean(axis=(0, 1)), expected, rtol=0.15)
     even = mg.denoise.adaptive(noisy, varying=False, device=real_device)
     assert error(result["denoised"], clean) < 0.9 * error(even, clean)
-    assert result["denoised"].data.mean(dtype=float) == pytest.approx(noisy.mean(), abs=1e-6)
+    assert_keeps_the_mean(noisy, result, real_device)
 
 
 @pytest.mark.parametrize("refine", [False, True])
@@ -327,15 +365,18 @@ def test_the_file_tells_what_the_frames_are(tmp_path, files, unit, expected):
 
 
 @pytest.mark.parametrize("traits", [{"tr": 2}, {"name": "sub-01_task-rest_bold"}, {"slice_times": [0, 0.1, 0.2]}])
-def test_fmri_is_warned_of_before_it_is_filtered_over_time(traits):
-    scan, calls = mg.Volume(normal((30, 3, 8, 8)), **traits), []
+def test_fmri_is_filtered_frame_by_frame_and_warned_of_before_any_other_way(traits):
+    scan = mg.Volume(100 + normal((30, 3, 8, 8)), **traits)
+    calls = []
     with warnings.catch_warnings():
         warnings.simplefilter("error", mg.MedGPUWarning)
-        with pytest.raises(mg.MedGPUWarning, match="looks like fMRI"):
-            mg.denoise.adaptive(scan, device="cpu", progress=lambda *call: calls.append(call))
+        for options in ({"dimensions": 4}, {"fourth_axis": "time"}):
+            with pytest.raises(mg.MedGPUWarning, match="looks like fMRI"):
+                mg.denoise.adaptive(scan, device="cpu", progress=lambda *call: calls.append(call), **options)
         assert not calls
-        mg.denoise.adaptive(scan, dimensions=3, device="cpu")
-        mg.denoise.adaptive(mg.Volume(scan.data, tr=0.04), device="cpu")
+        filtered = mg.denoise.adaptive(scan, sigma=1, device="cpu")
+        np.testing.assert_allclose(filtered.data[7], mg.denoise.adaptive(scan.data[7], sigma=1, device="cpu"))
+        assert adaptive_result(mg.Volume(scan.data, tr=0.04), device="cpu").summary["dimensions"] == 4
 
 
 def test_strength_scales_the_noise_that_is_assumed():
@@ -349,19 +390,22 @@ def test_strength_scales_the_noise_that_is_assumed():
 def awkward_scan(shape):
     """With varying and correlated Rician noise, a zero-filled corner and a NaN."""
     noise = 0.05 * shading(shape) * blurred_noise(shape, 0.6)
+    if len(shape) == 4:
+        noise[1] *= 2
     scan = np.hypot(phantom(shape) + noise, noise[..., ::-1, :]).astype(np.float32)
     scan[..., : shape[-2] // 3, : shape[-1] // 3] = 0
     scan.flat[-scan.size // 3] = np.nan
     return scan
 
 
-EVERYTHING = {"noise": "rician", "refine": True, "varying": True, "correlated": True}
+EVERYTHING = {"noise": "rician", "refine": True, "varying": True, "correlated": True, "per_frame": True}
 
 
 @pytest.mark.parametrize("fourth_axis", ["cyclic", "channels"])
 def test_every_device_gives_what_the_cpu_gives(device, fourth_axis):
     scan, options = awkward_scan((3, 7, 20, 30)), {"fourth_axis": fourth_axis, **EVERYTHING}
     expected = adaptive_result(scan, device="cpu", **options)
+    assert expected.estimate.frame_levels is not None
     assert expected.estimate.levels and expected.estimate.correlation and expected.estimate.background
     filtered = adaptive_result(scan, device=device, **options)["denoised"].data
     np.testing.assert_allclose(filtered, expected["denoised"].data, atol=1e-4)
@@ -370,7 +414,7 @@ def test_every_device_gives_what_the_cpu_gives(device, fourth_axis):
 
 @pytest.mark.parametrize(
     ("shape", "fourth_axis", "limit"),
-    [((130, 141), "auto", "600kB"), ((3, 1, 90, 101), "cyclic", "1.4MB"), ((4, 3, 90, 101), "channels", "8MB")],
+    [((130, 141), "auto", "600kB"), ((3, 1, 90, 101), "cyclic", "1.6MB"), ((4, 3, 90, 101), "channels", "9MB")],
 )
 def test_tiles_give_what_the_whole_image_gives(real_device, monkeypatch, shape, fourth_axis, limit):
     scan, totals = awkward_scan(shape), []

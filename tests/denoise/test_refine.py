@@ -43,11 +43,11 @@ def by_the_formulas(image, first, variance, cyclic=False):
 )
 def test_follows_the_formulas(device, shape, options):
     image = blob(shape)
-    first = mg.denoise.adaptive(image, sigma=0.2, device=device, **options)
+    first = mg.denoise.adaptive(image, sigma=0.2, refine=False, device=device, **options)
     variance = 0.2**2 * (ndimage.gaussian_filter(image, 1, truncate=3) if "noise" in options else 1)
     expected = by_the_formulas(image, first, variance, cyclic="fourth_axis" in options)
     assert np.abs(expected - first).max() > 0.01
-    refined = mg.denoise.adaptive(image, sigma=0.2, refine=True, device=device, **options)
+    refined = mg.denoise.adaptive(image, sigma=0.2, device=device, **options)
     np.testing.assert_allclose(refined, expected, atol=2e-5)
 
 

@@ -123,8 +123,23 @@ def test_a_voxel_is_plotted_before_and_after(viewer, scan, panel, settle, run):
     np.testing.assert_array_equal(plot.line.getData()[1], viewer.layers["denoised (scan)"].data[:, 2, 3, 4])
 
 
-def test_fmri_is_warned_of_before_the_run(viewer, oblique, panel):
+def test_fmri_is_filtered_frame_by_frame_and_warned_of_before_any_other_run(viewer, oblique, panel, run):
     mg.show(mg.Volume(NOISY, oblique, name="sub-01_bold"), viewer)
-    assert panel.caution.isVisible() and "looks like fMRI" in panel.caution.plain_text
-    panel.choose(fourth_axis="cyclic", dimensions=3)
-    assert not panel.caution.isVisible() and "fourth_axis" not in panel.script()
+    assert not panel.caution.isVisible()
+    assert run(panel).summary["dimensions"] == 3
+    assert "as it looks like fMRI" in panel.results.figures.plain_text
+    panel.choose(fourth_axis="cyclic")
+    assert "looks like fMRI" in panel.caution.plain_text
+    panel.choose(dimensions=3)
+    assert not panel.caution.plain_text and "fourth_axis" not in panel.script()
+
+
+def test_a_bare_layer_of_diffusion_data_is_filtered_as_channels(viewer, panel, run):
+    scan = NOISY * np.float32([1, 0.4, 0.4, 0.4, 0.4, 0.4])[:, None, None, None]
+    viewer.add_image(scan, name="data")
+    assert panel.fields["fourth_axis"].widget.native.itemText(0) == "automatic: channels"
+    expected = mg.denoise.adaptive(scan, fourth_axis="channels", device="cpu")
+    np.testing.assert_array_equal(run(panel)["denoised"].data, expected)
+    assert mg.from_layer(viewer.layers[-1]).history[-1].action == "denoised"
+    panel.choose(refine=False, per_frame=False)
+    assert "refine=False" in panel.script() and "per_frame=False" in panel.script()

@@ -1,6 +1,5 @@
 """`medgpu denoise`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,15 +16,20 @@ def denoise(
         typer.Option(metavar="multiscale|monomial", help="monomial is the published filter. By default multiscale."),
     ] = None,
     strength: Annotated[float | None, typer.Option(help="Above 1 smooths more, below 1 less. By default 1.")] = None,
-    refine: Annotated[bool, typer.Option("--refine", help="Add a second stage: slower and better.")] = False,
+    refine: Annotated[
+        bool | None, typer.Option("--refine/--no-refine", help="The second stage: slower and better. On by default.")
+    ] = None,
     dimensions: Annotated[
-        int | None, typer.Option(metavar="2|3|4", help="2 filters each slice alone, 3 each frame. By default all axes.")
+        int | None,
+        typer.Option(
+            metavar="2|3|4", help="2 filters each slice alone, 3 each frame. By default all axes, but 3 for fMRI."
+        ),
     ] = None,
     fourth_axis: Annotated[
         str | None,
         typer.Option(
             metavar="auto|time|cyclic|channels",
-            help="cyclic: the first frame follows the last. channels: directions or echoes. By default from the file.",
+            help="cyclic: the first frame follows the last. channels: directions or echoes. By default detected.",
         ),
     ] = None,
     noise: Annotated[
@@ -43,6 +47,10 @@ def denoise(
     varying: Annotated[
         bool | None, typer.Option("--varying/--even", help="Whether noise varies over the image. By default detected.")
     ] = None,
+    per_frame: Annotated[
+        bool | None,
+        typer.Option("--per-frame/--no-per-frame", help="Whether each frame has its own level. By default detected."),
+    ] = None,
     noise_region: Annotated[Path | None, typer.Option(help="Measure the noise where this image is not 0.")] = None,
     mask: Mask = None,
     convolution: Annotated[
@@ -55,22 +63,20 @@ def denoise(
 ) -> None:
     """Remove noise, keeping edges, vessels and motion.
 
-    Filtering across frames invalidates later fMRI statistics.
+    The frames of fMRI are filtered one by one, since filtering across them invalidates later statistics.
 
     Eklund, Andersson and Knutsson 2011, doi 10.1155/2011/952819.
     """
-    from napari_medgpu.denoise.axes import fmri_caution
     from napari_medgpu.denoise.operator import adaptive_result
     from napari_medgpu.io.streaming import streamed
 
     check_destination(destination, [source, noise_region, mask], is_folder=False)
     options: dict[str, Any] = {"method": method, "strength": strength, "refine": refine, "device": device}
-    options |= {"noise": noise, "sigma": sigma, "correlated": correlated, "varying": varying}
+    options |= {"noise": noise, "sigma": sigma, "correlated": correlated, "varying": varying, "per_frame": per_frame}
     options |= {"noise_region": read(noise_region), "mask": read(mask), "convolution": convolution}
     with streamed(source, destination) as stream:
-        caution = fmri_caution(stream.volume, dimensions, fourth_axis or "auto")
-        warn([*stream.volume.notes, *([caution] if caution else [])])
+        warn(stream.volume.notes)
         options |= {"dimensions": dimensions, "fourth_axis": fourth_axis, "workers": workers, "scheduler": scheduler}
-        result = run(adaptive_result, stream.volume, **options, out=stream.out)
+        result = run(adaptive_result, stream.volume, **options, out=stream.out, caution=lambda text: warn([text]))
         stream.save(result["denoised"])
-    report(replace(result, warnings=tuple(text for text in result.warnings if text != caution)), destination)
+    report(result, destination)

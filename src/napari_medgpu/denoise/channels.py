@@ -7,12 +7,10 @@ import numpy as np
 
 from napari_medgpu.compute import Array
 from napari_medgpu.denoise.method import Task
-from napari_medgpu.denoise.sample import second_differences, spread
 from napari_medgpu.denoise.scales import SCALES, gaussian_taps, variance_after
 
 _LEAST_CHANNELS = 8  # for the median component to be taken for noise
 _QUIET_COMPONENTS = 5
-_FAR_QUIETER = 0.5  # of the noise level; Rician noise without signal still has 0.66
 _FAINT = 10.0  # times the power of the noise
 _GENTLER = 0.28
 """Smoothing flattens the faintest signal most, which in a diffusion scan is the anisotropy. Such components are
@@ -63,21 +61,18 @@ def find_components(values: np.ndarray) -> Components:
     return Components(rows, rows @ mean, 1 - _GENTLER * faintness, int(np.count_nonzero(ratios > edge)), live, rank)
 
 
-def quiet_channels(values: np.ndarray, noisy_part: np.ndarray, lags: dict[int, int]) -> int:
-    """How many channels of a `Sample` vary far less, anatomy included, than the noise that they would be mixed with."""
-    some = np.s_[..., :: 1 + values.shape[-1] // 8]
-    level = spread(second_differences(noisy_part[some], lags))
-    return sum(0 < spread(own) < _FAR_QUIETER * level for own in second_differences(values[some], lags))
-
-
 class Rotation:
     """Between channels and components, on a device. Each method fills and returns `out`."""
 
-    def __init__(self, task: Task, components: Components) -> None:
+    def __init__(self, task: Task, components: Components, levels: np.ndarray | None) -> None:
+        """`components` are those of the channels divided by their noise's `levels`."""
         self._xp, self._n_signal = task.backend.xp, components.n_signal
         rows, strengths = components.rows, components.strengths[:, None]
+        levels = np.ones(len(rows)) if levels is None else levels
         # Scaling a component up has the effect of a lower strength.
-        matrices = rows / strengths, rows**2, (rows * strengths).T, components.means[self._n_signal :, None, None, None]
+        forward = rows / strengths / levels
+        back = (rows * strengths * levels).T
+        matrices = forward, (rows / levels) ** 2, back, components.means[self._n_signal :, None, None, None]
         self._forward, self._squares, self._back, self._means = (task.backend.upload(m, np.float32) for m in matrices)
         left = math.prod(map(variance_after, gaussian_taps(SCALES[-1], task.rates), task.correlation))
         self._threshold = _STANDS_OUT * task.sigma * math.sqrt(left + 0.002)  # edges that noise feigns leave a little

@@ -1,6 +1,7 @@
 """How alike the noise of nearby voxels is, as in CT and in resampled images. It is taken as a product over the axes."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -29,17 +30,29 @@ def share_kept(correlation: dict[int, np.ndarray], lags: dict[int, int]) -> floa
     return math.prod(math.sqrt(1 - (4 * rows[a][lag] - rows[a][2 * lag]) / 3) for a, lag in lags.items())
 
 
-def from_differences(values: np.ndarray, axes: list[int], *, is_quiet: bool) -> tuple[dict[int, np.ndarray], bool]:
-    """The correlation in a `Sample`'s values, and whether it is surely the noise's rather than the anatomy's.
+@dataclass(frozen=True)
+class Correlation:
+    """What was measured, and the signs that it is the noise's rather than the anatomy's."""
+
+    rows: dict[int, np.ndarray]
+    is_normal: bool
+    """Whether the differences are normally distributed in enough blocks."""
+    levels_off: bool
+    """Whether it ends within a few voxels along every axis."""
+    level: float
+    """The spread of the second differences over `probe_lags`."""
+
+
+def from_differences(values: np.ndarray, axes: list[int], *, is_quiet: bool) -> Correlation:
+    """Measure the correlation in a `Sample`'s values.
 
     Second differences along the other axes, time above all, remove the anatomy. The variance of one more along this
     axis is then proportional to 1 - (4 r(lag) - r(2 lag)) / 3. For noise it levels off as the lag grows; for anatomy it
     keeps rising. `is_quiet` says that most anatomy has already been removed. Only blocks that look like
     noise alone are used.
     """
-    normal, enough = normal_blocks(
-        second_differences(values, probe_lags(values.shape, axes)), _QUIET_TAIL if is_quiet else _TAIL
-    )
+    differences = second_differences(values, probe_lags(values.shape, axes))
+    normal, enough = normal_blocks(differences, _QUIET_TAIL if is_quiet else _TAIL)
     values = np.ascontiguousarray(values[..., normal])
 
     def along(axis: int) -> tuple[np.ndarray, bool]:
@@ -57,8 +70,9 @@ def from_differences(values: np.ndarray, axes: list[int], *, is_quiet: bool) -> 
         return _solve(variances), len(variances) < 4
 
     found = dict(zip(axes, in_threads(along, axes), strict=True))
-    sure = enough and all(levelled for _, levelled in found.values())
-    return _significant({axis: row for axis, (row, _) in found.items()}), sure
+    rows = _significant({axis: row for axis, (row, _) in found.items()})
+    levels_off = all(levelled for _, levelled in found.values())
+    return Correlation(rows, enough, levels_off, spread(differences[..., normal]))
 
 
 def _solve(variances: list[float]) -> np.ndarray:
@@ -73,12 +87,16 @@ def _significant(correlation: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
     return {axis: row for axis, row in correlation.items() if len(row) and np.abs(row).max() > _NEGLIGIBLE}
 
 
-def from_region(data: Array, region: np.ndarray, axes: list[int]) -> tuple[dict[int, np.ndarray], float, np.ndarray]:
+def from_region(
+    data: Array, region: np.ndarray, axes: list[int], frame_levels: np.ndarray | None
+) -> tuple[dict[int, np.ndarray], float, np.ndarray]:
     """The correlation and standard deviation in a region that holds only noise, and the mean of each frame there.
 
-    A region drawn on one slice is compared with the slices beside it.
+    A region drawn on one slice is compared with the slices beside it. Each frame is divided by its level.
     """
     values, inside = _read_region(data, region)
+    if frame_levels is not None:
+        values /= frame_levels[: len(values), None, None, None]
     own = np.where(inside, values, np.nan)
     wide = sorted(range(1, 4), key=lambda axis: np.count_nonzero(~np.isnan(_steps(own, axis, 1))), reverse=True)
     if np.count_nonzero(~np.isnan(_steps(own, wide[1], 1))) < _LEAST_PAIRS:

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from napari_medgpu.compute import in_threads
-from napari_medgpu.denoise import correlation, levels, rician
+from napari_medgpu.denoise import correlation, levels, rician, texture
 from napari_medgpu.denoise.background import find_background
-from napari_medgpu.denoise.channels import find_components, quiet_channels
+from napari_medgpu.denoise.channels import find_components
+from napari_medgpu.denoise.ct import is_ct
+from napari_medgpu.denoise.frame_levels import find_frame_levels
 from napari_medgpu.denoise.noise import Noise
 from napari_medgpu.denoise.sample import (
     Sample,
@@ -26,6 +29,8 @@ from napari_medgpu.volume import Volume
 
 _SAMPLE_VOXELS = 1_200_000
 _CHANNEL_SAMPLE_VOXELS = 12_000_000  # principal components need many more voxels than there are channels
+_FRAME_SAMPLE_VOXELS = 600_000
+_VOXELS_PER_FRAME = 6000
 _SMALL_BLOCK = 5, 1728  # frames, and voxels in each
 _LARGE_BLOCK, _LARGE_PATCH = (11, 9261), (11, 2304)  # for correlation, in a volume and in a slice
 _ENOUGH = 20_000  # usable voxels, for an error of about 1%
@@ -36,6 +41,9 @@ _EDGES_ALONE = 0.1  # if no more than this share of the differences that are not
 _CORRELATED = 1.3  # differences over two voxels that exceed those over one by this factor are not of white noise
 _WHITE = 1.15
 _PLAINLY_CORRELATED = 2.5
+_NOT_FLAT = 0.7  # of `texture.flattest_patches`: brains at 1 to 2 mm give 0.1 to 0.65, and noise 0.8 or more
+_NOT_FLAT_IN_CT = 0.4  # whose noise varies much over the image
+_ABOVE_FLATTEST = 1.05  # times the level that the flattest patches allow; more is taken for texture
 _AIR = 2.1  # a magnitude's mean is 1.91 of its standard deviations without any signal, and hardly more with a little
 _VARYING = 0.15  # the standard deviation of the level's logarithm from which a map is better than one level
 
@@ -48,6 +56,7 @@ class Request:
     sigma: float | None
     correlated: bool | None
     varying: bool | None
+    per_frame: bool | None
     region: np.ndarray | None
     mask: np.ndarray | None
 
@@ -55,7 +64,7 @@ class Request:
 def estimate_noise(
     volume: Volume, axes: list[int], request: Request, *, channels: bool, warn: Callable[[str], None]
 ) -> Noise:
-    """`axes`, of (t, z, y, x), are those that will be filtered."""
+    """`axes`, of (t, z, y, x), are those along which the noise is measured."""
     return _Estimate(volume, axes, request, channels, warn).run()
 
 
@@ -67,12 +76,19 @@ class _Estimate:
         self.axes = [axis for axis in axes if (1, 1, *volume.shape)[axis - 4] >= 3]
         self.is_quiet = channels or 0 in self.axes  # whether differences between frames remove most anatomy
         self.has_whole_numbers = False
+        self.is_ct = False
+        self.most_sigma = math.inf
+        self.emptiness = 1  # by which a mostly empty image needs larger samples
         self.most_voxels = _CHANNEL_SAMPLE_VOXELS if channels else _SAMPLE_VOXELS
         self.noise = Noise(request.sigma or 0.0, "gaussian" if request.model == "auto" else request.model)
 
     def run(self) -> Noise:
         request = self.request
         sample = self._survey()
+        if request.per_frame or (request.per_frame is None and request.sigma is None):
+            self._measure_frames(sample)
+        if self.channels:
+            self.noise = replace(self.noise, components=find_components(self._equalised(sample)))
         if request.region is not None:
             self._measure_region(request.region)
         wanted = request.correlated and request.region is None
@@ -84,10 +100,10 @@ class _Estimate:
 
     def _take(self, frames: int, block_voxels: int) -> Sample:
         frames = self.volume.n_frames if self.channels else frames
-        return take_sample(self.volume.data, self.request.mask, frames, block_voxels, self.most_voxels)
+        return take_sample(self.volume.data, self.request.mask, frames, block_voxels, self.most_voxels * self.emptiness)
 
     def _survey(self) -> Sample:
-        """Find the background and the principal components. In the sample that is returned, background is NaN."""
+        """Find the background and the typical value. In the sample that is returned, background is NaN."""
         while True:
             sample = self._take(*_SMALL_BLOCK)
             values = sample.values
@@ -95,11 +111,12 @@ class _Estimate:
             if background:
                 values[background.where(values)] = np.nan
             usable = values[~np.isnan(values)] if has_missing or background else values.ravel()
-            if len(usable) >= 5 * _ENOUGH or sample.is_whole or self.most_voxels * 5 > _LARGEST_SAMPLE:
+            if len(usable) >= 5 * _ENOUGH or sample.is_whole or self.most_voxels * self.emptiness * 5 > _LARGEST_SAMPLE:
                 break
-            self.most_voxels *= 5  # the image is mostly empty
+            self.emptiness *= 5
         usable = usable[thinning(len(usable), _ENOUGH)]
         self.has_whole_numbers = bool((usable % 1 == 0).all())
+        self.is_ct = is_ct(self.volume, usable)
         if self.noise.model == "rician" and np.count_nonzero(usable < 0) > 0.05 * len(usable):
             raise MedGPUError(
                 f"{self.volume.name} has many negative values, so it is no magnitude image with Rician noise. "
@@ -110,15 +127,60 @@ class _Estimate:
             background=background,
             has_missing=has_missing,
             typical_value=float(np.median(usable)) if len(usable) else 0.0,
-            components=find_components(values) if self.channels else None,
         )
         return sample
 
-    def _noisy_part(self, values: np.ndarray) -> np.ndarray:
+    def _without_background(self, sample: Sample) -> Sample:
+        if self.noise.background:
+            sample.values[self.noise.background.where(sample.values)] = np.nan
+        return sample
+
+    def _equalised(self, sample: Sample) -> np.ndarray:
+        """The values, with the same noise level in every frame."""
+        if self.noise.frame_levels is None:
+            return sample.values
+        factors = self.noise.frame_levels[sample.frames].astype(np.float32)
+        if 0 not in self.axes:
+            return np.asarray(sample.values / factors)
+        # What stands still stays as it is, so that differences between frames go on removing it.
+        weights = ~np.isnan(sample.values) / factors**2
+        still = np.nansum(sample.values * weights, axis=0) / np.maximum(weights.sum(axis=0), 1e-30)
+        return np.asarray(still + (sample.values - still) / factors)
+
+    def _noisy_part(self, sample: Sample) -> np.ndarray:
+        values = self._equalised(sample)
         return values if self.noise.components is None else self.noise.components.noisy_part(values)
 
+    def _measure_frames(self, sample: Sample) -> None:
+        n_frames = self.volume.n_frames
+        axes = [axis for axis in self.axes if axis]
+        if n_frames < 2 or not axes:
+            return
+        most = max(_FRAME_SAMPLE_VOXELS, _VOXELS_PER_FRAME * n_frames) * self.emptiness
+        if len(sample.values) < n_frames or sample.values.size > 3 * most:
+            sample = take_sample(self.volume.data, self.request.mask, n_frames, _SMALL_BLOCK[1], most)
+            sample = self._without_background(sample)
+        if self.noise.has_missing:
+            axes = axes_with_room(sample.values, axes)
+        keep_noise = partial(_keep_noise, axes=axes)
+        always = bool(self.request.per_frame)
+        found = find_frame_levels(sample.values, axes, keep_noise, self._variance_by_intensity, always=always)
+        self.noise = replace(self.noise, frame_levels=found)
+
+    def _variance_by_intensity(self, differences: np.ndarray, means: np.ndarray) -> np.ndarray | None:
+        """The relative variance that the noise model gives each local mean. None if it is the same for all."""
+        if self.noise.model == "poisson":
+            return levels.poisson_ramp(levels.poisson_sigma(differences, means))(means)
+        if self.noise.model == "rician":
+            sigma = levels.rician_sigma(differences, means)
+            return rician.variance(means / sigma) if sigma else None
+        if self.request.model == "auto" and self.request.varying is not False:
+            ramp = levels.fit_ramp(differences, means)
+            return None if ramp is None else ramp(means)
+        return None
+
     def _measure_region(self, region: np.ndarray) -> None:
-        found, sigma, means = correlation.from_region(self.volume.data, region, self.axes)
+        found, sigma, means = correlation.from_region(self.volume.data, region, self.axes, self.noise.frame_levels)
         if not sigma > 0:
             raise MedGPUError(f"The noise region of {self.volume.name} is constant. Mark one that shows the noise.")
         if self.noise.model == "poisson":
@@ -137,7 +199,7 @@ class _Estimate:
         name, request = self.volume.name, self.request
         if not self.axes:
             raise MedGPUError(f"{name} is too small for its noise level to be estimated. Give sigma.")
-        values = self._noisy_part(sample.values)
+        values = self._noisy_part(sample)
         if self.noise.has_missing and len(axes := axes_with_room(values, self.axes)) < len(self.axes):
             self.axes, self.is_quiet = axes, self.channels or 0 in axes
             self.warn(
@@ -180,32 +242,43 @@ class _Estimate:
             means = local_means(brightness, wide_lags)
             if not self.is_quiet:
                 differences[..., ~normal_blocks(differences, levels.TAIL)[0]] = np.nan
+                differences = texture.limited(differences, self.most_sigma)
         elif growth and not self.noise.correlation:
             differences = growth.without_texture(differences, means)
         self._measure_levels(differences, means, sample.centres)
-        is_even = self.noise.model != "poisson" and not self.noise.ramp
-        if self.channels and is_even and (quiet := quiet_channels(sample.values, values, lags)):
-            self.warn(
-                f"{name} has far less noise in {quiet} of its channels than in the rest, so those may get worse. "
-                "Denoise each channel as a scan of its own."
-            )
 
     def _measure_correlation(self, growth: float, *, has_white_part: bool) -> None:
-        """Where the quietest part, such as air, has white noise, what is correlated elsewhere is anatomy."""
         asked = self.request.correlated
         if not asked and not (growth > _CORRELATED and self.request.sigma is None):
             return
-        values = self._take(*(_LARGE_BLOCK if {1, 2, 3} <= set(self.axes) else _LARGE_PATCH)).values
-        if self.noise.background:
-            values[self.noise.background.where(values)] = np.nan
-        found, sure = correlation.from_differences(self._noisy_part(values), self.axes, is_quiet=self.is_quiet)
-        if asked or (sure and not has_white_part):
-            self.noise = replace(self.noise, correlation=found)
+        if not asked and self.volume.known.steps("denoised"):
+            return  # what a denoiser leaves is smooth, and mostly anatomy
+        sample = self._without_background(self._take(*(_LARGE_BLOCK if {1, 2, 3} <= set(self.axes) else _LARGE_PATCH)))
+        values = self._noisy_part(sample)
+        found = correlation.from_differences(values, self.axes, is_quiet=self.is_quiet)
+        # Where the quietest part, such as air, has white noise, what is correlated elsewhere is anatomy.
+        if asked or (not has_white_part and self._is_noise(found, values, growth)):
+            self.noise = replace(self.noise, correlation=found.rows)
         elif growth > _PLAINLY_CORRELATED:
             self.warn(
                 f"The noise of {self.volume.name} is very weak, or correlated in a way that cannot be told from its "
                 "anatomy. If too little was removed, mark a flat part as the noise region."
             )
+
+    def _is_noise(self, found: correlation.Correlation, values: np.ndarray, growth: float) -> bool:
+        """Whether a correlation is the noise's rather than the anatomy's. It also bounds the noise's level."""
+        is_typical = self.is_ct or (found.is_normal and found.levels_off)
+        if self.is_quiet:
+            return is_typical
+        is_likely = growth > _PLAINLY_CORRELATED and (found.is_normal or found.levels_off)
+        if not (is_typical or is_likely) or texture.stands_still(values, self.axes):
+            return False
+        flattest = texture.flattest_patches(values, found, self.axes)
+        if self.is_ct:
+            return flattest > _NOT_FLAT_IN_CT
+        kept = correlation.share_kept(found.rows, correlation.probe_lags(values.shape, self.axes))
+        self.most_sigma = _ABOVE_FLATTEST * flattest * found.level / kept
+        return flattest > _NOT_FLAT
 
     def _measure_levels(self, differences: np.ndarray, means: np.ndarray, centres: tuple[np.ndarray, ...]) -> None:
         model, varying = self.request.model, self.request.varying

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from napari_medgpu.denoise.axes import Frames
 from napari_medgpu.denoise.background import Background
 from napari_medgpu.denoise.channels import Components
 
@@ -42,7 +43,8 @@ class LevelMap:
 class Noise:
     """All that is learnt from the whole scan. With it, any part is filtered just as it would be within the whole.
 
-    A voxel's variance is `sigma`², times the square of `levels` there, times `ramp` of the mean around it.
+    A voxel's variance is `sigma`², times the squares of `levels` there and of its frame's level, times `ramp` of the
+    mean around it.
     """
 
     sigma: float
@@ -50,6 +52,8 @@ class Noise:
     ramp: Ramp | None = None
     """For Rician noise, it takes the mean in units of the local sigma."""
     levels: LevelMap | None = None
+    frame_levels: np.ndarray | None = None
+    """For each frame, a factor on the standard deviation."""
     correlation: dict[int, np.ndarray] = field(default_factory=dict)
     """Between voxels 1, 2, ... apart, for those of the axes (t, z, y, x) along which there is any."""
     components: Components | None = None
@@ -58,6 +62,12 @@ class Noise:
     typical_value: float = 0.0
     has_missing: bool = False
     """Whether NaN is known to occur."""
+    frames: Frames | None = None
+    """What the frames were found to be."""
+
+    @property
+    def has_levels(self) -> bool:
+        return self.levels is not None or self.frame_levels is not None
 
     @property
     def typical_sigma(self) -> float:
@@ -72,6 +82,8 @@ class Noise:
             traits.append("rising with intensity")
         if self.levels:
             traits.append("varying over the image")
+        if self.frame_levels is not None:
+            traits.append("varying between frames")
         if self.correlation:
             traits.append("correlated")
         return ", ".join(traits)

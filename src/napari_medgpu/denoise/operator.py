@@ -10,7 +10,7 @@ import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.compute import Array, Client, ProgressCallback
-from napari_medgpu.denoise.axes import Axes, FourthAxis, choose_axes, fmri_caution
+from napari_medgpu.denoise.axes import Axes, FourthAxis, Frames, choose_axes, fmri_caution
 from napari_medgpu.denoise.estimate import Request, estimate_noise
 from napari_medgpu.denoise.method import Box, Method, Task
 from napari_medgpu.denoise.multiscale import Multiscale
@@ -30,13 +30,14 @@ def adaptive(
     *,
     method: Literal["multiscale", "monomial"] = "multiscale",
     strength: float = 1.0,
-    refine: bool = False,
+    refine: bool = True,
     dimensions: Literal[2, 3, 4] | None = None,
     fourth_axis: FourthAxis = "auto",
     noise: NoiseModel = "auto",
     sigma: float | None = None,
     correlated: bool | None = None,
     varying: bool | None = None,
+    per_frame: bool | None = None,
     noise_region: ImageLike | None = None,
     mask: ImageLike | None = None,
     convolution: Literal["auto", "spatial", "fft"] = "auto",
@@ -55,12 +56,13 @@ def adaptive(
     strength : float
         Filter as if the noise were this many times as strong. Above 1 smooths more; 0 changes nothing.
     refine : bool
-        Add a second stage, which is slower and gives a better result.
+        Run the second stage. Without it the filter is faster, and removes less noise.
     dimensions : {2, 3, 4}, optional
-        How many axes are filtered together: 2 takes each slice alone, 3 each frame. By default, all.
+        How many axes are filtered together: 2 takes each slice alone, 3 each frame. By default all, except that
+        the frames of fMRI are filtered one by one.
     fourth_axis : {"auto", "time", "cyclic", "channels"}
         With "cyclic" the last frame is followed by the first, as in a heartbeat. Channels, such as diffusion
-        directions or echoes, have no order. "auto" goes by the file, and takes time where that does not tell.
+        directions or echoes, have no order. "auto" goes by the file, or by the values where that does not tell.
     noise : {"auto", "gaussian", "rician", "poisson"}
         "rician" is for MR magnitudes, and also removes their bias where the signal is weak. "poisson" is for counts,
         or multiples of them. "auto" is Gaussian, with a level that rises with intensity if the image shows that.
@@ -71,6 +73,8 @@ def adaptive(
         Whether nearby voxels share their noise, as in CT. By default the image decides.
     varying : bool, optional
         Whether the noise is stronger in some places. By default the image decides.
+    per_frame : bool, optional
+        Whether each frame or channel has a noise level of its own, as in gated CT. By default the image decides.
     noise_region : image, optional
         Marks a flat part, in which the noise's level and correlation are measured.
     mask : image, optional
@@ -99,13 +103,18 @@ def adaptive(
     True
     """
     options: dict[str, Any] = {name: value for name, value in locals().items() if name != "image"}
+    given = set()
+
+    def warn(text: str, stacklevel: int = 4) -> None:
+        if text not in given:
+            given.add(text)
+            warnings.warn(text, MedGPUWarning, stacklevel=stacklevel)
+
     volume = as_volume(image)
-    if caution := fmri_caution(volume, dimensions, fourth_axis):
-        warnings.warn(caution, MedGPUWarning, stacklevel=2)
-    result = adaptive_result(volume, **options)
+    given.update(volume.notes)  # the reader has warned of these
+    result = adaptive_result(volume, **options, caution=warn)
     for text in result.warnings:
-        if text != caution:
-            warnings.warn(text, MedGPUWarning, stacklevel=2)
+        warn(text, stacklevel=3)
     return like(image, result["denoised"])
 
 
@@ -113,6 +122,7 @@ def adaptive(
 class Denoised(Result):
     estimate: Noise
     """For the `estimate` of a later call."""
+    axes: Axes
 
 
 def adaptive_result(
@@ -120,13 +130,14 @@ def adaptive_result(
     *,
     method: Literal["multiscale", "monomial"] = "multiscale",
     strength: float = 1.0,
-    refine: bool = False,
+    refine: bool = True,
     dimensions: Literal[2, 3, 4] | None = None,
     fourth_axis: FourthAxis = "auto",
     noise: NoiseModel = "auto",
     sigma: float | None = None,
     correlated: bool | None = None,
     varying: bool | None = None,
+    per_frame: bool | None = None,
     noise_region: ImageLike | None = None,
     mask: ImageLike | None = None,
     convolution: Literal["auto", "spatial", "fft"] = "auto",
@@ -136,27 +147,31 @@ def adaptive_result(
     estimate: Noise | None = None,
     part: tuple[slice, ...] | None = None,
     out: Array | None = None,
+    caution: Callable[[str], None] | None = None,
 ) -> Denoised:
-    """`adaptive`, with the noise, device and time that a panel or a command reports, and three more options.
+    """`adaptive`, with the noise, device and time that a panel or a command reports, and four more options.
 
     `estimate`, from an earlier result for this scan, saves measuring the noise again. It holds as long as only the
     method, `strength` and `refine` change. `part` has a slice for each axis: only that box is computed and returned,
     with the values that it has in the whole result. `out` receives the result, by assignment to slices.
+    `caution` is called with a warning that the user should see before the work begins.
     """
     record = Record("denoise.adaptive")
     make_method = _method(method, convolution)
     check_choice("noise", noise, ["auto", "gaussian", "rician", "poisson"])
     check_choice("refine", _plain(refine), [False, True])
-    for name, value in (("correlated", correlated), ("varying", varying)):
+    for name, value in (("correlated", correlated), ("varying", varying), ("per_frame", per_frame)):
         check_choice(name, _plain(value), [False, True, None])
     strength, sigma = check_amount("strength", strength), None if sigma is None else check_amount("sigma", sigma)
     volume = as_volume(image)
-    axes = choose_axes(volume, dimensions, fourth_axis)
-    if caution := fmri_caution(volume, dimensions, fourth_axis):
-        record.warn(caution)
-    request = Request(
-        noise, sigma, _plain(correlated), _plain(varying), as_mask(noise_region, volume), as_mask(mask, volume)
-    )
+    model = _usable_model(volume, noise, sigma, record.warn)
+    flags = map(_plain, (correlated, varying, per_frame))
+    request = Request(model, sigma, *flags, region=as_mask(noise_region, volume), mask=as_mask(mask, volume))
+    axes = choose_axes(volume, dimensions, fourth_axis, request.mask, None if estimate is None else estimate.frames)
+    if text := fmri_caution(volume, axes):
+        record.warn(text)
+        if caution is not None:
+            caution(text)
     wanted, computed = _boxes(volume, axes, part)
     shape = tuple(span.stop - span.start for span in computed[-volume.ndim :])
     if out is not None and (part is not None or tuple(out.shape) != volume.shape):
@@ -167,7 +182,8 @@ def adaptive_result(
     with compute.team(device, client) as team:
         if estimate is None:
             channels = axes.fourth == "channels"
-            estimate = estimate_noise(volume, axes.filtered, request, channels=channels, warn=record.warn)
+            estimate = estimate_noise(volume, axes.measured, request, channels=channels, warn=record.warn)
+            estimate = replace(estimate, frames=axes.frames)
         elif axes.fourth == "channels" and (
             estimate.components is None or len(estimate.components.rows) != volume.n_frames
         ):
@@ -186,6 +202,9 @@ def adaptive_result(
     if strength * estimate.sigma > 0:
         details = {"sigma": estimate.typical_sigma, "floor_removed": estimate.model == "rician"}
         denoised = denoised.after("denoised", record.operator, **details)
+    if axes.frames is not None and fourth_axis == "auto" and volume.known.frames is None:
+        denoised = denoised.knowing(frames=_known_frames(volume, axes.frames))
+    fourth = axes.fourth or (axes.frames and axes.frames.kind)
     result = record.result(
         volume,
         [Map(denoised if part is None else _cropped(denoised, wanted), "image", "The denoised scan", primary=True)],
@@ -200,13 +219,36 @@ def adaptive_result(
             "sigma": sigma,
             "correlated": request.correlated,
             "varying": request.varying,
+            "per_frame": request.per_frame,
             "convolution": convolution,
         },
         summary={"sigma": estimate.sigma, "noise": estimate.describe(), "dimensions": len(axes.filtered)}
-        | ({"fourth_axis": axes.fourth} if axes.fourth else {}),
+        | ({"fourth_axis": fourth} if fourth else {}),
         mask=request.mask,
     )
-    return Denoised(**vars(result), estimate=estimate)
+    return Denoised(**vars(result), estimate=estimate, axes=axes)
+
+
+def _usable_model(volume: Volume, noise: str, sigma: float | None, warn: Callable[[str], None]) -> str:
+    """Replace the Rician model where an earlier filter has made its correction wrong."""
+    if noise != "rician":
+        return noise
+    if volume.known.floor_removed:
+        warn(f"The Rician bias of {volume.name} has been removed before, so it is not removed again.")
+        return "auto"
+    if sigma is None and volume.known.steps("denoised", "smoothed"):
+        warn(
+            f"{volume.name} has been filtered before, so it does not show the noise that biased it, and its Rician "
+            "bias stays. To remove that, denoise the scan as it was measured."
+        )
+        return "auto"
+    return noise
+
+
+def _known_frames(volume: Volume, frames: Frames) -> str:
+    if frames.kind != "channels":
+        return "time"
+    return "channels" if volume.gradients is None else "diffusion"
 
 
 def _method(name: str, convolution: Literal["auto", "spatial", "fft"]) -> Callable[[Task], Method]:

@@ -15,6 +15,7 @@ from napari_medgpu.denoise import dct, gaps, rician
 from napari_medgpu.denoise.axes import Axes
 from napari_medgpu.denoise.background import Background
 from napari_medgpu.denoise.channels import Rotation
+from napari_medgpu.denoise.frame_levels import leakage
 from napari_medgpu.denoise.method import Box, Method, Task, widened
 from napari_medgpu.denoise.multiscale import blur, steps_for
 from napari_medgpu.denoise.noise import Noise
@@ -83,13 +84,16 @@ class _Run:
         )
         self.steps, self.method = steps_for(task), job.method(task)
         self.refiner = dct.Refiner(task) if job.refine else None
+        self.leakage = None
+        if noise.frame_levels is not None and 0 in axes.filtered:
+            self.leakage = leakage(noise.frame_levels, cyclic=axes.fourth == "cyclic")
         self.rotation = None
         if axes.fourth == "channels" and noise.components is not None:
-            self.rotation = Rotation(task, noise.components)
+            self.rotation = Rotation(task, noise.components, noise.frame_levels)
         # The variance and the level map, the first result, and for channels the rotated image and variance or result.
-        varies = bool(noise.ramp or noise.levels)
+        varies = noise.ramp is not None or noise.has_levels
         self.n_extra = varies + job.refine + (self.rotation is not None) * (2 + varies)
-        self.n_temporary = 2 * fills + 3 * bool(noise.levels)
+        self.n_temporary = 2 * fills + 3 * bool(noise.levels) * (1 + (noise.frame_levels is not None))
 
     def over(self, source: Array, part: Box, target: Array, callback: ProgressCallback | None) -> int:
         backend, method = self.backend, self.method
@@ -150,7 +154,9 @@ class _Run:
         if skipped is not None:
             filled = gaps.filled(xp, self.steps, self.job.axes.rates, image, skipped, noise.typical_value, fields)
         levels = self._levels(tile.padded)
-        variance = self._variance(filled, levels, next(extra), fields[0]) if noise.ramp or noise.levels else None
+        variance = None
+        if noise.ramp or noise.has_levels:
+            variance = self._variance(filled, levels, next(extra), fields[0])
         if self.rotation is None:
             self._stages(tile, filled, variance, core, fields, extra)
         else:
@@ -170,12 +176,17 @@ class _Run:
         self, tile: Tile, image: Array, variance: Array | None, core: Array, fields: Array, extra: Iterator[Array]
     ) -> None:
         fields = fields[: self.method.n_fields]
+        leaked = None if self.leakage is None else self._along_frames(self.leakage, tile.padded)
+        if variance is not None and leaked is not None:
+            variance *= leaked
         if self.refiner is None:
             self.method.filter(image, variance, tile.inner, core, fields, self.progress.advance)
             return
         wide = widened(tile.inner, [0] * (4 - self.n) + [dct.REACH] * self.n, image.shape)
         first = _shaped(next(extra), tuple(span.stop - span.start for span in wide))
         self.method.filter(image, variance, wide, first, fields, self.progress.advance)
+        if variance is not None and leaked is not None:
+            variance /= leaked  # the second stage averages the variance over each block itself
         self.refiner.refine(image, variance, first, wide, tile.inner, [span.start for span in tile.padded], core)
         self.backend.synchronise()
         self.progress.advance()
@@ -199,7 +210,20 @@ class _Run:
         return skipped if skipped is not None and skipped.any() else None
 
     def _levels(self, box: Box) -> Array | None:
-        """The factor on sigma in a box, with one frame."""
+        """The factor on sigma in a box. It has length 1 along the axes where it does not vary."""
+        in_space = self._level_map(box)
+        if self.noise.frame_levels is None:
+            return in_space
+        in_time = self._along_frames(self.noise.frame_levels, box)
+        return in_time if in_space is None else in_time * in_space
+
+    def _along_frames(self, values: np.ndarray, box: Box) -> Array:
+        """The values of a box's frames, on the device, shaped to multiply it."""
+        axes = self.job.axes
+        own = values[box[axes.order.index(0)]]
+        return axes.arrange(self.backend.upload(own.reshape(-1, 1, 1, 1), np.float32))
+
+    def _level_map(self, box: Box) -> Array | None:
         if (level_map := self.noise.levels) is None:
             return None
         order, xp = self.job.axes.order, self.backend.xp

@@ -28,11 +28,22 @@ class Sample:
     centres: tuple[np.ndarray, ...]
     """Of the cells along z, y and x, in voxels."""
     is_whole: bool
+    frames: np.ndarray
+    """(t, 1, 1, 1, block): the number of each frame in the scan."""
 
 
-def take_sample(data: Array, mask: np.ndarray | None, frames: int, block_voxels: int, most_voxels: int) -> Sample:
-    """Blocks of `frames` frames by about `block_voxels`, from an image with 2 to 4 axes."""
+def take_sample(
+    data: Array,
+    mask: np.ndarray | None,
+    frames: int,
+    block_voxels: int,
+    most_voxels: int,
+    *,
+    first_frames: int | None = None,
+) -> Sample:
+    """Blocks of `frames` frames by about `block_voxels`, from an image with 2 to 4 axes, or its `first_frames`."""
     n_frames, *grid = (1, 1, *data.shape)[-4:]
+    n_frames = first_frames or n_frames
     size = _share_out(grid, block_voxels)
     covering = [math.ceil((n - _OVERLAP) / (s - _OVERLAP)) if n > s else 1 for n, s in zip(grid, size, strict=True)]
     frames = min(n_frames, max(frames, most_voxels // (math.prod(size) * math.prod(covering))))
@@ -42,10 +53,10 @@ def take_sample(data: Array, mask: np.ndarray | None, frames: int, block_voxels:
         np.linspace(spare := max(0, (n / count - s) / 2), n - s - spare, count).round().astype(int)
         for n, s, count in zip(grid, size, counts, strict=True)
     ]
-    first_frames = np.random.default_rng(0).integers(0, n_frames - frames + 1, math.prod(counts))
+    offsets = np.random.default_rng(0).integers(0, n_frames - frames + 1, math.prod(counts))
     boxes = [
         tuple(slice(int(start), int(start) + s) for start, s in zip((t, *corner), (frames, *size), strict=True))
-        for t, corner in zip(first_frames, itertools.product(*starts), strict=True)
+        for t, corner in zip(offsets, itertools.product(*starts), strict=True)
     ]
     blocks = [data[box[-len(data.shape) :]] for box in boxes]
     if is_dask(data):
@@ -61,7 +72,9 @@ def take_sample(data: Array, mask: np.ndarray | None, frames: int, block_voxels:
     if not largest_size(values) < LARGEST_VALUE:
         values[~(np.abs(values) < LARGEST_VALUE)] = np.nan
     centres = tuple(start + (s - 1) / 2 for start, s in zip(starts, size, strict=True))
-    return Sample(np.ascontiguousarray(np.moveaxis(values, 0, -1)), centres, counts == covering and frames == n_frames)
+    is_whole = counts == covering and frames == n_frames
+    numbers = np.arange(frames).reshape(-1, 1, 1, 1, 1) + offsets
+    return Sample(np.ascontiguousarray(np.moveaxis(values, 0, -1)), centres, is_whole, numbers)
 
 
 def _share_out(limits: Sequence[int], product: int) -> list[int]:

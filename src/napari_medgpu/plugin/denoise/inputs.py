@@ -65,8 +65,9 @@ def axis_options() -> list[Field]:
         Choice(
             "dimensions",
             "Filter in",
-            "How many axes are filtered together. In 2D these are the slices as the file stores them.",
-            {"all dimensions": None, "2D, slice by slice": 2, "3D, frame by frame": 3, "4D": 4},
+            "How many axes are filtered together: automatically all, but 3 for fMRI. "
+            "In 2D these are the slices as the file stores them.",
+            {"automatic": None, "2D, slice by slice": 2, "3D, frame by frame": 3, "4D": 4},
         ),
         Choice(
             "fourth_axis",
@@ -87,7 +88,7 @@ def noise_model() -> Field:
 
 
 def second_stage() -> Field:
-    return Switch("refine", "Best quality", "Add the second (DCT) stage, which is slower and gives a better result.")
+    return Switch("refine", "Best quality", "Run the second (DCT) stage. Without it the filter is faster but worse.")
 
 
 def more_options(region: NoiseRegion) -> list[Field]:
@@ -97,6 +98,7 @@ def more_options(region: NoiseRegion) -> list[Field]:
         Amount("sigma", "Noise level", "The noise's standard deviation, in the image's units.", "estimate it"),
         Choice("correlated", "Correlated", "Whether nearby voxels share their noise, as in CT.", _OR_NOT),
         Choice("varying", "Varying", "Whether the noise is stronger in some places.", _OR_NOT),
+        Choice("per_frame", "Per frame", "Whether each frame has a noise level of its own, as in gated CT.", _OR_NOT),
         Choice(
             "method",
             "Method",

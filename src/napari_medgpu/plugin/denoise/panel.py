@@ -9,9 +9,9 @@ import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Labels, Layer
 
-from napari_medgpu.compute import ProgressCallback
-from napari_medgpu.denoise.axes import choose_axes, fmri_caution, told_by_file
-from napari_medgpu.denoise.operator import adaptive_result
+from napari_medgpu.compute import ProgressCallback, is_dask
+from napari_medgpu.denoise.axes import Frames, choose_axes, fmri_caution, frames_without_reading, identify_frames
+from napari_medgpu.denoise.operator import Denoised, adaptive_result
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.files import as_labels
 from napari_medgpu.plugin.controls import show_row
@@ -26,6 +26,7 @@ from napari_medgpu.plugin.report import Report
 from napari_medgpu.plugin.slice_preview import Slice, SlicePreview
 from napari_medgpu.plugin.to_layers import layer_data
 from napari_medgpu.result import Result
+from napari_medgpu.volume import Volume
 
 _SHORT_SERIES = 32  # frames; the filter reaches over most of them, so all cost little more than one
 _FRAMES = {"time": "time", "cyclic": "a cycle", "channels": "channels"}
@@ -90,7 +91,11 @@ class DenoisePanel(PagedPanel):
         assert layer is not None
         self.results.present(Run(layer, placement, self._asked, result))
         frames = result.summary.get("fourth_axis")
-        filtered = f"{result.summary['dimensions']}D" + (f", with the frames as {_FRAMES[frames]}" if frames else "")
+        filtered = f"{result.summary['dimensions']}D"
+        if isinstance(result, Denoised) and result.axes.spares_fmri:
+            filtered += ", frame by frame, as it looks like fMRI"
+        elif frames:
+            filtered += f", with the frames as {_FRAMES[frames]}"
         self.results.figures.tell(f"{layer.name} was filtered in {filtered}.", _noise_figures(result))
         return {}
 
@@ -136,12 +141,16 @@ class DenoisePanel(PagedPanel):
         for name in ("fourth_axis", "convolution"):
             show_row(self.fields[name], name not in idle)
         with suppress(MedGPUError):  # Run says what is wrong
-            volume, frames = locate(self._scan.layers()[0])[0], self.fields["fourth_axis"].widget
-            axes = self.fields["dimensions"].widget.value, "auto" if "fourth_axis" in idle else frames.value
-            frames.native.setItemText(0, f"automatic: {_FRAMES[told_by_file(volume)]}")
-            fourth, caution = choose_axes(volume, *axes).fourth, fmri_caution(volume, *axes)
-            is_long = fourth == "time" and volume.n_frames > _SHORT_SERIES
-            self.preview.follows_frames = volume.ndim == 4 and (fourth is None or is_long)
+            volume = locate(self._scan.layers()[0])[0]
+            choice = self.fields["fourth_axis"].widget
+            frames = _frames_at_a_glance(volume)
+            choice.native.setItemText(0, f"automatic: {_FRAMES[frames.kind]}" if frames else "automatic")
+            dimensions = self.fields["dimensions"].widget.value
+            fourth_axis = "auto" if "fourth_axis" in idle else choice.value
+            axes = choose_axes(volume, dimensions, fourth_axis, frames=frames or Frames("time"))
+            caution = fmri_caution(volume, axes)
+            is_long = axes.fourth == "time" and volume.n_frames > _SHORT_SERIES
+            self.preview.follows_frames = volume.ndim == 4 and (axes.fourth is None or is_long)
         self.caution.warn(caution)
 
     def _show_state(self) -> None:
@@ -154,6 +163,15 @@ class DenoisePanel(PagedPanel):
         super()._leave()
         if hasattr(self, "preview"):
             self.preview.stop()
+
+
+def _frames_at_a_glance(volume: Volume) -> Frames | None:
+    """What the frames are, unless finding out would hold up the window by reading a file."""
+    if volume.n_frames < 2:
+        return None
+    if is_dask(volume.data) or isinstance(volume.data, np.memmap):
+        return frames_without_reading(volume)
+    return identify_frames(volume)
 
 
 def _noise_figures(result: Result) -> dict[str, Any]:

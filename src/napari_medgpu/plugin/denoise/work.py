@@ -59,6 +59,12 @@ def dimensions_of(scan: Volume) -> list[int]:
     ]
 
 
+def _dimensions_run(arguments: Mapping[str, Any], result: Result) -> int:
+    if isinstance(result, Denoised) and result.axes.spares_fmri:
+        return 3
+    return int(arguments["dimensions"] or dimensions_of(arguments["image"])[-1])
+
+
 def in_each_dimension(arguments: Mapping[str, Any], result: Result, progress: ProgressCallback) -> Result:
     """A map for 2D, 3D and 4D filtering, as far as the scan has them. The run's own is not computed again."""
     scan, maps, warnings = arguments["image"], [], list[str]()
@@ -69,7 +75,7 @@ def in_each_dimension(arguments: Mapping[str, Any], result: Result, progress: Pr
             progress(place * total + done, len(counts) * total)
 
         found = result
-        if count != (arguments["dimensions"] or counts[-1]):
+        if count != _dimensions_run(arguments, result):
             axes = {"dimensions": count, "fourth_axis": "auto"}
             found = adaptive_result(**{**arguments, **axes}, progress=own_progress)
             warnings += found.warnings
