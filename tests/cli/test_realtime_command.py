@@ -34,7 +34,7 @@ def test_replaying_a_real_run_finds_the_visual_and_the_auditory_cortex(medgpu, d
     assert medgpu("realtime", folder / "bold.nii.gz", *model, "-o", "out", "--no-wait").code == 0
     for name, peak in ("visual", (35, 9, 7)), ("auditory", (20, 30, 8)):  # nilearn's
         t = nibabel.load(f"out/{name}/t.nii.gz").get_fdata()
-        assert t[peak] > max(10, 0.8 * t.max())
+        assert t[peak] > max(8, 0.8 * t.max())
 
 
 @pytest.mark.parametrize(
@@ -61,6 +61,7 @@ def test_after_a_kill_the_results_are_on_disk_and_starting_again_catches_up(blow
     folder, output = tmp_path / "export", tmp_path / "out"
     export(RUN, folder, range(19))
     command = [sys.executable, "-m", "napari_medgpu.cli", "realtime", folder, "-o", output, "--stdout", *OPTIONS]
+    command += ["--series", "newest"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
             sent = [json.loads(process.stdout.readline()) for _ in range(19)]

@@ -150,15 +150,98 @@ def test_a_few_newer_files_of_another_name_are_not_taken_for_the_run(strays, wai
     export(RUN, tmp_path, strays, name="vol_{:04}_copy.nii")
     for file in tmp_path.glob("*copy.nii"):
         os.utime(file, (time.time() + 5,) * 2)
-    same(follow(tmp_path, wait=wait, n_volumes=30, timeout=1)[0], t_of(RUN))
+    same(follow(tmp_path, wait=wait, series="newest", n_volumes=30, timeout=1)[0], t_of(RUN))
 
 
 def test_following_a_run_that_ended_long_ago_is_pointed_out(tmp_path):
     export(RUN, tmp_path, range(3))
-    assert "another run" not in " ".join(follow(tmp_path, wait=True, n_volumes=3, events=None)[0].warnings)
+    options = {"wait": True, "series": "newest", "n_volumes": 3, "events": None}
+    assert "another run" not in " ".join(follow(tmp_path, **options)[0].warnings)
     for file in tmp_path.iterdir():
         os.utime(file, (time.time() - 600,) * 2)
-    assert "another run" in " ".join(follow(tmp_path, wait=True, n_volumes=3, events=None)[0].warnings)
+    assert "another run" in " ".join(follow(tmp_path, **options)[0].warnings)
+
+
+def backdate(folder, seconds):
+    """As from a file server whose clock is so far behind, or for a run that ended so long ago."""
+    for file in folder.iterdir():
+        os.utime(file, (file.stat().st_mtime - seconds,) * 2)
+
+
+@pytest.mark.parametrize(
+    ("age", "naming"),
+    [(0, {"name": "new_{}.nii"}), (600, {"name": "new_{}.nii"}), (600, {"first": 31}), (0, {})],
+    ids=["just ended", "long ago", "names count on", "names are used again"],
+)
+def test_a_finished_run_in_the_folder_is_passed_over_for_the_new_one(age, naming, tmp_path):
+    export(small_run(seed=1), tmp_path)
+    backdate(tmp_path, age)
+    with watching(tmp_path, n_volumes=30) as watcher:
+        watcher.hears("a new run is awaited")
+        for index in range(30):
+            export(RUN, tmp_path, [index], **naming)
+            assert watcher.sees(index)["time"] == 2 * index
+    assert indices(watcher.lines) == list(range(30))
+    same(watcher.result, t_of(RUN))
+
+
+@pytest.mark.parametrize(("first", "clock_error"), [(1, 0), (1, 3600), (31, 0)])
+def test_a_run_that_began_just_before_the_start_is_followed_from_its_first_volume(first, clock_error, tmp_path):
+    folder, staged = tmp_path / "export", tmp_path / "staged"
+    export(small_run(seed=1), folder, name="vol_{:04}.nii" if first > 1 else "old_{}.nii")
+    backdate(folder, 600 + clock_error)
+    export(RUN, staged, first=first)
+    backdate(staged, clock_error)
+    files = sorted(staged.iterdir())
+    for file in files[:3]:
+        file.rename(folder / file.name)
+    with watching(folder, n_volumes=30) as watcher:
+        for file in files[3:]:
+            file.rename(folder / file.name)
+        watcher.sees(29)
+    assert all(line["stale"] for line in watcher.lines[:3])
+    same(watcher.result, t_of(RUN))
+
+
+@pytest.mark.parametrize("logged", [30, 12], ids=["finished", "interrupted"])
+def test_the_same_output_does_not_hold_a_session_to_a_run_that_is_over(logged, tmp_path):
+    folder, output, earlier = tmp_path / "export", tmp_path / "out", small_run(seed=1)
+    export(earlier, folder, range(logged), name="old_{}.nii")
+    follow(folder, output=output)
+    export(earlier, folder, range(logged, 30), name="old_{}.nii")
+    backdate(folder, 20)
+    with watching(folder, output=output) as watcher:
+        watcher.hears("a new run is awaited") if logged == 30 else watcher.sees(29)
+        assert indices(watcher.lines) == list(range(logged, 30))
+        watcher.lines.clear()
+        export(RUN, folder)
+        watcher.sees(29)
+    same(watcher.result, t_of(RUN))
+    assert len(log_of(output / "earlier-1")) == 30
+
+
+def test_a_dicom_series_is_followed_only_if_it_goes_on(tmp_path):
+    def write(run, numbers, series):
+        for index in numbers:
+            dataset = dicom.mosaic(run.data[index].astype(np.uint16), AFFINE, number=index + 1, series=series)
+            dicom.save(dataset, tmp_path / dataset.SOPInstanceUID)
+
+    write(RUN, range(2), 4)
+    write(small_run(seed=1), range(12), 3)
+    with watching(tmp_path, n_volumes=30) as watcher:
+        watcher.hears("a new run is awaited")
+        write(RUN, range(2, 30), 4)
+        watcher.sees(29)
+    same(watcher.result, t_of(RUN))
+
+
+def test_a_replay_is_not_smoothed_again_and_one_that_was_filtered_in_time_is_refused():
+    smoothed = mg.filters.smooth(RUN, 4, device="cpu")
+    assert follow(smoothed)[0].settings["fwhm"] == pytest.approx(20**0.5, abs=1e-3)
+    filtered = RUN.after("band-passed", "another tool")
+    with pytest.raises(mg.MedGPUError, match="band-passed"):
+        follow(filtered)
+    assert "t" in follow(filtered, noise_model="ols")[0]
 
 
 def test_half_written_files_are_waited_for_and_late_ones_hold_up_nothing(tmp_path):
@@ -334,7 +417,8 @@ def test_the_scans_slice_times_count_although_the_reference_has_none(tmp_path):
     (tmp_path / "bold.json").write_text('{"RepetitionTime": 2, "SliceTiming": [0, 0.3, 0.6, 0.9, 1.2, 1.5]}')
     result, _ = follow(tmp_path, reference=RUN.with_data(RUN.data[0]), tr=2, n_volumes=30)
     timed = RUN.with_data(RUN.data, slice_times=0.3 * np.arange(6))
-    same(result, mg.fmri.subject_test(timed, EVENTS, "task", n_permutations=1, device="cpu")["t"].data)
+    same(result, follow(timed)[0]["t"].data)
+    assert result.settings["start_time"] == 0.75
 
 
 def test_a_region_from_a_finer_anatomy_is_resampled():

@@ -27,6 +27,8 @@ from napari_medgpu.fmri.realtime.model import RunningModel
 AFFINE = np.diag([4.0, 4.0, 5.0, 1.0])
 BLOCKS = "rest 16, faces 12, rest 12, houses 12"
 PLAIN = {"tr": 2, "motion": False, "fwhm": 0, "device": "cpu"}
+OLS = PLAIN | {"noise_model": "ols"}
+OFFLINE = {"n_permutations": 1, "scaling": "none", "as_is": True, "device": "cpu"}
 
 
 def noise(volumes, shape=(2, 3, 4)):
@@ -66,10 +68,10 @@ def test_the_maps_and_the_motion_equal_the_offline_ones(device, contrast, drift)
     bold = moving_head(24)
     bold = bold.with_data(bold.data, slice_times=np.arange(10) / 5)
     options = {"mask": bold.data[0] > 300, "fwhm": 7, "drift": drift, "high_pass": 0.03, "hrf": "glover"}
-    session = RealTimeSession(first(bold), BLOCKS, contrast, n_volumes=24, device=device, **options)
+    session = RealTimeSession(first(bold), BLOCKS, contrast, n_volumes=24, noise_model="ols", device=device, **options)
     replay(session, bold.data)
     corrected = preprocess(bold, steps=["motion"], reference=0, device="cpu")
-    offline = subject_test(corrected["bold"], BLOCKS, contrast, n_permutations=1, device="cpu", **options)
+    offline = subject_test(corrected["bold"], BLOCKS, contrast, **OFFLINE, **options)
     live = session.result()
     assert list(live) == (["t", "effect", "mask"] if drift == "cubic" else ["F", "mask"])
     for name in live:
@@ -81,9 +83,9 @@ def test_the_maps_and_the_motion_equal_the_offline_ones(device, contrast, drift)
 def test_constant_and_nan_voxels_are_left_out_as_they_are_offline(real_device):
     bold = mg.Volume(noise(40, (4, 6, 6)), AFFINE, tr=2)
     bold.data[:, :, :2], bold.data[:, 1, 4, 4] = 7, np.nan
-    session = RealTimeSession(first(bold), BLOCKS, "faces", n_volumes=40, motion=False, device=real_device)
+    session = RealTimeSession(first(bold), BLOCKS, "faces", n_volumes=40, **OLS | {"fwhm": 6, "device": real_device})
     assert not any(values["notes"] for values in replay(session, bold.data))
-    offline = subject_test(bold, BLOCKS, "faces", n_permutations=1, device="cpu")
+    offline = subject_test(bold, BLOCKS, "faces", mask=np.ones(bold.grid_shape), **OFFLINE)
     for name in ("t", "effect", "mask"):
         np.testing.assert_allclose(session.result()[name].data, offline[name].data, atol=1e-3)
 
@@ -92,9 +94,10 @@ def test_a_background_of_zeros_is_not_tested_although_aligning_spreads_values_in
     bold = moving_head(24)
     head = bold.data[0] > 300
     bold = bold.with_data(bold.data * head)
-    replay(session := RealTimeSession(first(bold), BLOCKS, "faces", n_volumes=24, device=real_device), bold.data)
+    session = RealTimeSession(first(bold), BLOCKS, "faces", n_volumes=24, noise_model="ols", device=real_device)
+    replay(session, bold.data)
     corrected = preprocess(bold, steps=["motion"], reference=0, device="cpu")["bold"]
-    offline = subject_test(corrected, BLOCKS, "faces", n_permutations=1, device="cpu")
+    offline = subject_test(corrected, BLOCKS, "faces", mask=np.ones(bold.grid_shape), **OFFLINE)
     np.testing.assert_array_equal(session.result()["mask"].data, head)
     np.testing.assert_allclose(session.statistic().data, offline["t"].data * head, atol=3e-3, rtol=2e-3)
 
@@ -107,7 +110,7 @@ def test_a_real_run_gives_nilearns_map(real_device, data, n_volumes):
     bold, events = mg.load(data("fmri/task_av/bold.nii.gz")), data("fmri/task_av/events.tsv")
     mask = mg.load(data("fmri/task_av/mask.nii.gz")).data > 0
     options = {"mask": mask, "motion": False, "fwhm": 0, "n_volumes": n_volumes, "device": real_device}
-    replay(session := RealTimeSession(first(bold), events, "visual", **options), bold.data)
+    replay(session := RealTimeSession(first(bold), events, "visual", noise_model="ols", **options), bold.data)
     design = make_first_level_design_matrix(
         3.0 * np.arange(64), pd.read_csv(events, sep="\t"), "spm", "polynomial", drift_order=3
     )
@@ -122,7 +125,7 @@ def test_a_replay_finds_the_visual_and_the_auditory_cortex(real_device, data):
     result = session.result()
     for name, place, other in (("visual", (7, 9, 35), "auditory"), ("auditory", (8, 30, 20), "visual")):
         t = result[f"{name}/t"].data
-        assert t[place] > 2 * session.threshold(name) and t[place] > 0.8 * t.max()
+        assert t[place] > 1.3 * session.threshold(name) and t[place] > 0.8 * t.max()
         assert result[f"{other}/t"].data[place] < session.threshold(other)
         assert np.count_nonzero(t > session.threshold(name)) < 0.1 * result.summary["voxels"]
     assert session.contrasts == ("auditory", "visual") and result.summary["unaligned"] == 0
@@ -131,7 +134,7 @@ def test_a_replay_finds_the_visual_and_the_auditory_cortex(real_device, data):
 @given(order=st.lists(st.integers(0, 59), min_size=25, max_size=70), start=st.sampled_from([0, 900]))
 def test_any_order_with_gaps_and_repeats_gives_the_fit_of_the_volumes_that_came(order, start):
     frames, order = noise(960), [start + index for index in order]
-    session = RealTimeSession(frames[0], "rest 8, faces 8", n_volumes=960, **PLAIN)
+    session = RealTimeSession(frames[0], "rest 8, faces 8", n_volumes=960, **OLS)
     statuses = [values["status"] for values in replay(session, frames, order)]
     assert statuses == [
         "duplicate" if index in order[:at] else "late" if index < max(order[: at + 1]) else "ok"
@@ -147,7 +150,7 @@ def test_any_order_with_gaps_and_repeats_gives_the_fit_of_the_volumes_that_came(
 
 def test_the_map_is_right_at_every_volume_and_absent_until_it_can_be_estimated(real_device):
     frames, maps = noise(40), []
-    with RealTimeSession(frames[0], BLOCKS, n_volumes=40, **PLAIN | {"device": real_device}) as session:
+    with RealTimeSession(frames[0], BLOCKS, n_volumes=40, **OLS | {"device": real_device}) as session:
         assert list(session.result()) == ["mask"] and "too few to estimate faces" in session.result().warnings[0]
         for frame in frames:
             session.add(frame)
@@ -163,7 +166,7 @@ def test_the_map_is_right_at_every_volume_and_absent_until_it_can_be_estimated(r
 
 def test_thousands_of_volumes_lose_no_precision_and_take_no_more_memory(real_device):
     frames = np.float32(1e6 + 300 * np.linspace(0, 1, 4000)[:, None, None, None] ** 2 + noise(4000) / 10)
-    options = PLAIN | {"region": np.ones((2, 3, 4)), "classify": "faces, houses", "train_seconds": 200}
+    options = OLS | {"region": np.ones((2, 3, 4)), "classify": "faces, houses", "train_seconds": 200}
     with RealTimeSession(frames[0], BLOCKS, "faces - houses", **options | {"device": real_device}) as session:
         for frame in frames[:3700]:
             session.add(frame)
@@ -258,6 +261,7 @@ def test_a_foreign_volume_is_refused_and_changes_nothing_and_another_voxel_order
         ({"classify": "faces, houses", "train_seconds": 30}, "0 volumes of 'houses'"),
         ({"classify": "faces, houses", "train_seconds": 60, "n_volumes": 30}, "no volume of the run"),
         ({"classify": "faces, houses", "train_runs": noise(30, (2, 3, 5))}, "not on the grid"),
+        ({"noise_model": "arma"}, "noise_model must be"),
         ({"callback": "log.txt"}, "must be a function"),
         ({"device": "gpu"}, "device must be"),
     ],
@@ -313,7 +317,7 @@ def test_a_gpu_gives_no_new_memory_during_a_run_and_gets_all_back_at_its_end(gpu
 
 def test_other_threads_may_look_and_add_meanwhile(real_device):
     frames = noise(60)
-    alone, shared = (RealTimeSession(frames[0], BLOCKS, n_volumes=60, **PLAIN | {"device": real_device}) for _ in "ab")
+    alone, shared = (RealTimeSession(frames[0], BLOCKS, n_volumes=60, **OLS | {"device": real_device}) for _ in "ab")
     replay(alone, frames)
     with shared, ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda index: (shared.add(frames[index], index), shared.statistic(), shared.result()), range(60)))

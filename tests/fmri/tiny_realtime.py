@@ -1,4 +1,4 @@
-"""The smallest jobs that launch the kernels of the real-time model and of smoothing one volume, and a recording."""
+"""The smallest jobs that launch the kernels of the real-time models and of smoothing one volume, and a recording."""
 
 import numpy as np
 

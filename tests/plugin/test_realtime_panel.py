@@ -61,7 +61,7 @@ def test_a_regions_trace_has_its_hue_and_shows_on_either_theme(panel, viewer, ru
 def test_a_frozen_window_holds_up_no_feedback_and_stop_keeps_the_results(panel, viewer, qtbot, tmp_path):
     folder, output = tmp_path / "export", tmp_path / "out"
     export(RUN, folder, range(5))
-    panel.choose(source=folder, output=output, timeout=100)
+    panel.choose(source=folder, output=output, series="newest", timeout=100)
     panel.run_button.click()
     qtbot.waitUntil(lambda: len(panel.live.lines) == 5, timeout=LONG)
     export(RUN, folder, range(5, 30))
@@ -78,7 +78,7 @@ def test_a_frozen_window_holds_up_no_feedback_and_stop_keeps_the_results(panel, 
 def test_a_crash_of_the_session_is_reported_and_starting_again_catches_up(panel, qtbot, tmp_path):
     folder, output, others = tmp_path / "export", tmp_path / "out", set(psutil.Process().children())
     export(RUN, folder, range(20))
-    panel.choose(source=folder, output=output, n_volumes=30, timeout=100)
+    panel.choose(source=folder, output=output, series="newest", n_volumes=30, timeout=100)
     panel.run_button.click()
     qtbot.waitUntil(lambda: len(log_of(output)) == 20, timeout=LONG)
     (session,) = set(psutil.Process().children()) - others
@@ -86,6 +86,7 @@ def test_a_crash_of_the_session_is_reported_and_starting_again_catches_up(panel,
     qtbot.waitUntil(lambda: not panel.busy, timeout=LONG)
     assert "Start again" in panel.report.plain_text
     export(RUN, folder, range(20, 30))
+    panel.choose(series=None)
     panel.run_button.click()
     qtbot.waitUntil(lambda: not panel.busy, timeout=LONG)
     assert [line["index"] for line in panel.live.lines] == list(range(30))
@@ -118,7 +119,7 @@ def test_the_map_shines_in_the_open_anatomy_until_the_next_session_or_the_box_en
 def test_closing_the_panel_ends_the_session_and_saves_its_results(panel, qtbot, tmp_path):
     export(RUN, tmp_path / "export")
     others = set(psutil.Process().children())
-    panel.choose(source=tmp_path / "export", output=tmp_path / "out", timeout=1000)
+    panel.choose(source=tmp_path / "export", output=tmp_path / "out", series="newest", timeout=1000)
     panel.run_button.click()
     qtbot.waitUntil(lambda: len(panel.live.lines) == 30, timeout=LONG)
     (session,) = set(psutil.Process().children()) - others

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from napari_medgpu.cli.group import split_name
+from napari_medgpu.cli.preprocessing import HEAD_RADIUS
 from napari_medgpu.cli.running import Device, Folder, RepetitionTime, options_under, protect, read, report
 from napari_medgpu.errors import MedGPUError
 
@@ -34,10 +35,15 @@ def realtime(
     mask: Annotated[
         str | None, _model("Fit only where this image is not 0; auto finds the brain.", "FILE|auto")
     ] = None,
-    fwhm: Annotated[float | None, _model("The width of the smoothing. By default 6.", "MM")] = None,
+    fwhm: Annotated[
+        float | None, _model("The smoothing. By default 6, or two voxels for a small animal.", "MM")
+    ] = None,
     hrf: Annotated[str | None, _model("The haemodynamic response. By default spm.", "spm|glover|none")] = None,
     drift: Annotated[str | None, _model("By default cubic.", "cubic|cosine|none")] = None,
     high_pass: Annotated[float | None, _model("The cosine drift's highest frequency. By default 0.01.", "HZ")] = None,
+    noise_model: Annotated[
+        str | None, _model("By default ar, which prewhitens. The threshold of ols holds no error rate.", "ar|ols")
+    ] = None,
     reference: Annotated[Path | None, _model("Correct motion to this. By default the first volume.", "FILE")] = None,
     no_motion: Annotated[bool, _model("The volumes are aligned already.", None, "--no-motion")] = False,
     no_wait: Annotated[
@@ -47,7 +53,12 @@ def realtime(
     n_volumes: Annotated[int | None, _source("End after this many.", "N")] = None,
     timeout: Annotated[float | None, _source("End when no volume has come for so long. By default 30.", "S")] = None,
     series: Annotated[
-        str | None, _source("A DICOM series, or one that has yet to begin. By default the newest.", "N|next")
+        str | None,
+        _source(
+            "A DICOM series, the newest that is there, or one that has yet to begin. By default the run that is "
+            "being written, or else the next.",
+            "N|newest|next",
+        ),
     ] = None,
     pattern: Annotated[str | None, _source("Read only names like 'vol_#_*.nii', where # counts the volumes.")] = None,
     first: Annotated[int | None, _source("The number of the file at time 0. By default 0 or 1.", "N")] = None,
@@ -63,13 +74,17 @@ def realtime(
         list[str] | None, _feedback("For all training runs, or for each. By default --events.", "FILE")
     ] = None,
     delay: Annotated[float | None, _feedback("By how much the brain lags the events. By default 4.", "S")] = None,
-    motion_limit: Annotated[float | None, _feedback("The displacement that alerts. By default 0.5.", "MM")] = None,
+    motion_limit: Annotated[
+        float | None, _feedback("The displacement that alerts. By default 0.5, or less for a small animal.", "MM")
+    ] = None,
+    head_radius: Annotated[float | None, _feedback(HEAD_RADIUS, "MM")] = None,
     device: Device = "auto",
 ) -> None:
     """Analyse each fMRI volume as the scanner writes it, for live maps and neurofeedback.
 
     Writes a line of volumes.jsonl for each volume, and keeps t and the other results up to date. Ctrl-C ends the
-    session. Started again with the same folders, it catches up.
+    session. A finished run that lies in the folder is passed over. An interrupted session that is started again with
+    the same folders catches up.
 
     Eklund et al., MICCAI 2009.
     """
@@ -116,6 +131,8 @@ def realtime(
         "hrf": hrf,
         "drift": drift,
         "high_pass": high_pass,
+        "noise_model": noise_model,
+        "head_radius": head_radius,
         "region": read(region),
         "delay": delay,
         "classify": classify,

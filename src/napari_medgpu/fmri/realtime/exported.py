@@ -68,18 +68,25 @@ class ExportedFile:
         )
         return self.path.name if is_plain and not is_dicom_file(self.path) else "A file"
 
-    def has_changed(self) -> bool:
-        self.looked = time.perf_counter()
+    def is_rewritten(self) -> bool:
+        """Whether there is another file under its name than when it was last looked at."""
+        return self._sizes_and_times() not in ([], self._state)
+
+    def _sizes_and_times(self) -> list[tuple[int, int]]:
         try:
             found = [file.stat() for file in sorted(files_of(self.path))]
         except OSError:
-            found = []
-        state = [(item.st_size, item.st_mtime_ns) for item in found]
+            return []
+        return [(item.st_size, item.st_mtime_ns) for item in found]
+
+    def has_changed(self) -> bool:
+        self.looked = time.perf_counter()
+        state = self._sizes_and_times()
         if state == self._state:
             return False
         self.is_old &= self._state is None
         self._state, self.changed, self.fault, self.is_noted, self.unpacked = state, self.looked, "", False, None
-        self.written = max((item.st_mtime_ns for item in found), default=0)
+        self.written = max((written for _, written in state), default=0)
         return True
 
     def identify(self, pattern: re.Pattern[str] | None) -> Label:
@@ -129,6 +136,15 @@ class ExportedFile:
         series = _key(found.series, found.series_number, echo_time)
         self.unpacked = None if self.is_old else found.volume
         return Label(series, str(found.series_number), number, True, echo_time or 0), found.volume
+
+
+def label_of(file: ExportedFile) -> Label:
+    assert file.label is not None
+    return file.label
+
+
+def number_of(file: ExportedFile) -> int:
+    return label_of(file).number
 
 
 def _key(*parts: object) -> str:

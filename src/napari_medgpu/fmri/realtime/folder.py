@@ -6,13 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.fmri.realtime.exported import ExportedFile, Label
+from napari_medgpu.fmri.realtime.exported import ExportedFile, label_of, number_of
 from napari_medgpu.fmri.realtime.listing import PATIENCE, Listing, is_worth_a_look
+from napari_medgpu.fmri.realtime.old_runs import EarlierSession, OldRuns
 from napari_medgpu.fmri.realtime.sources import Arrival
 from napari_medgpu.io.dicom.live import Foreign
 from napari_medgpu.volume import Volume
 
 NEXT = "next"
+NEWEST = "newest"
 
 _POLL = 0.005
 _LONGEST_LEAP = 10  # volumes; a file that is further ahead is not believed until its neighbour is there
@@ -22,10 +24,7 @@ _PERHAPS_BLANK = "its end may still be blank"
 
 
 class WatchedFolder:
-    """Gives each volume of one series as soon as it is whole. It never holds one back for the sake of an earlier one.
-
-    `earlier` is the series that an interrupted session followed, and `order` the order in which it got the volumes.
-    """
+    """Gives each volume of one series as soon as it is whole, and holds none back for the sake of an earlier one."""
 
     def __init__(
         self,
@@ -36,22 +35,42 @@ class WatchedFolder:
         n_volumes: int | None,
         timeout: float,
         wait: bool,
-        earlier: str | None = None,
-        order: Sequence[int] = (),
+        earlier: EarlierSession,
     ) -> None:
         self.name, self.n_volumes, self.ended, self.notes = "the export folder", n_volumes, False, listing.notes
         self.series: str | None = None
         self.duplicates = 0
         self._listing, self._timeout, self._wait = listing, timeout, wait
-        self._wanted, self._earlier, self._given_first = series, earlier, first
-        self._rank = {index: place for place, index in enumerate(order)}
+        self._wanted, self._earlier, self._given_first = series, earlier.series, first
+        self._rank = {index: place for place, index in enumerate(earlier.order)}
         self._waiting: list[ExportedFile] = []
         self._taken: set[int] = set()
         self._first, self._highest, self._blank, self._last_arrival = 0, -1, 0.0, 0.0
         self._last: Volume | None = None
         listing.look(is_start=True)
         listing.identify()
-        self._passed_over = set(listing.series) - {earlier} if series == NEXT else set()
+        self._passed_over: set[str] = set()
+        self._fresh = 0  # how many of the volumes that were taken came after the start
+        self._old: OldRuns | None = None
+        if wait and series in (None, NEXT):
+            self._old = OldRuns(listing, earlier, timeout, n_volumes)
+            self._resume_or_wait(self._old, earlier)
+        elif series == NEXT:
+            self._passed_over = set(listing.series) - {earlier.series}
+
+    def _resume_or_wait(self, old: OldRuns, earlier: EarlierSession) -> None:
+        if files := old.earlier_run():
+            first = self._first_of(files)
+            indices = {number_of(file) - first for file in files}
+            unread = {index for index in indices - set(earlier.order) if 0 <= index < (self.n_volumes or index + 1)}
+            if earlier.files & {file.name for file in files} and (unread or not earlier.is_saved):
+                old.take_up(label_of(files[0]).series)
+                return
+        if old.newest_title is not None:
+            self.notes.append(
+                f"Series {old.newest_title} was in the folder already, so a new run is awaited. "
+                f"To follow what is there, give the series {NEWEST!r}."
+            )
 
     def resume(self, indices: Sequence[int]) -> None:
         """All the files are read again in any case."""
@@ -61,7 +80,8 @@ class WatchedFolder:
         if self._wait:
             self._listing.look()
         for file in self._listing.identify():
-            if _label(file).series == self.series:
+            self._check_if_old_run_goes_on(file)
+            if label_of(file).series == self.series:
                 self._waiting.append(file)
             elif len(self._taken) > 1:
                 file.unpacked = None
@@ -80,57 +100,88 @@ class WatchedFolder:
         time.sleep(max(_POLL, min(now - began, 4 * _POLL)))  # a slow share is not kept busy
         return None
 
+    def _check_if_old_run_goes_on(self, file: ExportedFile) -> None:
+        """A run that began just before the start is followed from its first volume, unless the next is wanted."""
+        series = label_of(file).series
+        if self._old is None or not self._old.is_continued_by(file):
+            return
+        if self._wanted == NEXT and series != self._earlier:
+            self._passed_over.add(series)
+        else:
+            self._old.take_up(series)
+
+    def _successor(self, listed: dict[str, list[ExportedFile]]) -> str | None:
+        """A run that began after the last file of an old one, which has been read to its end."""
+        if not (own := listed.get(self.series or "")) or any(not file.fault for file in self._waiting):
+            return None
+        ended = max(file.written for file in own)
+        title = label_of(own[0]).title
+        later = [
+            key
+            for key, files in listed.items()
+            if len(files) > 1 and label_of(files[0]).title != title and min(file.written for file in files) > ended
+        ]
+        return min(later, key=lambda key: label_of(listed[key][0]).echo_time, default=None)
+
     def _choose(self) -> None:
         """Follow the newest series of those that look most like a run. A lone volume, for one, gives way to several."""
         listed = {key: files for key, files in self._listing.series.items() if files and key not in self._passed_over}
-        open_to = [key for key, files in listed.items() if self._wanted in (None, NEXT, _label(files[0]).title)]
+        is_any = self._wanted in (None, NEXT, NEWEST)
+        open_to = [key for key, files in listed.items() if is_any or self._wanted == label_of(files[0]).title]
 
         def merit(key: str) -> tuple[float, ...]:
-            label, numbers = _label(listed[key][0]), set(map(_number, listed[key]))
+            label, numbers = label_of(listed[key][0]), set(map(number_of, listed[key]))
             is_long, has_start = len(numbers) >= _SHORTEST_RUN, min(numbers) <= 1
             likeness = len(numbers) > 1, is_long and not self._wait, len(numbers) > 1 and (is_long or has_start)
-            echoes = [files for files in listed.values() if _label(files[0]).title == label.title]
+            echoes = [files for files in listed.values() if label_of(files[0]).title == label.title]
             written = max(file.written for files in (echoes if label.is_dicom else [listed[key]]) for file in files)
             is_held = key == self.series and bool(self._taken)
             return key == self._earlier, *likeness, is_held, written, -label.echo_time
 
         if len(self._taken) < 2 and open_to and (best := max(open_to, key=merit)) != self.series:
             self._follow(best)
-        if len(self._taken) > 1 or not self._wait:
+        may_be_over = self._old is not None and self._fresh < 2
+        if may_be_over and len(self._taken) > 1 and (successor := self._successor(listed)):
+            self._passed_over.add(str(self.series))
+            self._follow(successor)
+        if (len(self._taken) > 1 and not may_be_over) or not self._wait:
             for key in [key for key in listed if key != self.series]:
                 self._passed_over.add(key)
                 self._listing.note(listed[key][0], "is of another series, which is skipped.")
-        if self.series and self._waiting and self._given_first is None and self._first_number() < self._first:
+        if self.series and self._waiting and self._given_first is None and self._first_of(self._waiting) < self._first:
             self._follow(self.series)
 
     def _follow(self, series: str) -> None:
         files, was_begun = self._listing.series[series], bool(self._taken)
         self.series, self._waiting, self._taken, self._highest, self._last = series, list(files), set(), -1, None
-        self._first = self._first_number() if self._given_first is None else self._given_first
-        self.name = f"series {_label(files[0]).title}"
+        self._first = self._first_of(files)
+        self._fresh = 0
+        self.name = f"series {label_of(files[0]).title}"
         how, old = "Starting again, with" if was_begun else "Following", sum(file.is_old for file in files)
         held = f" {old} of its files were there already." if old and self._wait else ""
         self.notes.append(f"{how} {self.name}, in which number {self._first} is at time 0.{held}")
         age = time.time() - max(file.written for file in files) / 1e9
-        if held and age > self._timeout and self._wanted is None and series != self._earlier:
+        if held and age > self._timeout and self._wanted == NEWEST and series != self._earlier:
             self.notes.append(
                 f"The newest file of {self.name} is {age:,.0f} s old. If you are waiting for another run, stop, and "
-                f"start again with the series {NEXT!r}."
+                "start again without naming a series."
             )
 
-    def _first_number(self) -> int:
+    def _first_of(self, files: list[ExportedFile]) -> int:
         """DICOM counts from 1, and names from 0 or 1, unless they count on from an earlier run."""
-        lowest = min(map(_number, self._waiting))
-        return lowest if lowest > _LONGEST_LEAP and not _label(self._waiting[0]).is_dicom else min(lowest, 1)
+        if self._given_first is not None:
+            return self._given_first
+        lowest = min(map(number_of, files))
+        return lowest if lowest > _LONGEST_LEAP and not label_of(files[0]).is_dicom else min(lowest, 1)
 
     def _next(self) -> Arrival | None:
-        numbers = set(map(_number, self._waiting))
+        numbers = set(map(number_of, self._waiting))
 
         def turn(file: ExportedFile) -> tuple[int, int, int]:
-            return self._rank.get(_number(file) - self._first, len(self._rank)), _number(file), file.written
+            return self._rank.get(number_of(file) - self._first, len(self._rank)), number_of(file), file.written
 
         for file in sorted(self._waiting, key=turn):
-            number = _number(file)
+            number = number_of(file)
             index, is_alone = number - self._first, not {number - 1, number + 1} & numbers
             if self._taken and index > self._highest + _LONGEST_LEAP and is_alone and index not in self._rank:
                 if not file.is_noted:
@@ -140,7 +191,7 @@ class WatchedFolder:
                 volume = self._read(file, index)
             except Foreign as error:
                 self._waiting.remove(file)
-                self._listing.series[_label(file).series].remove(file)
+                self._listing.series[label_of(file).series].remove(file)
                 self._listing.note(file, f"is skipped. {error}")
                 continue
             if volume is not None:
@@ -149,10 +200,11 @@ class WatchedFolder:
 
     def _arrival(self, file: ExportedFile, index: int, volume: Volume) -> Arrival:
         self._waiting.remove(file)
-        newer = (other for other in self._waiting if _number(other) > _number(file))
+        newer = (other for other in self._waiting if number_of(other) > number_of(file))
         stale = file.is_old or index < self._highest or any(not (other.fault or other.is_noted) for other in newer)
         arrival = Arrival(index, volume, file.name, file.changed, stale, opens=not self._taken)
         self._taken.add(index)
+        self._fresh += not file.is_old
         self._highest, self._last = max(self._highest, index), volume
         return arrival
 
@@ -190,15 +242,6 @@ class WatchedFolder:
             self._blank = blank
             return volume
         return None
-
-
-def _label(file: ExportedFile) -> Label:
-    assert file.label is not None
-    return file.label
-
-
-def _number(file: ExportedFile) -> int:
-    return _label(file).number
 
 
 def _is_settled(file: ExportedFile) -> bool:

@@ -22,17 +22,19 @@ def follow_scan(
     reference: ImageLike | None = None,
     mask: ImageLike | None = None,
     motion: bool = True,
-    fwhm: float = 6.0,
+    head_radius: float | None = None,
+    fwhm: float | None = None,
     hrf: str = "spm",
     drift: str = "cubic",
     high_pass: float = 0.01,
+    noise_model: str = "ar",
     region: ImageLike | None = None,
     delay: float = 4.0,
     classify: str | Sequence[str] | None = None,
     train_seconds: float | None = None,
     train_runs: Any = None,
     train_events: Any = None,
-    motion_limit: float = 0.5,
+    motion_limit: float | None = None,
     series: str | int | None = None,
     pattern: str | None = None,
     first: int | None = None,
@@ -60,10 +62,13 @@ def follow_scan(
     reference : image, optional
         What motion is corrected to, by default the first volume. With it and the TR, everything is checked, and a
         classifier trained on earlier runs, before the scan begins.
-    motion_limit : float
-        The framewise displacement, in mm, above which a volume's ``motion_alert`` is true.
+    motion_limit : float, optional
+        The framewise displacement, in mm, above which a volume's ``motion_alert`` is true. By default 0.5 for a
+        human head, and less for a smaller one.
     series : int or str, optional
-        A DICOM series number, or "next" for one that has yet to begin. By default the newest.
+        By default a run that lies in the folder is followed only if it is still being written, or if the session in
+        `output` was interrupted in it; otherwise a new one is awaited. "newest" follows what is there, and "next" only
+        a run that has yet to begin. A DICOM series may be named by its number.
     pattern : str, optional
         Only files with such names are read, as in ``"vol_#_*.nii"``. A # marks the number that counts the volumes.
     first : int, optional

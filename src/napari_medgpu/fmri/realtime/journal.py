@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.fmri.realtime.old_runs import EarlierSession
 from napari_medgpu.io.atomic import check_writable, writing
 from napari_medgpu.io.names import image_suffix
 from napari_medgpu.io.result_folder import write_result
@@ -52,6 +53,18 @@ class Journal:
         self._is_closing, self._changed, self._saving = False, threading.Condition(), threading.Lock()
         self._saver = threading.Thread(target=self._keep_saving, name="medgpu saving", daemon=True)
         self._saver.start()
+
+    def earlier_session(self) -> EarlierSession:
+        saved = 0
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            summary = json.loads((self.folder / "result.json").read_bytes())["summary"]
+            saved = int(summary["volumes"] + summary["unaligned"])
+        return EarlierSession(
+            series=self.state.get("series"),
+            order=[line["index"] for line in self.earlier],
+            files=frozenset(str(line.get("file")) for line in self.earlier),
+            is_saved=saved >= len(self.earlier),
+        )
 
     def open_run(self, identity: Mapping[str, Any]) -> list[dict[str, Any]]:
         """The lines so far, if this run is the one in the folder. Any other is moved to a folder within."""

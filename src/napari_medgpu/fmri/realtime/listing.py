@@ -1,13 +1,14 @@
 """The files in an export folder, by series. It is polled, since network shares send no word of changes."""
 
+import itertools
 import os
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.fmri.realtime.exported import ExportedFile, is_of_interest
+from napari_medgpu.fmri.realtime.exported import ExportedFile, is_of_interest, label_of, number_of
 from napari_medgpu.fmri.realtime.naming import compile_pattern
 from napari_medgpu.io.dicom.live import Foreign
 
@@ -17,6 +18,7 @@ PATIENCE = 1.0
 _DEEPEST = 2  # scanners make a folder for each subject, and some one for each series
 _REST = 0.1  # seconds between looks at a file that has been given up
 _MOST_UNPACKED = 4
+_CHECKED_IN_TURN = 8  # of the files that were set aside, in each look
 
 
 class Listing:
@@ -29,11 +31,40 @@ class Listing:
         self._pattern = None if pattern is None else compile_pattern(pattern)
         self._names: dict[Path, set[str]] = {folder: set()}
         self._is_lost, self._last_note = False, ""
+        self._aside: dict[str, deque[ExportedFile]] = {}
+        """By series, in the order of their numbers."""
+        self._in_turn: deque[ExportedFile] = deque()
 
     def look(self, *, is_start: bool = False) -> None:
         for path in self._new_files():
             if self._pattern is None or self._pattern.fullmatch(path.name):
                 self.unknown.append(ExportedFile(path, self._root, is_old=is_start))
+        for file in self._rewritten():
+            self.unknown.append(ExportedFile(file.path, self._root, is_old=False))
+
+    def set_aside(self) -> None:
+        """Forget the files so far. One that is overwritten counts as new."""
+        self._aside = {key: deque(sorted(files, key=number_of)) for key, files in self.series.items()}
+        self._in_turn = deque(file for files in self._aside.values() for file in files)
+        self.series.clear()
+
+    def take_back(self, files: list[ExportedFile]) -> None:
+        """Undo `set_aside` for some files of one series."""
+        series = label_of(files[0]).series
+        wanted = set(files) & set(self._aside[series])
+        self.series[series] += [file for file in files if file in wanted]
+        self._aside[series] = deque(file for file in self._aside[series] if file not in wanted)
+        self._in_turn = deque(file for file in self._in_turn if file not in wanted)
+
+    def _rewritten(self) -> Iterator[ExportedFile]:
+        """Checking all files would take too long. The next of each series is the likeliest, and the rest take turns."""
+        self._in_turn.rotate(-_CHECKED_IN_TURN)
+        suspects = [files[0] for files in self._aside.values() if files]
+        for file in dict.fromkeys([*suspects, *itertools.islice(self._in_turn, _CHECKED_IN_TURN)]):
+            if file.is_rewritten():
+                self._aside[label_of(file).series].remove(file)
+                self._in_turn.remove(file)
+                yield file
 
     def identify(self) -> list[ExportedFile]:
         """Return the files that have just got their label."""

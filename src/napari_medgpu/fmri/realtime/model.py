@@ -78,7 +78,7 @@ class RunningModel:
         tested, nuisance, estimator = model.tested[:-1], model.nuisance[:-1], model.estimator[:, :-1]
         return replace(model, tested=tested, nuisance=nuisance, estimator=estimator, df=df) if df > 0 else None
 
-    def estimates(self, model: Model) -> tuple[Array, Array]:
+    def estimates(self, model: Model, contrast: Contrast) -> tuple[Array, Array]:
         """t or F, and the effect of the contrast's first row."""
         xp, fitted = self._backend.xp, np.hstack([model.tested, model.nuisance])
         # While columns are redundant, some of Q'y lies outside the design, and belongs to the residuals.

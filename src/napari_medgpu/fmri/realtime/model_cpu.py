@@ -1,4 +1,4 @@
-"""The update of the linear model on the CPU. See model.cu."""
+"""The updates of the linear model on the CPU. See model.cu and lagged_sums.cu."""
 
 from typing import Any
 
@@ -19,3 +19,19 @@ def fold_in(smoothed: Any, raw: Any, first_values: Any, rotations: Any, products
     for voxel in range(len(rest)):
         rss[voxel] += rest[voxel] * rest[voxel]
         varying[voxel] |= raw[voxel] != first_values[voxel]
+
+
+@compiled
+def add_pairs(values: Any, recent: Any, pairs: Any, halves: Any, squares: Any, products: Any) -> None:
+    for pair in range(len(pairs)):
+        other = recent[pairs[pair, 0]]
+        lag = pairs[pair, 1]
+        sums = squares[lag]
+        for voxel in range(len(values)):
+            sums[voxel] += np.float64(values[voxel]) * other[voxel]
+        for column in range(halves.shape[1]):
+            of_other = halves[pair, column]
+            of_own = halves[len(pairs), column]
+            sums = products[lag, column]
+            for voxel in range(len(values)):
+                sums[voxel] += of_other * values[voxel] + of_own * other[voxel]

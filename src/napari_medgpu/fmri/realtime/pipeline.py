@@ -17,10 +17,12 @@ from napari_medgpu.fmri.realtime.feedback import Regions
 from napari_medgpu.fmri.realtime.history import DUPLICATE, LATE, OK, UNALIGNED, History
 from napari_medgpu.fmri.realtime.model import RunningModel
 from napari_medgpu.fmri.realtime.plan import Plan
+from napari_medgpu.fmri.realtime.prewhitening import Pooling, PrewhitenedModel
 from napari_medgpu.fmri.realtime.ranking import Ranking
 
 _BYTES_PER_VOXEL = 150  # of the grid: about what the prepared reference and the work on one volume take
 _RECORDED_BYTES_PER_VOXEL = 120  # on top, since a recording keeps every array that it uses
+_POOLING_BYTES_PER_VOXEL = 40
 _FORGOTTEN_AT_ONCE = 8  # freeing all examples would take longer than a volume may
 
 
@@ -41,18 +43,33 @@ class Pipeline:
         self._detrend = Detrender(plan.paradigm.timing.tr)
         maps = Ranking.maps(len(plan.classes)) + self._detrend.lag + 10 if plan.classes else 0
         each = RunningModel.bytes_per_voxel(plan.design) + 4 * maps
+        if plan.is_prewhitened:
+            each += PrewhitenedModel.extra_bytes_per_voxel(plan.design, plan.paradigm.timing.tr)
         of_grid = _BYTES_PER_VOXEL + _RECORDED_BYTES_PER_VOXEL * is_recorded(backend, plan)
+        if plan.is_prewhitened:
+            of_grid += _POOLING_BYTES_PER_VOXEL
         backend.how_many_fit(each * self._voxels + of_grid * plan.mask.size)
         self._cleaner = Cleaner(backend, plan)
         self._regions = Regions(backend, plan.labels, self._cleaner.level, plan.paradigm)
-        self.history = History(plan.paradigm, self._regions.names, plan.classes, 50.0)
+        self.history = History(plan.paradigm, self._regions.names, plan.classes, plan.head_radius)
         self.regions = self._regions.names
         self._examples, self._later = Counter[str | None](), chores.append
+        self._pooling = Pooling(backend, plan.reference.volume, plan.mask) if plan.is_prewhitened else None
+        self._estimates: dict[str, tuple[int, Estimate]] = {}
         self._rehearse()
-        self.model = RunningModel(backend, plan.design, plan.cubic, self._voxels)
+        self._estimates.clear()
+        del self.model
+        self.model = self._new_model(plan.design, plan.cubic)
         if plan.classes:
             self.classifier = Classifier(backend, plan.classes, self._voxels)
             self._stock_pool()
+
+    def _new_model(self, design: Design, cubic: bool) -> RunningModel:
+        if self._pooling is None:
+            return RunningModel(self._backend, design, cubic, self._voxels)
+        return PrewhitenedModel(
+            self._backend, design, cubic, self._voxels, self._plan.paradigm.timing.tr, self._pooling
+        )
 
     def _rehearse(self) -> None:
         """Go through every step on throwaway state, so that nothing is left to compile, import or allocate."""
@@ -63,11 +80,11 @@ class Pipeline:
         self._regions.means(noise[0])
         # The last column is empty, as that of a condition is until it starts.
         design = Design(np.vander(np.arange(len(noise)), 3) * (1, 1, 0), ("a", "b", "c"), ())
-        self.model = RunningModel(backend, design, False, voxels)
+        self.model: RunningModel = self._new_model(design, False)
         for index, values in enumerate(noise):
             self.model.add(index, values, values)
         for is_f in {contrast.is_f for contrast in self._plan.design.contrasts}:
-            self.estimate(Contrast("", np.eye(1 + is_f, 3), is_f))
+            self.estimate(Contrast("tF"[is_f], np.eye(1 + is_f, 3), is_f))
         self.tested()
         if self._plan.classes:
             classifier, detrend = Classifier(backend, "ab", voxels), Detrender(1.0)
@@ -149,10 +166,16 @@ class Pipeline:
         return self._backend.download(self.model.varying()).copy()
 
     def estimate(self, contrast: Contrast) -> Estimate | None:
+        """The window and the saved result both ask after each volume, so the last answer is kept."""
+        count, kept = self._estimates.get(contrast.name, (None, None))
+        if count == self.model.count:
+            return kept
         if (model := self.model.split(contrast)) is None:
             return None
         backend, varying = self._backend, self.model.varying().astype(np.float32)
-        statistic, effect = self.model.estimates(model)
+        statistic, effect = self.model.estimates(model, contrast)
         # Constant voxels have diluted their neighbours' smoothed values, which changes only the effect.
         effect /= backend.xp.maximum(self._cleaner.smooth(varying), np.float32(1e-30))
-        return Estimate(model, backend.download(statistic * varying), backend.download(effect * varying))
+        found = Estimate(model, backend.download(statistic * varying), backend.download(effect * varying))
+        self._estimates[contrast.name] = self.model.count, found
+        return found

@@ -8,11 +8,13 @@ import numpy as np
 
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
 from napari_medgpu.fmri.analysis import Design
+from napari_medgpu.fmri.preprocessing.head_size import head_radius_for
 from napari_medgpu.fmri.preprocessing.motion import FEWEST_SLICES
 from napari_medgpu.fmri.realtime.classifier import checked_classes
 from napari_medgpu.fmri.realtime.feedback import labels_in
 from napari_medgpu.fmri.realtime.paradigm import Paradigm, conditions_of, design_of
 from napari_medgpu.fmri.realtime.reference import Reference
+from napari_medgpu.fmri.subject.default_smoothing import default_fwhm
 from napari_medgpu.fmri.subject.design import DRIFTS, RESPONSES, Recipe
 from napari_medgpu.fmri.subject.runs import as_runs, mask_for, timings_of
 from napari_medgpu.io import ImageLike, as_volume
@@ -21,6 +23,7 @@ from napari_medgpu.volume import Volume
 
 MOST_VOLUMES = 2**13 + 1
 """Of a run whose length is not given. nilearn divides by one less, and any rounding there shifts its regressors."""
+NOISE_MODELS = ("ar", "ols")
 _MOST_PLANNED = 100_000
 _ENDS_EARLY = "Are they in seconds?"  # a doubt about the events that needs the length of the run
 
@@ -36,6 +39,8 @@ class Plan:
     cubic: bool
     motion: bool
     fwhm: float
+    head_radius: float
+    is_prewhitened: bool
     classes: tuple[str, ...]
     train_volumes: int
     """How many of this run's first volumes the classifier learns from."""
@@ -53,7 +58,9 @@ def make_plan(
     n_volumes: int | None,
     mask: ImageLike | None,
     motion: bool,
-    fwhm: float,
+    fwhm: float | None,
+    head_radius: float | None,
+    noise_model: str,
     recipe: Recipe,
     region: ImageLike | None,
     delay: float,
@@ -65,7 +72,8 @@ def make_plan(
     check_choice("hrf", recipe.hrf, RESPONSES)
     check_choice("drift", recipe.drift, DRIFTS)
     recipe = replace(recipe, high_pass=check_amount("high_pass", recipe.high_pass))
-    fwhm, delay, motion = check_amount("fwhm", fwhm), check_amount("delay", delay), bool(motion)
+    check_choice("noise_model", noise_model, NOISE_MODELS)
+    delay, motion = check_amount("delay", delay), bool(motion)
     if n_volumes is None and recipe.drift == "cosine":
         raise MedGPUError("The cosines depend on the run's length. Give n_volumes, or use the cubic drift.")
     n_volumes = None if n_volumes is None else check_count("n_volumes", n_volumes, 2, _MOST_PLANNED)
@@ -74,6 +82,8 @@ def make_plan(
 
     still = Reference(as_volume(reference, "reference"))
     volume = still.volume
+    fwhm = default_fwhm(volume) if fwhm is None else check_amount("fwhm", fwhm)
+    head_radius = head_radius_for(volume, head_radius)
     timing = replace(timings_of([volume], tr, warnings)[0], name="the run", volumes=n_volumes or MOST_VOLUMES)
     inside = mask_for([volume.with_data(volume.data[None])], mask)
     inside = still.measured if inside is None else inside & still.measured
@@ -112,6 +122,8 @@ def make_plan(
         "reference": volume.name,
         "motion": motion,
         "fwhm": fwhm,
+        "head_radius": head_radius,
+        "noise_model": noise_model,
         "hrf": recipe.hrf,
         "drift": recipe.drift,
         "high_pass": recipe.high_pass,
@@ -121,8 +133,22 @@ def make_plan(
         "train_seconds": train_seconds,
         "train_runs": [run.name for run, _ in earlier],
     }
-    cubic = recipe.drift == "cubic"
-    return Plan(still, inside, labels, paradigm, design, cubic, motion, fwhm, classes, train_volumes, earlier, settings)
+    return Plan(
+        reference=still,
+        mask=inside,
+        labels=labels,
+        paradigm=paradigm,
+        design=design,
+        cubic=recipe.drift == "cubic",
+        motion=motion,
+        fwhm=fwhm,
+        head_radius=head_radius,
+        is_prewhitened=noise_model == "ar" and bool(design.contrasts),
+        classes=classes,
+        train_volumes=train_volumes,
+        train_runs=earlier,
+        settings=settings,
+    )
 
 
 def _check_training(classify: Any, seconds: float | None, runs: Any, train_events: Any, events: Any) -> None:

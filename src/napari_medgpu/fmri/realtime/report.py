@@ -14,6 +14,11 @@ from napari_medgpu.fmri.realtime.pipeline import Estimate, Pipeline
 from napari_medgpu.fmri.realtime.plan import Plan
 from napari_medgpu.result import Map, Record, Result
 
+_METHODS = {  # by whether the fit is prewhitened
+    True: "from a prewhitened fit; its threshold is Bonferroni's for one look",
+    False: "by ordinary least squares; its threshold is for display only",
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
@@ -37,9 +42,10 @@ class Snapshot:
         return cls(estimates, pipeline.tested(), *tables, history.duplicates, history.mended)
 
 
-def display_threshold(model: Model, voxels: int) -> float:
-    """Bonferroni's. It trusts the noise to be white, which that of fMRI is not."""
-    return model.statistic_at(ALPHA / max(voxels, 1))
+def threshold_for(plan: Plan, model: Model, voxels: int) -> float:
+    """Bonferroni's. A prewhitened t is tested in both directions, since the live map shows both."""
+    sides = 2 if plan.is_prewhitened and not model.is_f else 1
+    return model.statistic_at(ALPHA / sides / max(voxels, 1))
 
 
 def report(record: Record, plan: Plan, snapshot: Snapshot, device: str) -> Result:
@@ -59,7 +65,7 @@ def report(record: Record, plan: Plan, snapshot: Snapshot, device: str) -> Resul
         record.warn(f"{snapshot.mended} volumes had NaN or infinite voxels, which were given the reference's values.")
     figures = {"median_latency_ms": volumes["latency_ms"].median(), "worst_latency_ms": volumes["latency_ms"].max()}
     if plan.motion:
-        tables["motion"] = motion_so_far(snapshot.motion, 50.0)
+        tables["motion"] = motion_so_far(snapshot.motion, plan.head_radius)
         displacement = tables["motion"]["framewise_displacement"]
         figures["mean_framewise_displacement_mm"] = displacement.mean()
         figures["largest_framewise_displacement_mm"] = displacement.max()
@@ -69,21 +75,26 @@ def report(record: Record, plan: Plan, snapshot: Snapshot, device: str) -> Resul
     summary |= {name: float(value) for name, value in figures.items() if np.isfinite(value)}
 
     maps: list[Map] = []
+    tested = volume.scatter(snapshot.tested, plan.mask, "mask").data
     contrasts = plan.design.contrasts
     folders = prefixes([Analysis(each, n_permutations=0) for each in contrasts])
     for prefix, contrast in zip(folders, contrasts, strict=True):
         if (estimate := snapshot.estimates[contrast.name]) is None:
             record.warn(f"The volumes so far are too few to estimate {contrast.name}, so it has no map.")
             continue
-        letter, threshold = "F" if contrast.is_f else "t", display_threshold(estimate.model, voxels)
-        about = f"{letter} of {contrast.name}, by ordinary least squares; its threshold is for display only"
-        placed = volume.scatter(estimate.statistic, plan.mask, prefix + letter)
-        maps.append(Map(placed, "statistic", about, threshold=threshold, primary=not maps))
+        letter = "F" if contrast.is_f else "t"
+        threshold = threshold_for(plan, estimate.model, voxels)
+        about = f"{letter} of {contrast.name}, {_METHODS[plan.is_prewhitened]}"
+        placed = volume.scatter(estimate.statistic, plan.mask, prefix + letter).knowing(covered=tested)
+        two_sided = plan.is_prewhitened and not contrast.is_f
+        maps.append(Map(placed, "statistic", about, threshold=threshold, two_sided=two_sided, primary=not maps))
         if not contrast.is_f:
             about = f"The estimate of {contrast.name}, in the data's units"
-            maps.append(Map(volume.scatter(estimate.effect, plan.mask, prefix + "effect"), "scalar", about))
+            effect = volume.scatter(estimate.effect, plan.mask, prefix + "effect").knowing(covered=tested)
+            maps.append(Map(effect, "scalar", about))
         own = {"contrast": contrast.name, "statistic": letter, "df": estimate.model.df}
         summary |= {prefix + name: value for name, value in (own | {"peak": float(estimate.statistic.max())}).items()}
-    tested = volume.scatter(snapshot.tested.astype(np.uint8), plan.mask, "mask")
-    maps.append(Map(tested, "labels", "The voxels that were tested"))
-    return record.result(volume, maps, tables=tables, device=device, settings=plan.settings, summary=summary)
+    maps.append(Map(volume.map_of(tested.astype(np.uint8), "mask"), "labels", "The voxels that were tested"))
+    return record.result(
+        volume, maps, tables=tables, device=device, settings=plan.settings, summary=summary, mask=tested
+    )

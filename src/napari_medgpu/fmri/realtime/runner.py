@@ -15,9 +15,12 @@ import numpy as np
 from napari_medgpu.compute import ProgressCallback, to_host
 from napari_medgpu.errors import MedGPUError, check_amount, check_count
 from napari_medgpu.filters import resample
+from napari_medgpu.fmri.preprocessing.head_size import HUMAN_RADIUS_MM, motion_limit_for
+from napari_medgpu.fmri.preprocessing.history import missing_fwhm
 from napari_medgpu.fmri.realtime.folder import WatchedFolder
 from napari_medgpu.fmri.realtime.journal import LOG_FORMAT, Journal
 from napari_medgpu.fmri.realtime.listing import Listing
+from napari_medgpu.fmri.realtime.old_runs import EarlierSession
 from napari_medgpu.fmri.realtime.session import RealTimeSession, warm_up
 from napari_medgpu.fmri.realtime.sources import Arrival, Replay, Source
 from napari_medgpu.fmri.subject.runs import as_runs, timings_of
@@ -41,7 +44,7 @@ class Runner:
         *,
         output: str | os.PathLike[str] | None,
         reference: ImageLike | None,
-        motion_limit: float,
+        motion_limit: float | None,
         series: str | int | None,
         pattern: str | None,
         first: int | None,
@@ -61,7 +64,7 @@ class Runner:
         """Called at a run's first volume, with the lines that an earlier session has logged for it."""
         self.latest: Volume | None = None
         self._given, self._output = source, None if output is None else as_path(output)
-        self._motion_limit = check_amount("motion_limit", motion_limit, zero=False)
+        self._given_limit = None if motion_limit is None else check_amount("motion_limit", motion_limit, zero=False)
         self._speed, self._wait, self._pattern = check_amount("speed", speed, zero=False), wait, pattern
         self._watching: dict[str, Any] = {
             "series": None if series is None else str(series),
@@ -91,6 +94,11 @@ class Runner:
     def name(self) -> str:
         return self._source.name
 
+    @property
+    def motion_limit(self) -> float:
+        assert self.session is not None
+        return self._given_limit or motion_limit_for(self.session.head_radius)
+
     def run(self) -> Result:
         with ExitStack() as cleanup:
             if self._output is not None:
@@ -117,14 +125,26 @@ class Runner:
                 **self._watching,
                 n_volumes=n_volumes,
                 wait=self._wait,
-                earlier=journal.state.get("series") if journal else None,
-                order=[line["index"] for line in journal.earlier] if journal else (),
+                earlier=journal.earlier_session() if journal else EarlierSession(),
             )
         given = self._watching | {"pattern": self._pattern}
         if unused := [name for name in ("series", "pattern", "first") if given[name] is not None]:
             raise MedGPUError(f"The option {unused[0]} is for a watched folder. Leave it out of a replay.")
         run = as_volume(self._given, "run")
+        self._allow_for_history(run)
         return Replay(run, self._options["tr"], self._speed if self._wait else None, n_volumes)
+
+    def _allow_for_history(self, run: Volume) -> None:
+        """A run that is replayed may have been processed."""
+        options = self._options
+        if options["fwhm"] is None and run.known.steps("smoothed"):
+            options["fwhm"] = missing_fwhm(run)
+        is_tested = options["events"] is not None and options["noise_model"] == "ar"
+        if is_tested and (filtered := run.known.steps("band-passed", "cleaned", "denoised")):
+            raise MedGPUError(
+                f"{run.name} has been {filtered[0].action}, so the live map's threshold would not hold. "
+                "Replay the raw run, or give the noise model 'ols' for a map that is only a guide."
+            )
 
     def _prepare(self) -> None:
         """Do before the scan all that can be done, and above all find what is wrong with the options."""
@@ -167,7 +187,7 @@ class Runner:
             raise MedGPUError(f"The TR is not in {first.name}. Give it in seconds, as tr or --tr, and start again.")
         if first.slice_times or first.start_time is not None:
             reference = replace(reference, slice_times=first.slice_times, start_time=first.start_time)
-        reference = replace(reference, tr=tr)
+        reference = replace(reference, tr=tr, known=first.known)  # a reference may be of another run
         start = timings_of([reference], tr, [])[0].start
         if self.session is not None and not self._count:
             if math.isclose(tr, self.session.tr) and abs(start - self._start) < _SAME_START * tr:
@@ -246,7 +266,8 @@ class Runner:
             **values,
             "notes": [*notes, *values["notes"]],
             "motion_alert": values["status"] == "unaligned"
-            or (values["framewise_displacement"] or 0) > self._motion_limit,
+            or (values["framewise_displacement"] or 0) > self.motion_limit,
+            "motion_limit": self.motion_limit,
             "stale": arrival.stale or seconds > self.session.tr,
             "file": arrival.file,
             "latency_ms": round(1000 * seconds, 3),
@@ -270,7 +291,7 @@ class Runner:
         if self._journal is None:
             self.when_opened([])
             return
-        settings = [self._options, self._reference, self._motion_limit, self._watching["first"]]
+        settings = [self._options_of_log(), self._reference, self.motion_limit, self._watching["first"]]
         identity = {"series": self._source.series, "first_volume": _digest([arrival.index, arrival.volume])}
         lines = self._journal.open_run({"format": LOG_FORMAT, **identity, "settings": _digest(settings)})
         self._logged = {line["index"] for line in lines}
@@ -278,6 +299,15 @@ class Runner:
         self.when_opened(lines)
         if lines:
             self._note(f"Catching up on the {len(lines)} volumes in the log, which are not sent again.")
+
+    def _options_of_log(self) -> dict[str, Any]:
+        """The options that decide the log's values, as they are in effect. The maps are made anew in any case."""
+        assert self.session is not None
+        options = self._options | {"fwhm": self.session.fwhm, "head_radius": self.session.head_radius}
+        del options["noise_model"]
+        if options["head_radius"] == HUMAN_RADIUS_MM:
+            del options["head_radius"]
+        return options
 
     def _result(self) -> Result:
         assert self.session is not None

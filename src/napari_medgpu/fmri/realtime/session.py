@@ -15,7 +15,7 @@ from napari_medgpu.fmri.realtime.device_thread import DeviceThread
 from napari_medgpu.fmri.realtime.history import DUPLICATE
 from napari_medgpu.fmri.realtime.pipeline import Pipeline
 from napari_medgpu.fmri.realtime.plan import make_plan
-from napari_medgpu.fmri.realtime.report import Snapshot, display_threshold, report
+from napari_medgpu.fmri.realtime.report import Snapshot, report, threshold_for
 from napari_medgpu.fmri.subject.design import Recipe
 from napari_medgpu.io import ImageLike, as_volume
 from napari_medgpu.result import Record, Result
@@ -44,8 +44,14 @@ class RealTimeSession:
         The voxels to analyse; "auto" finds the brain in the reference.
     motion : bool
         Correct head motion, as `preprocess` does.
-    fwhm, hrf, drift, high_pass
+    head_radius : float, optional
+        As in `preprocess`.
+    fwhm : float, optional
+        The width of the smoothing in mm. By default 6 for a human head, and two voxels for a smaller one.
+    hrf, drift, high_pass
         As in `subject_test`. The cosine drift needs `n_volumes`.
+    noise_model : {"ar", "ols"}
+        Prewhiten the fit, or take the noise to be white. With "ols" the threshold holds no error rate.
     region : image, optional
         Labels. Each one's percent signal change is reported, against the latest 20 s of rest.
     delay : float
@@ -68,7 +74,7 @@ class RealTimeSession:
 
     Attributes
     ----------
-    tr : float
+    tr, fwhm, head_radius : float
     contrasts, regions, classes : tuple of str
         The names that `statistic` takes, and the keys of a volume's ``percent_change`` and ``probabilities``.
     count : int
@@ -101,10 +107,12 @@ class RealTimeSession:
         n_volumes: int | None = None,
         mask: ImageLike | None = None,
         motion: bool = True,
-        fwhm: float = 6.0,
+        head_radius: float | None = None,
+        fwhm: float | None = None,
         hrf: Literal["spm", "glover", "none"] = "spm",
         drift: Literal["cubic", "cosine", "none"] = "cubic",
         high_pass: float = 0.01,
+        noise_model: Literal["ar", "ols"] = "ar",
         region: ImageLike | None = None,
         delay: float = 4.0,
         classify: str | Sequence[str] | None = None,
@@ -125,6 +133,8 @@ class RealTimeSession:
             mask=mask,
             motion=motion,
             fwhm=fwhm,
+            head_radius=head_radius,
+            noise_model=noise_model,
             recipe=Recipe(hrf=hrf, drift=drift, high_pass=high_pass),
             region=region,
             delay=delay,
@@ -143,6 +153,7 @@ class RealTimeSession:
         self._state: Pipeline | Snapshot = pipeline
         self.tr, self.count = plan.paradigm.timing.tr, 0
         self.contrasts = tuple(each.name for each in plan.design.contrasts)
+        self.fwhm, self.head_radius = plan.fwhm, plan.head_radius
         self.regions, self.classes = pipeline.regions, plan.classes
         self._release_collector = shorten_collections(self)
 
@@ -223,7 +234,7 @@ class RealTimeSession:
         return self._plan.reference.volume.scatter(found.statistic, self._plan.mask, "tF"[chosen.is_f])
 
     def threshold(self, contrast: str | None = None) -> float | None:
-        """Bonferroni's 5% threshold for `statistic`. It ignores the noise's autocorrelation, so it is for display."""
+        """Bonferroni's threshold for `statistic`, of either sign. The family-wise error of one look is at most 5%."""
         if (chosen := self._contrast(contrast)) is None:
             return None
         with self._lock:
@@ -232,7 +243,7 @@ class RealTimeSession:
                 model, tested = None if found is None else found.model, state.tested
             else:
                 tested, model = self._device.run(state.tested), self._device.run(state.model.split, chosen)
-        return None if model is None else display_threshold(model, int(np.count_nonzero(tested)))
+        return None if model is None else threshold_for(self._plan, model, int(np.count_nonzero(tested)))
 
     def _contrast(self, name: str | None) -> Contrast | None:
         check_choice("contrast", name, [*self.contrasts, None])

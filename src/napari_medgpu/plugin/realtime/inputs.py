@@ -13,7 +13,7 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.controls import button, column, row
 from napari_medgpu.plugin.fields import Amount, Choice, Field, Index, Lines, Mask, Scan, Switch, Text, offer
 from napari_medgpu.plugin.fmri.history import likeness_to_a_run
-from napari_medgpu.plugin.fmri.preprocess_panel import repetition_time
+from napari_medgpu.plugin.fmri.preprocess_panel import head_radius, repetition_time
 from napari_medgpu.plugin.maps_field import IMAGE_FILES
 from napari_medgpu.plugin.script import Code
 
@@ -141,11 +141,28 @@ def more_options() -> list[Field]:
             IMAGE_FILES,
         ),
         Switch("motion", "Align", "Correct head motion. Untick it if the scanner has done so."),
-        Amount("motion_limit", "Alert at (mm)", "The framewise displacement above which a volume raises the alert."),
-        Amount("fwhm", "FWHM (mm)", "The width of the smoothing."),
+        Amount(
+            "motion_limit",
+            "Alert at (mm)",
+            "The framewise displacement above which a volume raises the alert: 0.5 for a human head.",
+            "to suit the scan",
+        ),
+        head_radius(),
+        Amount("fwhm", "FWHM (mm)", "The width of the smoothing: 6 for a human head.", "to suit the scan"),
+        Choice(
+            "noise_model",
+            "Noise",
+            "Only the prewhitened map's threshold holds its error rate.",
+            {"prewhitened": "ar", "taken as white": "ols"},
+        ),
         Choice("hrf", "Response", "The haemodynamic response.", {"SPM": "spm", "Glover": "glover", "none": "none"}),
         Amount("delay", "Delay (s)", "By how much the signal lags the events, for the baseline and the classifier."),
-        Text("series", "Series", "A DICOM series number, or 'next' for one that has yet to begin.", "the newest"),
+        Text(
+            "series",
+            "Series",
+            "A DICOM series number, 'newest' for the run in the folder, or 'next' for one that has yet to begin.",
+            "the current or next run",
+        ),
         Text("pattern", "File names", "Such as vol_#_*.nii, where # counts the volumes.", "any"),
         Index("first", "First number", "The number of the file at time 0 of the events.", "0 or 1"),
         Amount("timeout", "End after (s)", "Once the scan has begun, so long without a volume ends the session."),

@@ -82,7 +82,9 @@ class RealTimePanel(PagedPanel):
             rare=inputs.more_options(),
         )
         self.run_button.setText("Start")
-        self.run_button.setToolTip("Start the session. On a folder that has volumes already, it catches up.")
+        self.run_button.setToolTip(
+            "Start the session. It catches up on a run that is under way, or else waits for one."
+        )
         self.cancel_button.setText("Stop")
         self.cancel_button.setToolTip("End the session, and keep its results.")
         self.light.failed.connect(self.live.note)
@@ -134,7 +136,7 @@ class RealTimePanel(PagedPanel):
         news, pictures, stop = self._news, self._pictures, self._stop
         self.layers.forget()
         self.light.forget()
-        self.live.begin(arguments["motion_limit"], self._region_colours(arguments["region"]))
+        self.live.begin(self._region_colours(arguments["region"]))
         self._is_live, self.light.device = True, arguments["device"]
 
         def work(progress: ProgressCallback) -> Result:

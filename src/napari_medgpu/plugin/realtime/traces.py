@@ -95,10 +95,9 @@ class LivePage(QWidget):
             column.addWidget(widget)
         column.addWidget(self.notes)
         column.addStretch()
-        self.begin(0.5, {})
+        self.begin({})
 
-    def begin(self, motion_limit: float, region_colours: Mapping[str, str]) -> None:
-        self._limit.setValue(motion_limit)
+    def begin(self, region_colours: Mapping[str, str]) -> None:
         self._region_colours, self._notes = region_colours, list[str]()
         self.notes.warn()
         self.status.setText("No volume yet.")
@@ -136,6 +135,7 @@ class LivePage(QWidget):
         shades = np.array([colours.get(line["condition"], GREY) for line in lines])
         blocks = {str(colour): shades == colour for colour in set(shades) - {GREY}}
         steps = _columns([line["motion"] and {"": line["framewise_displacement"]} for line in lines])
+        self._limit.setValue(last.get("motion_limit", self._limit.value()))
         self.motion.draw(times, steps, {"": "#e5484d"}, (0, 1.2 * self._limit.value()), blocks)
         self._raise_alert(lines[-_ALERT_VOLUMES:])
         changes = _columns([line["percent_change"] for line in lines])
