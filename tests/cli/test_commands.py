@@ -35,6 +35,7 @@ def scan(tmp_path):
     ("flags", "options"),
     [
         ("--noise rician --strength 1.5 --refine", {"noise": "rician", "strength": 1.5, "refine": True}),
+        ("--no-refine --per-frame", {"refine": False, "per_frame": True}),
         ("--noise poisson --fourth-axis channels", {"noise": "poisson", "fourth_axis": "channels"}),
         ("--method monomial --dimensions 2 --sigma 2", {"method": "monomial", "dimensions": 2, "sigma": 2}),
         ("--correlated --even --mask left.nii", {"correlated": True, "varying": False, "mask": "left.nii"}),
@@ -57,9 +58,9 @@ def test_denoise_does_what_the_function_does(medgpu, flags, options):
 
 def test_denoise_warns_of_fmri_once_and_writes_nothing_if_it_fails(medgpu, scan):
     mg.save(mg.load("scan.nii.gz"), "bold.nii")
-    code, _, err = medgpu("denoise", "bold.nii", "clean.nii", "--device", "cpu")
+    code, _, err = medgpu("denoise", "bold.nii", "clean.nii", "--dimensions", "4", "--device", "cpu")
     assert code == 0 and err.count("looks like fMRI") == 1
-    code, _, err = medgpu("denoise", "bold.nii", "counts.nii", "--noise", "poisson")
+    code, _, err = medgpu("denoise", "bold.nii", "counts.nii", "--dimensions", "4", "--noise", "poisson")
     assert code == 2 and err.index("looks like fMRI") < err.index("negative values")
     assert not list(Path().glob("*counts*"))
 

@@ -73,6 +73,7 @@ def test_the_command_streams_to_the_result_that_the_library_gives(tmp_path, monk
     with pytest.raises(SystemExit, match="0"):
         main(["denoise", str(tmp_path / "in.nii.gz"), str(tmp_path / output), "--device", real_device])
     np.testing.assert_allclose(nibabel.load(tmp_path / output).get_fdata().T, expected, atol=1e-3)
+    assert [step.action for step in mg.load(tmp_path / output).history] == ["denoised"]
 
 
 def test_handing_pages_back_changes_no_value(tmp_path, monkeypatch):

@@ -90,7 +90,7 @@ def check_outcome(viewer, open_scan, tmp_path):
 def test_denoising_a_real_series(data, viewer, open_scan, run, check_outcome, real_device):
     path = data("files/nifti/functional.nii")
     scan, panel = open_scan(path), DenoisePanel(viewer)
-    run(panel, sigma=40, device=real_device)
+    run(panel, sigma=40, dimensions=4, device=real_device)
     check_outcome(panel, path, real_device)
     denoised = viewer.layers["denoised (functional)"]
     assert denoised.data.std(axis=0).mean() < 0.8 * scan.data.std(axis=0).mean()

@@ -29,7 +29,7 @@ def denoise(
         str | None,
         typer.Option(
             metavar="auto|time|cyclic|channels",
-            help="cyclic: the first frame follows the last. channels: directions or echoes. By default detected.",
+            help="cyclic: the first frame follows the last. channels: directions or echoes. By default auto.",
         ),
     ] = None,
     noise: Annotated[

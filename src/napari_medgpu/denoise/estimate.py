@@ -156,7 +156,7 @@ class _Estimate:
         axes = [axis for axis in self.axes if axis]
         if n_frames < 2 or not axes:
             return
-        most = max(_FRAME_SAMPLE_VOXELS, _VOXELS_PER_FRAME * n_frames) * self.emptiness
+        most = min(max(_FRAME_SAMPLE_VOXELS, _VOXELS_PER_FRAME * n_frames) * self.emptiness, _LARGEST_SAMPLE)
         if len(sample.values) < n_frames or sample.values.size > 3 * most:
             sample = take_sample(self.volume.data, self.request.mask, n_frames, _SMALL_BLOCK[1], most)
             sample = self._without_background(sample)

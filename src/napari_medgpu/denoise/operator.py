@@ -165,8 +165,15 @@ def adaptive_result(
     strength, sigma = check_amount("strength", strength), None if sigma is None else check_amount("sigma", sigma)
     volume = as_volume(image)
     model = _usable_model(volume, noise, sigma, record.warn)
-    flags = map(_plain, (correlated, varying, per_frame))
-    request = Request(model, sigma, *flags, region=as_mask(noise_region, volume), mask=as_mask(mask, volume))
+    request = Request(
+        model,
+        sigma,
+        correlated=_plain(correlated),
+        varying=_plain(varying),
+        per_frame=_plain(per_frame),
+        region=as_mask(noise_region, volume),
+        mask=as_mask(mask, volume),
+    )
     axes = choose_axes(volume, dimensions, fourth_axis, request.mask, None if estimate is None else estimate.frames)
     if text := fmri_caution(volume, axes):
         record.warn(text)
