@@ -28,9 +28,13 @@ def run(device: str, quick: bool) -> list[Row]:
     scan[:, mask] = signals
     fit = partial(mg.dmri.fit, scan, gradients=gradients, mask=mask, device=device)
 
-    tensor: Row = {"job": f"`dmri.fit` tensor, {voxels:,} x {len(gradients)}"} | measure(lambda: fit("tensor"))
-    noddi: Row = {"job": f"`dmri.fit` NODDI, {voxels:,} x {len(gradients)}"} | measure(lambda: fit("noddi"))
-    error = np.median(np.abs(fit("noddi")["ndi"].data[mask] - true_ndi))
+    # The peers fit every shell by least squares, so the rows beside them do.
+    tensor: Row = {"job": f"`dmri.fit` tensor of all shells, {voxels:,} x {len(gradients)}"} | measure(
+        lambda: fit("tensor", shells="all")
+    )
+    least_squares = partial(fit, "noddi", noise="gaussian")
+    noddi: Row = {"job": f"`dmri.fit` NODDI by least squares, {voxels:,} x {len(gradients)}"} | measure(least_squares)
+    error = np.median(np.abs(least_squares()["ndi"].data[mask] - true_ndi))
     noddi["note"] = f"median NDI error {error:.3f} at SNR {_SNR}"
     some = np.ascontiguousarray(signals[:, :_PEER_VOXELS].T)
     with threadpool_limits(1):
@@ -41,7 +45,7 @@ def run(device: str, quick: bool) -> list[Row]:
             time, peer_ndi, peer_residuals = _amico(some, gradients)
             noddi |= {"peer": "AMICO, one core", "peer_seconds": time * voxels / len(some)}
             peer_error = np.median(np.abs(peer_ndi - true_ndi[: len(some)]))
-            ours = fit("noddi")["residual"].data[mask][: len(some)]
+            ours = least_squares()["residual"].data[mask][: len(some)]
             against = ", ".join(
                 f"{np.median(ours / theirs):.3f} times that of {what} (lower in {np.mean(ours < theirs):.0%})"
                 for what, theirs in peer_residuals.items()
@@ -56,7 +60,7 @@ def run(device: str, quick: bool) -> list[Row]:
 def _other_models(fit: Callable[..., mg.Result], size: str, mask: np.ndarray) -> list[Row]:
     jobs = {
         "kurtosis": partial(fit, "kurtosis"),
-        "NODDI with Rician noise": partial(fit, "noddi", noise="rician"),
+        "NODDI with Rician noise, the default": partial(fit, "noddi"),
         "NODDI-Bingham": partial(fit, "noddi-bingham"),
         "ball and 2 sticks with gamma": partial(fit, "ball-sticks", gamma=True),
     }

@@ -1,5 +1,6 @@
 """`medgpu bedpostx`, read back as probtrackx would read it."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -84,6 +85,32 @@ def test_zeppelins_a_floor_gradient_deviations_and_rician_noise_recover_their_tr
         assert np.median(load(f"mean_{name}samples")) == pytest.approx(truth, rel=share), name
 
 
+def test_model_3_has_the_posterior_of_fsls_priors_and_limits(medgpu):
+    """In noise so strong that the data say next to nothing, the posterior is the prior."""
+    make_folder(np.random.default_rng(1).normal(0, 1, (12, len(GRADIENTS))))
+    assert medgpu("bedpostx subject -n 1 -model 3 --Rmean 0.1 --Rstd 0.04 -b 300 -j 3000 -s 10").code == 0
+    assert np.median(load("mean_dsamples")) == pytest.approx(3 / 4000, rel=0.3)
+    assert np.median(load("mean_Rsamples")) == pytest.approx(0.1015, abs=0.005)  # a Gaussian cut at -2 and 2.5 SDs
+    settings = json.loads(Path("subject.bedpostX/settings.json").read_text())
+    assert settings["bounds"] == {"d": [None, 0.005], "d_std": [None, 0.004], "ratio": pytest.approx([0.02, 0.2])}
+
+
+@pytest.mark.parametrize("model", [1, 2])
+def test_d_ends_at_fsls_limit(medgpu, model):
+    gradients = shells((200, 400), directions=30)
+    make_folder(stick_signals(gradients, FRACTIONS[:, :1], AXES[:, :1], [8e-3] * 12), gradients)
+    assert medgpu(f"bedpostx subject -n 1 -model {model} {SHORT}").code == 0
+    assert 0.0049 < load("mean_dsamples").min() <= load("mean_dsamples").max() <= 0.005
+
+
+def test_joined_series_stay_as_fsl_leaves_them_with_a_warning(medgpu):
+    signals = stick_signals(GRADIENTS, FRACTIONS[:, :1], AXES[:, :1], [1.2e-3] * 12)
+    twice = mg.dmri.Gradients(np.tile(GRADIENTS.bvals, 2), np.tile(GRADIENTS.bvecs, (2, 1)))
+    make_folder(np.hstack([signals, 1.4 * signals]), twice)
+    outcome = medgpu(f"bedpostx subject -n 1 -model 1 {SHORT}")
+    assert "different gains" in outcome.err and np.median(load("mean_S0samples")) == pytest.approx(1200, rel=0.03)
+
+
 def test_more_ard_weight_gives_fewer_fibres(medgpu):
     make_folder(stick_signals(GRADIENTS, FRACTIONS * (1, 0), AXES, [1.2e-3] * 12))
     shares = []
@@ -123,6 +150,7 @@ def test_a_real_single_shell_scan_runs_with_a_note_and_follows_the_tensor(medgpu
         (lambda: save(np.ones((12, 3)), "grad_dev"), "-g", "must have the 9"),
         (lambda: save(np.full((12, 9), 4), "grad_dev"), "-g", "in percent"),
         (lambda: None, "--noard --allard", "contradict"),
+        (lambda: None, "-model 3 --Rmean 0", "--Rmean is 0"),
         (lambda: None, "--ardf0", "needs --f0"),
         (lambda: None, "-j 30", "under two samples"),
     ],

@@ -1,6 +1,5 @@
 """What `fit` does for every model: inputs, frames, batches, progress and bad input."""
 
-import re
 import threading
 
 import nibabel
@@ -38,7 +37,7 @@ def assert_same(result, other):
 def test_maps_are_described_and_can_be_saved(device, tmp_path, model, scalars):
     mask = np.arange(24).reshape(2, 3, 4) % 3 > 0
     result = fit(SCAN, model, gradients=GRADIENTS, mask=mask, device=device)
-    assert list(result) == [*scalars, "direction", "status"]
+    assert list(result) == [*scalars, "direction", *["sigma"] * (model == "noddi"), "status"]
     assert [name for name, item in result.maps.items() if item.primary] == scalars[:1]
     assert result.maps["direction"].weight == {"tensor": "fa", "noddi": "neurite_fraction"}[model]
     assert all(not result[name].data[..., ~mask].any() for name in result)
@@ -64,9 +63,8 @@ def test_every_form_of_input_gives_the_same_maps(real_device, tmp_path, form):
         "file": lambda: (tmp_path / "dwi.nii", None),
         "paths": lambda: (mg.Volume(SCAN, affine), (tmp_path / "dwi.bval", str(tmp_path / "dwi.bvec"))),
     }[form]()
-    assert_same(
-        fit(image, "tensor", gradients=gradients, device=real_device), fit(volume, "tensor", device=real_device)
-    )
+    options = {"shells": "all", "device": real_device}
+    assert_same(fit(image, "tensor", gradients=gradients, **options), fit(volume, "tensor", **options))
 
 
 @each_model
@@ -124,9 +122,10 @@ def test_one_head_scanned_at_two_angles_gives_the_same_axes(data):
 @each_model
 def test_results_do_not_depend_on_the_batch_size(any_device, monkeypatch, model):
     monkeypatch.setenv("MEDGPU_THREADS", "2")
-    whole, reports = fit(SCAN, model, gradients=GRADIENTS, device=any_device), []
+    options = {"gradients": GRADIENTS, "shells": "all", "device": any_device}
+    whole, reports = fit(SCAN, model, **options), []
     monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "11kB")
-    assert_same(fit(SCAN, model, gradients=GRADIENTS, device=any_device, progress=lambda *r: reports.append(r)), whole)
+    assert_same(fit(SCAN, model, **options, progress=lambda *r: reports.append(r)), whole)
     assert len(set(reports)) > 4 and reports == sorted(reports) and reports[-1] == (24, 24)
     monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "1kB")
     with pytest.raises(mg.MedGPUError, match=r"Too little.*MEDGPU_MEMORY_LIMIT"):
@@ -173,15 +172,16 @@ def test_progress_can_cancel_while_kernels_compile(monkeypatch):
 @pytest.mark.parametrize("masked", [False, True])
 def test_unusable_voxels_are_flagged_counted_and_harm_no_others(device, model, masked):
     signals = SCAN.reshape(len(SCAN), -1).T[:9].astype(float)
-    sound = fit(as_scan(signals), model, gradients=GRADIENTS, device=device)
+    options = {"gradients": GRADIENTS, "shells": "all", "noise": "gaussian", "device": device}
+    sound = fit(as_scan(signals), model, **options)
     signals[0, 5], signals[1, 0], signals[2, -1], signals[3, 3] = np.nan, np.inf, -np.inf, 1e300
     signals[4], signals[5], signals[6] = 7, -np.abs(signals[5]), 0
     mask = np.ones((1, 1, 9)) if masked else None
-    result = fit(as_scan(signals), model, gradients=GRADIENTS, mask=mask, device=device)
+    result = fit(as_scan(signals), model, mask=mask, **options)
     assert flat(result, "status")[:7].tolist() == [3] * 6 + [3 * masked]
     assert any(text.startswith(f"{6 + masked} voxels were not fitted") for text in result.warnings)
     for name in list(result)[:-1]:
-        assert not flat(result, name)[:7].any()
+        assert not flat(result, name)[:7].any() and not result[name].covered.ravel()[:7].any()
         np.testing.assert_array_equal(flat(result, name)[7:], flat(sound, name)[7:])
 
 
@@ -189,7 +189,8 @@ def test_unusable_voxels_are_flagged_counted_and_harm_no_others(device, model, m
 @pytest.mark.filterwarnings("error")
 @given(arrays(np.float32, (8, len(GRADIENTS)), elements=st.floats(width=32) | st.sampled_from([0.0, 1.0, 2.0**-20])))
 def test_no_values_give_nan_or_a_fraction_out_of_range(any_device, model, signals):
-    result = fit(as_scan(np.vstack([signals, SCAN[:, 0, 0, 0]])), model, gradients=GRADIENTS, device=any_device)
+    options = {"gradients": GRADIENTS, "match_gains": False, "force": True, "device": any_device}  # refuse nothing
+    result = fit(as_scan(np.vstack([signals, SCAN[:, 0, 0, 0]])), model, **options)
     for name, item in result.maps.items():
         assert np.isfinite(result[name].data).all()
         assert item.kind != "fraction" or 0 <= result[name].data.min() <= result[name].data.max() <= 1
@@ -217,6 +218,18 @@ def in_a_plane():
         ({"gradients": shells((990, 1000, 1010), 9, 0)}, "no reference volume"),
         ({"gradients": shells((1990, 2010), 12), "model": "noddi"}, "single shell"),
         ({"gradients": shells((1000, 30_000), 12), "model": "noddi"}, "only up to 22000"),
+        ({"gradients": Gradients(GRADIENTS.bvals, 0.7 * GRADIENTS.bvecs)}, "lengths from 0.7 to 0.7.*b_scaling=True"),
+        ({"dwi": SCAN * np.where(np.arange(27) == 2, 0.2, 1).reshape(-1, 1, 1, 1)}, "does not decay.*different gains"),
+        ({"shells": [1000, 1800]}, "no shell at b = 1800. Choose among 0, 1000, 2500"),
+        ({"shells": "low"}, "shells holds 'low'"),
+        ({"shells": []}, "highest b-value"),
+        ({"drop": [27]}, "numbered 0 to 26"),
+        ({"drop": [-1]}, "drop holds -1"),
+        ({"drop": "9-3"}, "drop holds '9-3'"),
+        ({"drop": "0-25"}, "fewer than two"),
+        ({"sigma": 0}, "sigma must be a number above 0"),
+        ({"sigma": 5, "noise": "gaussian"}, "Leave one of them out"),
+        ({"b_scaling": "yes"}, "b_scaling must be one of"),
         ({"mask": np.zeros((2, 3, 4))}, "is empty"),
         ({"mask": np.ones((2, 3, 5))}, "not on the grid"),
     ],
@@ -234,21 +247,9 @@ def test_a_faulty_sidecar_is_given_as_the_cause_and_can_be_overridden(tmp_path):
     assert not fit(tmp_path / "dwi.nii", "tensor", gradients=GRADIENTS).warnings
 
 
-@pytest.mark.parametrize(
-    ("scan", "gradients", "message"),
-    [
-        (SCAN[3:], Gradients(GRADIENTS.bvals[3:], GRADIENTS.bvecs[3:]), "no reference volume"),
-        (SCAN, Gradients(GRADIENTS.bvals, 0.7 * GRADIENTS.bvecs), "lengths from 0.7 to 0.7"),
-        (
-            SCAN * np.where(np.arange(27) == 2, 0.2, 1).reshape(-1, 1, 1, 1),
-            GRADIENTS,
-            "differ in brightness.*volume 2 ",
-        ),
-    ],
-)
-def test_doubts_become_warnings(scan, gradients, message):
-    warnings = fit(scan, "tensor", gradients=gradients, device="cpu").warnings
-    assert len(warnings) == 1 and re.search(message, warnings[0])
+def test_a_scan_without_a_reference_gets_a_warning():
+    gradients = Gradients(GRADIENTS.bvals[3:], GRADIENTS.bvecs[3:])
+    assert "no reference volume" in fit(SCAN[3:], "tensor", gradients=gradients, device="cpu").warnings[0]
 
 
 def test_a_header_without_orientation_is_mentioned(tmp_path):

@@ -35,7 +35,7 @@ def test_the_prediction_is_dipys_and_the_criteria_follow_from_it(device, model, 
 
 
 def test_the_tensor_by_levenberg_marquardt_is_scipys_nonlinear_fit(any_device):
-    result, (rows, columns) = fit("tensor", any_device, search="lm"), np.triu_indices(3)
+    result, (rows, columns) = fit("tensor", any_device, search="lm", noise="gaussian"), np.triu_indices(3)
     assert result.settings["method"] == "Levenberg-Marquardt least squares" and result.maps["fa"].primary
 
     def tensor_of(p):

@@ -26,10 +26,12 @@ def sample_decay(signals, device, **options):
     model = mg.dmri.Model("decay")
     t2 = model.parameter("t2", 1, 3000, start=80, grid=[20, 40, 80, 160])
     model.signal = model.s0 * sympy.exp(-model.per_measurement("te") / t2)
+    options = {"noise": "gaussian"} | options
     return mg.dmri.fit(as_scan(signals), model, constants={"te": TE}, sampler="mcmc", device=device, **options)
 
 
 def sample_sticks(signals, device, **options):
+    options = {"gamma": False, "noise": "gaussian"} | options
     return mg.dmri.fit(as_scan(signals), "ball-sticks", gradients=GRADIENTS, sampler="mcmc", device=device, **options)
 
 

@@ -33,7 +33,7 @@ def decays(t2, s0=700, noise=0.0):
 
 
 def fit_decay(signals, **options):
-    return fit(as_scan(signals), decay(), **{"constants": {"te": TE}, "device": "cpu", **options})
+    return fit(as_scan(signals), decay(), **{"constants": {"te": TE}, "noise": "gaussian", "device": "cpu", **options})
 
 
 def test_the_examples_in_the_docstrings_run():

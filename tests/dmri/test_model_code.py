@@ -218,19 +218,21 @@ def kernel_source(name):
     if name in ("gaussian", "rician"):
         defines = {"LANES": 4, "BLOCK": mcmc.BLOCK, "RICIAN": name == "rician"}
         return with_defines(problem.cuda_source(sticks_code(), "mcmc"), defines)
+    if name == "rounds":
+        return with_defines(problem.cuda_source(catalogue.noddi_code(16), "rician"), {"LANES": 4})
     code = sticks_code() if name == "sticks" else catalogue.noddi_code(name)
     return with_defines(problem.cuda_source(code, "levenberg"), {"LANES": 4})
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-@pytest.mark.parametrize("name", ["tensor", 16, 32, "sticks", "gaussian", "rician"])
+@pytest.mark.parametrize("name", ["tensor", 16, 32, "sticks", "gaussian", "rician", "rounds"])
 def test_kernels_compile_and_stay_in_registers(name, architecture):
     log = compile_for(kernel_source(name), architecture).log
     assert "registers" in log
     assert not re.search(r"\b[1-9]\d* bytes (stack frame|spill)", log), log
 
 
-@pytest.mark.parametrize("name", ["tensor", 16, None, "gaussian", "rician"])
+@pytest.mark.parametrize("name", ["tensor", 16, None, "gaussian", "rician", "rounds"])
 def test_kernels_have_no_double_arithmetic(name):
     ptx = compile_for(kernel_source(name), "sm_75").ptx
     assert ".f32" in ptx and ".f64" not in ptx

@@ -11,8 +11,8 @@ from napari_medgpu.dmri import levenberg
 FRACTIONS = ("ndi", "odi", "fiso")
 
 
-def fit(signals, gradients, device):
-    return mg.dmri.fit(as_scan(signals), "noddi", gradients=gradients, device=device)
+def fit(signals, gradients, device, **options):
+    return mg.dmri.fit(as_scan(signals), "noddi", gradients=gradients, device=device, **options)
 
 
 def assert_recovered(result, truth, tolerance=1e-3):
@@ -68,7 +68,7 @@ def test_jittering_b_values_and_a_weighted_reference_are_kept_in_the_model(any_d
 def test_noisy_fits_are_the_minima_that_scipy_finds_from_the_truth(any_device):
     gradients = shells(directions=10)
     signals, truth = tissue(gradients, 3, noise=0.02)
-    result = fit(signals, gradients, any_device)
+    result = fit(signals, gradients, any_device, noise="gaussian")
     for voxel, measured in enumerate(signals):
 
         def residuals(x, measured=measured):
@@ -91,14 +91,14 @@ def test_bounds_are_reached_exactly_and_free_water_is_flagged(device):
 
 def test_a_fit_that_runs_out_of_steps_says_so(device, monkeypatch):
     monkeypatch.setattr(levenberg, "RULES", levenberg.Rules(most_steps=2.0))
-    result = fit(tissue(shells(), 5)[0], shells(), device)
+    result = fit(tissue(shells(), 5)[0], shells(), device, noise="gaussian")
     assert set(flat(result, "status")) == {4} and "5 voxels had not converged" in result.warnings[0]
 
 
 def test_reaches_the_reference_cost_on_a_real_scan(any_device, data, two_shells):
     reference, gradients = np.load(data("dmri/reference/lsq_noddi_f64.npz")), two_shells.gradients
     signals = two_shells.signals[reference["index"]]
-    result = fit(signals, gradients, any_device)
+    result = fit(signals, gradients, any_device, noise="gaussian")
     # The cost is that of the maps as a user gets them, under the independent model.
     ndi, odi, fiso, s0, axes = (flat(result, name).astype(float) for name in (*FRACTIONS, "s0", "direction"))
     squares = (s0[:, None] * noddi_signals(gradients, ndi, kappa_of(odi), fiso, axes) - signals) ** 2
@@ -124,4 +124,6 @@ def test_a_shell_on_another_scale_is_noticed(two_shells):
     signals, gradients = two_shells.signals[::10].copy(), two_shells.gradients
     assert not fit(signals, gradients, "cpu").warnings
     signals[:, gradients.bvals == 2000] *= 0.2
-    assert "ended at a bound" in fit(signals, gradients, "cpu").warnings[0]
+    with pytest.raises(mg.MedGPUError, match="different gains"):
+        fit(signals, gradients, "cpu")
+    assert "ended at a bound" in fit(signals, gradients, "cpu", match_gains=False, noise="gaussian").warnings[0]

@@ -43,7 +43,7 @@ def test_noisy_fit_matches_float64_with_values_below_zero_raised(device, gradien
     signals[::3, -1] = -0.01
     raised = np.maximum(signals, np.where(signals > 0, signals, np.inf).min(axis=1, keepdims=True))
     eigenvalues, s0 = plain_weighted_fit(raised, gradients)
-    result = mg.dmri.fit(as_scan(signals), "tensor", gradients=gradients, device=device)
+    result = mg.dmri.fit(as_scan(signals), "tensor", gradients=gradients, shells="all", device=device)
     np.testing.assert_allclose(flat(result, "fa"), anisotropy(eigenvalues.clip(0)), atol=2e-4)
     np.testing.assert_allclose(flat(result, "s0"), s0, rtol=2e-4)
 
@@ -61,10 +61,9 @@ def test_negative_eigenvalues_are_set_to_zero_and_flagged(device):
 def test_matches_dipy_on_a_real_scan(device, data, two_shells, highest_b, suffix):
     reference = np.load(data("dmri/reference/dipy_dti_wls.npz"))
     kept = two_shells.gradients.bvals <= highest_b
-    gradients = mg.dmri.Gradients(two_shells.gradients.bvals[kept], two_shells.gradients.bvecs[kept])
-    signals = two_shells.signals[:, kept]
-    result = mg.dmri.fit(as_scan(signals), "tensor", gradients=gradients, device=device)
-    positive = (signals > 0).all(axis=1)
+    options = {"gradients": two_shells.gradients, "shells": "all" if suffix else "auto", "device": device}
+    result = mg.dmri.fit(as_scan(two_shells.signals), "tensor", **options)
+    positive = (two_shells.signals[:, kept] > 0).all(axis=1)
     assert positive.sum() > 8000
     assert np.abs(flat(result, "fa") - reference["fa" + suffix])[positive].max() < 1e-3
     assert np.abs(flat(result, "md") - reference["md" + suffix])[positive].max() < 1e-7

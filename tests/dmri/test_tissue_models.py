@@ -31,7 +31,7 @@ def test_crossing_sticks_are_recovered_in_order(any_device, sticks, gamma):
 def test_sticks_are_sorted_only_within_their_bounds(any_device):
     gradients, truth = shells(), np.array([[0.5, 0.15], [0.18, 0.1]])
     signals = stick_signals(gradients, truth, frames(2)[:, :2], [1.5e-3] * 2)
-    result = fit(signals, "ball-sticks", gradients, any_device, bounds={"f1": (0, 0.2)})
+    result = fit(signals, "ball-sticks", gradients, any_device, gamma=False, bounds={"f1": (0, 0.2)})
     assert flat(result, "f1") == pytest.approx([0.15, 0.18], abs=1e-3)
     assert flat(result, "f2") == pytest.approx([0.5, 0.1], abs=1e-3)
 

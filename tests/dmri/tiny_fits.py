@@ -15,6 +15,6 @@ def jobs():
         signal[:, None, None, None] + rng.normal(0, 0.005, (32, 1, 2, 3)), gradients=mg.dmri.Gradients(bvals, vectors)
     )
     yield lambda device: mg.dmri.fit(dwi, "tensor", device=device)["fa"].data
-    yield lambda device: mg.dmri.fit(dwi, "noddi", device=device)["ndi"].data
+    yield lambda device: mg.dmri.fit(dwi, "noddi", noise="rician", device=device)["ndi"].data
     chain = {"sampler": "mcmc", "burn_in": 2, "length": 2, "thin": 1, "keep": "predicted"}
     yield lambda device: mg.dmri.fit(dwi, "ball-sticks", sticks=1, **chain, device=device)["predicted"].data

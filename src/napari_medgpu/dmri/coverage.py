@@ -2,8 +2,10 @@
 
 Each unknown is moved far from its fitted value. If the signal fits about as well there, the unknown is undetermined,
 and so is each derived map that the move changes. A value at a bound that the signal insists on is determined.
+Two sticks that fit as well when they are made one have split a fibre, and their shares are undetermined too.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Collection
 
@@ -19,6 +21,7 @@ _NUMBER_RISE = 4.0  # in chi-square, for a move by half the range: two standard 
 _AXIS_RISE = 20.0  # for a right angle. An axis that is fitted to noise alone gets up to about this.
 _CHANGED = 0.1  # of a fraction, or of another map's own size
 _LEAST_TISSUE = 25.0  # its share, times s0 / sigma and the root of the volumes' count; ndi's SD is about 0.3 there
+_LEAST_FIBRE = 20.0  # the same for a stick, which least squares gives up to about this by fitting the noise
 _MOSTLY_WATER = 0.5
 
 
@@ -29,7 +32,12 @@ def names_of(layout: Layout, fixed: Collection[str]) -> list[str]:
 
 
 def undetermined(
-    code: ModelCode, fixed: Collection[str], state: Array, sigma: Array, cost_of: Callable[[Array, Array], Array]
+    code: ModelCode,
+    fixed: Collection[str],
+    state: Array,
+    sigma: Array,
+    measurements: int,
+    cost_of: Callable[[Array, Array], Array],
 ) -> dict[str, Array]:
     """For each of `names_of`, whether each voxel leaves it open.
 
@@ -55,6 +63,14 @@ def undetermined(
             for item in layout.derived:
                 size = 1 if item.kind == "fraction" else abs(values[item.name])
                 found[item.name] |= found[name] & (abs(others[item.name] - values[item.name]) > _CHANGED * size)
+    fibres = _fibres(layout, fixed)
+    for share, axis in fibres:
+        found[axis] = found[axis] | (values[share] * state[0] < _LEAST_FIBRE * xp.sqrt(variance / measurements))
+    for upper, lower in itertools.combinations(fibres, 2):
+        limit = cost + variance * np.float32(_AXIS_RISE)
+        is_split = cost_of(_merged(layout, upper, lower, state), everywhere) < limit
+        found[lower[1]] = found[lower[1]] | is_split
+        found |= {name: found[name] | (is_split & (values[lower[0]] > _CHANGED)) for name in (upper[0], lower[0])}
     return found
 
 
@@ -76,6 +92,25 @@ def _shifted(layout: Layout, name: str, state: Array) -> list[Array]:
     moves[0][row] = xp.clip(state[row] + step, lower, upper)
     moves[1][row] = xp.clip(state[row] - step, lower, upper)
     return moves
+
+
+def _fibres(layout: Layout, fixed: Collection[str]) -> list[list[str]]:
+    """The ranked compartments that are each a free share and a free axis."""
+    fibres = [group for group in layout.ranked if len(group) == 2 and group[1] in layout.axis_names]
+    return [group for group in fibres if not layout.twists and not set(group) & set(fixed)]
+
+
+def _merged(layout: Layout, upper: list[str], lower: list[str], state: Array) -> Array:
+    """With two fibres made one, along their mean axis."""
+    xp = array_module(state)
+    one, other = (state[layout.rows(group[0])] * layout.parameter(group[0]).size for group in (upper, lower))
+    axis, second = (state[layout.rows(group[1])] for group in (upper, lower))
+    mean = one * axis + xp.copysign(other, axis[0] * second[0] + axis[1] * second[1] + axis[2] * second[2]) * second
+    moved = state.copy()
+    moved[layout.rows(upper[0])] = (one + other) / layout.parameter(upper[0]).size
+    moved[layout.rows(lower[0])] = 0
+    moved[layout.rows(upper[1])] = mean / xp.sqrt(xp.maximum(mean[0] ** 2 + mean[1] ** 2 + mean[2] ** 2, 1e-30))
+    return moved
 
 
 def _turned(layout: Layout, name: str, state: Array) -> Array:

@@ -25,7 +25,13 @@ from napari_medgpu.dmri.tensor import Tensor
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice
 from napari_medgpu.gradients import Gradients, fsl_to_scanner, in_fsl_frame
 from napari_medgpu.io import ImageLike, as_mask, as_volume
-from napari_medgpu.io.gradient_files import GradientsLike, as_gradients, check_length, gradient_fault
+from napari_medgpu.io.gradient_files import (
+    GradientsLike,
+    as_gradients,
+    check_length,
+    gradient_fault,
+    without_gradient_fault,
+)
 from napari_medgpu.result import Record, Result
 from napari_medgpu.volume import Volume
 
@@ -193,6 +199,8 @@ def fit(
         )
     volume = as_volume(dwi, "dwi")
     volume.require_frames(7 if name else 2, "a diffusion fit", "Give the whole scan, with a volume for each gradient.")
+    if gradients is not None:
+        volume = without_gradient_fault(volume)
     inside = as_mask(mask, volume)
     counter = Progress(progress, math.prod(volume.grid_shape) if inside is None else int(np.count_nonzero(inside)))
     to_scanner = fsl_to_scanner(volume.affine) if volume.placed else np.eye(3)

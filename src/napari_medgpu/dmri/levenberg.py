@@ -59,10 +59,9 @@ class Solver:
         self._bounds = self._backend.upload(bounds, np.float32)
         if self._backend.is_gpu:
             self._lanes = lanes_for(problem.measurements)
-            source = cuda_source(problem.code, "levenberg")
-            self._gpu = self._backend.load(source, LANES=self._lanes, REFINES=False)
+            self._gpu = self._backend.load(cuda_source(problem.code, "levenberg"), LANES=self._lanes)
             if refines:
-                self._refining = self._backend.load(source, LANES=self._lanes, REFINES=True)
+                self._refining = self._backend.load(cuda_source(problem.code, "rician"), LANES=self._lanes)
         else:
             self._cpu = cpu_kernels(problem.code, "levenberg")
 

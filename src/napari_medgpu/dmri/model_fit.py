@@ -248,7 +248,7 @@ class _Job:
             return self._forward.cost(adjusted, xp.where(is_wanted, peak, np.float32(-1)), moved)
 
         sigma = maps["sigma"] / peak
-        undetermined = coverage.undetermined(fit.own_code, fit.fixed, state, sigma, cost_of)
+        undetermined = coverage.undetermined(fit.own_code, fit.fixed, state, sigma, batch.measurements, cost_of)
         if fit.entry.free_water is not None:
             is_water = maps["fiso"] >= fit.entry.free_water
             status = xp.where(is_water, int(Status.FREE_WATER), status)

@@ -7,7 +7,7 @@ y I1(z) / I0(z), with z = y S / sigma^2. A least-squares fit to those values rai
 A denoised magnitude is near the Rician mean of S. Each round then takes from y the excess of that mean over S, for a
 sigma that is given, so that in the end it is the mean that is fitted.
 
-The rounds run in `refine` of levenberg.cu and levenberg_cpu.py. Arrays here are (measurement, voxel), in units of the
+The rounds run in `refine` of rician.cu and levenberg_cpu.py. Arrays here are (measurement, voxel), in units of the
 voxels' scales.
 """
 

@@ -181,6 +181,13 @@ def gradient_fault(volume: Volume) -> str | None:
     return next((note.removeprefix(_IGNORED) for note in volume.notes if note.startswith(_IGNORED)), None)
 
 
+def without_gradient_fault(volume: Volume) -> Volume:
+    """For a scan whose faulty gradient files are replaced by others."""
+    if gradient_fault(volume) is None:
+        return volume
+    return replace(volume, notes=tuple(note for note in volume.notes if not note.startswith(_IGNORED)))
+
+
 def write_gradients(volume: Volume, path: Path, stage: Stage) -> None:
     """Write FSL's two files beside the image `path`."""
     bvals, bvecs = _sidecars(path)
