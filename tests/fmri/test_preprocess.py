@@ -199,3 +199,59 @@ def test_a_reference_that_shows_something_else_is_refused():
         preprocess(run, steps=["motion"], reference=np.random.default_rng(0).normal(size=run.grid_shape), device="cpu")
     with pytest.raises(mg.MedGPUError, match="not on the grid"):
         preprocess(run, steps=["motion"], reference=np.ones((4, 4, 4)), device="cpu")
+
+
+def test_the_steps_are_recorded_and_by_default_not_repeated():
+    once = preprocess(small_run(), device="cpu")
+    actions = ["slice-time-corrected", "motion-corrected", "smoothed", "detrended"]
+    assert [step.action for step in once["bold"].history] == actions and once["bold"].known.smoothed_mm == 6
+    np.testing.assert_array_equal(once.mask.data, once["mask"].data)
+    twice = preprocess(once["bold"], device="cpu")
+    assert twice.settings["steps"] == [] and twice["bold"].history == once["bold"].history
+    assert "already" in twice.warnings[0]
+    np.testing.assert_array_equal(twice["bold"].data, once["bold"].data)
+    named = preprocess(once["bold"], steps=["motion", "smooth"], fwhm=6, device="cpu")
+    assert "motion" in named.tables and named["bold"].known.smoothed_mm == pytest.approx(72**0.5)
+
+
+def test_only_the_missing_smoothing_is_added():
+    run = small_run(2)
+    topped_up = preprocess(mg.filters.smooth(run, 4, device="cpu"), steps=["smooth"], device="cpu")
+    assert topped_up.settings["fwhm"] == pytest.approx((6**2 - 4**2) ** 0.5, abs=1e-3)
+    unknown_width = preprocess(run.after("smoothed", "another tool"), steps=["smooth"], device="cpu")
+    np.testing.assert_array_equal(unknown_width["bold"].data, run.data)
+
+
+def test_a_mouse_gets_the_result_of_a_human_at_its_own_scale():
+    run = small_run(6)
+    human = preprocess(run, device="cpu")
+    mouse = preprocess(run.with_data(run.data, affine=np.diag([0.4, 0.4, 0.4 * 4 / 3, 1])), device="cpu")
+    np.testing.assert_allclose(mouse["bold"].data, human["bold"].data, atol=0.5)
+    np.testing.assert_array_equal(mouse["mask"].data, human["mask"].data)
+    steps = [result.summary["mean_framewise_displacement_mm"] for result in (mouse, human)]
+    assert steps[0] == pytest.approx(steps[1] * 0.4 / 3, rel=0.01)
+
+
+def test_what_a_mask_cleared_is_not_covered_and_is_not_smoothed_in_later():
+    run = mg.Volume(np.full((2, 4, 8, 8), 100.0), AFFINE)
+    mask = np.indices(run.grid_shape)[2] < 4
+    masked = preprocess(run, steps=["smooth"], fwhm=3, mask=mask, device="cpu")["bold"]
+    np.testing.assert_array_equal(masked.covered, mask)
+    again = preprocess(masked, steps=["smooth"], device="cpu")["bold"]
+    np.testing.assert_allclose(again.data, run.data * mask, atol=1e-3)
+
+
+def test_a_run_without_its_mean_is_masked_by_the_voxels_that_vary():
+    run = small_run()
+    head = run.data[0] > 300
+    centred = run.with_data((run.data - run.data.mean(axis=0)) * head)
+    np.testing.assert_array_equal(preprocess(centred, steps=[], device="cpu")["mask"].data, head)
+
+
+def test_the_edge_of_a_mask_does_not_hold_the_motion_back(real_device):
+    shape = 16, 40, 40
+    texture = 1000 + 1500 * ndimage.gaussian_filter(np.random.default_rng(0).normal(size=shape), 1.5)
+    mask = sum(axis**2 for axis in np.ix_(*(np.linspace(-1, 1, n) for n in shape))) < 0.9
+    data = np.stack([ndimage.shift(texture, (0, 0, shift), mode="nearest") * mask for shift in (0, 0.3, 0.6)])
+    motion = preprocess(mg.Volume(data, AFFINE), steps=["motion"], reference=0, device=real_device).tables["motion"]
+    np.testing.assert_allclose(motion["trans_x"], [0, 0.9, 1.8], atol=0.1)

@@ -1,5 +1,7 @@
 """Rigid motion correction from local phase (Eklund, Andersson and Knutsson 2010, doi 10.1109/ICASSP.2010.5495134)."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, array_module
@@ -20,6 +22,8 @@ _COARSE_TOLERANCE, _FINE_TOLERANCE = 0.05, 0.005  # in voxels of the scale
 _LEAST_AGREEMENT = (
     0.85  # it is 1 where all phases equal the reference's, 0.5 where they are unrelated, and 0 for a blank
 )
+_HARD_EDGE = 0.2  # of the brightness within
+_STRAY_ZEROS = 0.02  # of the edge's voxels
 _SAMPLE, _BRIGHTEST = 4096, 8  # a spike is more than twice the 8th brightest of so many voxels
 
 
@@ -28,10 +32,16 @@ class MotionCorrector:
 
     `reference` is a finite (z, y, x) NumPy array, and `affine` its `Volume`'s. Volumes are finite (n, z, y, x) float32
     arrays on the device. Each is treated alone, so batches do not matter, and threads may share a corrector.
+    `cleared` marks the voxels that a mask has set to 0 in every volume.
     """
 
     def __init__(
-        self, backend: Backend, reference: np.ndarray, affine: np.ndarray, name: str = "The reference"
+        self,
+        backend: Backend,
+        reference: np.ndarray,
+        affine: np.ndarray,
+        name: str = "The reference",
+        cleared: np.ndarray | None = None,
     ) -> None:
         check_alignable(reference.shape, name)
         self._sampled = np.random.default_rng(0).integers(0, reference.size, _SAMPLE)
@@ -49,7 +59,7 @@ class MotionCorrector:
         shapes = _pyramid(self._shape, extent_mm)
         tolerances = [_COARSE_TOLERANCE] * (len(shapes) - 1) + [_FINE_TOLERANCE]
         scales = [
-            Scale(backend, reference, axes_mm, shape, flat, freedom, tolerance)
+            Scale(backend, reference, axes_mm, shape, flat, freedom, tolerance, cleared)
             for shape, tolerance in zip(shapes, tolerances, strict=True)
         ]
         self._search = CudaSearch(backend, scales) if backend.is_gpu else CpuSearch(backend, scales)
@@ -103,6 +113,24 @@ def check_alignable(shape: tuple[int, ...], name: str) -> None:
             f"{name} has {'x'.join(map(str, shape[::-1]))} voxels, but motion correction needs {_COARSEST} or "
             "more along two axes. Leave that step out."
         )
+
+
+def cleared_by_mask(volumes: Sequence[np.ndarray]) -> np.ndarray | None:
+    """The background that a mask has cleared in all these volumes of a run, if its edge cuts through bright voxels.
+
+    Such an edge does not move with the head, and would draw the estimate towards zero.
+    """
+    cleared = volumes[0] == 0
+    if not cleared.any() or cleared.all():
+        return None
+    from scipy import ndimage
+
+    edge = ndimage.binary_dilation(cleared) & ~cleared
+    brightness = np.abs(volumes[0])
+    is_hard = np.median(brightness[edge]) > _HARD_EDGE * np.median(brightness[~cleared])
+    is_air = np.median(brightness[~cleared]) < _HARD_EDGE * np.percentile(brightness[~cleared], 90)
+    moved = max(np.count_nonzero((volume == 0) != cleared) for volume in volumes)
+    return cleared if is_hard and not is_air and moved <= _STRAY_ZEROS * np.count_nonzero(edge) else None
 
 
 def _clipped(volumes: Array, limits: Array) -> Array:

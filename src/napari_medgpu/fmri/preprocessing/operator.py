@@ -17,7 +17,7 @@ from napari_medgpu.fmri.preprocessing import slice_timing
 from napari_medgpu.fmri.preprocessing import steps as do
 from napari_medgpu.fmri.preprocessing.head_size import head_radius_for, head_scale
 from napari_medgpu.fmri.preprocessing.history import OPERATOR, done_already, missing_fwhm, with_steps
-from napari_medgpu.fmri.preprocessing.motion import FEWEST_SLICES, MotionCorrector, check_alignable
+from napari_medgpu.fmri.preprocessing.motion import FEWEST_SLICES, MotionCorrector, check_alignable, cleared_by_mask
 from napari_medgpu.fmri.preprocessing.rigid import motion_table
 from napari_medgpu.fmri.preprocessing.series import PASS, Series
 from napari_medgpu.fmri.preprocessing.slice_timing import SLICE_ORDERS, SliceOrder
@@ -134,7 +134,8 @@ def preprocess(
                 still, name = series.volume(number or 0), f"Volume {number} of {volume.name}"
             else:
                 still, name = other.data, f"The reference {other.name}"
-            corrector = MotionCorrector(backend, still, volume.affine, name)
+            cleared = cleared_by_mask([series.volume(at) for at in (volume.n_frames // 2, 0, volume.n_frames - 1)])
+            corrector = MotionCorrector(backend, still, volume.affine, name, cleared)
             series.reserved += corrector.nbytes
             poses, failed = do.estimate_motion(series, corrector, number)
             tables["motion"] = motion_table(poses, head_radius)

@@ -25,6 +25,8 @@ _BLUR = 0.65  # the Gaussian's standard deviation, in voxels of the mean size
 _RIM = 1  # the voxels at each face that the blur has made unreliable
 _WEIGHT_KEPT = 0.99  # the responses that make up the rest are mostly in air, and most of the work
 _MOST_RESPONSES = 1 << 18
+_FEWEST_RESPONSES = 1000
+_TAINT = 0.02  # the share of a blurred voxel that may come from beyond a mask's edge
 
 
 @cache
@@ -52,7 +54,8 @@ class Scale:
     """The strong filter responses of a reference, on a grid of `shape` that spans the same field of view.
 
     `flat` marks an axis that is too short to see movement along it. The six columns of `freedom` are the movements that
-    a step is made of, and a volume is done after a step shorter than `tolerance` voxels.
+    a step is made of, and a volume is done after a step shorter than `tolerance` voxels. Responses that reach the
+    `cleared` voxels are left out, where enough others remain.
     """
 
     def __init__(
@@ -64,6 +67,7 @@ class Scale:
         flat: np.ndarray,
         freedom: np.ndarray,
         tolerance: float,
+        cleared: np.ndarray | None = None,
     ) -> None:
         self.shape, self.freedom, self.tolerance = shape, freedom, tolerance
         self.to_mm = index_to_mm(axes_mm * np.divide(reference.shape, shape), shape)
@@ -78,7 +82,10 @@ class Scale:
 
         taps = (band_pass() / np.abs(reference).max()).astype(np.complex64)
         blurred = along_axes(reference[None], [without_dust(blur) for blur in blurs])[0]
-        places, strides, responses, gradients = _strong_responses(blurred, taps, flat)
+        tainted = None
+        if cleared is not None:
+            tainted = along_axes(cleared[None].astype(np.float32), [without_dust(blur) for blur in blurs])[0] > _TAINT
+        places, strides, responses, gradients = _strong_responses(blurred, taps, flat, tainted)
         needed = np.zeros(blurred.size, bool)
         needed[places + strides * np.arange(-RADIUS, RADIUS + 1)[:, None]] = True
         # How the phase changes with each translation and each rotation, and so with each freedom.
@@ -92,7 +99,9 @@ class Scale:
         self.bytes_per_volume = 4 * (3 * reference.size + 3 * len(places))
 
 
-def _strong_responses(image: np.ndarray, taps: np.ndarray, flat: np.ndarray) -> tuple[np.ndarray, ...]:
+def _strong_responses(
+    image: np.ndarray, taps: np.ndarray, flat: np.ndarray, tainted: np.ndarray | None
+) -> tuple[np.ndarray, ...]:
     """For each response that counts: its voxel, its filter's stride, its value, and its phase's (3, n) gradient."""
     strides = np.array([image.shape[1] * image.shape[2], image.shape[2], 1])
     filtered = np.flatnonzero(np.array(image.shape) > 2 * (RADIUS + _RIM))
@@ -105,6 +114,11 @@ def _strong_responses(image: np.ndarray, taps: np.ndarray, flat: np.ndarray) -> 
         rims = np.where(flat, 0, _RIM) + RADIUS * (np.arange(3) == axis)
         inner = tuple(slice(rim, n - rim) for rim, n in zip(rims, image.shape, strict=True))
         energy[inner] = np.abs(response[inner]) ** 2 + np.float32(1e-30)
+    if tainted is not None:
+        from scipy import ndimage
+
+        clean = strength * [~ndimage.maximum_filter1d(tainted, 2 * RADIUS + 1, axis) for axis in filtered]
+        strength = clean if np.count_nonzero(clean) >= _FEWEST_RESPONSES else strength
     ranked = np.sort(strength[strength > 0])
     running = np.cumsum(ranked, dtype=np.float64)
     kept = np.flatnonzero(strength >= ranked[np.searchsorted(running, (1 - _WEIGHT_KEPT) * running[-1])])

@@ -87,9 +87,14 @@ def smooth(series: Series, sigma_voxels: np.ndarray, mask: np.ndarray | None) ->
     series.each_volumes(lambda volumes, _: gaussian(volumes, inside), Gaussian.BYTES_PER_VOXEL * series.voxels)
 
 
+def cubic_trends(frames: int) -> np.ndarray:
+    """Orthonormal (frames, 3) trends, which have no mean."""
+    powers = np.vander(np.linspace(-1, 1, frames), TREND_DEGREE + 1, increasing=True)
+    return np.linalg.qr(powers)[0][:, 1:]
+
+
 def detrend(series: Series) -> None:
     """Remove each voxel's cubic trend, and keep its mean."""
-    powers = np.vander(np.linspace(-1, 1, series.frames), TREND_DEGREE + 1, increasing=True)
-    trends = series.backend.upload(np.linalg.qr(powers)[0][:, 1:], np.float32)
+    trends = series.backend.upload(cubic_trends(series.frames), np.float32)
     # The trends have no mean, so taking off the first value changes only the rounding, which it makes far smaller.
     series.each_courses(lambda courses, _: courses - trends @ (trends.T @ (courses - courses[0])))
