@@ -77,7 +77,11 @@ def test_an_outlier_that_ends_the_fit_early_or_swamps_the_sums_is_reported(real_
     points = blobs(5000, 1, 3)[0]
     assert not mg.cluster.kmeans(image_of(points), 3, device=real_device).warnings
     points[0] = 1e6
-    assert "Mask those" in mg.cluster.kmeans(image_of(points), 3, init=[0, 1, 2], device=real_device).warnings[0]
+    early, settled, exact = (
+        mg.cluster.kmeans(image_of(points), 3, init=[0, 1, 2], tol=tol, device=real_device) for tol in (1e-4, None, 0)
+    )
+    assert "Mask those" in early.warnings[0] and not settled.warnings
+    assert settled.summary["squared_error"] < 1.01 * exact.summary["squared_error"] < early.summary["squared_error"]
     points[0] = 9e14
     with pytest.raises(mg.MedGPUError, match=r"up to 9e\+14, too far from the rest"):
         mg.cluster.kmeans(image_of(points), 3, device=real_device)

@@ -43,6 +43,10 @@ def cluster(
     mask_above: Annotated[
         float | None, typer.Option(help="Use only the voxels where --mask, such as an FA map, exceeds this.")
     ] = None,
+    auto_mask: Annotated[
+        bool | None,
+        typer.Option(help="By default, voxels that an input does not cover and the air around a run are left out."),
+    ] = None,
     position_weight: Annotated[
         float | None, typer.Option(help="Per mm: how much nearness counts. Parcels choose their own; elsewhere 0.")
     ] = None,
@@ -52,7 +56,7 @@ def cluster(
     restarts: Annotated[int | None, typer.Option(help="Starts, of which the best is kept. By default 1.")] = None,
     max_iter: Annotated[int | None, typer.Option(help="The most iterations of a start. By default 300.")] = None,
     tol: Annotated[
-        float | None, typer.Option(help="Stop once the centres move less. By default 0.0001. For tissues, 0.001.")
+        float | None, typer.Option(help="Stop once the centres move less. By default 0.0001 or less; tissues: 0.001.")
     ] = None,
     metric: Annotated[
         str | None, _for("kmeans and sweep", "euclidean, correlation, axial or subspace. By default euclidean.", "NAME")
@@ -68,6 +72,12 @@ def cluster(
         float | None, _for("tissues", "The strength of the spatial prior, or 0 for none. By default 0.7.")
     ] = None,
     connected: Annotated[bool, _for("parcels", "Make each parcel one piece.", None, "--connected")] = False,
+    detrend: Annotated[
+        bool | None,
+        _for(
+            "parcels", "Ignore cubic trends. By default for fMRI that still has them.", None, "--detrend/--no-detrend"
+        ),
+    ] = None,
     split: Annotated[
         str | None, _for("sweep", "What is halved to measure stability. By default voxels.", "voxels|frames")
     ] = None,
@@ -94,6 +104,7 @@ def cluster(
     options |= {"metric": metric, "components": components, "position_weight": position_weight, "init": init}
     options |= {"assignment": assignment, "smoothness": smoothness, "split": split, "samples": samples}
     options |= {"restarts": restarts, "max_iter": max_iter, "tol": tol, "seed": seed, "fitted": centres}
+    options |= {"auto_mask": auto_mask, "detrend": detrend}
     engine = mg.cluster.kmeans if centres is None else mg.cluster.predict
     operator: Any = engine if method == "kmeans" else getattr(presets, method)
     taken = inspect.signature(operator).parameters

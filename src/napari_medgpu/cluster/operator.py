@@ -1,6 +1,7 @@
 """`cluster.kmeans`: its options and checks, and its restarts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from napari_medgpu import compute
 from napari_medgpu.cluster.assignment import WAYS, chooser_for
+from napari_medgpu.cluster.coverage import voxels_to_cluster
 from napari_medgpu.cluster.lloyd import Fit, lloyd
 from napari_medgpu.cluster.metrics import Metric
 from napari_medgpu.cluster.outcome import result_of
@@ -16,11 +18,12 @@ from napari_medgpu.cluster.subspaces import fit_subspaces, seed_subspaces
 from napari_medgpu.cluster.voxels import LARGEST_VALUE, check_range, usable_points
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
-from napari_medgpu.io import ImageLike, as_mask, as_stack
+from napari_medgpu.io import ImageLike, as_stack
 from napari_medgpu.result import Record, Result
 
 MOST_CLUSTERS = 65_535
 _MOST_UNSETTLED = 0.02
+_USUAL_TOL = 1e-4
 
 
 def kmeans(
@@ -28,11 +31,12 @@ def kmeans(
     k: int,
     *,
     mask: ImageLike | None = None,
+    auto_mask: bool = True,
     metric: Literal["euclidean", "correlation", "axial", "subspace"] = "euclidean",
     components: int | None = None,
     position_weight: float = 0.0,
     max_iter: int = 300,
-    tol: float = 1e-4,
+    tol: float | None = None,
     init: Literal["k-means++", "lbg"] | ArrayLike = "k-means++",
     restarts: int = 1,
     assignment: Literal["auto", "brute-force", "kd-tree"] = "auto",
@@ -51,6 +55,8 @@ def kmeans(
         The number of clusters.
     mask : image, optional
         The voxels to cluster. Those with a NaN or infinite feature are always left out.
+    auto_mask : bool
+        Also leave out the voxels that an input does not cover, such as those outside the mask of a fit.
     metric : "euclidean", "correlation", "axial" or "subspace"
         The distance: squared Euclidean; 1 - r, for time courses; 1 - (v.c)^2, for three frames that hold a direction
         whose sign means nothing; or the squared residual from a cluster's own principal components (clustered PCA).
@@ -60,9 +66,10 @@ def kmeans(
         Adds to the distance the square of this times a voxel's distance in mm from the cluster's centroid.
     max_iter : int
         The most iterations of one start.
-    tol : float
+    tol : float, optional
         Stop when the centres' summed squared movement is at most this share of the features' mean variance.
-        Subspaces stop when the error falls by at most this share.
+        Subspaces stop when the error falls by at most this share. By default 1e-4, which is lowered for as long as it
+        stops the fit while over 2% of the voxels are changing cluster.
     init : "k-means++", "lbg" or a (k, features) array
         How the centres start: drawn far apart, grown by splitting, or as given. Label i + 1 grows from row i of an
         array. Otherwise labels rise with the centres' means or, for correlation and axes, as their sizes fall.
@@ -96,10 +103,13 @@ def kmeans(
     """
     record = Record("cluster.kmeans")
     k, max_iter = check_count("k", k, most=MOST_CLUSTERS), check_count("max_iter", max_iter)
-    restarts, seed, tol = check_count("restarts", restarts), check_count("seed", seed, 0), check_amount("tol", tol)
+    restarts, seed = check_count("restarts", restarts), check_count("seed", seed, 0)
+    may_go_on = tol is None
+    tol = _USUAL_TOL if tol is None else check_amount("tol", tol)
     check_choice("assignment", assignment, WAYS)
     volume = as_stack(data, "data")
-    inside, measure = as_mask(mask, volume), Metric.checked(metric, volume.n_frames, position_weight, volume.name)
+    inside = voxels_to_cluster(volume, mask, auto_mask, record)
+    measure = Metric.checked(metric, volume.n_frames, position_weight, volume.name)
     start, components = _given_centres(init, k, measure, restarts), _checked_components(components, measure)
     if components and (start is not None or init != "k-means++" or assignment == "kd-tree"):
         raise MedGPUError(
@@ -123,7 +133,13 @@ def kmeans(
                 centres = split_centres(points, measure, k, tol, rng) if init == "lbg" else seed_centres(points, k, rng)
             chooser = chooser_for(points, k, assignment)
             used.add(chooser.name)
-            return lloyd(points, measure, chooser, centres, max_iter, tol)
+            fit = lloyd(points, measure, chooser, centres, max_iter, tol)
+            finer = tol
+            while may_go_on and fit.unsettled > _MOST_UNSETTLED and fit.iterations < max_iter and finer:
+                finer = finer / 100 if finer > 1e-12 else 0
+                more = lloyd(points, measure, chooser, backend.upload(fit.centres), max_iter - fit.iterations, finer)
+                fit = replace(more, iterations=fit.iterations + more.iterations)
+            return fit
 
         best: Fit | None = None
         for number in range(restarts):
@@ -146,8 +162,9 @@ def kmeans(
         rank = -best.sizes if measure.is_constrained else best.centres[:, : measure.frames].mean(axis=1)
         order = np.argsort(rank, kind="stable") if start is None else np.arange(k)
         settings: dict[str, Any] = {"components": components} if components else {"assignment": used.pop()}
-        settings |= {"max_iter": max_iter, "tol": tol, "init": init if start is None else start.tolist()}
-        settings |= {"restarts": restarts, "seed": seed}
+        settings |= {"max_iter": max_iter, "tol": None if may_go_on else tol}
+        settings |= {"init": init if start is None else start.tolist(), "restarts": restarts, "seed": seed}
+        settings |= {"auto_mask": bool(auto_mask)}
         return result_of(
             backend, record, volume, inside, measure, best, order, settings, {"iterations": best.iterations}
         )

@@ -54,6 +54,7 @@ def result_of(
         device=backend.description,
         settings={"k": len(order), "metric": metric.name, "position_weight": metric.position_weight, **settings},
         summary={"voxels": len(labels), **summary, "squared_error": fit.error},
+        mask=inside,
     )
 
 

@@ -9,13 +9,14 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.cluster import outcome
 from napari_medgpu.cluster.assignment import chooser_for
+from napari_medgpu.cluster.coverage import voxels_to_cluster
 from napari_medgpu.cluster.lloyd import lloyd
 from napari_medgpu.cluster.metrics import Metric
 from napari_medgpu.cluster.subspaces import Subspaces, fit_subspaces
 from napari_medgpu.cluster.voxels import LARGEST_VALUE, usable_points
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io import ImageLike, as_mask, as_stack
+from napari_medgpu.io import ImageLike, as_stack
 from napari_medgpu.io.result_folder import read_result
 from napari_medgpu.io.text import as_path
 from napari_medgpu.result import Record, Result
@@ -28,6 +29,7 @@ def predict(
     fitted: Result | str | os.PathLike[str],
     *,
     mask: ImageLike | None = None,
+    auto_mask: bool = True,
     device: str = "auto",
     progress: ProgressCallback | None = None,
 ) -> Result:
@@ -41,6 +43,8 @@ def predict(
         A result of `kmeans` or `sweep`, or the folder that it was saved to.
     mask : image, optional
         The voxels to label.
+    auto_mask : bool
+        Also leave out the voxels that an input does not cover, such as those outside the mask of a fit.
     device : "auto", "cpu", "cuda" or "cuda:N"
         Where to compute.
     progress : callable, optional
@@ -59,7 +63,7 @@ def predict(
     [[2, 1, 1]]
     """
     record, volume = Record("cluster.predict"), as_stack(data, "data")
-    inside = as_mask(mask, volume)
+    inside = voxels_to_cluster(volume, mask, auto_mask, record)
     metric, centres, components = _model(fitted, volume.n_frames, volume.name)
     with compute.on(device) as backend:
         counter, k = Progress(progress, 1), len(centres)
@@ -71,7 +75,10 @@ def predict(
                 points, Subspaces(backend.upload(centres) - points.mean, backend.upload(components)), 0, 0
             )
         counter.finish()
-        settings = {"fitted": fitted.source if isinstance(fitted, Result) else str(fitted)}
+        settings = {
+            "fitted": fitted.source if isinstance(fitted, Result) else str(fitted),
+            "auto_mask": bool(auto_mask),
+        }
         return outcome.result_of(backend, record, volume, inside, metric, fit, np.arange(k), settings, {})
 
 

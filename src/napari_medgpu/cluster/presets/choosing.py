@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from napari_medgpu import compute
+from napari_medgpu.cluster.coverage import voxels_to_cluster
 from napari_medgpu.cluster.operator import MOST_CLUSTERS, kmeans
 from napari_medgpu.cluster.prediction import predict
 from napari_medgpu.cluster.presets import agreement
@@ -14,7 +15,7 @@ from napari_medgpu.cluster.presets.shared import STEPS, centres_in, stage
 from napari_medgpu.cluster.voxels import positions_mm
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_choice, check_count
-from napari_medgpu.io import ImageLike, as_mask, as_stack
+from napari_medgpu.io import ImageLike, as_stack
 from napari_medgpu.result import Record, Result
 from napari_medgpu.volume import Volume
 
@@ -29,13 +30,14 @@ def sweep(
     k: int | Iterable[int] = 10,
     *,
     mask: ImageLike | None = None,
+    auto_mask: bool = True,
     metric: Literal["euclidean", "correlation", "axial", "subspace"] = "euclidean",
     components: int | None = None,
     position_weight: float = 0.0,
     split: Literal["voxels", "frames"] = "voxels",
     samples: int = 2000,
     max_iter: int = 300,
-    tol: float = 1e-4,
+    tol: float | None = None,
     restarts: int = 1,
     seed: int = 0,
     device: str = "auto",
@@ -48,7 +50,7 @@ def sweep(
     data : image, or a list of images on one grid
     k : int, or several
         The numbers of clusters to try. One number stands for all from 2 up to it.
-    mask, metric, components, position_weight, max_iter, tol, restarts, seed
+    mask, auto_mask, metric, components, position_weight, max_iter, tol, restarts, seed
         As for `kmeans`.
     split : "voxels" or "frames"
         The halves that are clustered apart to measure stability: random halves of the voxels, or the first and the
@@ -82,11 +84,11 @@ def sweep(
     choices, samples, seed = _choices(k), check_count("samples", samples, 10, 20_000), check_count("seed", seed, 0)
     check_choice("split", split, ["voxels", "frames"])
     volume = as_stack(data, "data")
-    inside = as_mask(mask, volume)
+    inside = voxels_to_cluster(volume, mask, auto_mask, record)
     if split == "frames":
         volume.require_frames(6, "a split by frames", "Split by voxels instead.")
     options: dict[str, Any] = {"metric": metric, "components": components, "position_weight": position_weight}
-    options |= {"max_iter": max_iter, "tol": tol, "restarts": restarts, "device": device}
+    options |= {"max_iter": max_iter, "tol": tol, "restarts": restarts, "auto_mask": False, "device": device}
     counter = Progress(progress, STEPS * len(choices))
     rows: list[tuple[float, ...]] = []
     best, rng = None, np.random.default_rng(seed)
@@ -138,8 +140,15 @@ def sweep(
         tables={"sweep": table, **chosen.tables},
         device=chosen.device,
         settings=dict(chosen.settings)
-        | {"k": choices, "best_k": chosen.settings["k"], "split": split, "samples": samples},
+        | {
+            "k": choices,
+            "best_k": chosen.settings["k"],
+            "split": split,
+            "samples": samples,
+            "auto_mask": bool(auto_mask),
+        },
         summary={"best_k": chosen.settings["k"], **chosen.summary},
+        mask=usable,
     )
 
 
@@ -171,7 +180,8 @@ def _stability(
     else:
         rest = usable & ~half
         learnt = fit(volume, mask=half, seed=seed + 1, progress=stage(counter, STEPS // 5))
-        one = predict(volume, learnt, mask=rest, device=fit.keywords["device"], progress=stage(counter, STEPS // 20))
+        device = fit.keywords["device"]
+        one = predict(volume, learnt, mask=rest, auto_mask=False, device=device, progress=stage(counter, STEPS // 20))
         other = fit(volume, mask=rest, seed=seed + 2, progress=stage(counter, STEPS // 5))
     first, second = one["labels"].data, other["labels"].data
     both = (first > 0) & (second > 0)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,8 +12,11 @@ from napari_medgpu.cluster.presets.shared import STEPS, centres_in, parts, stage
 from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_count
 from napari_medgpu.io import ImageLike, as_stack
+from napari_medgpu.known import Known
 from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.volume import Volume
 
+_OPERATOR = "cluster.compress"
 _BITS = 32  # of a value, in the data and in what stands for them
 
 
@@ -22,8 +26,9 @@ def compress(
     *,
     components: int = 0,
     mask: ImageLike | None = None,
+    auto_mask: bool = True,
     max_iter: int = 300,
-    tol: float = 1e-4,
+    tol: float | None = None,
     restarts: int = 1,
     seed: int = 0,
     device: str = "auto",
@@ -40,7 +45,7 @@ def compress(
         The components of each cluster: 0 is vector quantisation, and more is clustered PCA.
     mask : image, optional
         The voxels to keep. The others, and those with a NaN or infinite value, become 0.
-    max_iter, tol, restarts, seed
+    auto_mask, max_iter, tol, restarts, seed
         As for `kmeans`.
     device : "auto", "cpu", "cuda" or "cuda:N"
         Where to compute.
@@ -62,7 +67,7 @@ def compress(
     >>> compress(np.array([[1, 3], [50, 52]]), 2, device="cpu")["reconstruction"].data.tolist()
     [[2.0, 2.0], [51.0, 51.0]]
     """
-    record = Record("cluster.compress")
+    record = Record(_OPERATOR)
     components, volume = check_count("components", components, 0), as_stack(data, "data")
     features = volume.n_frames
     if components >= features:
@@ -73,6 +78,7 @@ def compress(
         volume,
         k,
         mask=mask,
+        auto_mask=auto_mask,
         metric="subspace" if components else "euclidean",
         components=components or None,
         max_iter=max_iter,
@@ -96,7 +102,7 @@ def compress(
     image = volume.scatter(rebuilt, inside, "reconstruction").data.reshape(volume.shape)
     rms = np.sqrt(errors / features).astype(np.float32)
     maps = [
-        Map(volume.with_data(image, name="reconstruction", notes=()), "image", "The data as rebuilt", primary=True),
+        Map(_reconstruction(volume, image, inside, k, components), "image", "The data as rebuilt", primary=True),
         Map(volume.scatter(rms, inside, "error"), "scalar", "The root mean square difference from the data"),
         Map(fit["labels"], "labels", "The cluster of each voxel"),
     ]
@@ -111,10 +117,24 @@ def compress(
         "explained_variance": float(1 - errors.sum() / scatter) if scatter > 0 else 1.0,
         "ratio": _BITS * count * features / bits,
     }
-    settings = {name: fit.settings[name] for name in ("k", "max_iter", "tol", "restarts", "seed")}
+    settings = {name: fit.settings[name] for name in ("k", "max_iter", "tol", "restarts", "seed", "auto_mask")}
     settings["components"] = components
     tables = dict(fit.tables) | {"clusters": table}
-    return record.result(volume, maps, tables=tables, device=fit.device, settings=settings, summary=summary)
+    return record.result(
+        volume, maps, tables=tables, device=fit.device, settings=settings, summary=summary, mask=inside
+    )
+
+
+def _reconstruction(volume: Volume, image: np.ndarray, inside: np.ndarray, k: int, components: int) -> Volume:
+    """The rebuilt scan. It has lost most of its noise, but not the noise's floor, and has data only `inside`."""
+
+    def rebuilt(known: Known) -> Known:
+        known = known.after("denoised", _OPERATOR, clusters=k, components=components)
+        if not inside.all():
+            known = known.after("masked", _OPERATOR)
+        return replace(known, covered=inside, members=tuple(map(rebuilt, known.members)))
+
+    return volume.with_data(image, name="reconstruction", notes=(), known=rebuilt(volume.known))
 
 
 def _rebuild(

@@ -16,9 +16,10 @@ def directions(
     k: int,
     *,
     mask: ImageLike | None = None,
+    auto_mask: bool = True,
     position_weight: float = 0.0,
     max_iter: int = 300,
-    tol: float = 1e-4,
+    tol: float | None = None,
     restarts: int = 1,
     seed: int = 0,
     device: str = "auto",
@@ -37,7 +38,7 @@ def directions(
     position_weight : float
         Per mm. A voxel's distance from a cluster is the squared sine of their angle, plus the square of this times the
         millimetres to its centroid. At 0.02, 25 mm count as much as 30 degrees.
-    max_iter, tol, restarts, seed
+    auto_mask, max_iter, tol, restarts, seed
         As for `kmeans`.
     device : "auto", "cpu", "cuda" or "cuda:N"
         Where to compute.
@@ -62,6 +63,7 @@ def directions(
         volume,
         k,
         mask=mask,
+        auto_mask=auto_mask,
         metric="axial",
         position_weight=position_weight,
         max_iter=max_iter,
@@ -83,10 +85,11 @@ def directions(
         Map(volume.scatter(axes.astype(np.float32), inside, "direction"), "direction", "The axis of the cluster"),
         Map(volume.scatter(angles.astype(np.float32), inside, "angle"), "scalar", "The angle from that axis", "deg"),
     ]
-    settings = {name: fit.settings[name] for name in ("k", "max_iter", "tol", "restarts", "seed")}
+    settings = {name: fit.settings[name] for name in ("k", "max_iter", "tol", "restarts", "seed", "auto_mask")}
     settings["position_weight"] = float(position_weight)
+    tables = {"clusters": table}
     return record.result(
-        volume, maps, tables={"clusters": table}, device=fit.device, settings=settings, summary=fit.summary
+        volume, maps, tables=tables, device=fit.device, settings=settings, summary=fit.summary, mask=inside
     )
 
 

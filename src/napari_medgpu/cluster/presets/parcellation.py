@@ -6,14 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from napari_medgpu import compute
+from napari_medgpu.cluster.coverage import voxels_to_cluster
 from napari_medgpu.cluster.operator import MOST_CLUSTERS, kmeans
 from napari_medgpu.cluster.outcome import cluster_table
 from napari_medgpu.cluster.presets.connecting import connect
+from napari_medgpu.cluster.presets.runs import detrended, head_of, may_drift
 from napari_medgpu.cluster.presets.shared import STEPS, means_by_label, share_of_border, stage
 from napari_medgpu.cluster.voxels import positions_mm
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import check_count
-from napari_medgpu.io import ImageLike, as_mask, as_stack
+from napari_medgpu.io import ImageLike, as_stack
 from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
 
@@ -25,10 +27,12 @@ def parcels(
     k: int,
     *,
     mask: ImageLike | None = None,
+    auto_mask: bool = True,
     position_weight: float | None = None,
     connected: bool = False,
+    detrend: bool | None = None,
     max_iter: int = 300,
-    tol: float = 1e-4,
+    tol: float | None = None,
     restarts: int = 1,
     seed: int = 0,
     device: str = "auto",
@@ -39,16 +43,21 @@ def parcels(
     Parameters
     ----------
     data : 4D image, or a list of images on one grid
-        Remove motion and drift first, or the parcels will follow those.
+        Correct its motion first, or the parcels will follow that.
     k : int
         The number of parcels.
     mask : image, optional
         The voxels to divide. Those that are constant, or have a NaN or infinite value, are always left out.
+    auto_mask : bool
+        Also leave out the voxels that the run does not cover and, without a mask, the air around the head.
     position_weight : float, optional
         Per mm. A voxel's distance from a parcel is 1 - r, plus the square of this times the millimetres to its
         centroid. By default it is 0.7 over the width of an average parcel. With 0, parcels are networks.
     connected : bool
         Make each parcel one piece: its smaller pieces join the touching parcel that they correlate with best.
+    detrend : bool, optional
+        Compare the time courses without their cubic trends. By default this is done for an fMRI run that has not been
+        detrended, and not for a short series or one that a contrast agent changes. The tables keep the trends.
     max_iter, tol, restarts, seed
         As for `kmeans`.
     device : "auto", "cpu", "cuda" or "cuda:N"
@@ -73,14 +82,24 @@ def parcels(
     record = Record("cluster.parcels")
     k, volume = check_count("k", k, most=MOST_CLUSTERS), as_stack(data, "data")
     volume.require_frames(3, "a parcellation", "Give a run of time points, or use tissues.")
-    inside = as_mask(mask, volume)
+    inside = voxels_to_cluster(volume, mask, auto_mask, record)
+    if auto_mask and mask is None and (head := head_of(volume)) is not None:
+        inside = head if inside is None else head & inside
+    detrend = may_drift(volume) if detrend is None else bool(detrend)
+    if detrend:
+        volume.require_frames(6, "removing a cubic trend", "Do not detrend it.")
     if position_weight is None:
         position_weight = _COMPACTNESS / _parcel_width_mm(volume, inside, k)
     counter = Progress(progress, STEPS)
+    compared = volume
+    if detrend:
+        with compute.on(device) as backend:
+            compared = detrended(backend, volume, inside, counter)
     fit = kmeans(
-        volume,
+        compared,
         k,
         mask=inside,
+        auto_mask=False,
         metric="correlation",
         position_weight=position_weight,
         max_iter=max_iter,
@@ -90,10 +109,11 @@ def parcels(
         device=device,
         progress=stage(counter, STEPS * 9 // 10),
     )
+    del compared
     record.warnings += fit.warnings
     labels, summary = fit["labels"].data, {"iterations": fit.summary["iterations"]}
     if inside is None and share_of_border(labels > 0) > 0.5:
-        record.warn("No mask was given, so any air around the head gets parcels too. Give a brain mask.")
+        record.warn("No mask was given and no air was left out, so any that there is gets parcels. Give a brain mask.")
     with compute.on(device) as backend:
         sizes, means = means_by_label(backend, volume, labels, k, counter)
         if connected:
@@ -114,13 +134,22 @@ def parcels(
     if volume.tr is not None:
         courses.insert(1, "time_s", (volume.start_time or 0) + volume.tr * np.arange(volume.n_frames))
     settings = {name: fit.settings[name] for name in ("k", "max_iter", "tol", "restarts", "seed")}
+    settings |= {"auto_mask": bool(auto_mask), "detrend": detrend}
     return record.result(
         volume,
-        [Map(volume.map_of(labels, "labels"), "labels", "The parcel of each voxel", primary=True)],
+        [
+            Map(
+                volume.map_of(labels, "labels").knowing(covered=labels > 0),
+                "labels",
+                "The parcel of each voxel",
+                primary=True,
+            )
+        ],
         tables={"clusters": cluster_table(volume, sizes, means, names=None, **centroids), "time_courses": courses},
         device=backend.description,
         settings=settings | {"position_weight": float(position_weight), "connected": bool(connected)},
         summary={"voxels": len(voxels)} | summary,
+        mask=labels > 0,
     )
 
 

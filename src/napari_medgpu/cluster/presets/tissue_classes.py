@@ -5,14 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from napari_medgpu import compute
+from napari_medgpu.cluster.coverage import known_coverage, within_coverage
 from napari_medgpu.cluster.operator import kmeans
 from napari_medgpu.cluster.outcome import cluster_table
 from napari_medgpu.cluster.presets.mixture import Field, classes_of
+from napari_medgpu.cluster.presets.scalp import has_scalp
 from napari_medgpu.cluster.presets.shared import STEPS, centres_in, share_of_border, stage, sums_by_label
 from napari_medgpu.cluster.voxels import LARGEST_VALUE
 from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_count
 from napari_medgpu.filters.brain_mask import brain_mask
+from napari_medgpu.fmri.coverage import judged_by_zeros
 from napari_medgpu.io import ImageLike, as_mask, as_stack
 from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
@@ -27,6 +30,7 @@ def tissues(
     k: int = 3,
     *,
     mask: ImageLike | None = None,
+    auto_mask: bool = True,
     smoothness: float = 0.7,
     max_iter: int = 300,
     tol: float = 1e-3,
@@ -45,6 +49,8 @@ def tissues(
     mask : image, optional
         The voxels to classify. Without one, the background is where every image is 0 or else, if the first image has
         a dark surround, that surround.
+    auto_mask : bool
+        Also leave out the voxels that any of the images does not cover, and refuse a whole head that has no mask.
     smoothness : float
         What a neighbour that is sure of its class adds to that class's log odds. With 0, position plays no part.
     max_iter : int
@@ -88,6 +94,8 @@ def tissues(
     with compute.on(device) as backend:
         counter = Progress(progress, STEPS)
         inside = _foreground(volume, record) if inside is None else inside
+        if auto_mask and inside.any():
+            inside = _brain_only(backend, volume, inside, mask is not None, record)
         count = int(np.count_nonzero(inside))
         backend.how_many_fit(1, reserved=Field.resident_bytes(inside.shape, volume.n_frames, count, k))
         values, inside = _usable_values(backend, volume, inside, k, record)
@@ -109,10 +117,11 @@ def tissues(
         means = sums_by_label(backend, values, labels, k, counter) / np.where(sizes, sizes, np.nan)[:, None]
         order = np.lexsort(means.T[::-1])
         renumbered = backend.download(backend.upload(np.r_[0, np.argsort(order) + 1], np.int32).take(likeliest))
-        maps = [Map(volume.map_of(renumbered, "labels"), "labels", "The likeliest tissue of each voxel", primary=True)]
+        placed = volume.map_of(renumbered, "labels").knowing(covered=inside)
+        maps = [Map(placed, "labels", "The likeliest tissue of each voxel", primary=True)]
         for label, old in enumerate(order.tolist(), 1):
             shares = volume.map_of(backend.download(field.memberships(old)), f"membership_{label}")
-            maps.append(Map(shares, "fraction", f"The probability of tissue {label}"))
+            maps.append(Map(shares.knowing(covered=inside), "fraction", f"The probability of tissue {label}"))
         counter.finish()
 
     if moved > tol:
@@ -120,14 +129,35 @@ def tissues(
     if not sizes.all():
         record.warn(f"{(sizes == 0).sum()} of the {k} tissues are the likeliest nowhere. Lower k or smoothness.")
     soft = classes.weights[order] * volume.voxel_mm3
+    settings = {"k": k, "smoothness": smoothness, "max_iter": max_iter, "tol": tol, "seed": seed}
     return record.result(
         volume,
         maps,
         tables={"clusters": cluster_table(volume, sizes[order], means[order], membership_mm3=soft)},
         device=backend.description,
-        settings={"k": k, "smoothness": smoothness, "max_iter": max_iter, "tol": tol, "seed": seed},
+        settings=settings | {"auto_mask": bool(auto_mask)},
         summary={"voxels": len(labels), "iterations": iterations},
+        mask=inside,
     )
+
+
+def _brain_only(backend: Backend, volume: Volume, inside: np.ndarray, has_mask: bool, record: Record) -> np.ndarray:
+    """The voxels that every image covers. Among several images, one that does not say is judged by its zeros."""
+    frames = volume.data if volume.ndim == 4 else volume.data[None]
+    coverage = known_coverage(volume)
+    if len(coverage) > 1 and volume.placed:
+        coverage = [
+            judged_by_zeros(compute.to_host(frame)) if covered is None else covered
+            for frame, covered in zip(frames, coverage, strict=True)
+        ]
+    covered = within_coverage(volume, inside, coverage, record)
+    assert covered is not None
+    if not has_mask and has_scalp(backend, volume, compute.to_host(frames[0]), covered):
+        raise MedGPUError(
+            f"{volume.name} shows a whole head, so the scalp and neck would be counted as brain tissue. Give a brain "
+            "mask. To classify the whole head, turn auto_mask off."
+        )
+    return covered
 
 
 def _foreground(volume: Volume, record: Record) -> np.ndarray:

@@ -41,14 +41,22 @@ def methods() -> dict[str, Method]:
         ),
         "parcels": Method(
             "Parcels",
-            "Regions whose time courses correlate. Remove motion and drift first, and give a brain mask.",
+            "Regions whose time courses correlate. Correct the run's motion first.",
             lambda layer: _is_grey(layer) * (layer.ndim == 4),
             [
                 Count("k", "Parcels", "How many regions to find.", step=10, start=100),
                 _position("Raise it for rounder parcels; 0 gives networks.", "automatic"),
                 Switch("connected", "Connected", "Make each parcel one piece."),
             ],
-            _search(),
+            [
+                Choice(
+                    "detrend",
+                    "Drift",
+                    "By default it is ignored in an fMRI run that has not been detrended.",
+                    {"to suit the run": None, "ignore it": True, "keep it": False},
+                ),
+                *_search(),
+            ],
         ),
         "directions": Method(
             "Fibre directions",
@@ -147,6 +155,8 @@ def _search() -> list[Field]:
     return [
         Count("restarts", "Restarts", "The best of this many starts is kept."),
         _most_iterations(),
-        Amount("tol", "Tolerance", "A start ends when the centres move less than this, relative to the data."),
+        Amount(
+            "tol", "Tolerance", "A start ends when the centres move less than this, relative to the data.", "automatic"
+        ),
         Seed(),
     ]

@@ -19,7 +19,7 @@ from napari_medgpu.plugin.cluster.methods import holds_directions, methods
 from napari_medgpu.plugin.cluster.results import Clusters
 from napari_medgpu.plugin.cluster.sweep import SweepPlots
 from napari_medgpu.plugin.controls import show_row
-from napari_medgpu.plugin.fields import Choice, Field
+from napari_medgpu.plugin.fields import Choice, Field, Switch
 from napari_medgpu.plugin.from_layers import unwrapped
 from napari_medgpu.plugin.paged_panel import PagedPanel
 from napari_medgpu.plugin.placement import Placement, has_gradients
@@ -27,6 +27,7 @@ from napari_medgpu.plugin.report import Report
 from napari_medgpu.result import Result
 
 _CLUSTERS, _SWEEP = 1, 2
+_AUTO_MASK = "Leave out the voxels that an image does not cover, and the air around a run. Refuse tissues of a scalp."
 _ANISOTROPIC = 0.25  # FA
 _FIGURES = {"ratio": "compression ratio", "rms_error": "RMS error", "moved_voxels": "voxels moved to connect"}
 
@@ -56,6 +57,7 @@ class ClusterPanel(PagedPanel):
             about="",
             scan=self._images,
             options=[self._mask],
+            rare=[Switch("auto_mask", "Narrow the mask", _AUTO_MASK)],
         )
         self._page.setStretchFactor(self.clusters, 1)
         self._shared = dict(self.fields)
@@ -77,7 +79,7 @@ class ClusterPanel(PagedPanel):
     def run(self) -> None:
         if not self.busy:
             self.sweep.table = None
-            own = {field.name for field in self._methods["kmeans"].fields} - {"k"}
+            own = {field.name for field in self._methods["kmeans"].fields} - {"k"} | {"auto_mask"}
             self._swept = {name: field.widget.value for name, field in self.fields.items() if name in own}
             self._swept |= {"data": self._images.chosen(), "mask": self._mask.chosen(), "init": "k-means++"}
             super().run()
