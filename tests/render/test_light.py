@@ -12,6 +12,7 @@ from scipy.spatial.transform import Rotation
 
 import napari_medgpu as mg
 from napari_medgpu import samples
+from napari_medgpu.known import Meaning
 from napari_medgpu.render import light
 from napari_medgpu.render.camera import Camera, angles_of, directions
 from napari_medgpu.render.cast import Look
@@ -252,3 +253,18 @@ def test_the_scalp_of_a_real_head_is_removed(data, real_device):
     parts = np.bincount(ndimage.label(mg.Volume(tissue.values).__array__() > tissue.level)[0].ravel())[1:]
     assert tissue.stripped and parts.max() > 0.99 * parts.sum()
     assert 0.7 < parts.sum() * tissue.voxel_mm**3 / 1e6 < 1.4  # litres, within the middle of the cortex
+
+
+def test_a_tests_map_shines_from_its_own_threshold_and_a_map_that_would_mislead_is_refused():
+    plain = spots((10, 0, 0, 20), (-10, 0, 0, 6))
+    tested = plain.knowing(meaning=Meaning("statistic", threshold=5))
+    scene, shining = Scene(ball(), device="cpu"), []
+    for activity in plain, tested:
+        scene.relight(activity)
+        shining.append(scene.shining)
+    assert shining[0] < shining[1] == np.count_nonzero(plain.data >= 5)
+    with pytest.raises(mg.MedGPUError, match="p values"):
+        scene.relight(plain.knowing(meaning=Meaning("p")))
+    scene.anatomy = scene.anatomy.knowing(entities={"space": "T1w"})
+    with pytest.raises(mg.MedGPUError, match="MNI152NLin6Asym space"):
+        scene.relight(plain.knowing(entities={"space": "MNI152NLin6Asym"}))

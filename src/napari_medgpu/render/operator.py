@@ -45,7 +45,7 @@ def light(
         A T1-weighted scan and a map, both 3D. Their grids may differ and be tilted, but they must be registered.
         A bare array must have the other's shape.
     threshold : float, optional
-        Voxels shine from this absolute value on. By default it is 40% of `peak`.
+        Voxels shine from this absolute value on. By default it is the threshold of a test's map, or else 40% of `peak`.
     peak : float, optional
         The absolute value that shines brightest; by default the map's largest. Set it to compare pictures.
     glow : float

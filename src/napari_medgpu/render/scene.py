@@ -31,6 +31,26 @@ def default_threshold(peak: float) -> float:
     return _THRESHOLD_SHARE * peak
 
 
+def own_threshold(activity: Volume) -> float | None:
+    """The value from which a test's map is significant, if it says so."""
+    meaning = activity.known.meaning
+    return meaning.threshold if meaning is not None and meaning.kind == "statistic" else None
+
+
+def _check_activity(activity: Volume, anatomy: Volume) -> None:
+    if activity.known.kind == "p":
+        raise MedGPUError(
+            f"{activity.name} is a map of p values, so the least significant voxels would shine brightest. "
+            "Give the test's t, F or z map."
+        )
+    spaces = activity.known.space, anatomy.known.space
+    if None not in spaces and len({str(space).startswith("MNI") for space in spaces}) > 1:
+        raise MedGPUError(
+            f"{activity.name} is in {spaces[0]} space, but {anatomy.name} is in {spaces[1]} space. "
+            "Give the anatomy that the map is registered to."
+        )
+
+
 def emission(values: np.ndarray, threshold: float | None, peak: float | None) -> np.ndarray:
     """How strongly each voxel of a map shines, from -1 to 1."""
     size = np.abs(values)
@@ -87,7 +107,9 @@ class Scene:
         progress: ProgressCallback | None = None,
     ) -> None:
         """Replace the light."""
-        strength, affine = emission(finite_values(activity, "activity"), threshold, peak), activity.affine
+        _check_activity(activity, self.anatomy)
+        least = own_threshold(activity) if threshold is None else threshold
+        strength, affine = emission(finite_values(activity, "activity"), least, peak), activity.affine
         if not (activity.placed and self.anatomy.placed):
             strength = activity.with_data(strength).data_on_grid_of(self.anatomy).reshape(self.anatomy.grid_shape)
             affine = affine_of(self.anatomy)

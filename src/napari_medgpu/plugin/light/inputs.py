@@ -28,7 +28,7 @@ _BOX_WIDTH = 56
 
 def as_activity(layer: Image) -> int:
     """How much a layer looks like a statistic map. What survived a correction comes first."""
-    if layer.ndim != 3 or layer.rgb:
+    if layer.ndim != 3 or layer.rgb or layer.metadata.get(KIND_KEY) == "p":
         return 0
     is_statistic = layer.metadata.get(KIND_KEY) == "statistic" or cut_of(layer) is not None
     return 1 + 4 * is_corrected(layer) + 2 * is_statistic + int(layer.contrast_limits[0] < 0)

@@ -25,7 +25,7 @@ from napari_medgpu.plugin.script import call_code
 from napari_medgpu.render import light
 from napari_medgpu.render.camera import FIRST_VIEW, VIEWS, Camera, directions
 from napari_medgpu.render.cast import Look
-from napari_medgpu.render.scene import Scene, default_threshold
+from napari_medgpu.render.scene import Scene, default_threshold, own_threshold
 from napari_medgpu.render.tissue import finite_values
 from napari_medgpu.volume import Volume
 
@@ -141,7 +141,8 @@ class LightPanel(Panel):
         self.report.tell(self._status[0], warnings=notes)
         self._threshold.span(0, peak)
         if not self._threshold.widget.value.strip():
-            self._threshold.set(f"{default_threshold(self.fields['peak'].value(None) or peak):.3g}")
+            usual = f"{default_threshold(self.fields['peak'].value(None) or peak):.3g}"
+            self._threshold.set(own_threshold(activity) or usual)
         self._follow_cut()
 
     def _tell(self) -> None:
