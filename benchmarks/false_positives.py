@@ -1,11 +1,15 @@
 """The family-wise error of `fmri.group_test` on simulated studies with no effect: the table in docs/group.md.
 
-python -m benchmarks.false_positives [--studies 1000] [--device auto]
+python -m benchmarks.false_positives [--studies 1000] [--device cpu] [--workers N]
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from typing import Any
 
 import numpy as np
@@ -15,7 +19,9 @@ import napari_medgpu as mg
 
 MAPS, SHAPE, SHUFFLES = 24, (18, 18, 18), 200
 KINDS = ("voxel", "extent", "mass", "tfce")
-Study = Callable[[np.random.Generator], tuple[np.ndarray, dict[str, Any]]]
+_NORMAL = np.linspace(-6, 6, 241)
+_GAMMA = stats.gamma.ppf(stats.norm.cdf(_NORMAL), 4)
+Study = Callable[[np.random.Generator], tuple[Any, dict[str, Any]]]
 
 
 def fields(rng: np.random.Generator, count: int = MAPS) -> np.ndarray:
@@ -58,6 +64,71 @@ def study(
     return draw
 
 
+def groups(
+    sizes: list[int], spreads: list[float], *, covariates: int = 0, skewed: bool = False, sites: bool = False
+) -> Study:
+    """Groups that differ in size and SD, and not in mean. `skewed` errors have a skewness of -1."""
+    group = np.repeat(range(len(sizes)), sizes)
+
+    def draw(rng: np.random.Generator) -> tuple[np.ndarray, dict[str, Any]]:
+        noise = fields(rng, len(group))
+        if skewed:
+            noise = 2 - np.interp(noise, _NORMAL, _GAMMA) / 2
+        maps = noise * np.array(spreads)[group, None, None, None]
+        table: dict[str, Any] = {"group": [f"g{number}" for number in group]}
+        for number in range(covariates):
+            table[f"x{number}"] = rng.normal(size=len(group)) + (group == 0)
+            maps += np.multiply.outer(table[f"x{number}"], fields(rng, 1)[0])
+        model = {"design": table, "formula": " + ".join(table), "contrasts": "group" if len(sizes) > 2 else "g0 - g1"}
+        if sites:
+            model["blocks"] = site = rng.permutation(len(group)) % 3
+            maps += 2 * fields(rng, 3)[site]
+        return maps, model
+
+    return draw
+
+
+def runs(counts: list[int]) -> Study:
+    """A one-sample test of maps that are named as a batch names them. Each subject has a random effect."""
+
+    def draw(rng: np.random.Generator) -> tuple[list[mg.Volume], dict[str, Any]]:
+        maps = []
+        for subject, (count, own) in enumerate(zip(counts, fields(rng, len(counts)), strict=True)):
+            names = [f"sub-{subject}_run-{run}_effect" for run in range(count)]
+            maps += [mg.Volume(own + noise, name=name) for noise, name in zip(fields(rng, count), names, strict=True)]
+        return maps, {}
+
+    return draw
+
+
+def sessions(formula: str, contrast: str, visits: int = 2, *, dropouts: bool = False) -> Study:
+    """A long table with no blocks: 8 patients and 16 controls, each with a level and a trend of its own.
+
+    The patients vary twice as much.
+    """
+
+    def draw(rng: np.random.Generator) -> tuple[np.ndarray, dict[str, Any]]:
+        subject, visit = np.divmod(np.arange(MAPS * visits), visits)
+        kept = (visit == 0) | (subject % 4 != 0) | (not dropouts)
+        subject, visit = subject[kept], visit[kept]
+        maps = fields(rng, len(subject)) + fields(rng)[subject] + visit[:, None, None, None] * fields(rng)[subject]
+        maps[subject < 8] *= 2
+        table = {
+            "subject": subject,
+            "group": np.where(subject < 8, "patients", "controls"),
+            "time": [f"t{number}" for number in visit],
+            "age": rng.uniform(20, 70, MAPS)[subject] + visit,
+        }
+        return maps, {"design": table, "formula": formula, "contrasts": contrast}
+
+    return draw
+
+
+def regression(rng: np.random.Generator) -> tuple[np.ndarray, dict[str, Any]]:
+    """A table with a heading and no formula, on maps whose mean is not zero."""
+    return 3 + fields(rng), {"design": {"age": rng.uniform(20, 70, MAPS)}}
+
+
 def studies() -> Iterator[tuple[str, Study]]:
     rows, ones = np.arange(MAPS)[:, None], np.ones((MAPS, 1))
     pairs, halves = rows[:, 0] // 2, (rows < MAPS // 2) * 1.0
@@ -77,32 +148,54 @@ def studies() -> Iterator[tuple[str, Study]]:
             f"{name} of pairs, whole blocks, 2 nuisance covariates of the pairs",
             study(tested, fixed, True, of_shared=True, **whole),
         )
+    yield "A table of ages, with no formula", regression
+    for spread in (1.5, 3, 0.33):
+        yield f"Groups of 10 and 30, the small one with {spread} times the SD", groups([10, 30], [spread, 1])
+    yield "The same with 3 times the SD, 2 nuisance covariates", groups([10, 30], [3, 1], covariates=2)
+    yield "The same with 3 times the SD, 3 sites as blocks", groups([10, 30], [3, 1], sites=True)
+    yield "The same with one SD, skewed errors", groups([10, 30], [1, 1], skewed=True)
+    yield "The same with 1.5 times the SD, skewed errors", groups([10, 30], [1.5, 1], skewed=True)
+    for sizes in ([12, 12], [5, 10], [4, 30]):
+        yield f"Groups of {sizes[0]} and {sizes[1]}, the first with 3 times the SD", groups(sizes, [3, 1])
+    yield "F over groups of 8, 12 and 20 with SDs of 3, 1.5 and 1", groups([8, 12, 20], [3, 1.5, 1])
+    yield "One sample, 2 runs a subject", runs([2] * 12)
+    yield "One sample, 4 runs a subject", runs([4] * 12)
+    yield "One sample, 1 to 4 runs a subject", runs([1, 2, 3, 4] * 3)
+    yield "Long table: groups", sessions("group", "patients - controls")
+    yield "Long table: groups, beside time and age", sessions("group + time + age", "patients - controls")
+    yield "Long table: age, with dropouts", sessions("age", "age", dropouts=True)
+    yield "Long table: time, with dropouts", sessions("group + time", "t1 - t0", dropouts=True)
+    yield "Long table: F of group by time, 3 visits", sessions("group * time", "group:time", 3)
+
+
+def false_positives(number: int, device: str, seed: int) -> list[bool]:
+    """Whether one study of a row finds anything, by each kind of inference."""
+    maps, model = [draw for _, draw in studies()][number](np.random.default_rng([number, seed, 1]))
+    result = mg.fmri.group_test(maps, **model, inference=KINDS, n_permutations=SHUFFLES, seed=seed, device=device)
+    return [result.summary[f"significant_{kind}"] > 0 for kind in KINDS]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", type=int, default=1000)
-    parser.add_argument("--device", default="auto")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--workers", type=int, default=os.cpu_count(), help="processes, of one thread each")
     parser.add_argument("--rows", type=int, nargs="+", help="only these rows of the table, from 0")
     options = parser.parse_args()
     low, high = np.divide(stats.binom.interval(0.995, options.studies, 0.05), options.studies)
     print(f"The 99.5% binomial interval is {low:.1%} to {high:.1%}.\n")
     print("| Design | Voxel | Extent | Mass | TFCE |\n|---|---|---|---|---|")
     valid = True
-    for number, (name, draw) in enumerate(studies()):
-        if options.rows and number not in options.rows:
-            continue
-        errors = np.zeros(len(KINDS))
-        for seed in range(options.studies):
-            maps, model = draw(np.random.default_rng([number, seed, 1]))
-            result = mg.fmri.group_test(
-                maps, **model, inference=KINDS, n_permutations=SHUFFLES, seed=seed, device=options.device
-            )
-            errors += [result.summary[f"significant_{kind}"] > 0 for kind in KINDS]
-        rates = errors / options.studies
-        valid &= bool((rates <= high).all())
-        cells = [f"{rate:.1%}{' (above)' * bool(rate > high)}{' (below)' * bool(rate < low)}" for rate in rates]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    os.environ.update(MEDGPU_THREADS="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    with ProcessPoolExecutor(options.workers, get_context("spawn")) as pool:
+        for number, (name, _) in enumerate(studies()):
+            if options.rows and number not in options.rows:
+                continue
+            found = pool.map(partial(false_positives, number, options.device), range(options.studies), chunksize=10)
+            rates = np.mean(list(found), axis=0)
+            valid &= bool((rates <= high).all())
+            cells = [f"{rate:.1%}{' (above)' * bool(rate > high)}{' (below)' * bool(rate < low)}" for rate in rates]
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
     sys.exit(0 if valid else "A test is too liberal.")
 
 

@@ -78,6 +78,14 @@ def run(device: str, quick: bool) -> list[Row]:
         tfce | _nilearn(maps, mask, 2, shuffles, tfce=True),
         tfce | _tfce_package(maps, mask, shuffles),
     ]
+    groups = np.eye(2)[(np.arange(SUBJECTS) >= 19).astype(int)]
+    two = {"design": np.column_stack([groups, covariates[:, :2]]), "contrasts": [1, -1, 0, 0]}
+    rows += [
+        row("groups of 19 and 30, 2 nuisance columns", **two),
+        row("the same, with pooled variance", **two, variance_groups="pooled"),
+        row("the same groups, TFCE", **two, inference="tfce"),
+        row("F over three groups", design=np.eye(3)[np.arange(SUBJECTS) % 3], contrasts={"F": np.diff(np.eye(3)).T}),
+    ]
     if quick:
         return rows
 

@@ -35,7 +35,7 @@ def study(medgpu):
 
 def test_a_table_and_formula_give_a_folder_for_each_contrast(medgpu, study):
     paths, table, maps = study
-    model = ["--design", "participants.tsv", "--formula", "group + age"]
+    model = ["--design", "participants.tsv", "--formula", "group + age", "--variance-groups", "pooled"]
     contrasts = ["--contrast", "sick=patients - controls", "--contrast", "-age", "--contrast", "group"]
     code, _, err = medgpu("group", *paths, "-o", "out", *model, *contrasts, "-n", 40, "--device", "cpu")
     assert (code, err) == (0, "")

@@ -114,7 +114,7 @@ def test_paired_and_mixed_designs_are_tests_of_the_differences():
     contrast = "(patients:post - patients:pre) - (controls:post - controls:pre)"
     mixed = build_design(NAMELESS, table, contrast, formula="subject + group * time")
     assert fit(mixed)[1] == pytest.approx(stats.ttest_ind(change[:5], change[5:]).statistic)
-    assert "Give 'subject' as the blocks" in mixed.warnings[0]
+    assert mixed.subjects.tolist() == table["subject"].tolist()
 
 
 def test_numbers_are_left_as_they_are_where_no_mean_is_fitted():
@@ -256,13 +256,9 @@ def test_rows_follow_the_ids_in_the_names(order, spelling, count):
         (["cope1", "cope1"], {"id": [2, 1]}, [0, 1], "paired by order"),
         (["", ""], {"id": [2, 1]}, [0, 1], "are not in order"),
         (["", ""], {"id": [2, 10]}, [0, 1], ""),
-        (
-            ["sub-2_post", "sub-2_pre", "sub-1_post"],
-            {"id": [1, 1, 2, 2], "t": ["pre", "post"] * 2},
-            [3, 2, 1],
-            "blocks",
-        ),
-        (["sub-1_ses-2_run-1", "sub-1_ses-1_run-2"], {"id": [1, 1], "session": [1, 2]}, [1, 0], "blocks"),
+        (["sub-2_post", "sub-2_pre", "sub-1_post"], {"id": [1, 1, 2, 2], "t": ["pre", "post"] * 2}, [3, 2, 1], ""),
+        (["sub-2_run-1", "sub-2_run-2", "sub-1_run-1"], {"id": [1, 2]}, [1, 1, 0], ""),
+        (["sub-1_ses-2_run-1", "sub-1_ses-1_run-2"], {"id": [1, 1], "session": [1, 2]}, [1, 0], ""),
         (["sub-2_a", "sub-1_a", "sub-2_b", "sub-1_b"], {"id": [1, 1, 2, 2]}, [2, 0, 3, 1], "paired by order"),
     ],
 )
@@ -278,7 +274,7 @@ def test_other_ways_of_naming_maps(names, columns, rows, warning):
         (["sub-1b", "sub-2"], ["sub-1", "sub-2"], "The map sub-1b has no ID"),
         (["sub-1", "sub-2"], ["sub-101", "sub-102"], "The map sub-1 has no ID"),
         (["s1_2", "s2_1"], [1, 2], "could be 1 or 2"),
-        (["sub-1_a", "sub-1_b"], [1, 2], "Cannot pair the 2 maps of 1"),
+        (["sub-1_a", "sub-1_b", "sub-1_c"], [1, 1, 2], "Cannot pair the 3 maps of 1"),
         (["sub-1", "sub-2"], [1, 1, 2], "Cannot pair the 1 maps of 1"),
         (["", ""], [1, 2, 3], "3 rows, but there are 2 maps"),
     ],

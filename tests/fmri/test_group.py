@@ -77,7 +77,7 @@ def test_nan_and_constant_voxels_are_left_out_and_change_nothing_else(device):
     for name in result:
         np.testing.assert_array_equal(result[name].data, expected[name].data)
     assert result["p_fwe"].data[0, 0, 0] == 1 and result["t"].data[0, 0, 0] == 0
-    assert "4 masked voxels" in result.warnings[0]
+    assert result.summary["voxels_not_covered"] == 3 and "equal in all" in result.warnings[1]
 
 
 def test_huge_t_values_are_exact_and_p_is_never_zero(device):

@@ -19,6 +19,7 @@ AGE = np.array([0.3, -1.2, 0.8, 2.0, -0.4, 1.1, -0.9, 0.1])
 GROUPS = np.eye(2)[[0, 0, 0, 1, 1, 1]]
 PAIRED = np.column_stack([np.tile([1, -1], 4), np.eye(4).repeat(2, axis=0)])
 PAIRS = np.arange(8) // 2
+PERMUTED_WHOLE = {"whole_blocks": True, "shuffle": "permute"}
 
 
 def fit(design, weights, values, smooth=lambda variance: variance):
@@ -104,7 +105,8 @@ def test_equals_the_recipe_over_every_shuffle(device, case):
     design, weights, options, shuffles, distinct = CASES[case]
     weights = np.array(weights, float)
     values = np.random.default_rng(0).normal(0.3, 1, (len(design), 60))
-    result = mg.fmri.group_test(values.reshape(-1, 3, 4, 5), design, {"c": weights}, **options, device=device)
+    options = options | {"variance_groups": "pooled", "device": device}
+    result = mg.fmri.group_test(values.reshape(-1, 3, 4, 5), design, {"c": weights}, **options)
     every = freedman_lane(design, weights, values, shuffles)
     np.testing.assert_allclose(
         result["t" if weights.ndim == 1 else "F"].data.ravel(), fit(design, weights, values), rtol=1e-6
@@ -163,7 +165,8 @@ def test_a_voxel_that_the_design_fits_perfectly_harms_no_other(device):
     values = np.random.default_rng(0).normal(size=(8, 1, 1, 5))
     design = np.column_stack([np.arange(8) < 4, AGE, np.ones(8)])
     values[:, 0, 0, 0], values[:, 0, 0, 1] = 3 * AGE + 1, design[:, 0]
-    result = mg.fmri.group_test(values, design, [1, 0, 0], inference=["mass", "tfce"], n_permutations=50, device=device)
+    options = {"inference": ["mass", "tfce"], "n_permutations": 50, "variance_groups": "pooled", "uncovered": "keep"}
+    result = mg.fmri.group_test(values, design, [1, 0, 0], **options, device=device)
     assert result["t"].data[0, 0, 0] == 0 and result["t"].data[0, 0, 1] > 1e6
     assert "fits 2 voxels perfectly" in result.warnings[0]
     assert all(np.isfinite(result[name].data).all() for name in result)
@@ -205,8 +208,8 @@ def test_z_has_the_p_value_of_the_statistic(rank, df):
         (np.eye(6), [1, -1, 0, 0, 0, 0], {}, "no residual"),
         (GROUPS, [1, -1], {"blocks": [1, 1, 1, 2, 2, 2]}, "blocks allow no shuffle.*variance groups"),
         (np.column_stack([GROUPS, AGE[:6]]), [1, -1, 0], {"blocks": [1, 1, 1, 2, 2, 2]}, "blocks allow no shuffle"),
-        (GROUPS, [1, -1], {"blocks": [1, 2, 3, 1, 2, 3], "whole_blocks": True}, "Whole blocks allow no shuffle"),
-        (GROUPS, [1, -1], {"blocks": [1, 1, 2, 3, 3, 3], "whole_blocks": True}, "1 to 3 maps"),
+        (GROUPS, [1, -1], {"blocks": [1, 2, 3, 1, 2, 3], **PERMUTED_WHOLE}, "Whole blocks allow no shuffle"),
+        (GROUPS, [1, -1], {"blocks": [1, 1, 2, 3, 3, 3], **PERMUTED_WHOLE}, "1 to 3 maps"),
         (GROUPS, [1, -1], {"whole_blocks": True}, "needs blocks"),
         (np.ones((6, 1)), [1], {"shuffle": "permute"}, "Use sign flips"),
     ],
@@ -229,7 +232,7 @@ def test_each_contrast_has_a_null_and_a_safe_folder_of_its_own(tmp_path):
 def test_perfect_fits_of_binary_maps_tie_with_those_of_the_shuffles(device):
     groups = np.arange(6) < 3
     maps = np.array(list(itertools.product([0, 1], repeat=6))[1:-1]).T.reshape(6, 1, 2, 31)  # every pattern once
-    options = {"inference": ("mass", "tfce"), "cluster_threshold": 100, "device": device}
+    options = {"inference": ("mass", "tfce"), "cluster_threshold": 100, "variance_groups": "pooled", "device": device}
     result = mg.fmri.group_test(maps, GROUPS, [1, -1], **options)
     perfect = (groups == maps.T).all(axis=-1).T
     assert result["p_uncorrected"].data[perfect] == np.float32(1 / 20)
@@ -264,7 +267,8 @@ def test_blocks_that_would_give_false_positives_are_refused(formula, contrast, o
         ("subject + group * time", "group:time", {}, None),
         ("group * time", "pat - con", {"whole_blocks": True}, None),
         ("group + motion", "pat - con", {"whole_blocks": True}, None),
-        ("group + motion", "pat - con", {"blocks": "site"}, "liberal if the blocks differ"),
+        ("group + motion", "pat - con", {"blocks": "site"}, None),
+        ("group + motion", "pat - con", {"blocks": "site", "subjects": "independent", "shuffle": "permute"}, "liberal"),
         ("group + motion + C(site)", "pat - con", {"blocks": "site"}, None),
         ("time", "mean", {"shuffle": "flip"}, "map by map"),
     ],
@@ -297,7 +301,7 @@ def test_files_of_one_name_are_matched_by_their_folders(tmp_path):
     assert not result.warnings
     stacked = np.array([mg.load(file).data for file in files])
     assert "are not in order" in mg.fmri.group_test(stacked, table, "score", formula="score").warnings[0]
-    assert "listed 2 times" in mg.fmri.group_test([*files, files[0]]).warnings[0]
+    np.testing.assert_allclose(mg.fmri.group_test([*files, files[0]])["t"].data, mg.fmri.group_test(files)["t"].data)
 
 
 def test_one_cluster_threshold_is_not_used_for_both_t_and_f():

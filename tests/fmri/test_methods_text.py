@@ -31,7 +31,7 @@ def run(*design, maps=MAPS, **options):
 def cited(text):
     paragraph, references = text.split("\n\n")
     listed = {line.split()[0] for line in references.splitlines()}
-    assert listed == set(re.findall(r"(\w+) (?:et al\.|and \w+), \d{4}", paragraph))
+    assert listed == set(re.findall(r"\b([A-Z]\w+)(?: et al\.| and \w+)?, \d{4}", paragraph))
     return listed
 
 
@@ -74,10 +74,19 @@ def test_chosen_options_replace_the_defaults():
 
 @pytest.mark.parametrize(("formula", "has_nuisance"), [("group", False), ("group + age", True)])
 def test_freedman_and_lane_are_cited_only_for_nuisance_beyond_the_mean(formula, has_nuisance):
-    text = methods_text(run(TABLE, "a - b", formula=formula))
+    text = methods_text(run(TABLE, "a - b", formula=formula, variance_groups="pooled"))
     assert ("Freedman" in cited(text)) == has_nuisance
     assert f"({formula})" in text and '"a - b" [1 -1' in text and f"({10 - has_nuisance} degrees" in text
     assert "100 permutations" in text and "blocks" not in text
+
+
+def test_variance_groups_and_repeated_maps_are_described():
+    text = methods_text(run(TABLE, "a - b", formula="group"))
+    assert "Each variance group (of 6, 6 maps)" in text and "Welch" in cited(text)
+    assert "100 sign flips and permutations" in text and "the larger of" in text
+    text = methods_text(run(subjects=TABLE["pair"]))
+    assert "12 maps of 6 subjects" in text and "averaged, which left 6" in text and "(5 degrees" in text
+    assert "each subject's maps as one block" in methods_text(run(TABLE, "a - b", formula="group", subjects="pair"))
 
 
 def test_blocks_are_named_only_where_they_bind():

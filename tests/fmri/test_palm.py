@@ -30,7 +30,12 @@ def test_reproduces_palm(real_device, data, run):
         else [data(f"fmri/designs/palm/{run}_{part}.csv") for part in ("design", "contrast")]
     )
     result = mg.fmri.group_test(
-        mg.Volume(scan.data[:subjects], scan.affine), *model, mask=mask, **options, device=real_device
+        mg.Volume(scan.data[:subjects], scan.affine),
+        *model,
+        mask=mask,
+        **options,
+        variance_groups="pooled",
+        device=real_device,
     )
     inside, palm = mask.data > 0, data("fmri/reference/palm")
     for kind in kinds:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import napari_medgpu as mg
+from napari_medgpu.io.spaces import lies_in_mni_space
 from napari_medgpu.plugin import anatomy
 from napari_medgpu.volume import Header
 
@@ -38,7 +39,7 @@ def show_test(viewer, code, name="maps"):
     ],
 )
 def test_only_grids_in_mni_space_are_taken_for_it(place, fits):
-    assert anatomy.lies_in_mni_space(grid(*place)) == fits
+    assert lies_in_mni_space(grid(*place)) == fits
 
 
 def test_the_template_is_nilearns_is_opened_once_and_is_hidden_for_other_maps(viewer):

@@ -19,7 +19,7 @@ MAPS = np.random.default_rng(0).normal(size=(8, 9, 10, N)).astype(np.float32)  #
 MAPS[1:4, 1:3, 6:9, IS_PATIENT] += 7
 MAPS[2, 1, 7, IS_PATIENT] += 15
 MAPS[6, 7, 2, IS_PATIENT] -= 12
-T = stats.ttest_ind(MAPS[..., IS_PATIENT], MAPS[..., ~IS_PATIENT], axis=-1).statistic
+T = stats.ttest_ind(MAPS[..., IS_PATIENT], MAPS[..., ~IS_PATIENT], axis=-1, equal_var=False).statistic
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_selected_layers_are_matched_by_their_names_in_the_run_and_in_its_script
     layers[0].name, layers[1].name = "sub-2 really", "sub-1 really"
     result = run(panel)
     swapped = MAPS[..., [1, 0, *range(2, N)]]
-    expected = stats.ttest_ind(swapped[..., IS_PATIENT], swapped[..., ~IS_PATIENT], axis=-1).statistic
+    expected = stats.ttest_ind(swapped[..., IS_PATIENT], swapped[..., ~IS_PATIENT], axis=-1, equal_var=False).statistic
     np.testing.assert_allclose(result["t"].data.T, expected, rtol=1e-4, atol=1e-4)
     np.testing.assert_array_equal(run_script(panel, viewer)["p_fwe"], result["p_fwe"])
     viewer.layers.remove(layers[5])
@@ -177,7 +177,9 @@ def test_the_methods_follow_the_result_and_level_and_not_the_inputs_as_they_now_
     panel.findings.level.setValue(0.0125)
     panel.findings.methods_button.click()
     text = QApplication.clipboard().text()
-    assert all(words in text for words in ["one-sided", "all 495 distinct permutations", "TFCE", "at 0.0125 "])
+    assert all(
+        words in text for words in ["one-sided", "all 4,096 distinct sign flips and permutations", "TFCE", "at 0.0125 "]
+    )
 
 
 def test_a_level_out_of_reach_is_called_so(panel, run, settle, files):

@@ -35,7 +35,9 @@ from napari_medgpu.errors import MedGPUError
 
 
 def group(
-    maps: Annotated[list[Path], typer.Argument(metavar="MAPS...", help="One 4D file, or a 3D file for each subject.")],
+    maps: Annotated[
+        list[Path], typer.Argument(metavar="MAPS...", help="One 4D file, or a 3D file for each subject or run.")
+    ],
     output: Folder,
     mask: Mask = None,
     design: Annotated[
@@ -49,6 +51,20 @@ def group(
     f_tests: Annotated[Path | None, model("FSL's .fts: which t contrasts to test together.")] = None,
     blocks: Annotated[str | None, model("Shuffle only within these, such as subjects.", "COLUMN|FILE")] = None,
     whole_blocks: Annotated[bool, model("Shuffle the blocks as units instead.", None, "--whole-blocks")] = False,
+    subjects: Annotated[
+        str | None,
+        model("Whose each map is. By default from the table's IDs or the maps' names.", "independent|COLUMN|FILE"),
+    ] = None,
+    variance_groups: Annotated[
+        str | None,
+        model("Maps that may differ in variance. By default the groups that are compared.", "pooled|COLUMN|FILE"),
+    ] = None,
+    uncovered: Annotated[
+        str | None, model("Voxels where some map has no data. By default they are omitted.", "omit|keep")
+    ] = None,
+    registered: Annotated[
+        bool, model("The maps lie in one space, whatever their names and outlines say.", None, "--registered")
+    ] = False,
     shuffle: Annotated[
         str | None,
         model("Permute the maps, or flip their signs. By default as each contrast needs.", "auto|permute|flip"),
@@ -71,8 +87,8 @@ def group(
     """Test a linear model over subjects, by permutation.
 
     With no design, tests whether the mean is above zero. Writes t or F, effect, p_fwe (the family-wise p itself,
-    not 1 - p) and the null distribution, in a folder for each contrast if there are several. Sign flips assume
-    symmetric errors, and permutations equal variances.
+    not 1 - p) and the null distribution, in a folder for each contrast if there are several. Groups may differ
+    in variance, and a subject's several maps count as one person's. The maps must be registered to one template.
 
     Nichols and Holmes 2002, doi 10.1002/hbm.1058; Winkler et al. 2014, doi 10.1016/j.neuroimage.2014.01.060.
     """
@@ -90,7 +106,11 @@ def group(
         f_tests=f_tests,
         blocks=blocks,
         whole_blocks=whole_blocks,
+        subjects=subjects,
+        variance_groups=variance_groups,
         mask=read(mask),
+        uncovered=uncovered,
+        registered=registered,
         inference=kinds,
         n_permutations=n_permutations,
         two_sided=two_sided,
@@ -104,7 +124,10 @@ def group(
         workers=workers,
         scheduler=scheduler,
     )
-    files = map(Path, filter(os.path.isfile, [blocks or "", *(text for _, text in contrasts)]))
+    files = map(
+        Path,
+        filter(os.path.isfile, [blocks or "", subjects or "", variance_groups or "", *(text for _, text in contrasts)]),
+    )
     save_folder(result, output, [*maps, mask, design, f_tests, *files])
 
 

@@ -16,7 +16,7 @@ class Contrast:
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """A linear model, with a row for each map in the maps' order."""
+    """A linear model, with a row for each map in the maps' order, or for each of their `averaging`."""
 
     matrix: np.ndarray
     columns: tuple[str, ...]
@@ -24,6 +24,12 @@ class Design:
     blocks: np.ndarray | None = None
     """Each map's exchangeability block, as an integer."""
     warnings: tuple[str, ...] = ()
+    subjects: np.ndarray | None = None
+    """Each map's subject, as an integer from 0."""
+    variance_groups: np.ndarray | None = None
+    """Each map's variance group, as an integer from 0. None pools the variance."""
+    averaging: np.ndarray | None = None
+    """(rows, maps): the means of maps that are tested in place of the maps themselves."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ _FILE_SUFFIXES = (".con", ".csv", ".tsv", ".txt", ".mat", ".fts")
 def build_contrasts(contrasts: Any, f_tests: Any, model: Model) -> tuple[Contrast, ...]:
     """The contrasts in the order given and then the F tests over them, each with a name of its own."""
     if contrasts is None:
-        if len(model.columns) > 1:
+        if len(model.columns) - model.has_added_mean > 1:
             choices = listed([repr(choice) for choice in model.choices]).replace(" (an F test)'", "' (an F test)")
             raise MedGPUError(f"The design has {len(model.columns)} columns, so say which contrast to test: {choices}.")
         contrasts = [1.0]
@@ -57,6 +57,8 @@ def _contrasts(given: Any, model: Model) -> list[Contrast]:
         labels = [str(label) for label in given.columns]
         if sorted(labels) == sorted(model.columns):
             given = given.iloc[:, [labels.index(column) for column in model.columns]]
+        elif model.has_added_mean and sorted(labels) == sorted(model.columns[:-1]):
+            given = given.iloc[:, [labels.index(column) for column in model.columns[:-1]]]
     rows = np.atleast_2d(as_matrix([given] if isinstance(given, Real) else given, "A contrast"))
     return [_from_row(row, "", model, "A contrast") for row in rows]
 
@@ -105,6 +107,8 @@ def _from_file(name: str | os.PathLike[str], model: Model) -> list[Contrast]:
 
 
 def _from_row(row: np.ndarray, name: str, model: Model, what: str) -> Contrast:
+    if model.has_added_mean and len(row) == len(model.columns) - 1:
+        row = np.append(row, 0.0)
     if len(row) != len(model.columns):
         raise MedGPUError(
             f"{what} has {len(row)} weights, but the design has {len(model.columns)} columns "

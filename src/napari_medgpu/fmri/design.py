@@ -1,7 +1,6 @@
 """From the tables, files and formulas that a user gives to a `Design`. docs/designs.md describes each form."""
 
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,8 @@ from napari_medgpu.fmri.analysis import Design
 from napari_medgpu.fmri.contrasts import build_contrasts
 from napari_medgpu.fmri.formula import model_from
 from napari_medgpu.fmri.model import MEAN, Model, PlainModel
-from napari_medgpu.fmri.subjects import check_paired_by_order, id_column, rows_for
+from napari_medgpu.fmri.repeats import numbered
+from napari_medgpu.fmri.subjects import check_paired_by_order, id_column, rows_for, subject_keys
 from napari_medgpu.fmri.tokens import listed
 from napari_medgpu.io.fsl_design import as_matrix, has_fsl_header, read_matrix
 from napari_medgpu.io.tables import ROW_LABELS, Table, is_gap, read_table, table_from_frame
@@ -29,26 +29,34 @@ def build_design(
     formula: str | None = None,
     f_tests: Any = None,
     blocks: Any = None,
+    subjects: Any = None,
+    variance_groups: Any = None,
 ) -> Design:
     """The model for as many maps as there are `names`: each map's file stem or layer name, or an empty string.
 
+    `blocks`, `subjects` and `variance_groups` label the maps. Without `subjects`, a table's IDs stand in.
     Whether the contrasts can be estimated and the blocks shuffled is left to the test itself.
     """
     warnings: list[str] = []
     source = read_design(design)
     table = rows_for(names, source, warnings) if isinstance(source, Table) else None
-    block_column = _column_of(source, blocks) if isinstance(source, Table) else None
-    if (
-        isinstance(source, Table)
-        and table
-        and table.places != source.places
-        and blocks is not None
-        and not block_column
-    ):
-        warnings.append("The blocks were taken in the maps' order, which is not the table's. Naming a column is safer.")
+    labels: dict[str, Any] = {}
+    label_columns = []
+    for what, given in {"blocks": blocks, "subjects": subjects, "variance_groups": variance_groups}.items():
+        if given is None:
+            continue
+        if isinstance(source, Table) and table is not None:
+            if column := _column_of(source, given):
+                given = table.labels(column)
+                label_columns += [column] if what != "variance_groups" or not table.is_numeric(column) else []
+            elif table.places != source.places:
+                warnings.append(
+                    f"The {what} were taken in the maps' order, which is not the table's. Naming a column is safer."
+                )
+        labels[what] = given
     model: Model
     if table is not None:
-        model = _as_it_is(table, block_column) if formula is None else model_from(formula, table, warnings)
+        model = _as_it_is(table, label_columns) if formula is None else model_from(formula, table, warnings)
     elif formula is not None:
         raise MedGPUError("A formula needs a table with named columns. Give one as the design, or drop the formula.")
     elif isinstance(source, np.ndarray):
@@ -58,11 +66,12 @@ def build_design(
         model = PlainModel(np.ones((len(names), 1)), (MEAN,))
     if not fits_a_constant(model.matrix):
         warnings.append(NO_MEAN)
-    if table is not None and blocks is None:
-        _warn_of_repeats(table, warnings)
-    if blocks is not None:
-        blocks = _blocks(table.labels(block_column) if table and block_column else blocks, len(names), table)
-    return Design(model.matrix, model.columns, build_contrasts(contrasts, f_tests, model), blocks, tuple(warnings))
+    labels = {what: _labels(what, given, len(names), table) for what, given in labels.items()}
+    if subjects is None and table is not None and (keys := subject_keys(table)) is not None:
+        labels["subjects"] = numbered(keys)
+    return Design(
+        model.matrix, model.columns, build_contrasts(contrasts, f_tests, model), warnings=tuple(warnings), **labels
+    )
 
 
 def fits_a_constant(matrix: np.ndarray, rows: np.ndarray | None = None) -> bool:
@@ -111,8 +120,9 @@ def _column_of(table: Table, blocks: Any) -> str | None:
     return None
 
 
-def _as_it_is(table: Table, block_column: str | None) -> PlainModel:
-    columns = tuple(name for name in table.columns if name not in (ROW_LABELS, id_column(table), block_column))
+def _as_it_is(table: Table, label_columns: Sequence[str]) -> PlainModel:
+    """The table's columns and, unless they fit one, a mean, about which they are then centred."""
+    columns = tuple(name for name in table.columns if name not in (ROW_LABELS, id_column(table), *label_columns))
     if not columns:
         return PlainModel(np.ones((len(table), 1)), (MEAN,))
     for name in columns:
@@ -121,32 +131,25 @@ def _as_it_is(table: Table, block_column: str | None) -> PlainModel:
                 f"Column {name!r} of {table.name} holds no numbers, so the table is no design matrix. "
                 f"Give a formula of the columns to fit: {listed(columns)}."
             )
-    return PlainModel(np.column_stack([table.numbers(name) for name in columns]), columns)
+    matrix = np.column_stack([table.numbers(name) for name in columns])
+    if fits_a_constant(matrix):
+        return PlainModel(matrix, columns)
+    centred = np.column_stack([matrix - matrix.mean(axis=0), np.ones(len(matrix))])
+    return PlainModel(centred, (*columns, f"({MEAN})" if MEAN in columns else MEAN), has_added_mean=True)
 
 
-def _warn_of_repeats(table: Table, warnings: list[str]) -> None:
-    if (column := id_column(table)) is not None:
-        subject, count = Counter(table.columns[column]).most_common(1)[0]
-        if count > 1 and not is_gap(subject):
-            warnings.append(
-                f"Subject {subject} has {count} maps, but all maps are shuffled as if independent. "
-                f"Give {column!r} as the blocks."
-            )
-
-
-def _blocks(given: Any, maps: int, table: Table | None) -> np.ndarray:
+def _labels(what: str, given: Any, maps: int, table: Table | None) -> np.ndarray:
     """Labels in the maps' order, as integers from 0."""
-    source = str(given) if _is_file(given) else "blocks"
-    if table is not None and isinstance(given, str) and not os.path.exists(as_path(given)):  # noqa: PTH110
-        raise MedGPUError(f"The blocks {given!r} are neither a file nor a column. Choose from {listed(table.columns)}.")
+    source = str(given) if _is_file(given) else what
+    if isinstance(given, str) and not os.path.exists(as_path(given)):  # noqa: PTH110
+        choices = "" if table is None else f" Choose from {listed(table.columns)}."
+        raise MedGPUError(f"The {what} {given!r} are neither a file nor a column.{choices}")
     labels = read_matrix(as_path(given)).values if _is_file(given) else np.asarray(given, dtype=object)
     if labels.ndim == 0 or labels.size != max(labels.shape):
-        raise MedGPUError(f"{source} must have one label for each map. Nested blocks are not supported.")
+        raise MedGPUError(f"{source} must have one label for each map. Nested {what} are not supported.")
     if labels.size != maps:
         raise MedGPUError(f"{source} has {labels.size} labels, but there are {maps} maps. Give one for each.")
-    numbers: dict[Any, int] = {}
     for row, label in enumerate(labels.ravel().tolist(), 1):
         if not np.isscalar(label) or is_gap(str(label)):
             raise MedGPUError(f"{source} has no label for map {row}, but {label!r}. Give a number or a word.")
-        numbers.setdefault(label, len(numbers))
-    return np.array([numbers[label] for label in labels.ravel().tolist()])
+    return numbered(labels.ravel().tolist())

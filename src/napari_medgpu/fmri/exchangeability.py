@@ -4,6 +4,8 @@ The maps of a block, such as one subject's sessions, may share noise. Shuffling 
 between them, and shuffling whole blocks needs blocks left over to compare with.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
@@ -22,6 +24,15 @@ def shares_in(space: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndar
     """`basis` turned so that each direction has a definite share in `space`: the shares, rising, and the directions."""
     shares, turn = np.linalg.eigh(basis.T @ space @ (space.T @ basis))
     return shares, basis @ turn
+
+
+def with_block_means(design: Design, analysis: Analysis, blocks: np.ndarray) -> tuple[Design, Analysis]:
+    """The same test, with each block's mean as a further nuisance."""
+    means = indicators(blocks)
+    weights = np.pad(analysis.contrast.weights, ((0, 0), (0, means.shape[1])))
+    columns = (*design.columns, *(f"block {number}" for number in range(1, means.shape[1] + 1)))
+    wider = replace(design, matrix=np.hstack([design.matrix, means]), columns=columns)
+    return wider, replace(analysis, contrast=replace(analysis.contrast, weights=weights))
 
 
 def refuse_if_unmoved(orbits: np.ndarray, design: Design, analysis: Analysis) -> None:
@@ -60,7 +71,7 @@ def restoration(blocks: np.ndarray, nuisance: np.ndarray, moving: np.ndarray) ->
 
 
 def check_blocks(blocks: np.ndarray, model: Model, analysis: Analysis, *, flips: bool) -> list[str]:
-    """Refuse a use of blocks that would find far too much, and return doubts about one that is only approximate."""
+    """Refuse a use of blocks that would find far too much, and return warnings about one that is only approximate."""
     n_blocks, name = blocks.max() + 1, analysis.contrast.name
     if n_blocks in (1, len(blocks)):
         return []

@@ -50,11 +50,12 @@ class Model:
         variance = xp.maximum(rss, LEAST_RSS[rss.itemsize]) / self.df
         return (a * a).mean(axis=-2) / variance if self.is_f else a[..., 0, :] / xp.sqrt(variance)
 
-    def statistic_at(self, p: float) -> float:
-        """The statistic whose parametric, one-sided p value is `p`."""
+    def statistic_at(self, p: float, df: float | None = None) -> float:
+        """The statistic whose parametric, one-sided p value is `p`. `df` stands in for the residual's."""
         from scipy import special
 
-        return float(special.fdtri(self.rank, self.df, 1 - p) if self.is_f else -special.stdtrit(self.df, p))
+        df = df or self.df
+        return float(special.fdtri(self.rank, df, 1 - p) if self.is_f else -special.stdtrit(df, p))
 
     def as_z(self, statistic: Array) -> Array:
         """The normal deviate with the same p value, to 1e-6; for F, 0 where that would be negative.

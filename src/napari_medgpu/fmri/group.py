@@ -1,18 +1,24 @@
 """`fmri.group_test`: its options and checks."""
 
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
+
+import numpy as np
 
 from napari_medgpu.compute import Client, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
-from napari_medgpu.fmri.analysis import Analysis, Contrast, Tfce
+from napari_medgpu.fmri.analysis import Analysis, Contrast, Design, Tfce
+from napari_medgpu.fmri.common_space import check_one_space
 from napari_medgpu.fmri.design import build_design
 from napari_medgpu.fmri.glm import model_for
+from napari_medgpu.fmri.group_maps import GroupMaps
 from napari_medgpu.fmri.group_result import analyse
 from napari_medgpu.fmri.loops import CONNECTIVITIES
-from napari_medgpu.fmri.subjects import map_names
-from napari_medgpu.io import ImageLike, as_mask, as_stack, as_volume
+from napari_medgpu.fmri.repeats import by_subject
+from napari_medgpu.fmri.variance_groups import with_variance_groups
+from napari_medgpu.fmri.welch import Welch
+from napari_medgpu.io import ImageLike, as_mask
 from napari_medgpu.result import Record, Result
 
 MOST_PERMUTATIONS = 10_000_000
@@ -29,7 +35,11 @@ def group_test(
     f_tests: Any = None,
     blocks: Any = None,
     whole_blocks: bool = False,
+    subjects: Any = "auto",
+    variance_groups: Any = "auto",
     mask: ImageLike | None = None,
+    uncovered: Literal["omit", "keep"] = "omit",
+    registered: bool = False,
     inference: str | Sequence[str] = ("voxel",),
     n_permutations: int = 5000,
     two_sided: bool = False,
@@ -48,7 +58,7 @@ def group_test(
     Parameters
     ----------
     maps : a 4D image, or a list of 3D ones
-        One effect or contrast map for each subject or session.
+        One effect or contrast map for each subject, session or run, all in one space.
     design : matrix, DataFrame or file name, optional
         A design matrix, FSL's .mat, or a participants table. By default, a one-sample test of a mean above zero.
     contrasts : vector, matrix, expression, file name, or a list or dict of those, optional
@@ -61,8 +71,19 @@ def group_test(
         Exchangeability blocks, such as the subject in paired data. Maps are permuted only within their block.
     whole_blocks : bool
         Permute or flip the blocks as units instead.
+    subjects : "auto", "independent", vector, column name or file name
+        Whose each map is. A subject's maps are averaged, or shuffled together, as each contrast needs. "auto" goes by
+        the table's IDs, or else by the maps' names and files. "independent" counts each map as a person.
+    variance_groups : "auto", "pooled", vector, column name or file name
+        Groups of maps that may differ in variance, which are tested by Welch's statistic with sign flips. "auto" takes
+        the groups that each contrast compares. "pooled" assumes one variance for all.
     mask : image, optional
         The voxels to test. Those that are NaN in any map, or equal in all, are always left out.
+    uncovered : {"omit", "keep"}
+        Whether to leave out the voxels where some map has no data, such as outside its own mask, or to take their
+        values as data.
+    registered : bool
+        Vouch that the maps lie in one space, although their names or outlines say otherwise.
     inference : any of "voxel", "extent", "mass" and "tfce"
         What the family-wise correction takes the maximum of. The voxel statistic is always included.
     n_permutations : int
@@ -70,7 +91,8 @@ def group_test(
     two_sided : bool
         Test t contrasts in both directions.
     shuffle : {"auto", "permute", "flip"}
-        By default signs are flipped if the contrast depends on the maps' mean, and maps are permuted otherwise.
+        By default signs are flipped if the contrast depends on the maps' mean or if variances may differ, and maps are
+        permuted otherwise. "permute" pools the variance.
     cluster_threshold : float, optional
         The t or F that a cluster's voxels must exceed. By default that of an uncorrected p of 0.001.
     connectivity : {6, 18, 26}, optional
@@ -112,6 +134,7 @@ def group_test(
     record = Record("fmri.group_test")
     kinds, cluster_threshold = checked_inference(inference, cluster_threshold, connectivity)
     check_choice("shuffle", shuffle, ["auto", "permute", "flip"])
+    check_choice("uncovered", uncovered, ["omit", "keep"])
     check_choice("tfce_convention", tfce_convention, ["exact", "palm", "randomise"])
     shared: dict[str, Any] = {
         "n_permutations": check_count("n_permutations", n_permutations, most=MOST_PERMUTATIONS),
@@ -122,35 +145,58 @@ def group_test(
         "variance_fwhm": check_amount("variance_fwhm", variance_fwhm),
     }
 
-    listed = [as_volume(item, f"maps[{n}]") for n, item in enumerate(maps)] if isinstance(maps, list | tuple) else None
-    volume = as_stack(maps if listed is None else listed, "maps")
-    volume.require_frames(2, "a group test", "Give one map for each subject.")
-    names = map_names([(item.name, item.origin, item.n_frames) for item in listed or [volume]])
-    if any(name.startswith("maps[") for name in names):
-        names = [""] * volume.n_frames
-    files = Counter(item.path for item in listed or () if item.path is not None)
-    record.warnings += [
-        f"{file} is listed {count} times, and counts as that many maps." for file, count in files.items() if count > 1
-    ]
-    linear = build_design(names, design, contrasts, formula=formula, f_tests=f_tests, blocks=blocks)
+    group = GroupMaps.of(maps)
+    volume = group.stack
+    linear = build_design(
+        group.names,
+        design,
+        contrasts,
+        formula=formula,
+        f_tests=f_tests,
+        blocks=blocks,
+        subjects=_labels_in(subjects, "independent"),
+        variance_groups=_labels_in(variance_groups, "pooled"),
+    )
+    are_sure = linear.subjects is not None or not group.has_namesakes
+    if _is_word(subjects, "independent"):
+        linear = replace(linear, subjects=np.arange(volume.n_frames))
+    elif linear.subjects is None:
+        linear = replace(linear, subjects=group.subjects)
+    assert linear.subjects is not None
+    n_subjects = int(linear.subjects.max()) + 1
+    if n_subjects == 1:
+        record.warn("All maps are of one subject, so the test says nothing of other people.")
+    elif not are_sure:
+        record.warn(
+            "Files of one name in different folders were taken to be one subject's. "
+            'If they are different people\'s, use subjects="independent" or --subjects independent.'
+        )
     if cluster_threshold is not None and len({contrast.is_f for contrast in linear.contrasts}) > 1:
         raise MedGPUError(
             "One cluster_threshold cannot serve both t and F contrasts. Leave it out, or test them apart."
         )
 
-    def analysis_of(contrast: Contrast) -> Analysis:
-        threshold = cluster_threshold
-        if threshold is None and {"extent", "mass"} & set(kinds):
-            sides = 2 if two_sided and not contrast.is_f else 1
-            threshold = model_for(linear, contrast).statistic_at(CLUSTER_FORMING_P / sides)
-        return Analysis(
-            contrast,
-            **shared,
-            extent_threshold=threshold if "extent" in kinds else None,
-            mass_threshold=threshold if "mass" in kinds else None,
-            cluster_connectivity=int(connectivity or 26),
-            tfce=Tfce(tfce_convention, int(connectivity or 6)) if "tfce" in kinds else None,
-        )
+    def test_of(contrast: Contrast) -> tuple[Design, Analysis]:
+        tfce = Tfce(tfce_convention, int(connectivity or 6)) if "tfce" in kinds else None
+        analysis = Analysis(contrast, **shared, cluster_connectivity=int(connectivity or 26), tfce=tfce)
+        fitted, analysis = by_subject(linear, analysis, are_sure=are_sure)
+        fitted, analysis = with_variance_groups(fitted, analysis, find=_is_word(variance_groups, "auto"))
+        if {"extent", "mass"} & set(kinds):
+            threshold = cluster_threshold or _cluster_forming_threshold(fitted, analysis)
+            analysis = replace(
+                analysis,
+                extent_threshold=threshold if "extent" in kinds else None,
+                mass_threshold=threshold if "mass" in kinds else None,
+            )
+        return fitted, analysis
+
+    fitted, analyses = zip(*map(test_of, linear.contrasts), strict=True)
+    inside = as_mask(mask, volume)
+    figures = {"subjects": n_subjects} | ({"maps": volume.n_frames} if n_subjects < volume.n_frames else {})
+    if not registered:
+        check_one_space(volume, group.members)
+    if uncovered == "omit":
+        inside, figures["voxels_not_covered"] = group.covered_by_all(inside, record)
 
     settings = shared | {
         "inference": [kind for kind in KINDS if kind in ("voxel", *kinds)],
@@ -160,10 +206,46 @@ def group_test(
         "formula": formula,
         "contrasts": {contrast.name: contrast.weights.tolist() for contrast in linear.contrasts},
         "blocks": None if linear.blocks is None else linear.blocks.tolist(),
+        "subjects": linear.subjects.tolist(),
+        "variance_groups": _recorded(variance_groups, linear.variance_groups),
+        "uncovered": uncovered,
+        "registered": bool(registered),
     }
-    analyses = [analysis_of(contrast) for contrast in linear.contrasts]
-    running: dict[str, Any] = {"device": device, "client": client, "progress": progress}
-    return analyse(volume, as_mask(mask, volume), linear, analyses, **running, record=record, settings=settings)
+    return analyse(
+        volume,
+        inside,
+        linear,
+        analyses,
+        fitted=fitted,
+        figures=figures,
+        unit=group.unit,
+        device=device,
+        client=client,
+        progress=progress,
+        record=record,
+        settings=settings,
+    )
+
+
+def _is_word(given: object, *words: str) -> bool:
+    """None, as from an empty field, stands for "auto"."""
+    return (given is None and "auto" in words) or (isinstance(given, str) and given in words)
+
+
+def _labels_in(given: Any, word: str) -> Any:
+    """The labels, column or file that an option gives, or None if it is one of its words."""
+    return None if _is_word(given, "auto", word) else given
+
+
+def _recorded(given: Any, labels: np.ndarray | None) -> Any:
+    return labels.tolist() if labels is not None else given or "auto"
+
+
+def _cluster_forming_threshold(design: Design, analysis: Analysis) -> float:
+    model = model_for(design, analysis.contrast)
+    df = model.df if design.variance_groups is None else Welch.of(model, design.variance_groups).df
+    sides = 2 if analysis.two_sided and not model.is_f else 1
+    return model.statistic_at(CLUSTER_FORMING_P / sides, df)
 
 
 def checked_inference(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.analysis import Analysis, Design
 from napari_medgpu.fmri.findings import clusters_of, doubts_about, figures_of, maps_of, prefixes
 from napari_medgpu.fmri.inference import ALPHA, least_p
-from napari_medgpu.fmri.permutation import Outcome, joined, run_test
+from napari_medgpu.fmri.nulls import nulls_for
+from napari_medgpu.fmri.permutation import Outcome, joined, run_test, stricter
 from napari_medgpu.fmri.shuffles import Shuffles, shuffles_for
 from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
@@ -25,38 +26,66 @@ def analyse(
     design: Design,
     analyses: Sequence[Analysis],
     *,
+    fitted: Sequence[Design] | None = None,
+    figures: Mapping[str, Any] | None = None,
+    unit: str = "",
     device: str,
     progress: ProgressCallback | None,
     client: "Client | None" = None,
     record: Record | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Result:
-    """Test each contrast on the frames of the 4D `volume`. `record` and `settings` are the calling operator's."""
+    """Test each contrast on the frames of the 4D `volume`.
+
+    `fitted` is the design of each analysis, where that is not the user's `design` itself.
+    `figures` for the summary, the maps' `unit`, `record` and `settings` are the calling operator's.
+    """
     import pandas
 
     record = record or Record("fmri.group_test")
     record.warnings += design.warnings
     analyses = [replace(analysis, two_sided=False) if analysis.contrast.is_f else analysis for analysis in analyses]
-    plans = [shuffles_for(design, analysis) for analysis in analyses]
-    counter = Progress(progress, sum(map(len, plans)))
+    fitted = fitted or [design] * len(analyses)
+    firsts = [shuffles_for(*each) for each in zip(fitted, analyses, strict=True)]
     maps: list[Map] = []
     tables = {"design": pandas.DataFrame(design.matrix, columns=list(design.columns))}
 
     with compute.team(device, client) as team:
         values, tested = _testable(volume, mask, record)
-        summary: dict[str, Any] = {"subjects": volume.n_frames, "voxels": values.shape[1]}
-        for prefix, analysis, shuffles in zip(prefixes(analyses), analyses, plans, strict=True):
-            test, shares = partial(run_test, tested, volume.spacing_mm, analysis, shuffles), team.split(len(shuffles))
-            parts = [Part(partial(test, share), [values], share.stop - share.start) for share in shares]
-            outcome = joined(team.run(parts, counter))
-            record.warnings += [text for text in _doubts(analysis, shuffles, outcome) if text not in record.warnings]
+        summary: dict[str, Any] = {"subjects": volume.n_frames, "voxels": values.shape[1], **(figures or {})}
+        plans = [
+            nulls_for(own_design, analysis, first, _averaged(values, own_design.averaging))
+            for own_design, analysis, first in zip(fitted, analyses, firsts, strict=True)
+        ]
+        counter = Progress(progress, sum(len(shuffles) for nulls in plans for shuffles in nulls))
+        for prefix, own_design, analysis, nulls in zip(prefixes(analyses), fitted, analyses, plans, strict=True):
+            rows = _averaged(values, own_design.averaging)
+            outcomes = []
+            for shuffles in nulls:
+                test = partial(run_test, tested, volume.spacing_mm, analysis, shuffles)
+                shares = team.split(len(shuffles))
+                parts = [Part(partial(test, share), [rows], share.stop - share.start) for share in shares]
+                outcomes.append(joined(team.run(parts, counter)))
+            outcome = reduce(stricter, outcomes)
+            record.warnings += _warnings(analysis, min(nulls, key=len), outcome)
             letter = "F" if analysis.contrast.is_f else "t"
             own = maps_of(volume, tested, analysis, outcome, letter, shown=not maps)
+            if "effect" in own:
+                own["effect"] = replace(own["effect"], unit=unit)
             maps += [replace(item, volume=replace(item.volume, name=prefix + name)) for name, item in own.items()]
             tables[f"{prefix}null"] = pandas.DataFrame(outcome.maxima)
             tables[f"{prefix}clusters"] = clusters_of(own, letter, analysis, list(outcome.maxima))
-            summary |= {prefix + name: value for name, value in _summary(analysis, shuffles, outcome).items()}
-    return record.result(volume, maps, tables=tables, device=team.description, settings=settings or {}, summary=summary)
+            own_figures = _summary(own_design, analysis, nulls, outcome)
+            summary |= {prefix + name: value for name, value in own_figures.items()}
+    return record.result(
+        volume, maps, tables=tables, device=team.description, settings=settings or {}, summary=summary, mask=tested
+    )
+
+
+def _averaged(values: Array, averaging: np.ndarray | None) -> Array:
+    if averaging is None or averaging.shape[0] == averaging.shape[1]:
+        return values
+    return compute.array_module(values).asarray(averaging, values.dtype) @ values
 
 
 def _testable(volume: Volume, mask: np.ndarray | None, record: Record) -> tuple[Array, np.ndarray]:
@@ -75,36 +104,44 @@ def _testable(volume: Volume, mask: np.ndarray | None, record: Record) -> tuple[
     tested = volume.scatter(usable, mask, "tested").data
     if usable.all():
         return values, tested
-    if mask is not None:
-        record.warn(f"{(~usable).sum():,} masked voxels were left out: NaN in some subject, or equal in all.")
-    elif not finite.all():
+    if not finite.all():
         record.warn(f"{(~finite).sum():,} voxels were left out, since they are NaN in some subject.")
+    if mask is not None and (constant := (finite & ~usable).sum()):
+        record.warn(f"{constant:,} voxels were left out, since they are equal in all maps.")
     return volume.gather(tested, dtype), tested
 
 
-def _doubts(analysis: Analysis, shuffles: Shuffles, outcome: Outcome) -> list[str]:
-    name, doubts = analysis.contrast.name, [*shuffles.doubts, *doubts_about(analysis, shuffles.model, outcome)]
+def _warnings(analysis: Analysis, shuffles: Shuffles, outcome: Outcome) -> list[str]:
+    name = analysis.contrast.name
+    warnings = [*shuffles.warnings, *doubts_about(analysis, shuffles.model, outcome)]
     if (least := least_p(outcome.maxima["voxel"])) > ALPHA:
         few = shuffles.wanted < 1 / ALPHA and not shuffles.exhaustive
         cause = "the design allows" if shuffles.exhaustive else "there are"
         ties = round(least * len(shuffles))
-        doubts.append(
+        warnings.append(
             f"For {name}, {cause} only {len(shuffles)} shuffles{f', of which {ties} tie' * (ties > 1)}, so no "
             f"voxel's corrected p can be below {least:.3g}. "
             f"{'Raise n_permutations' if few else 'More subjects are needed'} to reach {ALPHA}."
         )
-    return doubts
+    return warnings
 
 
-def _summary(analysis: Analysis, shuffles: Shuffles, outcome: Outcome) -> dict[str, Any]:
+def _summary(design: Design, analysis: Analysis, nulls: Sequence[Shuffles], outcome: Outcome) -> dict[str, Any]:
+    shuffles = nulls[0]
     summary = {
         "contrast": analysis.contrast.name,
         "statistic": "F" if analysis.contrast.is_f else "t",
         "df": shuffles.model.df,
-        "shuffling": "sign flips" if shuffles.flips else "permutations",
-        "shuffles": len(shuffles),
-        "exhaustive": shuffles.exhaustive,
+        "shuffling": " and ".join("sign flips" if each.flips else "permutations" for each in nulls),
+        "shuffles": max(map(len, nulls)),
+        "exhaustive": all(each.exhaustive for each in nulls),
     }
+    if shuffles.welch is not None:
+        summary["variance_groups"] = ", ".join(f"{size:.0f}" for size in shuffles.welch.sizes)
+    if design.averaging is not None and len(design.averaging) < design.averaging.shape[1]:
+        summary["averaged_into"] = len(design.averaging)
+    if analysis.whole_blocks and design.averaging is not None and np.array_equal(design.blocks, design.subjects):
+        summary["shuffled_by_subject"] = True
     if shuffles.restoration is not None:
         summary["residuals_rescaled"] = True
     return summary | figures_of(analysis, outcome)

@@ -45,12 +45,23 @@ class Levels:
     extent_power: float
 
 
+@dataclass(frozen=True)
+class Residual:
+    """How products give a voxel's residual sum of squares: its total, less their squares times `signs`."""
+
+    model: Model
+    totals: Array
+    """(shuffles, width) float32, or one row that holds for all shuffles."""
+    signs: Array
+    """For each vector, float32."""
+
+
 class Loops(Protocol):
     def bytes_per_map(self, grid: Grid) -> int:
         """The working memory that `cluster_maxima` and `tfce` take for each map."""
 
     def statistics(
-        self, products: Array, model: Model, two_sided: bool, bar: Array, counts: Array, maps: Array, first: int
+        self, products: Array, residual: Residual, two_sided: bool, bar: Array, counts: Array, maps: Array, first: int
     ) -> None:
         """Turn (shuffles, vectors, width) products into the columns of `maps` from `first` on.
 

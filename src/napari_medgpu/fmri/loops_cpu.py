@@ -3,8 +3,8 @@
 import numpy as np
 
 from napari_medgpu.compute.jit import compiled
-from napari_medgpu.fmri.glm import LEAST_RSS, Model
-from napari_medgpu.fmri.loops import NO_RANK, Grid, Levels
+from napari_medgpu.fmri.glm import LEAST_RSS
+from napari_medgpu.fmri.loops import NO_RANK, Grid, Levels, Residual
 
 
 class CpuLoops:
@@ -16,16 +16,26 @@ class CpuLoops:
     def statistics(
         self,
         products: np.ndarray,
-        model: Model,
+        residual: Residual,
         two_sided: bool,
         bar: np.ndarray,
         counts: np.ndarray,
         maps: np.ndarray,
         first: int,
     ) -> None:
-        df, least_rss = np.float32(model.df), np.float32(LEAST_RSS[4])
+        model = residual.model
         _statistics(
-            products, model.rank * model.is_f, df, least_rss, two_sided, bar[first:], counts[first:], maps, first
+            products,
+            residual.totals,
+            residual.signs,
+            model.rank * model.is_f,
+            np.float32(model.df),
+            np.float32(LEAST_RSS[4]),
+            two_sided,
+            bar[first:],
+            counts[first:],
+            maps,
+            first,
         )
 
     def peaks(self, maps: np.ndarray, side: int) -> np.ndarray:
@@ -62,6 +72,8 @@ class CpuLoops:
 @compiled
 def _statistics(
     products: np.ndarray,
+    totals: np.ndarray,
+    signs: np.ndarray,
     f_rank: int,
     df: float,
     least_rss: float,
@@ -72,23 +84,26 @@ def _statistics(
     first: int,
 ) -> None:
     shuffles, vectors, width = products.shape
-    explained, one, mirror = np.empty(width, np.float32), np.float32(1), np.float32(-1 if two_sided else 1)
+    explained = np.empty(width, np.float32)
+    mirror = np.float32(-1 if two_sided else 1)
     for s in range(shuffles):
         out, a = maps[s, first : first + width], products[s, 0]
+        total = totals[min(s, len(totals) - 1)]
         explained.fill(0)
         for k in range(vectors):
             row = products[s, k]
+            sign = signs[k]
             for v in range(width):
-                explained[v] += row[v] * row[v]
+                explained[v] += sign * row[v] * row[v]
             if k == f_rank - 1:
                 for v in range(width):
                     out[v] = explained[v] / np.float32(f_rank)
         if f_rank:
             for v in range(width):
-                out[v] *= df / max(one - explained[v], least_rss)
+                out[v] *= df / max(total[v] - explained[v], least_rss)
         else:
             for v in range(width):
-                out[v] = a[v] * np.sqrt(df / max(one - explained[v], least_rss))
+                out[v] = a[v] * np.sqrt(df / max(total[v] - explained[v], least_rss))
         for v in range(width):
             counts[v] += np.int32((out[v] >= bar[v]) | (mirror * out[v] >= bar[v]))
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source
-from napari_medgpu.fmri.glm import LEAST_RSS, Model
-from napari_medgpu.fmri.loops import LEVELS, NO_RANK, Grid, Levels
+from napari_medgpu.fmri.glm import LEAST_RSS
+from napari_medgpu.fmri.loops import LEVELS, NO_RANK, Grid, Levels, Residual
 
 _THREADS, _RUN = 256, 16
 _SPATIAL_THREADS = 512
@@ -25,14 +25,16 @@ class CudaLoops:
         return 4 * (grid.cells + _WORK_INTS * len(grid.places) + 1)
 
     def statistics(
-        self, products: Array, model: Model, two_sided: bool, bar: Array, counts: Array, maps: Array, first: int
+        self, products: Array, residual: Residual, two_sided: bool, bar: Array, counts: Array, maps: Array, first: int
     ) -> None:
         shuffles, _, width = products.shape
+        model = residual.model
         self._voxelwise.launch(
             "statistics",
             (blocks(width, _THREADS), blocks(shuffles, _RUN)),
             _THREADS,
-            *(products, *products.shape, model.rank * model.is_f, model.df, LEAST_RSS[4]),
+            *(products, *products.shape, residual.totals, len(residual.totals), residual.signs),
+            *(model.rank * model.is_f, model.df, LEAST_RSS[4]),
             *(two_sided, bar, counts, maps, maps.shape[1], first),
         )
 

@@ -18,6 +18,8 @@ class PlainModel:
 
     matrix: np.ndarray
     columns: tuple[str, ...]
+    has_added_mean: bool = False
+    """Whether the last column was added to the user's, whose contrasts may then leave it out."""
 
     @property
     def names(self) -> Collection[str]:
@@ -75,6 +77,8 @@ class FormulaModel:
     A level is the fitted mean there, with the covariates at zero (their mean, once centred) and the levels of other
     factors weighted equally. A covariate is its slope, averaged likewise. A factor is all differences of its levels.
     """
+
+    has_added_mean = False
 
     def __init__(self, terms: Sequence[Sequence[Part]], rows: int) -> None:
         self._terms = terms

@@ -46,6 +46,24 @@ def joined(shares: Sequence[Outcome]) -> Outcome:
     return replace(first, maxima=maxima, counts=counts)
 
 
+def stricter(first: Outcome, second: Outcome) -> Outcome:
+    """The outcome whose every p is the larger of the two, from two sets of shuffles of one test."""
+    count = max(len(outcome.maxima["voxel"]) for outcome in (first, second))
+
+    def falling(maxima: np.ndarray) -> np.ndarray:
+        return np.sort(maxima)[::-1][np.arange(count) * len(maxima) // count]
+
+    def scaled(outcome: Outcome, kind: str) -> np.ndarray:
+        return -(-outcome.counts[kind].astype(np.int64) * count // len(outcome.maxima["voxel"]))
+
+    maxima = {}
+    for kind, own in first.maxima.items():
+        larger = np.maximum(falling(own), falling(second.maxima[kind]))
+        maxima[kind] = np.roll(larger, -int(np.abs(larger - own[0]).argmin()))  # the observed one comes first
+    counts = {kind: np.maximum(scaled(first, kind), scaled(second, kind)) for kind in first.counts}
+    return replace(first, maxima=maxima, counts=counts)
+
+
 def run_test(
     mask: np.ndarray,
     spacing_mm: np.ndarray,
@@ -85,8 +103,9 @@ def run_test(
         reached = {kind: backend.xp.full(data.voxels, len(rows) - len(new), np.int32) for kind in counts}
         if len(new):
             rows = rows if len(new) == len(rows) else rows[new]
-            maps = data.shuffled(rows, reached["voxel"])
-            found = {"voxel": data.maxima(maps, rows)}
+            weights = shuffles.moved_weights(order[new])
+            maps = data.shuffled(rows, weights, reached["voxel"])
+            found = {"voxel": data.maxima(maps, rows, weights)}
             if found["voxel"].max() > model.ceiling:
                 backend.xp.clip(maps, -model.ceiling, model.ceiling, out=maps)
             found |= clusters.maxima(maps) if clusters else {}

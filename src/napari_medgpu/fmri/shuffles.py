@@ -12,6 +12,7 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.analysis import Analysis, Design
 from napari_medgpu.fmri.exchangeability import check_blocks, indicators, refuse_if_unmoved, restoration, shares_in
 from napari_medgpu.fmri.glm import Model, model_for
+from napari_medgpu.fmri.welch import Welch
 
 _BLOCK = 2048
 """Shuffles drawn from one random stream. Changing it would change every seeded result."""
@@ -28,7 +29,7 @@ class Shuffles:
 
     model: Model
     basis: np.ndarray
-    """The tested basis, then those directions of the nuisance that a shuffle can turn."""
+    """The tested basis, then those directions of the nuisance that a shuffle can turn, or Welch's vectors."""
     flips: bool
     unit_of: np.ndarray
     """Each map's unit, from 0."""
@@ -36,9 +37,12 @@ class Shuffles:
     """For each unit, the set within which it may move, from 0."""
     wanted: int
     seed: int
-    doubts: tuple[str, ...]
+    warnings: tuple[str, ...]
     restoration: np.ndarray | None
     """Applied to the residuals before they are shuffled."""
+    welch: Welch | None = None
+    scales: np.ndarray | None = None
+    """The SD that each place gives to a residual that is permuted into it. `basis` includes them."""
 
     @cached_property
     def _members(self) -> np.ndarray:
@@ -118,8 +122,18 @@ class Shuffles:
         """The shuffled bases, as (shuffles, basis vectors, maps)."""
         return np.asarray(self.basis.T * signs[:, None] if self.flips else self.basis.T[:, order].transpose(1, 0, 2))
 
+    def moved_weights(self, order: np.ndarray) -> np.ndarray | None:
+        """Welch's weights as (shuffles, components, maps), or None if the shuffles leave them as they are."""
+        if self.welch is None or self.flips:
+            return None
+        weights = self.welch.weights if self.scales is None else self.welch.weights * self.scales**2
+        return np.asarray(weights[:, order].transpose(1, 0, 2))
+
     def changes_nothing(self, rows: np.ndarray, *, up_to_sign: bool) -> np.ndarray:
         """Which shuffled bases give the observed statistics again. These must tie exactly, whatever the rounding."""
+        if self.welch is not None:  # its vectors are not orthonormal, so they are compared one by one
+            sides = (1, -1) if up_to_sign else (1,)
+            return np.asarray(np.min([np.abs(rows - side * self.basis.T).max(axis=(1, 2)) for side in sides], 0) < 1e-9)
         rank, overlap = self.model.rank, rows[:, : self.model.rank] @ self.model.tested
         same = ((overlap**2).sum(axis=(1, 2)) > rank - 1e-9) & (up_to_sign | (overlap[:, 0, 0] > 0))
         nuisance = rows[same, rank:] @ self.basis[:, rank:]
@@ -138,10 +152,18 @@ def _advance(items: list[int]) -> None:
     items[pivot + 1 :] = reversed(items[pivot + 1 :])
 
 
+def depends_on_mean(model: Model) -> bool:
+    return bool(np.linalg.norm(model.tested.sum(axis=0)) > _MEAN_MATTERS * math.sqrt(len(model.tested)))
+
+
 def shuffles_for(design: Design, analysis: Analysis) -> Shuffles:
-    """Permutations leave the maps' mean as it is, so a contrast that depends on the mean gets sign flips."""
+    """Permutations leave the maps' mean as it is, so a contrast that depends on the mean gets sign flips.
+
+    So does any contrast with variance groups, whose maps cannot be exchanged.
+    """
     model, n = model_for(design, analysis.contrast), len(design.matrix)
-    needs_flips = np.linalg.norm(model.tested.sum(axis=0)) > _MEAN_MATTERS * math.sqrt(n)
+    needs_flips = depends_on_mean(model) or design.variance_groups is not None
+    welch = None if design.variance_groups is None else Welch.of(model, design.variance_groups)
     flips = bool(needs_flips if analysis.shuffle == "auto" else analysis.shuffle == "flip")
     if analysis.whole_blocks and design.blocks is None:
         raise MedGPUError("Shuffling whole blocks needs blocks. Give them, or leave whole_blocks out.")
@@ -163,6 +185,9 @@ def shuffles_for(design: Design, analysis: Analysis) -> Shuffles:
         # Nuisance that is constant on every orbit stays orthogonal to the residuals, and needs no product.
         shares, directions = shares_in(indicators(orbits), nuisance)
         nuisance = directions[:, shares < 1 - 1e-12]
-    basis, doubts = np.hstack([model.tested, nuisance]), check_blocks(blocks, model, analysis, flips=flips)
+    basis = np.hstack([model.tested, nuisance if welch is None else welch.vectors])
+    warnings = tuple(check_blocks(blocks, model, analysis, flips=flips))
     restore = restoration(blocks, model.nuisance, nuisance) if analysis.whole_blocks else None
-    return Shuffles(model, basis, flips, unit_of, pools, analysis.n_permutations, analysis.seed, tuple(doubts), restore)
+    return Shuffles(
+        model, basis, flips, unit_of, pools, analysis.n_permutations, analysis.seed, warnings, restore, welch
+    )

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import TypeAlias
@@ -18,6 +18,7 @@ _ID_COLUMNS = ("participantid", "subjectid", "subjid", "subid", "participant", "
 _SUBJECT_WORDS = ("sub", "subj", "subject", "participant")
 _PIECE = re.compile(r"\d+|[^\W\d_]+")
 _BIDS_SUBJECT = re.compile(r"(?<![^\W_])sub-([^\W_]+)", re.IGNORECASE)
+_NUMBERED_SUBJECT = re.compile(rf"(?<![^\W_])(?:{'|'.join(_SUBJECT_WORDS)})[-_ ]?(\d+[a-z]?)(?![^\W_])", re.IGNORECASE)
 _BY_ORDER = "or drop the ID column to pair rows and maps by order"
 
 
@@ -36,6 +37,19 @@ def map_names(images: Sequence[tuple[str, Path | None, int]]) -> list[str]:
         return plain
     folders = [file.parent.parts for file in files]
     return ["_".join((*parts[_shared_length(folders) :], name)) for parts, name in zip(folders, plain, strict=True)]
+
+
+def subject_label(name: str) -> str | None:
+    """The label after `sub-` in a map's name, or the number after a word such as `subject`."""
+    found = _BIDS_SUBJECT.search(name) or _NUMBERED_SUBJECT.search(name)
+    return found[1] if found else None
+
+
+def subject_keys(table: Table) -> list[Hashable] | None:
+    """For each row, a key that is equal for the rows of one subject. None if the table has no IDs."""
+    if (column := id_column(table)) is None:
+        return None
+    return [row if is_gap(cell) else cell for row, cell in enumerate(table.columns[column])]
 
 
 def id_column(table: Table) -> str | None:
@@ -133,6 +147,9 @@ def _rows(names: Sequence[str], subjects: list[str], table: Table, column: str, 
     for subject, maps in maps_of.items():
         rows = rows_of[subject]
         named = [_rows_named(names[index], rows, table) for index in maps]
+        if all(len(fitting) == 1 for fitting in named):  # a row may serve several maps, such as a session's runs
+            chosen.update(zip(maps, (fitting[0] for fitting in named), strict=True))
+            continue
         # Maps that their names cannot tell apart take the rows that fit them in turn.
         sharing = Counter(named)
         taken = [

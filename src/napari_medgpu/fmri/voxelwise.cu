@@ -1,12 +1,12 @@
 // The voxelwise part of a permutation test. Maps are (shuffles, voxels).
 #include "device.cuh"
 
-// t or F from the (shuffles, vectors, width) products of one tile of voxels (see glm.py), and for each voxel the number
-// of shuffles that reach its `bar`. A thread takes one voxel through RUN shuffles.
+// t or F from the (shuffles, vectors, width) products of one tile of voxels (see glm.py and welch.py), and for each
+// voxel the number of shuffles that reach its `bar`. A thread takes one voxel through RUN shuffles.
 extern "C" __global__ void __launch_bounds__(THREADS) statistics(
-    const float* __restrict__ products, int shuffles, int vectors, int width, int f_rank, float df, float least_rss,
-    bool two_sided, const float* __restrict__ bar, int* __restrict__ counts, float* __restrict__ maps, int voxels,
-    int first_voxel) {
+    const float* __restrict__ products, int shuffles, int vectors, int width, const float* __restrict__ totals,
+    int total_rows, const float* __restrict__ signs, int f_rank, float df, float least_rss, bool two_sided,
+    const float* __restrict__ bar, int* __restrict__ counts, float* __restrict__ maps, int voxels, int first_voxel) {
   const int v = blockIdx.x * THREADS + threadIdx.x, first = blockIdx.y * RUN;
   if (v >= width) return;
   const float* own[RUN];
@@ -15,13 +15,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) statistics(
   for (int s = 0; s < RUN; ++s) {
     own[s] = products + (size_t)min(first + s, shuffles - 1) * vectors * width + v;
     a[s] = *own[s];
-    tested[s] = explained[s] = a[s] * a[s];
+    tested[s] = explained[s] = signs[0] * a[s] * a[s];
   }
   for (int k = 1; k < vectors; ++k)
 #pragma unroll
     for (int s = 0; s < RUN; ++s) {
       const float product = own[s][(size_t)k * width];
-      explained[s] += product * product;
+      explained[s] += signs[k] * product * product;
       if (k < f_rank) tested[s] = explained[s];
     }
   const float own_bar = bar[first_voxel + v];
@@ -29,7 +29,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) statistics(
 #pragma unroll
   for (int s = 0; s < RUN; ++s) {
     if (first + s >= shuffles) break;
-    const float precision = __fdividef(df, fmaxf(1 - explained[s], least_rss));
+    const float total = totals[(size_t)min(first + s, total_rows - 1) * width + v];
+    const float precision = __fdividef(df, fmaxf(total - explained[s], least_rss));
     const float statistic = f_rank ? __fdividef(tested[s] * precision, f_rank) : a[s] * sqrtf(precision);
     maps[(size_t)(first + s) * voxels + first_voxel + v] = statistic;
     count += (two_sided ? fabsf(statistic) : statistic) >= own_bar;

@@ -1,6 +1,5 @@
 """What to show beneath a statistic: an anatomy that is open, or the MNI template if the maps are in its space."""
 
-import itertools
 import re
 from dataclasses import replace
 from importlib.util import find_spec
@@ -12,6 +11,7 @@ from napari.layers import Image, Layer
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import load
+from napari_medgpu.io.spaces import box_mm, lies_in_mni_space  # noqa: F401
 from napari_medgpu.plugin.from_layers import locate
 from napari_medgpu.plugin.placement import KIND_KEY, Placement
 from napari_medgpu.volume import Volume
@@ -19,35 +19,7 @@ from napari_medgpu.volume import Volume
 TEMPLATE_KEY = "medgpu template"
 
 _TEMPLATE_FILE = "datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz"
-_TALAIRACH, _MNI = 3, 4  # NIfTI's codes
-_STANDARD_BOXES_MM = np.array(  # the centres of the first and last voxels
-    [
-        [(-98, -134, -72), (98, 98, 116)],  # ICBM 2009a, the template itself
-        [(-96, -132, -78), (96, 96, 114)],  # ICBM 2009c, from fMRIPrep and AFNI
-        [(-90, -126, -72), (90, 90, 108)],  # FSL
-        [(-78, -112, -70), (78, 76, 85)],  # SPM12
-        [(-78, -112, -50), (78, 76, 85)],  # earlier SPM
-    ]
-)
-_PADDING_MM = 40
 _ANATOMY_WORD = re.compile(r"anat(omy|omical)?|t[12]w?|mp2?rage|f?spgr|flair|highres|struct(ural)?|template")
-
-
-def lies_in_mni_space(volume: Volume) -> bool:
-    """Whether the header says so and the grid bears it out, or the grid is one that tools normalise to.
-
-    Overlap with the template's brain would be no proof: a head in a scanner is often within a centimetre of it.
-    """
-    code = volume.header.sform_code or volume.header.qform_code
-    if not volume.placed or len(volume.grid_shape) < 3 or code == _TALAIRACH:
-        return False
-    if not np.allclose(Placement.of(volume).tilt, np.eye(3), atol=1e-3):
-        return False
-    box, template = _box_mm(volume), _STANDARD_BOXES_MM[0]
-    if code == _MNI:
-        return bool((box[0] >= template[0] - _PADDING_MM).all() and (box[1] <= template[1] + _PADDING_MM).all())
-    voxel_mm = np.abs(volume.affine[:3, :3]).max(axis=1)
-    return bool((np.abs(_STANDARD_BOXES_MM - box) <= np.clip(voxel_mm, 2, 5)).all(axis=(1, 2)).any())
 
 
 def mni_template() -> Volume | None:
@@ -87,11 +59,5 @@ def is_anatomy(layer: Layer, placement: Placement) -> bool:
 
 def _covers(scan: Volume, statistic: Volume) -> bool:
     """Most of it, that is: an anatomy is often cropped more tightly than the maps are."""
-    (low, high), (first, last) = _box_mm(scan), _box_mm(statistic)
+    (low, high), (first, last) = box_mm(scan), box_mm(statistic)
     return bool((np.minimum(high, last) - np.maximum(low, first) >= 0.6 * (last - first)).all())
-
-
-def _box_mm(volume: Volume) -> np.ndarray:
-    corners = np.array(list(itertools.product(*((0, n - 1) for n in (*volume.grid_shape[::-1], 1)[:3]))))
-    points = corners @ volume.affine[:3, :3].T + volume.affine[:3, 3]
-    return np.array([points.min(axis=0), points.max(axis=0)])

@@ -7,6 +7,7 @@ import napari
 from napari.components import ViewerModel
 from napari.layers import Layer
 
+from napari_medgpu.io.spaces import lies_in_mni_space
 from napari_medgpu.plugin import alignment, anatomy, colours
 from napari_medgpu.plugin.colour_bar import add_colour_bar, add_on_arrival
 from napari_medgpu.plugin.from_layers import locate
@@ -51,7 +52,7 @@ def inference_data(inference: Inference, alpha: float, placement: Placement) -> 
     viewer = napari.current_viewer()
     if viewer is not None and anatomy.open_anatomy(viewer, statistic, placement) is not None:
         return list(layers.values())
-    if anatomy.lies_in_mni_space(statistic):
+    if lies_in_mni_space(statistic):
         if viewer is not None and any(anatomy.TEMPLATE_KEY in old.metadata and old.visible for old in viewer.layers):
             return list(layers.values())
         if (template := _template_data()) is not None:
@@ -128,7 +129,7 @@ def _about(inference: Inference, alpha: float) -> dict[str, Any]:
 def _anatomy(statistic: Volume, placement: Placement, viewer: ViewerModel) -> Layer | None:
     """The layer to see beneath a statistic. The template is opened for it if need be."""
     template = next((layer for layer in viewer.layers if anatomy.TEMPLATE_KEY in layer.metadata), None)
-    fits = anatomy.lies_in_mni_space(statistic)
+    fits = lies_in_mni_space(statistic)
     if template is not None and not fits:  # from an earlier run, on other maps
         template.visible = False
     if (scan := anatomy.open_anatomy(viewer, statistic, placement)) is not None:

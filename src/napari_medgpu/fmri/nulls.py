@@ -1,0 +1,57 @@
+"""The sets of shuffles against all of which a group test's result must hold (docs/group.md).
+
+Sign flips allow each voxel its own variances. But they hide a skew of the errors, and a small group has few of them.
+Permutations keep the skew, and are valid once the groups are on one scale. So where either matters, both are used.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from napari_medgpu.compute import Array, to_host
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.fmri.analysis import Analysis, Design
+from napari_medgpu.fmri.glm import Model
+from napari_medgpu.fmri.shuffles import Shuffles, depends_on_mean, shuffles_for
+from napari_medgpu.fmri.welch import residual_shares
+
+_SKEW_MATTERS = 0.04  # the share of the errors' skew that the effect has: 0.032 with like groups of 19 and 21
+_ENOUGH_FOR_FLIPS = 10  # maps in each group
+_MOST_VOXELS = 20_000  # from which the groups' scales are estimated
+_LEAST_SCALE = 1e-3  # of the largest, for a group without any noise
+
+
+def nulls_for(design: Design, analysis: Analysis, first: Shuffles, values: Array) -> list[Shuffles]:
+    """`first` and, where they are needed too, permutations. `values` are (maps, voxels)."""
+    model, groups = first.model, design.variance_groups
+    if groups is None or analysis.shuffle != "auto" or depends_on_mean(model):
+        return [first]
+    scales = _scales(model, groups, values)
+    effect = scales * model.tested[:, 0]
+    skew = abs((effect**3).sum()) / np.linalg.norm(effect) ** 3
+    if not model.is_f and skew < _SKEW_MATTERS and np.bincount(groups).min() >= _ENOUGH_FOR_FLIPS:
+        return [first]
+    try:
+        permutations = shuffles_for(design, replace(analysis, shuffle="permute"))
+    except MedGPUError:  # whole blocks of unequal size
+        return [first]
+    return [first, _on_one_scale(permutations, scales)]
+
+
+def _scales(model: Model, groups: np.ndarray, values: Array) -> np.ndarray:
+    """For each map, the residual SD of its group over all voxels, as a share of the largest."""
+    sample = to_host(values[:, :: -(-values.shape[1] // _MOST_VOXELS)]).astype(np.float64)
+    fit = np.hstack([model.tested, model.nuisance])
+    squares = ((sample - fit @ (fit.T @ sample)) ** 2).sum(axis=1)
+    spreads = np.sqrt(np.bincount(groups, squares) / np.bincount(groups, residual_shares(model)))
+    if not spreads.any():
+        return np.ones(len(groups))
+    return np.asarray(np.maximum(spreads / spreads.max(), _LEAST_SCALE)[groups])
+
+
+def _on_one_scale(shuffles: Shuffles, scales: np.ndarray) -> Shuffles:
+    """Permutations of the weighted null model's residuals, each of which then takes the scale of its new place."""
+    nuisance = np.linalg.qr(shuffles.model.nuisance / scales[:, None])[0]
+    standardise = (np.eye(len(scales)) - nuisance @ nuisance.T) / scales
+    restoration = standardise if shuffles.restoration is None else shuffles.restoration @ standardise
+    return replace(shuffles, basis=shuffles.basis * scales[:, None], restoration=restoration, scales=scales)

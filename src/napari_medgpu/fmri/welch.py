@@ -1,0 +1,101 @@
+"""Welch's t and F for any design: each variance group's residuals estimate that group's own variance (docs/group.md).
+
+The statistic needs a few weighted sums of squared residuals, its components. A sign flip leaves the weighted sum of the
+squared data as it is, and the fit takes from it a quadratic form of low rank. So each component of a flipped voxel is
+a fixed total, less the signed squares of its products with a few vectors, and a batch of flips stays a matrix product.
+A permutation moves the weights too, so its totals take one more product, with the squared data.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from napari_medgpu.compute import Array, array_module
+from napari_medgpu.fmri.glm import LEAST_RSS, Model
+
+_NEGLIGIBLE = 1e-10
+
+
+@dataclass(frozen=True, eq=False)
+class Welch:
+    model: Model
+    weights: np.ndarray
+    """(components, maps). A t has one component and an F one for each group. Each is scaled like a pooled residual."""
+    vectors: np.ndarray
+    """(maps, vectors)"""
+    signs: np.ndarray
+    """(components, vectors): 1 or -1 for a component's own vectors, and 0 for the others."""
+    shares: np.ndarray
+    """(groups, rank, rank): each group's part of the covariance of the tested products. They sum to the identity."""
+    sizes: np.ndarray
+    group_df: np.ndarray
+
+    @classmethod
+    def of(cls, model: Model, groups: np.ndarray) -> "Welch":
+        """`groups` numbers each map's variance group from 0."""
+        fit = np.hstack([model.tested, model.nuisance])
+        members = np.equal.outer(np.arange(groups.max() + 1), groups).astype(float)
+        group_df = members @ residual_shares(model)
+        shares = np.einsum("gn,ni,nj->gij", members, model.tested, model.tested)
+        weights = model.df * members / group_df[:, None]
+        if not model.is_f:
+            weights = shares[:, :, 0].T @ weights
+        forms = [_taken_by_fit(fit, row) for row in weights]
+        owners = np.repeat(np.arange(len(forms)), [len(signs) for _, signs in forms])
+        signs = np.equal.outer(np.arange(len(forms)), owners) * np.concatenate([signs for _, signs in forms])
+        vectors = np.hstack([vectors for vectors, _ in forms])
+        return cls(model, weights, vectors, signs, shares, members.sum(axis=1), group_df)
+
+    @property
+    def df(self) -> float:
+        """Satterthwaite's degrees of freedom, were the groups' variances equal."""
+        parts = np.trace(self.shares, axis1=1, axis2=2) / self.model.rank
+        return float(1 / (parts**2 / self.group_df).sum())
+
+    def components(self, totals: Array, products: Array) -> Array:
+        """(..., components, voxels), from the totals and the (..., vectors, voxels) products with `vectors`."""
+        xp = array_module(products)
+        return totals - xp.asarray(self.signs, products.dtype) @ (products * products)
+
+    def statistic(self, a: Array, components: Array) -> Array:
+        """t or F from the (..., rank, voxels) products with the tested basis and the components."""
+        model, xp = self.model, array_module(a)
+        if not model.is_f:
+            return model.statistic(a, components[..., 0, :])
+        variances = xp.maximum(components, LEAST_RSS[a.itemsize]) / model.df
+
+        def over_groups(weights: np.ndarray, values: Array) -> Array:
+            return xp.asarray(weights, a.dtype) @ values
+
+        # The quadratic form of `a` in the inverse covariance, by Gaussian elimination in each voxel.
+        rank = model.rank
+        covariance = [[over_groups(self.shares[:, i, j], variances) for j in range(i + 1)] for i in range(rank)]
+        effects = [a[..., i, :] for i in range(rank)]
+        form = 0
+        for i in range(rank):
+            pivot = xp.maximum(covariance[i][i], LEAST_RSS[a.itemsize] / model.df)
+            form = form + effects[i] * effects[i] / pivot
+            for j in range(i + 1, rank):
+                ratio = covariance[j][i] / pivot
+                effects[j] = effects[j] - ratio * effects[i]
+                for k in range(i + 1, j + 1):
+                    covariance[j][k] = covariance[j][k] - ratio * covariance[k][i]
+        precision = xp.asarray(self.sizes[:, None], a.dtype) / variances
+        imbalance = (1 - precision / precision.sum(axis=-2, keepdims=True)) ** 2
+        return form / (rank + 2 * (rank - 1) / (rank + 2) * over_groups(1 / self.group_df, imbalance))
+
+
+def residual_shares(model: Model) -> np.ndarray:
+    """Each map's part of the residual degrees of freedom: 1 less its leverage."""
+    return np.asarray(1 - (model.tested**2).sum(axis=1) - (model.nuisance**2).sum(axis=1))
+
+
+def _taken_by_fit(fit: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Vectors and signs whose signed outer products sum to W - R W R, with R the residual-forming matrix."""
+    weighted = weights[:, None] * fit
+    span = np.linalg.qr(np.hstack([fit, weighted]))[0]
+    plain = span.T @ fit
+    mixed = span.T @ weighted @ plain.T
+    values, directions = np.linalg.eigh(mixed + mixed.T - plain @ (fit.T @ weighted) @ plain.T)
+    kept = np.abs(values) > _NEGLIGIBLE * np.abs(values).max()
+    return span @ directions[:, kept] * np.sqrt(np.abs(values[kept])), np.sign(values[kept])
