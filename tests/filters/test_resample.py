@@ -188,3 +188,23 @@ def test_a_cupy_array_stays_on_the_gpu(gpu):
 def test_bad_input_is_refused(image, target, options, message):
     with pytest.raises(mg.MedGPUError, match=message):
         resample(image, target, **{"device": "cpu"} | options)
+
+
+@pytest.mark.parametrize(("name", "fill"), [("p_fwe", 1), ("sub-1_pFwe", 1), ("vox_tstat_fwep", 1), ("tfce_corrp", 0)])
+def test_a_p_map_on_a_larger_grid_gains_nothing_significant(device, name, fill):
+    p = placed(np.random.default_rng(0).uniform(0.06, 0.94, (4, 5, 6)).astype(np.float32), name=name)
+    wider = resample(p, placed(np.zeros((9, 9, 9)), (3, 3, 3)), device=device)
+    twice = resample(wider, placed(np.zeros((9, 9, 9)), (4, 4, 4)), device=device)
+    assert wider.data[0, 0, 0] == twice.data[0, 0, 0] == fill
+    assert not fill or set(twice.data.ravel()) <= {1, *p.data.ravel()}
+
+
+def test_only_voxels_that_are_made_of_data_are_covered(real_device):
+    inside = np.zeros((12, 12, 12), bool)
+    inside[2:10, 2:10, 2:10] = True
+    source = placed(5.0 * inside).knowing(covered=inside)
+    moved = resample(source, placed(np.zeros((20, 20, 20)), degrees=(10, 0, 20)), device=real_device)
+    assert moved.covered.sum() > 300
+    np.testing.assert_allclose(moved.data[moved.covered], 5, rtol=0.005)
+    smoothed = mg.filters.smooth(source, 6, device=real_device)
+    np.testing.assert_allclose(smoothed.data[smoothed.covered], 5, rtol=1e-5)

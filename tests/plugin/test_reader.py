@@ -176,3 +176,33 @@ def test_the_scan_is_in_sight_and_selected_wherever_its_scout_lies(viewer, monke
     scan = viewer.layers.selection.active
     assert scan.name == "MR 2" and [layer.visible for layer in viewer.layers] == [False, False, True]
     assert scan.world_to_data(viewer.dims.point)[0] == pytest.approx(2, abs=0.4)
+
+
+def opacities(layer):
+    low, high = layer.contrast_limits
+    return layer.colormap.map(((mg.from_layer(layer).data - low) / (high - low)).ravel())[:, 3]
+
+
+@pytest.mark.parametrize("name", ["t", "p_fwe"])
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_results_map_opens_alone_as_its_overlay(tmp_path, open_scan, name, has_record):
+    maps = np.random.default_rng(0).normal(size=(10, 5, 6, 7))
+    maps[:, 2, 2:4, 2:4] += 3
+    result = mg.fmri.group_test(mg.Volume(maps, np.eye(4)), device="cpu")
+    mg.save(result, tmp_path / "result")
+    path = tmp_path / "result" / f"{name}.nii.gz"
+    if has_record:
+        path = shutil.copy(path, tmp_path / "sub-1_any.nii.gz")
+    else:  # only result.json says what it is
+        nibabel.Nifti1Image(result[name].data.T, np.eye(4)).to_filename(path)
+    layer = open_scan(path)
+    significant = result["p_fwe"].data.ravel() <= 0.05
+    assert significant.sum() >= 4
+    assert np.array_equal(opacities(layer) > 0.5, significant)
+    assert layer.blending == "translucent_no_depth"
+
+
+def test_fsl_s_one_minus_p_opens_as_an_overlay(write_scan, open_scan):
+    values = np.random.default_rng(0).random((5, 6, 7), np.float32)
+    layer = open_scan(write_scan(values, np.eye(4), "tbss_tfce_corrp_tstat1.nii.gz"))
+    assert np.array_equal(opacities(layer) > 0.5, values.T.ravel() > 0.95)

@@ -87,7 +87,8 @@ def convolve(
     if is_bank and hasattr(image, "dtype") and not compute.is_dask(image):
         return data
     changes = {"name": "convolved", "filtered": ("filters.convolve", volume.name), "notes": ()}
-    outputs = [like(image, volume.with_data(values, **changes)) for values in data]
+    convolved = volume.after("convolved", "filters.convolve").knowing(meaning=None)
+    outputs = [like(image, convolved.with_data(values, **changes)) for values in data]
     if not is_bank:
         return outputs[0]
     return np.stack(outputs) if compute.is_dask(image) else outputs

@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import zlib
 from dataclasses import replace
 from numbers import Real
 from typing import Any, Literal
@@ -19,13 +20,17 @@ from napari_medgpu.filters.values import largest_size
 from napari_medgpu.gradients import Gradients, fsl_to_scanner, in_fsl_frame
 from napari_medgpu.io import ImageLike, as_volume
 from napari_medgpu.io.files import as_labels, holds_labels
-from napari_medgpu.io.recognition import is_labels
+from napari_medgpu.io.nifti_extension import attach
+from napari_medgpu.io.recognition import is_labels, is_p
+from napari_medgpu.io.spaces import is_scanner_coded
+from napari_medgpu.known import Meaning
 from napari_medgpu.volume import Header, Volume
 
 _ORDERS: dict[str, Literal[0, 1, 3]] = {"nearest": 0, "linear": 1, "cubic": 3}
 _REVERSED = np.eye(4)[[2, 1, 0, 3]]  # between (i, j, k) and an array's order
 _EXACT_IN_FLOAT32 = 1 << 24
 _MOST_VOXELS = 1 << 33
+_NEGLIGIBLE_SHARE = 0.005
 _LEAST_SIGMA = 0.2  # voxels; a narrower Gaussian changes nothing
 
 _turn = threading.Lock()  # each frame budgets for the whole device, and Dask asks for several at once
@@ -36,7 +41,7 @@ def resample(
     target: ImageLike | float,
     *,
     interpolation: Literal["auto", "nearest", "linear", "cubic"] = "auto",
-    outside: float = 0.0,
+    outside: float | None = None,
     antialias: bool = True,
     lazy: bool = False,
     device: str = "auto",
@@ -51,9 +56,10 @@ def resample(
     target : image, or float
         The image whose grid is wanted; or a voxel size in mm, for the same axes, centre and field of view.
     interpolation : "auto", "nearest", "linear" or "cubic"
-        "auto" is nearest for labels and masks, and otherwise linear. "cubic" is the B-spline.
-    outside : float
-        The value beyond the image's outermost voxels. It may be NaN.
+        "auto" is nearest for labels, masks, p values and directions, and otherwise linear.
+        "cubic" is the B-spline.
+    outside : float, optional
+        The value beyond the image's outermost voxels. It may be NaN. By default 1 for p values, and otherwise 0.
     antialias : bool
         Whether to smooth first where the new voxels are larger. Nearest neighbours are never smoothed.
     lazy : bool
@@ -75,12 +81,14 @@ def resample(
     array([0., 1., 3., 4.], dtype=float32)
     """
     check_choice("interpolation", interpolation, ("auto", *_ORDERS))
-    if not isinstance(outside, Real):
+    if not isinstance(outside, Real | None):
         raise MedGPUError(f"outside must be a number or NaN, not {outside!r}.")
     volume = as_volume(image)
     grid = _grid(volume, target)
     labels = interpolation == "auto" and (volume.data.dtype.kind == "b" or is_labels(volume))
-    order = _ORDERS.get(interpolation, 0 if labels else 1)
+    holds_p = is_p(volume)
+    order = _ORDERS.get(interpolation, 0 if labels or holds_p or volume.known.kind == "direction" else 1)
+    outside = float(holds_p) if outside is None else outside
     matrix = _REVERSED @ np.linalg.solve(volume.affine, grid.affine) @ _REVERSED
     sigma = (np.linalg.norm(matrix[:3, :3], axis=1) - 1) / 2
     sigma = np.where(antialias and order > 0, np.minimum(sigma, 1e6) * (sigma >= _LEAST_SIGMA), 0)
@@ -96,9 +104,21 @@ def resample(
     else:
         data = _computed(source, regrid, shape, dtype, device, progress)
     output = _on_grid(volume, data if volume.ndim == 4 else data.reshape(grid.shape), grid)
+    output = output.knowing(covered=_covered(volume, regrid, grid, device))
+    if holds_p and volume.known.meaning is None:  # its name, which said so, is not kept
+        output = output.knowing(meaning=Meaning("p"))
     if order and holds_labels(output):
-        output = replace(output, header=replace(output.header, intent_code=0))
+        output = replace(output, header=replace(output.header, intent_code=0)).knowing(meaning=None)
     return _in_form_of(image, as_labels(output) if labels else output)
+
+
+def _covered(volume: Volume, regrid: Regrid, grid: Volume, device: str) -> np.ndarray | None:
+    """The new voxels that are made only of voxels with data."""
+    if (covered := volume.covered) is None:
+        return None
+    source = covered.reshape((1, 1, *covered.shape)[-4:]).astype(np.float32)
+    shares = _computed(source, replace(regrid, outside=0.0), (1, *grid.shape)[-3:], np.dtype(np.float32), device)
+    return np.asarray(np.abs(shares - 1) < _NEGLIGIBLE_SHARE).reshape(grid.shape)
 
 
 def _grid(volume: Volume, target: ImageLike | float) -> Volume:
@@ -186,16 +206,23 @@ def _on_grid(volume: Volume, data: Array, grid: Volume) -> Volume:
         vectors = gradients.bvecs @ fsl_to_scanner(volume.affine).T
         turned = in_fsl_frame(Gradients(gradients.bvals, vectors, frame="scanner"), grid.affine)
         gradients = Gradients(gradients.bvals, turned.bvecs * gradients.lengths[:, None])
-    return volume.with_data(
-        data,
-        affine=grid.affine,
-        placed=True,
-        header=replace(volume.header, **place),
-        gradients=gradients,
-        slice_times=None,
-        name="resampled",
-        filtered=("filters.resample", volume.name),
-        notes=(),
+    details = {}
+    if is_scanner_coded(volume):  # which shows a group test that subjects were resampled, and not registered
+        details["scanner_grid"] = zlib.crc32((volume.affine.round(1) + 0.0).tobytes())
+    return (
+        volume.after("resampled", "filters.resample", **details)
+        .knowing(members=())
+        .with_data(
+            data,
+            affine=grid.affine,
+            placed=True,
+            header=replace(volume.header, **place),
+            gradients=gradients,
+            slice_times=None,
+            name="resampled",
+            filtered=("filters.resample", volume.name),
+            notes=(),
+        )
     )
 
 
@@ -210,4 +237,5 @@ def _in_form_of(image: ImageLike, output: Volume) -> ImageLike:
     made.set_sform(output.affine, output.header.sform_code or output.header.qform_code or "aligned")
     made.set_qform(output.affine, 0)
     made.header["dim_info"] = made.header["slice_code"] = 0
+    attach(made, output)
     return made

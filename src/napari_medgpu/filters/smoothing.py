@@ -30,7 +30,8 @@ def smooth(
     fwhm : float
         The full width at half maximum, in mm.
     mask : image, optional
-        Only voxels inside it contribute, so the brain's edge is not darkened. The others become 0.
+        Only voxels inside it contribute, so the brain's edge is not darkened. The others become 0. By default,
+        where the image is known to have data.
     device : "auto", "cpu", "cuda" or "cuda:N"
         Where to compute.
     progress : callable, optional
@@ -52,7 +53,7 @@ def smooth(
     fwhm = check_amount("fwhm", fwhm)
     volume = as_volume(image)
     shape = (1, 1, *volume.shape)[-4:]
-    inside = as_mask(mask, volume)
+    inside = volume.covered if mask is None else as_mask(mask, volume)
     sigma = np.r_[0, np.minimum(fwhm / FWHM_PER_SIGMA / volume.spacing_mm, 1e9)][-3:]
     halo = [0, *np.minimum(4 * sigma + 0.5, shape[1:]).astype(int).tolist()]
     data = compute.empty_beside(volume.data, np.float32)
@@ -82,4 +83,4 @@ def smooth(
     smoothed = volume.with_data(data, name="smoothed", filtered=(_OPERATOR, volume.name), notes=())
     if fwhm:
         smoothed = smoothed.after("smoothed", _OPERATOR, fwhm_mm=fwhm)
-    return like(image, smoothed if mask is None else smoothed.knowing(covered=inside))
+    return like(image, smoothed.knowing(covered=inside))

@@ -16,6 +16,7 @@ from napari_medgpu.io.faults import check_present, reading
 from napari_medgpu.io.gradient_files import with_gradients, write_gradients
 from napari_medgpu.io.known_elsewhere import with_name_and_sidecar
 from napari_medgpu.io.known_text import KEY, with_known_text
+from napari_medgpu.io.listed_meaning import listed_meaning
 from napari_medgpu.io.names import FORMATS, Format, beside, format_of, halves, image_suffix
 from napari_medgpu.io.parts import choose
 from napari_medgpu.io.privacy import patient_in, unnamed
@@ -73,6 +74,8 @@ def with_files_beside(volume: Volume, path: Path, patient: Sequence[Any] = ()) -
         fields = sidecar_fields(beside(path, ".json"))
     if KEY in fields and image_suffix(path) in WITHOUT_TEXT:
         volume = with_known_text(volume, json.dumps({KEY: fields[KEY]}))
+    if not volume.known.steps("analysed") and (meaning := listed_meaning(path)) is not None:
+        volume = volume.knowing(meaning=meaning)
     volume = with_name_and_sidecar(volume, path, fields)
     return unnamed(volume, path, [*patient, *patient_in(fields)])
 

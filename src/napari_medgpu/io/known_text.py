@@ -100,14 +100,14 @@ def _known(fields: Mapping[str, Any], grid_shape: tuple[int, ...]) -> Known:
     return Known(
         entities={str(key): str(label) for key, label in fields.get("entities", {}).items()},
         frames=fields.get("frames") if fields.get("frames") in get_args(Frames) else None,
-        meaning=_meaning(fields["meaning"]) if "meaning" in fields else None,
+        meaning=meaning_from(fields["meaning"]) if "meaning" in fields else None,
         covered=covered,
         history=history_from(fields.get("history", ())),
         members=tuple(_known(member, grid_shape) for member in fields.get("members", ())),
     )
 
 
-def _meaning(fields: Mapping[str, Any]) -> Meaning | None:
+def meaning_from(fields: Mapping[str, Any]) -> Meaning | None:
     if fields["kind"] not in get_args(Kind):
         return None
     threshold = None if fields["threshold"] is None else float(fields["threshold"])

@@ -18,6 +18,8 @@ _STATISTIC_NAME = re.compile(
     r"(?<![a-z])([zt][ _-]?(stat|map|score)s?|z?f[ _-]?stat|spm[tf]|stat[-_][ztf]|stat[-_]?map)(?![a-z])|^[zt]$"
 )
 _P_NAME = re.compile(r"(?<![a-z])(corrp|p|[a-z]*fwep|fdrp|uncp)(?![a-z])")
+_P_VALUE_NAME = re.compile(r"(?<![a-z])(p|p[ _-]?val(ue)?s?|p(fwe|fdr|unc[a-z]*)|[a-z]*(fwep|fdrp|uncp))(?![a-z])")
+_ONE_MINUS_P_NAME = re.compile(r"corrp|_p_[tf]stat|1-p|1minusp")  # as FSL's randomise writes them
 _FEW_LABELS = 128  # a scan has more grey levels than this
 _LEAST_IN_ATLAS = 8
 _LEAST_LIKE_NEIGHBOUR = 0.7  # of the labelled voxels. In a scan, hardly any has its neighbour's value
@@ -27,6 +29,8 @@ _SLICES = 7
 
 def is_labels(volume: Volume) -> bool:
     """Whether the header says so, or else the values are whole and the name or their pattern is that of labels."""
+    if volume.known.kind is not None:
+        return volume.known.kind == "labels" or holds_labels(volume)
     if holds_labels(volume) or volume.header.intent_code or math.prod(volume.shape) > _MOST_VOXELS:
         return holds_labels(volume)
     named = any(map(_LABEL_WORDS.fullmatch, re.findall("[a-z]+", volume.name.lower())))
@@ -51,6 +55,27 @@ def is_statistic(volume: Volume) -> bool:
         return code in intents.STATISTICS and code != intents.P
     name = volume.name.lower()
     return volume.data.dtype.kind == "f" and bool(_STATISTIC_NAME.search(name)) and not _P_NAME.search(name)
+
+
+def is_p(volume: Volume) -> bool:
+    """Whether it holds p values, by what is known of it, its header, or its name and range. FSL's 1 - p does not."""
+    if volume.known.kind is not None:
+        return volume.known.kind == "p"
+    if volume.header.intent_code:
+        return volume.header.intent_code == intents.P
+    name = volume.name.lower()
+    return bool(_P_VALUE_NAME.search(name)) and not _ONE_MINUS_P_NAME.search(name) and _lies_in_unit_range(volume)
+
+
+def is_one_minus_p(volume: Volume) -> bool:
+    return bool(_ONE_MINUS_P_NAME.search(volume.name.lower())) and _lies_in_unit_range(volume)
+
+
+def _lies_in_unit_range(volume: Volume) -> bool:
+    if volume.data.dtype.kind != "f":
+        return False
+    values = _some_slices(volume)
+    return not ((values < 0) | (values > 1)).any()
 
 
 def _some_slices(volume: Volume) -> np.ndarray:

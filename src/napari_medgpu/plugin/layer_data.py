@@ -1,6 +1,6 @@
 """One `Volume` or `Map` in the form from which napari makes a layer."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import napari
@@ -8,11 +8,14 @@ import numpy as np
 
 from napari_medgpu.compute import is_dask, to_host
 from napari_medgpu.io.files import holds_labels
+from napari_medgpu.io.recognition import is_one_minus_p, is_p, is_statistic
 from napari_medgpu.plugin import colour_bar, colours
 from napari_medgpu.plugin.from_layers import VECTORS_KEY, remember
 from napari_medgpu.plugin.placement import KIND_KEY, METADATA_KEY, Placement
 from napari_medgpu.result import Map, Result
 from napari_medgpu.volume import Volume
+
+_USUAL_LEVEL = 0.05
 
 
 class LayerData(NamedTuple):
@@ -38,13 +41,40 @@ def layer_data(volume: Volume, placement: Placement | None = None, *, owned: boo
 
 def overlay_data(volume: Volume, threshold: float | None = None) -> LayerData:
     """A statistic in hot and cold colours, and clear between -`threshold` and `threshold`, for a reader."""
+    cut = colours.first_threshold(volume) if threshold is None else threshold
+    return lone_map_data(Map(volume, "statistic", "", threshold=cut, two_sided=True))
+
+
+def map_in(volume: Volume) -> Map | None:
+    """The map that a volume is, as far as it is known or can be told. None for scans and labels."""
+    meaning = volume.known.meaning
+    if meaning is not None and meaning.kind == "direction" and volume.n_frames != 3:
+        return None
+    if meaning is not None and meaning.kind not in ("image", "labels"):
+        item = Map(volume, **asdict(meaning))
+        if item.threshold is None and item.kind == "statistic":
+            return replace(item, threshold=colours.first_threshold(volume), two_sided=True)
+        return replace(item, threshold=_USUAL_LEVEL) if item.threshold is None and item.kind == "p" else item
+    if is_one_minus_p(volume):
+        return Map(volume, "statistic", "1 - p", threshold=1 - _USUAL_LEVEL)
+    if is_p(volume) and colours.sampled_values(volume).all():  # a background of 0 would all show as significant
+        return Map(volume, "p", "", threshold=_USUAL_LEVEL)
+    if is_statistic(volume):
+        return Map(volume, "statistic", "", threshold=colours.first_threshold(volume), two_sided=True)
+    return None
+
+
+def lone_map_data(item: Map, placement: Placement | None = None) -> LayerData:
+    """A map without its result. One with a threshold is an overlay."""
     from napari_medgpu.plugin import alignment  # it makes layers too, and a plain scan has no need of it
 
-    cut = colours.first_threshold(volume) if threshold is None else threshold
-    layer = _coloured(Map(volume, "statistic", "", threshold=cut, two_sided=True), Placement.of(volume))
-    layer.settings.update(colours.OVERLAY)
-    layer.settings["metadata"][KIND_KEY] = "statistic"
-    colour_bar.add_on_arrival(layer.settings["metadata"])
+    layer = map_layer(item, None, placement or Placement.of(item.volume))
+    if not item.description:
+        del layer.settings["metadata"]["description"]
+    if item.threshold is not None:
+        layer.settings.update(colours.OVERLAY)
+    if item.kind != "direction":
+        colour_bar.add_on_arrival(layer.settings["metadata"])
     alignment.watch(napari.current_viewer())
     return layer
 
@@ -77,22 +107,22 @@ def placed_layer(volume: Volume, placement: Placement, layer_type: str, **settin
     return LayerData(placement.to_layer(data), settings, layer_type)
 
 
-def map_layer(item: Map, result: Result, placement: Placement) -> LayerData:
+def map_layer(item: Map, result: Result | None, placement: Placement) -> LayerData:
     layer = _by_kind(item, result, placement)
     layer.settings["metadata"].update({KIND_KEY: item.kind, "description": item.description, "unit": item.unit})
     return layer
 
 
-def _by_kind(item: Map, result: Result, placement: Placement) -> LayerData:
+def _by_kind(item: Map, result: Result | None, placement: Placement) -> LayerData:
     volume = item.volume
     if item.kind == "labels":
         layer = placed_layer(whole_numbers(volume) or volume, placement, "labels")
-        table = next((table for table in result.tables.values() if "label" in table), None)
+        table = next((table for table in (result.tables.values() if result else ()) if "label" in table), None)
         if table is not None:
             layer.settings["features"] = table.rename(columns={"label": "index"})  # napari's name for it
         return layer
     if item.kind == "direction":
-        rgb = colours.direction_colours(volume, result[item.weight] if item.weight else None)
+        rgb = colours.direction_colours(volume, result[item.weight] if result and item.weight else None)
         layer = colour_data(volume.with_data(rgb), placement)
         layer.settings["metadata"][VECTORS_KEY] = placement.to_layer(to_host(volume.data))
         return layer

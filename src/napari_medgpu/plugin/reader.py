@@ -13,9 +13,9 @@ from napari_medgpu.io import as_stack, load, load_all
 from napari_medgpu.io.files import as_labels, holds_dicom
 from napari_medgpu.io.intents import holds_colour
 from napari_medgpu.io.names import image_suffix
-from napari_medgpu.io.recognition import is_labels, is_statistic
+from napari_medgpu.io.recognition import is_labels
 from napari_medgpu.io.result_folder import is_result, read_result
-from napari_medgpu.plugin.layer_data import LayerData, colour_data, layer_data, overlay_data
+from napari_medgpu.plugin.layer_data import LayerData, colour_data, layer_data, lone_map_data, map_in
 from napari_medgpu.plugin.placement import METADATA_KEY
 from napari_medgpu.volume import Volume
 
@@ -111,8 +111,8 @@ def _arrived(event: Any) -> None:
 def _layer(volume: Volume) -> LayerData:
     if holds_colour(volume) and volume.data.dtype == np.uint8:
         return colour_data(volume)
-    if is_statistic(volume):
-        return overlay_data(volume)
+    if (item := map_in(volume)) is not None:
+        return lone_map_data(item)
     return layer_data(as_labels(volume) if is_labels(volume) else volume)
 
 

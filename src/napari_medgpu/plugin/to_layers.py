@@ -19,7 +19,16 @@ from napari_medgpu.plugin.fmri.history import after_preprocessing
 from napari_medgpu.plugin.from_layers import locate, unwrapped
 from napari_medgpu.plugin.inference_layers import inference_data, show_beside, show_inference, show_level
 from napari_medgpu.plugin.inferences import first_shown, inferences_in
-from napari_medgpu.plugin.layer_data import LayerData, colour_data, layer_data, map_layer, overlay_data, whole_numbers
+from napari_medgpu.plugin.layer_data import (
+    LayerData,
+    colour_data,
+    layer_data,
+    lone_map_data,
+    map_in,
+    map_layer,
+    overlay_data,
+    whole_numbers,
+)
 from napari_medgpu.plugin.placement import METADATA_KEY, Placement, origin_of
 from napari_medgpu.plugin.roles import ROLE_KEY, Role, close_layers, earlier_layers, input_of, operator_of, put, role_of
 from napari_medgpu.result import Map, Record, Result
@@ -57,10 +66,13 @@ def show(result: Result | Volume, viewer: ViewerModel) -> list[Layer]:
     viewer = unwrapped(viewer)
     if not isinstance(result, Result):
         volume = as_volume(result)
-        if volume.filtered is None or holds_labels(volume):
+        item = map_in(volume) if volume.known.meaning else None
+        if volume.filtered is None or holds_labels(volume) or item is not None:
             placement, _ = layer_beneath(volume, volume.name, viewer)
             identity = (volume.name, str(volume.origin), str(volume.shape), str(volume.affine))
-            return put(viewer, identity, {"": layer_data(volume, placement)})
+            return put(
+                viewer, identity, {"": lone_map_data(item, placement) if item else layer_data(volume, placement)}
+            )
         operator, source = volume.filtered  # a filter gives a script its image, but gives the panel this result
         image = Map(volume, "image", f"The {volume.name} scan", primary=True)
         result = Record(operator).result(replace(volume, name=source), [image], device="", settings={}, summary={})
