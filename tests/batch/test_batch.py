@@ -83,7 +83,7 @@ def test_bad_subjects_are_reported_and_the_rest_go_on(batch):
 def test_only_what_is_unfinished_or_changed_is_done_again(batch):
     scans = dataset()
     assert redone(batch, "study", *TENSOR) == ["sub-1", "sub-2", "sub-3"]
-    assert redone(batch, "study", "--run", "fit tensor --noise gaussian") == []  # that is the default
+    assert redone(batch, "study", "--run", "fit tensor --noise auto") == []  # that is the default
     scans[0].touch()
     shutil.move("study", "moved")
     assert redone(batch, "moved", *TENSOR) == []
@@ -254,6 +254,22 @@ def test_a_chain_that_panels_exported_in_format_1_is_resumed(batch):
     outcome = batch("study", "--settings", "denoise.json", "--settings", "fit.json")
     assert "1 done before" in outcome.out
     assert outcome.err == ""
+
+
+def test_results_of_earlier_defaults_are_never_joined_by_new_ones(batch):
+    shutil.copytree(Path(__file__).with_name("format_1"), Path.cwd(), dirs_exist_ok=True)
+    before = {path: path.read_bytes() for path in Path("out").rglob("*.*") if "provenance" not in path.name}
+    for path in Path("study/sub-1/dwi").iterdir():
+        Path("study/sub-2/dwi").mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, str(path).replace("sub-1", "sub-2"))
+    outcome = batch("study", "--settings", "denoise.json", "--settings", "fit.json")
+    assert outcome.rows["sub-1"]["status"] == "ok"
+    assert "earlier release" in outcome.rows["sub-1"]["warnings"]
+    assert "into a new folder" in outcome.rows["sub-2"]["error"]
+    assert "into a new folder" in batch("study", *TENSOR).err
+    assert not Path("out/sub-2").exists()
+    assert all(path.read_bytes() == content for path, content in before.items())
+    assert mg.load("out/sub-1/dwi/sub-1_fa.nii.gz").known.kind == "fraction"
 
 
 def test_another_scans_result_is_not_replaced(batch):

@@ -15,6 +15,7 @@ from napari_medgpu.batch import records
 from napari_medgpu.batch.derivatives import SETTINGS, SUMMARY, check_ours, describe
 from napari_medgpu.batch.operators import OPERATORS
 from napari_medgpu.batch.plan import Job, job_for
+from napari_medgpu.batch.revisions import mixing_fault
 from napari_medgpu.batch.scans import Scan, find_scans
 from napari_medgpu.batch.settings import Step, read_settings
 from napari_medgpu.batch.summary import Outcome, Summary, failure
@@ -59,9 +60,11 @@ def run_cohort(
     scans = find_scans(inputs, output, suffix=suffix, pattern=pattern, earlier=partial(records.earlier_labels, output))
     counter = Progress(progress, len(scans))
     with _taken(output), closing(Summary(output / SUMMARY, scans)) as summary, ExitStack() as stack:
-        if _has_other_settings(output, chain):
-            counter.note(f"The last batch in {output} had other settings. Each scan's new files replace its old ones.")
-        describe(output, chain)
+        refusal = mixing_fault(output)
+        if not refusal:  # otherwise no scan is computed, and the folder stays as it is described
+            if _has_other_settings(output, chain):
+                counter.note(f"The last batch in {output} had other settings. A scan's new files replace its old ones.")
+            describe(output, chain)
 
         def report(index: int, outcome: Outcome) -> None:
             summary.add(index, outcome)
@@ -69,7 +72,7 @@ def run_cohort(
                 on_failure(scans[index].file, outcome.row["error"])
             counter.advance()
 
-        jobs = _to_do(scans, chain, output, report)
+        jobs = _to_do(scans, chain, output, refusal, report)
         if first := next(jobs, None):
             client = stack.enter_context(client_of(scheduler, device, workers, at_once))
             own = device if scheduler else device.partition(":")[0]  # a new worker sees one GPU
@@ -81,12 +84,12 @@ def run_cohort(
 
 
 def _to_do(
-    scans: Sequence[Scan], chain: Sequence[Step], output: Path, report: Callable[[int, Outcome], None]
+    scans: Sequence[Scan], chain: Sequence[Step], output: Path, refusal: str, report: Callable[[int, Outcome], None]
 ) -> Iterator[tuple[int, Job]]:
     """The jobs that need a worker. The other scans are reported on the way."""
     for index, scan in enumerate(scans):
         try:
-            job = job_for(scan, chain, output)
+            job = job_for(scan, chain, output, refusal)
             record = records.read_record(job)
             is_done = records.is_result(record, job, records.stamps(job.inputs))
         except (MedGPUError, OSError) as error:
@@ -94,7 +97,9 @@ def _to_do(
             report(index, failure(error, has_older=not scan.fault and records.has_record(output, scan.name)))
             continue
         if is_done:
-            report(index, Outcome(record["row"], is_reused=True))
+            report(index, Outcome(records.row_of(record), is_reused=True))
+        elif refusal and not record:
+            report(index, failure(MedGPUError(refusal)))
         else:
             yield index, job
 

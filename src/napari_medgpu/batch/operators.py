@@ -21,20 +21,22 @@ class Operator:
     """The BIDS suffix of the scans that it is for, if there is one."""
     image: str = ""
     """What its output is called, if that is a scan again and so can be the input of another step."""
+    revision: int = 1
+    """Raised whenever the same settings give other numbers, so that no batch mixes the two."""
 
 
 OPERATORS = {
-    "denoise.adaptive": Operator(image="denoised"),
+    "denoise.adaptive": Operator(image="denoised", revision=2),
     "filters.smooth": Operator(image="smoothed"),
     "filters.convolve": Operator(image="convolved"),
-    "filters.resample": Operator(image="resampled"),
-    PREPROCESS: Operator("bold", image="preproc"),
-    SUBJECT: Operator("bold"),
-    FIT: Operator("dwi"),
-    "cluster.tissues": Operator("T1w"),
-    "cluster.parcels": Operator("bold"),
-    "cluster.directions": Operator("direction"),
-    **{f"cluster.{name}": Operator() for name in ("kmeans", "compress", "sweep", "predict")},
+    "filters.resample": Operator(image="resampled", revision=2),
+    PREPROCESS: Operator("bold", image="preproc", revision=2),
+    SUBJECT: Operator("bold", revision=2),
+    FIT: Operator("dwi", revision=2),
+    "cluster.tissues": Operator("T1w", revision=2),
+    "cluster.parcels": Operator("bold", revision=2),
+    "cluster.directions": Operator("direction", revision=2),
+    **{f"cluster.{name}": Operator(revision=2) for name in ("kmeans", "compress", "sweep", "predict")},
 }
 """By their names after ``mg.``."""
 

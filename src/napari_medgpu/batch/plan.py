@@ -29,6 +29,8 @@ class Job:
     inputs: list[Path]
     output: Path
     """The folder of the whole cohort."""
+    refusal: str = ""
+    """Why the scan may not be computed, should its result not be there already."""
 
     @property
     def settings(self) -> list[dict[str, Any]]:
@@ -41,7 +43,7 @@ def _last_name(option: str, file: Path) -> str:
     return file.name
 
 
-def job_for(scan: Scan, chain: Sequence[Step], output: Path) -> Job:
+def job_for(scan: Scan, chain: Sequence[Step], output: Path, refusal: str = "") -> Job:
     if scan.fault:
         raise MedGPUError(scan.fault)
     path = Path(scan.file)
@@ -51,7 +53,7 @@ def job_for(scan: Scan, chain: Sequence[Step], output: Path) -> Job:
     inputs = _holding(path)
     for step in steps:
         patterns.with_files(dict(sorted(step.options.items())), lambda _, file: inputs.extend(_holding(file)))
-    return Job(path, scan.name, steps, inputs, output)
+    return Job(path, scan.name, steps, inputs, output, refusal)
 
 
 def _step_for(scan: Path, step: Step) -> Step:

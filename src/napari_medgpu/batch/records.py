@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from napari_medgpu.batch.bids import Name
 from napari_medgpu.batch.plan import Job
+from napari_medgpu.batch.revisions import OLD_DEFAULTS, as_recorded, is_outdated
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.names import files_of
 
@@ -77,7 +78,9 @@ def earlier_labels(output: Path) -> dict[str, str]:
 
 def is_result(record: Mapping[str, Any], job: Job, sources: Sequence[Source]) -> bool:
     """Whether the record is of this job and its files are whole. Sources are compared by digest if they have one."""
-    if not record.get("complete") or record["settings"] != job.settings or len(record["sources"]) != len(sources):
+    if not record.get("complete") or record["settings"] != as_recorded(job.settings, record):
+        return False
+    if len(record["sources"]) != len(sources):
         return False
     for old, new in zip(record["sources"], sources, strict=True):
         if any(old.get(key) != new[key] for key in (["sha256"] if "sha256" in new else new)):
@@ -86,6 +89,14 @@ def is_result(record: Mapping[str, Any], job: Job, sources: Sequence[Source]) ->
         return all((record_path(job).parent / name).stat().st_size == size for name, size in record["files"].items())
     except OSError:
         return False
+
+
+def row_of(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The summary's row for a result that was there already."""
+    row = dict(record["row"])
+    if is_outdated(record):
+        row["warnings"] = f"{OLD_DEFAULTS} {row.get('warnings') or ''}".strip()
+    return row
 
 
 def check_owner(record: Mapping[str, Any], job: Job, sources: Sequence[Source]) -> None:

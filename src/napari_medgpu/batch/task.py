@@ -17,12 +17,14 @@ from napari_medgpu.batch import derivatives, operators, patterns, records
 from napari_medgpu.batch.brain import brain_of
 from napari_medgpu.batch.operators import FIT, PREPROCESS, SUBJECT
 from napari_medgpu.batch.plan import Job
+from napari_medgpu.batch.revisions import revisions_of
 from napari_medgpu.batch.settings import Step
 from napari_medgpu.batch.summary import Outcome, failure
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import load
 from napari_medgpu.io.gradient_files import as_gradients
 from napari_medgpu.io.names import image_suffix
+from napari_medgpu.io.result_inputs import input_fields
 from napari_medgpu.io.text import read_numbers
 from napari_medgpu.result import Result
 from napari_medgpu.volume import Volume
@@ -61,7 +63,9 @@ def _process(job: Job, device: str) -> Outcome:
     if records.is_result(record, job, sources):
         were_touched = record["sources"] != sources  # or else a worker finished it in this batch, just before it died
         records.write_record(job, record | {"scan": str(job.scan), "sources": sources})
-        return Outcome(record["row"], is_reused=were_touched)
+        return Outcome(records.row_of(record), is_reused=were_touched)
+    if job.refusal:
+        raise MedGPUError(job.refusal)
     records.check_owner(record, job, sources)
     scan = load(job.scan)
     notes = list(scan.notes)
@@ -91,7 +95,12 @@ def _process(job: Job, device: str) -> Outcome:
             ),
             **figures,
         }
-        origin = {"scan": str(job.scan), "settings": job.settings, "sources": sources}
+        origin = {
+            "scan": str(job.scan),
+            "settings": job.settings,
+            "revisions": revisions_of(job.steps),
+            "sources": sources,
+        }
         records.commit(job, files, origin | {"steps": descriptions, "maps": maps, "row": row})
     return Outcome(row)
 
@@ -135,7 +144,8 @@ def _compute(scan: Volume, steps: Sequence[Step], device: str) -> tuple[Result, 
         tables |= result.tables
         brain = result["mask"] if step.operator == PREPROCESS else brain
         described = {key: getattr(result, key) for key in _DESCRIBED}
-        descriptions.append(described | {"settings": dict(result.settings), "summary": dict(result.summary)})
+        described |= {"settings": dict(result.settings), "summary": dict(result.summary), "input": input_fields(result)}
+        descriptions.append(described)
         scan = replace(next(iter(result.values())), name=scan.name)
     return replace(result, tables=tables), descriptions
 
@@ -158,5 +168,12 @@ def _medians(result: Result) -> dict[str, float]:
     status = result["status"].data.ravel()
     fitted = np.flatnonzero((status != int(Status.OUTSIDE)) & (status != int(Status.NOT_FITTED)))
     plain = (name for name, item in result.maps.items() if item.kind in ("scalar", "fraction") and item.volume.ndim < 4)
-    medians = {f"median_{name}": float(np.median(result[name].data.ravel()[fitted])) for name in plain}
+    medians = {f"median_{name}": _median(result[name], fitted) for name in plain}
     return {name: value for name, value in medians.items() if np.isfinite(value)}
+
+
+def _median(volume: Volume, voxels: np.ndarray) -> float:
+    """Of those voxels that the map covers."""
+    if volume.covered is not None:
+        voxels = voxels[volume.covered.ravel()[voxels]]
+    return float(np.median(volume.data.ravel()[voxels])) if len(voxels) else np.nan
