@@ -1,61 +1,46 @@
-"""The family-wise error of `fmri.subject_test` where there is no activity: the table in docs/subject.md.
+"""The family-wise error of `fmri.subject_test` where there is no activity: the tables in docs/subject.md.
 
-python -m benchmarks.subject_false_positives [--rest FOLDER] [--designs 125] [--runs 1000] [--processes N]
+python -m benchmarks.subject_false_positives [--rest FOLDER] [--designs 125] [--runs 1000] [--processes N] [--only TEXT]
 
-Random designs are tested on simulated noise and on each resting scan NAME_slice.nii.gz in the folder, within its
-NAME_mask.nii.gz, both as it is and with its voxels joined to twice their size.
+Random designs are tested on each kind of simulated run, and on each resting scan NAME_slice.nii.gz in the folder,
+within its NAME_mask.nii.gz, both as it is and with its voxels joined to twice their size. The runs are small, so many
+processes on the CPU are faster than a GPU.
 """
 
 import argparse
 import multiprocessing
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
+from multiprocessing.pool import Pool
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import ndimage, stats
+from scipy import stats
 
 import napari_medgpu as mg
+from benchmarks.subject_nulls import BLUR, CASES, Maker, simulated
 
-SIMULATED, PERMUTATIONS, MOST_ON_REST = "Simulated", 100, 0.08
-BLUR = 0.7  # voxels: the standard deviation by which the simulation's slow noise is smoothed
+PERMUTATIONS, MOST_ON_REST = 20, 0.08  # with 20, the level of 5% is exact
 TESTS: dict[str, dict[str, Any]] = {
     "t": {"inference": ("mass", "tfce")},
-    "t, prewhitened": {"noise_model": "ar"},
+    "t, AR": {"noise_model": "ar"},
     "rCCA": {"statistic": "rcca", "fwhm": 8},
 }
 COLUMNS = {
     "t": ("t", "voxel"),
     "Mass": ("t", "mass"),
     "TFCE": ("t", "tfce"),
-    "t, AR": ("t, prewhitened", "voxel"),
-    "rCCA": ("rCCA", "voxel"),
     "Bonferroni": ("t", "parametric_bonferroni"),
     "RFT": ("t", "parametric_rft"),
     "FDR": ("t", "parametric_fdr"),
-    "Bonferroni, AR": ("t, prewhitened", "parametric_bonferroni"),
-    "RFT, AR": ("t, prewhitened", "parametric_rft"),
+    "t, AR": ("t, AR", "voxel"),
+    "rCCA": ("rCCA", "voxel"),
 }
-Source = float | tuple[Path, bool]
-
-
-def simulated(
-    rng: np.random.Generator, volumes: int = 120, shape: tuple[int, ...] = (6, 16, 16), blur: float = BLUR
-) -> mg.Volume:
-    """Drift, white noise, and as much smooth noise whose AR(1) coefficient varies from 0.1 to 0.7 over space."""
-    field = ndimage.gaussian_filter(rng.normal(size=shape), 3)
-    rho = 0.1 + 0.6 * (field - field.min()) / np.ptp(field)
-    slow = ndimage.gaussian_filter(
-        rng.standard_normal((volumes, *shape), np.float32), (0, blur, blur, blur), mode="wrap"
-    )
-    slow /= slow.std()
-    for t in range(1, volumes):
-        slow[t] = rho * slow[t - 1] + np.sqrt(1 - rho**2) * slow[t]
-    drift = np.multiply.outer(np.linspace(-1, 1, volumes) ** 2, 3 * rng.normal(size=shape))
-    return mg.Volume(1000 + slow + drift + rng.normal(size=slow.shape), np.diag([3, 3, 3, 1]), tr=2)
+WITH_EVERY_TEST = ("Simulated", "TR 0.5 s, breathing and pulse")
+Source = Maker | tuple[Path, bool]
 
 
 @cache
@@ -79,57 +64,73 @@ def random_events(rng: np.random.Generator, seconds: float) -> np.ndarray:
     return np.column_stack([onsets, lengths[1::2]])[onsets < seconds]
 
 
-def trial(source: Source, device: str, seed: int) -> list[bool]:
-    """For each of the columns, whether anything was significant."""
-    rng = np.random.default_rng([seed, *(b"" if isinstance(source, float) else source[0].name.encode())])
-    bold, mask = (simulated(rng, blur=source), None) if isinstance(source, float) else resting(*source)
-    events = {"task": random_events(rng, bold.n_frames * (bold.tr or 0))}
-    test = partial(mg.fmri.subject_test, bold, events, mask=mask, n_permutations=PERMUTATIONS, seed=seed, device=device)
-    results = {name: test(**options) for name, options in TESTS.items()}
-    return [results[name].summary[f"significant_{kind}"] > 0 for name, kind in COLUMNS.values()]
+def trial(name: str, source: Source, tests: Sequence[str], options: dict[str, Any], seed: int) -> list[float]:
+    """Whether the run was refused, and for each column whether anything was significant, or NaN if it was not run."""
+    rng = np.random.default_rng([seed, *name.encode()])
+    bold, mask = resting(*source) if isinstance(source, tuple) else (source(rng), None)
+    first = bold[0] if isinstance(bold, list) else bold
+    events = {"task": random_events(rng, first.n_frames * (first.tr or 0))}
+    test = partial(mg.fmri.subject_test, bold, events, mask=mask, seed=seed, **options)
+    try:
+        found = {own: test(**TESTS[own]).summary for own in tests}
+    except mg.MedGPUError:
+        return [1.0] + [np.nan] * len(COLUMNS)
+    return [0.0] + [found[own][f"significant_{kind}"] > 0 if own in found else np.nan for own, kind in COLUMNS.values()]
 
 
-def row(name: str, errors: Iterable[list[bool]]) -> np.ndarray:
-    found = np.array(list(errors))
-    print(f"| {name} | {len(found):,} | {' | '.join(f'{rate:.1%}' for rate in found.mean(axis=0))} |", flush=True)
-    return found
+def row(name: str, trials: Iterable[list[float]], most: float) -> tuple[np.ndarray, list[str]]:
+    """Print the rates among the runs that were not refused. Returns the trials, and the rates above `most`."""
+    found = np.array(list(trials), float)
+    tested = found[found[:, 0] == 0, 1:]
+    rates = tested.mean(axis=0) if len(tested) else np.full(len(COLUMNS), np.nan)
+    cells = ["" if np.isnan(rate) else f"{rate:.1%}" for rate in rates]
+    print(f"| {name} | {len(found):,} | {found[:, 0].mean():.0%} | {' | '.join(cells)} |", flush=True)
+    return found, [f"{name}: {column}" for column, rate in zip(COLUMNS, rates, strict=True) if rate > most]
+
+
+def workers(count: int) -> Pool:
+    if count > 1:
+        os.environ.update(MEDGPU_THREADS="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    return multiprocessing.get_context("spawn").Pool(count)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rest", type=Path, default=Path(os.environ.get("MEDGPU_TEST_DATA", ""), "fmri", "rest"))
     parser.add_argument("--designs", type=int, default=125, help="for each resting scan and voxel size")
-    parser.add_argument("--runs", type=int, default=1000, help="simulated")
-    parser.add_argument("--blur", type=float, default=BLUR, help="of the simulated noise, in voxels")
+    parser.add_argument("--runs", type=int, default=1000, help="of each simulated kind")
+    parser.add_argument("--only", default="", help="the simulated kinds whose names hold this text")
+    parser.add_argument("--blur", type=float, default=BLUR, help="of the first kind's slow noise, in voxels")
+    parser.add_argument("--permutations", type=int, default=PERMUTATIONS)
+    parser.add_argument("--null-model", default="adaptive")
     parser.add_argument("--seed", type=int, default=10_000, help="the first; lower ones served to develop the test")
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--device", default="auto")
-    options = parser.parse_args()
-    scans = sorted(options.rest.glob("*_slice.nii.gz"))
-    if options.designs and not scans:
-        parser.error(f"{options.rest} has no resting scans. Give --rest, or --designs 0.")
-    low, high = np.divide(stats.binom.interval(0.995, options.runs or 1, 0.05), options.runs or 1)
-    print(f"The 99.5% binomial interval of the simulation is {low:.1%} to {high:.1%}.\n")
-    print(f"| Data | Tests | {' | '.join(COLUMNS)} |\n|{'---|' * (len(COLUMNS) + 2)}")
-    by_permutation, valid = [not kind.startswith("parametric") for _, kind in COLUMNS.values()], True
-    if options.processes > 1:
-        os.environ.update(MEDGPU_THREADS="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
+    given = parser.parse_args()
+    scans = sorted(given.rest.glob("*_slice.nii.gz"))
+    if given.designs and not scans:
+        parser.error(f"{given.rest} has no resting scans. Give --rest, or --designs 0.")
+    low, high = np.divide(stats.binom.interval(0.995, given.runs or 1, 0.05), given.runs or 1)
+    print(f"The 99.5% binomial interval of a simulation is {low:.1%} to {high:.1%}.\n")
+    print(f"| Data | Tests | Refused | {' | '.join(COLUMNS)} |\n|{'---|' * (len(COLUMNS) + 3)}")
+    options = {"n_permutations": given.permutations, "null_model": given.null_model, "device": given.device}
+    misses = []
+    with workers(given.processes) as pool:
 
-        def rows(name: str, source: Source, count: int) -> np.ndarray:
-            return row(
-                name, pool.imap(partial(trial, source, options.device), range(options.seed, options.seed + count))
-            )
+        def trials(name: str, source: Source, tests: Sequence[str], count: int) -> Iterable[list[float]]:
+            return pool.imap(partial(trial, name, source, tests, options), range(given.seed, given.seed + count), 4)
 
-        if options.runs:
-            rates = rows(SIMULATED, options.blur, options.runs).mean(axis=0)[by_permutation]
-            valid &= bool(((low <= rates) & (rates <= high)).all())
-        if options.designs:
-            sources = [(path, joined) for path in scans for joined in (False, True)]
-            names = [f"{path.name.removesuffix('_slice.nii.gz')}{', joined' * joined}" for path, joined in sources]
-            found = [rows(name, source, options.designs) for name, source in zip(names, sources, strict=True)]
-            valid &= bool((row("Rest, pooled", np.vstack(found)).mean(axis=0)[by_permutation] <= MOST_ON_REST).all())
-    sys.exit(0 if valid else "A test misses its error rate.")
+        for name, maker in ({"Simulated": partial(simulated, blur=given.blur)} | CASES).items():
+            if given.runs and given.only in name:
+                tests = list(TESTS) if name in WITH_EVERY_TEST else ["t"]
+                misses += row(name, trials(name, maker, tests, given.runs), high)[1]
+        if given.designs:
+            found = []
+            for path, joined in ((path, joined) for path in scans for joined in (False, True)):
+                name = path.name.removesuffix("_slice.nii.gz") + (", joined" if joined else "")
+                found += row(name, trials(name, (path, joined), list(TESTS), given.designs), 1)[0].tolist()
+            misses += row("Rest, pooled", found, MOST_ON_REST)[1]
+    sys.exit(f"Above the error rate: {'; '.join(misses)}." if misses else 0)
 
 
 if __name__ == "__main__":

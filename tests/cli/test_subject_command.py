@@ -25,6 +25,11 @@ def bold(medgpu):
     [
         ("--noise-model ar --drift cosine --tfce", {"noise_model": "ar", "drift": "cosine", "inference": "tfce"}, "t"),
         (
+            "--mask all --scaling none --null-model ar4 --as-is",
+            {"mask": "all", "scaling": "none", "null_model": "ar4", "as_is": True},
+            "effect",
+        ),
+        (
             "--statistic rcca --fwhm 8 --seed 2 --tr 2.5",
             {"statistic": "rcca", "fwhm": 8, "seed": 2, "tr": 2.5},
             "correlation",
@@ -40,9 +45,11 @@ def test_it_writes_what_the_function_gives(medgpu, bold, flags, options, name):
 
 
 def test_several_runs_with_fsl_files_and_contrasts(medgpu, bold):
-    line = "subject bold.nii.gz bold.nii.gz --events faces=f.txt --events houses=h.txt -o out -n 2"
+    later = bold.with_data(bold.data[::-1].copy())
+    mg.save(later, "later.nii.gz")
+    line = "subject bold.nii.gz later.nii.gz --events faces=f.txt --events houses=h.txt -o out -n 2"
     assert medgpu(f"{line} --contrast one=faces --contrast any=faces;houses").code == 0
-    expected = mg.fmri.subject_test([bold, bold], "events.tsv", "faces; houses", n_permutations=2)
+    expected = mg.fmri.subject_test([bold, later], "events.tsv", "faces; houses", n_permutations=2)
     np.testing.assert_allclose(mg.load("out/any/F.nii.gz").data, expected["F"].data, atol=1e-4)
     assert Path("out/one/t.nii.gz").exists()
 

@@ -54,27 +54,6 @@ def test_uncorrected_slices_are_modelled_at_their_middle():
     assert in_ms.settings["start_time"] == [0] and "not seconds within its TR" in in_ms.warnings[0]
 
 
-def test_dummy_scans_are_named_until_they_have_confounds(real_device):
-    bold = scan(shape=(9, 9, 9))
-    bold.data[:2] += np.reshape([20, 15], (2, 1, 1, 1))
-    assert "(0, 1; counted from 0)" in run(bold, device=real_device).warnings[0]
-    assert not run(bold, confounds=np.eye(60, 2), device=real_device).warnings
-
-
-def test_a_band_pass_filter_is_told_from_slow_noise():
-    noise = scan(120).data - 100
-    passed = signal.filtfilt(*signal.butter(4, (0.01, 0.08), "bandpass", fs=0.5), noise, axis=0)
-    assert "low-pass filtered" in run(scan().with_data(passed)).warnings[-1]
-    assert not run(scan().with_data(signal.lfilter([1], [1, -0.9], noise, axis=0))).warnings
-
-
-def test_a_scan_that_is_given_twice_is_reported():
-    first = scan()
-    echo = first.with_data(first.data / 2 + scan(seed=1).data / 10, name="echo")
-    assert "image and echo have much the same noise" in run([first, scan(seed=2), echo]).warnings[0]
-    assert not run([first, scan(seed=2)]).warnings
-
-
 def test_a_task_that_the_cosines_remove_is_reported():
     assert "of task. Lower high_pass" in run(scan(180), "rest 60, task 60", None, drift="cosine").warnings[0]
     assert not run(scan(180), "rest 30, task 30", None, drift="cosine").warnings
@@ -91,10 +70,11 @@ def test_derivative_and_cosine_drift_span_nilearns_design():
 
 def test_runs_share_conditions_and_have_their_own_baseline_and_voxel_order():
     first, second = scan(), scan(50, seed=1)
-    plain = run([first, second], [BLOCKS, "faces 10, rest 20"])
+    plain = run([first, second], [BLOCKS, "faces 10, rest 20"], scaling="none")
     mirror = np.array([[-1, 0, 0, 6], [0, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]])
     moved = mg.Volume(second.data[..., ::-1] + 50 + np.arange(50)[:, None, None, None], GRID @ mirror, tr=2)
-    np.testing.assert_allclose(run([first, moved], [BLOCKS, "faces 10, rest 20"])["t"].data, plain["t"].data, atol=1e-3)
+    again = run([first, moved], [BLOCKS, "faces 10, rest 20"], scaling="none")
+    np.testing.assert_allclose(again["t"].data, plain["t"].data, atol=1e-3)
     assert plain.summary["df"] == 110 - 10 and not plain.tables["design"]["houses"][60:].any()
 
 
@@ -168,10 +148,10 @@ def test_restricted_cca_finds_more_of_a_thin_oriented_activation():
 
 def test_bonferroni_fdr_and_smoothness_match_their_formulas():
     result = run(scan(shape=(16, 20, 20)), fwhm=9, two_sided=True, n_permutations=1)
-    p = 2 * stats.t.sf(np.abs(result["t"].data.astype(float)), result.summary["df"])
-    np.testing.assert_allclose(result["p_parametric_bonferroni"].data, np.minimum(p * p.size, 1), rtol=1e-5)
+    p = 2 * stats.norm.sf(np.abs(result["z"].data.astype(float)))
+    np.testing.assert_allclose(result["p_parametric_bonferroni"].data, np.minimum(p * p.size, 1), rtol=1e-4)
     np.testing.assert_allclose(
-        result["p_parametric_fdr"].data.ravel(), stats.false_discovery_control(p.ravel()), rtol=1e-5
+        result["p_parametric_fdr"].data.ravel(), stats.false_discovery_control(p.ravel()), rtol=1e-4
     )
     assert result.summary["smoothness_mm"] == pytest.approx(9, rel=0.12)
 
@@ -214,7 +194,7 @@ def test_random_field_p_of_f_holds_in_a_smooth_field():
 def test_a_voxels_time_course_holds_the_fit_that_the_maps_show():
     bold, mask = [scan(), scan(50, seed=1)], np.random.default_rng(0).random((3, 6, 7)) < 0.8
     voxel = tuple(np.argwhere(mask)[40])
-    result = run(bold, contrast="faces", mask=mask)
+    result = run(bold, contrast="faces", mask=mask, scaling="none")
     course, faces = time_course(bold, result, voxel), result.tables["design"]["faces"]
     np.testing.assert_allclose(course["adjusted_fit"], faces * result["effect"].data[voxel], atol=1e-4)
     np.testing.assert_allclose(course["signal"] - course["fit"], course["adjusted"] - course["adjusted_fit"], atol=1e-9)
@@ -276,6 +256,8 @@ def test_progress_counts_to_the_end_and_can_cancel():
         ({"statistic": "rcca", "noise_model": "ar"}, "not prewhitened"),
         ({"statistic": "rcca", "derivative": True, "contrast": "faces; houses; faces_derivative"}, "one or two"),
         ({"statistic": "rcca", "inference": "mass", "cluster_threshold": 3.1}, "is a correlation"),
+        ({"scaling": "z"}, "scaling must be one of"),
+        ({"null_model": "ar5"}, "null_model must be one of"),
         ({"statistic": "z"}, "statistic must be one of"),
     ],
 )

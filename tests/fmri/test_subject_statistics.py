@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import ndimage, optimize, signal
+from scipy import ndimage, optimize, signal, stats
 
 import napari_medgpu as mg
 from napari_medgpu import compute
-from napari_medgpu.fmri.subject import noise, sums_cuda
+from napari_medgpu.fmri.subject import innovations, noise, sums_cuda
 from napari_medgpu.fmri.subject.permutation import draw_orders
 from napari_medgpu.fmri.subject.spatial_filters import Basis, Box, Gaussian
 from napari_medgpu.fmri.subject.sums import Room, Series, summer_for
@@ -21,6 +21,14 @@ def scan(frames=45, shape=(4, 5, 7), seed=0, rho=0.3):
     values = signal.lfilter([1], [1, -rho], np.random.default_rng(seed).normal(size=(frames, *shape)), axis=0)
     values[:, shape[0] // 2, 2, 2:5] += 2 * (np.arange(frames)[:, None] % 19 // 5 == 2)
     return mg.Volume((values + 1000).astype(np.float32), np.diag([*SPACING[::-1], 1]), tr=2)
+
+
+@pytest.fixture
+def models(monkeypatch):
+    """The noise model of each run that is tested."""
+    found, fit_noise = [], noise.fit_noise
+    monkeypatch.setattr(noise, "fit_noise", lambda *given: found.append(fit_noise(*given)) or found[-1])
+    return found
 
 
 def ragged(shape=(4, 5, 7)):
@@ -60,17 +68,17 @@ def weights_in(result, prefix=""):
 
 
 @pytest.mark.parametrize(
-    ("shape", "fwhm", "dimensions"),
-    [((14, 5, 37), 6, 0), ((3, 17, 9), 13, 0), ((1, 6, 5), 0, 0), ((4, 5, 7), 7, 2), ((4, 5, 7), 7, 3)],
+    ("shape", "fwhm", "dimensions", "lags"),
+    [((14, 5, 37), 6, 0, 4), ((3, 17, 9), 13, 0, 6), ((1, 6, 5), 0, 0, 13), ((4, 5, 7), 7, 2, 8), ((4, 5, 7), 7, 3, 4)],
 )
-def test_the_hot_loop_reorders_recolours_filters_and_sums(device, monkeypatch, shape, fwhm, dimensions):
+def test_the_hot_loop_reorders_recolours_filters_and_sums(device, monkeypatch, shape, fwhm, dimensions, lags):
     monkeypatch.setattr(sums_cuda, "_LONGEST_STRETCH", 8)
 
     rng, mask, runs = np.random.default_rng(0), ragged(shape), [slice(0, 19), slice(19, 25)]
     box, voxels, steps = Box(mask, SPACING), mask.sum(), fwhm == 13
     filters = Basis.of(box, fwhm, dimensions) if dimensions else Gaussian.of(box, fwhm)
     white, regressors = rng.normal(size=(25, voxels)), rng.normal(size=(25, 5))
-    colours, orders = rng.uniform(-0.2, 0.2, (2, noise.LAGS, voxels)), draw_orders(runs, 0, slice(1, 3))
+    colours, orders = rng.uniform(-0.2, 0.2, (2, lags, voxels)), draw_orders(runs, 0, slice(1, 3))
     with compute.on(device) as backend:
         series = Series(backend.upload(white, "f4"), runs, list(backend.upload(colours, "f4")), regressors)
         sums = summer_for(backend, box, filters, series, Room(0, 0, 2), steps=steps)(orders)
@@ -100,7 +108,7 @@ def test_t_f_and_the_effect_are_those_of_the_smoothed_data(real_device):
     design, data = result.tables["design"].to_numpy(), smoothed(bold.data, mask, 6)
     effect, t = plain_fit(design, data, weights_in(result, "t/"))
     np.testing.assert_allclose(result["t/t"].data[mask], t, atol=1e-4)
-    np.testing.assert_allclose(result["t/effect"].data[mask], effect, atol=1e-4)
+    np.testing.assert_allclose(result["t/effect"].data[mask], 100 * effect / data.mean(axis=0), atol=1e-5)
     np.testing.assert_allclose(
         result["f/F"].data[mask], plain_fit(design, data, weights_in(result, "f/"))[1], rtol=1e-3, atol=1e-4
     )
@@ -110,7 +118,7 @@ def test_prewhitening_is_generalised_least_squares(real_device):
     bold, mask = [scan(rho=0.5), scan(38, seed=1, rho=0.5)], ragged()
     contrasts = {"t": "faces - houses", "f": "faces; houses"}
     result = mg.fmri.subject_test(
-        bold, BLOCKS, contrasts, mask=mask, noise_model="ar", n_permutations=2, device=real_device
+        bold, BLOCKS, contrasts, mask=mask, noise_model="ar", scaling="none", n_permutations=2, device=real_device
     )
     design, data = result.tables["design"].to_numpy(), np.vstack([smoothed(run.data, mask, 6) for run in bold])
     steps, identity = np.delete(np.diff(np.eye(83), axis=0), 44, axis=0), np.eye(83)
@@ -128,6 +136,47 @@ def test_prewhitening_is_generalised_least_squares(real_device):
         f = plain_fit(whiten @ design, whiten @ y, weights_in(result, "f/"))[1]
         found = [result[name].data[mask][voxel] for name in ("t/effect", "t/t", "f/F")]
         np.testing.assert_allclose(found, [effect[0], t[0], f[0]], rtol=0.05, atol=0.02)
+
+
+def test_z_and_the_variance_follow_from_each_runs_noise_model(real_device, models):
+    bold, mask = [scan(90, rho=0.5), scan(82, seed=1, rho=0.2)], ragged()
+    contrasts = {"t": "faces - houses", "f": "faces; houses"}
+    result = mg.fmri.subject_test(
+        bold, BLOCKS, contrasts, mask=mask, scaling="none", n_permutations=1, device=real_device
+    )
+    design, data = result.tables["design"].to_numpy(), np.vstack([smoothed(run.data, mask, 6) for run in bold])
+    estimator, runs = (weights_in(result, "t/") @ np.linalg.pinv(design))[0], [slice(0, 90), slice(90, 172)]
+    for voxel in range(0, mask.sum(), 9):
+        rows, variance = [], 0
+        for run, model in zip(runs, models[:2], strict=True):
+            taps = np.r_[1, -compute.to_host(model.coefficients)[:, voxel]]
+            white = signal.lfilter(taps, 1, np.c_[design[run], data[run, voxel]], axis=0)[6:]
+            left = white[:, -1] - white[:, :2] @ np.linalg.lstsq(design, data[:, voxel])[0][:2]
+            left -= white[:, 2:-1] @ np.linalg.lstsq(white[:, 2:-1], left)[0]
+            innovation = left @ left / (len(left) - 5)  # a run's own four columns, and half of the two conditions
+            rows.append(white / np.sqrt(innovation))
+            variance += innovation * (signal.lfilter([1], taps, np.pad(estimator[run], (0, 500))) ** 2).sum()
+        white = np.vstack(rows)
+        t, f = (plain_fit(white[:, :-1], white[:, -1:], weights_in(result, name))[1][0] for name in ("t/", "f/"))
+        inflation = 1 + 2 / 75  # Meier's, for two runs of 75 degrees of freedom
+        z_of_t = stats.norm.isf(stats.t.sf(t / np.sqrt(inflation), result.summary["t/effective_df"]))
+        z_of_f = max(0, stats.norm.isf(stats.f.sf(f / inflation, 2, result.summary["f/effective_df"])))
+        found = [result[name].data[mask][voxel] for name in ("t/z", "f/z", "t/variance")]
+        np.testing.assert_allclose(found, [z_of_t, z_of_f, variance], rtol=0.01, atol=1e-4)
+
+
+def test_permuted_maps_are_as_smooth_as_the_slow_noise():
+    rng, mask = np.random.default_rng(0), np.ones((1, 40, 40), bool)
+    slow = ndimage.gaussian_filter(rng.normal(size=(200, 40, 40)), (3, 3, 3), mode="wrap")
+    fast = np.diff(ndimage.gaussian_filter(rng.normal(size=(202, 40, 40)), (0, 1.5, 1.5), mode="wrap"), 2, axis=0)
+    white = (slow / slow.std() + 3 * fast / fast.std()).reshape(200, -1).astype(np.float32)
+    before = white.copy()
+    with compute.on("cpu") as backend:
+        colourless = noise.Noise(np.zeros((4, mask.size), np.float32))
+        innovations.whiten_to_slow_smoothness(backend, white, colourless, 2.0, mask, 0, compute.Progress(None, 1))
+    roughness = [np.diff(each.reshape(200, 40, 40)).std() / each.std() for each in (before, white, slow)]
+    assert roughness[0] > 1.5 * roughness[2] and roughness[1] == pytest.approx(roughness[2], rel=0.15)
+    np.testing.assert_allclose((white**2).sum(axis=0), (before**2).sum(axis=0), rtol=1e-4)
 
 
 def best_correlation(outputs, x):
@@ -173,14 +222,15 @@ def test_the_oriented_filters_add_up_to_the_gaussian(dimensions):
     assert optimize.nnls(basis.weights[:, 1:].astype(float), gaussian)[1] < 1e-6
 
 
-def test_each_null_maximum_is_that_of_a_whitened_reordered_recoloured_and_smoothed_run(device, monkeypatch):
-    models, fit_noise = [], noise.fit_noise
-    monkeypatch.setattr(noise, "fit_noise", lambda *given: models.append(fit_noise(*given)) or models[-1])
+@pytest.mark.parametrize("null_model", ["adaptive", "ar4"])
+def test_each_null_maximum_is_that_of_a_whitened_reordered_and_recoloured_run(device, models, monkeypatch, null_model):
+    monkeypatch.setattr(innovations, "_FEWEST_WINDOWS", 1000)  # so that the innovations are smoothed no further
     bold, mask = scan(), ragged()
     options = {"inference": ("extent", "mass"), "cluster_threshold": 1.0, "n_permutations": 6, "seed": 3}
+    options["null_model"] = null_model
     result = mg.fmri.subject_test(bold, BLOCKS, "faces", mask=mask, device=device, **options)
-    design, data = result.tables["design"].to_numpy(), bold.data[:, mask].astype(float)
-    residuals, colours = data - design @ np.linalg.pinv(design) @ data, compute.to_host(models[0].predictors[-1]).T
+    design, data = result.tables["design"].to_numpy(), smoothed(bold.data, mask, 6 * (null_model == "adaptive"))
+    residuals, colours = data - design @ np.linalg.pinv(design) @ data, compute.to_host(models[0].coefficients).T
     white = np.empty_like(residuals)
     for voxel, own in enumerate(colours):  # exactly, by the model's own covariance matrix
         impulse = signal.lfilter([1], [1, *-own], np.eye(1, 2000)[0])
@@ -194,7 +244,8 @@ def test_each_null_maximum_is_that_of_a_whitened_reordered_recoloured_and_smooth
             run[:, mask] = np.transpose(
                 [signal.lfilter([1], [1, *-a], w) for a, w in zip(colours, white[order].T, strict=True)]
             )
-        t[mask] = plain_fit(design, smoothed(run, mask, 6), weights_in(result))[1]
+        fwhm = 6 if order is None or null_model == "ar4" else 0
+        t[mask] = plain_fit(design, smoothed(run, mask, fwhm), weights_in(result))[1]
         labels = ndimage.label(t > 1, np.ones((3, 3, 3)))[0][t > 1]
         expected.append([t[mask].max(), np.bincount(labels, minlength=1).max(), np.bincount(labels, t[t > 1], 1).max()])
         reached += t[mask] >= result["t"].data[mask] - 1e-4
@@ -204,29 +255,24 @@ def test_each_null_maximum_is_that_of_a_whitened_reordered_recoloured_and_smooth
     np.testing.assert_allclose(result["p_fwe"].data[mask], p, rtol=1e-6)
 
 
-@given(st.lists(st.floats(-1.5, 1.5), min_size=noise.LAGS, max_size=noise.LAGS))
+@given(st.lists(st.floats(-1.5, 1.5), min_size=4, max_size=4))
 def test_any_autocorrelations_give_a_stable_model(correlations):
     model = noise._levinson(np.array([1, *correlations], np.float32)[:, None])[0]
-    assert np.abs(np.roots([1, *-model.predictors[-1][:, 0].astype(float)])).max() < 1
+    assert np.abs(np.roots([1, *-model[:, 0].astype(float)])).max() < 1
 
 
-def test_the_noise_model_is_free_of_the_bias_that_the_design_causes(monkeypatch):
-    models, fit_noise = [], noise.fit_noise
-    monkeypatch.setattr(noise, "fit_noise", lambda *given: models.append(fit_noise(*given)) or models[-1])
+def test_the_noise_model_is_free_of_the_bias_that_the_design_causes(models):
     mg.fmri.subject_test(scan(80, (8, 24, 24), rho=0.4), BLOCKS, "faces", fwhm=0, n_permutations=1, device="cpu")
-    np.testing.assert_allclose(models[0].predictors[-1].mean(axis=1), 0.4 * np.eye(noise.LAGS)[0], atol=0.03)
+    np.testing.assert_allclose(models[-1].coefficients.mean(axis=1), 0.4 * np.eye(4)[0], atol=0.03)
 
 
-def test_pooling_keeps_true_differences_between_neighbours(monkeypatch):
-    models, fit_noise = [], noise.fit_noise
-    monkeypatch.setattr(noise, "fit_noise", lambda *given: models.append(fit_noise(*given)) or models[-1])
+def test_pooling_keeps_true_differences_between_neighbours(models):
     even, slow = scan(120, (4, 16, 16), rho=0), np.random.default_rng(0).random((4, 16, 16)) < 0.5
     mixed = even.with_data(np.where(slow, scan(120, slow.shape, rho=0.5).data, even.data))
     for bold in (even, mixed):
         mg.fmri.subject_test(bold, BLOCKS, "faces", fwhm=0, n_permutations=1, device="cpu")
-    assert models[0].predictors[-1][0].std() < 0.04 and models[1].predictors[-1][0].std() == pytest.approx(
-        0.25, abs=0.04
-    )
+    spreads = [model.coefficients[0].std() for model in models]  # for each run, that of the fit and that of the null
+    assert max(spreads[:2]) < 0.04 and spreads[2:] == pytest.approx([0.25, 0.25], abs=0.04)
 
 
 @given(st.integers(0, 200), st.integers(1, 80), st.integers(0, 9))
@@ -257,7 +303,8 @@ def test_the_unit_of_the_data_does_not_matter(factor):
         for given in (bold, bold.with_data(bold.data * np.float32(factor)))
     ]
     np.testing.assert_allclose(results[1].tables["null"], results[0].tables["null"], rtol=1e-3)
-    np.testing.assert_allclose(results[1]["effect"].data / factor, results[0]["effect"].data, atol=1e-3)
+    np.testing.assert_allclose(results[1]["effect"].data, results[0]["effect"].data, atol=1e-4)
+    np.testing.assert_allclose(results[1]["variance"].data, results[0]["variance"].data, rtol=0.01)
 
 
 def reference(data, name):
@@ -285,7 +332,7 @@ def test_nilearns_t_maps(real_device, data, ready):
 def test_visual_and_auditory_cortex_survive_correction(real_device, data):
     given = [data(f"fmri/task_av/{name}") for name in ("bold.nii.gz", "events.tsv")]
     options = {"mask": data("fmri/task_av/mask.nii.gz"), "n_permutations": 100, "device": real_device}
-    plain = mg.fmri.subject_test(*given, ["visual", "auditory"], **options)
+    plain = mg.fmri.subject_test(*given, ["visual", "auditory"], fwhm=6, **options)
     whitened = mg.fmri.subject_test(*given, ["visual", "auditory"], fwhm=0, noise_model="ar", **options)
     for name, peak in {"visual": (7, 9, 35), "auditory": (8, 30, 20)}.items():
         assert plain[f"{name}/p_fwe"].data[peak] <= 0.0101 and whitened[f"{name}/p_fwe"].data[peak] <= 0.0101

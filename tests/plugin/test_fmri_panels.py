@@ -74,7 +74,7 @@ def test_from_a_raw_run_to_a_map_with_its_motion_as_confounds(viewer, panel, set
     run(first, slice_order="ascending", reference=0, device="cpu")
     assert not first.hint.plain_text
     panel.choose(bold=viewer.layers["bold (run)"])
-    assert "smoothed and detrended" in panel.caution.plain_text
+    assert "smoothed by 6\xa0mm" in panel.caution.plain_text
 
     first.test_button.click()
     table = run(first).tables["motion"]
@@ -158,8 +158,8 @@ def test_other_tests_are_shown_beside_the_linear_model_and_follow_its_level(view
     panel.findings.level.setValue(0.2)
     passed = result["p_parametric_fdr"].data <= 0.2
     np.testing.assert_array_equal(np.isfinite(mg.from_layer(viewer.layers["FDR (run)"])), passed)
-    least = result["t"].data[passed].min()
-    assert f"FDR: {passed.sum()}\xa0voxels, t\xa0≥\xa0{least:.3g}" in panel.comparison.table.plain_text
+    least = result["z"].data[passed].min()
+    assert f"FDR: {passed.sum()}\xa0voxels, z\xa0≥\xa0{least:.3g}" in panel.comparison.table.plain_text
 
     beside.setCurrentText("restricted CCA")
     settle()
@@ -169,6 +169,11 @@ def test_other_tests_are_shown_beside_the_linear_model_and_follow_its_level(view
     np.testing.assert_array_equal(mg.from_layer(viewer.layers["restricted CCA (run)"]), expected)
     beside.setCurrentText("nothing")
     assert [(layer, layer.visible) for layer in viewer.layers] == before and not viewer.canvas.grid.enabled
+
+    plain = run(panel, mask="all", scaling="none", null_model="ar4", as_is=True)
+    check_script(panel, viewer)
+    assert plain.summary["voxels"] == volume.data[0].size > 2 * result.summary["voxels"]
+    assert [plain.settings[name] for name in ("scaling", "null_model", "as_is")] == ["none", "ar4", True]
 
     run(panel, statistic="rcca")
     check_script(panel, viewer)
@@ -182,7 +187,7 @@ def test_the_sample_brings_its_design(viewer, panel, settle):
     sample = task_run()
     true = design_of(sample.events, 120, max(sample.bold.slice_times) / 2)
     np.testing.assert_allclose(panel.preview.picture.design.matrix, true, atol=1e-6)
-    assert panel.fields["mask"].value(None) == "auto" and panel.fields["n_permutations"].value(None) == 100
+    assert panel.fields["mask"].value(None) is None and panel.fields["n_permutations"].value(None) == 100
 
 
 def test_events_are_found_higher_up_in_a_bids_tree(tmp_path):

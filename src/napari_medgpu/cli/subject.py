@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 
 def subject(
-    bold: Annotated[list[Path], typer.Argument(metavar="BOLD...", help="Runs, corrected for motion and not smoothed.")],
+    bold: Annotated[list[Path], typer.Argument(metavar="BOLD...", help="Runs, corrected for motion.")],
     output: Folder,
     events: Annotated[
         list[str] | None,
@@ -51,13 +51,18 @@ def subject(
         model("'faces - houses', or 'faces; houses' for F; NAME= before it names its folder. May be repeated.", "EXPR"),
     ] = None,
     mask: Annotated[
-        str | None, typer.Option(metavar="FILE|auto", help="Test only where this image is not 0; auto finds the brain.")
+        str | None,
+        typer.Option(
+            metavar="FILE|auto|all", help="Test where this image is not 0, or all voxels. By default the brain."
+        ),
     ] = None,
     tr: RepetitionTime = None,
     preprocess: Annotated[
         bool, typer.Option("--preprocess", help="Correct slice timing and motion first, and align the runs.")
     ] = False,
-    fwhm: Annotated[float | None, model("The width of the smoothing. By default 6.", "MM")] = None,
+    fwhm: Annotated[
+        float | None, model("The smoothing, with any earlier. By default 6; for a small head, two voxels.", "MM")
+    ] = None,
     noise_model: Annotated[str | None, model("ar prewhitens the fit. By default ols.", "ols|ar")] = None,
     hrf: Annotated[str | None, model("The haemodynamic response. By default spm.", "spm|glover|none")] = None,
     derivative: Annotated[bool, model("Add each response's derivative.", None, "--derivative")] = False,
@@ -73,6 +78,15 @@ def subject(
         str | None, model("Such as 'trans_*,rot_*,csf'. By default the six of motion, or else all.", "NAMES")
     ] = None,
     design: Annotated[Path | None, model("A ready design matrix, in place of the events.", "FILE")] = None,
+    scaling: Annotated[
+        str | None, model("none keeps each run's gain, and the data's units. By default percent.", "percent|none")
+    ] = None,
+    null_model: Annotated[
+        str | None, model("ar4 fixes the noise model's order. By default it follows the TR.", "adaptive|ar4")
+    ] = None,
+    as_is: Annotated[
+        bool, model("Take no account of earlier smoothing, filtering or cleaning, or of outliers.", None, "--as-is")
+    ] = False,
     statistic: Annotated[str | None, inference("rcca is restricted CCA. By default t.", "t|rcca")] = None,
     basis: Annotated[str | None, inference("The filters of restricted CCA. By default 2d.", "2d|3d")] = None,
     n_permutations: Shuffles = None,
@@ -89,8 +103,8 @@ def subject(
     """Find task activity in one subject's fMRI, by permutation.
 
     The test allows for the noise's autocorrelation. Writes t (or F, or correlation), p_fwe (the family-wise p itself,
-    not 1 - p) and the null distribution, in a folder for each contrast if there are several. The parametric p maps are
-    for comparison: on real data they are too liberal.
+    not 1 - p) and the null distribution, in a folder for each contrast if there are several. The linear model adds the
+    effect in percent, its variance, and z and parametric p maps from a prewhitened fit.
 
     Eklund et al. 2011, doi 10.1155/2011/627947; Friman et al. 2003, doi 10.1016/S1053-8119(03)00077-6.
     """
@@ -110,13 +124,14 @@ def subject(
     sources, contrasts = [split_name(text) for text in events or ()], [split_name(text) for text in contrast or ()]
     timing = _by_run(sources, len(bold)) if sources else None
     runs = [read(path) for path in bold]
-    inside = mask if mask in (None, "auto") else read(Path(str(mask)))
+    inside = mask if mask in (None, "auto", "all") else read(Path(str(mask)))
     corrected: list[Result] = []
     if preprocess:
-        corrected = _corrected(runs, None if inside == "auto" else inside, tr, device)
+        corrected = _corrected(runs, None if isinstance(inside, str) else inside, tr, device)
         runs = [replace(item["bold"], name=raw.name) for item, raw in zip(corrected, runs, strict=True)]
-        masks = [item["mask"] for item in corrected]
-        inside = masks[0].with_data(np.all([mask.data_on_grid_of(masks[0]) for mask in masks], axis=0))
+        if mask != "all":
+            masks = [item["mask"] for item in corrected]
+            inside = masks[0].with_data(np.all([own.data_on_grid_of(masks[0]) for own in masks], axis=0))
     motion = [item.tables["motion"] for item in corrected]
     result = run(
         mg.fmri.subject_test,
@@ -141,6 +156,9 @@ def subject(
         basis=basis,
         cluster_threshold=cluster_threshold,
         connectivity=connectivity,
+        scaling=scaling,
+        null_model=null_model,
+        as_is=as_is,
         seed=seed,
         device=device,
         workers=workers,

@@ -106,6 +106,11 @@ def design_from_matrix(runs: Sequence[Timing], given: Any, contrasts: Any, recip
     return _joined(matrix, names, found, runs, nuisance, warnings), confounds
 
 
+def with_columns(design: Design, runs: Sequence[Timing], own: Sequence[Columns]) -> Design:
+    """The design with more nuisance columns for each run."""
+    return _joined(design.matrix, design.columns, design.contrasts, runs, own, design.warnings)
+
+
 def _names(own: Sequence[Columns]) -> list[str]:
     return list(dict.fromkeys(name for listed in own for name, _ in listed))
 

@@ -1,5 +1,7 @@
 """The sentences of a methods paragraph that describe a subject test."""
 
+import math
+
 from napari_medgpu.fmri.methods_correction import Methods
 
 REFERENCES = {
@@ -41,6 +43,8 @@ class SubjectMethods(Methods):
             sentences.append(f"Each condition was modelled {response}, and each run had {drift}.")
         if settings["confounds"]:
             sentences.append(f"The confounds were {', '.join(settings['confounds'])}.")
+        sentences += self._preparation()
+        fwhm = settings.get("added_fwhm", settings["fwhm"])
         contrast, df = f'The contrast "{self._own["contrast"]}"', self._own["df"]
         sides = "two-sided" if self._two_sided else "one-sided"
         if self._letter == "correlation":
@@ -48,22 +52,44 @@ class SubjectMethods(Methods):
             return [
                 *sentences,
                 f"{contrast} was tested by restricted canonical correlation analysis (Friman et al., 2003): in each "
-                f"voxel, its partial correlation with a mixture of {filters} (up to {settings['fwhm']:g} mm FWHM) was "
+                f"voxel, its partial correlation with a mixture of {filters} (up to {fwhm:g} mm FWHM) was "
                 "maximised exactly over non-negative weights.",
             ]
-        if settings["fwhm"]:
-            sentences.append(f"The data were smoothed within the mask by a Gaussian of {settings['fwhm']:g} mm FWHM.")
+        if fwhm:
+            sentences.append(f"The data were smoothed within the mask by a Gaussian of {fwhm:g} mm FWHM.")
         test = "an F test" if self._letter == "F" else f"a {sides} t test"
         fit = "ordinary least squares" if settings["noise_model"] == "ols" else "voxelwise AR(1) prewhitening"
         return [*sentences, f"{contrast} was tested with {test}, using {fit} ({df} residual degrees of freedom)."]
 
+    def _preparation(self) -> list[str]:
+        """Results of older versions lack these settings."""
+        settings = self._settings
+        sentences = []
+        if removed := sum(settings.get("removed_columns", ())):
+            sentences.append(f"Drift or confounds that had been removed beforehand took {removed} further regressors.")
+        if outliers := sum(map(len, settings.get("outliers", ()))):
+            sentences.append(f"Outlying volumes ({outliers}) each had a regressor of their own.")
+        if self._result.summary.get("effect_unit") == "%":
+            runs = "The runs were scaled to one mean, and effects" if len(settings["volumes"]) > 1 else "Effects"
+            sentences.append(f"{runs} are in percent of each voxel's mean.")
+        elif settings.get("scaling") == "percent" and len(settings["volumes"]) > 1:
+            sentences.append("The runs were scaled to one level.")
+        if (added := settings.get("added_fwhm", settings["fwhm"])) < settings["fwhm"]:
+            earlier = math.sqrt(settings["fwhm"] ** 2 - added**2)
+            sentences.append(f"The data had been smoothed by {earlier:.2g} mm FWHM beforehand.")
+        return sentences
+
     def shuffling(self) -> list[str]:
         settings = self._settings
+        smoothed_once = settings.get("null_model") == "adaptive" and self._letter != "correlation"
+        residuals = "smoothed residuals" if smoothed_once else "residuals"
+        then = "fitted" if smoothed_once else "analysed"
         return [
             f"The null distribution was built from the observed data and {self._own['shuffles'] - 1:,} random "
             f"permutations in time (seed {settings['seed']}; Eklund et al., 2011).",
-            f"The residuals were whitened with voxelwise AR({settings['ar_order']}) models, fitted to the spatially "
+            f"The {residuals} were whitened with voxelwise AR({settings['ar_order']}) models, fitted to the spatially "
             "pooled autocorrelations of the smoothed residuals with a correction for bias (Worsley et al., 2002).",
+            *(["They were then given the spatial smoothness of their slow part."] if smoothed_once else []),
             f"In each permutation they were reordered{' within runs' * (len(settings['volumes']) > 1)}, alike in all "
-            "voxels, then recoloured and analysed like the observed data.",
+            f"voxels, then recoloured and {then} like the observed data.",
         ]

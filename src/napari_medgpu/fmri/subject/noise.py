@@ -4,119 +4,233 @@ It is fitted to the residuals as the statistic sees them, smoothed: the noise th
 rest. Their autocorrelations are pooled over neighbours and corrected for what the fit of the design took out of them.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Progress, array_module, spans
 from napari_medgpu.filters.gaussian import MaskedGaussian
+from napari_medgpu.fmri.subject.design import Timing
 from napari_medgpu.fmri.subject.space import LONGEST_LAG, Space
-from napari_medgpu.fmri.subject.spatial_filters import Box
+from napari_medgpu.fmri.subject.spatial_filters import Smoother
 
-LAGS = 4
-POOLING_FWHM = 8.0
+NULL_MODELS = ("adaptive", "ar4")
+LOWEST_ORDER = 4
+POOLING_FWHM = 8.0  # mm, in a human head
+_SPAN_SECONDS = 8.0
+_ALIASED_ORDER = 6  # at a long TR, it takes this many lags to follow both breathing and pulse, which are aliased
+_HIGHEST_ORDER = 80
+_VOLUMES_PER_LAG, _VOLUMES_PER_ALIASED_LAG = 8, 13
+_LEAST_ERROR = 0.7  # of the uncorrected model's error variance
 _LARGEST_REFLECTION = 0.97
 _CHANCE_SHARE = 0.1  # of the variance between neighbours: the halves of a run may agree on this much by chance
 _CORRECTIONS = 3
 _FRAMES_AT_ONCE = 32
-_MAPS_NEEDED = LONGEST_LAG + 16 * LAGS
+_VOXELS_IN_CACHE = 1 << 13
+
+
+@dataclass(frozen=True)
+class NullModel:
+    order: int
+    """Of the model that recolours the permutations."""
+    whitening_order: int
+    """Of the model behind the parametric p values, which have no maximum over voxels to make up for its errors."""
+    adaptive: bool
+    """If not, the plain AR(4) recipe, in which each permutation is smoothed."""
+
+    @classmethod
+    def of(cls, name: str, timings: Sequence[Timing]) -> "NullModel":
+        """Adaptive lags span a fixed time, as far as the shortest run allows."""
+        if name != "adaptive":
+            return cls(LOWEST_ORDER, LOWEST_ORDER, False)
+        wanted = math.ceil(_SPAN_SECONDS / min(timing.tr for timing in timings) - 1e-3)
+        volumes = min(timing.volumes for timing in timings)
+        order = max(LOWEST_ORDER, min(wanted, volumes // _VOLUMES_PER_LAG, _HIGHEST_ORDER))
+        return cls(order, max(order, min(_ALIASED_ORDER, volumes // _VOLUMES_PER_ALIASED_LAG)), True)
+
+
+def longest_lag(order: int) -> int:
+    """Beyond this, a model's autocorrelations are taken as 0."""
+    return max(LONGEST_LAG, 6 * order)
+
+
+def sum_of_products(left: Array, right: Array) -> Array:
+    """Over the first axis of two (terms, voxels) arrays."""
+    if isinstance(left, np.ndarray):
+        return np.einsum("kv,kv->v", left, right)
+    return left[0] * right[0] if len(left) == 1 else (left * right).sum(axis=0)
 
 
 @dataclass(frozen=True, eq=False)
 class Noise:
-    predictors: list[Array]
-    """The (order, voxels) coefficients of each order from 0. The last are the model; a run's start needs the others."""
-    errors: list[Array]
-    """The variance that each order leaves."""
+    coefficients: Array
+    """(order, voxels)"""
 
     def whiten(self, frames: Array) -> None:
         """Replace a run's frames by their prediction errors, which have one variance."""
-        xp, lags = array_module(frames), len(self.predictors) - 1
+        xp = array_module(frames)
+        lags = len(self.coefficients)
         for stop in range(len(frames), lags, -_FRAMES_AT_ONCE // 4):  # backwards, so the past is still there
             start = max(lags, stop - _FRAMES_AT_ONCE // 4)
             frames[start:stop] -= sum(
-                coefficient * frames[start - lag : stop - lag] for lag, coefficient in enumerate(self.predictors[-1], 1)
+                coefficient * frames[start - lag : stop - lag] for lag, coefficient in enumerate(self.coefficients, 1)
             )
-        for t in range(lags - 1, -1, -1):
-            frames[t] -= (self.predictors[t] * frames[:t][::-1]).sum(axis=0)
-            frames[t] *= xp.sqrt(self.errors[-1] / self.errors[t])
+        for predictor, excess in _lower_orders(self.coefficients):
+            t = len(predictor)
+            if t < lags:
+                frames[t] -= (predictor * frames[:t][::-1]).sum(axis=0)
+                frames[t] /= xp.sqrt(excess)
+
+
+def _lower_orders(coefficients: Array) -> Iterator[tuple[Array, Array]]:
+    """The best predictor of each order down to 0, and how many times the model's error variance it leaves."""
+    xp = array_module(coefficients)
+    predictor = coefficients
+    excess = xp.ones(coefficients.shape[1], np.float32)
+    yield predictor, excess
+    while len(predictor):
+        reflection = xp.clip(predictor[-1], -_LARGEST_REFLECTION, _LARGEST_REFLECTION)
+        left = 1 - reflection * reflection
+        predictor = (predictor[:-1] + reflection * predictor[:-1][::-1]) / left
+        excess = excess / left
+        yield predictor, excess
 
 
 def fit_noise(
     backend: Backend,
-    residuals: Array,
+    frames: Array,
     run: slice,
     space: Space,
-    box: Box,
-    smooth: MaskedGaussian,
+    order: int,
+    pool: MaskedGaussian,
+    smooth: Smoother,
     held: int,
     progress: Progress,
 ) -> Noise:
-    """The model of one run of the (frames, voxels) residuals."""
-    frames = residuals[run]
-    backend.how_many_fit(4 * _MAPS_NEEDED * frames.shape[1], reserved=held)
+    """The model of the (frames, voxels) residuals of one run."""
+    voxels = frames.shape[1]
+    longest = longest_lag(order)
+    working = 4 * voxels * 4 * (order + 1)
     halves = frames[: len(frames) // 2], frames[len(frames) // 2 :]
-    pooled = _pooled(backend, box, _lagged_products(backend, halves, smooth, held, progress))
+    lagged = backend.xp.zeros((2, order + 1, voxels), np.float32)
+    for number, recent in smoothed_stretches(backend, halves, order, smooth, held + working // 2, progress):
+        for lag in range(order + 1):
+            lagged[number, lag] += sum_of_products(recent[order:], recent[order - lag : len(recent) - lag])
+    has_peaks = order > LOWEST_ORDER  # fewer lags cannot resolve a narrow peak in the spectrum
+    pooled = _pooled(backend, pool, lagged, has_peaks)
+    del lagged, recent
 
     # The bias depends on all lags. Those beyond the model's order follow from the model, and so are found in turns.
-    expected = np.array([space.expected_lagged(run, lag) for lag in range(LAGS + 1)])
-    undo = np.linalg.inv(expected[:, : LAGS + 1])
-    from_tail = backend.upload(undo @ expected[:, LAGS + 1 :], np.float32)
-    covariances = without_tail = backend.upload(undo, np.float32) @ pooled
-    for _ in range(_CORRECTIONS):
-        noise, correlations = _levinson(covariances)
-        for lag in range(LAGS + 1, LONGEST_LAG + 1):
-            correlations[lag] = (noise.predictors[-1][::-1] * correlations[lag - LAGS : lag]).sum(axis=0)
-        covariances = without_tail - covariances[0] * (from_tail @ correlations[LAGS + 1 :])
-        del noise, correlations
-    return _levinson(covariances)[0]
+    expected = np.array([space.expected_lagged(run, lag, longest) for lag in range(order + 1)])
+    undo = np.linalg.inv(expected[:, : order + 1])
+    tail = undo @ expected[:, order + 1 :]
+    if has_peaks:  # fade it out, since a pulse outlasts any lag
+        tail *= np.sin(np.pi / 2 * np.minimum(np.linspace(2, 0, longest - order), 1)) ** 2
+    from_tail = backend.upload(tail, np.float32)
+    without_tail = backend.upload(undo, np.float32) @ pooled
+    coefficients = backend.empty((order, voxels))
+    most = voxels if backend.is_gpu else _VOXELS_IN_CACHE
+    for part in spans(voxels, backend.how_many_fit(8 * (longest + 4 * order), reserved=held + working, most=most)):
+        covariances = without_tail[:, part]
+        plain = pooled[:, part] / float(expected[0, 0])
+        for _ in range(_CORRECTIONS):
+            predictor, correlations, _ = _levinson(_tamed(covariances, plain) if has_peaks else covariances)
+            _extend(correlations, predictor)
+            covariances = without_tail[:, part] - covariances[0] * (from_tail @ correlations[order + 1 :])
+        coefficients[:, part] = _levinson(_tamed(covariances, plain) if has_peaks else covariances)[0]
+        progress.advance(0)
+    return Noise(coefficients)
 
 
-def _lagged_products(
-    backend: Backend, stretches: Sequence[Array], smooth: MaskedGaussian, held: int, progress: Progress
-) -> Array:
-    """(stretches, lags from 0, voxels): the sums of each smoothed frame times those before it."""
-    xp, voxels, each = backend.xp, stretches[0].shape[1], 2 * smooth.bytes_per_map
-    size = backend.how_many_fit(each, reserved=held + LAGS * each, most=_FRAMES_AT_ONCE * (8 if backend.is_gpu else 1))
-    lagged, recent = xp.zeros((len(stretches), LAGS + 1, voxels), np.float32), xp.zeros((LAGS, voxels), np.float32)
-    for sums, frames in zip(lagged, stretches, strict=True):
+def smoothed_stretches(
+    backend: Backend, stretches: Sequence[Array], past: int, smooth: Smoother, held: int, progress: Progress
+) -> Iterator[tuple[int, Array]]:
+    """A few smoothed frames at a time, after the `past` frames before them, with the number of their stretch."""
+    xp = backend.xp
+    voxels = stretches[0].shape[1]
+    most = _FRAMES_AT_ONCE * (8 if backend.is_gpu else 1)
+    size = backend.how_many_fit(2 * smooth.bytes_per_map, reserved=held + 8 * past * voxels, most=most)
+    recent = xp.zeros((past, voxels), np.float32)
+    for number, frames in enumerate(stretches):
         for part in spans(len(frames), size):
-            recent = xp.concatenate([recent[-LAGS:], smooth(frames[part])])
-            for lag in range(LAGS + 1):
-                sums[lag] += (recent[LAGS:] * recent[LAGS - lag : len(recent) - lag]).sum(axis=0)
+            recent = xp.concatenate([recent[-past:], smooth(frames[part])])
+            yield number, recent
             progress.advance(0)
-    return lagged
 
 
-def _pooled(backend: Backend, box: Box, halves: Array) -> Array:
+def _pooled(backend: Backend, pool: MaskedGaussian, halves: Array, by_pattern: bool) -> Array:
     """Autocorrelations, smoothed over space to be rid of their sampling error.
 
     That also evens out true differences between neighbours, and the maximum depends on the extremes. As much variance
-    is therefore given back as the run's two halves agree on.
+    is therefore given back as the run's two halves agree on. Judging that `by_pattern` over the lags, and not lag
+    by lag, gives back whole a pulse whose strength varies between neighbours.
     """
-    xp, pool = backend.xp, MaskedGaussian(backend, box.mask, box.sigma_voxels(POOLING_FWHM))
-    whole, first, second = (sums / xp.maximum(sums[0], 1e-30) for sums in (halves.sum(axis=0), *halves))
-    pooled = pool(whole)
-    own, agreed = whole - pooled, ((first - pool(first)) * (second - pool(second))).sum(axis=1)
-    share = (agreed / xp.maximum((own * own).sum(axis=1), 1e-30) - _CHANCE_SHARE) / (1 - _CHANCE_SHARE)
-    return pooled + xp.sqrt(xp.clip(share, 0, 1))[:, None] * own
+    xp = backend.xp
+    whole = halves.sum(axis=0)
+    for sums in (whole, *halves):
+        sums /= xp.maximum(sums[0], 1e-30)
+    pooled = xp.empty_like(whole)
+    for lags in spans(len(whole), LOWEST_ORDER + 1):
+        pooled[lags] = pool(whole[lags])
+        whole[lags] -= pooled[lags]
+        for half in halves:
+            half[lags] -= pool(half[lags])
+    own = whole[1:]
+    total = backend.download(own @ own.T).astype(np.float64)
+    agreed = backend.download(halves[0, 1:] @ halves[1, 1:].T).astype(np.float64)
+    if not by_pattern:
+        total = np.diag(np.diag(total))
+        agreed = np.diag(np.diag(agreed))
+    variances, axes = np.linalg.eigh(total)
+    spreads = np.sqrt(np.maximum(variances, 1e-5 * variances[-1] + 1e-30))
+    standardise = (axes / spreads).T
+    agreements, patterns = np.linalg.eigh(standardise @ (agreed + agreed.T) @ standardise.T / 2)
+    shares = np.clip((agreements - _CHANCE_SHARE) / (1 - _CHANCE_SHARE), 0, 1)
+    give_back = (axes * spreads) @ (patterns * np.sqrt(shares)) @ patterns.T @ standardise
+    pooled[1:] += backend.upload(give_back, np.float32) @ own
+    return pooled
 
 
-def _levinson(covariances: Array) -> tuple[Noise, Array]:
-    """The model with these autocovariances, or the nearest stable one, and room for its autocorrelations, begun.
+def _tamed(corrected: Array, plain: Array) -> Array:
+    """The corrected autocovariances, drawn back towards the plain ones where they would make the noise predictable.
+
+    Where the design has taken most of a peak, the correction can overshoot to what no noise could give.
+    """
+    xp = array_module(plain)
+    least = _LEAST_ERROR * plain[0] * _levinson(plain)[2]
+    for _ in range(_CORRECTIONS + 1):
+        overshoots = corrected[0] * _levinson(corrected)[2] < least
+        if not overshoots.any():
+            break
+        corrected = xp.where(overshoots, (corrected + plain) / 2, corrected)
+    return corrected
+
+
+def _levinson(covariances: Array) -> tuple[Array, Array, Array]:
+    """The model with these autocovariances, or the nearest stable one; room for its autocorrelations, begun; and
+    the share of the variance that it leaves.
 
     A model is stable exactly if each reflection coefficient lies between -1 and 1.
     """
     xp = array_module(covariances)
-    correlations = xp.ones((LONGEST_LAG + 1, covariances.shape[1]), np.float32)
+    correlations = xp.ones((longest_lag(len(covariances) - 1) + 1, covariances.shape[1]), np.float32)
     wanted = covariances / xp.maximum(covariances[0], 1e-30)
-    predictors, errors = [correlations[:0].copy()], [correlations[0].copy()]
+    predictor = correlations[:0].copy()
+    error = correlations[0].copy()
     for lag in range(1, len(covariances)):
-        last = predictors[-1]
-        predicted = (last[::-1] * correlations[1:lag]).sum(axis=0)
-        reflection = xp.clip((wanted[lag] - predicted) / errors[-1], -_LARGEST_REFLECTION, _LARGEST_REFLECTION)
-        correlations[lag] = predicted + reflection * errors[-1]
-        predictors.append(xp.concatenate([last - reflection * last[::-1], reflection[None]]))
-        errors.append(errors[-1] * (1 - reflection * reflection))
-    return Noise(predictors, errors), correlations
+        predicted = (predictor[::-1] * correlations[1:lag]).sum(axis=0)
+        reflection = xp.clip((wanted[lag] - predicted) / error, -_LARGEST_REFLECTION, _LARGEST_REFLECTION)
+        correlations[lag] = predicted + reflection * error
+        predictor = xp.concatenate([predictor - reflection * predictor[::-1], reflection[None]])
+        error = xp.maximum(error * (1 - reflection * reflection), 1e-30)
+    return predictor, correlations, error
+
+
+def _extend(correlations: Array, coefficients: Array) -> None:
+    """Fill in the autocorrelations beyond the model's order."""
+    order = len(coefficients)
+    backwards = coefficients[::-1].copy()
+    for lag in range(order + 1, len(correlations)):
+        correlations[lag] = sum_of_products(backwards, correlations[lag - order : lag])

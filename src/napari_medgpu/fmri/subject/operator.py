@@ -14,14 +14,21 @@ from napari_medgpu.fmri.analysis import Analysis, Contrast, Design, Tfce
 from napari_medgpu.fmri.glm import Model, model_for
 from napari_medgpu.fmri.group import CLUSTER_FORMING_P, KINDS, MOST_PERMUTATIONS, checked_inference
 from napari_medgpu.fmri.subject import noise
+from napari_medgpu.fmri.subject.default_smoothing import HUMAN_FWHM, default_fwhm
 from napari_medgpu.fmri.subject.design import DRIFTS, RESPONSES, Recipe, Timing, design_from_events, design_from_matrix
+from napari_medgpu.fmri.subject.earlier_smoothing import earlier_fwhm
+from napari_medgpu.fmri.subject.inspection import Inspected, inspect_runs, samples_of
 from napari_medgpu.fmri.subject.permutation import Plan, run_tests
+from napari_medgpu.fmri.subject.prewhitening import Partition
 from napari_medgpu.fmri.subject.report import report
-from napari_medgpu.fmri.subject.runs import as_runs, mask_for, testable, timings_of
+from napari_medgpu.fmri.subject.runs import as_runs, spans_of, timings_of
+from napari_medgpu.fmri.subject.scaling import SCALINGS, scaling_of
 from napari_medgpu.fmri.subject.space import Space
 from napari_medgpu.fmri.subject.spatial_filters import WIDEST_FWHM, Basis, Box, Gaussian
+from napari_medgpu.fmri.subject.tested_voxels import voxels_to_test
 from napari_medgpu.io import ImageLike
 from napari_medgpu.result import Record, Result
+from napari_medgpu.volume import Volume
 
 _FEWEST_DF, _FEW_DF = 12, 40  # in each run, for the model of the noise
 
@@ -33,7 +40,7 @@ def subject_test(
     *,
     tr: float | None = None,
     mask: ImageLike | None = None,
-    fwhm: float = 6.0,
+    fwhm: float | None = None,
     statistic: Literal["t", "rcca"] = "t",
     n_permutations: int = 5000,
     inference: str | Sequence[str] = ("voxel",),
@@ -49,6 +56,9 @@ def subject_test(
     basis: Literal["2d", "3d"] = "2d",
     cluster_threshold: float | None = None,
     connectivity: Literal[6, 18, 26] | None = None,
+    scaling: Literal["percent", "none"] = "percent",
+    null_model: Literal["adaptive", "ar4"] = "adaptive",
+    as_is: bool = False,
     seed: int = 0,
     device: str = "auto",
     client: "Client | None" = None,
@@ -59,7 +69,7 @@ def subject_test(
     Parameters
     ----------
     bold : a 4D image, or a list of runs
-        Corrected for motion, but not smoothed: smoothing is part of the test.
+        Corrected for motion. Earlier smoothing, and drift or confounds that were removed, are allowed for.
     events : file name, DataFrame, dict or text; with several runs, a list with one for each
         A BIDS events table; FSL's three-column files, in a dict by condition; or a cycle of blocks in seconds, such as
         "rest 20, faces 20, rest 20, houses 20".
@@ -67,10 +77,12 @@ def subject_test(
         Such as "faces - houses". "faces; houses" is an F test of both. A single condition needs none.
     tr : float, optional
         Seconds from one volume to the next. By default that of the scan's sidecar or header.
-    mask : image or "auto", optional
-        The voxels to test; "auto" finds the brain. Those that are NaN or constant are always left out.
-    fwhm : float
-        The width of the Gaussian smoothing in mm; for restricted CCA, that of its widest filter.
+    mask : image, "auto" or "all", optional
+        The voxels to test. By default, as with "auto", the brain; "all" is every voxel. Those that are NaN, constant
+        or without data are always left out.
+    fwhm : float, optional
+        The width of the Gaussian smoothing in mm, with any that the runs have had; for restricted CCA, that of its
+        widest filter. By default 6 for a human head, and two voxels for a smaller one.
     statistic : {"t", "rcca"}
         The linear model's t or F, or restricted CCA, which adapts the smoothing to the activity's shape.
     n_permutations : int
@@ -101,6 +113,14 @@ def subject_test(
         The statistic that a cluster's voxels must exceed. By default that of a parametric, uncorrected p of 0.001.
     connectivity : {6, 18, 26}, optional
         A voxel's neighbours. By default 26 for clusters and 6 for TFCE.
+    scaling : {"percent", "none"}
+        Bring the runs to one gain and give effects in percent of each voxel's mean, or keep the data's units.
+    null_model : {"adaptive", "ar4"}
+        How the null distribution is made. "adaptive" suits the order of the noise's autoregressive model to the TR.
+        "ar4" keeps it at 4 and smooths each permutation anew, as in the paper; it is not valid at a short TR.
+    as_is : bool
+        Take no account of earlier smoothing, filtering or cleaning, of wild volumes, or of runs that share their
+        noise. The p values may then be too small.
     seed : int
         The same seed gives the same permutations on any device.
     device : "auto", "cpu", "cuda" or "cuda:N"
@@ -114,7 +134,8 @@ def subject_test(
     -------
     Result
         The maps and tables of `group_test`, with ``correlation`` as the statistic of restricted CCA, and the tested
-        ``mask``. The linear model adds ``p_parametric_bonferroni``, ``p_parametric_rft`` and ``p_parametric_fdr``.
+        ``mask``. The linear model adds the ``variance`` of a t contrast's ``effect`` and, from a prewhitened fit,
+        ``z``, ``p_parametric_bonferroni``, ``p_parametric_rft`` and ``p_parametric_fdr``.
 
     References
     ----------
@@ -137,7 +158,10 @@ def subject_test(
         options.items(), [("t", "rcca"), ("ols", "ar"), RESPONSES, DRIFTS, ("2d", "3d")], strict=True
     ):
         check_choice(name, value, choices)
-    fwhm, high_pass = check_amount("fwhm", fwhm), check_amount("high_pass", high_pass)
+    check_choice("null_model", null_model, noise.NULL_MODELS)
+    check_choice("scaling", scaling, SCALINGS)
+    fwhm = None if fwhm is None else check_amount("fwhm", fwhm)
+    high_pass = check_amount("high_pass", high_pass)
     shared: dict[str, Any] = {
         "n_permutations": check_count("n_permutations", n_permutations, most=MOST_PERMUTATIONS),
         "seed": check_count("seed", seed, least=0),
@@ -159,11 +183,10 @@ def subject_test(
     else:
         linear, confound_names = design_from_matrix(timings, design, contrast, recipe)
     record.warnings += linear.warnings
-    stops = np.cumsum([run.n_frames for run in runs]).tolist()
-    spans = [slice(stop - run.n_frames, stop) for stop, run in zip(stops, runs, strict=True)]
-    _check_volumes(linear, timings, spans, record)
-    models = [model_for(linear, each) for each in linear.contrasts]
-    _check_contrasts(linear, models, is_rcca, cluster_threshold)
+    spans = spans_of(timings)
+    _check_volumes(linear, timings, spans, [])
+    _check_contrasts(linear, [model_for(linear, each) for each in linear.contrasts], is_rcca, cluster_threshold)
+    null = noise.NullModel.of(null_model, timings)
 
     def analysis_of(each: Contrast, model: Model) -> Analysis:
         both_sides, threshold = bool(two_sided) and not each.is_f, cluster_threshold
@@ -181,37 +204,100 @@ def subject_test(
             tfce=Tfce(connectivity=int(connectivity or 6)) if "tfce" in kinds else None,
         )
 
-    tests = [(analysis_of(each, model), model) for each, model in zip(linear.contrasts, models, strict=True)]
     counter = Progress(progress, shared["n_permutations"])
     with compute.team(device, client) as team:
-        tested, scale = testable(runs, mask_for(runs, mask), record.warnings)
-        box = Box.around(tested, runs[0].spacing_mm)
-        _check_width(fwhm, box, runs[0].placed, record)
-        filters = Basis.of(box, fwhm, int(basis[0])) if is_rcca else Gaussian.of(box, fwhm)
-        space, names = Space.of(models[0], spans), [run.name for run in runs]
-        plan = Plan(names, tested, scale, space, box, filters, tests, prewhiten=noise_model == "ar")
+        tested, scale = voxels_to_test(runs, mask, record.warnings)
+        box = Box.around(tested, runs[0].spacing_mm, default_fwhm(runs[0]) / HUMAN_FWHM if null.adaptive else 1)
+        total_fwhm, added_fwhm = _widths(runs, tested, fwhm, as_is, record)
+        _check_width(added_fwhm, box, runs[0].placed, record)
+        filters: Gaussian | Basis = Gaussian.of(box, added_fwhm)
+        if is_rcca:
+            filters = _basis(box, total_fwhm, added_fwhm, int(basis[0]), runs[0].name)
+        samples = samples_of(runs, tested)
+        inspected = Inspected(linear, [0] * len(runs), [[] for _ in runs])
+        if not as_is:
+            inspected = inspect_runs(runs, timings, samples, linear, bool(confound_names), record.warnings, counter)
+        scaled = scaling_of(samples, [run.name for run in runs], scaling, record.warnings)
+        del samples
+        linear = inspected.design
+        _check_volumes(linear, timings, spans, record.warnings)
+        models = [model_for(linear, each) for each in linear.contrasts]
+        tests = [(analysis_of(each, model), model) for each, model in zip(linear.contrasts, models, strict=True)]
+        space = Space.of(models[0], spans)
+        partition = Partition.of(linear, spans)
+        trs = [timing.tr for timing in timings]
+        plan = Plan(
+            tested,
+            scale,
+            scaled.factors,
+            space,
+            partition,
+            null,
+            trs,
+            box,
+            filters,
+            tests,
+            noise_model == "ar",
+        )
         found = run_tests(team, plan, runs, counter)
-    record.warnings += found.doubts
 
     settings = shared | options | {
-        "tr": [timing.tr for timing in timings],
+        "tr": trs,
         "start_time": [timing.start for timing in timings],
         "volumes": [timing.volumes for timing in timings],
-        "fwhm": fwhm,
+        "fwhm": total_fwhm,
+        "added_fwhm": added_fwhm,
+        "scaling": scaling,
+        "run_factors": list(scaled.factors),
+        "as_is": bool(as_is),
+        "removed_columns": inspected.removed,
+        "outliers": inspected.outliers,
         "derivative": bool(derivative),
         "high_pass": high_pass,
         "confounds": confound_names,
         "ready_design": design is not None,
-        "ar_order": noise.LAGS,
+        "null_model": null_model,
+        "ar_order": null.order,
+        "whitening_order": null.whitening_order,
         "inference": [kind for kind in KINDS if kind in ("voxel", *kinds)],
         "cluster_threshold": cluster_threshold,
         "connectivity": connectivity and int(connectivity),
         "contrasts": {each.name: each.weights.tolist() for each in linear.contrasts},
     }  # fmt: skip
-    return report(record, runs[0], tested, box, linear, tests, found, settings, team.description)
+    return report(record, runs[0], tested, box, linear, tests, found, scaled.in_percent, settings, team.description)
 
 
-def _check_volumes(design: Design, timings: Sequence[Timing], spans: Sequence[slice], record: Record) -> None:
+def _widths(
+    runs: Sequence[Volume], tested: np.ndarray, given: float | None, as_is: bool, record: Record
+) -> tuple[float, float]:
+    """In mm: all the smoothing, and the part of it that the runs have not had yet."""
+    total = default_fwhm(runs[0]) if given is None else given
+    earlier = 0.0 if as_is else min(earlier_fwhm(run, tested, guess=given is None) for run in runs)
+    if not earlier:
+        return total, total
+    added = round(math.sqrt(max(total**2 - earlier**2, 0)), 2)
+    if not all(run.known.smoothed_mm for run in runs):
+        record.warn(
+            f"The noise of {runs[0].name} is as smooth as after {earlier:g} mm of smoothing, so {added:.2g} mm was "
+            f"added, for {max(total, earlier):g} mm in all."
+        )
+    elif earlier > total and given is not None:
+        record.warn(
+            f"{runs[0].name} has been smoothed by {earlier:.3g} mm, which is more than the {given:g} asked for."
+        )
+    return max(total, earlier), added
+
+
+def _basis(box: Box, total_fwhm: float, added_fwhm: float, dimensions: int, name: str) -> Basis:
+    if added_fwhm < total_fwhm and added_fwhm <= Basis.narrowest(box, dimensions):
+        raise MedGPUError(
+            f"{name} has been smoothed by about {math.sqrt(total_fwhm**2 - added_fwhm**2):.2g} mm, which leaves "
+            "restricted CCA no smoothing to adapt. Test the unsmoothed run, or give a larger fwhm."
+        )
+    return Basis.of(box, added_fwhm, dimensions)
+
+
+def _check_volumes(design: Design, timings: Sequence[Timing], spans: Sequence[slice], warnings: list[str]) -> None:
     scaled = design.matrix / np.maximum(np.linalg.norm(design.matrix, axis=0), math.ulp(0))
     left, singular, _ = np.linalg.svd(scaled, full_matrices=False)
     leverage = (left[:, singular > 1e-6 * singular[0]] ** 2).sum(axis=1)
@@ -221,7 +307,7 @@ def _check_volumes(design: Design, timings: Sequence[Timing], spans: Sequence[sl
         if df < _FEWEST_DF:
             raise MedGPUError(f"{what}, too few to model the noise ({_FEWEST_DF}). Use fewer confounds or conditions.")
         if df < _FEW_DF:
-            record.warn(f"{what}. The model of the noise is then uncertain, and so are the p values.")
+            warnings.append(f"{what}. The model of the noise is then uncertain, and so are the p values.")
 
 
 def _check_contrasts(design: Design, models: Sequence[Model], is_rcca: bool, threshold: float | None) -> None:

@@ -1,21 +1,28 @@
-"""Parametric corrections, for comparison. They trust the model of the noise, and on real data are often too liberal."""
+"""Parametric corrections and z values of the prewhitened fit. They trust the model of the noise."""
 
 import itertools
 import math
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, in_threads, spans
-from napari_medgpu.filters.gaussian import MaskedGaussian
 from napari_medgpu.fmri.glm import Model
+from napari_medgpu.fmri.subject.spatial_filters import Smoother
 
 METHODS = {"bonferroni": "Bonferroni's correction", "rft": "random field theory", "fdr": "the false discovery rate"}
 _SAMPLED_FRAMES = 64
 _ROUGHNESS = 4 * math.log(2)  # the variance of a unit field's slope, per FWHM
 
 
-def smoothness(backend: Backend, residuals: Array, mask: np.ndarray, smooth: MaskedGaussian, held: int) -> np.ndarray:
-    """The FWHM in voxels along each axis of the smoothed residuals, from the correlation of neighbours."""
+def smoothness(
+    backend: Backend, residuals: Array, mask: np.ndarray, smooth: Smoother, held: int, *, standardised: bool = False
+) -> np.ndarray:
+    """The FWHM in voxels along each axis of the smoothed residuals, from the correlation of neighbours.
+
+    If the voxels are `standardised` to one variance, their sums are pooled, which spares a few frames from bias.
+    """
     xp, sample = backend.xp, residuals[:: math.ceil(len(residuals) / _SAMPLED_FRAMES)]
     numbers = np.where(mask, np.cumsum(mask).reshape(mask.shape) - 1, -1)
     pairs = []
@@ -31,10 +38,12 @@ def smoothness(backend: Backend, residuals: Array, mask: np.ndarray, smooth: Mas
         for total, (left, right) in zip(products, pairs, strict=True):
             total += (frames.take(left, axis=1) * frames.take(right, axis=1)).sum(axis=0)
     lengths = xp.sqrt(xp.maximum(squares, 1e-60))
-    correlations = [
-        float((total / lengths[left] / lengths[right]).mean()) if len(left) else 0.0
-        for total, (left, right) in zip(products, pairs, strict=True)
-    ]
+    correlations = [0.0] * 3
+    for axis, (total, (left, right)) in enumerate(zip(products, pairs, strict=True)):
+        if len(left) and standardised:
+            correlations[axis] = float(2 * total.sum() / (lengths[left] ** 2 + lengths[right] ** 2).sum())
+        elif len(left):
+            correlations[axis] = float((total / lengths[left] / lengths[right]).mean())
     return np.sqrt(-_ROUGHNESS / 2 / np.log(np.clip(correlations, 1e-3, 1 - 1e-6)))
 
 
@@ -52,18 +61,26 @@ def resels(mask: np.ndarray, fwhm_voxels: np.ndarray) -> np.ndarray:
     return found
 
 
-def corrections(statistic: np.ndarray, model: Model, two_sided: bool, counts: np.ndarray) -> dict[str, np.ndarray]:
+def as_z(statistic: np.ndarray, model: Model, df: float) -> np.ndarray:
+    """The normal deviate with the p value of this t or F; for F, 0 where that would be negative."""
+    return np.asarray(replace(model, df=cast(int, df)).as_z(statistic.astype(np.float64)))
+
+
+def corrections(
+    statistic: np.ndarray, model: Model, two_sided: bool, counts: np.ndarray, effective_df: float | None = None
+) -> dict[str, np.ndarray]:
     """The corrected p values of each of the `METHODS`. `counts` are the resels."""
     from scipy import special
 
+    df = model.df if effective_df is None else effective_df
     values = np.abs(statistic, dtype=np.float64) if two_sided else statistic.astype(np.float64)
     order = np.argsort(-values)
     values, sides = values[order], 1 + two_sided
 
     def tails(part: slice) -> np.ndarray:
         own = values[part]
-        p = special.fdtrc(model.rank, model.df, own) if model.is_f else special.stdtr(model.df, -own)
-        return np.array([p, counts[0] * p + counts[1:] @ _densities(np.maximum(own, 1e-6), model)])
+        p = special.fdtrc(model.rank, df, own) if model.is_f else special.stdtr(df, -own)
+        return np.array([p, counts[0] * p + counts[1:] @ _densities(np.maximum(own, 1e-6), model, df)])
 
     p, euler = sides * np.hstack(in_threads(tails, spans(len(values), 1 << 14)))
     # The Euler characteristic approximates p only for high thresholds, so below its last maximum that is kept.
@@ -77,12 +94,12 @@ def corrections(statistic: np.ndarray, model: Model, two_sided: bool, counts: np
     return {method: np.minimum(found, 1)[places] for method, found in ranked.items()}
 
 
-def _densities(height: np.ndarray, model: Model) -> np.ndarray:
+def _densities(height: np.ndarray, model: Model, df: float) -> np.ndarray:
     """Euler characteristic densities of a t or F field in 1, 2 and 3 dimensions (Worsley 1994).
 
     Above a positive height, a t field has half those of its square, an F field of rank 1.
     """
-    k, df = model.rank, model.df
+    k = model.rank
     x = k * height / df if model.is_f else height**2 / df
     polynomials = (
         1,

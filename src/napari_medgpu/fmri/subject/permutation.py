@@ -14,12 +14,12 @@ from napari_medgpu.fmri.enhancement import Clusters, Enhancer
 from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.loops import loops_for
 from napari_medgpu.fmri.permutation import Outcome, joined
-from napari_medgpu.fmri.subject import noise
-from napari_medgpu.fmri.subject.doubts import doubts_about_runs
+from napari_medgpu.fmri.subject import innovations, noise, prewhitening
 from napari_medgpu.fmri.subject.parametric import smoothness
-from napari_medgpu.fmri.subject.runs import fit_design
+from napari_medgpu.fmri.subject.prewhitening import Partition, WhitenedFit
+from napari_medgpu.fmri.subject.runs import Fit, fit_design
 from napari_medgpu.fmri.subject.space import Space
-from napari_medgpu.fmri.subject.spatial_filters import Basis, Box, Gaussian
+from napari_medgpu.fmri.subject.spatial_filters import Basis, Box, Gaussian, NoSmoothing, Smoother
 from napari_medgpu.fmri.subject.statistics import LeastSquares, Prewhitened, RestrictedCorrelation, Statistic
 from napari_medgpu.fmri.subject.sums import Room, Series, Sums, summer_for
 from napari_medgpu.volume import Volume
@@ -31,10 +31,13 @@ _PERFECT = 1e-11  # of a voxel's variance: a residual this small is rounding
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    names: Sequence[str]
     tested: np.ndarray
     scale: float
+    factors: Sequence[float]
     space: Space
+    partition: Partition
+    null_model: noise.NullModel
+    trs: Sequence[float]
     box: Box
     filters: Gaussian | Basis
     tests: Sequence[tuple[Analysis, Model]]
@@ -46,7 +49,10 @@ class Tested:
     outcomes: list[Outcome]
     fwhm_voxels: np.ndarray
     """The smoothness of the smoothed residuals, along each axis of the box."""
-    doubts: list[str]
+    baseline: np.ndarray
+    """Each voxel's smoothed mean in the effect's units, or NaN where that is lost in the noise."""
+    whitened: list[WhitenedFit]
+    """For each contrast of the linear model, with variances in the effect's units."""
 
 
 def draw_orders(runs: Sequence[slice], seed: int, part: slice) -> np.ndarray:
@@ -68,12 +74,19 @@ def run_tests(team: Team, plan: Plan, runs: Sequence[Volume], progress: Progress
 
 def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *arrays: Array) -> Tested:
     space, box, filters, tests, prewhiten = plan.space, plan.box, plan.filters, plan.tests, plan.prewhiten
-    fit = fit_design(backend, [Volume(array) for array in arrays], plan.tested, plan.scale, space, progress)
-    doubts = doubts_about_runs(backend, fit.residuals, plan.names, space)
+    fit = fit_design(
+        backend, [Volume(array) for array in arrays], plan.tested, plan.scale, plan.factors, space, progress
+    )
     xp, (frames, voxels), columns = backend.xp, fit.residuals.shape, space.basis.shape[1]
     regressors = Prewhitened.regressors(space) if prewhiten else space.basis
-    colourless = xp.zeros((noise.LAGS, voxels), np.float32)
-    kept = noise.LAGS * (len(space.runs) + 1) + columns + 8 * len(tests)
+    colourless = xp.zeros((noise.LOWEST_ORDER, voxels), np.float32)
+    shared = plan.partition.shared.shape[1]
+    kept = (
+        noise.LOWEST_ORDER
+        + (plan.null_model.whitening_order + shared + 2) * len(space.runs)
+        + 2 * columns
+        + 11 * len(tests)
+    )
     held = 4 * voxels * (frames + kept) + 16 * box.mask.size
 
     def sums_of(values: Array, runs: Sequence[slice], against: np.ndarray) -> Sums:
@@ -89,6 +102,8 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
     fitted = filtered(fit.coefficients)
     unit = fit.scale / backend.download(filtered(xp.ones((1, voxels), np.float32))[0, 0, 0])
     perfect = int((observed.squares[0, 0] <= _PERFECT * (fitted[:, 0, 0] ** 2).sum(axis=0)).sum())
+    mean = backend.upload(space.basis.mean(axis=0), np.float32) @ fitted[:, 0, 0]
+    baseline = backend.download(xp.where(mean > xp.sqrt(observed.squares[0, 0] / frames), mean, np.nan)) * unit
     tallies = []
     for analysis, model in tests:
         statistic: Statistic
@@ -102,16 +117,41 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
         values = backend.download(statistic(observed, fitted))[0]
         outcome = Outcome(values, effect, perfect, {}, {}, {})
         tallies.append(_Tally(backend, box, analysis, model, statistic, outcome, share))
-    del observed, fitted
+    del observed, fitted, mean
 
-    smooth = MaskedGaussian(backend, box.mask, filters.sigma_voxels)
+    smooth: Smoother = MaskedGaussian(backend, box.mask, filters.sigma_voxels)
+    shared_fit = backend.upload(plan.partition.shared.T @ space.basis, np.float32) @ fit.coefficients
+    innovations.smooth_in_place(backend, shared_fit, smooth, held, progress)
+    smooth_once = plan.null_model.adaptive and isinstance(filters, Gaussian)
+    if smooth_once:
+        if filters.sigma_voxels.any():
+            innovations.smooth_in_place(backend, fit.residuals, smooth, held, progress)
+        smooth = NoSmoothing(8 * voxels)
+        filters = Gaussian.of(box, 0)
     fwhm_voxels = smoothness(backend, fit.residuals, box.mask, smooth, held)
-    colours = []
-    for run in space.runs:
-        model_of_noise = noise.fit_noise(backend, fit.residuals, run, space, box, smooth, held, progress)
-        model_of_noise.whiten(fit.residuals[run])
-        colours.append(model_of_noise.predictors[-1])
-    del model_of_noise, smooth
+    null = plan.null_model
+    pool = MaskedGaussian(backend, box.mask, box.sigma_voxels(noise.POOLING_FWHM * box.size_of_head))
+
+    def noise_models(order: int) -> list[noise.Noise]:
+        return [
+            noise.fit_noise(backend, fit.residuals[run], run, space, order, pool, smooth, held, progress)
+            for run in space.runs
+        ]
+
+    noises = []
+    whitened = []
+    if share.start == 0 and isinstance(filters, Gaussian):
+        noises = noise_models(null.whitening_order)
+        whitened = _fit_whitened(backend, plan, fit, shared_fit, noises, smooth, held, progress)
+    if not noises or null.order != null.whitening_order:
+        noises = noise_models(null.order)
+    del shared_fit
+    for run, own, tr in zip(space.runs, noises, plan.trs, strict=True):
+        if smooth_once:
+            innovations.whiten_to_slow_smoothness(backend, fit.residuals[run], own, tr, box.mask, held, progress)
+        else:
+            own.whiten(fit.residuals[run])
+    colours = [own.coefficients for own in noises]
 
     stop, seed = share.stop, tests[0][0].seed
     room = Room(held, max(tally.bytes_per_map for tally in tallies), stop - share.start)
@@ -136,7 +176,28 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
     progress.advance(share.start == 0)  # the first "permutation" is the observed data
     parts = map(part_from, range(max(1, share.start), stop, summer.batch))
     backend.each(evaluate, parts, lambda part: progress.advance(part.stop - part.start))
-    return Tested([tally.outcome() for tally in tallies], fwhm_voxels, doubts)
+    return Tested([tally.outcome() for tally in tallies], fwhm_voxels, baseline, whitened)
+
+
+def _fit_whitened(
+    backend: Backend,
+    plan: Plan,
+    fit: Fit,
+    fitted: Array,
+    noises: Sequence[noise.Noise],
+    smooth: Smoother,
+    held: int,
+    progress: Progress,
+) -> list[WhitenedFit]:
+    partition = plan.partition
+    sums = [
+        prewhitening.whitened_sums(backend, fit.residuals[run], partition.of_run(number), own, smooth, held, progress)
+        for number, (run, own) in enumerate(zip(partition.runs, noises, strict=True))
+    ]
+    models = [model for _, model in plan.tests]
+    found = prewhitening.fit_whitened(backend, partition, noises, sums, fitted, models, held, progress)
+    square = np.float64(fit.scale) ** 2
+    return [replace(own, variance=own.variance * square, plain_variance=own.plain_variance * square) for own in found]
 
 
 class _Tally:

@@ -10,7 +10,7 @@ from napari_medgpu.fmri.analysis import Analysis, Design
 from napari_medgpu.fmri.findings import clusters_of, doubts_about, figures_of, maps_of, prefixes
 from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.inference import ALPHA
-from napari_medgpu.fmri.subject.parametric import METHODS, corrections, resels
+from napari_medgpu.fmri.subject.parametric import METHODS, as_z, corrections, resels
 from napari_medgpu.fmri.subject.permutation import Tested
 from napari_medgpu.fmri.subject.spatial_filters import Box
 from napari_medgpu.result import Map, Record, Result
@@ -25,6 +25,7 @@ def report(
     design: Design,
     tests: Sequence[tuple[Analysis, Model]],
     found: Tested,
+    in_percent: bool,
     settings: Mapping[str, Any],
     device: str,
 ) -> Result:
@@ -46,9 +47,10 @@ def report(
         counts, extended = resels(box.mask, found.fwhm_voxels), np.array(box.mask.shape) > 1
         widths = (found.fwhm_voxels * box.spacing_mm)[extended]
         summary["smoothness_mm"] = float(np.exp(np.log(widths).mean())) if len(widths) else 0.0
-    for prefix, (analysis, model), outcome in zip(
-        prefixes([test[0] for test in tests]), tests, found.outcomes, strict=True
-    ):
+        summary["effect_unit"] = "%" if in_percent else "the data's"
+    for number, prefix in enumerate(prefixes([test[0] for test in tests])):
+        analysis, model = tests[number]
+        outcome = found.outcomes[number]
         name = "correlation" if is_rcca else "F" if model.is_f else "t"
         record.warnings += [text for text in doubts_about(analysis, model, outcome) if text not in record.warnings]
         own = maps_of(volume, tested, analysis, outcome, name, shown=not maps)
@@ -62,9 +64,18 @@ def report(
             **figures_of(analysis, outcome),
         }
         if not is_rcca:
-            for method, p in corrections(outcome.statistic, model, analysis.two_sided, counts).items():
+            fit = found.whitened[number]
+            contrast = analysis.contrast.name
+            if not model.is_f:
+                variance = fit.plain_variance if settings["noise_model"] == "ols" else fit.variance
+                baseline = found.baseline if in_percent else None
+                own |= _effect_maps(volume, tested, contrast, outcome.effect, variance, baseline)
+            z = volume.scatter(as_z(fit.statistic, model, fit.df).astype(np.float32), tested, "z")
+            own["z"] = Map(z, "statistic", f"z of {contrast}, from the prewhitened fit", two_sided=analysis.two_sided)
+            figures["effective_df"] = fit.df
+            for method, p in corrections(fit.statistic, model, analysis.two_sided, counts, fit.df).items():
                 placed = volume.scatter(p.astype(np.float32), tested, "p", outside=1)
-                about = f"Parametric p, by {METHODS[method]}; for comparison only"
+                about = f"Parametric p of the prewhitened fit, by {METHODS[method]}; for comparison only"
                 own[f"p_parametric_{method}"] = Map(placed, "p", about, threshold=ALPHA)
                 figures[f"significant_parametric_{method}"] = int((p <= ALPHA).sum())
         maps += [replace(item, volume=replace(item.volume, name=prefix + title)) for title, item in own.items()]
@@ -72,4 +83,37 @@ def report(
         tables[f"{prefix}clusters"] = clusters_of(own, name, analysis, list(outcome.maxima))
         summary |= {prefix + title: value for title, value in figures.items()}
     maps.append(Map(volume.map_of(tested.astype(np.uint8), "mask"), "labels", "The voxels that were tested"))
-    return record.result(volume, maps, tables=tables, device=device, settings=settings, summary=summary)
+    return record.result(volume, maps, tables=tables, device=device, settings=settings, summary=summary, mask=tested)
+
+
+def _effect_maps(
+    volume: Volume,
+    tested: np.ndarray,
+    contrast: str,
+    effect: np.ndarray,
+    variance: np.ndarray,
+    baseline: np.ndarray | None,
+) -> dict[str, Map]:
+    """In percent of the `baseline`, if one is given. Voxels that have none are then not covered."""
+    covered = tested
+    scale, unit, squared_unit = "the data's units", "", ""
+    if baseline is not None:
+        has_baseline = np.isfinite(baseline)
+        covered = volume.scatter(has_baseline, tested, "covered").data
+        percent = 100 / baseline[has_baseline].astype(np.float64)
+        effect = effect[has_baseline] * percent
+        variance = variance[has_baseline] * percent**2
+        scale, unit, squared_unit = "percent of the voxel's mean", "%", "%²"
+    variance = np.minimum(variance, np.finfo(np.float32).max)
+    return {
+        name: Map(volume.scatter(values.astype(np.float32), covered, name), "scalar", description, own_unit)
+        for name, values, description, own_unit in (
+            ("effect", effect, f"The estimate of {contrast}, in {scale}", unit),
+            (
+                "variance",
+                variance,
+                f"The variance of the estimate of {contrast}, in autocorrelated noise",
+                squared_unit,
+            ),
+        )
+    }

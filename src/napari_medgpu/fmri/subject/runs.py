@@ -1,4 +1,4 @@
-"""A subject's runs: their timing, the voxels that can be tested, and the fit of the design."""
+"""A subject's runs: their timing, and the fit of the design."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Progress, in_threads, spans, to_host
+from napari_medgpu.compute import Array, Backend, Progress, spans, to_host
 from napari_medgpu.errors import MedGPUError, check_amount
 from napari_medgpu.filters.brain_mask import brain_mask
 from napari_medgpu.fmri.preprocessing.slice_timing import middle
@@ -31,7 +31,13 @@ def as_runs(bold: ImageLike | Sequence[ImageLike]) -> list[Volume]:
     for run in runs:
         run.require_frames(FEWEST_VOLUMES, "a single-subject test", "Give a whole run, with time as its first axis.")
     first = runs[0]
-    return [first, *(run.with_data(run.data_on_grid_of(first), affine=first.affine) for run in runs[1:])]
+    return [first, *(_in_order_of(first, run) for run in runs[1:])]
+
+
+def _in_order_of(first: Volume, run: Volume) -> Volume:
+    data = run.data_on_grid_of(first)
+    covered = None if run.covered is None else run.map_of(run.covered, run.name).data_on_grid_of(first)
+    return run.with_data(data, affine=first.affine).knowing(covered=covered)
 
 
 def timings_of(runs: Sequence[Volume], tr: float | None, warnings: list[str]) -> list[Timing]:
@@ -40,6 +46,12 @@ def timings_of(runs: Sequence[Volume], tr: float | None, warnings: list[str]) ->
         seconds = _tr_of(run, tr, warnings)
         timings.append(Timing(run.name, run.n_frames, seconds, _start_of(run, seconds, warnings)))
     return timings
+
+
+def spans_of(timings: Sequence[Timing]) -> list[slice]:
+    """Each run's rows of the design."""
+    stops = np.cumsum([timing.volumes for timing in timings]).tolist()
+    return [slice(stop - timing.volumes, stop) for stop, timing in zip(stops, timings, strict=True)]
 
 
 def _start_of(run: Volume, tr: float, warnings: list[str]) -> float:
@@ -75,38 +87,9 @@ def mask_for(runs: Sequence[Volume], mask: ImageLike | None) -> np.ndarray | Non
     return found
 
 
-def testable(runs: Sequence[Volume], mask: np.ndarray | None, warnings: list[str]) -> tuple[np.ndarray, float]:
-    """The voxels that are finite and vary in every run, and a power of two near their typical range."""
-    finite = varying = np.ones(math.prod(runs[0].grid_shape) if mask is None else int(mask.sum()), bool)
-    for run in runs:
-        least, most = _extremes(run, mask)
-        finite, varying = finite & np.isfinite(least) & np.isfinite(most), varying & (least < most)
-    usable = finite & varying
-    if not usable.any():
-        raise MedGPUError(
-            f"No voxel of {runs[0].name} can be tested: each is NaN or constant. Check the scan and mask."
-        )
-    if mask is not None and not usable.all():
-        warnings.append(f"{(~usable).sum():,} masked voxels were left out: NaN at some time, or constant in a run.")
-    elif not finite.all():
-        warnings.append(f"{(~finite).sum():,} voxels were left out, since they are NaN at some time.")
-    typical = np.log2(most[usable].astype(np.float64) - least[usable]).mean()
-    return runs[0].scatter(usable, mask, "tested").data, 2.0 ** np.clip(round(typical), -120, 120)
-
-
-def _extremes(run: Volume, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    def of(part: slice) -> tuple[np.ndarray, np.ndarray]:
-        values = run.with_data(run.data[part]).gather(mask)
-        return to_host(values.min(axis=0)), to_host(values.max(axis=0))
-
-    size = max(_VALUES_PER_TASK // math.prod(run.grid_shape), run.n_frames // 32, 1)
-    least, most = zip(*in_threads(of, spans(run.n_frames, size)), strict=True)
-    return np.min(least, axis=0), np.max(most, axis=0)
-
-
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """The least-squares fit of the unsmoothed data, divided by `scale`, on the device."""
+    """The least-squares fit of the unsmoothed data, times each run's factor and divided by `scale`, on the device."""
 
     residuals: Array
     """(frames, voxels)"""
@@ -116,7 +99,13 @@ class Fit:
 
 
 def fit_design(
-    backend: Backend, runs: Sequence[Volume], tested: np.ndarray, scale: float, space: Space, progress: Progress
+    backend: Backend,
+    runs: Sequence[Volume],
+    tested: np.ndarray,
+    scale: float,
+    factors: Sequence[float],
+    space: Space,
+    progress: Progress,
 ) -> Fit:
     (frames, columns), voxels = space.basis.shape, int(tested.sum())
     held = 4 * (frames + columns) * voxels
@@ -131,9 +120,10 @@ def fit_design(
             backend.copy(gathered, values[place][part])
             progress.advance(0)
     basis = backend.upload(space.basis)
+    gains = backend.upload(np.repeat(factors, [run.n_frames for run in runs])[:, None] / scale)
 
     def fit(part: slice) -> None:  # in float64, once, since a scan's mean may be a million times its noise
-        data = values[:, part].astype(np.float64) / scale
+        data = values[:, part].astype(np.float64) * gains
         coefficients[:, part] = found = basis.T @ data
         data -= basis @ found
         values[:, part] = data

@@ -32,25 +32,25 @@ class Space:
         roughness, rotation = np.linalg.eigh(basis.T @ bent)
         return cls(basis @ rotation, runs, np.maximum(roughness, 0), bent @ rotation)
 
-    def expected_lagged(self, run: slice, lag: int) -> np.ndarray:
+    def expected_lagged(self, run: slice, lag: int, longest: int = LONGEST_LAG) -> np.ndarray:
         """The mean of the residuals' sum of r[t] r[t + lag] over a run, as weights on the noise's autocovariances."""
         applied, own, length = np.zeros_like(self.basis), self.basis[run], run.stop - run.start
         applied[run][lag:] += own[: length - lag] / 2
         applied[run][: length - lag] += own[lag:] / 2
-        return np.asarray((length - lag) * np.eye(1, LONGEST_LAG + 1, lag)[0] - self._lost(applied))
+        return np.asarray((length - lag) * np.eye(1, longest + 1, lag)[0] - self._lost(applied, longest))
 
     def expected_steps(self) -> np.ndarray:
         """The same for the residuals' sum of squared steps, over all runs."""
         steps = len(self.basis) - len(self.runs)
-        return np.asarray(np.pad([2 * steps, -2 * steps], (0, LONGEST_LAG - 1)) - self._lost(self.bent))
+        return np.asarray(np.pad([2 * steps, -2 * steps], (0, LONGEST_LAG - 1)) - self._lost(self.bent, LONGEST_LAG))
 
-    def _lost(self, applied: np.ndarray) -> np.ndarray:
+    def _lost(self, applied: np.ndarray, longest: int) -> np.ndarray:
         """For a symmetric A with `applied` = A Q, the sums of the diagonals of A - R A R, where R = I - Q Q'."""
         other = applied - self.basis @ (self.basis.T @ applied) / 2
-        sums = np.zeros(LONGEST_LAG + 1)
+        sums = np.zeros(longest + 1)
         for run in self.runs:
             q, u = self.basis[run], other[run]
-            for lag in range(min(LONGEST_LAG + 1, len(q))):
+            for lag in range(min(longest + 1, len(q))):
                 sums[lag] += (np.vdot(q[lag:], u[: len(q) - lag]) + np.vdot(u[lag:], q[: len(q) - lag])) * (
                     1 + (lag > 0)
                 )

@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
+from napari_medgpu.compute import Array
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, bounding_box, gaussian_taps
 
@@ -23,15 +25,33 @@ class Box:
 
     mask: np.ndarray
     spacing_mm: np.ndarray
+    size_of_head: float = 1.0
+    """Against a human's."""
 
     @classmethod
-    def around(cls, mask: np.ndarray, spacing_mm: np.ndarray) -> "Box":
+    def around(cls, mask: np.ndarray, spacing_mm: np.ndarray, size_of_head: float = 1.0) -> "Box":
         box = mask[bounding_box(mask)]
         axes = np.argsort(np.array(box.shape) > 1, kind="stable")
-        return cls(np.ascontiguousarray(box.transpose(axes)), spacing_mm[axes])
+        return cls(np.ascontiguousarray(box.transpose(axes)), spacing_mm[axes], size_of_head)
 
     def sigma_voxels(self, fwhm: float) -> np.ndarray:
         return np.asarray(fwhm / FWHM_PER_SIGMA / self.spacing_mm * (np.array(self.mask.shape) > 1))
+
+
+class Smoother(Protocol):
+    """Smooths (maps, voxels) arrays."""
+
+    bytes_per_map: int
+
+    def __call__(self, maps: Array) -> Array: ...
+
+
+@dataclass
+class NoSmoothing:
+    bytes_per_map: int
+
+    def __call__(self, maps: Array) -> Array:
+        return maps
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +92,7 @@ class Basis:
         if (sigmas > 0).sum() < dimensions and fwhm > 0:
             remedy = "Use the 2D basis" if dimensions == 3 else "Use the t statistic"
             raise MedGPUError(f"The tested voxels do not extend along {dimensions} axes, as the filters do. {remedy}.")
-        least = box.spacing_mm[-dimensions:].max() * FWHM_PER_SIGMA / _BASIS_REACH
+        least = cls.narrowest(box, dimensions)
         if fwhm <= least:
             raise MedGPUError(
                 f"With an fwhm of {fwhm:g} mm, the filters of restricted CCA do not reach a voxel's neighbours. "
@@ -92,6 +112,11 @@ class Basis:
         weights = wide * np.hstack([small, small / len(axes) + (1 - small) * shares])
         weights[0] /= 2  # the centre is its own mirror image
         return cls(_TYPICAL_WIDTH * sigmas, steps, (weights / (2 * weights.sum(axis=0))).astype(np.float32))
+
+    @staticmethod
+    def narrowest(box: Box, dimensions: int) -> float:
+        """The FWHM in mm above which the filters reach a voxel's neighbours."""
+        return float(box.spacing_mm[-dimensions:].max() * FWHM_PER_SIGMA / _BASIS_REACH)
 
     @property
     def count(self) -> int:

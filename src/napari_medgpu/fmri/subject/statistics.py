@@ -10,6 +10,7 @@ import numpy as np
 
 from napari_medgpu.compute import Array, Backend, blocks
 from napari_medgpu.fmri.glm import Model
+from napari_medgpu.fmri.subject.noise import sum_of_products
 from napari_medgpu.fmri.subject.space import LONGEST_LAG, Space
 from napari_medgpu.fmri.subject.sums import Sums
 
@@ -43,7 +44,7 @@ class LeastSquares:
         if variances is not None:
             tested = self._standardised(tested, variances)
         xp, model = self._xp, self._model
-        explained = _sum_of_products(tested, tested)
+        explained = sum_of_products(tested, tested)
         rss = xp.maximum(rss, _LEAST_RSS * explained + _TINY)
         values = explained / rss * (model.df / model.rank) if model.is_f else tested[0] * xp.sqrt(model.df / rss)
         return values.reshape(sums.squares.shape[1:])
@@ -54,7 +55,7 @@ class LeastSquares:
     def _fit(self, sums: Sums) -> tuple[Array, Array, Array | None]:
         """The coefficients, the residual sum of squares, and the coefficients' variances unless those are all 1."""
         products = _flat(sums.products)
-        return products, sums.squares[0].ravel() - _sum_of_products(products, products), None
+        return products, sums.squares[0].ravel() - sum_of_products(products, products), None
 
     def _standardised(self, tested: Array, variances: Array) -> Array:
         """The tested estimates made independent and of variance 1, by elimination in each voxel."""
@@ -94,15 +95,15 @@ class Prewhitened(LeastSquares):
     def _fit(self, sums: Sums) -> tuple[Array, Array, Array]:
         xp, both = self._xp, _flat(sums.products)
         products, outside = both[: self._columns], both[self._columns :]
-        rss = sums.squares[0].ravel() - _sum_of_products(products, products)
-        steps = sums.squares[1].ravel() - _sum_of_products(products, self._roughness * products + 2 * outside)
+        rss = sums.squares[0].ravel() - sum_of_products(products, products)
+        steps = sums.squares[1].ravel() - sum_of_products(products, self._roughness * products + 2 * outside)
         ratio = xp.clip(steps / xp.maximum(rss, _TINY), *map(float, self._limits))
         a, b, c, d = self._polynomial
         rho = xp.clip(((a * ratio + b) * ratio + c) * ratio + d, float(_RHO[0]), float(_RHO[-1]))
         level = (1 - rho) * (1 - rho)
         variances = 1 / (level + rho * self._roughness)
         change = rho * outside * variances
-        return products + change, level * rss + rho * (steps - _sum_of_products(change, outside)), variances
+        return products + change, level * rss + rho * (steps - sum_of_products(change, outside)), variances
 
 
 class RestrictedCorrelation:
@@ -136,19 +137,12 @@ class RestrictedCorrelation:
             tested = tested if shift is None else tested + shift
             residual = _flat(sums.squares).copy()
             for row, i, j in zip(residual, *np.tril_indices(filters), strict=True):
-                row -= _sum_of_products(products[:, i], products[:, j])
+                row -= sum_of_products(products[:, i], products[:, j])
                 if i == j:
-                    row += _RIDGE * _sum_of_products(tested[:, i], tested[:, i])
+                    row += _RIDGE * sum_of_products(tested[:, i], tested[:, i])
             correlate(residual, tested, self._two_sided, np.float32(_LEAST_PIVOT), out.reshape(-1))
         return abs(out) if self._unsigned else out
 
 
 def _flat(array: Array) -> Array:
     return array.reshape(len(array), -1)
-
-
-def _sum_of_products(left: Array, right: Array) -> Array:
-    """Over the first axis, which is short."""
-    if isinstance(left, np.ndarray):
-        return np.einsum("kv,kv->v", left, right)
-    return left[0] * right[0] if len(left) == 1 else (left * right).sum(axis=0)

@@ -3,13 +3,13 @@
 import numpy as np
 from numpy import uint64
 
-from napari_medgpu.compute import Backend, spans
+from napari_medgpu.compute import Backend, blocks, spans
 from napari_medgpu.compute.jit import compiled
 from napari_medgpu.fmri.subject import filtering_cpu
 from napari_medgpu.fmri.subject.spatial_filters import Basis, Box, Gaussian
 from napari_medgpu.fmri.subject.sums import Room, Series, Sums, count_squares
 
-_LAGS, _STRETCH = 4, 8
+_STRETCH = 8
 _SKEW = 80  # floats; rows whose length is a multiple of 4 kB would all compete for the same few lines of the cache
 _BATCH_VALUES = 1 << 26  # a fraction of a second
 _TILE = 1024
@@ -25,6 +25,8 @@ class CpuSummer:
         self._regressors = [
             np.pad(series.regressors[run], [(0, 3), (0, 0)]).astype(np.float32, order="C") for run in series.runs
         ]
+        self._colours = [np.pad(own, [(0, -len(own) % 4), (0, 0)]) if len(own) % 4 else own for own in series.colours]
+        self._ring = _STRETCH * blocks(len(self._colours[0]), _STRETCH)
         frames, voxels = series.values.shape
         reach = np.array(filters.reach)
         padded = np.pad(box.mask, [(0, 0), (0, reach[1]), (0, reach[2])])
@@ -35,7 +37,7 @@ class CpuSummer:
         self._count = count_squares(filters, steps)
 
         columns = series.regressors.shape[1]
-        work = 4 * ((_STRETCH + columns) * voxels + (2 * self._count + filters.count + 4) * self._cells)
+        work = 4 * ((self._ring + columns) * voxels + (2 * self._count + filters.count + 4) * self._cells)
         each = 4 * voxels * (self._count + columns * filters.count) + room.per_permutation
         most = max(1, min(_BATCH_VALUES // (frames * voxels * filters.count), room.permutations // backend.workers, 64))
         self.calls = backend.how_many_fit(work + each, reserved=room.held, most=backend.workers)
@@ -49,18 +51,19 @@ class CpuSummer:
             np.empty((columns, self._filters.count, len(orders), voxels), np.float32),
         )
         width = voxels + (_SKEW - voxels) % 1024
-        recent = np.empty((_STRETCH, width), np.float32)
+        recent = np.empty((self._ring, width), np.float32)
         box, nothing = np.zeros(self._cells + 2 * self._margin, np.float32), np.empty((0, 0, 0), np.float32)
         filtered = np.empty((1, self._filters.count, self._cells), np.float32)
         for number, order in enumerate(orders):
             squares = np.zeros((self._count + self._steps, self._cells), np.float32)
             products = np.zeros((columns, width), np.float32)
-            for run, colours, regressors in zip(series.runs, series.colours, self._regressors, strict=True):
-                recent[-_LAGS:] = 0
+            for run, colours, regressors in zip(series.runs, self._colours, self._regressors, strict=True):
+                recent[-len(colours) :] = 0
                 for part in spans(run.stop - run.start, _STRETCH):
                     times = order[run][part]
-                    _recolour(series.values, times, colours, regressors[part.start :], recent, products)
-                    self._filter(recent[: len(times)], box, part.start > 0, squares, nothing)
+                    row = part.start % self._ring
+                    _recolour(series.values, times, colours, regressors[part.start :], recent, row, products)
+                    self._filter(recent[row : row + len(times)], box, part.start > 0, squares, nothing)
             sums.squares[:, number] = squares[: self._count].take(self._places, axis=1)
             for column in range(columns):
                 self._filter(products[column : column + 1], box, False, squares, filtered)
@@ -93,21 +96,27 @@ def _recolour(
     colours: np.ndarray,
     regressors: np.ndarray,
     recent: np.ndarray,
+    row: int,
     products: np.ndarray,
 ) -> None:
-    """Refill `recent` with the frames that follow its last four, and add their products with the regressors.
+    """Write the next frames into the ring `recent` from `row` on, and add their products with the regressors.
 
-    Frames are taken four at a time. Beyond the end of `times`, the regressors are 0.
+    Frames and lags are taken four at a time. Beyond the end of `times`, the regressors are 0.
     """
     voxels, end = white.shape[1], len(times) - 1
     a, b, c, d = colours[0], colours[1], colours[2], colours[3]
+    driven = np.empty((4, recent.shape[1] if len(colours) > 4 else 0), np.float32)
     for start in range(0, voxels, _TILE):
         first, last = uint64(start), uint64(min(start + _TILE, voxels))
         for t in range(0, len(times), 4):
             w0, w1 = white[times[t]], white[times[min(t + 1, end)]]
             w2, w3 = white[times[min(t + 2, end)]], white[times[min(t + 3, end)]]
-            p0, p1, p2, p3 = recent[t - 4], recent[t - 3], recent[t - 2], recent[t - 1]
-            n0, n1, n2, n3 = recent[t], recent[t + 1], recent[t + 2], recent[t + 3]
+            now = row + t
+            if len(colours) > 4:
+                _add_far_lags(w0, w1, w2, w3, colours, recent, now, first, last, driven)
+                w0, w1, w2, w3 = driven[0], driven[1], driven[2], driven[3]
+            p0, p1, p2, p3 = recent[now - 4], recent[now - 3], recent[now - 2], recent[now - 1]
+            n0, n1, n2, n3 = recent[now], recent[now + 1], recent[now + 2], recent[now + 3]
             for v in range(first, last):
                 y0 = w0[v] + d[v] * p0[v] + c[v] * p1[v] + b[v] * p2[v] + a[v] * p3[v]
                 y1 = w1[v] + d[v] * p1[v] + c[v] * p2[v] + b[v] * p3[v] + a[v] * y0
@@ -124,3 +133,29 @@ def _recolour(
                 total = products[column]
                 for v in range(first, last):
                     total[v] = total[v] + r0 * n0[v] + r1 * n1[v] + r2 * n2[v] + r3 * n3[v]
+
+
+@compiled
+def _add_far_lags(
+    w0: np.ndarray,
+    w1: np.ndarray,
+    w2: np.ndarray,
+    w3: np.ndarray,
+    colours: np.ndarray,
+    recent: np.ndarray,
+    now: int,
+    first: int,
+    last: int,
+    driven: np.ndarray,
+) -> None:
+    """Four white frames, plus the terms of the lags above 4, which need none of the four new frames."""
+    for step, white in enumerate((w0, w1, w2, w3)):
+        out = driven[step]
+        for v in range(first, last):
+            out[v] = white[v]
+        for lag in range(4, len(colours), 4):
+            a, b, c, d = colours[lag], colours[lag + 1], colours[lag + 2], colours[lag + 3]
+            then = now + step - lag
+            p0, p1, p2, p3 = recent[then - 4], recent[then - 3], recent[then - 2], recent[then - 1]
+            for v in range(first, last):
+                out[v] = out[v] + d[v] * p0[v] + c[v] * p1[v] + b[v] * p2[v] + a[v] * p3[v]

@@ -23,7 +23,8 @@ def time_course(
     """A row for each volume at the (k, j, i) index `voxel`, or None if that was not tested.
 
     `bold` is what `subject_test` was given. The columns are `time` in seconds with the runs end to end, `run` from 1,
-    `signal` after Gaussian smoothing, and its ordinary least-squares `fit`. `adjusted` and `adjusted_fit` are those two
+    `signal` after Gaussian smoothing and in the first run's units, and its
+    ordinary least-squares `fit`. `adjusted` and `adjusted_fit` are those two
     less the fit of the columns that the contrast of `prefix` does not use, such as drift.
     """
     import pandas
@@ -33,16 +34,17 @@ def time_course(
         raise MedGPUError(f"{runs[0].name} is not the scan that was tested. Run the test again.")
     if not all(0 <= index < length for index, length in zip(voxel, mask.shape, strict=True)) or not mask[tuple(voxel)]:
         return None
+    fwhm = settings.get("added_fwhm", settings["fwhm"])
+    factors = np.repeat(settings.get("run_factors", [1.0] * len(runs)), settings["volumes"])
     near, profiles = [], []
     for index, length, size in zip(voxel, mask.shape, runs[0].spacing_mm, strict=True):
-        taps = gaussian_taps(settings["fwhm"] / FWHM_PER_SIGMA / size, length)
+        taps = gaussian_taps(fwhm / FWHM_PER_SIGMA / size, length)
         near.append(slice(max(0, index - len(taps) + 1), min(length, index + len(taps))))
         profiles.append(taps[np.abs(np.arange(length)[near[-1]] - index)].astype(np.float64))
     inside = mask[tuple(near)]
     weights = reduce(np.multiply.outer, profiles)[inside]
-    signal = (
-        np.concatenate([to_host(run.data[(slice(None), *near)])[:, inside] @ weights for run in runs]) / weights.sum()
-    )
+    signal = np.concatenate([to_host(run.data[(slice(None), *near)])[:, inside] @ weights for run in runs])
+    signal *= factors / weights.sum()
 
     design = result.tables["design"].to_numpy(np.float64)
     design = design / np.maximum(np.linalg.norm(design, axis=0), np.finfo(float).tiny)

@@ -6,6 +6,7 @@ from typing import Any
 from napari.layers import Layer
 
 from napari_medgpu.io.sidecars import events_of
+from napari_medgpu.known import Known
 from napari_medgpu.plugin.placement import METADATA_KEY, has_gradients, origin_of
 from napari_medgpu.result import Result
 
@@ -14,25 +15,27 @@ MOTION_KEY = "motion"
 SUGGESTED_KEY = "medgpu suggested"
 """A sample's own settings for the subject test."""
 
-_STEPS_KEY = "medgpu steps"
-
 
 def after_preprocessing(result: Result, source: Layer | None) -> dict[str, Any]:
-    """Metadata for the processed run. Steps that were done one at a time add up."""
+    """Metadata for the processed run. A later step keeps the motion table of an earlier one."""
     before = {} if source is None else source.metadata
     return {
         MOTION_KEY: result.tables.get("motion", before.get(MOTION_KEY)),
         SUGGESTED_KEY: before.get(SUGGESTED_KEY, {}),
-        _STEPS_KEY: (*before.get(_STEPS_KEY, ()), *result.settings["steps"]),
     }
 
 
+def known_of(layer: Layer) -> Known:
+    return layer.metadata[METADATA_KEY].scan.known if METADATA_KEY in layer.metadata else Known()
+
+
 def steps_of(layer: Layer) -> tuple[str, ...]:
-    return layer.metadata.get(_STEPS_KEY, ())
+    """What has been done to the run, such as "motion-corrected"."""
+    return tuple(step.action for step in known_of(layer).history)
 
 
 def motion_of(layer: Layer) -> Any:
-    return layer.metadata.get(MOTION_KEY) if steps_of(layer) else None
+    return layer.metadata.get(MOTION_KEY) if "motion-corrected" in steps_of(layer) else None
 
 
 def likeness_to_a_run(layer: Layer) -> int:

@@ -112,6 +112,17 @@ class BrainOrMask(Mask):
         return {"none: all voxels": None, "find the brain": "auto"}
 
 
+@dataclass
+class TestedVoxels(Mask):
+    tip: str = "The brain is found in the run's mean. Or choose a layer: only voxels where it is not 0 are tested."
+
+    def set(self, value: Any) -> None:
+        super().set(None if isinstance(value, str) and value == "auto" else value)
+
+    def _words(self) -> dict[str, Any]:
+        return {"find the brain": None, "none: all voxels": "all"}
+
+
 class Reference(Text):
     """A volume's number, or the file of another image."""
 
@@ -166,6 +177,23 @@ def more_options() -> list[Field]:
             "Fit by",
             "The permutation test allows for autocorrelation with either.",
             {"least squares": "ols", "AR(1) prewhitening": "ar"},
+        ),
+        Choice(
+            "null_model",
+            "Noise",
+            "The autoregressive model of the permutations. AR(4) is not valid at a short TR.",
+            {"order by the TR": "adaptive", "AR(4)": "ar4"},
+        ),
+        Choice(
+            "scaling",
+            "Effects in",
+            "For percent, the runs are first brought to one gain.",
+            {"percent": "percent", "the data's units": "none"},
+        ),
+        Switch(
+            "as_is",
+            "As it is",
+            "Take no account of earlier smoothing, filtering or cleaning, or of outliers. P may then be too small.",
         ),
         Choice("basis", "CCA filters", "Those of restricted CCA.", {"4 within each slice": "2d", "7 in space": "3d"}),
         Text(

@@ -26,8 +26,8 @@ from napari_medgpu.volume import Volume
 
 _PARAMETRIC = {"Bonferroni": "bonferroni", "random fields": "rft", "FDR": "fdr"}
 _STATISTICS = {"t": "linear model", "rcca": "restricted CCA"}
-_LIBERAL = (
-    "The parametric thresholds are voxelwise, and trust a model of the noise. On real data they often pass too much. "
+_ABOUT_PARAMETRIC = (
+    "The parametric thresholds are voxelwise, and trust the noise model of a prewhitened fit. "
     "FDR does not hold the family-wise rate. Choose your test before you look."
 )
 
@@ -57,7 +57,7 @@ def _explain(runs: Sequence[Volume], inference: Inference, is_adjusted: bool, vo
     )
     value, p = (float(item.volume.data[voxel]) for item in (inference.statistic, inference.p))
     text = f"{inference.figure('statistic')}\xa0=\xa0{value:.3g}, corrected p\xa0=\xa0{p:.2g}."
-    if fwhm := result.settings["fwhm"]:
+    if fwhm := result.settings.get("added_fwhm", result.settings["fwhm"]):
         text += f" The signal is smoothed by a Gaussian of {fwhm:g}\xa0mm, and fitted by least squares."
     return Curve(fitted, [Abscissa("time (s)", table["time"].to_numpy())], text, measured=measured)
 
@@ -118,7 +118,7 @@ class Comparison(QWidget):
         warnings = [text for result in list(self.results.values())[1:] for text in result.warnings]
         status = f"{own.contrast}, at a corrected p of {alpha:g}. Permutation tests are {KINDS[own.kind]}."
         self.table.tell(status, figures, [text for text in warnings if text not in own.result.warnings])
-        self.note.tell(_LIBERAL if "t" in self.results else "")
+        self.note.tell(_ABOUT_PARAMETRIC if "t" in self.results else "")
         if self._shown and (main := self._findings.layer) is not None:
             name, layers = self.beside.itemText(self._shown), self._viewer.layers
             under = [layer for layer in layers[: layers.index(main)] if layer.visible and isinstance(layer, Image)]
@@ -159,8 +159,11 @@ def _test_with(arguments: Mapping[str, Any]) -> Callable[[ProgressCallback], Res
 
 
 def _outcome(test: Inference, alpha: float) -> str:
-    values = np.abs(to_host(test.statistic.volume.data)[test.passes(alpha)])
+    name = test.figure("statistic")
+    if isinstance(test, Parametric) and f"{test.prefix}z" in test.result:
+        name = "z"
+    values = np.abs(to_host(test.result[test.prefix + name].data)[test.passes(alpha)])
     if not len(values):
         return "none"
-    letter = {"correlation": "r"}.get(name := test.figure("statistic"), name)
+    letter = {"correlation": "r"}.get(name, name)
     return f"{len(values):,}\xa0voxel{'s' * (len(values) > 1)}, {letter}\xa0≥\xa0{values.min():.3g}"

@@ -31,17 +31,14 @@ from napari_medgpu.volume import Volume
 _RECIPE = tuple(field.name for field in fields(Recipe))
 _MODEL = ("events", "contrast", "tr", "design", *_RECIPE)
 _OF_THE_EVENTS = ("events", "hrf", "derivative", "drift", "high_pass")
-_DONE_TWICE = (
-    "This run was {}, which the test would do again. Preprocess the raw run with slice timing and motion only."
-)
+_BAND_PASSED = "This run was band-pass filtered, so it cannot be tested. Choose the unfiltered run."
+_SMOOTHED = "This run was smoothed by {:.3g}\xa0mm, which counts towards the FWHM."
 
 
 class SubjectPanel(InferencePanel):
     def __init__(self, napari_viewer: ViewerModel) -> None:
         viewer = unwrapped(napari_viewer)
-        self.runs = Maps(
-            "bold", "Runs", "One run or several, corrected for motion but not smoothed.", _suits, noun="runs"
-        )
+        self.runs = Maps("bold", "Runs", "One run or several, corrected for motion.", _suits, noun="runs")
         self.events, self.confounds = inputs.Events(self.runs), inputs.Confounds(self.runs)
         contrasts = Lines(
             "contrast",
@@ -69,8 +66,14 @@ class SubjectPanel(InferencePanel):
                 contrasts,
                 self.confounds,
                 self.preview,
-                inputs.BrainOrMask(),
-                Amount("fwhm", "FWHM (mm)", "The width of the smoothing; for restricted CCA, of its widest filter."),
+                inputs.TestedVoxels(),
+                Amount(
+                    "fwhm",
+                    "FWHM (mm)",
+                    "The width of the smoothing, with any earlier; for restricted CCA, of its widest filter. "
+                    "By default 6 for a human head, and two voxels for a smaller one.",
+                    "by the scan",
+                ),
                 Choice(
                     "statistic",
                     "Statistic",
@@ -82,7 +85,7 @@ class SubjectPanel(InferencePanel):
             ],
             rare=[repetition_time(), two_sided(), *inputs.more_options()],
         )
-        for name in ("bold", "statistic", *_MODEL):
+        for name in ("bold", "statistic", "as_is", *_MODEL):
             self.fields[name].widget.changed.connect(self._follow_choices)
         self.confounds.motion.toggled.connect(self._follow_choices)
         self.findings.changed.connect(self._follow_findings)
@@ -159,10 +162,18 @@ class SubjectPanel(InferencePanel):
             show_row(field, name not in idle)
         self.confounds.refresh()
         show_own_tr(self.fields["tr"], next(iter(layers), None))
-        done = {step for layer in layers for step in history.steps_of(layer)}
-        twice = [word for step, word in (("smooth", "smoothed"), ("detrend", "detrended")) if step in done]
-        self.caution.warn(_DONE_TWICE.format(" and ".join(twice)) if twice else None)
+        self._show_history([] if self.fields["as_is"].widget.value else layers)
         self.preview.refresh()
+
+    def _show_history(self, layers: Sequence[Layer]) -> None:
+        known = [history.known_of(layer) for layer in layers]
+        smoothed_mm = min((own.smoothed_mm for own in known), default=0)
+        if any(own.steps("band-passed") for own in known):
+            self.caution.warn(_BAND_PASSED)
+        elif smoothed_mm:
+            self.caution.tell(_SMOOTHED.format(smoothed_mm))
+        else:
+            self.caution.warn(None)
 
     def _suggest(self, values: Mapping[str, Any]) -> None:
         """Fill in what comes with the runs. What the user has typed stays, but what came with other runs goes."""
@@ -206,4 +217,4 @@ def _design(runs: Sequence[Volume], model: Mapping[str, Any]) -> tuple[Design, S
 
 def _suits(layer: Layer) -> int:
     steps = history.steps_of(layer)
-    return 2 * history.likeness_to_a_run(layer) + (bool(steps) and not {"smooth", "detrend"} & set(steps))
+    return 2 * history.likeness_to_a_run(layer) + (bool(steps) and "band-passed" not in steps)

@@ -1,0 +1,73 @@
+"""Smooths the residuals once, before they are permuted, and gives their innovations the slow noise's smoothness."""
+
+import math
+
+import numpy as np
+
+from napari_medgpu.compute import Array, Backend, Progress, spans
+from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, MaskedGaussian, gaussian_taps
+from napari_medgpu.fmri.subject.noise import Noise
+from napari_medgpu.fmri.subject.parametric import smoothness
+from napari_medgpu.fmri.subject.spatial_filters import NoSmoothing, Smoother
+
+_WINDOW_SECONDS = 24.0  # a Hann window this long passes the frequencies of a haemodynamic response
+_TASK_HZ = 0.02
+_FEWEST_WINDOWS, _MOST_WINDOWS = 8, 40
+_SIGMAS = np.geomspace(0.2, 8, 64)  # voxels
+_VARIANCES = [2 * taps @ np.arange(len(taps)) ** 2 for taps in (gaussian_taps(sigma, 100) for sigma in _SIGMAS)]
+"""Of the sampled Gaussians, which is far below sigma squared for narrow ones."""
+_FRAMES_AT_ONCE = 32
+
+
+def smooth_in_place(backend: Backend, frames: Array, smooth: Smoother, held: int, progress: Progress) -> None:
+    most = _FRAMES_AT_ONCE * (8 if backend.is_gpu else 1)
+    for part in spans(len(frames), backend.how_many_fit(2 * smooth.bytes_per_map, reserved=held, most=most)):
+        frames[part] = smooth(frames[part])
+        progress.advance(0)
+
+
+def whiten_to_slow_smoothness(
+    backend: Backend, frames: Array, noise: Noise, tr: float, mask: np.ndarray, held: int, progress: Progress
+) -> None:
+    """Whiten a run's (frames, voxels) residuals, and smooth them until permuted maps are as smooth as the slow noise.
+
+    A map of the statistic is made of slow noise, which is the smoothest. Permuting spreads all frequencies over the
+    map, so its clusters would be too small.
+    """
+    xp = backend.xp
+    length = max(3, round(_WINDOW_SECONDS / tr))
+    starts = range(0, len(frames) - length + 1, max(1, length // 4))
+    if len(starts) < _FEWEST_WINDOWS:
+        noise.whiten(frames)
+        return
+    starts = starts[:: math.ceil(len(starts) / _MOST_WINDOWS)]
+    lengths = xp.maximum(_lengths(frames), 1e-30)
+    maps = backend.empty((len(starts), frames.shape[1]))
+
+    def variances() -> np.ndarray:
+        """Of the Gaussian that has the maps' smoothness, in voxels squared."""
+        widths = smoothness(backend, maps, mask, NoSmoothing(2 * lengths.nbytes), held + maps.nbytes, standardised=True)
+        return (widths / FWHM_PER_SIGMA) ** 2
+
+    window = backend.upload(np.hanning(length + 2)[1:-1], np.float32)
+    for number, start in enumerate(starts):
+        maps[number] = window @ frames[start : start + length] / lengths
+    wanted = variances()
+
+    noise.whiten(frames)
+    angles = 2 * np.pi * _TASK_HZ * tr * np.arange(1, len(noise.coefficients) + 1)
+    real, imaginary = backend.upload(np.array([np.cos(angles), np.sin(angles)]), np.float32) @ noise.coefficients
+    real = 1 - real
+    divisor = xp.maximum((real * real + imaginary * imaginary) * lengths, 1e-30)
+    for number, start in enumerate(starts):  # what recolouring makes of two frames at a task's frequency
+        maps[number] = (real * frames[start] + imaginary * frames[(start + len(frames) // 2) % len(frames)]) / divisor
+    missing = np.clip(wanted - variances(), 0, None)
+    if missing.any():
+        smooth = MaskedGaussian(backend, mask, np.interp(missing, _VARIANCES, _SIGMAS))
+        before = _lengths(frames)
+        smooth_in_place(backend, frames, smooth, held + maps.nbytes, progress)
+        frames *= before / xp.maximum(_lengths(frames), 1e-30)
+
+
+def _lengths(frames: Array) -> Array:
+    return sum((frames[part] ** 2).sum(axis=0) for part in spans(len(frames), 4)) ** 0.5
