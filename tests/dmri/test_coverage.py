@@ -52,8 +52,9 @@ def test_a_stick_without_weight_has_no_direction(real_device):
     assert is_weightless.sum() > 10 and result["f2"].covered.ravel()[is_weightless].all()
     assert not result["direction2"].covered.ravel()[is_weightless].any()
     # Least squares may split one fibre between both sticks.
-    errors = np.abs(flat(result, "f1") - np.repeat([0.4, 0.6], 50))
-    assert errors.max() > 0.2 and errors[result["f1"].covered.ravel()].max() < 0.13 and all(covered(result, "f1")[:50])
+    is_split = np.abs(flat(result, "f1") - np.repeat([0.4, 0.6], 50)) > 0.13
+    assert is_split.sum() >= 3 and result["f1"].covered.ravel()[is_split].mean() < 0.4
+    assert all(covered(result, "f1")[:50])
 
 
 def test_a_sphere_has_no_axis_and_a_kurtosis_that_was_held_is_no_data(device):

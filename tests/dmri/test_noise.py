@@ -67,6 +67,14 @@ def test_asking_for_rician_noise_does_not_remove_the_floor_twice(told_by):
     assert "sigma" in result
 
 
+def test_a_real_scan_without_its_floor_is_known_without_its_history(data):
+    scan, mask = mg.load(data("dmri/b6k/dwi.nii.gz")), data("dmri/b6k/mask.nii.gz")
+    denoised = mg.denoise.adaptive(scan, noise="rician", device="cpu")
+    stripped = mg.Volume(denoised.data, denoised.affine, gradients=denoised.gradients)
+    known, unknown = (mg.dmri.fit(x, "noddi", mask=mask, noise="rician", device="cpu") for x in (denoised, stripped))
+    np.testing.assert_array_equal(unknown["ndi"].data, known["ndi"].data)
+
+
 @pytest.mark.parametrize("where", ["gpu", "emulated"])
 def test_lanes_that_share_a_voxel_give_the_cpus_rician_fit(request, monkeypatch, where):
     monkeypatch.setattr(levenberg, "lanes_for", lambda measurements: 4)

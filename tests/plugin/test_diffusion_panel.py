@@ -14,8 +14,9 @@ from napari.utils.interactions import mouse_move_callbacks, mouse_press_callback
 from qtpy.QtWidgets import QApplication
 
 import napari_medgpu as mg
+from napari_medgpu.dmri.shells import shells_of
 from napari_medgpu.plugin.diffusion.fits import Fit
-from napari_medgpu.plugin.diffusion.gradients import shells_of, shells_text
+from napari_medgpu.plugin.diffusion.gradients import shells_text
 from napari_medgpu.plugin.diffusion.panel import DiffusionPanel
 
 BVALS = np.repeat([0.0, 1000, 2500], [3, 20, 20])
@@ -158,7 +159,7 @@ def test_the_table_sampler_and_cascade_reach_the_fit_the_script_and_the_voxel(
     run(panel, model="ball-sticks")
     settle()
     rows = panel.table.rows
-    assert list(rows) == ["f1", "f2", "d", "direction", "direction2", "s0"]
+    assert list(rows) == ["f1", "f2", "d", "d_std", "direction", "direction2", "s0"]  # gamma, for two shells
     assert (rows["f2"].prior.lineEdit().placeholderText(), rows["d"].upper.placeholderText()) == ("ard", "0.01")
     (kept,) = mg.show(mg.Volume(np.full(GRID, 1.5e-3), mg.from_layer(scan).affine, name="it's d"), viewer)
     rows["d"].mode.setCurrentText("fix: it's d")
@@ -314,7 +315,7 @@ def test_bic_prefers_two_sticks_for_a_crossing_and_refuses_other_data(viewer, pa
         settle()
         return panel.comparison.report.plain_text
 
-    tensor = run(panel)
+    tensor = run(panel, shells="all")
     assert not panel.comparison.button.isEnabled()
     sticks = run(panel, model="ball-sticks")
     assert "fit 2 is clearly better in 100%" in compared()
@@ -322,6 +323,8 @@ def test_bic_prefers_two_sticks_for_a_crossing_and_refuses_other_data(viewer, pa
     np.testing.assert_array_equal(difference, tensor["bic"].data - sticks["bic"].data)
     panel.comparison.second.setCurrentIndex(1)
     assert "same fit twice" in compared()
+    run(panel, model="tensor", shells="auto")
+    assert "different volumes" in compared()
 
     (other,) = mg.show(scan_of(oblique, second=0.3, name="rescan", seed=1), viewer)
     run(panel, dwi=other, model="tensor")
@@ -330,6 +333,20 @@ def test_bic_prefers_two_sticks_for_a_crossing_and_refuses_other_data(viewer, pa
         inside = np.arange(np.prod(GRID)).reshape(GRID) % 2 == half
         run(panel, mask=mg.show(mg.Volume(inside, oblique, name=f"half {half}"), viewer)[0])
     assert "no voxel in common" in compared()
+
+
+def test_the_choice_of_volumes_reaches_the_fit_the_report_and_the_script(viewer, panel, scan, settle, run):
+    run(panel)
+    assert "volumes: 23 of 43, at b = 0, 1000\nnoise: Gaussian" in panel.report.plain_text
+    result = run(
+        panel, model="noddi", shells=[1000, 2500], drop="4, 30-31", b_scaling=False, match_gains=False, sigma=5
+    )
+    assert result.settings["volumes_left_out"] == [4, 30, 31]
+    assert (
+        "volumes: 40 of 43, at b = 0, 1000, 2500\nnoise: Gaussian above a floor of sigma 5" in panel.report.plain_text
+    )
+    assert "match_gains=False" in panel.script() and "b_scaling=False" in panel.script()
+    assert_same(from_script(panel, viewer), result)
 
 
 def test_compiling_is_announced_while_the_window_stays_free(qtbot, panel, scan):

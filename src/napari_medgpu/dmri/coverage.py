@@ -19,6 +19,7 @@ from napari_medgpu.dmri.model_code import ModelCode
 _LEAST_NOISE = 1e-3  # of the peak; no scan is cleaner, and without noise rounding would decide
 _NUMBER_RISE = 4.0  # in chi-square, for a move by half the range: two standard deviations
 _AXIS_RISE = 20.0  # for a right angle. An axis that is fitted to noise alone gets up to about this.
+_MERGE_RISE = 40.0  # the other unknowns are not fitted again, which would take most of this back
 _CHANGED = 0.1  # of a fraction, or of another map's own size
 _LEAST_TISSUE = 25.0  # its share, times s0 / sigma and the root of the volumes' count; ndi's SD is about 0.3 there
 _LEAST_FIBRE = 20.0  # the same for a stick, which least squares gives up to about this by fitting the noise
@@ -67,7 +68,7 @@ def undetermined(
     for share, axis in fibres:
         found[axis] = found[axis] | (values[share] * state[0] < _LEAST_FIBRE * xp.sqrt(variance / measurements))
     for upper, lower in itertools.combinations(fibres, 2):
-        limit = cost + variance * np.float32(_AXIS_RISE)
+        limit = cost + variance * np.float32(_MERGE_RISE)
         is_split = cost_of(_merged(layout, upper, lower, state), everywhere) < limit
         found[lower[1]] = found[lower[1]] | is_split
         found |= {name: found[name] | (is_split & (values[lower[0]] > _CHANGED)) for name in (upper[0], lower[0])}
@@ -105,7 +106,8 @@ def _merged(layout: Layout, upper: list[str], lower: list[str], state: Array) ->
     xp = array_module(state)
     one, other = (state[layout.rows(group[0])] * layout.parameter(group[0]).size for group in (upper, lower))
     axis, second = (state[layout.rows(group[1])] for group in (upper, lower))
-    mean = one * axis + xp.copysign(other, axis[0] * second[0] + axis[1] * second[1] + axis[2] * second[2]) * second
+    cosine = axis[0] * second[0] + axis[1] * second[1] + axis[2] * second[2]
+    mean = one * axis + xp.copysign(other, cosine) * second
     moved = state.copy()
     moved[layout.rows(upper[0])] = (one + other) / layout.parameter(upper[0]).size
     moved[layout.rows(lower[0])] = 0

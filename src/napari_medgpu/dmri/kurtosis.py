@@ -84,7 +84,8 @@ class Kurtosis(Estimator):
         design = self._design
         products = (design[:, :, None] * design[:, None] * (1 + _RIDGE * np.eye(_UNKNOWNS))).reshape(len(design), -1)
         wanted = None if self._wanted is None else backend.upload(self._wanted)
-        return partial(_estimate, backend, *map(backend.upload, (design, np.linalg.pinv(design).T, products)), wanted)
+        inverse = backend.upload(np.linalg.pinv(design).T)
+        return partial(_estimate, backend, backend.upload(design), inverse, backend.upload(products), wanted)
 
 
 def _estimate(

@@ -234,7 +234,7 @@ def adjust(
     precision: Any,
     floor_sigma: Any,
     values: np.ndarray,
-) -> tuple[float, float, float]:
+) -> tuple[Any, Any, Any]:
     """Fill `values` for the next round. Return the means of the squared residual, the spread and the squared change."""
     stored, hoisted, row = scratch(N_STORED), scratch(N_SIGNAL_HOISTED), scratch(N_SIGNAL_COLUMNS)
     three, out, above = scratch(3), scratch(2), scratch(1)

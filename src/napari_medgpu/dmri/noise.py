@@ -20,7 +20,8 @@ _SMOOTH_FLOOR = 3.0  # a floor's mean over its standard deviation, which is 1.91
 _LEAST_FLOOR = 1.0  # the same, below which values must have been cut off at 0, or lie on both sides of it
 _HIGH_FLOOR = 2.0  # its mean over the scatter in the object, which is 1.25 as acquired
 _AGREEING = 1.6  # air whose sigma is further from the recorded one was suppressed, or is no air
-_MANY_ZEROS = 0.2
+_MANY_ZEROS = 0.05  # of the values without signal; rounding and interpolation give a magnitude image about 0.01
+_MANY_NEGATIVE = 0.2
 _LEAST_VOXELS = 5
 _LEAST_AIR = 0.1  # of the sample
 _WATER = 3.0e-3  # mm^2/s
@@ -60,7 +61,7 @@ class _Floor(NamedTuple):
     @classmethod
     def of(cls, level: float, values: np.ndarray) -> "_Floor":
         scatter = float(np.median(values.std(axis=0)))
-        return cls(level, scatter, float(np.mean(values <= 0)), bool(np.mean(values < 0) > _MANY_ZEROS))
+        return cls(level, scatter, float(np.mean(values <= 0)), bool(np.mean(values < 0) > _MANY_NEGATIVE))
 
 
 def noise_of(survey: Survey, known: Known, asked: str, sigma: float | None) -> Noise:

@@ -84,6 +84,7 @@ class Posterior(QWidget):
     def present(self, curve: Curve | None) -> None:
         self._values = (curve and curve.details) or {}
         names = [name.removesuffix(_SAMPLES) for name in self._values if name.endswith(_SAMPLES)]
+        names = [name for name in names if name != "sigma"]  # it is no unknown of the model
         self.setVisible(bool(names))
         if names:
             chosen = self.unknown.currentText()
