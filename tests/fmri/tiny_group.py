@@ -9,5 +9,5 @@ def jobs():
     noise = np.random.default_rng(0).normal(size=(4, 4, 5, 6))
     kinds = {"inference": ("mass", "tfce"), "cluster_threshold": 1}
     yield lambda device: np.log(mg.fmri.group_test(noise, **kinds, device=device).tables["null"])
-    groups = {"design": np.eye(2)[[0, 0, 1, 1]], "contrasts": [1, -1]}
-    yield lambda device: mg.fmri.group_test(noise, **groups, device=device).tables["null"]
+    groups = {"design": np.eye(2)[[0, 0, 1, 1]], "contrasts": {"t": [1, -1], "F": np.array([[1, -1]])}}
+    yield lambda device: mg.fmri.group_test(noise, **groups, device=device).tables["F/null"]

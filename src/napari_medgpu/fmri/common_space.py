@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from napari_medgpu.compute import in_threads, to_host
+from napari_medgpu.compute import to_host
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.spaces import is_own_space, is_scanner_coded, names_a_template
 from napari_medgpu.known import Known
@@ -66,15 +66,15 @@ def _scanner_grid(known: Known) -> object:
 def _outlines(stack: Volume, members: Sequence[Known]) -> np.ndarray:
     """Where some of the maps have data, on a coarse grid. Maps of a few marks, such as lesions, show no outline."""
     coarse = (slice(None, None, math.ceil((math.prod(stack.grid_shape) / _MOST_VOXELS) ** (1 / 3))),) * 3
-
-    def outline(index: int) -> np.ndarray:
-        if (covered := members[index].covered) is not None:
-            return covered.reshape(stack.grid_shape)[coarse]
-        values = to_host(stack.data[index][coarse])
-        present = np.isfinite(values) & (values != 0)
-        return present if present.any() and values[present].min() < values[present].max() else np.ones_like(present)
-
-    return np.array(in_threads(outline, range(0, stack.n_frames, math.ceil(stack.n_frames / _MOST_MAPS))))
+    some = slice(None, None, math.ceil(stack.n_frames / _MOST_MAPS))
+    values = np.ascontiguousarray(to_host(stack.data[(some, *coarse)]))
+    outlines = np.isfinite(values) & (values != 0)
+    for outline, own, known in zip(outlines, values, members[some], strict=True):
+        if known.covered is not None:
+            outline[...] = known.covered.reshape(stack.grid_shape)[coarse]
+        elif not outline.all() and (own[outline] == own[outline][:1]).all():
+            outline[...] = True
+    return np.asarray(outlines)
 
 
 def outline_mismatch(outlines: np.ndarray) -> float:

@@ -5,31 +5,46 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from napari_medgpu.compute import array_module, in_threads, to_host
+from napari_medgpu.compute import Array, array_module, in_threads, spans, to_host
 from napari_medgpu.known import Known
 from napari_medgpu.volume import Volume
 
 _NEVER_ZERO = re.compile(r"(?<![a-z])(fa|md|rd|adc|l1|mk)(?![a-z])", re.IGNORECASE)
+_VOXELS_PER_TASK = 1 << 15
 _FEW_ZEROS = 0.02  # of the other voxels. A map with more zeros scattered through it has 0 as a bound
 
 
-def coverage_of(stack: Volume, members: Sequence[Known], names: Sequence[str], mask: np.ndarray | None) -> np.ndarray:
-    """(maps, the voxels of `mask`) booleans. A map that does not say where it has data is judged by its zeros."""
-    values = stack.gather(mask, np.result_type(stack.data.dtype, np.float32))
-    xp, maps = array_module(values), range(stack.n_frames)
-    finite = in_threads(lambda index: to_host(xp.isfinite(values[index])), maps)
-    present = in_threads(lambda index: to_host(values[index] != 0) & finite[index], maps)
-    zeros_agree = all(np.array_equal(own, present[0]) for own in present)
+def gaps_in(
+    stack: Volume, members: Sequence[Known], names: Sequence[str], mask: np.ndarray | None, values: Array
+) -> tuple[np.ndarray, np.ndarray]:
+    """The voxels at which some map may lack data, as columns of `values`, and (maps, those voxels): which do.
 
-    def of_map(index: int) -> np.ndarray:
+    `values` are (maps, the voxels of `mask`). A map that does not say where it has data is judged by its zeros.
+    """
+    xp = array_module(values)
+
+    def is_whole(part: slice) -> np.ndarray:
+        return to_host((values[:, part] != 0).all(axis=0) & xp.isfinite(values[:, part]).all(axis=0))
+
+    whole = np.concatenate(in_threads(is_whole, spans(values.shape[1], _VOXELS_PER_TASK)))
+    places = np.arange(len(whole)) if mask is None else np.flatnonzero(mask)
+    for covered in {id(known.covered): known.covered for known in members if known.covered is not None}.values():
+        whole &= covered.ravel()[places]
+    columns = np.flatnonzero(~whole)
+    doubtful = to_host(values.take(columns, axis=1))
+    is_zero = doubtful == 0
+    lacking = ~np.isfinite(doubtful)
+    zeros_differ = (is_zero & ~(is_zero | lacking).all(axis=0)).any(axis=1)
+
+    def judge(index: int) -> None:
         covered = members[index].covered
-        if covered is None and (zeros_agree or np.array_equal(present[index], finite[index])):
-            return np.asarray(present[index])
-        if covered is None:
+        if covered is None and zeros_differ[index]:
             covered = judged_by_zeros(to_host(stack.data[index]), names[index] or stack.name)
-        return np.asarray((covered.ravel() if mask is None else covered.reshape(mask.shape)[mask]) & finite[index])
+        lacking[index] |= is_zero[index] if covered is None else ~covered.ravel()[places[columns]]
 
-    return np.array(in_threads(of_map, maps))
+    if len(columns):
+        in_threads(judge, range(stack.n_frames))
+    return columns, lacking
 
 
 def judged_by_zeros(values: np.ndarray, name: str = "") -> np.ndarray:

@@ -13,7 +13,7 @@ from napari_medgpu.fmri.common_space import check_one_space
 from napari_medgpu.fmri.design import build_design
 from napari_medgpu.fmri.glm import model_for
 from napari_medgpu.fmri.group_maps import GroupMaps
-from napari_medgpu.fmri.group_result import analyse
+from napari_medgpu.fmri.group_result import analyse, values_in
 from napari_medgpu.fmri.loops import CONNECTIVITIES
 from napari_medgpu.fmri.repeats import by_subject
 from napari_medgpu.fmri.variance_groups import with_variance_groups
@@ -195,8 +195,12 @@ def group_test(
     figures = {"subjects": n_subjects} | ({"maps": volume.n_frames} if n_subjects < volume.n_frames else {})
     if not registered:
         check_one_space(volume, group.members)
+    values = values_in(volume, inside)
     if uncovered == "omit":
-        inside, figures["voxels_not_covered"] = group.covered_by_all(inside, record)
+        common, figures["voxels_not_covered"] = group.covered_by_all(inside, values, record)
+        if not common.all():
+            inside = volume.scatter(common, inside, "covered").data
+            values = values_in(volume, inside)
 
     settings = shared | {
         "inference": [kind for kind in KINDS if kind in ("voxel", *kinds)],
@@ -216,6 +220,7 @@ def group_test(
         inside,
         linear,
         analyses,
+        values=values,
         fitted=fitted,
         figures=figures,
         unit=group.unit,

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from napari_medgpu.compute import Array
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.common_space import check_one_grid
-from napari_medgpu.fmri.coverage import coverage_of
+from napari_medgpu.fmri.coverage import gaps_in
 from napari_medgpu.fmri.repeats import numbered
 from napari_medgpu.fmri.subjects import map_names, subject_label
 from napari_medgpu.io import ImageLike, as_stack, as_volume
@@ -60,17 +61,18 @@ class GroupMaps:
     def name_of(self, index: int) -> str:
         return self.names[index] or f"map {index + 1}"
 
-    def covered_by_all(self, mask: np.ndarray | None, record: Record) -> tuple[np.ndarray, int]:
-        """The voxels of `mask` that every map covers, and how many more some map covers. A warning counts those."""
-        covered = coverage_of(self.stack, self.members, self.names, mask)
-        wanted = covered.any(axis=0) | (mask is not None)
-        in_all = covered.all(axis=0)
-        left_out = int(wanted.sum() - in_all.sum())
-        common = self.stack.scatter(in_all, mask, "covered").data
+    def covered_by_all(self, mask: np.ndarray | None, values: Array, record: Record) -> tuple[np.ndarray, int]:
+        """Which of the (maps, voxels of `mask`) `values` every map covers, and how many voxels are lost by that."""
+        columns, lacking = gaps_in(self.stack, self.members, self.names, mask, values)
+        common = np.ones(values.shape[1], bool)
+        common[columns] = ~lacking.any(axis=0)
+        if mask is None:  # what no map covers is no loss
+            lacking = lacking[:, ~lacking.all(axis=0)]
+        left_out = int(lacking.any(axis=0).sum())
         if not left_out:
             return common, 0
-        lacking = [np.count_nonzero(wanted & ~own) for own in covered]
-        worst = f"{self.name_of(int(np.argmax(lacking)))} lacks the most, {max(lacking):,}"
+        counts = np.count_nonzero(lacking, axis=1)
+        worst = f"{self.name_of(int(counts.argmax()))} lacks the most, {counts.max():,}"
         if not common.any():
             raise MedGPUError(
                 f"No voxel has data in every map: {worst} of {left_out:,}. Check that map and the mask. "

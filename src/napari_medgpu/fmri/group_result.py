@@ -26,6 +26,7 @@ def analyse(
     design: Design,
     analyses: Sequence[Analysis],
     *,
+    values: Array | None = None,
     fitted: Sequence[Design] | None = None,
     figures: Mapping[str, Any] | None = None,
     unit: str = "",
@@ -37,6 +38,7 @@ def analyse(
 ) -> Result:
     """Test each contrast on the frames of the 4D `volume`.
 
+    `values` are those in `mask`, if they are at hand.
     `fitted` is the design of each analysis, where that is not the user's `design` itself.
     `figures` for the summary, the maps' `unit`, `record` and `settings` are the calling operator's.
     """
@@ -51,7 +53,7 @@ def analyse(
     tables = {"design": pandas.DataFrame(design.matrix, columns=list(design.columns))}
 
     with compute.team(device, client) as team:
-        values, tested = _testable(volume, mask, record)
+        values, tested = _testable(volume, mask, values_in(volume, mask) if values is None else values, record)
         summary: dict[str, Any] = {"subjects": volume.n_frames, "voxels": values.shape[1], **(figures or {})}
         plans = [
             nulls_for(own_design, analysis, first, _averaged(values, own_design.averaging))
@@ -88,15 +90,18 @@ def _averaged(values: Array, averaging: np.ndarray | None) -> Array:
     return compute.array_module(values).asarray(averaging, values.dtype) @ values
 
 
-def _testable(volume: Volume, mask: np.ndarray | None, record: Record) -> tuple[Array, np.ndarray]:
+def values_in(volume: Volume, mask: np.ndarray | None) -> Array:
+    """(maps, voxels), as floats that lose no digit."""
+    return volume.gather(mask, np.result_type(volume.data.dtype, np.float32))
+
+
+def _testable(volume: Volume, mask: np.ndarray | None, values: Array, record: Record) -> tuple[Array, np.ndarray]:
     """The (maps, voxels) values of the voxels that are finite and not constant, and the mask of those."""
-    dtype = np.result_type(volume.data.dtype, np.float32)
-    values = volume.gather(mask, dtype)
 
     def extremes(part: slice) -> np.ndarray:
         return np.array([compute.to_host(values[:, part].min(axis=0)), compute.to_host(values[:, part].max(axis=0))])
 
-    least, most = np.hstack(in_threads(extremes, spans(values.shape[1], 1 << 15)))
+    least, most = np.hstack([np.empty((2, 0)), *in_threads(extremes, spans(values.shape[1], 1 << 15))])
     finite = np.isfinite(least) & np.isfinite(most)
     usable = finite & (least < most)
     if not usable.any():
@@ -108,7 +113,7 @@ def _testable(volume: Volume, mask: np.ndarray | None, record: Record) -> tuple[
         record.warn(f"{(~finite).sum():,} voxels were left out, since they are NaN in some subject.")
     if mask is not None and (constant := (finite & ~usable).sum()):
         record.warn(f"{constant:,} voxels were left out, since they are equal in all maps.")
-    return volume.gather(tested, dtype), tested
+    return values_in(volume, tested), tested
 
 
 def _warnings(analysis: Analysis, shuffles: Shuffles, outcome: Outcome) -> list[str]:

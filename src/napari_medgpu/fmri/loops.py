@@ -51,9 +51,11 @@ class Residual:
 
     model: Model
     totals: Array
-    """(shuffles, width) float32, or one row that holds for all shuffles."""
+    """(shuffles, components, width) float32, or one such row that holds for all shuffles."""
     signs: Array
     """For each vector, float32."""
+    groups: tuple[Array, ...] = ()
+    """For Welch's F: where each group's vectors stop, and the `shares`, `sizes` and `group_df` of `Welch`."""
 
 
 class Loops(Protocol):
@@ -66,6 +68,7 @@ class Loops(Protocol):
         """Turn (shuffles, vectors, width) products into the columns of `maps` from `first` on.
 
         Adds to each of those voxels' `counts` the shuffles whose statistic, or its magnitude, reaches its `bar`.
+        The products may be overwritten.
         """
 
     def peaks(self, maps: Array, side: int) -> Array:

@@ -5,6 +5,7 @@ import numpy as np
 from napari_medgpu.compute.jit import compiled
 from napari_medgpu.fmri.glm import LEAST_RSS
 from napari_medgpu.fmri.loops import NO_RANK, Grid, Levels, Residual
+from napari_medgpu.fmri.welch_cpu import welch_f
 
 
 class CpuLoops:
@@ -24,19 +25,14 @@ class CpuLoops:
         first: int,
     ) -> None:
         model = residual.model
-        _statistics(
-            products,
-            residual.totals,
-            residual.signs,
-            model.rank * model.is_f,
-            np.float32(model.df),
-            np.float32(LEAST_RSS[4]),
-            two_sided,
-            bar[first:],
-            counts[first:],
-            maps,
-            first,
-        )
+        limits = np.float32(model.df), np.float32(LEAST_RSS[4])
+        outputs = bar[first:], counts[first:], maps, first
+        if residual.groups:
+            welch_f(products, residual.totals, residual.signs, *residual.groups, *limits, *outputs)
+        else:
+            _statistics(
+                products, residual.totals, residual.signs, model.rank * model.is_f, *limits, two_sided, *outputs
+            )
 
     def peaks(self, maps: np.ndarray, side: int) -> np.ndarray:
         if side:
@@ -88,7 +84,7 @@ def _statistics(
     mirror = np.float32(-1 if two_sided else 1)
     for s in range(shuffles):
         out, a = maps[s, first : first + width], products[s, 0]
-        total = totals[min(s, len(totals) - 1)]
+        total = totals[min(s, len(totals) - 1), 0]
         explained.fill(0)
         for k in range(vectors):
             row = products[s, k]

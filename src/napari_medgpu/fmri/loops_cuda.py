@@ -29,14 +29,17 @@ class CudaLoops:
     ) -> None:
         shuffles, _, width = products.shape
         model = residual.model
-        self._voxelwise.launch(
-            "statistics",
-            (blocks(width, _THREADS), blocks(shuffles, _RUN)),
-            _THREADS,
-            *(products, *products.shape, residual.totals, len(residual.totals), residual.signs),
-            *(model.rank * model.is_f, model.df, LEAST_RSS[4]),
-            *(two_sided, bar, counts, maps, maps.shape[1], first),
-        )
+        launch = (blocks(width, _THREADS), blocks(shuffles, _RUN)), _THREADS
+        inputs = products, *products.shape, residual.totals, len(residual.totals), residual.signs
+        outputs = bar, counts, maps, maps.shape[1], first
+        if residual.groups:
+            kernels = self._load(
+                "welch.cu", THREADS=_THREADS, RUN=_RUN, RANK=model.rank, GROUPS=len(residual.groups[0])
+            )
+            kernels.launch("welch_f", *launch, *inputs, *residual.groups, model.df, LEAST_RSS[4], *outputs)
+        else:
+            options = model.rank * model.is_f, model.df, LEAST_RSS[4], two_sided
+            self._voxelwise.launch("statistics", *launch, *inputs, *options, *outputs)
 
     def peaks(self, maps: Array, side: int) -> Array:
         out = self._backend.empty(len(maps), np.int32)

@@ -13,7 +13,6 @@ _BYTES_WHILE_FITTING = 48  # for each value, with its float64 temporaries
 _MOST_VALUES = 1 << 25  # in a tile on a GPU
 _CPU_TILE = 2048  # voxels, whose products then stay in the cache
 _MOST_PRODUCT_BYTES = 1 << 29
-_TEMPORARIES_OF_F = 4  # arrays the size of the products that Welch's F takes, at most
 _NOTHING_LEFT = 1e-24  # of a voxel's sum of squares: less than this after removing the nuisance is rounding
 _TIE = 2e-6  # between a float32 statistic and the observed one
 
@@ -40,7 +39,13 @@ class Residuals:
         self._welch = welch = shuffles.welch
         n, self.voxels = values.shape
         self._totals = backend.xp.ones((1 if welch is None else len(welch.weights), self.voxels), np.float32)
-        signs = np.ones(shuffles.basis.shape[1]) if welch is None else np.r_[np.zeros(model.rank), welch.signs[0]]
+        signs = np.ones(shuffles.basis.shape[1])
+        self._groups: tuple[Array, ...] = ()
+        if welch is not None:
+            signs = np.r_[np.zeros(model.rank), welch.signs.sum(axis=0)]
+        if welch is not None and model.is_f:
+            stops = backend.upload(model.rank + np.count_nonzero(welch.signs, axis=1).cumsum(), np.int32)
+            self._groups = stops, *(backend.upload(a, np.float32) for a in (welch.shares, welch.sizes, welch.group_df))
         self._signs = backend.upload(signs, np.float32)
         resident = not backend.is_gpu or 4 * values.size <= backend.budget // 2
         self._product_bytes = min(_MOST_PRODUCT_BYTES, backend.budget // 8)
@@ -98,12 +103,12 @@ class Residuals:
         `weights` are Welch's, as (shuffles, components, maps), if the shuffles move them.
         """
         backend, xp, (shuffles, vectors, n) = self._backend, self._backend.xp, rows.shape
-        model, welch = self._model, self._welch
+        model = self._model
         bases = backend.upload(rows, np.float32)
         moved = None if weights is None else backend.upload(weights, np.float32)
         maps = backend.empty((shuffles, self.voxels))
         variance = None if self._smooth is None else xp.empty_like(maps)
-        held = vectors if welch is None else (vectors + len(welch.weights)) * (1 + _TEMPORARIES_OF_F * model.is_f)
+        held = vectors + (0 if weights is None else weights.shape[1])
         for part, tile in zip(self._parts, self._tiles, strict=True):
             unit = backend.upload(tile)
             squares = None if moved is None else unit * unit
@@ -113,12 +118,8 @@ class Residuals:
                 totals = self._totals[None, :, part]
                 if moved is not None:
                     totals = (moved[some].reshape(-1, n) @ squares).reshape(len(products), -1, width)
-                if welch is not None and model.is_f:
-                    components = welch.components(totals, products[:, model.rank :])
-                    maps[some, part] = welch.statistic(products[:, : model.rank], components)
-                    counts[part] += (maps[some, part] >= self._bar[part]).sum(axis=0, dtype=np.int32)
-                elif variance is None:
-                    residual = Residual(model, xp.ascontiguousarray(totals[:, 0]), self._signs)
+                if variance is None:
+                    residual = Residual(model, xp.ascontiguousarray(totals), self._signs, self._groups)
                     self._loops.statistics(
                         products, residual, self._two_sided, self._bar, counts, maps[some], part.start
                     )

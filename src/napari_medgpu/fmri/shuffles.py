@@ -132,8 +132,11 @@ class Shuffles:
     def changes_nothing(self, rows: np.ndarray, *, up_to_sign: bool) -> np.ndarray:
         """Which shuffled bases give the observed statistics again. These must tie exactly, whatever the rounding."""
         if self.welch is not None:  # its vectors are not orthonormal, so they are compared one by one
-            sides = (1, -1) if up_to_sign else (1,)
-            return np.asarray(np.min([np.abs(rows - side * self.basis.T).max(axis=(1, 2)) for side in sides], 0) < 1e-9)
+            overlap = rows[:, 0] @ self.basis[:, 0] / (self.basis[:, 0] ** 2).sum()
+            same = (np.abs(overlap) if up_to_sign else overlap) > 1 - 1e-9
+            turned = rows[same] * overlap[same, None, None]
+            same[same] = np.abs(turned - self.basis.T).max(axis=(1, 2), initial=0) < 1e-9
+            return np.asarray(same)
         rank, overlap = self.model.rank, rows[:, : self.model.rank] @ self.model.tested
         same = ((overlap**2).sum(axis=(1, 2)) > rank - 1e-9) & (up_to_sign | (overlap[:, 0, 0] > 0))
         nuisance = rows[same, rank:] @ self.basis[:, rank:]

@@ -52,37 +52,29 @@ class Welch:
         parts = np.trace(self.shares, axis1=1, axis2=2) / self.model.rank
         return float(1 / (parts**2 / self.group_df).sum())
 
-    def components(self, totals: Array, products: Array) -> Array:
-        """(..., components, voxels), from the totals and the (..., vectors, voxels) products with `vectors`."""
-        xp = array_module(products)
-        return totals - xp.asarray(self.signs, products.dtype) @ (products * products)
+    def components(self, totals: np.ndarray, products: np.ndarray) -> np.ndarray:
+        """(components, voxels), from the totals and the (vectors, voxels) products with `vectors`."""
+        return np.asarray(totals - self.signs @ products**2)
 
     def statistic(self, a: Array, components: Array) -> Array:
-        """t or F from the (..., rank, voxels) products with the tested basis and the components."""
+        """t or F in float64, from the (rank, voxels) products with the tested basis and the components."""
         model, xp = self.model, array_module(a)
         if not model.is_f:
-            return model.statistic(a, components[..., 0, :])
-        variances = xp.maximum(components, LEAST_RSS[a.itemsize]) / model.df
-
-        def over_groups(weights: np.ndarray, values: Array) -> Array:
-            return xp.asarray(weights, a.dtype) @ values
-
-        # The quadratic form of `a` in the inverse covariance, by Gaussian elimination in each voxel.
+            return model.statistic(a, components[0])
+        variances = xp.maximum(components, LEAST_RSS[8]) / model.df
         rank = model.rank
-        covariance = [[over_groups(self.shares[:, i, j], variances) for j in range(i + 1)] for i in range(rank)]
-        effects = [a[..., i, :] for i in range(rank)]
+        covariance = (xp.asarray(self.shares).reshape(len(variances), -1).T @ variances).reshape(rank, rank, -1)
+        effects = a.copy()
         form = 0
-        for i in range(rank):
-            pivot = xp.maximum(covariance[i][i], LEAST_RSS[a.itemsize] / model.df)
-            form = form + effects[i] * effects[i] / pivot
-            for j in range(i + 1, rank):
-                ratio = covariance[j][i] / pivot
-                effects[j] = effects[j] - ratio * effects[i]
-                for k in range(i + 1, j + 1):
-                    covariance[j][k] = covariance[j][k] - ratio * covariance[k][i]
-        precision = xp.asarray(self.sizes[:, None], a.dtype) / variances
-        imbalance = (1 - precision / precision.sum(axis=-2, keepdims=True)) ** 2
-        return form / (rank + 2 * (rank - 1) / (rank + 2) * over_groups(1 / self.group_df, imbalance))
+        for i in range(rank):  # Gaussian elimination in each voxel
+            pivot = xp.maximum(covariance[i, i], LEAST_RSS[8] / model.df)
+            form = form + effects[i] ** 2 / pivot
+            ratios = covariance[i + 1 :, i] / pivot
+            effects[i + 1 :] -= ratios * effects[i]
+            covariance[i + 1 :] -= ratios[:, None] * covariance[i]
+        precision = xp.asarray(self.sizes[:, None]) / variances
+        imbalance = xp.asarray(1 / self.group_df) @ (1 - precision / precision.sum(axis=0)) ** 2
+        return form / (rank + 2 * (rank - 1) / (rank + 2) * imbalance)
 
 
 def residual_shares(model: Model) -> np.ndarray:
