@@ -136,7 +136,8 @@ def test_several_files_find_their_events_and_a_voxel_is_plotted_through_all(view
     panel.course.adjusted.click()
     settle()
     measured = np.concatenate([run_of(number).data[(slice(None), *ACTIVE)] for number in (1, 2)])
-    np.testing.assert_allclose(plot.dots.getData(), (2 * np.arange(2 * VOLUMES), measured))
+    gains = np.repeat(result.settings["run_factors"], VOLUMES)
+    np.testing.assert_allclose(plot.dots.getData(), (2 * np.arange(2 * VOLUMES), measured * gains))
 
     panel.choose(bold=files[:1])
     assert panel.events.value(None) == str(tmp_path / "run-1_events.tsv")

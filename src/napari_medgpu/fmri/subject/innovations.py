@@ -11,7 +11,6 @@ from napari_medgpu.fmri.subject.parametric import smoothness
 from napari_medgpu.fmri.subject.spatial_filters import NoSmoothing, Smoother
 
 _WINDOW_SECONDS = 24.0  # a Hann window this long passes the frequencies of a haemodynamic response
-_TASK_HZ = 0.02
 _FEWEST_WINDOWS, _MOST_WINDOWS = 8, 40
 _SIGMAS = np.geomspace(0.2, 8, 64)  # voxels
 _VARIANCES = [2 * taps @ np.arange(len(taps)) ** 2 for taps in (gaussian_taps(sigma, 100) for sigma in _SIGMAS)]
@@ -55,9 +54,7 @@ def whiten_to_slow_smoothness(
     wanted = variances()
 
     noise.whiten(frames)
-    angles = 2 * np.pi * _TASK_HZ * tr * np.arange(1, len(noise.coefficients) + 1)
-    real, imaginary = backend.upload(np.array([np.cos(angles), np.sin(angles)]), np.float32) @ noise.coefficients
-    real = 1 - real
+    real, imaginary = noise.response(tr)
     divisor = xp.maximum((real * real + imaginary * imaginary) * lengths, 1e-30)
     for number, start in enumerate(starts):  # what recolouring makes of two frames at a task's frequency
         maps[number] = (real * frames[start] + imaginary * frames[(start + len(frames) // 2) % len(frames)]) / divisor

@@ -5,6 +5,7 @@ rest. Their autocorrelations are pooled over neighbours and corrected for what t
 """
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ _ALIASED_ORDER = 6  # at a long TR, it takes this many lags to follow both breat
 _HIGHEST_ORDER = 80
 _VOLUMES_PER_LAG, _VOLUMES_PER_ALIASED_LAG = 8, 13
 _LEAST_ERROR = 0.7  # of the uncorrected model's error variance
+_TASK_HZ = 0.02
 _LARGEST_REFLECTION = 0.97
 _CHANCE_SHARE = 0.1  # of the variance between neighbours: the halves of a run may agree on this much by chance
 _CORRECTIONS = 3
@@ -67,6 +69,24 @@ def sum_of_products(left: Array, right: Array) -> Array:
 class Noise:
     coefficients: Array
     """(order, voxels)"""
+
+    def response(self, tr: float) -> tuple[Array, Array]:
+        """The real and imaginary parts of the whitening filter's response at a task's frequency."""
+        xp = array_module(self.coefficients)
+        angles = 2 * np.pi * _TASK_HZ * tr * np.arange(1, len(self.coefficients) + 1)
+        real, imaginary = xp.asarray(np.array([np.cos(angles), np.sin(angles)], np.float32)) @ self.coefficients
+        return 1 - real, imaginary
+
+    def slowness(self, tr: float) -> Array:
+        """The power at a task's frequency, against that of white noise of the same variance."""
+        real, imaginary = self.response(tr)
+        excess = deque(_lower_orders(self.coefficients), maxlen=1)[0][1]
+        return 1 / (excess * (real * real + imaginary * imaginary))
+
+    def or_slower(self, other: "Noise", tr: float) -> "Noise":
+        """In each voxel, the slower of two models."""
+        is_slower = other.slowness(tr) > self.slowness(tr)
+        return Noise(array_module(is_slower).where(is_slower, other.coefficients, self.coefficients))
 
     def whiten(self, frames: Array) -> None:
         """Replace a run's frames by their prediction errors, which have one variance."""

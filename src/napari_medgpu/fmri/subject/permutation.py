@@ -132,7 +132,7 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
     null = plan.null_model
     pool = MaskedGaussian(backend, box.mask, box.sigma_voxels(noise.POOLING_FWHM * box.size_of_head))
 
-    def noise_models(order: int) -> list[noise.Noise]:
+    def noise_models(order: int, smooth: Smoother) -> list[noise.Noise]:
         return [
             noise.fit_noise(backend, fit.residuals[run], run, space, order, pool, smooth, held, progress)
             for run in space.runs
@@ -141,10 +141,15 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
     noises = []
     whitened = []
     if share.start == 0 and isinstance(filters, Gaussian):
-        noises = noise_models(null.whitening_order)
+        noises = noise_models(null.whitening_order, smooth)
         whitened = _fit_whitened(backend, plan, fit, shared_fit, noises, smooth, held, progress)
     if not noises or null.order != null.whitening_order:
-        noises = noise_models(null.order)
+        noises = noise_models(null.order, smooth)
+    if isinstance(filters, Basis) and null.adaptive:
+        # Breathing and pulse are spread wide, so they dilute the slow noise least in the narrowest filter.
+        central = noise_models(null.order, MaskedGaussian(backend, box.mask, filters.central_sigma_voxels))
+        noises = [own.or_slower(other, tr) for own, other, tr in zip(noises, central, plan.trs, strict=True)]
+        del central
     del shared_fit
     for run, own, tr in zip(space.runs, noises, plan.trs, strict=True):
         if smooth_once:

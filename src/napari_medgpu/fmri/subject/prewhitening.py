@@ -126,8 +126,8 @@ def fit_whitened(
     out = backend.empty((len(models), 3, voxels))
 
     def fit(part: slice) -> None:
-        total = 0
-        plain = 0
+        total: Array = 0
+        plain: Array = 0
         for number, noise in enumerate(noises):
             system = _system(lagged[number], noise.coefficients[:, part], sums[number][:, part])
             system = _eliminated(system, columns.own[number].shape[1])

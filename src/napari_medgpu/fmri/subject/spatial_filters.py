@@ -119,6 +119,10 @@ class Basis:
         return float(box.spacing_mm[-dimensions:].max() * FWHM_PER_SIGMA / _BASIS_REACH)
 
     @property
+    def central_sigma_voxels(self) -> np.ndarray:
+        return self.sigma_voxels * (_CENTRE_WIDTH / _TYPICAL_WIDTH)
+
+    @property
     def count(self) -> int:
         return int(self.weights.shape[1])
 
