@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import sys
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy import ndimage, signal, stats
@@ -21,8 +22,8 @@ import napari_medgpu as mg
 
 TRS = (0.4, 0.5, 1.0, 2.0, 3.0)
 SHAPE = (8, 14, 14)
-LOOKS = range(20, 241, 20)  # seconds
-REPORTED = (60, 120, 240)
+LOOKS = 12  # evenly spaced
+REPORTED = (3, 6, 12)
 ACTIVE = np.s_[3:6, 6:9, 6:9]
 
 
@@ -52,7 +53,7 @@ def null_run(rng: np.random.Generator, tr: float, volumes: int, shape: tuple[int
 
 def random_events(rng: np.random.Generator, seconds: float) -> np.ndarray:
     """Regular blocks of 10 to 30 s, such blocks at random, or brief events, in equal shares."""
-    kinds = [np.tile(rng.uniform(10, 30, 2), 100), rng.uniform(10, 30, 200), rng.uniform(2, 8, 200)]
+    kinds = [np.tile(rng.uniform(10, 30, 2), 100), rng.uniform(10, 30, 200), rng.uniform(2, 8, 1000)]
     lengths = kinds[rng.integers(len(kinds))]
     onsets = np.cumsum(lengths)[::2] - rng.uniform(0, lengths[0])
     return np.column_stack([onsets, lengths[1::2]])[onsets < seconds]
@@ -64,21 +65,21 @@ def response(events: np.ndarray, tr: float, volumes: int) -> np.ndarray:
     times = np.arange(0, volumes * tr, step)
     shape = stats.gamma.pdf(times, 6) - stats.gamma.pdf(times, 16) / 6
     during = ((times >= events[:, :1]) & (times < events.sum(axis=1, keepdims=True))).any(axis=0)
-    return np.interp(tr * np.arange(volumes), times, np.convolve(during, shape / shape.sum())[: len(times)])
+    return np.interp(tr * np.arange(volumes), times, signal.fftconvolve(during, shape / shape.sum())[: len(times)])
 
 
-def trial(tr: float, shape: tuple[int, ...], effect: float, seed: int, **options: object) -> list[bool]:
+def trial(tr: float, seconds: float, shape: tuple[int, ...], effect: float, seed: int, **options: Any) -> list[bool]:
     """For each look, whether a voxel was beyond the threshold."""
     rng = np.random.default_rng([seed, round(1000 * tr)])
-    volumes = round(LOOKS[-1] / tr)
+    volumes = round(seconds / tr)
     run = null_run(rng, tr, volumes, shape)
-    events = random_events(rng, LOOKS[-1])
+    events = random_events(rng, seconds)
     run.data[:, *ACTIVE] += 10 * effect * response(events, tr, volumes)[:, None, None, None]
     reference = run.with_data(run.data[0])
     found = []
     with mg.fmri.RealTimeSession(reference, {"task": events}, n_volumes=volumes, motion=False, **options) as session:
-        for seconds in LOOKS:
-            for frame in run.data[session.count : round(seconds / tr)]:
+        for look in range(1, LOOKS + 1):
+            for frame in run.data[session.count : volumes * look // LOOKS]:
                 session.add(frame)
             t = session.statistic()
             found.append(t is not None and (t.data[ACTIVE] if effect else abs(t.data)).max() > session.threshold())
@@ -89,6 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--trs", type=float, nargs="+", default=TRS)
+    parser.add_argument("--seconds", type=float, default=240)
     parser.add_argument("--shape", type=int, nargs=3, default=SHAPE, help="in voxels of 3 mm")
     parser.add_argument("--effect", type=float, default=0)
     parser.add_argument("--fwhm", type=float)
@@ -99,8 +101,8 @@ def main() -> None:
     options = parser.parse_args()
     high = stats.binom.interval(0.995, options.runs, 0.05)[1] / options.runs
     print(f"The 99.5% binomial interval around 5% ends at {high:.1%}.\n")
-    columns = [f"One look at {seconds} s" for seconds in REPORTED]
-    print(f"| TR | {' | '.join(columns)} | Any of {len(LOOKS)} looks |\n|{'---|' * (len(columns) + 2)}")
+    columns = [f"One look at {options.seconds * look / LOOKS:g} s" for look in REPORTED]
+    print(f"| TR | {' | '.join(columns)} | Any of {LOOKS} looks |\n|{'---|' * (len(columns) + 2)}")
     if options.processes > 1:
         os.environ.update(MEDGPU_THREADS="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     settings = {"fwhm": options.fwhm, "noise_model": options.noise_model, "device": options.device}
@@ -108,8 +110,10 @@ def main() -> None:
     worst = 0.0
     with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
         for tr in options.trs:
-            found = np.array(pool.map(partial(trial, tr, tuple(options.shape), options.effect, **settings), seeds))
-            rates = [*found.mean(axis=0)[np.isin(LOOKS, REPORTED)], found.any(axis=1).mean()]
+            found = np.array(
+                pool.map(partial(trial, tr, options.seconds, tuple(options.shape), options.effect, **settings), seeds)
+            )
+            rates = [*found.mean(axis=0)[np.subtract(REPORTED, 1)], found.any(axis=1).mean()]
             worst = max(worst, found.mean(axis=0).max())
             print(f"| {tr:g} s | {' | '.join(f'{rate:.1%}' for rate in rates)} |", flush=True)
     print(f"\nThe highest rate of any one look is {worst:.1%}.")

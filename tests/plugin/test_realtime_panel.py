@@ -30,7 +30,7 @@ def test_a_replay_shows_the_map_and_the_traces_of_a_painted_region(panel, viewer
     region = viewer.layers["region"]
     assert (region.ndim, region.mode) == (3, "paint")
     region.data[-3:, -4:, -4:] = 2  # the layer's axes run against the file's
-    result = run(panel, speed=50, fwhm=0, classify="task, rest", train_seconds=40)
+    result = run(panel, speed=50, fwhm=0, noise_model="ols", classify="task, rest", train_seconds=40)
     assert panel.error is None and len(panel.live.lines) == 30
     assert panel.live.region.curves["2"].yData[9] == pytest.approx(3, abs=0.3)
     assert (panel.live.classifier.curves["task"].yData[[24, 29]] > 0.5).tolist() == [False, True]

@@ -26,4 +26,4 @@ def has_scalp(backend: Backend, volume: Volume, frame: np.ndarray, inside: np.nd
     if np.count_nonzero(foreground(coarse)) * _VOXEL_MM**3 <= most:
         return False
     brain = without_skull(coarse, _VOXEL_MM)
-    return brain is not None and least < np.count_nonzero(brain) * _VOXEL_MM**3 < most
+    return brain is not None and bool(least < np.count_nonzero(brain) * _VOXEL_MM**3 < most)

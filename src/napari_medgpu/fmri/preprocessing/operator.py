@@ -165,7 +165,7 @@ def preprocess(
     covered = brain if is_masked else usable & in_view
     if not covered.all():
         processed = processed.knowing(covered=covered)
-    settings = {"tr": tr, "steps": steps, "slice_order": slice_order, "multiband": multiband}
+    settings: dict[str, Any] = {"tr": tr, "steps": steps, "slice_order": slice_order, "multiband": multiband}
     settings |= {"reference": number if other is None else other.name, "fwhm": fwhm, "head_radius": head_radius}
     return record.result(
         volume,

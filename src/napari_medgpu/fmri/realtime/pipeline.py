@@ -56,6 +56,7 @@ class Pipeline:
         self._examples, self._later = Counter[str | None](), chores.append
         self._pooling = Pooling(backend, plan.reference.volume, plan.mask) if plan.is_prewhitened else None
         self._estimates: dict[str, tuple[int, Estimate]] = {}
+        self.model: RunningModel
         self._rehearse()
         self._estimates.clear()
         del self.model
@@ -80,7 +81,7 @@ class Pipeline:
         self._regions.means(noise[0])
         # The last column is empty, as that of a condition is until it starts.
         design = Design(np.vander(np.arange(len(noise)), 3) * (1, 1, 0), ("a", "b", "c"), ())
-        self.model: RunningModel = self._new_model(design, False)
+        self.model = self._new_model(design, False)
         for index, values in enumerate(noise):
             self.model.add(index, values, values)
         for is_f in {contrast.is_f for contrast in self._plan.design.contrasts}:
