@@ -60,15 +60,16 @@ def check_at_noise(
 ) -> None:
     """Refuse a protocol under which parameters trade off so nearly that the noise decides them.
 
-    The SDs are the Cramer-Rao bounds, at the median point. `assumed` has the precisions that priors and narrowed
-    bounds add, in a state's units. A protocol that parts the parameters well is not refused for being noisy.
+    The SDs are the Cramer-Rao bounds. Their lower quartile over the points is taken, since the points are harder than
+    most tissue. `assumed` has the precisions that priors and narrowed bounds add, in a state's units. A protocol that
+    parts the parameters well is not refused for being noisy.
     """
     free = [name for name in layout.freedoms if name not in fixed]
     information = slopes.transpose(0, 2, 1) @ slopes / max(relative_sigma, 1e-6) ** 2
     information += np.diag([assumed.get(name, 0.0) + 1e-6 for name in free])
     variances = np.einsum("pii->pi", np.linalg.pinv(information, hermitian=True))
     inflations = np.median(np.sqrt(np.abs(variances) * np.einsum("pii->pi", information)), axis=0)
-    sds = np.median(np.sqrt(np.abs(variances)), axis=0)
+    sds = np.quantile(np.sqrt(np.abs(variances)), 0.25, axis=0)
     lost = {}
     for name, sd, inflation in zip(free, sds, inflations, strict=True):
         if name in layout.names[1:] and (essential is None or name in essential):
