@@ -32,6 +32,10 @@ def test_corrected_slices_have_no_times_of_their_own(tmp_path):
     assert (run.slice_times, run.start_time, run.notes) == (None, 0, ())
 
 
+def test_corrected_slices_stand_for_the_middle_of_the_volume_unless_the_sidecar_says(tmp_path):
+    assert loaded(tmp_path, RepetitionTime=2, SliceTimingCorrected=True).start_time == 1
+
+
 @pytest.mark.parametrize("value", [975, -1, "soon", None, [1]])
 def test_an_impossible_start_time_is_ignored_with_a_note(tmp_path, value):
     run = loaded(tmp_path, StartTime=value)

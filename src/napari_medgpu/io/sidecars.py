@@ -76,10 +76,11 @@ def with_sidecar(volume: Volume, path: Path) -> Volume:
         start_time = None
     if corrected == "true":
         slice_times = None
-        if "StartTime" not in fields:
+        if "StartTime" not in fields and tr is not None:
+            start_time = tr / 2  # to which fMRIPrep and FSL shift the slices
             notes.append(
                 f"{source['SliceTimingCorrected']} says that the slice timing is corrected, but gives no StartTime, "
-                "so a model is sampled at the start of each volume. Add it if the slices were shifted to another time."
+                "so the middle of each volume is taken. Add it if the slices were shifted to another time."
             )
     return replace(volume, tr=tr, slice_times=slice_times, start_time=start_time, header=header, notes=tuple(notes))
 
