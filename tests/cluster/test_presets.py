@@ -155,7 +155,8 @@ def test_directions_take_a_diffusion_fit_and_leave_out_its_zero_vectors(real_dev
     gradients = mg.dmri.Gradients(bvals, bvecs)
     fit = mg.dmri.fit(mg.Volume(signal, AFFINE), "tensor", gradients=gradients, mask=BLOCKS > 0, device="cpu")
     result = directions(fit, 3, device=real_device)
-    assert rand(np.where(BLOCKS > 0, BLOCKS % 3, -1), result) == 1 and "120" in result.warnings[0]
+    assert rand(np.where(BLOCKS > 0, BLOCKS % 3, -1), result) == 1
+    assert np.count_nonzero(result.mask.data == 0) == 120
     with pytest.raises(mg.MedGPUError, match="no map of directions"):
         directions(mg.cluster.kmeans(BLOCKS, 2), 2)
 
