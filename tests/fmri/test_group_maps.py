@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import napari_medgpu as mg
-from napari_medgpu.fmri.coverage import judged_by_zeros
+from napari_medgpu.filters.zeros import judged_by_zeros
 from napari_medgpu.known import Meaning
 
 AFFINE = np.diag([6.0, 6.0, 6.0, 1.0])

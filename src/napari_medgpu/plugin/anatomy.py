@@ -11,7 +11,7 @@ from napari.layers import Image, Layer
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import load
-from napari_medgpu.io.spaces import box_mm, lies_in_mni_space  # noqa: F401
+from napari_medgpu.io.spaces import box_mm
 from napari_medgpu.plugin.from_layers import locate
 from napari_medgpu.plugin.placement import KIND_KEY, Placement
 from napari_medgpu.volume import Volume

@@ -15,7 +15,7 @@ from napari_medgpu.cluster.voxels import LARGEST_VALUE
 from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_count
 from napari_medgpu.filters.brain_mask import brain_mask
-from napari_medgpu.fmri.coverage import judged_by_zeros
+from napari_medgpu.filters.zeros import judged_by_zeros
 from napari_medgpu.io import ImageLike, as_mask, as_stack
 from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume

@@ -15,7 +15,7 @@ from qtpy.QtWidgets import QFileDialog
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.io.atomic import writing
 from napari_medgpu.io.inputs import as_mask
-from napari_medgpu.plugin.anatomy import lies_in_mni_space
+from napari_medgpu.io.spaces import lies_in_mni_space
 from napari_medgpu.plugin.controls import button, row
 from napari_medgpu.plugin.fields import Amount, Choice, Mask, Scan, Switch
 from napari_medgpu.plugin.light.inputs import TEMPLATE, Anatomy, Cut, Pixels, Slide, as_activity, threshold_of
