@@ -74,7 +74,7 @@ def test_from_a_raw_run_to_a_map_with_its_motion_as_confounds(viewer, panel, set
     run(first, slice_order="ascending", reference=0, device="cpu")
     assert not first.hint.plain_text
     panel.choose(bold=viewer.layers["bold (run)"])
-    assert "smoothed by 6\xa0mm" in panel.caution.plain_text
+    assert "smoothed by 6\xa0mm" in panel.caution.plain_text and panel.caution.isVisible()
 
     first.test_button.click()
     table = run(first).tables["motion"]

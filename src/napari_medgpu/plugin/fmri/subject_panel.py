@@ -172,6 +172,7 @@ class SubjectPanel(InferencePanel):
             self.caution.warn(_BAND_PASSED)
         elif smoothed_mm:
             self.caution.tell(_SMOOTHED.format(smoothed_mm))
+            self.caution.show()
         else:
             self.caution.warn(None)
 
