@@ -79,7 +79,6 @@ def test_a_commands_options_become_the_operators(text, expected, tmp_path):
         ("subject --basis 3d", "needs --statistic rcca"),
         ("cluster", "needs the option k"),
         ("subject --confounds motion", "Put preprocess before"),
-        ("preprocess --steps motion,smooth, subject", "smooths and detrends by itself"),
     ],
 )
 def test_a_faulty_step_is_named(text, message):

@@ -8,7 +8,7 @@ from scipy import ndimage, signal
 
 import napari_medgpu as mg
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.fmri.subject.default_smoothing import default_fwhm
+from napari_medgpu.filters.head_size import default_fwhm
 
 BLOCKS = "rest 20, task 20"
 SHAPE = (6, 12, 12)

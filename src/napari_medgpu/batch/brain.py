@@ -4,7 +4,7 @@ import numpy as np
 
 from napari_medgpu.compute import Progress, ProgressCallback, to_host
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.filters.brain_mask import brain_mask
+from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.gradients import HIGHEST_REFERENCE_B
 from napari_medgpu.volume import Volume
 
@@ -20,7 +20,7 @@ def brain_of(scan: Volume, bvals: np.ndarray | None, progress: ProgressCallback 
     for frame in frames:
         total += np.nan_to_num(to_host(scan.data[frame]), posinf=0, neginf=0)
         counter.advance()
-    inside = brain_mask(total / len(frames), scan.spacing_mm)
+    inside = brain_in(total / len(frames), scan)
     if not inside.any():
         raise MedGPUError(f"{scan.name} has no signal in which to find a brain. Check the scan.")
     return scan.map_of(inside.astype(np.uint8), "brain mask")

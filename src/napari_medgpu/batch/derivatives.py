@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from napari_medgpu.batch.operators import OPERATORS, PREPROCESS
-from napari_medgpu.batch.patterns import AUTO
+from napari_medgpu.batch.patterns import ALL, AUTO
 from napari_medgpu.batch.plan import Job, descriptions_of
 from napari_medgpu.batch.records import SCRATCH, scratch_for
 from napari_medgpu.batch.settings import Step, write_settings
@@ -105,8 +105,8 @@ def _clears_the_outside(step: Step) -> bool:
     """Smoothing within a mask does."""
     mask = step.options.get("mask")
     if step.operator == PREPROCESS:
-        return mask not in (None, AUTO) and "smooth" in str(step.options.get("steps", "smooth")).lower()
-    return step.operator == "filters.smooth" and mask is not None
+        return mask not in (None, AUTO, ALL) and "smooth" in str(step.options.get("steps", "smooth")).lower()
+    return step.operator == "filters.smooth" and mask not in (None, ALL)
 
 
 def _write_json(path: Path, fields: dict[str, Any]) -> None:

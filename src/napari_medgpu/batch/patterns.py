@@ -13,8 +13,8 @@ from napari_medgpu.io import stem
 from napari_medgpu.io.known_elsewhere import entities_of
 from napari_medgpu.io.text import as_path
 
-AUTO, MOTION = "auto", "motion"
-"""A mask that is found in each scan, and the confounds that an earlier step finds."""
+AUTO, ALL, MOTION = "auto", "all", "motion"
+"""A mask that is found in each scan, one of every voxel, and the confounds that an earlier step finds."""
 IMAGES = ("mask", "noise_region", "reference", "target")
 IMAGES_OR_NUMBERS = ("constants", "fixed", "start")
 
@@ -43,7 +43,7 @@ def _names_a_file(option: str, text: str) -> bool:
         return text.lower().endswith(".py")
     if option == "events":  # or else a block design
         return re.search(r"[/\\]|\.[a-zA-Z]\w*$", text) is not None or os.path.isfile(text)  # noqa: PTH113
-    is_word = (option, text) in (("mask", AUTO), ("confounds", MOTION))
+    is_word = (option, text) in (("mask", AUTO), ("mask", ALL), ("confounds", MOTION))
     return option in (*IMAGES, *IMAGES_OR_NUMBERS, *_OTHER_FILES) and not is_word
 
 

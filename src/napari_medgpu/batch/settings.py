@@ -77,18 +77,17 @@ def chain_of(steps: Sequence[Step], mask: str | None = None, seed: int | None = 
     is_corrected = False
     for place, step in enumerate(chain):
         parameters, options = parameters_of(step.operator), dict(step.options)
-        if mask and step.operator == SUBJECT and is_corrected:
+        if mask == patterns.ALL and "mask" in parameters:
+            options["mask"] = mask if step.operator == SUBJECT else None
+        elif mask and step.operator == SUBJECT and is_corrected:
             options["mask"] = None
         elif mask and "mask" in parameters:
             options["mask"] = mask if mask == patterns.AUTO else patterns.anchored(mask, Path.cwd())
         if seed is not None and "seed" in parameters:
             options["seed"] = check_count("seed", seed, least=0)
         if step.operator == PREPROCESS:
-            asked = str(options.setdefault("steps", _BEFORE_A_TEST) if is_test else "").lower()
-            if "smooth" in asked or "detrend" in asked:
-                raise MedGPUError(
-                    "The subject test smooths and detrends by itself. Preprocess with slice-timing and motion only."
-                )
+            if is_test:  # which smooths and detrends by itself
+                options.setdefault("steps", _BEFORE_A_TEST)
             is_corrected = True
         if options.get("confounds") == patterns.MOTION and not is_corrected:
             raise MedGPUError("The confounds are the head's motion, which no step finds. Put preprocess before it.")
@@ -118,7 +117,7 @@ def read_settings(path: Path) -> list[Step]:
             raise MedGPUError(f"Each of its steps must hold an operator and its options, as in {_EXAMPLE}.")
         return [checked_step(step["operator"], step.get("options", {}), path.absolute().parent) for step in steps]
     except json.JSONDecodeError as error:
-        raise MedGPUError(f"Line {error.lineno} of {path} is not JSON ({error.msg}). Mend the file.") from None
+        raise MedGPUError(f"Line {error.lineno} of {path} is not JSON ({error.msg}). Correct the file.") from None
     except (RecursionError, ValueError):
         raise MedGPUError(f"{path} is no settings file. Check that it is the right one.") from None
     except MedGPUError as error:

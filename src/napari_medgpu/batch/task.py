@@ -117,12 +117,14 @@ def _read_options(step: Step, scan: Volume, notes: list[str]) -> dict[str, Any]:
     mask = options.get("mask")
     if isinstance(mask, Mapping):
         if mask.keys() != {"image", "above"}:
-            raise MedGPUError('A mask with a level is given as {"image": FILE, "above": LEVEL}. Mend the settings.')
+            raise MedGPUError('A mask with a level is given as {"image": FILE, "above": LEVEL}. Correct the settings.')
         image, level = mask["image"], mask["above"]
         options["mask"] = image.map_of(image.data > level, f"{image.name} above {level:g}")
-    elif isinstance(mask, str) and step.operator == PREPROCESS:  # it finds the brain itself, as the subject test does
+    elif not isinstance(mask, str) or step.operator == SUBJECT:
+        pass
+    elif mask == patterns.ALL or step.operator == PREPROCESS:  # which finds the brain itself
         options["mask"] = None
-    elif isinstance(mask, str) and step.operator != SUBJECT:
+    else:
         gradients = as_gradients(options["gradients"]) if options.get("gradients") else scan.gradients
         options["mask"] = brain_of(scan, None if gradients is None else gradients.bvals)
     return options
@@ -134,7 +136,7 @@ def _compute(scan: Volume, steps: Sequence[Step], device: str) -> tuple[Result, 
     descriptions, brain = [], None
     for step in steps:
         options = dict(step.options)
-        if step.operator == SUBJECT and brain is not None and not isinstance(options.get("mask"), Volume):
+        if step.operator == SUBJECT and brain is not None and options.get("mask") in (None, patterns.AUTO):
             options["mask"] = brain
         if options.get("confounds") == patterns.MOTION:
             if "motion" not in tables:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from napari_medgpu.batch.operators import FIT, PREPROCESS, SUBJECT
+from napari_medgpu.batch.patterns import ALL
 from napari_medgpu.batch.settings import Step, checked_step
 from napari_medgpu.cli import clustering, denoising, diffusion, preprocessing, subject
 from napari_medgpu.cli.group import split_name
@@ -116,7 +117,8 @@ def _subject(options: Options) -> Calls:
     if not options.pop("preprocess", False):
         return [(SUBJECT, options)]
     shared: Options = {key: options[key] for key in ("tr", "mask") if key in options}
-    options.pop("mask", None)  # preprocessing hands on what stayed in view of it
+    if options.get("mask") != ALL:
+        options.pop("mask", None)  # preprocessing hands on what stayed in view of it
     return [(PREPROCESS, shared), (SUBJECT, options)]
 
 

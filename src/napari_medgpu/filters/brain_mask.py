@@ -3,9 +3,17 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from napari_medgpu.filters.head_size import head_scale
+from napari_medgpu.volume import Volume
+
 _SHARE_OF_TISSUE = 0.4  # of the median brightness of the head; white matter at b=0 is little above this
 _NECK_MM = 4.0  # bridges to the scalp and the eyes are cut where they are less than about twice as thick
 _SMALLEST_PART = 0.15  # of the largest; in one slice, the hemispheres and the cerebellum may lie apart
+
+
+def brain_in(image: np.ndarray, scan: Volume) -> np.ndarray:
+    """`brain_mask` of an image on the grid of `scan`, whose head may be smaller than a human one."""
+    return brain_mask(image, scan.spacing_mm / head_scale(scan))
 
 
 def brain_mask(image: np.ndarray, spacing_mm: ArrayLike) -> np.ndarray:

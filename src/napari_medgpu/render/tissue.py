@@ -1,6 +1,5 @@
 """An anatomy made ready for lighting: the brain alone, on cubic voxels along the scanner's axes."""
 
-import itertools
 import math
 from dataclasses import dataclass
 
@@ -8,11 +7,11 @@ import numpy as np
 
 from napari_medgpu.compute import Array, Backend, to_host
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.filters.affine import sample
 from napari_medgpu.filters.gaussian import bounding_box
 from napari_medgpu.filters.separable import along_axes
+from napari_medgpu.filters.skull import foreground, grey_and_white, surface_share, without_skull
+from napari_medgpu.filters.upright import corners_mm, resampled
 from napari_medgpu.render.blocks import BLOCK
-from napari_medgpu.render.brain import foreground, grey_and_white, surface_share, without_skull
 from napari_medgpu.volume import Volume
 
 REACH = 12
@@ -23,7 +22,6 @@ _FEWEST, _MOST = 176, 256  # voxels along the anatomy's longest side
 _SURVEY_MM, _SURVEY_SIDE = 2.0, 100
 _BYTES_PER_VOXEL = 40
 _AS_NAPARI_SHOWS = np.diag([-1.0, -1.0, -1.0, 1.0])
-_REVERSED = np.eye(4)[[2, 1, 0, 3]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,20 +61,6 @@ def finite_values(volume: Volume, role: str) -> np.ndarray:
         most = float(np.abs(values[finite]).max(initial=0)) or 1.0
         values = np.nan_to_num(values, posinf=most, neginf=-most)
     return values
-
-
-def resampled(
-    backend: Backend, values: Array, affine: np.ndarray, origin_mm: np.ndarray, voxel_mm: float, shape: tuple[int, ...]
-) -> Array:
-    """An image on the device, interpolated linearly on a grid along the scanner's axes."""
-    grid = np.diag([voxel_mm, voxel_mm, voxel_mm, 1])
-    grid[:3, 3] = origin_mm
-    matrix = _REVERSED @ np.linalg.solve(affine, grid) @ _REVERSED
-    return sample(backend, values[None], matrix[None], shape, order=1)[0]
-
-
-def corners_mm(shape: tuple[int, ...], affine: np.ndarray) -> np.ndarray:
-    return np.array(list(itertools.product(*((-0.5, n - 0.5) for n in shape[::-1]), [1]))) @ affine[:3].T
 
 
 def prepare(backend: Backend, anatomy: Volume, mask: np.ndarray | None, strip: bool, level: float | None) -> Tissue:

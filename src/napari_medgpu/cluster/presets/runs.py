@@ -4,9 +4,8 @@ import numpy as np
 
 from napari_medgpu.cluster.presets.shared import parts, share_of_border
 from napari_medgpu.compute import Backend, Progress, to_host
-from napari_medgpu.filters.brain_mask import brain_mask
-from napari_medgpu.fmri.preprocessing.head_size import head_scale
-from napari_medgpu.fmri.preprocessing.steps import cubic_trends
+from napari_medgpu.filters.brain_mask import brain_in
+from napari_medgpu.filters.trends import cubic_trends
 from napari_medgpu.volume import Volume
 
 _SAMPLED_FRAMES = 16
@@ -21,7 +20,7 @@ def head_of(volume: Volume) -> np.ndarray | None:
     has_brightness = np.abs(mean).mean(dtype=np.float64) > np.abs(frames).mean(dtype=np.float64) / 2
     if not has_brightness or share_of_border(mean != 0) <= 0.5:
         return None
-    bright = brain_mask(mean, volume.spacing_mm / head_scale(volume))
+    bright = brain_in(mean, volume)
     return bright if bright.any() and share_of_border(bright) < 0.2 else None
 
 

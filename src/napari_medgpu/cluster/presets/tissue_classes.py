@@ -14,7 +14,7 @@ from napari_medgpu.cluster.presets.shared import STEPS, centres_in, share_of_bor
 from napari_medgpu.cluster.voxels import LARGEST_VALUE
 from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_count
-from napari_medgpu.filters.brain_mask import brain_mask
+from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.filters.zeros import judged_by_zeros
 from napari_medgpu.io import ImageLike, as_mask, as_stack
 from napari_medgpu.result import Map, Record, Result
@@ -165,7 +165,7 @@ def _foreground(volume: Volume, record: Record) -> np.ndarray:
     frames = [compute.to_host(frame) for frame in (volume.data if volume.ndim == 4 else [volume.data])]
     inside = np.logical_or.reduce([abs(frame) > 0 if frame.dtype.kind == "f" else frame != 0 for frame in frames])
     if share_of_border(inside) > 0.5:
-        bright = brain_mask(frames[0], volume.spacing_mm)
+        bright = brain_in(frames[0], volume)
         if bright.any() and share_of_border(bright) < 0.2:
             record.warn("No mask was given, so the dark surround was taken as background. A brain mask is safer.")
             return bright

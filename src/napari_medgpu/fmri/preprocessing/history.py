@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from napari_medgpu.fmri.subject.default_smoothing import default_fwhm
+from napari_medgpu.filters.head_size import default_fwhm
 from napari_medgpu.known import Action, Known
 from napari_medgpu.volume import Volume
 

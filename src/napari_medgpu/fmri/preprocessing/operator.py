@@ -10,12 +10,13 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
-from napari_medgpu.filters.brain_mask import brain_mask
+from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA
+from napari_medgpu.filters.head_size import head_radius_for
+from napari_medgpu.filters.trends import TREND_DEGREE
 from napari_medgpu.filters.values import LARGEST_VALUE
 from napari_medgpu.fmri.preprocessing import slice_timing
 from napari_medgpu.fmri.preprocessing import steps as do
-from napari_medgpu.fmri.preprocessing.head_size import head_radius_for, head_scale
 from napari_medgpu.fmri.preprocessing.history import OPERATOR, done_already, missing_fwhm, with_steps
 from napari_medgpu.fmri.preprocessing.motion import FEWEST_SLICES, MotionCorrector, check_alignable, cleared_by_mask
 from napari_medgpu.fmri.preprocessing.rigid import motion_table
@@ -113,7 +114,7 @@ def preprocess(
     skipped = {"slice-timing": times is None, "smooth": fwhm == 0}
     steps = [step for step in steps if not skipped.get(step)]
     if "detrend" in steps:
-        volume.require_frames(do.TREND_DEGREE + 2, "removing a cubic trend", "Leave that step out.")
+        volume.require_frames(TREND_DEGREE + 2, "removing a cubic trend", "Leave that step out.")
     if "motion" in steps:
         check_alignable(volume.grid_shape, volume.name)
     if not volume.placed and {"motion", "smooth"} & set(steps):
@@ -204,7 +205,7 @@ def _find_brain(series: Series, volume: Volume, record: Record) -> np.ndarray:
     mean = do.mean_volume(series)
     first = series.volume(0)
     if np.abs(mean).mean(dtype=np.float64) >= _LEAST_MEAN * np.abs(first).mean(dtype=np.float64):
-        return brain_mask(mean, volume.spacing_mm / head_scale(volume))
+        return brain_in(mean, volume)
     record.warn(f"The mean of {volume.name} has been removed, so the mask holds every voxel that varies.")
     return np.asarray(first != mean)
 

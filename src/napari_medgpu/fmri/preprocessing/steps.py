@@ -5,12 +5,11 @@ import numpy as np
 from napari_medgpu.compute import Array
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.gaussian import Gaussian
+from napari_medgpu.filters.trends import cubic_trends
 from napari_medgpu.filters.values import LARGEST_VALUE
 from napari_medgpu.fmri.preprocessing.motion import MotionCorrector
 from napari_medgpu.fmri.preprocessing.series import Series
 from napari_medgpu.fmri.preprocessing.slice_timing import Shift
-
-TREND_DEGREE = 3
 
 
 def fill_missing(series: Series) -> np.ndarray:
@@ -85,12 +84,6 @@ def smooth(series: Series, sigma_voxels: np.ndarray, mask: np.ndarray | None) ->
     gaussian = Gaussian(series.backend, series.grid_shape, sigma_voxels)
     inside = None if mask is None else series.backend.upload(mask[None])
     series.each_volumes(lambda volumes, _: gaussian(volumes, inside), Gaussian.BYTES_PER_VOXEL * series.voxels)
-
-
-def cubic_trends(frames: int) -> np.ndarray:
-    """Orthonormal (frames, 3) trends, which have no mean."""
-    powers = np.vander(np.linspace(-1, 1, frames), TREND_DEGREE + 1, increasing=True)
-    return np.linalg.qr(powers)[0][:, 1:]
 
 
 def detrend(series: Series) -> None:

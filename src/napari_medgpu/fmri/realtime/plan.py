@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
+from napari_medgpu.filters.head_size import default_fwhm, head_radius_for
 from napari_medgpu.fmri.analysis import Design
-from napari_medgpu.fmri.preprocessing.head_size import head_radius_for
 from napari_medgpu.fmri.preprocessing.motion import FEWEST_SLICES
 from napari_medgpu.fmri.realtime.classifier import checked_classes
 from napari_medgpu.fmri.realtime.feedback import labels_in
 from napari_medgpu.fmri.realtime.paradigm import Paradigm, conditions_of, design_of
 from napari_medgpu.fmri.realtime.reference import Reference
-from napari_medgpu.fmri.subject.default_smoothing import default_fwhm
 from napari_medgpu.fmri.subject.design import DRIFTS, RESPONSES, Recipe
 from napari_medgpu.fmri.subject.runs import as_runs, mask_for, timings_of
 from napari_medgpu.io import ImageLike, as_volume

@@ -11,9 +11,9 @@ import numpy as np
 
 from napari_medgpu.compute import Array, Backend, spans
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, MaskedGaussian
+from napari_medgpu.filters.head_size import head_scale
 from napari_medgpu.fmri.analysis import Contrast, Design
 from napari_medgpu.fmri.glm import Model
-from napari_medgpu.fmri.preprocessing.head_size import head_scale
 from napari_medgpu.fmri.realtime import autoregression as ar
 from napari_medgpu.fmri.realtime.lagged_sums import LaggedSums
 from napari_medgpu.fmri.realtime.model import RunningModel

@@ -15,7 +15,7 @@ import numpy as np
 from napari_medgpu.compute import ProgressCallback, to_host
 from napari_medgpu.errors import MedGPUError, check_amount, check_count
 from napari_medgpu.filters import resample
-from napari_medgpu.fmri.preprocessing.head_size import HUMAN_RADIUS_MM, motion_limit_for
+from napari_medgpu.filters.head_size import HUMAN_RADIUS_MM, motion_limit_for
 from napari_medgpu.fmri.preprocessing.history import missing_fwhm
 from napari_medgpu.fmri.realtime.folder import WatchedFolder
 from napari_medgpu.fmri.realtime.journal import LOG_FORMAT, Journal

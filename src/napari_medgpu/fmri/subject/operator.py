@@ -10,11 +10,11 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.compute import Client, Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
+from napari_medgpu.filters.head_size import HUMAN_FWHM, default_fwhm
 from napari_medgpu.fmri.analysis import Analysis, Contrast, Design, Tfce
 from napari_medgpu.fmri.glm import Model, model_for
 from napari_medgpu.fmri.group import CLUSTER_FORMING_P, KINDS, MOST_PERMUTATIONS, checked_inference
 from napari_medgpu.fmri.subject import noise
-from napari_medgpu.fmri.subject.default_smoothing import HUMAN_FWHM, default_fwhm
 from napari_medgpu.fmri.subject.design import DRIFTS, RESPONSES, Recipe, Timing, design_from_events, design_from_matrix
 from napari_medgpu.fmri.subject.earlier_smoothing import earlier_fwhm
 from napari_medgpu.fmri.subject.inspection import Inspected, inspect_runs, samples_of

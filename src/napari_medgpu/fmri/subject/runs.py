@@ -8,7 +8,7 @@ import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Progress, spans, to_host
 from napari_medgpu.errors import MedGPUError, check_amount
-from napari_medgpu.filters.brain_mask import brain_mask
+from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.fmri.preprocessing.slice_timing import middle
 from napari_medgpu.fmri.subject.design import Timing
 from napari_medgpu.fmri.subject.space import Space
@@ -81,7 +81,7 @@ def mask_for(runs: Sequence[Volume], mask: ImageLike | None) -> np.ndarray | Non
     if not (isinstance(mask, str) and mask == "auto"):
         return as_mask(mask, runs[0])
     sample = to_host(runs[0].data[:: max(1, runs[0].n_frames // 32)])
-    found = brain_mask(sample.mean(axis=0, dtype=np.float32), runs[0].spacing_mm)
+    found = brain_in(sample.mean(axis=0, dtype=np.float32), runs[0])
     if not found.any():
         raise MedGPUError(f"No brain was found in the mean of {runs[0].name}. Give a mask, or leave it out.")
     return found

@@ -7,7 +7,7 @@ import numpy as np
 
 from napari_medgpu.compute import in_threads, spans, to_host
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.filters.brain_mask import brain_mask
+from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.fmri.subject.scaling import has_baseline
 from napari_medgpu.io import ImageLike, as_mask
 from napari_medgpu.volume import Volume
@@ -63,7 +63,7 @@ def _brain(run: Volume, warnings: list[str]) -> np.ndarray | None:
     if not varying.any():
         return None
     if has_baseline(mean[varying], spread[varying]):
-        brain = brain_mask(mean, run.spacing_mm)
+        brain = brain_in(mean, run)
         found = np.count_nonzero(brain & varying)
         if varying.mean() < _MOST_IF_STRIPPED and found > _BRAIN_IF_STRIPPED * np.count_nonzero(varying):
             return np.asarray(brain | (varying & (mean > _DIMMEST * np.median(mean[brain]))))

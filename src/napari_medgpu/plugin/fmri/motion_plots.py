@@ -7,7 +7,7 @@ import pyqtgraph as pg
 from qtpy.QtCore import Qt, Signal
 from qtpy.QtWidgets import QLabel, QVBoxLayout, QWidget
 
-from napari_medgpu.fmri.preprocessing.head_size import HUMAN_RADIUS_MM, motion_limit_for
+from napari_medgpu.filters.head_size import HUMAN_RADIUS_MM, motion_limit_for
 from napari_medgpu.plugin.plot import BLUE, GREY, ORANGE, Plot
 from napari_medgpu.plugin.report import Report
 

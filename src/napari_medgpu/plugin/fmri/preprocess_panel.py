@@ -8,7 +8,7 @@ from napari.components import ViewerModel
 from napari.layers import Layer
 
 import napari_medgpu as mg
-from napari_medgpu.fmri.preprocessing.head_size import HUMAN_RADIUS_MM
+from napari_medgpu.filters.head_size import HUMAN_RADIUS_MM
 from napari_medgpu.fmri.preprocessing.history import done_already
 from napari_medgpu.fmri.preprocessing.operator import STEPS
 from napari_medgpu.plugin.controls import button, show_row
