@@ -65,6 +65,20 @@ def test_the_floor_is_removed_once(head, tmp_path, route):
         assert not fiso.covered[:, 18:].any()
 
 
+@pytest.mark.parametrize(("kind", "options"), [("magnitude", []), ("magnitude", ["--noise", "rician"]), ("real", [])])
+def test_denoised_tissue_without_air_or_water_gives_the_true_density(tmp_path, kind, options):
+    gradients = shells((1000, 3000 if kind == "magnitude" else 2000), directions=40, references=6)
+    signals = noddi_signals(gradients, [NDI] * 4, kappa_of([0.25] * 4), [0.1] * 4, unit_vectors(4))
+    clean = np.broadcast_to(signals.T.repeat(10, axis=1)[:, None, None], (len(gradients), 20, 40, 40))
+    data = magnitudes(clean, 10) if kind == "magnitude" else np.random.default_rng(0).normal(1000 * clean, 100)
+    scan = as_fsl_has_it(tmp_path / "subject", data, gradients.bvals, gradients.bvecs)
+    medgpu("denoise", scan, tmp_path / "clean.nii", *options)
+    (step,) = mg.load(tmp_path / "clean.nii").known.history
+    assert step.details == {"sigma": pytest.approx(100, rel=0.03), "floor_removed": kind == "real" or bool(options)}
+    medgpu("fit", "noddi", tmp_path / "clean.nii", "-o", tmp_path / "out")
+    assert np.median(mg.load(tmp_path / "out/ndi.nii.gz").data) == pytest.approx(NDI, abs=0.025)
+
+
 def test_a_batch_finds_fsls_layout_and_takes_the_options(head, tmp_path):
     medgpu("batch", head, "-o", tmp_path / "out", "--mask", tmp_path / "mask.nii.gz", "--run", "fit noddi --drop 0,7-8")
     (found,) = (tmp_path / "out").rglob("*ndi.nii.gz")

@@ -103,12 +103,23 @@ def test_d_ends_at_fsls_limit(medgpu, model):
     assert 0.0049 < load("mean_dsamples").min() <= load("mean_dsamples").max() <= 0.005
 
 
-def test_joined_series_stay_as_fsl_leaves_them_with_a_warning(medgpu):
+@pytest.mark.parametrize(("flag", "s0"), [("", 1000), ("--no-match-gains", 1200)])
+def test_joined_series_are_brought_to_one_scale(medgpu, flag, s0):
     signals = stick_signals(GRADIENTS, FRACTIONS[:, :1], AXES[:, :1], [1.2e-3] * 12)
     twice = mg.dmri.Gradients(np.tile(GRADIENTS.bvals, 2), np.tile(GRADIENTS.bvecs, (2, 1)))
     make_folder(np.hstack([signals, 1.4 * signals]), twice)
-    outcome = medgpu(f"bedpostx subject -n 1 -model 1 {SHORT}")
-    assert "different gains" in outcome.err and np.median(load("mean_S0samples")) == pytest.approx(1200, rel=0.03)
+    outcome = medgpu(f"bedpostx subject -n 1 -model 1 {SHORT} {flag}")
+    assert ("different gains" in outcome.err) == (not flag)
+    assert np.median(load("mean_S0samples")) == pytest.approx(s0, rel=0.03)
+
+
+def test_b_values_in_the_lengths_give_the_true_diffusivity(medgpu):
+    make_folder(stick_signals(GRADIENTS, FRACTIONS[:, :1], AXES[:, :1], [1.2e-3] * 12))
+    np.savetxt("subject/bvals", 2500 * (GRADIENTS.bvals[None] > 0))
+    np.savetxt("subject/bvecs", GRADIENTS.bvecs.T * np.sqrt(GRADIENTS.bvals / 2500))
+    assert medgpu(f"bedpostx subject -n 1 -model 1 {SHORT}").code == 0
+    assert np.median(load("mean_dsamples")) == pytest.approx(1.2e-3, rel=0.03)
+    np.testing.assert_allclose(np.loadtxt("subject.bedpostX/bvals"), GRADIENTS.bvals, atol=0.01)
 
 
 def test_more_ard_weight_gives_fewer_fibres(medgpu):

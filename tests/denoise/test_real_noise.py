@@ -387,6 +387,13 @@ def test_strength_scales_the_noise_that_is_assumed():
     np.testing.assert_array_equal(mg.denoise.adaptive(noisy, strength=0, refine=True, device="cpu"), noisy)
 
 
+@pytest.mark.parametrize("name", ["multishell/b0_pa", "fsl/dti_FA"])
+def test_coarse_anatomy_is_not_taken_for_correlated_noise(data, name):
+    scan = mg.load(data(f"tracts/{name}.nii.gz"))
+    removed = scan.data - adaptive_result(scan, device="cpu")["denoised"].data
+    assert removed.std() < 0.07 * scan.data.std()
+
+
 def awkward_scan(shape):
     """With varying and correlated Rician noise, a zero-filled corner and a NaN."""
     noise = 0.05 * shading(shape) * blurred_noise(shape, 0.6)
@@ -414,7 +421,7 @@ def test_every_device_gives_what_the_cpu_gives(device, fourth_axis):
 
 @pytest.mark.parametrize(
     ("shape", "fourth_axis", "limit"),
-    [((130, 141), "auto", "600kB"), ((3, 1, 90, 101), "cyclic", "1.6MB"), ((4, 3, 90, 101), "channels", "9MB")],
+    [((130, 141), "auto", "600kB"), ((3, 1, 90, 101), "cyclic", "1.6MB"), ((4, 3, 90, 101), "channels", "8MB")],
 )
 def test_tiles_give_what_the_whole_image_gives(real_device, monkeypatch, shape, fourth_axis, limit):
     scan, totals = awkward_scan(shape), []

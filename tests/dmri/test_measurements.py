@@ -3,7 +3,18 @@
 import numpy as np
 import pytest
 import sympy
-from dmri.truth import as_scan, flat, frames, shells, stick_signals, tensor_signals, tissue, unit_vectors
+from dmri.truth import (
+    as_scan,
+    bingham_signals,
+    degrees_between,
+    flat,
+    frames,
+    shells,
+    stick_signals,
+    tensor_signals,
+    tissue,
+    unit_vectors,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -38,6 +49,9 @@ def fit(signals, gradients, model="tensor", device="cpu", **options):
         ("tensor", [(0, 2), (1000, 3), (2000, 20), (3000, 20)], [0, 1000, 2000]),
         ("kurtosis", [(0, 2), (1000, 20), (3000, 20), (10_000, 20)], [0, 1000, 3000]),
         ("kurtosis", [(0, 2), (1000, 20), (3500, 20), (10_000, 20)], [0, 1000, 3500]),
+        ("kurtosis", [(0, 2), (1000, 20), (2500, 20), (3750, 20)], [0, 1000, 2500]),
+        ("kurtosis", [(0, 2), (1000, 15), (2500, 15), (3750, 15), (4500, 15)], [0, 1000, 2500, 3750]),
+        ("kurtosis", [(0, 2), (1000, 15), (2500, 15), (10_000, 15)], [0, 1000, 2500]),
         ("noddi", [(0, 2), (1000, 20), (3000, 20), (30_000, 20)], [0, 1000, 3000]),
     ],
 )
@@ -59,6 +73,33 @@ def test_white_matter_has_its_diffusivity_in_a_scan_that_goes_up_to_6000(data):
     white = default["fa"].data > 0.5
     assert 0.62e-3 < np.median(default["md"].data[white]) < 0.8e-3 and np.median(everything["md"].data[white]) < 0.45e-3
     assert np.array_equal(default.mask.data, mg.load(mask).data > 0)
+
+
+def test_few_low_volumes_do_not_lower_the_kurtosis_of_white_matter(data):
+    scan, mask = data("dmri/b6k/dwi.nii.gz"), data("dmri/b6k/mask.nii.gz")
+    white = mg.dmri.fit(scan, "tensor", mask=mask)["fa"].data > 0.4
+    mk = mg.dmri.fit(scan, "kurtosis", mask=white)["mk"]
+    assert np.median(mk.data[white]) > 0.7 and mk.covered[white].mean() > 0.85
+
+
+def test_the_low_b_values_of_a_perfusion_scan_are_each_named():
+    gradients = table((0, 2), (30, 3), (60, 3), (1000, 20))
+    assert fit(tensor_signals(gradients, EIGENVALUES[:3])[0], gradients).summary["shells"] == "0, 30, 60, 1000"
+
+
+def test_two_shells_ex_vivo_give_the_axes_and_cover_no_neurite_density():
+    gradients = shells((3000, 6000), directions=45, references=8)
+    axes, fans = frames(20)[:, :2].transpose(1, 0, 2)
+    signals = noisy(bingham_signals(gradients, 0.6, 0.2, 0.2, 0.1, axes, fans, 0.6e-3, 2e-3, 0.1), 1 / 40)
+    result = fit(signals, gradients, "noddi", preset="ex-vivo")
+    assert not any(result[name].covered.any() for name in ("ndi", "neurite_fraction"))
+    assert "cannot determine ndi" in result.warnings[0]
+    assert result["direction"].covered.all() and degrees_between(flat(result, "direction"), axes).max() < 6
+    held = fit(signals, gradients, "noddi", preset="ex-vivo", fixed={"fdot": 0.1})
+    assert held["ndi"].covered.all() and np.median(flat(held, "ndi")) == pytest.approx(0.6, abs=0.03)
+    poor = table((0, 6), (200, 1), (3000, 60))
+    with pytest.raises(mg.MedGPUError, match="cannot determine ndi"):
+        fit(noisy(tensor_signals(poor, EIGENVALUES / 3)[0], 1 / 40), poor, "noddi", preset="ex-vivo")
 
 
 def test_kurtosis_is_refused_far_beyond_its_shells_unless_the_tissue_diffuses_slowly():

@@ -75,6 +75,14 @@ def test_a_real_scan_without_its_floor_is_known_without_its_history(data):
     np.testing.assert_array_equal(unknown["ndi"].data, known["ndi"].data)
 
 
+def test_tissue_in_large_voxels_of_water_is_no_floor():
+    mixed = 0.97 * WATER + 0.06 * noddi_signals(GRADIENTS, [0.8], [0.0], [0], unit_vectors(1))
+    clean = np.vstack([TISSUE, mixed, AIR])
+    real, imaginary = np.random.default_rng(0).normal(0, 0.002, (2, *clean.shape))
+    ndi, result = ndi_of(mg.Volume(as_scan(np.hypot(clean + real, imaginary)), gradients=GRADIENTS))
+    assert result.settings["noise"] == "rician" and ndi == pytest.approx(NDI, abs=0.002)
+
+
 @pytest.mark.parametrize("where", ["gpu", "emulated"])
 def test_lanes_that_share_a_voxel_give_the_cpus_rician_fit(request, monkeypatch, where):
     monkeypatch.setattr(levenberg, "lanes_for", lambda measurements: 4)

@@ -32,9 +32,14 @@ class Components:
     """Which channels have any usable voxel."""
     rank: int
 
+    @property
+    def quiet_rows(self) -> np.ndarray:
+        """A few components that hold little but noise. The very weakest would understate it."""
+        return self.rows[self.rank // 2 : max(1, self.rank)][:_QUIET_COMPONENTS] * self.live
+
     def noisy_part(self, values: np.ndarray) -> np.ndarray:
-        """A few components of `values` that hold little but noise. The very weakest would understate it."""
-        quiet = self.rows[self.rank // 2 : max(1, self.rank)][:_QUIET_COMPONENTS, self.live].astype(np.float32)
+        """The quiet components of `values`."""
+        quiet = self.quiet_rows[:, self.live].astype(np.float32)
         return np.tensordot(quiet, values if self.live.all() else values[self.live], 1)
 
 

@@ -5,6 +5,9 @@ import numpy as np
 from napari_medgpu.denoise.axes import acquisition_fields
 from napari_medgpu.volume import Volume
 
+STORED_OFFSET = 1024
+"""Scanners store Hounsfield units plus this. An MR image may have such values by chance."""
+
 _AIR_HU = (-1100, -700)  # with lung
 _TISSUE_HU = (-150, 300)  # from fat to blood with contrast
 _LEAST_SHARE = 0.03

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 
 from napari_medgpu.compute import in_threads
-from napari_medgpu.denoise import correlation, levels, rician, texture
+from napari_medgpu.denoise import correlation, floor, levels, rician, texture
 from napari_medgpu.denoise.background import find_background
 from napari_medgpu.denoise.channels import find_components
-from napari_medgpu.denoise.ct import is_ct
+from napari_medgpu.denoise.ct import STORED_OFFSET, is_ct
 from napari_medgpu.denoise.frame_levels import find_frame_levels
 from napari_medgpu.denoise.noise import Noise
 from napari_medgpu.denoise.sample import (
@@ -77,6 +77,7 @@ class _Estimate:
         self.is_quiet = channels or 0 in self.axes  # whether differences between frames remove most anatomy
         self.has_whole_numbers = False
         self.is_ct = False
+        self.may_be_ct = False
         self.most_sigma = math.inf
         self.emptiness = 1  # by which a mostly empty image needs larger samples
         self.most_voxels = _CHANNEL_SAMPLE_VOXELS if channels else _SAMPLE_VOXELS
@@ -96,7 +97,14 @@ class _Estimate:
             self._measure(sample)
         noise = self.noise if request.sigma is None else replace(self.noise, sigma=request.sigma)
         ramps = {"poisson": levels.poisson_ramp(noise.sigma), "rician": rician.RAMP}
-        return replace(noise, ramp=ramps.get(noise.model, noise.ramp))
+        is_real_valued = self._is_real_valued(sample, noise.sigma)
+        return replace(noise, ramp=ramps.get(noise.model, noise.ramp), is_real_valued=is_real_valued)
+
+    def _is_real_valued(self, sample: Sample, sigma: float) -> bool:
+        if self.volume.n_frames < 2 or self.noise.model != "gaussian":
+            return False
+        frames = floor.typical_frames(sample.values, np.ones(len(sample.values)))
+        return floor.is_real_valued(frames, [axis for axis in self.axes if axis], sigma)
 
     def _take(self, frames: int, block_voxels: int) -> Sample:
         frames = self.volume.n_frames if self.channels else frames
@@ -117,6 +125,7 @@ class _Estimate:
         usable = usable[thinning(len(usable), _ENOUGH)]
         self.has_whole_numbers = bool((usable % 1 == 0).all())
         self.is_ct = is_ct(self.volume, usable)
+        self.may_be_ct = is_ct(self.volume, usable - STORED_OFFSET)
         if self.noise.model == "rician" and np.count_nonzero(usable < 0) > 0.05 * len(usable):
             raise MedGPUError(
                 f"{self.volume.name} has many negative values, so it is no magnitude image with Rician noise. "
@@ -239,13 +248,22 @@ class _Estimate:
             wide = second_differences(values, wide_lags)
         if self.noise.correlation and _keep_noise(wide, self.axes):
             differences = wide / correlation.share_kept(self.noise.correlation, wide_lags)
-            means = local_means(brightness, wide_lags)
+            lags = wide_lags
+            means = local_means(brightness, lags)
             if not self.is_quiet:
                 differences[..., ~normal_blocks(differences, levels.TAIL)[0]] = np.nan
                 differences = texture.limited(differences, self.most_sigma)
         elif growth and not self.noise.correlation:
             differences = growth.without_texture(differences, means)
         self._measure_levels(differences, means, sample.centres)
+        if self.noise.components and self.noise.model != "poisson" and request.sigma is None:
+            weights = np.square(self.noise.components.quiet_rows).sum(axis=0)
+            channels = floor.typical_frames(self._equalised(sample), weights)
+            found = floor.complex_sigma(differences, local_means(channels, lags))
+            sigma = self.noise.sigma
+            if self.noise.model == "rician" and found > 0:  # it was found as if every channel had the mean of all
+                sigma *= found / levels.rician_sigma(differences, means)
+            self.noise = replace(self.noise, sigma=sigma, complex_sigma=found)
 
     def _measure_correlation(self, growth: float, *, has_white_part: bool) -> None:
         asked = self.request.correlated
@@ -257,7 +275,7 @@ class _Estimate:
         values = self._noisy_part(sample)
         found = correlation.from_differences(values, self.axes, is_quiet=self.is_quiet)
         # Where the quietest part, such as air, has white noise, what is correlated elsewhere is anatomy.
-        if asked or (not has_white_part and self._is_noise(found, values, growth)):
+        if asked or (not has_white_part and self._is_noise(found, values)):
             self.noise = replace(self.noise, correlation=found.rows)
         elif growth > _PLAINLY_CORRELATED:
             self.warn(
@@ -265,13 +283,12 @@ class _Estimate:
                 "anatomy. If too little was removed, mark a flat part as the noise region."
             )
 
-    def _is_noise(self, found: correlation.Correlation, values: np.ndarray, growth: float) -> bool:
+    def _is_noise(self, found: correlation.Correlation, values: np.ndarray) -> bool:
         """Whether a correlation is the noise's rather than the anatomy's. It also bounds the noise's level."""
-        is_typical = self.is_ct or (found.is_normal and found.levels_off)
+        is_typical = self.is_ct or (found.is_normal and (found.levels_off or self.may_be_ct))
         if self.is_quiet:
             return is_typical
-        is_likely = growth > _PLAINLY_CORRELATED and (found.is_normal or found.levels_off)
-        if not (is_typical or is_likely) or texture.stands_still(values, self.axes):
+        if not is_typical or texture.stands_still(values, self.axes):
             return False
         flattest = texture.flattest_patches(values, found, self.axes)
         if self.is_ct:

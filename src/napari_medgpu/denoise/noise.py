@@ -64,6 +64,10 @@ class Noise:
     """Whether NaN is known to occur."""
     frames: Frames | None = None
     """What the frames were found to be."""
+    complex_sigma: float | None = None
+    """For channels, if they are magnitudes: the standard deviation of the complex signal."""
+    is_real_valued: bool = False
+    """Whether the values go below 0 as Gaussian noise does, so that they have no floor."""
 
     @property
     def has_levels(self) -> bool:
@@ -71,7 +75,9 @@ class Noise:
 
     @property
     def typical_sigma(self) -> float:
-        """The standard deviation at a typical voxel; for Rician noise, that of the complex signal."""
+        """The standard deviation at a typical voxel; for Rician noise and channels, that of the complex signal."""
+        if self.model == "gaussian" and self.complex_sigma and not self.is_real_valued:
+            return self.complex_sigma
         if self.model == "poisson" and self.ramp:
             return float(self.sigma * np.sqrt(self.ramp(np.array(self.typical_value))))
         return float(self.sigma)

@@ -207,8 +207,8 @@ def adaptive_result(
         record.warn(f"{n_missing:,} voxels of {volume.name} are NaN or infinite; they were left as they are.")
     denoised = volume.with_data(data, name="denoised", filtered=(record.operator, volume.name), notes=())
     if strength * estimate.sigma > 0:
-        details = {"sigma": estimate.typical_sigma, "floor_removed": estimate.model == "rician"}
-        denoised = denoised.after("denoised", record.operator, **details)
+        has_no_floor = estimate.model == "rician" or estimate.is_real_valued
+        denoised = denoised.after("denoised", record.operator, sigma=estimate.typical_sigma, floor_removed=has_no_floor)
     if axes.frames is not None and fourth_axis == "auto" and volume.known.frames is None:
         denoised = denoised.knowing(frames=_known_frames(volume, axes.frames))
     fourth = axes.fourth or (axes.frames and axes.frames.kind)

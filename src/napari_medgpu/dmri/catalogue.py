@@ -43,6 +43,8 @@ class Entry:
     """The map that is shown, if not the first parameter's."""
     essential: tuple[str, ...] | None = None
     """The parameters that a protocol must determine at a scan's noise. None stands for all."""
+    spare: str | None = None
+    """A parameter that usual protocols cannot afford. Those that are lost only by its being free are not refused."""
 
 
 def describe(model: Any, *, sticks: int = 2, gamma: bool = False, preset: str = "in-vivo") -> Layout | None:
@@ -92,11 +94,12 @@ def noddi(protocol: Protocol, scan: str, fixed: Collection[str], preset: str, *,
             f"{scan} has b-values up to {highest:g}, but NODDI's {preset} model is computed only up to "
             f"{highest_noddi_b(preset):.0f} s/mm^2. Leave the higher shells out, with shells."
         )
-    settings = {"parallel_diffusivity": parallel, "isotropic_diffusivity": isotropic, "highest_kappa": HIGHEST_KAPPA}
+    held = {"parallel_diffusivity": parallel, "isotropic_diffusivity": isotropic, "highest_kappa": HIGHEST_KAPPA}
     doubt = "With a single shell, ndi rests on the fiso that was assumed: it is too low where there is more free water."
     code = noddi_code(None if bingham else order, preset)
     doubts = [doubt] * protocol.is_single_shell
-    return Entry(code, {"preset": preset, **settings}, doubts, FREE_WATER, essential=("ndi", "fiso", "fdot"))
+    settings = {"preset": preset, **held}
+    return Entry(code, settings, doubts, FREE_WATER, essential=("ndi", "fiso", "fdot"), spare="fdot" if dot else None)
 
 
 def ball_sticks(protocol: Protocol, fixed: Collection[str], sticks: int, gamma: bool | None) -> Entry:

@@ -35,12 +35,13 @@ def names_of(layout: Layout, fixed: Collection[str]) -> list[str]:
 def undetermined(
     code: ModelCode,
     fixed: Collection[str],
+    lost: Collection[str],
     state: Array,
     sigma: Array,
     measurements: int,
     cost_of: Callable[[Array, Array], Array],
 ) -> dict[str, Array]:
-    """For each of `names_of`, whether each voxel leaves it open.
+    """For each of `names_of`, whether each voxel leaves it open. Those that are `lost` are open in all.
 
     `cost_of` gives a state's sum of squares in the voxels that its second argument marks, and infinity in the others.
     """
@@ -57,13 +58,14 @@ def undetermined(
         moves = [_turned(layout, name, state)] if is_axis else _shifted(layout, name, state)
         limit = cost + variance * np.float32(_AXIS_RISE if is_axis else _NUMBER_RISE)
         found[name] = everywhere
-        for moved in moves:
+        for moved in () if name in lost else moves:
             found[name] = cost_of(moved, found[name]) < limit
         if layout.derived and not is_axis:
             others = model_maps.values_of(code, moves[0], ones)
             for item in layout.derived:
                 size = 1 if item.kind == "fraction" else abs(values[item.name])
-                found[item.name] |= found[name] & (abs(others[item.name] - values[item.name]) > _CHANGED * size)
+                harmless = 0 if name in lost else _CHANGED * size
+                found[item.name] |= found[name] & (abs(others[item.name] - values[item.name]) > harmless)
     fibres = _fibres(layout, fixed)
     for share, axis in fibres:
         found[axis] = found[axis] | (values[share] * state[0] < _LEAST_FIBRE * xp.sqrt(variance / measurements))

@@ -49,20 +49,14 @@ def check(code: ModelCode, table: np.ndarray, fixed: Mapping[str, np.ndarray], s
     return values[..., 1:]
 
 
-def check_at_noise(
-    layout: Layout,
-    slopes: np.ndarray,
-    fixed: Collection[str],
-    essential: Collection[str] | None,
-    assumed: Mapping[str, float],
-    relative_sigma: float,
-    scan: str,
-) -> None:
-    """Refuse a protocol under which parameters trade off so nearly that the noise decides them.
+def lost_in_noise(
+    layout: Layout, slopes: np.ndarray, fixed: Collection[str], assumed: Mapping[str, float], relative_sigma: float
+) -> dict[str, float]:
+    """Find the parameters that trade off so nearly that the noise decides them, each with its SD.
 
     The SDs are the Cramer-Rao bounds. Their lower quartile over the points is taken, since the points are harder than
     most tissue. `assumed` has the precisions that priors and narrowed bounds add, in a state's units. A protocol that
-    parts the parameters well is not refused for being noisy.
+    parts the parameters well loses none for being noisy.
     """
     free = [name for name in layout.freedoms if name not in fixed]
     information = slopes.transpose(0, 2, 1) @ slopes / max(relative_sigma, 1e-6) ** 2
@@ -72,17 +66,11 @@ def check_at_noise(
     sds = np.quantile(np.sqrt(np.abs(variances)), 0.25, axis=0)
     lost = {}
     for name, sd, inflation in zip(free, sds, inflations, strict=True):
-        if name in layout.names[1:] and (essential is None or name in essential):
+        if name in layout.names[1:]:
             item = layout.parameter(name)
             if inflation > _WORST_INFLATION and sd > _WIDEST_SD * min((item.upper - item.lower) / item.size, 2):
-                lost[name] = sd * item.size
-    if lost:
-        spreads = ", ".join(f"{name} (SD {sd:.2g})" for name, sd in lost.items())
-        raise MedGPUError(
-            f"At its SNR of {1 / relative_sigma:.0f}, the {slopes.shape[1]} volumes of {scan} cannot determine "
-            f"{spreads} in {layout.name}: other values give all but the same signals. Hold some with fixed=, use a "
-            "scan with more shells or more volumes in each or, to fit all the same, give force=True (--force)."
-        )
+                lost[name] = float(sd * item.size)
+    return lost
 
 
 def _states(code: ModelCode, fixed: Mapping[str, np.ndarray]) -> list[np.ndarray]:

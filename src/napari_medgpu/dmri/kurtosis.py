@@ -23,6 +23,8 @@ LEAST, MOST = -3 / 7, 10.0
 
 HIGHEST_B = 3000.0
 """s/mm^2. Beyond it, the expansion in b no longer follows the signal of living tissue."""
+ENOUGH_VOLUMES = 40
+"""Weighted ones, about twice the unknowns."""
 
 _QUARTICS = list(itertools.combinations_with_replacement(range(3), 4))
 _PAIRS = ((0, 1), (0, 2), (1, 2))

@@ -138,7 +138,7 @@ def where_it_holds(model: str, preset: str, gradients: Gradients) -> np.ndarray:
     """Whether a built-in model uses each volume by default."""
     tests: dict[str, Callable[[Gradients], bool]] = {
         "tensor": _has_a_tensor,
-        "kurtosis": lambda part: _has_a_tensor(part) and kurtosis.is_determined_by(unchecked(part)),
+        "kurtosis": lambda part: _has_a_tensor(part) and _has_kurtosis(part, gradients),
         "noddi": lambda part: _has_a_tensor(part) and not unchecked(part).is_single_shell,
     }
     if model not in tests:
@@ -155,6 +155,13 @@ def _has_a_tensor(gradients: Gradients) -> bool:
     except (MedGPUError, ValueError):  # the second for a table that has no volume left
         return False
     return True
+
+
+def _has_kurtosis(part: Gradients, whole: Gradients) -> bool:
+    """With few volumes, noise lowers the mean kurtosis by more than a shell that is a little too high does."""
+    could_add = (whole.bvals > part.bvals.max()) & (whole.bvals <= _TOO_FAR * kurtosis.HIGHEST_B)
+    is_few = np.count_nonzero(part.bvals > HIGHEST_REFERENCE_B) < kurtosis.ENOUGH_VOLUMES
+    return kurtosis.is_determined_by(unchecked(part)) and not (is_few and could_add.any())
 
 
 def _with_true_b(found: Measurements, table: Gradients, asked: bool | None, scan: str) -> Gradients:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ from napari_medgpu.result import Result
 
 _SIGNALS_PER_FIT = 200  # a least-squares fit takes about as long as computing this many
 _FITS_PER_RICIAN = 2
+_HELD = 1e6  # the precision of a parameter that is as good as fixed
 _OF_THE_TISSUE = ("ndi", "odi", "odi_p", "odi_s", "fanning", "direction", "fan_direction")
 
 
@@ -85,9 +86,9 @@ class ModelFit(Estimator):
         if request.search == ("grid",) and self.grid is None:
             raise MedGPUError(f"No free parameter of {layout.name} has a grid. Give one grid=, or search with 'lm'.")
         slopes = determinacy.check(code, self.table, self.fixed, volume.name)
-        if not request.force and (level := measurements.survey.relative_sigma) is not None:
-            own = entry.code.layout
-            determinacy.check_at_noise(own, slopes, self.fixed, entry.essential, self._assumed(), level, volume.name)
+        level = measurements.survey.relative_sigma
+        self.lost = [] if request.force or level is None else self._lost(slopes, level, volume.name)
+        """The parameters that the protocol determines in no voxel."""
         self.unknowns = sum(name not in self.fixed for name in layout.freedoms)
         if chain and not self.unknowns + 2 <= count <= mcmc.MOST_MEASUREMENTS:
             raise MedGPUError(
@@ -103,6 +104,12 @@ class ModelFit(Estimator):
         )
         self.quantities = sorted(listed, key=lambda item: item.name != entry.shown)
         self.statuses, self.settings, self.doubts = self._statuses(), self._settings(), list(entry.doubts)
+        if self.lost:
+            self.doubts.append(
+                f"These shells cannot determine {', '.join(self.lost)} while {entry.spare} is free. Their maps, and "
+                f"those derived from them, cover no voxel and must not be used. Hold {entry.spare} with fixed= "
+                "(--fix), or use a scan with a further shell."
+            )
         if gaps := [name for name, values in self.fixed.items() if np.isnan(values).any()]:
             self.doubts.append(f"Voxels where the map of {' or '.join(gaps)} is NaN or out of bounds were not fitted.")
         frames = sum(item.frames for item in self.quantities)
@@ -113,6 +120,22 @@ class ModelFit(Estimator):
         self.working_bytes += rician.BYTES_PER_VALUE * count * (self.is_rician or self.refines)
         signals = (chain.sweeps * self.unknowns if chain else 0) + (0 if self.grid is None else len(self.grid))
         self.effort = 1 + signals / _SIGNALS_PER_FIT + _FITS_PER_RICIAN * self.refines
+
+    def _lost(self, slopes: np.ndarray, relative_sigma: float, scan: str) -> list[str]:
+        """Refuse a protocol that loses an essential parameter, unless it does so only for the spare one."""
+        layout, essential, spare = self.own_code.layout, self.entry.essential, self.entry.spare
+        lost_with = partial(determinacy.lost_in_noise, layout, slopes, self.fixed, relative_sigma=relative_sigma)
+        lost = lost_with(self._assumed())
+        if not (needed := {name: sd for name, sd in lost.items() if essential is None or name in essential}):
+            return []
+        if spare and not needed.keys() & lost_with(self._assumed() | {spare: _HELD}).keys():
+            return list(lost)
+        spreads = ", ".join(f"{name} (SD {sd:.2g})" for name, sd in needed.items())
+        raise MedGPUError(
+            f"At its SNR of {1 / relative_sigma:.0f}, the {slopes.shape[1]} volumes of {scan} cannot determine "
+            f"{spreads} in {layout.name}: other values give all but the same signals. Hold some with fixed=, use a "
+            "scan with more shells or more volumes in each or, to fit all the same, give force=True (--force)."
+        )
 
     def _assumed(self) -> dict[str, float]:
         """The precision that narrowed bounds and a sampler's priors give each parameter, in a state's units."""
@@ -248,7 +271,9 @@ class _Job:
             return self._forward.cost(adjusted, xp.where(is_wanted, peak, np.float32(-1)), moved)
 
         sigma = maps["sigma"] / peak
-        undetermined = coverage.undetermined(fit.own_code, fit.fixed, state, sigma, batch.measurements, cost_of)
+        undetermined = coverage.undetermined(
+            fit.own_code, fit.fixed, fit.lost, state, sigma, batch.measurements, cost_of
+        )
         if fit.entry.free_water is not None:
             is_water = maps["fiso"] >= fit.entry.free_water
             status = xp.where(is_water, int(Status.FREE_WATER), status)

@@ -20,6 +20,7 @@ _SMOOTH_FLOOR = 3.0  # a floor's mean over its standard deviation, which is 1.91
 _LEAST_FLOOR = 1.0  # the same, below which values must have been cut off at 0, or lie on both sides of it
 _HIGH_FLOOR = 2.0  # its mean over the scatter in the object, which is 1.25 as acquired
 _AGREEING = 1.6  # air whose sigma is further from the recorded one was suppressed, or is no air
+_MOST_OVER_AIR = 2.0  # parallel imaging raises the floor in the middle of a head by less
 _MANY_ZEROS = 0.05  # of the values without signal; rounding and interpolation give a magnitude image about 0.01
 _MANY_NEGATIVE = 0.2
 _LEAST_VOXELS = 5
@@ -69,13 +70,15 @@ def noise_of(survey: Survey, known: Known, asked: str, sigma: float | None) -> N
     in_water = _floor_in_water(survey)
     in_air = _floor_in_air(survey)
     if known.floor_removed or (sigma is None and _lacks_floor(survey, in_water, in_air)):
-        reason = "the denoiser removed the floor" if known.floor_removed else "the values show no floor"
+        reason = "the denoiser left no floor" if known.floor_removed else "the values show no floor"
         warning = f"The noise is taken to be Gaussian, since {reason}. A Rician fit would remove one that is not there."
         return Noise("gaussian", reason, warning=warning * (asked == "rician" or sigma is not None))
     if sigma is not None:
         return Noise("gaussian", floor_sigma=sigma)
     steps = known.steps("denoised")
     recorded = steps[0].details.get("sigma") if steps else None
+    if in_water and in_air:  # large voxels of water hold some tissue, which passes for a floor
+        in_water = in_water._replace(level=min(in_water.level, _MOST_OVER_AIR * in_air.level))
     floor = in_water or in_air
     if recorded and not (in_water or (in_air and 1 / _AGREEING < in_air.level / _FLOOR / recorded < _AGREEING)):
         return Noise("gaussian", "as the denoiser recorded", min(float(recorded), _lowest_level(survey) / _FLOOR))

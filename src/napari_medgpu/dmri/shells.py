@@ -17,6 +17,7 @@ JITTER = 1.05
 """Scanners miss a round b-value by less than this factor."""
 
 _SHELL_GAP = 80  # s/mm^2; the b-values of one shell lie closer
+_REFERENCE_JITTER = 20  # s/mm^2
 _MOST_LISTED = 10
 _NUMBER_OR_RANGE = re.compile(r"(\d+(?:\.\d*)?)(?:-(\d+(?:\.\d*)?))?")
 
@@ -31,8 +32,12 @@ def shells_of(bvals: np.ndarray) -> list[np.ndarray]:
 
 
 def shell_values(bvals: np.ndarray) -> list[int]:
-    """The median b-value of each shell."""
-    return [round(float(np.median(bvals[shell]))) for shell in shells_of(bvals)]
+    """The median b-value of each shell. References that differ on purpose, as for IVIM, are each given."""
+    values = []
+    for shell in shells_of(bvals):
+        are_several = bvals[shell].max() <= HIGHEST_REFERENCE_B and np.ptp(bvals[shell]) > _REFERENCE_JITTER
+        values += np.unique(bvals[shell].round()).tolist() if are_several else [np.median(bvals[shell])]
+    return [round(float(value)) for value in values]
 
 
 def listed(bvals: np.ndarray) -> str:

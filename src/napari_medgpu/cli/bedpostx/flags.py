@@ -27,6 +27,8 @@ class Flags:
     all_ard: bool
     ratio_mean: float
     ratio_sd: float
+    b_scaling: bool | None
+    match_gains: bool
     seed: int
     device: str
     workers: int | None
@@ -53,6 +55,16 @@ def bedpostx(
     all_ard: Annotated[bool, Option("--allard", help="ARD on the first fibre too.")] = False,
     ratio_mean: Annotated[float, Option("--Rmean", min=0, max=1, help="The prior mean of R, in model 3.")] = 0.13,
     ratio_sd: Annotated[float, Option("--Rstd", min=1e-6, help="Its prior standard deviation.")] = 0.03,
+    b_scaling: Annotated[
+        bool | None,
+        Option(
+            "--b-scaling/--no-b-scaling",
+            help="Multiply each b-value by its vector's squared length. By default the signal tells.",
+        ),
+    ] = None,
+    match_gains: Annotated[
+        bool, Option("--match-gains/--no-match-gains", help="Bring series that were joined to one scale.")
+    ] = True,
     seed: Annotated[int, Option(min=0, help="The same seed gives the same result.")] = 0,
     device: Device = "auto",
     workers: Workers = None,

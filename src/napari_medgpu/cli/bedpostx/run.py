@@ -12,11 +12,9 @@ from napari_medgpu.cli.bedpostx.flags import Flags
 from napari_medgpu.cli.fsl_names import find_image, output_suffix
 from napari_medgpu.cli.running import read, run, warn
 from napari_medgpu.dmri import catalogue, fit, sticks_model
-from napari_medgpu.dmri.measurements import Selection, measurements_of
 from napari_medgpu.dmri.protocol import protocol_of
 from napari_medgpu.dmri.rows import is_fitted
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.gradients import Gradients
 from napari_medgpu.io.atomic import check_writable, writing
 from napari_medgpu.io.files import write_volume
 from napari_medgpu.io.gradient_files import check_length, read_gradients
@@ -25,7 +23,6 @@ from napari_medgpu.volume import Volume
 _HIGHEST_D = 0.005  # mm^2/s
 _ZEPPELINS_HIGHEST_D_STD = 0.004  # mm^2/s
 _ZEPPELINS_D_PRIOR = ("gamma", 3, 4000)
-_AS_FIT_DOES = Selection("all", None, b_scaling=None, match_gains=True)
 
 
 def run_bedpostx(flags: Flags) -> None:
@@ -39,7 +36,6 @@ def run_bedpostx(flags: Flags) -> None:
     assert inside is not None
     constants = _deviations(folder, scan, inside) if flags.deviations else {}
     protocol_of(gradients, scan.name)
-    warn(doubts := _doubts(flags, scan, gradients))
 
     # As one row of voxels without an affine, the samples take no room outside the mask and stay in the bvecs' frame.
     result = run(
@@ -49,8 +45,8 @@ def run_bedpostx(flags: Flags) -> None:
             flags.sticks, flags.model > 1, floor=flags.floor, zeppelins=flags.model == 3, deviations=flags.deviations
         ),
         gradients=gradients,
-        b_scaling=False,
-        match_gains=False,
+        b_scaling=flags.b_scaling,
+        match_gains=flags.match_gains,
         force=True,
         constants=constants,
         bounds=_bounds(flags),
@@ -66,6 +62,10 @@ def run_bedpostx(flags: Flags) -> None:
         workers=flags.workers,
         scheduler=flags.scheduler,
     )
+    assert result.gradients is not None
+    warnings = list(result.warnings)
+    if flags.model > 1 and protocol_of(result.gradients, scan.name).is_single_shell:
+        warnings.insert(0, f"{catalogue.GAMMA_DOUBT} -model 1 suits such a scan.")
     fitted = scan.scatter(is_fitted(result["status"].data[0, 0]), inside, "fitted").data
     with writing(destination) as stage:
         for name, values in outputs.images(result, flags.sticks, rician=flags.rician):
@@ -74,17 +74,17 @@ def run_bedpostx(flags: Flags) -> None:
             )
         mask = scan.scatter(np.ones(np.count_nonzero(inside), np.uint8), inside, "nodif_brain_mask")
         write_volume(mask, destination / f"nodif_brain_mask{suffix}", stage)
-        np.savetxt(stage(destination / "bvals"), gradients.bvals[None], "%.10g")
+        np.savetxt(stage(destination / "bvals"), result.gradients.bvals[None], "%.10g")
         np.savetxt(stage(destination / "bvecs"), gradients.bvecs.T, "%.10g")
         made = {
             "version": result.version,
             "device": result.device,
-            "warnings": [*doubts, *result.warnings],
+            "warnings": warnings,
             **result.settings,
         }
         stage(destination / "settings.json").write_text(json.dumps(made, indent=2) + "\n", encoding="utf-8")
         np.savetxt(stage(destination / "xfms" / "eye.mat"), np.eye(4), "%d")  # last: FSL takes it to mean finished
-    warn(result.warnings)
+    warn(warnings)
     print(f"{result.summary['voxels']:,} voxels in {result.seconds:.2f} s on {result.device}; wrote {destination}")
 
 
@@ -129,25 +129,6 @@ def _bounds(flags: Flags) -> dict[str, tuple[float | None, float | None]]:
         bounds["d_std"] = (None, _ZEPPELINS_HIGHEST_D_STD)
         bounds["ratio"] = (max(flags.ratio_mean - 2 * flags.ratio_sd, 0), min(2 * flags.ratio_mean, 1))
     return bounds
-
-
-def _doubts(flags: Flags, scan: Volume, gradients: Gradients) -> list[str]:
-    """What `medgpu fit` would correct, and bedpostx takes as it stands."""
-    doubts = []
-    if flags.model > 1 and protocol_of(gradients, scan.name).is_single_shell:
-        doubts.append(f"{catalogue.GAMMA_DOUBT} -model 1 suits such a scan.")
-    try:
-        found = measurements_of(scan, gradients, _AS_FIT_DOES, None, "", has_axes=True, is_plain=True)
-    except MedGPUError:
-        is_corrected = True
-    else:
-        is_corrected = found.is_b_scaled or bool((found.gains != 1).any())
-    if is_corrected:
-        doubts.append(
-            "The scan seems to hold its b-values in the vectors' lengths, or to be joined from series of different "
-            "gains. As in FSL, neither is corrected, and every map is then biased. medgpu fit tells which it is."
-        )
-    return doubts
 
 
 def _deviations(folder: Path, scan: Volume, inside: np.ndarray) -> dict[str, np.ndarray]:
