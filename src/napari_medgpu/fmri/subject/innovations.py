@@ -11,6 +11,7 @@ from napari_medgpu.fmri.subject.parametric import smoothness
 from napari_medgpu.fmri.subject.spatial_filters import NoSmoothing, Smoother
 
 _WINDOW_SECONDS = 24.0  # a Hann window this long passes the frequencies of a haemodynamic response
+_BANDS_HZ = (1 / 32, 1 / 16)  # each passed by a window twice as long
 _FEWEST_WINDOWS, _MOST_WINDOWS = 8, 40
 _SIGMAS = np.geomspace(0.2, 8, 64)  # voxels
 _VARIANCES = [2 * taps @ np.arange(len(taps)) ** 2 for taps in (gaussian_taps(sigma, 100) for sigma in _SIGMAS)]
@@ -48,10 +49,16 @@ def whiten_to_slow_smoothness(
         widths = smoothness(backend, maps, mask, NoSmoothing(2 * lengths.nbytes), held + maps.nbytes, standardised=True)
         return (widths / FWHM_PER_SIGMA) ** 2
 
-    window = backend.upload(np.hanning(length + 2)[1:-1], np.float32)
-    for number, start in enumerate(starts):
-        maps[number] = window @ frames[start : start + length] / lengths
-    wanted = variances()
+    def variances_through(weights: np.ndarray) -> np.ndarray:
+        window = backend.upload(weights, np.float32)
+        for number, start in enumerate(np.linspace(0, len(frames) - len(weights), len(starts)).astype(int).tolist()):
+            maps[number] = window @ frames[start : start + len(weights)] / lengths
+        return variances()
+
+    # Breathing that the TR aliases into one band is smoother than the rest, and a task may lie in any band.
+    times = tr * np.arange(2 * length)
+    bands = [np.hanning(2 * length + 2)[1:-1] * np.cos(2 * np.pi * hertz * times) for hertz in _BANDS_HZ]
+    wanted = np.max([variances_through(weights) for weights in (np.hanning(length + 2)[1:-1], *bands)], axis=0)
 
     noise.whiten(frames)
     real, imaginary = noise.response(tr)

@@ -22,6 +22,7 @@ LOWEST_ORDER = 4
 POOLING_FWHM = 8.0  # mm, in a human head
 _SPAN_SECONDS = 8.0
 _ALIASED_ORDER = 6  # at a long TR, it takes this many lags to follow both breathing and pulse, which are aliased
+_ALIASING_TR = 2.2  # s. Beyond it, breathing is aliased to the frequencies of a task
 _HIGHEST_ORDER = 80
 _VOLUMES_PER_LAG, _VOLUMES_PER_ALIASED_LAG = 8, 13
 _LEAST_ERROR = 0.7  # of the uncorrected model's error variance
@@ -50,7 +51,9 @@ class NullModel:
         wanted = math.ceil(_SPAN_SECONDS / min(timing.tr for timing in timings) - 1e-3)
         volumes = min(timing.volumes for timing in timings)
         order = max(LOWEST_ORDER, min(wanted, volumes // _VOLUMES_PER_LAG, _HIGHEST_ORDER))
-        return cls(order, max(order, min(_ALIASED_ORDER, volumes // _VOLUMES_PER_ALIASED_LAG)), True)
+        whitening_order = max(order, min(_ALIASED_ORDER, volumes // _VOLUMES_PER_ALIASED_LAG))
+        is_aliased = max(timing.tr for timing in timings) > _ALIASING_TR
+        return cls(whitening_order if is_aliased else order, whitening_order, True)
 
 
 def longest_lag(order: int) -> int:
