@@ -70,7 +70,9 @@ class Known:
     """What the fourth axis runs through."""
     meaning: Meaning | None = None
     covered: np.ndarray | None = None
-    """True where the image has data, on its grid. Read it through `Volume.covered`, which checks the shape."""
+    """True where the image has data, on its grid. Read it through `Volume.covered`, which checks that it holds."""
+    n_values: int = 0
+    """How many covered voxels were not 0 when `covered` was set."""
     history: tuple[Step, ...] = ()
     members: tuple["Known", ...] = ()
     """For a stack of images: what is known of each frame."""

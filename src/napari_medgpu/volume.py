@@ -182,10 +182,21 @@ class Volume:
         covered = self.known.covered
         if covered is None or _three(covered.shape) != _three(self.grid_shape):  # as after a layer was cropped
             return None
+        if self._values_in(covered) < self.known.n_values:  # voxels have been cleared since, as by a mask
+            return None
         return covered.reshape(self.grid_shape)
+
+    def _values_in(self, covered: np.ndarray) -> float:
+        """How many covered voxels of a map are not 0. Other images are not counted, and give infinity."""
+        if not isinstance(self.data, np.ndarray) or self.data.size != covered.size:
+            return math.inf
+        return np.count_nonzero((self.data != 0) & covered.reshape(self.shape))
 
     def knowing(self, **facts: Any) -> "Volume":
         """The same image, with these fields of what is `known` replaced."""
+        if "covered" in facts:
+            count = math.inf if facts["covered"] is None else self._values_in(facts["covered"])
+            facts["n_values"] = count if math.isfinite(count) else 0
         return replace(self, known=replace(self.known, **facts))
 
     def after(self, action: Action, by: str, **details: Any) -> "Volume":

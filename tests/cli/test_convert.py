@@ -101,3 +101,10 @@ def test_another_patients_series_of_the_same_name_is_not_replaced(medgpu):
     assert code == 2 and "holds another image" in err
     np.testing.assert_array_equal(np.asarray(nibabel.load("out/MR_1.nii.gz").dataobj).T, DATA[0, :, ::-1])
     assert medgpu("convert second out/MR_1.nii.gz").code == 0
+
+
+@pytest.mark.parametrize("name", ["copy.nii", "copy.mgz", "copy.nrrd"])
+def test_the_history_survives_converting(medgpu, name):
+    mg.save(mg.filters.smooth(mg.Volume(np.ones((4, 5, 6), np.float32), np.eye(4)), 3, device="cpu"), "smooth.nii")
+    assert medgpu("convert", "smooth.nii", name).code == 0
+    assert mg.load(name).known.smoothed_mm == 3

@@ -11,6 +11,8 @@ import statsmodels.api as sm
 from scipy import ndimage, stats
 from support import dicom
 
+import napari_medgpu as mg
+
 SHAPE = (7, 6, 5)
 GROUPS = np.repeat(np.eye(2), 4, axis=0)
 AGE = np.array([23.0, 61, 45, 30, 52, 38, 27, 70])
@@ -251,3 +253,12 @@ def test_a_dicom_folder_is_an_image(medgpu):
     assert medgpu("randomise", "-i", "scans", "-o", "out", "-1")[0] == 0
     expected = stats.ttest_1samp(values.astype(float), 0).statistic
     np.testing.assert_allclose(np.sort(values_in("out_tstat1"), None), np.sort(expected, None), rtol=1e-5)
+
+
+def test_one_minus_p_is_not_taken_for_p(medgpu):
+    maps = np.random.default_rng(0).normal(size=(8, 4, 5, 6)).astype(np.float32)
+    mg.save(mg.Volume(maps, np.eye(4)), "all.nii")
+    assert medgpu("randomise -i all -o out -1 -x").code == 0
+    written = mg.load("out_vox_corrp_tstat1.nii.gz")
+    wider = mg.filters.resample(written, mg.Volume(np.zeros((9, 9, 9)), np.eye(4)), device="cpu")
+    assert (wider.data >= 0.95).sum() == (written.data >= 0.95).sum()

@@ -190,13 +190,23 @@ def test_bad_input_is_refused(image, target, options, message):
         resample(image, target, **{"device": "cpu"} | options)
 
 
-@pytest.mark.parametrize(("name", "fill"), [("p_fwe", 1), ("sub-1_pFwe", 1), ("vox_tstat_fwep", 1), ("tfce_corrp", 0)])
+@pytest.mark.parametrize(
+    ("name", "fill"),
+    [("p_fwe", 1), ("sub-1_pFwe", 1), ("vox_tstat_fwep", 1), ("tfce_corrp", 0), ("P01_FA", 0), ("FA_1p5mm", 0)],
+)
 def test_a_p_map_on_a_larger_grid_gains_nothing_significant(device, name, fill):
     p = placed(np.random.default_rng(0).uniform(0.06, 0.94, (4, 5, 6)).astype(np.float32), name=name)
     wider = resample(p, placed(np.zeros((9, 9, 9)), (3, 3, 3)), device=device)
     twice = resample(wider, placed(np.zeros((9, 9, 9)), (4, 4, 4)), device=device)
     assert wider.data[0, 0, 0] == twice.data[0, 0, 0] == fill
     assert not fill or set(twice.data.ravel()) <= {1, *p.data.ravel()}
+
+
+def test_smoothing_keeps_what_surrounds_a_p_map(real_device):
+    inside = np.zeros((6, 6, 6), bool)
+    inside[2:4] = True
+    p = placed(np.where(inside, 0.5, 1.0)).knowing(covered=inside)
+    np.testing.assert_allclose(mg.filters.smooth(p, 4, device=real_device).data, p.data, rtol=1e-5)
 
 
 def test_only_voxels_that_are_made_of_data_are_covered(real_device):

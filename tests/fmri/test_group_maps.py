@@ -10,6 +10,7 @@ from scipy import stats
 
 import napari_medgpu as mg
 from napari_medgpu.filters.zeros import judged_by_zeros
+from napari_medgpu.io import as_stack
 from napari_medgpu.known import Meaning
 
 AFFINE = np.diag([6.0, 6.0, 6.0, 1.0])
@@ -27,7 +28,9 @@ def head(shift=(0, 0, 0)):
 
 @given(
     counts=st.lists(st.integers(1, 4), min_size=3, max_size=6),
-    spelling=st.sampled_from(["sub-{}_run-{}_effect", "Subject{:02}_run{}", "cope_subj_{}_{}"]),
+    spelling=st.sampled_from(
+        ["sub-{}_run-{}_effect", "Subject{:02}_run{}", "cope_subj_{}_{}", "P{}_run{}", "sub-P{}Run{}Dwi_fa"]
+    ),
 )
 def test_a_subjects_runs_are_averaged(real_device, counts, spelling):
     subjects = np.repeat(range(len(counts)), counts)
@@ -64,9 +67,10 @@ def test_a_long_table_gives_the_tests_of_the_subjects_means_and_changes(real_dev
         np.testing.assert_allclose(paired[name].data, changes[name].data, rtol=1e-5)
 
 
-def test_labels_that_two_studies_share_are_not_compared_as_pairs(tmp_path):
+@pytest.mark.parametrize("name", ["study{}/sub-{}_con.nii", "group{}_sub{:02}.nii"])
+def test_labels_that_two_studies_share_are_not_compared_as_pairs(tmp_path, name):
     values, groups = noise(12), np.arange(12) // 6
-    files = [tmp_path / f"study{n // 6}" / f"sub-{n % 6}_con.nii" for n in range(12)]
+    files = [tmp_path / name.format(*divmod(n, 6)) for n in range(12)]
     for file, each in zip(files, values, strict=True):
         mg.save(each, file)
     result = mg.fmri.group_test(files, np.eye(2)[groups], [1, -1], **QUICK)
@@ -118,7 +122,32 @@ def test_zeros_that_are_data_stay():
     values[9:15, 12:18, 10:16] = 0
     assert np.array_equal(judged_by_zeros(values, "fiso"), head())
     assert np.array_equal(judged_by_zeros(values, "dti_FA"), values != 0)
+    rounded = np.random.default_rng(0).normal(size=head().shape).round(2) * head()
+    assert judged_by_zeros(rounded)[head()].mean() > 0.998
     assert judged_by_zeros(head().astype(np.float32)).all()  # a lesion
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+@pytest.mark.parametrize("way", ["smooth", "smooth in a mask", "resample", "convolve", "stack", "cleared"])
+def test_no_filter_turns_a_gap_into_a_difference(is_ours, way):
+    rng, maps = np.random.default_rng(0), []
+    for number in range(12):
+        inside = head()
+        inside[: 8 * (number >= 6 and way != "cleared")] = False
+        values = (0.2 + 0.02 * np.arange(24)[:, None, None] + rng.normal(0, 0.005, inside.shape)) * inside
+        maps.append(mg.Volume(values, AFFINE).knowing(covered=inside if is_ours else None))
+        values[: 8 * (number >= 6)] = 0
+    filtered = {
+        "smooth": lambda: [mg.filters.smooth(each, 12, device="cpu") for each in maps],
+        "smooth in a mask": lambda: [mg.filters.smooth(each, 12, mask=head(), device="cpu") for each in maps],
+        "resample": lambda: [mg.filters.resample(each, 7.5, device="cpu") for each in maps],
+        "convolve": lambda: [mg.filters.convolve(each, np.ones((3, 3, 3)), device="cpu") for each in maps],
+        "stack": lambda: mg.filters.smooth(as_stack(maps, "maps"), 12, device="cpu"),
+        "cleared": lambda: maps,
+    }[way]()
+    result = mg.fmri.group_test(filtered, np.eye(2).repeat(6, axis=0), [1, -1], two_sided=True, **QUICK)
+    assert result["p_fwe"].data.min() > 0.02
+    assert result.summary["voxels"] > 1000
 
 
 def test_a_map_that_says_where_it_has_data_is_believed():

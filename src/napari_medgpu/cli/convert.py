@@ -92,7 +92,7 @@ def _write_description(volume: "Volume", source: Path, path: Path, stage: "Stage
     from napari_medgpu import __version__
     from napari_medgpu.io.dicom.bids import harmless
     from napari_medgpu.io.names import beside, image_suffix
-    from napari_medgpu.io.sidecars import inherited, sidecar_fields
+    from napari_medgpu.io.sidecars import inherited, known_fields, sidecar_fields
 
     sidecar, given = beside(path, ".json"), dict[str, Any]()
     for file in (*inherited(source, "bold.json"), beside(source, ".json")) if image_suffix(source) else ():
@@ -116,4 +116,5 @@ def _write_description(volume: "Volume", source: Path, path: Path, stage: "Stage
     elif given.get("SliceTimingCorrected") is True:
         fields["SliceTimingCorrected"] = True
     fields |= {"ConversionSoftware": "napari-medgpu", "ConversionSoftwareVersion": __version__}
+    fields |= known_fields(volume, path)
     stage(sidecar).write_text(json.dumps(fields, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

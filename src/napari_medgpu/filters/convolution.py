@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from numbers import Real
 from typing import Any, get_args
 
@@ -14,6 +15,7 @@ from napari_medgpu import compute
 from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback, Tile
 from napari_medgpu.errors import MedGPUError, MedGPUWarning, check_choice
 from napari_medgpu.filters.bank import HIGHEST_CONTRAST, SCRATCH_FIELDS, Bank, Mode, Way
+from napari_medgpu.filters.coverage import carried
 from napari_medgpu.filters.values import LARGEST_VALUE, largest_size, sample_of
 from napari_medgpu.io import ImageLike, as_volume, like
 from napari_medgpu.volume import Volume
@@ -88,10 +90,23 @@ def convolve(
         return data
     changes = {"name": "convolved", "filtered": ("filters.convolve", volume.name), "notes": ()}
     convolved = volume.after("convolved", "filters.convolve").knowing(meaning=None)
-    outputs = [like(image, convolved.with_data(values, **changes)) for values in data]
+    footprint = np.max([kernel.shape[-3:] for kernel in bank], axis=0)[-len(volume.grid_shape) :]
+    convolved = carried(volume, convolved, partial(_beyond_reach, footprint), judge=not hasattr(image, "dtype"))
+    outputs = [like(image, _with_values(convolved, values, changes)) for values in data]
     if not is_bank:
         return outputs[0]
     return np.stack(outputs) if compute.is_dask(image) else outputs
+
+
+def _beyond_reach(footprint: np.ndarray, covered: np.ndarray) -> np.ndarray:
+    """The covered voxels whose kernel meets no other kind."""
+    from scipy import ndimage
+
+    return np.asarray(ndimage.minimum_filter(covered, footprint | 1, mode="nearest"))
+
+
+def _with_values(volume: Volume, values: Array, changes: dict[str, Any]) -> Volume:
+    return volume.with_data(values, **changes).knowing(covered=volume.known.covered)
 
 
 def _checked_kernels(kernels: Any, volume: Volume, reverse: bool) -> tuple[np.ndarray, bool]:

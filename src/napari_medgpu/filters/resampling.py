@@ -5,6 +5,7 @@ import os
 import threading
 import zlib
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from napari_medgpu import compute
 from napari_medgpu.compute import Array, ProgressCallback, array_module, is_cupy, is_dask, to_host
 from napari_medgpu.compute.memory import format_size
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice
+from napari_medgpu.filters.coverage import carried
 from napari_medgpu.filters.regrid import Regrid
 from napari_medgpu.filters.values import largest_size
 from napari_medgpu.gradients import Gradients, fsl_to_scanner, in_fsl_frame
@@ -87,6 +89,7 @@ def resample(
     grid = _grid(volume, target)
     labels = interpolation == "auto" and (volume.data.dtype.kind == "b" or is_labels(volume))
     holds_p = is_p(volume)
+    judge = outside is None and not (labels or holds_p or hasattr(image, "dtype"))  # a plain array keeps no record
     order = _ORDERS.get(interpolation, 0 if labels or holds_p or volume.known.kind == "direction" else 1)
     outside = float(holds_p) if outside is None else outside
     matrix = _REVERSED @ np.linalg.solve(volume.affine, grid.affine) @ _REVERSED
@@ -104,7 +107,7 @@ def resample(
     else:
         data = _computed(source, regrid, shape, dtype, device, progress)
     output = _on_grid(volume, data if volume.ndim == 4 else data.reshape(grid.shape), grid)
-    output = output.knowing(covered=_covered(volume, regrid, grid, device))
+    output = carried(volume, output, partial(_covered, regrid, grid, device), judge=judge)
     if holds_p and volume.known.meaning is None:  # its name, which said so, is not kept
         output = output.knowing(meaning=Meaning("p"))
     if order and holds_labels(output):
@@ -112,10 +115,8 @@ def resample(
     return _in_form_of(image, as_labels(output) if labels else output)
 
 
-def _covered(volume: Volume, regrid: Regrid, grid: Volume, device: str) -> np.ndarray | None:
+def _covered(regrid: Regrid, grid: Volume, device: str, covered: np.ndarray) -> np.ndarray:
     """The new voxels that are made only of voxels with data."""
-    if (covered := volume.covered) is None:
-        return None
     source = covered.reshape((1, 1, *covered.shape)[-4:]).astype(np.float32)
     shares = _computed(source, replace(regrid, outside=0.0), (1, *grid.shape)[-3:], np.dtype(np.float32), device)
     return np.asarray(np.abs(shares - 1) < _NEGLIGIBLE_SHARE).reshape(grid.shape)
@@ -209,20 +210,16 @@ def _on_grid(volume: Volume, data: Array, grid: Volume) -> Volume:
     details = {}
     if is_scanner_coded(volume):  # which shows a group test that subjects were resampled, and not registered
         details["scanner_grid"] = zlib.crc32((volume.affine.round(1) + 0.0).tobytes())
-    return (
-        volume.after("resampled", "filters.resample", **details)
-        .knowing(members=())
-        .with_data(
-            data,
-            affine=grid.affine,
-            placed=True,
-            header=replace(volume.header, **place),
-            gradients=gradients,
-            slice_times=None,
-            name="resampled",
-            filtered=("filters.resample", volume.name),
-            notes=(),
-        )
+    return volume.after("resampled", "filters.resample", **details).with_data(
+        data,
+        affine=grid.affine,
+        placed=True,
+        header=replace(volume.header, **place),
+        gradients=gradients,
+        slice_times=None,
+        name="resampled",
+        filtered=("filters.resample", volume.name),
+        notes=(),
     )
 
 

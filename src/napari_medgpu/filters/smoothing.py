@@ -5,6 +5,7 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.compute import Progress, ProgressCallback, Tile
 from napari_medgpu.errors import check_amount
+from napari_medgpu.filters.coverage import carried, known_coverage
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, Gaussian
 from napari_medgpu.filters.values import LARGEST_VALUE
 from napari_medgpu.io import ImageLike, as_mask, as_volume, like
@@ -30,8 +31,8 @@ def smooth(
     fwhm : float
         The full width at half maximum, in mm.
     mask : image, optional
-        Only voxels inside it contribute, so the brain's edge is not darkened. The others become 0. By default,
-        where the image is known to have data.
+        Only voxels inside it contribute, so the brain's edge is not darkened. The others become 0.
+        Voxels where the image is known to have no data never contribute.
     device : "auto", "cpu", "cuda" or "cuda:N"
         Where to compute.
     progress : callable, optional
@@ -53,7 +54,11 @@ def smooth(
     fwhm = check_amount("fwhm", fwhm)
     volume = as_volume(image)
     shape = (1, 1, *volume.shape)[-4:]
-    inside = volume.covered if mask is None else as_mask(mask, volume)
+    given, known = as_mask(mask, volume), known_coverage(volume)
+    inside = given if known is None else known if given is None else known & given
+    if inside is not None:
+        inside = np.broadcast_to(inside.reshape(-1, *shape[1:]), shape)
+    differs_by_frame = known is not None and known.ndim == 4
     sigma = np.r_[0, np.minimum(fwhm / FWHM_PER_SIGMA / volume.spacing_mm, 1e9)][-3:]
     halo = [0, *np.minimum(4 * sigma + 0.5, shape[1:]).astype(int).tolist()]
     data = compute.empty_beside(volume.data, np.float32)
@@ -65,13 +70,17 @@ def smooth(
         def work(tile: Tile) -> None:
             values = backend.upload(source[tile.padded], np.float32)
             gaussian = Gaussian(backend, tile.shape[1:], sigma)
-            wanted = None if inside is None else backend.upload(inside.reshape(shape[1:])[tile.padded[1:]][None])
+            wanted = None
+            if inside is not None:
+                wanted = backend.upload(inside[tile.padded][: None if differs_by_frame else 1])
             finite = abs(values) <= LARGEST_VALUE
             if finite.all():
                 smoothed = gaussian(values, wanted)
             else:
                 wanted = xp.ones_like(finite) if wanted is None else wanted
                 smoothed = xp.where(wanted & ~finite, values, gaussian(values, wanted & finite))
+            if known is not None and given is None:  # such as the 1 around a map of p values
+                smoothed = xp.where(wanted, smoothed, values)
             smoothed = xp.ascontiguousarray(smoothed[tile.inner])
             backend.synchronise()
             backend.copy(smoothed, target[tile.core])
@@ -83,4 +92,8 @@ def smooth(
     smoothed = volume.with_data(data, name="smoothed", filtered=(_OPERATOR, volume.name), notes=())
     if fwhm:
         smoothed = smoothed.after("smoothed", _OPERATOR, fwhm_mm=fwhm)
-    return like(image, smoothed.knowing(covered=inside))
+    judge = not hasattr(image, "dtype")  # a plain array keeps no record
+    smoothed = carried(volume, smoothed, lambda covered: covered if given is None else covered & given, judge=judge)
+    if given is not None and smoothed.covered is None:
+        smoothed = smoothed.knowing(covered=given)
+    return like(image, smoothed)

@@ -7,7 +7,8 @@ import numpy as np
 
 from napari_medgpu.compute import to_host
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.spaces import is_own_space, is_scanner_coded, names_a_template
+from napari_medgpu.filters.zeros import axes_enclosing
+from napari_medgpu.io.spaces import is_own_space, is_scanner_coded, lies_in_mni_space, names_a_template
 from napari_medgpu.known import Known
 from napari_medgpu.volume import Volume
 
@@ -16,6 +17,7 @@ _OVERRULE = "If they are registered, say so with registered=True or --registered
 # The share of a brain that sticks out of another while that one sticks out of it. A shift of 6 mm gives about 8%,
 # and real heads as they lay in a scanner 30%.
 _MOST_MISMATCH, _MOST_MISMATCH_IN_SCANNER = 0.08, 0.06
+_NO_HEADS = 0.8  # regions that overlap less are lesions or the like
 _MOST_MAPS, _MOST_VOXELS = 32, 40_000  # that are compared
 
 
@@ -33,28 +35,33 @@ def check_one_grid(volumes: Sequence[Volume]) -> None:
             ) from None
 
 
-def check_one_space(stack: Volume, members: Sequence[Known]) -> None:
+def check_one_space(stack: Volume, members: Sequence[Known], *, have_outlines: bool) -> None:
     """Refuse maps on one grid whose names, histories or outlines show that they were never registered."""
     people = {member.identity("sub") for member in members}
     if len(people) == 1 and None not in people:
         return
     spaces = sorted({member.space for member in members if member.space})
+    if lies_in_mni_space(stack):  # a name may keep the space from before its registration
+        spaces = [space for space in spaces if not is_own_space(space)]
     if own := [space for space in spaces if is_own_space(space)]:
-        raise MedGPUError(f"The maps lie in their subjects' own spaces (space-{own[0]}). {_REMEDY}")
+        raise MedGPUError(f"The maps lie in their subjects' own spaces (space-{own[0]}). {_REMEDY} {_OVERRULE}")
     if len({space.casefold() for space in spaces}) > 1:
         raise MedGPUError(f"The maps lie in different spaces ({', '.join(spaces)}). {_REMEDY} {_OVERRULE}")
     if spaces:
         return
     if len({_scanner_grid(member) for member in members} - {None}) > 1:
-        raise MedGPUError(f"The maps were resampled from their scanners' own grids, which aligns nothing. {_REMEDY}")
+        raise MedGPUError(
+            f"The maps were resampled from their subjects' own spaces, which aligns nothing. {_REMEDY} {_OVERRULE}"
+        )
     was_resampled = any(member.steps("resampled") for member in members)
-    if names_a_template(stack) and not was_resampled:
+    if not have_outlines or (names_a_template(stack) and not was_resampled):
         return
     mismatch = outline_mismatch(_outlines(stack, members))
-    if mismatch > (_MOST_MISMATCH_IN_SCANNER if is_scanner_coded(stack) else _MOST_MISMATCH):
+    if (_MOST_MISMATCH_IN_SCANNER if is_scanner_coded(stack) else _MOST_MISMATCH) < mismatch < _NO_HEADS:
         raise MedGPUError(
-            f"The maps' outlines do not line up ({mismatch:.0%} of one brain lies outside another), so they seem to "
-            f"lie in their subjects' own spaces. {_REMEDY} {_OVERRULE}"
+            f"The maps' outlines do not line up ({mismatch:.0%} of one lies outside another), so they seem to lie in "
+            f"their subjects' own spaces. {_REMEDY} {_OVERRULE} If their zeros are data, as around a lesion, use "
+            'uncovered="keep" or --uncovered keep.'
         )
 
 
@@ -84,12 +91,7 @@ def outline_mismatch(outlines: np.ndarray) -> float:
     """
     if (outlines == outlines[0]).all():
         return 0.0
-    enclosed = np.zeros(outlines.shape, np.uint8)
-    for axis in (1, 2, 3):
-        before = np.logical_or.accumulate(outlines, axis)
-        after = np.flip(np.logical_or.accumulate(np.flip(outlines, axis), axis), axis)
-        enclosed += before & after
-    filled = (enclosed >= 2).reshape(len(outlines), -1).astype(np.float32)
+    filled = (axes_enclosing(outlines) >= 2).reshape(len(outlines), -1).astype(np.float32)
     sizes = filled.sum(axis=1)
     smaller = np.minimum.outer(sizes, sizes)
     shares = (smaller - filled @ filled.T) / np.maximum(smaller, 1)

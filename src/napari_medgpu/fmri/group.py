@@ -157,7 +157,8 @@ def group_test(
         subjects=_labels_in(subjects, "independent"),
         variance_groups=_labels_in(variance_groups, "pooled"),
     )
-    are_sure = linear.subjects is not None or not group.has_namesakes
+    by_names = linear.subjects is None and not _is_word(subjects, "independent")
+    are_sure = not (by_names and group.has_namesakes)
     if _is_word(subjects, "independent"):
         linear = replace(linear, subjects=np.arange(volume.n_frames))
     elif linear.subjects is None:
@@ -166,11 +167,8 @@ def group_test(
     n_subjects = int(linear.subjects.max()) + 1
     if n_subjects == 1:
         record.warn("All maps are of one subject, so the test says nothing of other people.")
-    elif not are_sure:
-        record.warn(
-            "Files of one name in different folders were taken to be one subject's. "
-            'If they are different people\'s, use subjects="independent" or --subjects independent.'
-        )
+    elif by_names and blocks is None:
+        record.warnings += group.warnings_about_subjects(linear.matrix)
     if cluster_threshold is not None and len({contrast.is_f for contrast in linear.contrasts}) > 1:
         raise MedGPUError(
             "One cluster_threshold cannot serve both t and F contrasts. Leave it out, or test them apart."
@@ -194,7 +192,7 @@ def group_test(
     inside = as_mask(mask, volume)
     figures = {"subjects": n_subjects} | ({"maps": volume.n_frames} if n_subjects < volume.n_frames else {})
     if not registered:
-        check_one_space(volume, group.members)
+        check_one_space(volume, group.members, have_outlines=uncovered == "omit")
     values = values_in(volume, inside)
     if uncovered == "omit":
         common, figures["voxels_not_covered"] = group.covered_by_all(inside, values, record)

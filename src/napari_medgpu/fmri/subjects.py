@@ -15,10 +15,13 @@ Key: TypeAlias = tuple[str, ...]
 """A name's runs of letters and of digits, without case or leading zeros: sub-007 is ("sub", "7")."""
 
 _ID_COLUMNS = ("participantid", "subjectid", "subjid", "subid", "participant", "subject", "subj", "sub", "id")
+_ID_COLUMNS_TOO = ("patientid", "ptid", "personid", "caseid", "animalid", "mouseid", "patient", "animal", "mouse")
 _SUBJECT_WORDS = ("sub", "subj", "subject", "participant")
 _PIECE = re.compile(r"\d+|[^\W\d_]+")
 _BIDS_SUBJECT = re.compile(r"(?<![^\W_])sub-([^\W_]+)", re.IGNORECASE)
 _NUMBERED_SUBJECT = re.compile(rf"(?<![^\W_])(?:{'|'.join(_SUBJECT_WORDS)})[-_ ]?(\d+[a-z]?)(?![^\W_])", re.IGNORECASE)
+_RUN = re.compile(r"(?:(?<![^\W\d_])(?i:run|ses|sess|session|visit)|Run|Ses|Session|Visit)[-_ ]?\d+")
+_MOST_GROUPS = 3
 _BY_ORDER = "or drop the ID column to pair rows and maps by order"
 
 
@@ -45,6 +48,18 @@ def subject_label(name: str) -> str | None:
     return found[1] if found else None
 
 
+def without_run(name: str) -> str | None:
+    """A name without its numbers of runs and sessions, such as `P01__cope` for `P01_run2_cope`. None if it has none."""
+    shorter, count = _RUN.subn("", name)
+    return shorter if count else None
+
+
+def before_subject(name: str) -> str:
+    """What a name says before its subject's label, such as the group in `patient_sub01`."""
+    found = _BIDS_SUBJECT.search(name) or _NUMBERED_SUBJECT.search(name)
+    return without_run(start := name[: found.start()] if found else "") or start
+
+
 def subject_keys(table: Table) -> list[Hashable] | None:
     """For each row, a key that is equal for the rows of one subject. None if the table has no IDs."""
     if (column := id_column(table)) is None:
@@ -56,6 +71,9 @@ def id_column(table: Table) -> str | None:
     plain = {re.sub(r"[\W_]", "", name).lower(): name for name in table.columns}
     if found := next((plain[name] for name in _ID_COLUMNS if name in plain), None):
         return found
+    for column in (plain[name] for name in _ID_COLUMNS_TOO if name in plain):
+        if len(set(table.columns[column])) > _MOST_GROUPS:  # `patient` may also mark a group
+            return column
     return ROW_LABELS if ROW_LABELS in table.columns and not table.is_numeric(ROW_LABELS) else None
 
 

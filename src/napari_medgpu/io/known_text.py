@@ -28,7 +28,7 @@ _FAULTS = (ValueError, TypeError, KeyError, AttributeError, OverflowError, Recur
 
 def known_text(volume: Volume) -> str:
     """One line of ASCII, or an empty string if the image is as it came from the scanner and nothing is known."""
-    known = volume.known
+    known = replace(volume.known, covered=volume.covered)
     if not (known.history or known.meaning or known.members or known.frames == "channels"):
         return ""
     fields = {"format": _FORMAT, "checksum": _checksum(volume), **_fields(known, volume.grid_shape)}
@@ -43,11 +43,11 @@ def with_known_text(volume: Volume, text: str | bytes | None) -> Volume:
         fields = json.loads(text)[KEY]
         known = _known(fields, volume.grid_shape)
         if fields["checksum"] != _checksum(volume):  # another program changed the values, and kept the header
-            known = Known(history=known.history)
+            known = Known(history=tuple(step for step in known.history if step.action != "resampled"))
     except _FAULTS:
         note = f"The record of what was done to {volume.name} is damaged, and is ignored."
         return replace(volume, notes=(*volume.notes, note))
-    return replace(volume, known=known)
+    return replace(volume, known=known).knowing(covered=known.covered)
 
 
 def packed_mask(mask: np.ndarray) -> str:

@@ -8,7 +8,11 @@ import numpy as np
 from napari_medgpu.compute import to_host
 from napari_medgpu.io import intents
 from napari_medgpu.io.files import holds_labels
+from napari_medgpu.known import Meaning
 from napari_medgpu.volume import Volume
+
+ONE_MINUS_P = Meaning("statistic", "1 - p", threshold=0.94999)
+"""What FSL's randomise writes. Its 0.95 is significant, however that was rounded."""
 
 _LABEL_WORDS = re.compile(
     r"aal|aparc|aseg|atlas|brainmask|dseg|labelmap|labels?|masks?|parc|parcellation|parcels|ribbon|rois?|seg"
@@ -18,8 +22,10 @@ _STATISTIC_NAME = re.compile(
     r"(?<![a-z])([zt][ _-]?(stat|map|score)s?|z?f[ _-]?stat|spm[tf]|stat[-_][ztf]|stat[-_]?map)(?![a-z])|^[zt]$"
 )
 _P_NAME = re.compile(r"(?<![a-z])(corrp|p|[a-z]*fwep|fdrp|uncp)(?![a-z])")
-_P_VALUE_NAME = re.compile(r"(?<![a-z])(p|p[ _-]?val(ue)?s?|p(fwe|fdr|unc[a-z]*)|[a-z]*(fwep|fdrp|uncp))(?![a-z])")
-_ONE_MINUS_P_NAME = re.compile(r"corrp|_p_[tf]stat|1-p|1minusp")  # as FSL's randomise writes them
+_P_VALUE_NAME = re.compile(
+    r"(?<![a-z\d])(p$|p[ _-]?(val(ue)?s?|map|fwe|fdr|unc[a-z]*|parametric)|[a-z]*(fwep|fdrp|uncp))(?![a-z])"
+)
+_ONE_MINUS_P_NAME = re.compile(r"corrp|_p_[tf]stat|1minusp")  # as FSL's randomise writes them
 _FEW_LABELS = 128  # a scan has more grey levels than this
 _LEAST_IN_ATLAS = 8
 _LEAST_LIKE_NEIGHBOUR = 0.7  # of the labelled voxels. In a scan, hardly any has its neighbour's value

@@ -117,18 +117,18 @@ def write_sidecar(volume: Volume, path: Path, stage: Stage) -> None:
     """Write what a header cannot hold. A sidecar that is there keeps its other fields."""
     sidecar = beside(path, ".json")
     has_timing = volume.slice_times is not None or volume.start_time is not None
-    text = known_text(volume) if image_suffix(path) in WITHOUT_TEXT else ""
-    if not (has_timing or text) and not sidecar.exists() and not inherited(path, "bold.json"):
+    record = known_fields(volume, path)
+    if not (has_timing or record) and not sidecar.exists() and not inherited(path, "bold.json"):
         return
     try:
         old = sidecar_fields(sidecar)
     except MedGPUError:
-        if not (has_timing or text):
+        if not (has_timing or record):
             return  # some other file; it will not be read as timing either
         raise MedGPUError(f"{sidecar} is in the way and is no sidecar. Move it, or choose another name.") from None
     new = old | ({"RepetitionTime": volume.tr} if volume.tr else {})
     if image_suffix(path) in WITHOUT_TEXT:
-        new = {key: value for key, value in new.items() if key != KEY} | json.loads(text or "{}")
+        new = {key: value for key, value in new.items() if key != KEY} | record
     if volume.start_time is not None:
         new |= {"StartTime": volume.start_time, "SliceTimingCorrected": volume.slice_times is None}
         new.pop("SliceTiming", None)
@@ -146,6 +146,11 @@ def write_sidecar(volume: Volume, path: Path, stage: Stage) -> None:
             )
     if new != old:
         stage(sidecar).write_text(json.dumps(new, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def known_fields(volume: Volume, path: Path) -> dict[str, Any]:
+    """What the sidecar of the image `path` must hold of what is known of it."""
+    return dict(json.loads(known_text(volume) or "{}")) if image_suffix(path) in WITHOUT_TEXT else {}
 
 
 def sidecar_fields(sidecar: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from napari_medgpu.compute import is_dask, to_host
 from napari_medgpu.io.files import holds_labels
-from napari_medgpu.io.recognition import is_one_minus_p, is_p, is_statistic
+from napari_medgpu.io.recognition import ONE_MINUS_P, is_one_minus_p, is_p, is_statistic
 from napari_medgpu.plugin import colour_bar, colours
 from napari_medgpu.plugin.from_layers import VECTORS_KEY, remember
 from napari_medgpu.plugin.placement import KIND_KEY, METADATA_KEY, Placement
@@ -56,7 +56,7 @@ def map_in(volume: Volume) -> Map | None:
             return replace(item, threshold=colours.first_threshold(volume), two_sided=True)
         return replace(item, threshold=_USUAL_LEVEL) if item.threshold is None and item.kind == "p" else item
     if is_one_minus_p(volume):
-        return Map(volume, "statistic", "1 - p", threshold=1 - _USUAL_LEVEL)
+        return Map(volume, **asdict(ONE_MINUS_P))
     if is_p(volume) and colours.sampled_values(volume).all():  # a background of 0 would all show as significant
         return Map(volume, "p", "", threshold=_USUAL_LEVEL)
     if is_statistic(volume):

@@ -10,6 +10,7 @@ from napari_medgpu.fmri.analysis import Analysis, Design
 from napari_medgpu.fmri.estimates import least_squares
 from napari_medgpu.fmri.glm import model_for
 from napari_medgpu.fmri.shuffles import Shuffles
+from napari_medgpu.io.recognition import ONE_MINUS_P
 from napari_medgpu.result import Result
 from napari_medgpu.volume import Volume
 
@@ -20,7 +21,8 @@ def inference_maps(flags: Flags, label: str, analysis: Analysis, result: Result,
     def one_minus(name: str) -> Volume:
         # By way of the count, so that 250 of 5,000 gives exactly the 0.95 that scripts threshold at.
         p = result[prefix + name]
-        return p.with_data((1 - np.rint(p.data.astype(np.float64) * shuffles) / shuffles).astype(np.float32))
+        values = (1 - np.rint(p.data.astype(np.float64) * shuffles) / shuffles).astype(np.float32)
+        return p.with_data(values).knowing(meaning=ONE_MINUS_P, covered=p.covered)
 
     maps = {label: result[prefix + ("F" if analysis.contrast.is_f else "t")]}
     for theirs, ours in kinds_of(flags, analysis).items():
