@@ -9,7 +9,7 @@ _FRAMES = 16  # so many stand for all
 _VOXELS = 5000
 _LEAST_NEGATIVE = 10
 _OF_THE_EXPECTED = 0.6  # interpolating a magnitude image also gives values below 0, but fewer
-_ROUNDS = 12
+_ROUNDS = 8
 
 
 def typical_frames(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -33,11 +33,11 @@ def shells_of(bvals: np.ndarray) -> list[np.ndarray]:
 
 def shell_values(bvals: np.ndarray) -> list[int]:
     """The median b-value of each shell. References that differ on purpose, as for IVIM, are each given."""
-    values = []
+    values: list[float] = []
     for shell in shells_of(bvals):
         are_several = bvals[shell].max() <= HIGHEST_REFERENCE_B and np.ptp(bvals[shell]) > _REFERENCE_JITTER
-        values += np.unique(bvals[shell].round()).tolist() if are_several else [np.median(bvals[shell])]
-    return [round(float(value)) for value in values]
+        values += np.unique(bvals[shell].round()).tolist() if are_several else [float(np.median(bvals[shell]))]
+    return [round(value) for value in values]
 
 
 def listed(bvals: np.ndarray) -> str:
