@@ -342,3 +342,10 @@ def test_visual_and_auditory_cortex_survive_correction(real_device, data):
             plain[f"{name}/t"].data[inner], reference(data, f"av_ols_fwhm6_{name}")[inner], atol=2e-3
         )
         assert np.corrcoef(whitened[f"{name}/t"].data.ravel(), reference(data, f"av_ar1_{name}").ravel())[0, 1] > 0.98
+
+
+@given(st.lists(st.floats(-1, 1), min_size=20, max_size=20))
+def test_a_long_model_stays_stable_whatever_the_autocorrelations(correlations):
+    """At a short TR, a few voxels of every brain get estimates that no noise could give."""
+    model = noise._levinson(np.array([1, *correlations], np.float32)[:, None])[0][:, 0]
+    assert np.abs(np.roots([1, *-model.astype(float)])).max(initial=0) < 1 + 1e-3

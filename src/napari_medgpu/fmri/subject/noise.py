@@ -26,6 +26,7 @@ _ALIASING_TR = 2.2  # s. Beyond it, breathing is aliased to the frequencies of a
 _HIGHEST_ORDER = 80
 _VOLUMES_PER_LAG, _VOLUMES_PER_ALIASED_LAG = 8, 13
 _LEAST_ERROR = 0.7  # of the uncorrected model's error variance
+_LEAST_ERROR_SHARE = 1e-3
 _TASK_HZ = 0.02
 _LARGEST_REFLECTION = 0.97
 _CHANCE_SHARE = 0.1  # of the variance between neighbours: the halves of a run may agree on this much by chance
@@ -160,7 +161,7 @@ def fit_noise(
         plain = pooled[:, part] / float(expected[0, 0])
         for _ in range(_CORRECTIONS):
             predictor, correlations, _ = _levinson(_tamed(covariances, plain) if has_peaks else covariances)
-            _extend(correlations, predictor)
+            correlations = _extended(correlations, predictor)
             covariances = without_tail[:, part] - covariances[0] * (from_tail @ correlations[order + 1 :])
         coefficients[:, part] = _levinson(_tamed(covariances, plain) if has_peaks else covariances)[0]
         progress.advance(0)
@@ -212,7 +213,14 @@ def _pooled(backend: Backend, pool: MaskedGaussian, halves: Array, by_pattern: b
     agreements, patterns = np.linalg.eigh(standardise @ (agreed + agreed.T) @ standardise.T / 2)
     shares = np.clip((agreements - _CHANCE_SHARE) / (1 - _CHANCE_SHARE), 0, 1)
     give_back = (axes * spreads) @ (patterns * np.sqrt(shares)) @ patterns.T @ standardise
-    pooled[1:] += backend.upload(give_back, np.float32) @ own
+    if not by_pattern:
+        pooled[1:] += backend.upload(give_back, np.float32) @ own
+        return pooled
+    # A voxel's own autocorrelations are always those of some noise. A part of them need not be.
+    for part in spans(pooled.shape[1], _VOXELS_IN_CACHE * (8 if backend.is_gpu else 1)):
+        measured = pooled[:, part] + whole[:, part]
+        pooled[1:, part] += backend.upload(give_back, np.float32) @ own[:, part]
+        pooled[:, part] = _tamed(pooled[:, part], measured)
     return pooled
 
 
@@ -223,37 +231,42 @@ def _tamed(corrected: Array, plain: Array) -> Array:
     """
     xp = array_module(plain)
     least = _LEAST_ERROR * plain[0] * _levinson(plain)[2]
-    for _ in range(_CORRECTIONS + 1):
+    for kept in (0.5, 0.5, 0.5, 0):
         overshoots = corrected[0] * _levinson(corrected)[2] < least
         if not overshoots.any():
             break
-        corrected = xp.where(overshoots, (corrected + plain) / 2, corrected)
+        corrected = xp.where(overshoots, plain + kept * (corrected - plain), corrected)
     return corrected
 
 
 def _levinson(covariances: Array) -> tuple[Array, Array, Array]:
-    """The model with these autocovariances, or the nearest stable one; room for its autocorrelations, begun; and
-    the share of the variance that it leaves.
+    """The model with these autocovariances, or the nearest stable one; its autocorrelations; and the share of the
+    variance that it leaves.
 
     A model is stable exactly if each reflection coefficient lies between -1 and 1.
     """
     xp = array_module(covariances)
-    correlations = xp.ones((longest_lag(len(covariances) - 1) + 1, covariances.shape[1]), np.float32)
+    correlations = xp.ones(covariances.shape, np.float32)
     wanted = covariances / xp.maximum(covariances[0], 1e-30)
     predictor = correlations[:0].copy()
     error = correlations[0].copy()
     for lag in range(1, len(covariances)):
         predicted = (predictor[::-1] * correlations[1:lag]).sum(axis=0)
         reflection = xp.clip((wanted[lag] - predicted) / error, -_LARGEST_REFLECTION, _LARGEST_REFLECTION)
+        if lag > LOWEST_ORDER:  # a model that predicts almost everything would blow up in float32
+            reflection *= error * (1 - reflection * reflection) > _LEAST_ERROR_SHARE
         correlations[lag] = predicted + reflection * error
         predictor = xp.concatenate([predictor - reflection * predictor[::-1], reflection[None]])
         error = xp.maximum(error * (1 - reflection * reflection), 1e-30)
     return predictor, correlations, error
 
 
-def _extend(correlations: Array, coefficients: Array) -> None:
-    """Fill in the autocorrelations beyond the model's order."""
+def _extended(known: Array, coefficients: Array) -> Array:
+    """The autocorrelations, with those beyond the model's order."""
     order = len(coefficients)
+    correlations = array_module(known).empty((longest_lag(order) + 1, known.shape[1]), np.float32)
+    correlations[: order + 1] = known
     backwards = coefficients[::-1].copy()
     for lag in range(order + 1, len(correlations)):
         correlations[lag] = sum_of_products(backwards, correlations[lag - order : lag])
+    return correlations

@@ -244,6 +244,8 @@ class _Tally:
         with self._adding:
             self._counts += reached
         found = {"voxel": backend.download(scores[xp.arange(len(scores)), self._loops.peaks(scores, 1)])}
+        if np.isnan(found["voxel"]).any():  # the loops of clusters and TFCE would index with it
+            raise FloatingPointError("A permuted map holds NaN.")
         if found["voxel"].max() > self._ceiling:
             xp.clip(maps, -self._ceiling, self._ceiling, out=maps)
         found |= self._clusters.maxima(maps) if self._clusters else {}
