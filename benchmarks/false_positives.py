@@ -131,6 +131,12 @@ def regression(rng: np.random.Generator) -> tuple[np.ndarray, dict[str, Any]]:
     return 3 + fields(rng), {"design": {"age": rng.uniform(20, 70, MAPS)}}
 
 
+def severity(rng: np.random.Generator) -> tuple[np.ndarray, dict[str, Any]]:
+    """A skewed score, with which the SD rises to three times its least."""
+    score = rng.exponential(size=MAPS)
+    return fields(rng) * (1 + 2 * score / score.max())[:, None, None, None], {"design": {"score": score}}
+
+
 def studies() -> Iterator[tuple[str, Study]]:
     rows, ones = np.arange(MAPS)[:, None], np.ones((MAPS, 1))
     pairs, halves = rows[:, 0] // 2, (rows < MAPS // 2) * 1.0
@@ -168,6 +174,7 @@ def studies() -> Iterator[tuple[str, Study]]:
     yield "Long table: age, with dropouts", sessions("age", "age", dropouts=True)
     yield "Long table: time, with dropouts", sessions("group + time", "t1 - t0", dropouts=True)
     yield "Long table: F of group by time, 3 visits", sessions("group * time", "group:time", 3)
+    yield "A skewed score, with which the SD triples", severity
 
 
 def false_positives(number: int, device: str, seed: int) -> list[bool]:

@@ -190,7 +190,7 @@ class Volume:
         """How many covered voxels of a map are not 0. Other images are not counted, and give infinity."""
         if not isinstance(self.data, np.ndarray) or self.data.size != covered.size:
             return math.inf
-        return np.count_nonzero((self.data != 0) & covered.reshape(self.shape))
+        return int(np.count_nonzero((self.data != 0) & covered.reshape(self.shape)))
 
     def knowing(self, **facts: Any) -> "Volume":
         """The same image, with these fields of what is `known` replaced."""

@@ -161,3 +161,15 @@ def test_a_small_noisy_group_with_skewed_errors_keeps_the_family_wise_error(real
         options = {"n_permutations": 60, "seed": seed, "device": real_device}
         found += mg.fmri.group_test(maps, np.eye(2)[groups], [1, -1], **options).summary["significant_voxel"] > 0
     assert 0 < found <= stats.binom.interval(0.995, 200, 0.05)[1]
+
+
+def test_a_variance_that_rises_with_a_skewed_score_keeps_the_family_wise_error(real_device):
+    """Permutations alone find an effect in over half of these studies."""
+    found = 0
+    for seed in range(100):
+        rng = np.random.default_rng(seed)
+        score = rng.exponential(size=24)
+        maps = rng.normal(size=(24, 1, 20, 25)) * (1 + 2 * score / score.max())[:, None, None, None]
+        options = {"n_permutations": 60, "seed": seed, "device": real_device}
+        found += mg.fmri.group_test(maps, {"score": score}, **options).summary["significant_voxel"] > 0
+    assert found <= stats.binom.interval(0.995, 100, 0.05)[1]

@@ -62,3 +62,5 @@ class Analysis:
     mass_threshold: float | None = None
     cluster_connectivity: int = 26
     tfce: Tfce | None = None
+    equal_variances: bool = True
+    """Whether the maps may be taken to have one variance, where there are no variance groups."""

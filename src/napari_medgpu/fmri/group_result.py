@@ -145,7 +145,7 @@ def _summary(design: Design, analysis: Analysis, nulls: Sequence[Shuffles], outc
         summary["variance_groups"] = ", ".join(f"{size:.0f}" for size in shuffles.welch.sizes)
     if design.averaging is not None and len(design.averaging) < design.averaging.shape[1]:
         summary["averaged_into"] = len(design.averaging)
-    if analysis.whole_blocks and design.averaging is not None and np.array_equal(design.blocks, design.subjects):
+    if analysis.whole_blocks and design.blocks is not None and design.blocks is design.subjects:
         summary["shuffled_by_subject"] = True
     if shuffles.restoration is not None:
         summary["residuals_rescaled"] = True

@@ -17,14 +17,21 @@ from napari_medgpu.fmri.welch import residual_shares
 
 _SKEW_MATTERS = 0.04  # the share of the errors' skew that the effect has: 0.032 with like groups of 19 and 21
 _ENOUGH_FOR_FLIPS = 10  # maps in each group
-_MOST_VOXELS = 20_000  # from which the groups' scales are estimated
+_MOST_VALUES = 1 << 20  # from which the maps' variances are estimated
+_FEWEST_FOR_A_TREND, _FEWEST_VOXELS = 12, 100
+_UNDERSTATED = 1.05  # the ratio of a slope's variance to what equal variances would give
 _LEAST_SCALE = 1e-3  # of the largest, for a group without any noise
 
 
 def nulls_for(design: Design, analysis: Analysis, first: Shuffles, values: Array) -> list[Shuffles]:
-    """`first` and, where they are needed too, permutations. `values` are (maps, voxels)."""
+    """`first` and, where it is needed too, the other kind of shuffle. `values` are (maps, voxels)."""
     model, groups = first.model, design.variance_groups
-    if groups is None or analysis.shuffle != "auto" or depends_on_mean(model):
+    if analysis.shuffle != "auto" or depends_on_mean(model):
+        return [first]
+    if groups is None:
+        may_flip = not analysis.equal_variances and (design.blocks is None or analysis.whole_blocks)
+        if may_flip and _has_noisy_extremes(model, values):
+            return [first, shuffles_for(design, replace(analysis, shuffle="flip"))]
         return [first]
     scales = _scales(model, groups, values)
     effect = scales * model.tested[:, 0]
@@ -38,11 +45,25 @@ def nulls_for(design: Design, analysis: Analysis, first: Shuffles, values: Array
     return [first, _on_one_scale(permutations, scales)]
 
 
+def _has_noisy_extremes(model: Model, values: Array) -> bool:
+    """Whether the maps that weigh most in a slope are the noisier ones, so that permuting them understates its noise."""
+    if len(values) < _FEWEST_FOR_A_TREND or values.shape[1] < _FEWEST_VOXELS:
+        return False
+    variances = _residual_squares(model, values) / np.maximum(residual_shares(model), 1e-9)
+    return bool((model.tested**2).mean(axis=1) @ variances > _UNDERSTATED * variances.mean())
+
+
+def _residual_squares(model: Model, values: Array) -> np.ndarray:
+    """Each map's sum over a sample of the voxels."""
+    step = max(1, values.size // _MOST_VALUES)
+    sample = to_host(values[:, ::step]).astype(np.float64)
+    fit = np.hstack([model.tested, model.nuisance])
+    return np.asarray(((sample - fit @ (fit.T @ sample)) ** 2).sum(axis=1))
+
+
 def _scales(model: Model, groups: np.ndarray, values: Array) -> np.ndarray:
     """For each map, the residual SD of its group over all voxels, as a share of the largest."""
-    sample = to_host(values[:, :: -(-values.shape[1] // _MOST_VOXELS)]).astype(np.float64)
-    fit = np.hstack([model.tested, model.nuisance])
-    squares = ((sample - fit @ (fit.T @ sample)) ** 2).sum(axis=1)
+    squares = _residual_squares(model, values)
     spreads = np.sqrt(np.bincount(groups, squares) / np.bincount(groups, residual_shares(model)))
     if not spreads.any():
         return np.ones(len(groups))
