@@ -46,7 +46,7 @@ def nulls_for(design: Design, analysis: Analysis, first: Shuffles, values: Array
 
 
 def _has_noisy_extremes(model: Model, values: Array) -> bool:
-    """Whether the maps that weigh most in a slope are the noisier ones, so that permuting them understates its noise."""
+    """Whether the maps that weigh most in a slope are the noisier ones, so that permuting understates its noise."""
     if len(values) < _FEWEST_FOR_A_TREND or values.shape[1] < _FEWEST_VOXELS:
         return False
     variances = _residual_squares(model, values) / np.maximum(residual_shares(model), 1e-9)
