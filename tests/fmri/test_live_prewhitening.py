@@ -69,6 +69,17 @@ def test_the_filter_solves_the_yule_walker_equations():
     np.testing.assert_allclose(autoregression.correlations_of(taps, 5), correlations, atol=1e-9)
 
 
+@pytest.mark.parametrize(("tr", "volumes", "size"), [(0.4, 150, 10), (0.4, 150, 30), (1, 240, 10), (2, 30, 3)])
+def test_strong_breathing_and_pulse_give_no_activity(tr, volumes, size):
+    random = np.random.default_rng(0)
+    times = tr * np.arange(volumes)[:, None, None, None]
+    share = random.random((4, 10, 10))
+    waves = share * np.sin(2 * np.pi * 0.3 * times + 6 * share) + 2 * share**8 * np.sin(2 * np.pi * 1.1 * times)
+    data = np.float32(1000 + random.normal(size=waves.shape) + size * waves)
+    t = fed(data, tr, fwhm=6).result()["t"]
+    assert np.abs(t.data).max() < t.known.meaning.threshold
+
+
 def test_with_gaps_the_true_noise_is_recovered_and_the_estimate_is_unbiased_efficient_and_of_variance_1():
     came = ~np.isin(np.arange(90), [20, 50, 51])
     rows = np.c_[np.arange(90) % 5 < 2, np.vander(np.linspace(-1, 1, 90), 4)] * came[:, None]

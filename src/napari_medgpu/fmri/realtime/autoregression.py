@@ -6,6 +6,7 @@ from napari_medgpu.compute import Array, array_module
 
 _LARGEST_REFLECTION = 0.98  # a model is stable exactly if each reflection coefficient lies between -1 and 1
 _CORRECTIONS = 8
+_LEAST_FLOOR = 0.7  # of the white noise that the residuals themselves show
 
 
 def whitening_filter(correlations: Array) -> tuple[Array, Array]:
@@ -43,12 +44,28 @@ def unbiased_filter(observed: np.ndarray, expected: np.ndarray) -> np.ndarray:
     undo = np.linalg.pinv(expected[:, :known])
     without_tail = undo @ observed
     from_tail = undo @ expected[:, known:]
-    covariances = without_tail
+    least = _LEAST_FLOOR * max(_floor_of(observed), 0) / expected[0, 0]
+    taps = _filter_with_floor(without_tail, least)
     for _ in range(_CORRECTIONS):
-        taps = whitening_filter(covariances / covariances[0])[0]
         tail = from_tail @ correlations_of(taps, expected.shape[1])[known:]
-        covariances = without_tail - tail * without_tail[0] / max(1 + tail[0], 0.1)
-    return np.asarray(whitening_filter(covariances / covariances[0])[0])
+        taps = _filter_with_floor(without_tail - tail * without_tail[0] / max(1 + tail[0], 0.1), least)
+    return taps
+
+
+def _floor_of(covariances: np.ndarray) -> float:
+    """The variance of the most white noise that these autocovariances can hold. It is negative if no noise has them."""
+    lags = np.arange(len(covariances))
+    return float(np.linalg.eigvalsh(covariances[np.abs(lags[:, None] - lags)])[0])
+
+
+def _filter_with_floor(covariances: np.ndarray, least: float) -> np.ndarray:
+    """Beside strong breathing or a pulse, the correction can leave less white noise than `least`, or less than none.
+
+    The shortfall shows how far it errs, so the floor is put as far above `least`.
+    """
+    raised = covariances.copy()
+    raised[0] += 2 * max(least - _floor_of(covariances), 0)
+    return np.asarray(whitening_filter(raised / raised[0])[0])
 
 
 def waves_at(frequencies: np.ndarray, order: int) -> np.ndarray:
