@@ -185,6 +185,16 @@ def test_a_band_passed_run_is_refused_but_not_slow_noise(tr, ideal):
     assert not run(scan(200, (3, 6, 6), tr=tr, rho=0.9)).warnings
 
 
+@pytest.mark.parametrize("tr", [0.5, 2])
+def test_a_strong_response_is_not_taken_for_a_low_pass_filter(tr):
+    noise = scan(round(240 / tr), (3, 6, 6), tr=tr)
+    events = {"task": np.column_stack([np.sort(np.random.default_rng(0).uniform(0, 220, 40)), [2] * 40, [1] * 40])}
+    options = {"fwhm": 0, "scaling": "none", "n_permutations": 20, "device": "cpu"}
+    response = mg.fmri.subject_test(noise, events, **options).tables["design"]["task"].to_numpy()
+    result = mg.fmri.subject_test(noise.with_data(noise.data + 200 * response[:, None, None, None]), events, **options)
+    np.testing.assert_allclose(result["effect"].data, 200, rtol=0.02)
+
+
 def test_dummy_scans_are_left_out_of_the_fit(real_device):
     bold = scan()
     bold.data[:2] += np.reshape([20, 15], (2, 1, 1, 1))

@@ -18,6 +18,7 @@ from napari_medgpu.volume import Volume
 _SAMPLED_VOXELS = 2048
 _VOXELS_PER_VOLUME, _FEWEST_PER_VOLUME = 5, 3
 _NOISELESS = 1e-3  # the share of a voxel's variance that the design leaves
+_LEFT_BY_STRONG_ACTIVITY = 0.25  # the same, of what the drift and confounds leave
 _MOST_LISTED = 10
 _MOST_LOST = 2 / 3  # of a tested regressor's variance
 
@@ -54,7 +55,7 @@ def inspect_runs(
         residuals = sample - basis @ (basis.T @ sample)
         is_noisy = residuals.var(axis=0) > _NOISELESS * sample.var(axis=0)
         has_noise = is_noisy | (residuals.std(axis=0) > 1e-5 * np.abs(sample).max(axis=0))
-        refuse_low_pass(run, timing, sample[:, is_noisy])
+        refuse_low_pass(run, timing, _without_strong_activity(sample, residuals, partition.own[number])[:, is_noisy])
         series = sample[:, has_noise]
         if sample.shape[1] < _FEWEST_PER_VOLUME * run.n_frames:
             series = _beyond_the_mask(run)
@@ -80,6 +81,12 @@ def inspect_runs(
         progress.advance(0)
     refuse_shared_noise([run.name for run in runs], all_residuals)
     return Inspected(with_columns(design, timings, added), removed_counts, outliers)
+
+
+def _without_strong_activity(sample: np.ndarray, residuals: np.ndarray, nuisance: np.ndarray) -> np.ndarray:
+    """A response is slow, so a voxel that holds little else would look filtered. Its residuals stand in for it."""
+    with_task = sample - nuisance @ (nuisance.T @ sample)
+    return np.where(residuals.var(axis=0) < _LEFT_BY_STRONG_ACTIVITY * with_task.var(axis=0), residuals, sample)
 
 
 def _beyond_the_mask(run: Volume) -> np.ndarray:
