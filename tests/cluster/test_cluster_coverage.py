@@ -50,13 +50,19 @@ def test_tissues_need_every_image_to_have_data(says_so):
     np.testing.assert_array_equal(labels, COVERED * (1 + (X < 6)))
 
 
-def test_tissues_of_a_head_with_its_scalp_need_a_mask(data):
-    head = mg.load(data("anatomy/heads/oasis1001_t1.nii.gz"))
-    with pytest.raises(mg.MedGPUError, match="Give a brain mask"):
-        mg.cluster.tissues(head, device="cpu")
-    for options in {"auto_mask": False}, {"mask": data("anatomy/heads/oasis1001_mask.nii.gz")}:
-        assert mg.cluster.tissues(head, max_iter=1, device="cpu", **options)["labels"].data.max() == 3
-    assert mg.cluster.tissues(data("anatomy/labelled/1001_t1.nii.gz"), max_iter=1, device="cpu")["labels"].data.any()
+@pytest.mark.parametrize(
+    ("image", "mask", "has_scalp"),
+    [
+        ("files/nifti/mniLR.nii.gz", None, True),
+        ("anatomy/heads/oasis1001_t1.nii.gz", None, True),
+        ("anatomy/heads/oasis1001_t1.nii.gz", "anatomy/heads/oasis1001_mask.nii.gz", False),
+        ("anatomy/labelled/1001_t1.nii.gz", None, False),
+    ],
+)
+def test_tissues_say_when_they_hold_a_scalp(data, image, mask, has_scalp):
+    result = mg.cluster.tissues(data(image), mask=mask and data(mask), max_iter=1, device="cpu")
+    assert result["labels"].data.max() == 3
+    assert any("whole head" in text for text in result.warnings) == has_scalp
 
 
 def test_a_reconstruction_keeps_the_history_and_adds_to_it():

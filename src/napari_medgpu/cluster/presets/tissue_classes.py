@@ -50,7 +50,7 @@ def tissues(
         The voxels to classify. Without one, the background is where every image is 0 or else, if the first image has
         a dark surround, that surround.
     auto_mask : bool
-        Also leave out the voxels that any of the images does not cover, and refuse a whole head that has no mask.
+        Also leave out the voxels that any of the images does not cover, and warn of a whole head that has no mask.
     smoothness : float
         What a neighbour that is sure of its class adds to that class's log odds. With 0, position plays no part.
     max_iter : int
@@ -95,7 +95,7 @@ def tissues(
         counter = Progress(progress, STEPS)
         inside = _foreground(volume, record) if inside is None else inside
         if auto_mask and inside.any():
-            inside = _brain_only(backend, volume, inside, mask is not None, record)
+            inside = _covered(backend, volume, inside, mask is not None, record)
         count = int(np.count_nonzero(inside))
         backend.how_many_fit(1, reserved=Field.resident_bytes(inside.shape, volume.n_frames, count, k))
         values, inside = _usable_values(backend, volume, inside, k, record)
@@ -141,7 +141,7 @@ def tissues(
     )
 
 
-def _brain_only(backend: Backend, volume: Volume, inside: np.ndarray, has_mask: bool, record: Record) -> np.ndarray:
+def _covered(backend: Backend, volume: Volume, inside: np.ndarray, has_mask: bool, record: Record) -> np.ndarray:
     """The voxels that every image covers. Among several images, one that does not say is judged by its zeros."""
     frames = volume.data if volume.ndim == 4 else volume.data[None]
     coverage = known_coverage(volume)
@@ -153,9 +153,9 @@ def _brain_only(backend: Backend, volume: Volume, inside: np.ndarray, has_mask: 
     covered = within_coverage(volume, inside, coverage, record)
     assert covered is not None
     if not has_mask and has_scalp(backend, volume, compute.to_host(frames[0]), covered):
-        raise MedGPUError(
-            f"{volume.name} shows a whole head, so the scalp and neck would be counted as brain tissue. Give a brain "
-            "mask. To classify the whole head, turn auto_mask off."
+        record.warn(
+            f"{volume.name} shows a whole head, so the classes hold its scalp and neck too, and their volumes are not "
+            "the brain's. For the brain's tissues, give a brain mask."
         )
     return covered
 

@@ -27,7 +27,7 @@ from napari_medgpu.plugin.report import Report
 from napari_medgpu.result import Result
 
 _CLUSTERS, _SWEEP = 1, 2
-_AUTO_MASK = "Leave out the voxels that an image does not cover, and the air around a run. Refuse tissues of a scalp."
+_AUTO_MASK = "Leave out the voxels that an image does not cover, and the air around a run."
 _ANISOTROPIC = 0.25  # FA
 _FIGURES = {"ratio": "compression ratio", "rms_error": "RMS error", "moved_voxels": "voxels moved to connect"}
 
