@@ -89,6 +89,9 @@ def test_unlike_groups_get_the_larger_p_of_flips_and_of_permutations_on_one_scal
     )
     scales = np.sqrt([values[groups == g].var(axis=0, ddof=1).sum() for g in groups])[:, None]
     standard = (values - np.average(values, 0, scales[:, 0] ** -2)) / scales
+    donor = np.cos(np.arange(8.0) ** 2)
+    donor -= design @ np.linalg.pinv(design) @ donor
+    standard += (1 / scales) / np.linalg.norm(1 / scales) * (donor / np.linalg.norm(donor) @ standard)
     orders = [[*small, *sorted({*range(8)} - {*small})] for small in itertools.combinations(range(8), 3)]
     p_fwe, p_uncorrected = [], []
     for shuffled in every_flip(values - values.mean(axis=0)), [scales * standard[order] for order in orders]:

@@ -73,6 +73,21 @@ def _scales(model: Model, groups: np.ndarray, values: Array) -> np.ndarray:
 def _on_one_scale(shuffles: Shuffles, scales: np.ndarray) -> Shuffles:
     """Permutations of the weighted null model's residuals, each of which then takes the scale of its new place."""
     nuisance = np.linalg.qr(shuffles.model.nuisance / scales[:, None])[0]
-    standardise = (np.eye(len(scales)) - nuisance @ nuisance.T) / scales
+    standardise = (
+        np.eye(len(scales)) - nuisance @ nuisance.T + _noise_for_the_mean(shuffles, nuisance, scales)
+    ) / scales
     restoration = standardise if shuffles.restoration is None else shuffles.restoration @ standardise
     return replace(shuffles, basis=shuffles.basis * scales[:, None], restoration=restoration, scales=scales)
+
+
+def _noise_for_the_mean(shuffles: Shuffles, nuisance: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """A matrix that gives the residuals' mean the noise that the null model took, borrowed from one residual direction.
+
+    Every permutation keeps that mean, and unequal scales turn it into an effect. Without it the null is too narrow.
+    """
+    fit = np.linalg.qr(np.hstack([shuffles.model.tested, shuffles.model.nuisance]) / scales[:, None])[0]
+    pattern = np.cos(shuffles.unit_of**2.0)  # any that no design fits
+    donor = pattern - fit @ (fit.T @ pattern)
+    lost = nuisance @ nuisance.sum(axis=0)
+    size = float(np.linalg.norm(donor) * np.linalg.norm(lost))
+    return np.outer(lost, donor) / size if size > 1e-9 else np.zeros((len(scales), len(scales)))
