@@ -51,7 +51,7 @@ def test_a_batch_gives_another_subject_what_the_panel_would(viewer, open_scan, e
     [
         (panels.DenoisePanel, {"strength": 0.5, "device": "cpu"}, {"strength": 0.5}),
         (panels.PreprocessPanel, {"steps": ["motion"], "fwhm": 3}, {"steps": ["motion"]}),
-        (panels.SubjectPanel, {"events": "a 10, b 10", "mask": "auto"}, {"events": "a 10, b 10", "mask": "auto"}),
+        (panels.SubjectPanel, {"events": "a 10, b 10", "mask": "auto"}, {"events": "a 10, b 10"}),
         (panels.ClusterPanel, {"method": "sweep", "k": range(2, 7, 2)}, {"k": [2, 4, 6]}),
         (panels.ClusterPanel, {"method": "tissues", "k": 4}, {"k": 4}),
         (

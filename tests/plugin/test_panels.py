@@ -108,7 +108,7 @@ def test_a_group_test_of_real_maps_opened_as_a_stack(
     scan, panel = open_scan(tmp_path / "in" / "pain.nii"), GroupPanel(viewer)
     run(panel, mask=open_scan(folder / "mask.nii.gz"), n_permutations=500, device=real_device)
     check_outcome(panel, files[0], real_device, ["t", "p_fwe", "effect"])
-    expected = stats.ttest_1samp(scan.data.astype(float), 0).statistic
+    expected = stats.ttest_1samp(scan.data.astype(float), 0).statistic * scan.data.all(axis=0)  # some lack a corner
     np.testing.assert_allclose(viewer.layers["t (pain)"].data, expected, rtol=1e-4, atol=1e-5)
 
 

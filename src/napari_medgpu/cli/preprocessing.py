@@ -26,7 +26,9 @@ def preprocess(
     reference: Annotated[str | None, typer.Option(metavar="N|FILE", help=_REFERENCE)] = None,
     tr: RepetitionTime = None,
     slice_order: Annotated[str | None, typer.Option(metavar="ORDER", help=_ORDERS)] = None,
-    multiband: Annotated[int | None, typer.Option(help="With --slice-order: slices acquired at once.")] = None,
+    multiband: Annotated[
+        int | None, typer.Option(help="With --slice-order: slices acquired at once. By default 1.")
+    ] = None,
     fwhm: Annotated[float | None, typer.Option(metavar="MM", help=_FWHM)] = None,
     head_radius: Annotated[float | None, typer.Option(metavar="MM", help=HEAD_RADIUS)] = None,
     mask: Annotated[Path | None, typer.Option(help="Smooth only inside it, and keep it as the mask.")] = None,
