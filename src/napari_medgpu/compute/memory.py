@@ -6,6 +6,8 @@ import re
 from napari_medgpu.errors import MedGPUError
 
 _PREFIXES = "kmgt"
+SHARED_PART = 16
+"""One part in so many of a GPU job's budget is cut up for arrays of any size, and may stay taken by a few of them."""
 
 
 def memory_limit() -> int | None:

@@ -6,9 +6,10 @@ from typing import Any
 
 import cupy
 
+from napari_medgpu.compute.memory import SHARED_PART
+
 _SMALL = 1 << 16
 _CLASSES_PER_DOUBLING = 16
-_SHARED_PART = 16
 _SPARE = 1 << 20  # pools round each array up, and the small ones that no job counts need room too
 
 
@@ -28,7 +29,7 @@ class JobPool:
         shared = self._pools[0]
         if size < _SMALL:
             return shared.malloc(size)
-        fits_in_shared = shared.total_bytes() + size <= self._limit // _SHARED_PART
+        fits_in_shared = shared.total_bytes() + size <= self._limit // SHARED_PART
         pool = shared if fits_in_shared else self._pools[int(math.log2(size) * _CLASSES_PER_DOUBLING)]
         try:
             return self._within_limit(pool, size)

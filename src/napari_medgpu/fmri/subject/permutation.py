@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Part, Progress, Team, cancellable
+from napari_medgpu.compute.memory import SHARED_PART
 from napari_medgpu.filters.gaussian import MaskedGaussian
 from napari_medgpu.fmri.analysis import Analysis
 from napari_medgpu.fmri.enhancement import Clusters, Enhancer
@@ -88,6 +89,8 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
         + 11 * len(tests)
     )
     held = 4 * voxels * (frames + kept) + 16 * box.mask.size
+    if backend.is_gpu:  # the noise models are made among many temporaries, and then the permutations fill the budget
+        held += backend.budget // SHARED_PART
 
     def sums_of(values: Array, runs: Sequence[slice], against: np.ndarray) -> Sums:
         series = Series(values, runs, [colourless] * len(runs), against)
