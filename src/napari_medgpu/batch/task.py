@@ -176,6 +176,6 @@ def _medians(result: Result) -> dict[str, float]:
 
 def _median(volume: Volume, voxels: np.ndarray) -> float:
     """Of those voxels that the map covers."""
-    if volume.covered is not None:
-        voxels = voxels[volume.covered.ravel()[voxels]]
+    if (covered := volume.covered) is not None:
+        voxels = voxels[covered.ravel()[voxels]]
     return float(np.median(volume.data.ravel()[voxels])) if len(voxels) else np.nan

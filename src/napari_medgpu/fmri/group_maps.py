@@ -83,11 +83,13 @@ class GroupMaps:
         columns, lacking = gaps_in(self.stack, self.members, self.names, mask, values)
         common = np.ones(values.shape[1], bool)
         common[columns] = ~lacking.any(axis=0)
-        guarded = self._beside_gaps(mask, columns[lacking.any(axis=0) & ~lacking.all(axis=0)]) & common
-        common &= ~guarded
+        if reach_mm := _REACH_IN_FWHM * max(map(_smoothed_as_a_map, self.members)):
+            common &= ~self._beside_gaps(mask, columns[lacking.any(axis=0) & ~lacking.all(axis=0)], reach_mm)
+        left_out = int((~common).sum())
         if mask is None:  # what no map covers is no loss
-            lacking = lacking[:, ~lacking.all(axis=0)]
-        left_out = int(lacking.any(axis=0).sum() + guarded.sum())
+            outside = lacking.all(axis=0)
+            left_out -= int(outside.sum())
+            lacking = lacking[:, ~outside]
         if not left_out:
             return common, 0
         counts = np.count_nonzero(lacking, axis=1)
@@ -100,15 +102,14 @@ class GroupMaps:
         record.warn(f"{left_out:,} voxels were left out, since some map has no data there: {worst}.")
         return common, left_out
 
-    def _beside_gaps(self, mask: np.ndarray | None, gaps: np.ndarray) -> np.ndarray:
+    def _beside_gaps(self, mask: np.ndarray | None, gaps: np.ndarray, reach_mm: float) -> np.ndarray:
         """The voxels of `mask` that a smoothing of the maps has mixed with a solid gap, which only some maps have."""
         from scipy import ndimage
 
         places = np.arange(math.prod(self.stack.grid_shape)) if mask is None else np.flatnonzero(mask)
-        reach_mm = _REACH_IN_FWHM * max(map(_smoothed_as_a_map, self.members))
         region = np.zeros(self.stack.grid_shape, bool)
         region.flat[places[gaps]] = True
-        if not (reach_mm and (solid := solid_part(region)).any()):
+        if not (solid := solid_part(region)).any():
             return np.zeros(len(places), bool)
         region &= ndimage.maximum_filter(solid, 5)  # with its rounded edges
         return np.asarray(ndimage.distance_transform_edt(~region, self.stack.spacing_mm).ravel()[places] <= reach_mm)
