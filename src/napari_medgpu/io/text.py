@@ -1,16 +1,19 @@
 """Small tables of numbers, as programs, spreadsheets and people write them."""
 
-import json
+import math
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import charset_normalizer
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
 
 _LARGEST_BYTES = 1 << 24
+# Each further code page makes small files in these, and in UTF-8, likelier to be misread. Latin-1 fits any bytes.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "gb2312", "latin_1"]
 _FIELD = re.compile(r'"[^"]*"|[^\s;"]+')
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # but not a spreadsheet's error, such as #DIV/0!
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf)", re.IGNORECASE)
@@ -51,13 +54,19 @@ def as_path(name: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 - leaves an unknown ~name as it is
 
 
+def decode(content: bytes) -> str:
+    """The text in the bytes of a user's file. Letters that differ stay different, even if the code page is mistaken."""
+    # Tables are no prose, so no reading is ruled out for looking odd.
+    return str(charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf).best())
+
+
 def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(_LARGEST_BYTES + 1)
     except OSError as error:
         raise MedGPUError(f"Cannot read {path}: {error.strerror or error}. Check the name and the folder.") from error
-    text = content.decode(json.detect_encoding(content), errors="replace")
+    text = decode(content)
     if len(content) > _LARGEST_BYTES or "\0" in text:
         raise MedGPUError(f"{path} is no small table of text. Check that it is the right file.")
     return text.replace("\N{MINUS SIGN}", "-")
