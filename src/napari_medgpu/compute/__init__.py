@@ -4,6 +4,7 @@ from napari_medgpu.compute.arrays import Array, array_module, empty_beside, is_c
 from napari_medgpu.compute.backend import Backend, Work
 from napari_medgpu.compute.devices import Choice, choose, on
 from napari_medgpu.compute.kernels import Kernels, blocks, read_source
+from napari_medgpu.compute.limits import free_memory
 from napari_medgpu.compute.progress import Progress, ProgressCallback, announce, cancellable
 from napari_medgpu.compute.teams import Client, Part, Team, team
 from napari_medgpu.compute.threads import in_threads, thread_count
@@ -27,6 +28,7 @@ __all__ = [
     "cancellable",
     "choose",
     "empty_beside",
+    "free_memory",
     "in_threads",
     "is_cupy",
     "is_dask",

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from napari_medgpu.compute.arrays import Array, array_module, is_cupy, to_host
 from napari_medgpu.compute.kernels import Kernels
+from napari_medgpu.compute.limits import free_memory
 from napari_medgpu.compute.memory import format_size, memory_limit, shortage
 from napari_medgpu.compute.threads import Part, in_threads, thread_count
 
@@ -38,9 +39,7 @@ class Backend:
         return f"cpu ({threads} thread{'s' * (threads > 1)})"
 
     def _spare_memory(self) -> int:
-        import psutil
-
-        return int(psutil.virtual_memory().available) // 2
+        return free_memory(thread_count()) // 2
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -33,7 +33,11 @@ def format_size(n_bytes: float) -> str:
 
 def shortage(problem: str, *, is_gpu: bool) -> MedGPUError:
     """The error for too little memory, with the remedy that fits the cause."""
-    remedy = "Raise or unset MEDGPU_MEMORY_LIMIT" if memory_limit() else "Close other programs or use a smaller image"
+    remedy = "Close other programs or use a smaller image"
+    if memory_limit():
+        remedy = "Raise or unset MEDGPU_MEMORY_LIMIT"
+    elif not is_gpu:
+        remedy += ", or raise the memory limit of the job or container"
     if is_gpu:
         return MedGPUError(f"Too little GPU memory: {problem}. {remedy}, or choose the cpu device.")
     return MedGPUError(f"Too little memory: {problem}. {remedy}.")

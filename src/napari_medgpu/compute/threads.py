@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from napari_medgpu.compute.limits import usable_cores
 from napari_medgpu.errors import MedGPUError
 
 Part = TypeVar("Part")
@@ -19,7 +20,7 @@ def thread_count() -> int:
     """`MEDGPU_THREADS`, or else the number of cores that this process may use."""
     setting = os.environ.get("MEDGPU_THREADS", "").strip()
     if not setting:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return usable_cores()
     if not setting.isdecimal() or int(setting) < 1:
         raise MedGPUError(f"MEDGPU_THREADS is {setting!r}; set it to a whole number of at least 1, or unset it.")
     return int(setting)

@@ -177,9 +177,7 @@ def _computed(
 
 
 def _check_room(size: int) -> None:
-    import psutil
-
-    if size > (free := psutil.virtual_memory().available):
+    if size > (free := compute.free_memory()):
         problem = f"The resampled image would take {format_size(size)}, and {format_size(free)} of memory is free."
         raise MedGPUError(f"{problem} Choose a coarser grid or, for a 4D image, lazy=True.")
 
