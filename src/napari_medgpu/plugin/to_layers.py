@@ -15,6 +15,7 @@ from napari_medgpu.io.files import holds_labels
 from napari_medgpu.io.layer_names import without_number
 from napari_medgpu.plugin import alignment, fibres
 from napari_medgpu.plugin.colour_bar import add_colour_bar, add_on_arrival
+from napari_medgpu.plugin.edits import note_contents
 from napari_medgpu.plugin.fmri.history import after_preprocessing
 from napari_medgpu.plugin.from_layers import locate, unwrapped
 from napari_medgpu.plugin.inference_layers import inference_data, show_beside, show_inference, show_level
@@ -59,7 +60,7 @@ VECTORS = " vectors"
 def show(result: Result | Volume, viewer: ViewerModel) -> list[Layer]:
     """Show a result or a volume as the panels do, and return its layers.
 
-    Showing the same analysis of the same input again updates its layers. Rename a layer to keep it as it is.
+    Showing the same analysis of the same input again updates its layers. One that was renamed or painted on is kept.
     """
     if not isinstance(viewer, ViewerModel):
         raise MedGPUError(f"show needs a napari viewer, not {type(viewer).__name__}. Pass napari.Viewer().")
@@ -134,6 +135,7 @@ def add_over(result: Result, role: str, viewer: ViewerModel, placement: Placemen
     layer = viewer.add_layer(Layer.create(*new))
     alignment.line_up(viewer, layer)
     layer.metadata[ROLE_KEY] = Role(_analysis_of(result), role, layer.name, new.settings["name"])
+    note_contents(layer)
     if _has_scale(result, role):
         add_colour_bar(layer)
     return layer
