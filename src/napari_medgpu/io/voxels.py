@@ -17,7 +17,7 @@ import numpy as np
 from isal import igzip, igzip_threaded, isal_zlib
 from numpy.typing import ArrayLike
 
-from napari_medgpu.compute import Array, is_dask, thread_count, to_host
+from napari_medgpu.compute import Array, free_memory, is_dask, thread_count, to_host
 from napari_medgpu.compute.tiles import pieces
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.faults import claim, damaged, too_short
@@ -46,12 +46,6 @@ class Room:
             return self.allocate(shape, dtype)
         check_fits(shape, dtype, path)
         return np.empty(shape, dtype)
-
-
-def free_memory() -> int:
-    import psutil
-
-    return int(psutil.virtual_memory().available)
 
 
 def check_fits(shape: tuple[int, ...], dtype: np.dtype, path: Path) -> None:
