@@ -84,7 +84,7 @@ def test_numbers_with_no_header_are_no_table(file):
         ("id,age\na,1\nb,2,5\nc,3\n", "Line 3 .* 3 cells"),
         ("id\tage\na\t1\n\nb\tn/a\n", r"'age' .* no value \(n/a\) in line 4"),
         ("id,age\na,1\nb,\nc,2\n", "'age' .* no value .* line 3"),
-        ("id;age\na;1,234\n", "1234 or 1.234"),
+        ("id\tage\na\t1,234\n", "1234 or 1.234"),
         ("id;age\na;1\nb;inf\n", "line 3, has 'inf'"),
         ('"iq" "age"\n"1" 90 30\n"2" 95 40\n', "Line 1 .* 2 cells"),
         ("1,,3\n4,5,6\n7,8,9\n", "Line 1 .* 2 cells"),

@@ -14,6 +14,7 @@ from typing import Any
 from napari_medgpu.batch.scans import Scan
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.atomic import writing
+from napari_medgpu.io.cells import escape_formula
 
 _FIRST = ("subject", "scan", "status", "seconds", "read_seconds", "compute_seconds", "write_seconds", "device")
 _LAST = ("finished", "warnings", "error", "input")
@@ -82,5 +83,4 @@ def _cell(value: object) -> str:
         return "n/a"
     if isinstance(value, int | float):
         return f"{value:.6g}" if isinstance(value, float) else str(value)
-    text = " ".join(str(value).splitlines()).replace("\t", " ")
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text  # or a spreadsheet would run it
+    return escape_formula(" ".join(str(value).splitlines()).replace("\t", " "))

@@ -13,10 +13,12 @@ from napari_medgpu.fmri.analysis import Contrast
 from napari_medgpu.fmri.expressions import weights_of
 from napari_medgpu.fmri.model import Model
 from napari_medgpu.fmri.tokens import listed
+from napari_medgpu.io.cells import is_number, parse_number
 from napari_medgpu.io.fsl_design import as_matrix, read_matrix
-from napari_medgpu.io.text import as_path, is_number, parse_number
+from napari_medgpu.io.text import as_path
+from napari_medgpu.io.workbooks import WORKBOOK_SUFFIXES
 
-_FILE_SUFFIXES = (".con", ".csv", ".tsv", ".txt", ".mat", ".fts")
+_FILE_SUFFIXES = (".con", ".csv", ".tsv", ".txt", ".mat", ".fts", *WORKBOOK_SUFFIXES)
 
 
 def build_contrasts(contrasts: Any, f_tests: Any, model: Model) -> tuple[Contrast, ...]:
@@ -99,7 +101,7 @@ def _from_line(text: str, model: Model) -> Contrast:
 
 
 def _from_file(name: str | os.PathLike[str], model: Model) -> list[Contrast]:
-    file = read_matrix(as_path(name))
+    file = read_matrix(as_path(name), columns=len(model.columns))
     return [
         _from_row(row, row_name, model, f"Contrast {number} in {name}")
         for number, (row, row_name) in enumerate(zip(file.values, file.row_names, strict=True), 1)

@@ -14,9 +14,10 @@ from napari_medgpu.fmri.model import MEAN, Model, PlainModel
 from napari_medgpu.fmri.repeats import numbered
 from napari_medgpu.fmri.subjects import check_paired_by_order, id_column, rows_for, subject_keys
 from napari_medgpu.fmri.tokens import listed
+from napari_medgpu.io.cells import is_gap
 from napari_medgpu.io.fsl_design import as_matrix, has_fsl_header, read_matrix
-from napari_medgpu.io.tables import ROW_LABELS, Table, is_gap, read_table, table_from_frame
-from napari_medgpu.io.text import as_path, read_text
+from napari_medgpu.io.tables import ROW_LABELS, Table, read_table, table_from_frame
+from napari_medgpu.io.text import as_path
 
 NO_MEAN = "The design cannot fit the maps' mean. Unless that is known to be zero, add a column of ones."
 
@@ -89,7 +90,7 @@ def read_design(design: Any) -> Table | np.ndarray | None:
         return None
     if _is_file(design):
         path = as_path(design)
-        table = None if has_fsl_header(read_text(path)) else read_table(path)
+        table = None if has_fsl_header(path) else read_table(path)
         return read_matrix(path).values if table is None else table
     if isinstance(design, Mapping):
         import pandas
@@ -127,6 +128,7 @@ def _as_it_is(table: Table, label_columns: Sequence[str]) -> PlainModel:
         return PlainModel(np.ones((len(table), 1)), (MEAN,))
     for name in columns:
         if not table.is_numeric(name):
+            table.check_no_units(name)
             raise MedGPUError(
                 f"Column {name!r} of {table.name} holds no numbers, so the table is no design matrix. "
                 f"Give a formula of the columns to fit: {listed(columns)}."

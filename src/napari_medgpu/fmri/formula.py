@@ -1,6 +1,8 @@
 """From a table and a formula such as "group * time + age" to a model."""
 
+import math
 import re
+from itertools import accumulate
 from unicodedata import normalize
 
 import numpy as np
@@ -12,6 +14,8 @@ from napari_medgpu.fmri.tokens import tokenise
 from napari_medgpu.io.tables import Table
 
 _SIGNS = ("C(", "+", "-", "*", ":", "(", ")")
+_MOST_COLUMNS = 5000
+_DEEPEST = 50  # brackets
 _MOST_CODES = 6  # so few whole numbers in a row may be the codes of groups
 
 
@@ -20,6 +24,9 @@ def model_from(formula: str, table: Table, warnings: list[str]) -> FormulaModel:
     labelled = forced | {id_column(table)}
     used = dict.fromkeys(name for term in terms for name in term)
     factors = {name for name in used if name in labelled or not table.is_numeric(name)}
+    for name in used:
+        if name in factors - labelled:
+            table.check_no_units(name, f" If they stand for groups, write C({name}).")
     # With no mean in the model, centring would change what it can fit.
     centre = any(factors.issuperset(term) for term in terms)
     variables = {
@@ -34,7 +41,40 @@ def model_from(formula: str, table: Table, warnings: list[str]) -> FormulaModel:
         for term in terms
         if term or first is None
     ]
+    if sum(math.prod(_width(part) for part in term) for term in coded) > _MOST_COLUMNS:
+        raise _too_large(formula)
     return FormulaModel(coded, len(table))
+
+
+def _width(part: Part) -> int:
+    levels = len(part.variable.levels)
+    return max(1, levels if part.every_level else levels - 1)
+
+
+def _too_large(formula: str) -> MedGPUError:
+    return MedGPUError(
+        f"The formula {formula[:80]!r} expands to over {_MOST_COLUMNS:,} columns. "
+        "Join columns by +, and keep * and : for the interactions that you need."
+    )
+
+
+def _count_terms(text: str) -> int:
+    """An upper bound on the terms of a formula of stand-ins, without expanding it: `a * b * ...` doubles them each time.
+
+    The innermost brackets are replaced by their count until none are left.
+    """
+
+    def count(flat: str) -> int:
+        total = 0
+        for summand in re.split(r"[-+]", flat):
+            crossed = [math.prod(map(int, re.findall(r"\d+", part))) for part in summand.split("*") if part.strip()]
+            total += math.prod(terms + 1 for terms in crossed) - 1
+        return min(total, _MOST_COLUMNS + 1)
+
+    counts = re.sub(r"v?\d+", "1", text)
+    for _ in range(_DEEPEST):
+        counts = re.sub(r"\(([^()]*)\)", lambda inner: str(count(inner[1])), counts)
+    return count(counts)
 
 
 def _terms(formula: str, table: Table) -> tuple[list[tuple[str, ...]], set[str]]:
@@ -59,9 +99,13 @@ def _terms(formula: str, table: Table) -> tuple[list[tuple[str, ...]], set[str]]
         r"C\(|[\d)] [v\d(]|\b[01] [*:]|[*:] [-+01]|\( \)", text
     ):
         raise unreadable
+    if max(accumulate((sign == "(") - (sign == ")") for sign in text)) > _DEEPEST or text.count("(") != text.count(")"):
+        raise unreadable
+    if _count_terms(text) > _MOST_COLUMNS:
+        raise _too_large(formula)
     try:
         parsed = Formula(text)
-    except FormulaicError:
+    except (FormulaicError, RecursionError):
         raise unreadable from None
     terms = [tuple(columns[factor.expr] for factor in term.factors if factor.expr != "1") for term in parsed]
     if not terms:

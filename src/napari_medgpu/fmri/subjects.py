@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TypeAlias
 
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.cells import is_gap
 from napari_medgpu.io.layer_names import without_number
-from napari_medgpu.io.tables import ROW_LABELS, Table, is_gap
+from napari_medgpu.io.tables import ROW_LABELS, Table
 
 Key: TypeAlias = tuple[str, ...]
 """A name's runs of letters and of digits, without case or leading zeros: sub-007 is ("sub", "7")."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.text import is_number
+from napari_medgpu.io.cells import is_number
 
 _MOST_LISTED = 24
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?![\w.])"
@@ -36,7 +36,8 @@ def tokenise(text: str, names: Collection[str], signs: Collection[str], what: st
             raise MedGPUError(f"{what} has {found[0]!r}, which means nothing here. Use only names and {allowed}")
         word = found[kind]
         if kind == "word" or (kind == "quoted" and word not in names):
-            raise MedGPUError(f"{what} has the unknown name {word!r}. Choose from {listed(names)}.")
+            hint = "" if word.isascii() else " If letters there look wrong, save the table as CSV UTF-8 or .xlsx."
+            raise MedGPUError(f"{what} has the unknown name {word!r}. Choose from {listed(names)}.{hint}")
         tokens.append(Token("number" if kind == "number" else "sign" if kind in ("sign", "call") else "name", word))
     if not tokens:
         raise MedGPUError(f"{what} is empty. Write it with {listed(names)}.")

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.cells import is_gap
 from napari_medgpu.io.fsl_design import as_matrix
-from napari_medgpu.io.tables import ROW_LABELS, Table, is_gap, read_table, table_from_frame
+from napari_medgpu.io.tables import ROW_LABELS, Table, read_table, table_from_frame
 from napari_medgpu.io.text import as_path, read_numbers
 
 MOTION = ("trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z")

@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.cells import is_gap, is_number
 from napari_medgpu.io.fsl_design import as_matrix
-from napari_medgpu.io.tables import Table, is_gap, read_table, table_from_frame
-from napari_medgpu.io.text import as_path, is_number, read_numbers
+from napari_medgpu.io.tables import Table, read_table, table_from_frame
+from napari_medgpu.io.text import as_path, read_numbers
 
 Events: TypeAlias = np.ndarray
 """(events, 3): onset and duration in seconds, and amplitude."""
@@ -112,10 +113,9 @@ def _listed(given: Any, seconds: float, warnings: list[str]) -> list[tuple[str, 
     path = as_path(given)
     if isinstance(given, str) and not os.path.exists(path) and not re.search(r"[/\\]|\.[a-zA-Z]\w*$", given):  # noqa: PTH110
         return _from_blocks(given, seconds)
-    table = read_table(path)
-    return (
-        [(path.stem, _three_columns(read_numbers(path), str(path)))] if table is None else _from_table(table, warnings)
-    )
+    if (table := read_table(path)) is not None:
+        return _from_table(table, warnings)
+    return [(path.stem, _three_columns(read_numbers(path, columns=3), str(path)))]
 
 
 def _of_condition(name: str, given: Any, seconds: float, warnings: list[str]) -> Events:

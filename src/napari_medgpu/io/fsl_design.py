@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.text import is_number, parse_numbers, read_text, without_comment
+from napari_medgpu.io.cells import is_number
+from napari_medgpu.io.text import parse_numbers, read_table_text, without_comment
 
 _HEADER_LINE = re.compile(r'[\s"]*/([A-Za-z]+\d*)(.*)')
 _MATRIX_LINE = re.compile(r'^[ \t"]*/Matrix\b', re.IGNORECASE | re.MULTILINE)
@@ -22,30 +23,35 @@ class MatrixFile:
     """A .con file's name for each row, or an empty string."""
 
 
-def has_fsl_header(text: str) -> bool:
-    return _MATRIX_LINE.search("\n".join(text.splitlines())) is not None
+def has_fsl_header(path: Path) -> bool:
+    return _MATRIX_LINE.search(read_table_text(path)) is not None
 
 
-def read_matrix(path: Path) -> MatrixFile:
-    """The finite numbers in a file, checked against the sizes in its FSL header if it has one."""
-    lines = read_text(path).splitlines()
+def read_matrix(path: Path, columns: int | None = None) -> MatrixFile:
+    """The finite numbers in a file, checked against the sizes in its FSL header if it has one.
+
+    `columns` is as in `read_numbers`.
+    """
+    lines = read_table_text(path).split("\n")
     header = {}
     for number, line in enumerate(lines):
         if found := _HEADER_LINE.match(line):
             header[found[1].lower()] = found[2].strip().strip('",; \t')
             lines[number] = ""
-    values = parse_numbers(lines, path)
+    if "numwaves" in header:
+        columns = 1 if header["numwaves"] == "1" else 2
+    values = parse_numbers(lines, path, columns)
     # A first row with a slip in it could pass for a heading, and the rest would then be renumbered.
     filled = [
         (number, cells) for number, line in enumerate(lines, 1) if (cells := _CELL.findall(without_comment(line)))
     ]
     for number, cells in filled[: -len(values)]:
         if len(cells) == values.shape[1] and any(map(is_number, cells)):
-            raise MedGPUError(f"Line {number} of {path} mixes words and numbers. Mend it, or start it with #.")
+            raise MedGPUError(f"Line {number} of {path} mixes words and numbers. Correct it, or start it with #.")
     for key, axis, what in _STATED_SIZES:
         stated = header.get(key.lower())
         if stated is not None and stated.lstrip("0") != str(values.shape[axis]):
-            raise MedGPUError(f"{path} says /{key} {stated}, but has {values.shape[axis]} {what}. Mend the file.")
+            raise MedGPUError(f"{path} says /{key} {stated}, but has {values.shape[axis]} {what}. Correct the file.")
     check_finite(values, str(path))
     return MatrixFile(values, tuple(header.get(f"contrastname{row + 1}", "") for row in range(len(values))))
 

@@ -14,7 +14,7 @@ from napari_medgpu.gradients import Gradients, in_fsl_frame
 from napari_medgpu.io.atomic import Stage
 from napari_medgpu.io.names import beside, stem
 from napari_medgpu.io.sidecars import inherited
-from napari_medgpu.io.text import as_path, parse_numbers, read_numbers, read_text
+from napari_medgpu.io.text import as_path, parse_numbers, read_numbers, read_table_text
 from napari_medgpu.volume import Volume
 
 GradientsLike: TypeAlias = Any
@@ -40,7 +40,8 @@ def read_gradients(bvals_path: str | os.PathLike[str], bvecs_path: str | os.Path
         raise MedGPUError("read_gradients takes two file names, or one. For arrays, use Gradients(bvals, bvecs).")
     if bvecs_path is None:
         return _read_whole_table(as_path(bvals_path))
-    bvals, bvecs = (read_numbers(as_path(path)) for path in (bvals_path, bvecs_path))
+    bvals = read_numbers(as_path(bvals_path), columns=1)
+    bvecs = read_numbers(as_path(bvecs_path))
     try:
         return Gradients(bvals, bvecs.T if bvecs.shape == (3, 3) else bvecs)  # FSL's own layout, where both would fit
     except MedGPUError as error:
@@ -65,13 +66,13 @@ def as_gradients(given: GradientsLike) -> Gradients:
 
 @np.errstate(all="ignore")  # what is not finite is refused
 def _read_whole_table(path: Path) -> Gradients:
-    text = "\n".join(read_text(path).splitlines())
-    rows = parse_numbers(_SCHEME_VERSION.sub("", text).splitlines(), path)
+    text = read_table_text(path)
+    rows = parse_numbers(_SCHEME_VERSION.sub("", text).split("\n"), path)
     try:
         if version := _SCHEME_VERSION.search(text):
             return _from_camino(rows, version[1].upper())
         if path.suffix.lower() == ".b":
-            return _from_mrtrix(rows)
+            return from_mrtrix(rows)
         if heading := _MDT_HEADING.search(text):
             return _from_mdt(rows, re.findall(r"\w+", heading[1]))
     except MedGPUError as error:
@@ -95,7 +96,7 @@ def _check_columns(rows: np.ndarray, names: list[str]) -> None:
         raise MedGPUError(f"Its rows have {rows.shape[1]} numbers, and must have {' '.join(names)}. Correct the file.")
 
 
-def _from_mrtrix(rows: np.ndarray) -> Gradients:
+def from_mrtrix(rows: np.ndarray) -> Gradients:
     """In this format, the squared lengths scale the b-values, if any of them is more than 1% from 1."""
     _check_columns(rows, ["x", "y", "z", "b"])
     given = Gradients(rows[:, 3], rows[:, :3], frame="scanner")
@@ -189,22 +190,17 @@ def without_gradient_fault(volume: Volume) -> Volume:
 
 
 def write_gradients(volume: Volume, path: Path, stage: Stage) -> None:
-    """Write FSL's two files beside the image `path`."""
+    """Write FSL's two files beside the image `path`, if it has gradients."""
+    if volume.gradients is None:
+        return
+    check_length(volume.gradients, volume)
+    gradients = in_fsl_frame(volume.gradients, volume.affine)
     bvals, bvecs = _sidecars(path)
     present = _with_files(replace(volume, gradients=None), (bvals, bvecs)).gradients
-    if (gradients := volume.gradients) is not None:
-        check_length(gradients, volume)
-        gradients = in_fsl_frame(gradients, volume.affine)
-        if present is not None and all(map(np.array_equal, _numbers(present), _numbers(gradients))):
-            return  # most likely the input's own files
-        np.savetxt(stage(bvals), gradients.bvals[None], "%.10g")
-        np.savetxt(stage(bvecs), gradients.bvecs.T * gradients.lengths, "%.10g")
-    elif present is not None:
-        # They may be the only copy, so they are not ours to delete.
-        raise MedGPUError(
-            f"{bvals} and {bvecs.name} would be taken for the gradients of {volume.name}, which has none. "
-            "Move them, or choose another name."
-        )
+    if present is not None and all(map(np.array_equal, _numbers(present), _numbers(gradients))):
+        return  # most likely the input's own files
+    np.savetxt(stage(bvals), gradients.bvals[None], "%.10g")
+    np.savetxt(stage(bvecs), gradients.bvecs.T * gradients.lengths, "%.10g")
 
 
 def _numbers(gradients: Gradients) -> tuple[np.ndarray, ...]:

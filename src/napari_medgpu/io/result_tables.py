@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.tables import ROW_LABELS, is_gap, read_table
+from napari_medgpu.io.cells import escape_formula, is_gap, unescape_formula
+from napari_medgpu.io.tables import ROW_LABELS, read_table
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -18,7 +19,11 @@ _CELLS_AT_ONCE = 1000
 
 
 def write_table(table: "DataFrame", path: Path, pause: Callable[[], object] | None = None) -> None:
-    """`pause` is called every few rows, since formatting them holds up all other threads."""
+    """Write a table as TSV. Text that a spreadsheet would run as a formula gets an apostrophe before it.
+
+    `pause` is called every few rows, since formatting them holds up all other threads.
+    """
+    table = _escaped(table)
     rows = 1 + (_CELLS_AT_ONCE // max(1, table.shape[1]) if pause else len(table))
     with path.open("w", encoding="utf-8", newline="") as file:
         for start in range(0, max(1, len(table)), rows):
@@ -26,6 +31,18 @@ def write_table(table: "DataFrame", path: Path, pause: Callable[[], object] | No
             piece.to_csv(file, sep="\t", header=not start, index=False, na_rep=_GAP, lineterminator="\n")
             if pause:
                 pause()
+
+
+def _escaped(table: "DataFrame") -> "DataFrame":
+    def escape(value: Any) -> Any:
+        # Python's csv module leaves a carriage return unquoted, where it would start a row.
+        return escape_formula(value.replace("\r\n", "\n").replace("\r", "\n")) if isinstance(value, str) else value
+
+    table = table.rename(columns=escape)
+    for index, dtype in enumerate(table.dtypes):
+        if dtype.kind not in "biuf":
+            table.isetitem(index, table.iloc[:, index].astype(object).map(escape))
+    return table
 
 
 def layout_of(table: "DataFrame") -> dict[str, Any]:
@@ -51,7 +68,7 @@ def _as_written(path: Path, types: Mapping[str, str] | None) -> "DataFrame":
     """It may be too large for the reader of people's tables."""
     import pandas
 
-    cells = pandas.read_csv(path, sep="\t", dtype=str, keep_default_na=False)
+    cells = pandas.read_csv(path, sep="\t", dtype=str, keep_default_na=False).rename(columns=unescape_formula)
     if types is None:
         types = {name: "text" for name in cells if any(mark in name for mark in ",; |")}
         if types:
@@ -62,7 +79,7 @@ def _as_written(path: Path, types: Mapping[str, str] | None) -> "DataFrame":
     def typed(name: str) -> Any:
         kind = types.get(name, "float64")
         if kind == "text":
-            return cells[name]
+            return cells[name].map(unescape_formula).astype(cells[name].dtype)
         if kind == "bool":
             return np.array([{"True": True, "False": False}[cell] for cell in cells[name]], bool)
         if np.dtype(kind).kind not in "iuf":

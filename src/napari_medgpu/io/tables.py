@@ -1,10 +1,7 @@
-"""Tables with named columns, such as a study's participants, from a text file or a DataFrame."""
+"""Tables with named columns, such as a study's participants, from a text file, a workbook or a DataFrame."""
 
-import csv
-import math
-import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.text import is_number, parse_number, read_text
+from napari_medgpu.io.cells import decimal_marks, is_formatted_number, is_gap, is_number, number_within, parse_column
+from napari_medgpu.io.rows import most_common, split_rows
+from napari_medgpu.io.text import read_table_text
+from napari_medgpu.io.workbooks import is_workbook
 
 ROW_LABELS = ""
 """The name of a first column that has none: the index that pandas and R write."""
 
-_GAPS = frozenset({"", "n/a", "na", "nan", "#n/a", "<na>", "null", ".", "-", "?"})
 _FILL_IN = "Fill it in, or leave out that row and its map."
-_SEPARATORS = "\t;,| "
+_EITHER_MARK = frozenset(".,")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +31,9 @@ class Table:
     """Where the user finds each row, such as "line 4"."""
     categorical: frozenset[str] = frozenset()
     """Columns that hold labels even if they look like numbers."""
+    marks: frozenset[str] = _EITHER_MARK
+    """The decimal marks that the file's numbers show. Both, where its numbers were not stored as text."""
+    has_semicolons: bool = False
 
     def __len__(self) -> int:
         return len(self.places)
@@ -52,20 +54,41 @@ class Table:
     def is_numeric(self, column: str) -> bool:
         """Whether most cells are numbers, so that a slip among them is reported and not taken for a label."""
         cells = [cell for cell in self.columns[column] if not is_gap(cell)]
-        return column not in self.categorical and 2 * sum(map(is_number, cells)) > len(cells)
+        return column not in self.categorical and 2 * sum(map(is_formatted_number, cells)) > len(cells)
+
+    def check_no_units(self, column: str, remedy: str = "") -> None:
+        """Refuse a column of quantities such as `85%` or `034Y`, which would otherwise pass for labels.
+
+        Two values, as in `1.5T` and `3T`, fit the same model either way. `remedy` is added to the message.
+        """
+        cells = {row: cell for row, cell in enumerate(self.columns[column]) if not is_gap(cell)}
+        numbers = {row: number for row, cell in cells.items() if (number := number_within(cell))}
+        if column in self.categorical or 2 * len(numbers) <= len(cells):
+            return
+        row = next((row for row in numbers if not is_formatted_number(cells[row])), None)
+        if row is not None and (len(set(numbers.values())) > 2 or "%" in cells[row]):
+            raise MedGPUError(
+                f"{self._where(column, row)} has {cells[row][:30]!r}. "
+                f"Write the column's numbers alone, in one unit.{remedy}"
+            )
 
     def numbers(self, column: str, remedy: str = _FILL_IN) -> np.ndarray:
-        values = []
-        for place, cell in zip(self.places, self.labels(column, remedy), strict=True):
-            where = f"Column {column!r} of {self.name}, in {place},"
-            if not is_number(cell) or not math.isfinite(value := parse_number(cell, where)):
-                raise MedGPUError(f"{where} has {cell[:30]!r} among numbers. Put a number there.")
-            values.append(value)
-        return np.array(values)
+        """A column's finite numbers, which must have no gaps."""
+        cells = self.labels(column, remedy)
+        for row, cell in enumerate(cells):
+            if not is_formatted_number(cell):
+                raise self._no_number(column, row)
+        values = parse_column(cells, lambda row: self._where(column, row), self.marks, self.has_semicolons)
+        if not np.isfinite(values).all():
+            raise self._no_number(column, int(np.isfinite(values).argmin()))
+        return values
 
+    def _where(self, column: str, row: int) -> str:
+        return f"Column {column!r} of {self.name}, in {self.places[row]},"
 
-def is_gap(cell: str) -> bool:
-    return cell.lower() in _GAPS
+    def _no_number(self, column: str, row: int) -> MedGPUError:
+        cell = self.columns[column][row]
+        return MedGPUError(f"{self._where(column, row)} has {cell[:30]!r} among numbers. Put a number there.")
 
 
 def table_from_frame(frame: Any, name: str) -> Table:
@@ -94,19 +117,12 @@ def _cell(value: object) -> str:
 
 
 def read_table(path: Path) -> Table | None:
-    """The table in a text file, or None if the file holds numbers with no header.
+    """The table in a text file or workbook, or None if the file holds numbers with no header.
 
     Tabs, semicolons, commas, bars or spaces part the cells. Blank lines, `#` comments and titles are passed over.
     """
-    lines = {
-        number: line
-        for number, line in enumerate(read_text(path).splitlines(), 1)
-        if line.replace('"', "").strip().strip(_SEPARATORS) and not line.lstrip(' "').startswith("# ")
-    }
-    if not lines:
-        raise MedGPUError(f"{path} is empty. Check that it is the right file.")
-    rows = _split(lines, path)
-    width = max(_usual(map(len, rows.values())), 1)
+    rows, separator = split_rows(read_table_text(path), path)
+    width = most_common(map(len, rows.values()))
     first = next((number for number, cells in rows.items() if len(cells) >= width and all(cells[1:width])), None)
     if first is None:
         raise MedGPUError(f"{path} has no line that names every column. Add a header.")
@@ -119,7 +135,8 @@ def read_table(path: Path) -> Table | None:
                     f"{len(header)}. Give every column a name and every row a value, or remove that line."
                 )
     if 2 * sum(is_number(cell) or is_gap(cell) for cell in header if cell) > len(header):
-        if width == 2 and first != min(lines) and all(is_number(lines[number]) for number in lines if number >= first):
+        are_decimals = all(is_number(",".join(cells)) for number, cells in rows.items() if number >= first)
+        if separator == "," and width == 2 and first != min(rows) and are_decimals:
             raise MedGPUError(
                 f"{path} could be one column with decimal commas, or two under a title. "
                 "Write decimal points, or remove the title."
@@ -133,36 +150,17 @@ def read_table(path: Path) -> Table | None:
         if len(cells) > len(header):
             raise MedGPUError(
                 f"Line {number} of {path} has {len(cells)} cells, but the header in line {first} has {len(header)}. "
-                "Mend the file."
+                "Correct the file."
             )
     columns = {
         name: [cells[column] if column < len(cells) else "" for cells in body.values()]
         for column, name in enumerate(header)
     }
-    return Table(str(path), columns, [f"line {number}" for number in body])
-
-
-def _split(lines: dict[int, str], path: Path) -> dict[int, list[str]]:
-    """Each line's cells, less the empty ones at its end, by the first separator that most lines have."""
-    unquoted = [re.sub(r'"[^"]*"', "x", line).strip(" ") for line in lines.values()]
-    separator = next((mark for mark in _SEPARATORS if 2 * sum(mark in line for line in unquoted) > len(lines)), "\t")
-    numbers, rows = list(lines), {}
-    reader = csv.reader((f"{line.strip(' ')}\n" for line in lines.values()), delimiter=separator, skipinitialspace=True)
-    while reader.line_num < len(numbers):  # a quoted cell may span lines
-        number = numbers[reader.line_num]
-        try:
-            rows[number] = [" ".join(cell.split()) for cell in next(reader)]
-        except csv.Error as error:
-            raise MedGPUError(f"Line {number} of {path} is no row of a table: {error}. Mend the file.") from error
-        while rows[number] and not rows[number][-1]:
-            rows[number].pop()
-    # A sheet that does not start in its first column.
-    margin = min(next((index for index, cell in enumerate(cells) if cell), 0) for cells in rows.values())
-    return {number: cells[margin:] for number, cells in rows.items()}
-
-
-def _usual(widths: Iterable[int]) -> int:
-    return max(Counter(widths).items(), key=lambda item: item[::-1])[0]
+    table = Table(str(path), columns, [f"line {number}" for number in body], has_semicolons=separator == ";")
+    if is_workbook(path):
+        return table
+    numeric = (cell for name, cells in columns.items() if table.is_numeric(name) for cell in cells)
+    return replace(table, marks=decimal_marks(numeric))
 
 
 def _check_distinct(names: list[str], source: str) -> None:

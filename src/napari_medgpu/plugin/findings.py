@@ -14,6 +14,7 @@ from qtpy.QtCore import QSignalBlocker, Qt, Signal
 from napari_medgpu.fmri.inference import ALPHA
 from napari_medgpu.fmri.methods_text import methods_text
 from napari_medgpu.io.atomic import writing
+from napari_medgpu.io.result_tables import write_table
 from napari_medgpu.plugin.cluster_list import ClusterList
 from napari_medgpu.plugin.controls import button, keep_narrow, row
 from napari_medgpu.plugin.histogram import NullHistogram
@@ -105,7 +106,7 @@ class Findings(QtWidgets.QWidget):
             if (table := self.clusters.table) is None:
                 table = self.inference.clusters(self.alpha)
             with writing(path) as stage:
-                table.to_csv(stage(path), sep="\t", index=False, lineterminator="\n")
+                write_table(table, stage(path))
             self._say(f"Saved {path}.")
 
     def _lay_out(self) -> None:

@@ -25,7 +25,7 @@ class GroupPanel(InferencePanel):
             "One on each line: an expression, weights such as 1 -1 0, or FSL's design.con. "
             "Semicolons join several into one F test.",
             "such as: patients - controls",
-            files="Contrasts (*.con *.csv *.txt)",
+            files="Contrasts (*.con *.csv *.txt *.xlsx *.xls *.ods)",
         )
         self.preview = DesignPreview(self._prepare_design, contrasts, DesignPicture())
         self.maps = Maps(
@@ -47,7 +47,7 @@ class GroupPanel(InferencePanel):
                     "Table",
                     "A participants table with a row for each map, FSL's design.mat, or a matrix as CSV.",
                     "none: test the mean",
-                    files="Tables and designs (*.tsv *.csv *.txt *.mat)",
+                    files="Tables and designs (*.tsv *.csv *.txt *.mat *.xlsx *.xls *.ods)",
                 ),
                 Text(
                     "formula",
@@ -74,14 +74,14 @@ class GroupPanel(InferencePanel):
                     "F tests",
                     "FSL's design.fts, which says which contrasts to test together.",
                     "none",
-                    files="F tests (*.fts *.csv *.txt)",
+                    files="F tests (*.fts *.csv *.txt *.xlsx *.xls *.ods)",
                 ),
                 Text(
                     "blocks",
                     "Blocks",
                     "Maps are shuffled only within these: a column, such as the subject, or FSL's design.grp.",
                     "none",
-                    files="Blocks (*.grp *.csv *.txt)",
+                    files="Blocks (*.grp *.csv *.txt *.xlsx *.xls *.ods)",
                 ),
                 Switch("whole_blocks", "Whole blocks", "Shuffle the blocks as units, and not within them."),
                 Text(
@@ -89,14 +89,14 @@ class GroupPanel(InferencePanel):
                     "Subjects",
                     "Whose each map is: auto for the table's IDs or the maps' names, independent, a column or a file.",
                     "auto",
-                    files="Labels (*.grp *.csv *.txt)",
+                    files="Labels (*.grp *.csv *.txt *.xlsx *.xls *.ods)",
                 ),
                 Text(
                     "variance_groups",
                     "Variance groups",
                     "Maps that may differ in variance: auto for the groups compared, pooled, a column or a file.",
                     "auto",
-                    files="Labels (*.grp *.csv *.txt)",
+                    files="Labels (*.grp *.csv *.txt *.xlsx *.xls *.ods)",
                 ),
                 Choice(
                     "uncovered",

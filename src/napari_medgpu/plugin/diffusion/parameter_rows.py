@@ -13,7 +13,8 @@ from qtpy.QtWidgets import QComboBox, QGridLayout, QLabel, QLineEdit, QSizePolic
 from napari_medgpu.dmri.layout import Axis, Parameter
 from napari_medgpu.dmri.priors import PriorLike
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.text import as_path, is_number, parse_number, read_numbers
+from napari_medgpu.io.cells import is_number, parse_number
+from napari_medgpu.io.text import as_path, read_numbers
 from napari_medgpu.plugin.fields import Text
 
 HEADINGS = ("", "", "From", "To", "Prior")
@@ -188,7 +189,7 @@ class SeriesRow:
                 return None
             raise MedGPUError(f"{self.name} needs a number for each volume. Give them on the Parameters page.")
         if text[0].isalpha() or "/" in text or "\\" in text:
-            return read_numbers(as_path(text)).ravel().tolist()
+            return read_numbers(as_path(text), columns=1).ravel().tolist()
         return _numbers(text, f"the values of {self.name}")
 
 

@@ -42,7 +42,7 @@ class Events(_ForEachRun):
             "A BIDS events file; FSL's three-column files, as NAME=FILE; or a cycle of blocks in seconds. "
             "Several runs take one line for all or a line each, with semicolons between a run's files.",
             "a file, or: rest 20, task 20",
-            files="Events (*.tsv *.csv *.txt)",
+            files="Events (*.tsv *.csv *.txt *.xlsx *.xls *.ods)",
         )
         self.runs = runs
 
@@ -71,7 +71,7 @@ class Confounds(_ForEachRun):
             "Confounds",
             "A table of nuisance regressors, such as motion.tsv or fMRIPrep's; with several runs, one on each line.",
             "none",
-            files="Confounds (*.tsv *.csv *.txt *.par *.1D)",
+            files="Confounds (*.tsv *.csv *.txt *.par *.1D *.xlsx *.xls *.ods)",
         )
         self.runs, self.motion = runs, QCheckBox("the run's head motion")
         self.motion.setToolTip("The six parameters that were found when the run was corrected in this window.")
@@ -201,7 +201,7 @@ def more_options() -> list[Field]:
             "Design",
             "A ready design matrix with its own drift, in place of the events.",
             "from the events",
-            files="Designs (*.tsv *.csv *.txt *.mat)",
+            files="Designs (*.tsv *.csv *.txt *.mat *.xlsx *.xls *.ods)",
         ),
         *cluster_options(),
         Seed(),

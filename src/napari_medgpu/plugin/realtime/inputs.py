@@ -123,7 +123,7 @@ def classifier() -> list[Field]:
             "Their events",
             "One line for all the earlier runs, or a line for each.",
             "as this run's",
-            "Events (*.tsv *.csv *.txt)",
+            "Events (*.tsv *.csv *.txt *.xlsx *.xls *.ods)",
             1,
         ),
     ]
