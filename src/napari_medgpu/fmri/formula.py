@@ -59,7 +59,7 @@ def _too_large(formula: str) -> MedGPUError:
 
 
 def _count_terms(text: str) -> int:
-    """An upper bound on the terms of a formula of stand-ins, without expanding it: `a * b * ...` doubles them each time.
+    """An upper bound on the terms of a formula of stand-ins, without expanding it: each `*` doubles them.
 
     The innermost brackets are replaced by their count until none are left.
     """

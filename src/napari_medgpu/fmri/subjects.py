@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import TypeAlias
+from unicodedata import normalize
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.cells import is_gap
@@ -91,6 +92,7 @@ def check_paired_by_order(names: Sequence[str], rows: int, source: str, warnings
 
 def rows_for(names: Sequence[str], table: Table, warnings: list[str]) -> Table:
     """The table with a row for each map, in the maps' order: by subject ID where the names hold it, or as it is."""
+    names = [normalize("NFC", name) for name in names]  # as a file's cells are; macOS may set accents apart
     column = id_column(table)
     if column is not None and all(names):
         subjects = _subjects(names, table, column)
@@ -218,7 +220,7 @@ def _shared_length(keys: Sequence[Key]) -> int:
 
 
 def _id_key(cell: str) -> Key:
-    key = _key(cell)
+    key = _key(normalize("NFC", cell))
     return key[1:] if len(key) > 1 and key[0] in _SUBJECT_WORDS else key
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
+from unicodedata import normalize
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def is_formatted_number(cell: str) -> bool:
 
 def number_within(cell: str) -> str | None:
     """The number in a cell such as `85%`, `034Y` or `<5`, or None if it is no quantity."""
-    found = _QUANTITY.fullmatch(cell)
+    found = _QUANTITY.fullmatch(normalize("NFKC", cell))
     return found["number"] if found else None
 
 

@@ -17,7 +17,7 @@ from napari_medgpu.io.text import as_path, read_numbers
 
 MOTION = ("trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z")
 _OLDER_MOTION = ("x", "y", "z", "rotx", "roty", "rotz")
-_DIFFERENCES = re.compile(r"derivative|framewise_?displacement|dvars|rmsd", re.IGNORECASE)
+_DIFFERENCES = re.compile(r"derivative|framewise[_ ]?displacement|dvars|rmsd", re.IGNORECASE)
 
 
 def read_confounds(

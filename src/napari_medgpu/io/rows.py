@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import dropwhile
 from pathlib import Path
+from unicodedata import normalize
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.cells import has_decimal_commas, is_number, unescape_formula
@@ -26,7 +27,7 @@ def split_rows(text: str, path: Path) -> tuple[dict[int, list[str]], str]:
     """
     import pandas
 
-    lines = [line.strip(" ") for line in text.split("\n")]
+    lines = [line.strip(" ") for line in normalize("NFC", text).split("\n")]
     filled = [
         _QUOTED_IN_LINE.sub("x", line) for line in lines if line.strip(_SEPARATORS + '"') and not _COMMENT.match(line)
     ]

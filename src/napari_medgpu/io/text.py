@@ -36,7 +36,8 @@ def read_numbers(path: Path, columns: int | None = None) -> np.ndarray:
 
 def parse_numbers(text: Sequence[str], path: Path, columns: int | None = None) -> np.ndarray:
     """`read_numbers` of lines that have been read already."""
-    lines = {number: fields for number, line in enumerate(text, 1) if (fields := _fields(line))}
+    pattern = _CSV_FIELD if any(_COMMA_BY_QUOTE.search(line) and not _is_words(line) for line in text) else _FIELD
+    lines = {number: fields for number, line in enumerate(text, 1) if (fields := _fields(line, pattern))}
     while lines and _is_heading(lines[first := next(iter(lines))]):
         del lines[first]
     if not lines:
@@ -102,7 +103,8 @@ def read_text(path: Path) -> str:
     text = decode(content)
     if len(content) > _LARGEST_BYTES or "\0" in text:
         raise MedGPUError(
-            f"{path} is no small table of text (up to {_LARGEST_BYTES >> 20} MB). Check that it is the right file."
+            f"{path} is no small table of text: it is over {_LARGEST_BYTES >> 20} MB, or holds NUL bytes. "
+            "Check that it is the right file, and save it as UTF-8."
         )
     return text.replace("\N{MINUS SIGN}", "-")
 
@@ -118,10 +120,13 @@ def without_comment(line: str) -> str:
     return _COMMENT.sub("", line)
 
 
-def _fields(line: str) -> list[str]:
-    line = without_comment(line)
-    pattern = _CSV_FIELD if _COMMA_BY_QUOTE.search(line) else _FIELD
-    return [field for found in pattern.findall(line) if (field := found.strip('", '))]
+def _is_words(line: str) -> bool:
+    fields = _fields(line, _CSV_FIELD)
+    return not fields or _is_heading(fields)
+
+
+def _fields(line: str, pattern: re.Pattern[str]) -> list[str]:
+    return [field for found in pattern.findall(without_comment(line)) if (field := found.strip('", '))]
 
 
 def _is_heading(fields: list[str]) -> bool:

@@ -1,6 +1,7 @@
 """A workbook's sheet as tab-separated text, so that every reader of tables takes it."""
 
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,18 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 MOST_CELLS = 20_000_000
 """Of any table, counting the empty ones among the filled."""
 
+_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # a zip archive, and the container of .xls
 _LARGEST_UNPACKED = 1 << 28  # bytes
 _EXPORT = "Save the table alone in a new workbook, or as CSV."
 
 
 def is_workbook(path: Path) -> bool:
-    return path.suffix.lower() in WORKBOOK_SUFFIXES
+    """By its first bytes, since many instruments name their text exports `.xls`."""
+    with suppress(OSError):  # the reader of text reports it
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(4) in _SIGNATURES
+    return False
 
 
 def workbook_text(path: Path) -> str:
@@ -25,7 +32,7 @@ def workbook_text(path: Path) -> str:
     first: list[list[Any]] = []
     try:
         _check_size(path)
-        with CalamineWorkbook.from_path(str(path)) as book:
+        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             for about in book.sheets_metadata:
                 if about.typ != SheetTypeEnum.WorkSheet or about.visible != SheetVisibleEnum.Visible:
                     continue
