@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from napari_medgpu import cluster, denoise, dmri, filters, fmri, render
-    from napari_medgpu.batch.workers import connect
+    from napari_medgpu.batch.workers import connect, jobqueue_options
     from napari_medgpu.errors import MedGPUError, MedGPUWarning
     from napari_medgpu.io import save
     from napari_medgpu.io.scripting import load
@@ -31,6 +31,7 @@ __all__ = [
     "filters",
     "fmri",
     "from_layer",
+    "jobqueue_options",
     "load",
     "render",
     "save",
@@ -49,6 +50,7 @@ _HOMES = {
     "Volume": "volume",
     "connect": "batch.workers",
     "from_layer": "plugin.from_layers",
+    "jobqueue_options": "batch.workers",
     "load": "io.scripting",
     "save": "io",
     "show": "plugin.to_layers",

@@ -29,7 +29,7 @@ def require_display() -> None:
     if (sys.platform == "linux" and not named) or os.environ.get("QT_QPA_PLATFORM") in ("offscreen", "minimal"):
         raise MedGPUError(f"napari needs a display, and there is none. {_VIRTUAL}")
     try:
-        trial = subprocess.run([sys.executable, "-c", _TRIAL], capture_output=True, errors="replace", timeout=120)
+        trial = subprocess.run([sys.executable, "-P", "-c", _TRIAL], capture_output=True, errors="replace", timeout=120)
     except subprocess.TimeoutExpired:
         raise MedGPUError(f"The display does not answer. {_VIRTUAL}") from None
     if trial.returncode == _NO_BINDING:
