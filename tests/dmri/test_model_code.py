@@ -275,3 +275,14 @@ def test_kernels_run_where_the_cache_cannot_be_written(tmp_path, monkeypatch):
         "from napari_medgpu.dmri.cpu_maths import kernel\n@kernel('int64(int64)')\ndef twice(x): return 2 * x"
     )
     assert module.twice(21) == 42
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no file modes")
+def test_code_is_not_taken_from_a_cache_that_others_could_write(tmp_path, monkeypatch):
+    folder = tmp_path / "napari-medgpu" / "dmri"
+    monkeypatch.setattr(code_cache, "folder", lambda: folder)
+    assert code_cache.keep(folder / "left.json", "{}") and folder.stat().st_mode & 0o777 == 0o700
+    folder.chmod(0o777)
+    assert code_cache.is_private() and not list(folder.iterdir()) and folder.stat().st_mode & 0o777 == 0o700
+    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    assert not code_cache.keep(folder / "new.json", "{}") and not list(folder.iterdir())

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import sys
 import threading
 from contextlib import suppress
@@ -17,11 +18,31 @@ from napari_medgpu.io.atomic import writing
 
 COMPILING = "Compiling the model. Later fits take it from the cache."
 
+_WRITABLE_BY_OTHERS = 0o022
 _importing = threading.Lock()
 
 
 def folder() -> Path:
     return platformdirs.user_cache_path("napari-medgpu", appauthor=False) / "dmri"
+
+
+def is_private() -> bool:
+    """Make the folder for this account alone, and say whether that could be done. What it holds is run as code."""
+    try:
+        for path in (folder().parent, folder()):
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if os.name != "posix":
+                continue
+            if {path.lstat().st_uid, path.stat().st_uid} != {os.geteuid()}:
+                return False
+            if path.stat().st_mode & _WRITABLE_BY_OTHERS:
+                path.chmod(0o700)
+                if path == folder():  # others may have left files in it
+                    shutil.rmtree(path)
+                    path.mkdir(mode=0o700)
+    except OSError:
+        return False
+    return True
 
 
 def digest(*texts: str) -> str:
@@ -36,6 +57,8 @@ def source_of(module: str) -> str:
 
 def keep(path: Path, text: str) -> bool:
     """Make `path` hold `text`, and say whether that could be done. Without a cache, things are only slower."""
+    if not is_private():
+        return False
     with suppress(OSError):
         if path.read_bytes() == text.encode():
             return True  # writing it again would change its time, and Numba would discard what it compiled

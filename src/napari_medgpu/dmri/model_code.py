@@ -62,7 +62,8 @@ def code_of(model: "Model") -> ModelCode:
 def _kept(key: list[str], build: Callable[[], "Model"]) -> ModelCode:
     path = code_cache.folder() / f"model_{code_cache.digest(*key, *map(code_cache.source_of, _GENERATOR))}.json"
     with suppress(OSError, ValueError, TypeError, KeyError):  # absent or damaged
-        return _from_json(path.read_bytes())
+        if code_cache.is_private():
+            return _from_json(path.read_bytes())
     announce(code_cache.COMPILING)
     text = json.dumps(asdict(import_module(f"{__package__}.codegen").generate(*build()._finished())))
     code_cache.keep(path, text)
