@@ -5,11 +5,13 @@ from typing import Any
 import napari
 
 from napari_medgpu.plugin import colours
+from napari_medgpu.plugin.napari_private import guard_canvases
 
 _WANTED_KEY = "medgpu colour bar"
 
 
 def add_colour_bar(layer: Any) -> None:
+    guard_canvases()
     # A colour bar takes napari as long to make as its layer, so a hidden layer gets one when it is first seen.
     layer.colorbar.update({"visible": layer.visible, "size": (10, 80), "font_size": 8, "position": "bottom_right"})
     if not layer.visible:

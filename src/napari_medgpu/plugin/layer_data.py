@@ -1,5 +1,6 @@
 """One `Volume` or `Map` in the form from which napari makes a layer."""
 
+import weakref
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ from napari_medgpu.compute import is_dask, to_host
 from napari_medgpu.io.files import holds_labels
 from napari_medgpu.io.recognition import ONE_MINUS_P, is_one_minus_p, is_p, is_statistic
 from napari_medgpu.plugin import colour_bar, colours
+from napari_medgpu.plugin.edits import MAP_KEY
 from napari_medgpu.plugin.from_layers import VECTORS_KEY, remember
+from napari_medgpu.plugin.napari_private import guard_canvases
 from napari_medgpu.plugin.placement import KIND_KEY, METADATA_KEY, Placement
 from napari_medgpu.result import Map, Result
 from napari_medgpu.volume import Volume
@@ -98,6 +101,7 @@ def whole_numbers(volume: Volume) -> Volume | None:
 
 
 def placed_layer(volume: Volume, placement: Placement, layer_type: str, **settings: Any) -> LayerData:
+    guard_canvases()  # the user may give any layer a colour bar
     placement = placement.carrying(volume)
     remember(placement)
     data = volume.data if is_dask(volume.data) else to_host(volume.data)
@@ -110,6 +114,7 @@ def placed_layer(volume: Volume, placement: Placement, layer_type: str, **settin
 def map_layer(item: Map, result: Result | None, placement: Placement) -> LayerData:
     layer = _by_kind(item, result, placement)
     layer.settings["metadata"].update({KIND_KEY: item.kind, "description": item.description, "unit": item.unit})
+    layer.settings["metadata"][MAP_KEY] = weakref.ref(item.volume)
     return layer
 
 
