@@ -89,6 +89,8 @@ print(budget, threads)
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux heeds ulimit -v")
 def test_under_ulimit_all_threads_start_and_get_the_whole_budget():
     environment = {key: value for key, value in os.environ.items() if not key.startswith("MEDGPU_")}
-    output = subprocess.check_output([sys.executable, "-c", UNDER_ULIMIT], env=environment | {"OPENBLAS_NUM_THREADS": "1"})
+    output = subprocess.check_output(
+        [sys.executable, "-c", UNDER_ULIMIT], env=environment | {"OPENBLAS_NUM_THREADS": "1"}
+    )
     budget, threads = map(int, output.split())
     assert 100 << 20 < budget < 768 << 20 and threads == 3

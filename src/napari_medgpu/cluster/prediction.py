@@ -19,7 +19,7 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import ImageLike, as_stack
 from napari_medgpu.io.result_folder import read_result
 from napari_medgpu.io.text import as_path
-from napari_medgpu.result import Record, Result
+from napari_medgpu.result import Record, Result, announce
 
 _OPERATORS = ("cluster.kmeans", "cluster.predict", "cluster.sweep")
 
@@ -65,6 +65,7 @@ def predict(
     record, volume = Record("cluster.predict"), as_stack(data, "data")
     inside = voxels_to_cluster(volume, mask, auto_mask, record)
     metric, centres, components = _model(fitted, volume.n_frames, volume.name)
+    announce(progress, ["labels"], ["clusters"] if components is None else ["clusters", "components"])
     with compute.on(device) as backend:
         counter, k = Progress(progress, 1), len(centres)
         points, inside = usable_points(backend, volume, inside, metric, k, record, counter, least=1)
@@ -95,6 +96,7 @@ def _model(fitted: Any, frames: int, image: str) -> tuple[Metric, np.ndarray, np
         if operator not in _OPERATORS:
             raise MedGPUError(f"{name} is of {operator}. Give a result of cluster.kmeans.")
         clusters = tables["clusters"].sort_values("label")
+        clusters = clusters[clusters.filter(like="centre_").notna().any(axis=1)]  # a painted label has no centre
         k = settings["best_k" if operator == "cluster.sweep" else "k"]
         if (count := sum(column.startswith("centre_") for column in clusters)) != frames:
             raise MedGPUError(

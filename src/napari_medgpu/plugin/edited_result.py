@@ -29,7 +29,9 @@ def with_layer_edits(result: Result, layers: Iterable[Layer]) -> Result:
             continue
         placement = layer.metadata[METADATA_KEY]
         if layer.data.shape != placement.geometry.shape:
-            raise MedGPUError(f"{layer.name} has another shape than the result. Save that layer by itself, and close it.")
+            raise MedGPUError(
+                f"{layer.name} has another shape than the result. Save that layer by itself, and close it."
+            )
         result = with_edit(result, name, placement.to_volume(np.array(layer.data)))
     return result
 

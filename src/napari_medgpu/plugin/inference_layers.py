@@ -10,6 +10,7 @@ from napari.layers import Layer
 from napari_medgpu.io.spaces import lies_in_mni_space
 from napari_medgpu.plugin import alignment, anatomy, colours
 from napari_medgpu.plugin.colour_bar import add_colour_bar, add_on_arrival
+from napari_medgpu.plugin.edits import refill
 from napari_medgpu.plugin.from_layers import locate
 from napari_medgpu.plugin.inferences import KINDS, Inference
 from napari_medgpu.plugin.layer_data import LayerData, layer_data, map_layer, placed_layer
@@ -79,11 +80,12 @@ def show_beside(
 
 
 def show_level(layer: Layer, inference: Inference, alpha: float, viewer: ViewerModel) -> bool:
-    """Set the corrected map from `show_inference` to another level, unless it was closed, renamed or taken over."""
+    """Set the corrected map from `show_inference` to another level, unless it was closed, renamed, edited or reused."""
     is_ours = layer.metadata[_RUN_KEY] == _about(inference, alpha)[_RUN_KEY]
     if not (is_ours and layer in viewer.layers and layer.name == layer.metadata[ROLE_KEY].layer_name):
         return False
-    layer.data = layer.metadata[METADATA_KEY].to_layer(inference.significant(alpha).data)
+    if not refill(layer, layer.metadata[METADATA_KEY].to_layer(inference.significant(alpha).data)):
+        return False
     layer.metadata.update(_about(inference, alpha))
     return True
 

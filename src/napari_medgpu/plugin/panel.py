@@ -14,6 +14,7 @@ from napari_medgpu.batch.operators import OPERATORS
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.io import save
 from napari_medgpu.plugin.controls import button, column, form, row, scrolling, unfolder
+from napari_medgpu.plugin.edited_result import with_layer_edits
 from napari_medgpu.plugin.fields import Choice, Field, Scan
 from napari_medgpu.plugin.from_layers import locate, unwrapped
 from napari_medgpu.plugin.latest import Latest
@@ -149,10 +150,14 @@ class Panel(Runner):
         return partial(script, self._public_name, arguments, positional=positional, destination=self._saved_as)
 
     def save_result(self, folder: Path) -> None:
-        """Write the last result's maps, tables and settings."""
-        if (result := self.result) is not None and not self.busy:
-            self.error = None
-            self._start(lambda _: save(result, folder), "Saving", None, lambda _: self._aside(f"Saved in {folder}."))
+        """Write the last result's maps, tables and settings, with what was painted on its layers."""
+        if self.result is None or self.busy:
+            return
+        self.error = None
+        with self._errors_in_place():
+            result = with_layer_edits(self.result, self.viewer.layers)
+            message = " ".join([f"Saved in {folder}.", *result.warnings[len(self.result.warnings) :]])
+            self._start(lambda _: save(result, folder), "Saving", None, lambda _: self._aside(message))
 
     def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
         """Show a new result, and return the figures to list under the buttons."""

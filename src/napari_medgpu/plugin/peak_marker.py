@@ -7,6 +7,7 @@ import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Layer, Points
 
+from napari_medgpu.plugin.edits import keep_if_edited, note_contents
 from napari_medgpu.plugin.from_layers import locate
 from napari_medgpu.plugin.placement import BESIDE_KEY, METADATA_KEY, Placement
 
@@ -47,6 +48,7 @@ def mark(index: Sequence[int], placement: Placement, viewer: ViewerModel, size: 
         if ring.metadata[BESIDE_KEY].geometry.coincides_with(placement.geometry):  # far quicker than a new layer
             ring.metadata[BESIDE_KEY] = placement
             ring.data, ring.size, ring.visible = [index], size, is_seen
+            note_contents(ring)
             if ring is not viewer.layers[-1]:
                 viewer.layers.move(viewer.layers.index(ring), len(viewer.layers))
             return
@@ -54,9 +56,14 @@ def mark(index: Sequence[int], placement: Placement, viewer: ViewerModel, size: 
     selected = list(viewer.layers.selection)
     look = {"size": size, "face_color": "transparent", "border_color": "lime", "border_width": 0.1}
     metadata = {_KEY: True, BESIDE_KEY: placement}
-    viewer.add_layer(Points([index], name=name, visible=is_seen, metadata=metadata, **look, **place))
+    note_contents(viewer.add_layer(Points([index], name=name, visible=is_seen, metadata=metadata, **look, **place)))
     viewer.layers.selection = selected
 
 
 def _rings(viewer: ViewerModel, name: str) -> list[Layer]:
-    return [layer for layer in viewer.layers if _KEY in layer.metadata and layer.name.startswith(name)]
+    """The rings that may be moved or closed. One to which the user has added points becomes theirs."""
+    rings = [layer for layer in viewer.layers if _KEY in layer.metadata and layer.name.startswith(name)]
+    for ring in rings:
+        if keep_if_edited(ring):
+            del ring.metadata[_KEY]
+    return [ring for ring in rings if _KEY in ring.metadata]

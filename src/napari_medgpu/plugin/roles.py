@@ -8,7 +8,9 @@ import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Labels, Layer
 
+from napari_medgpu.plugin.edits import is_edited, keep_if_edited, note_contents
 from napari_medgpu.plugin.layer_data import LayerData
+from napari_medgpu.plugin.napari_private import forget_undo_history
 from napari_medgpu.result import Result
 
 ROLE_KEY = "medgpu role"
@@ -27,6 +29,10 @@ class Role:
 
 
 def put(viewer: ViewerModel, analysis: tuple[str, ...], layers: dict[str, LayerData]) -> list[Layer]:
+    """Add layers, or update those of the same analysis. One that the user has edited is kept beside the new one."""
+    for name, layer in list(earlier_layers(viewer, analysis)):
+        if is_edited(layer) and not (name in layers and _holds(layer, layers[name])):
+            keep_if_edited(layer)
     earlier = dict(earlier_layers(viewer, analysis))
     shown = []
     for name, new in layers.items():
@@ -42,6 +48,7 @@ def put(viewer: ViewerModel, analysis: tuple[str, ...], layers: dict[str, LayerD
         viewer.layers.remove(stale)
     for name, layer in zip(layers, shown, strict=True):
         layer.metadata[ROLE_KEY] = Role(analysis, name, layer.name, layers[name].settings["name"])
+        note_contents(layer)
     return shown
 
 
@@ -59,9 +66,9 @@ def role_of(layer: Layer) -> str | None:
 
 
 def close_layers(viewer: ViewerModel, layers: Iterable[Layer]) -> None:
-    """Remove those that are still open, unless the user has renamed them to keep them."""
+    """Remove those that are still open, unless the user has renamed or edited them."""
     for layer in layers:
-        if layer in viewer.layers and role_of(layer):
+        if layer in viewer.layers and role_of(layer) and not keep_if_edited(layer):
             viewer.layers.remove(layer)
 
 
@@ -74,6 +81,12 @@ def operator_of(result: Result) -> str:
     return "cluster.kmeans" if result.operator == "cluster.sweep" else result.operator
 
 
+def _holds(layer: Layer, new: LayerData) -> bool:
+    """Whether it has the new values already, as when a script changes an array and shows it again."""
+    is_in_memory = isinstance(layer.data, np.ndarray) and isinstance(new.data, np.ndarray)
+    return is_in_memory and np.array_equal(layer.data, new.data, equal_nan=True)
+
+
 def _can_become(layer: Layer, new: LayerData) -> bool:
     same_kind = type(layer).__name__.lower() == new.type and getattr(layer, "rgb", None) == new.settings.get("rgb")
     return same_kind and layer.data.ndim == new.data.ndim and (new.type != "vectors" or layer.ndim == new.data.shape[2])
@@ -84,7 +97,7 @@ def _update(layer: Any, new: LayerData) -> None:
     layer.metadata.update(new.settings["metadata"])
     layer.data = new.data
     if isinstance(layer, Labels):
-        layer._reset_history()  # or Undo would paint the old labels over the new; napari has no public way
+        forget_undo_history(layer)  # or Undo would paint the old labels over the new
     layer.rotate, layer.shear = np.eye(layer.ndim), np.eye(layer.ndim)
     for key in sorted(new.settings.keys() - {"name", "visible", "rgb", "metadata"}):  # colormap before contrast_limits
         setattr(layer, key, new.settings[key])

@@ -4,12 +4,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import save
 from napari_medgpu.io.atomic import writing
 from napari_medgpu.io.files import as_labels, write_volume
 from napari_medgpu.io.names import image_suffix, safe_names, stem
+from napari_medgpu.io.result_folder import is_result, map_path, read_result
+from napari_medgpu.plugin.edited_result import with_edit
 from napari_medgpu.plugin.fibres import DIRECTION_KEY
 from napari_medgpu.plugin.from_layers import locate_data
+from napari_medgpu.volume import Volume
 
 FullLayerData = tuple[Any, Mapping[str, Any], str]
 
@@ -34,7 +40,22 @@ def _write_one(path: Path, layer: FullLayerData) -> list[str]:
         path = path.with_name(f"{path.name}.nii.gz")
         if path.exists():
             raise MedGPUError(f"{path} exists. To replace it, give its whole name.")
+    if layer[2] == "labels" and _edit_saved_result(path, locate_data(*layer[:2])[0]):
+        return [str(path)]
     return _write(path, {path: layer})
+
+
+def _edit_saved_result(path: Path, labels: Volume) -> bool:
+    """If `path` is a saved result's labels, save the result again with these, so that its tables follow them."""
+    folder, name = path.parent, stem(path)
+    if not (path == map_path(folder, name) and path.exists() and is_result(folder / "result.json")):
+        return False
+    result = read_result(folder)
+    if name not in result or result.maps[name].kind != "labels":
+        return False
+    if not np.array_equal(labels.data_on_grid_of(result[name]), result[name].data):
+        save(with_edit(result, name, labels), folder)
+    return True
 
 
 def _write(destination: Path, files: Mapping[Path, FullLayerData]) -> list[str]:

@@ -19,6 +19,7 @@ from napari_medgpu.plugin.cluster.methods import holds_directions, methods
 from napari_medgpu.plugin.cluster.results import Clusters
 from napari_medgpu.plugin.cluster.sweep import SweepPlots
 from napari_medgpu.plugin.controls import show_row
+from napari_medgpu.plugin.edited_result import UNEDITED, with_layer_edits
 from napari_medgpu.plugin.fields import Choice, Field, Switch
 from napari_medgpu.plugin.from_layers import unwrapped
 from napari_medgpu.plugin.paged_panel import PagedPanel
@@ -102,12 +103,18 @@ class ClusterPanel(PagedPanel):
         table = self.sweep.table if name == "sweep" else None if self.result is None else self.result.tables[name]
         if table is None or self.busy:
             return
+        message = f"Saved {path}."
+        if name != "sweep" and self.result is not None:
+            with self._errors_in_place():
+                edited = with_layer_edits(self.result, self.viewer.layers)
+                table = edited.tables[name if name in edited.tables else name + UNEDITED]
+                message = " ".join([message, *edited.warnings[len(self.result.warnings) :]])
 
         def write(_: ProgressCallback) -> None:
             with writing(path) as stage:
                 write_table(table, stage(path))
 
-        self._start(write, "Saving", None, lambda _: self._aside(f"Saved {path}."))
+        self._start(write, "Saving", None, lambda _: self._aside(message))
 
     def save_result(self, folder: Path) -> None:
         if self.result is not None and self.result.operator == "cluster.kmeans" and not self.busy:

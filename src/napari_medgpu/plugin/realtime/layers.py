@@ -10,6 +10,7 @@ from napari.layers import Labels, Layer
 from napari_medgpu.fmri.realtime.apart import Picture
 from napari_medgpu.plugin import anatomy, colours
 from napari_medgpu.plugin.colour_bar import add_colour_bar
+from napari_medgpu.plugin.edits import refill
 from napari_medgpu.plugin.layer_data import LayerData, layer_data, placed_layer
 from napari_medgpu.plugin.placement import Placement
 from napari_medgpu.plugin.roles import put, role_of
@@ -21,7 +22,7 @@ _LEAST_TOP = 10.0  # of the colour scale, which then need not change with each v
 
 
 class LiveLayers:
-    """One that the user closes or renames during a session is left alone."""
+    """One that the user closes, renames or edits during a session is left alone."""
 
     def __init__(self, viewer: ViewerModel) -> None:
         self._viewer = viewer
@@ -42,7 +43,7 @@ class LiveLayers:
             self._make(picture.name, volumes)
         for role, layer in self.shown.items():
             if layer in self._viewer.layers and role_of(layer):
-                layer.data = self._placement.to_layer(volumes[role].data)
+                refill(layer, self._placement.to_layer(volumes[role].data))
         self.shown["activation"].metadata["description"] = picture.description
         peak = float(np.nanmax(np.abs(above), initial=0))
         if peak > self._top:
