@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -103,6 +104,8 @@ class Result(Mapping[str, Volume]):
     mask: Volume | None = None
     gradients: Gradients | None = None
     history: tuple[Step, ...] = ()
+    inputs: tuple[Path, ...] = ()
+    """The files of the images that were analysed, which saving must not replace. Private, and never saved."""
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -123,6 +126,15 @@ class Result(Mapping[str, Volume]):
         return f"<Result of {self.operator}: maps {', '.join(self)}{tables}; {made}{warnings}>"
 
 
+def announce(progress: object, maps: Iterable[str], tables: Iterable[str] = ()) -> None:
+    """Tell the caller of an operator which maps and tables will come, so that it can refuse a folder before the work.
+
+    A `progress` callback listens by having an ``expect`` attribute.
+    """
+    if (expect := getattr(progress, "expect", None)) is not None:
+        expect(list(maps), list(tables))
+
+
 @dataclass
 class Record:
     """Made at the start of an operator: times it, collects its warnings, and ends in its `Result`."""
@@ -130,6 +142,10 @@ class Record:
     operator: str
     warnings: list[str] = field(default_factory=list)
     started: float = field(default_factory=time.perf_counter)
+    inputs: list[Path] = field(default_factory=list)
+    """The files of the images that were stacked into the source."""
+    shared_settings: dict[str, Any] = field(default_factory=dict)
+    """The settings that the maps of a group must agree in. Each map carries them, so they name no file or person."""
 
     def warn(self, text: str) -> None:
         self.warnings.append(text)
@@ -164,10 +180,13 @@ class Record:
             mask=None if mask is None else source.map_of(mask.astype(np.uint8), "mask"),
             gradients=source.gradients if gradients is None else gradients,
             history=source.history,
+            inputs=tuple(filter(None, [source.origin, *self.inputs])),
         )
 
     def _described(self, item: Map) -> Map:
         """Make a map's volume carry its meaning, so that it keeps it away from the result."""
         if item.kind == "image":
             return item
-        return replace(item, volume=item.volume.after("analysed", self.operator).knowing(meaning=item.meaning))
+        details = {"settings": self.shared_settings} if self.shared_settings else {}
+        analysed = item.volume.after("analysed", self.operator, **details)
+        return replace(item, volume=analysed.knowing(meaning=item.meaning))

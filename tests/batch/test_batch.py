@@ -114,13 +114,59 @@ def test_only_what_is_unfinished_or_changed_is_done_again(batch):
 def test_settings_that_fail_cost_no_earlier_result(batch):
     dataset(1)
     batch("study", *TENSOR)
-    row = batch("study", "--run", "fit noddi").rows["sub-1"]
+    row = batch("study", "--run", "fit tensor --shells 3000").rows["sub-1"]
     assert row["status"] == "failed"
-    assert "single shell" in row["error"]
+    assert "no shell" in row["error"]
     assert "earlier batch" in row["error"]
     assert "had other settings" in batch("study", *TENSOR).err
     assert batch("study", *TENSOR).err == ""
     assert redone(batch, "study", *TENSOR) == []
+
+
+def output_files():
+    return {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["study", "--run", "smooth --fwhm 4"], "holds another analysis: dmri.fit 'tensor'"),
+        (["study", "--run", "fit kurtosis"], "holds another analysis"),
+        (["study", "--run", "denoise, fit tensor"], "holds another analysis"),
+        (["study/sub-1", "--run", "fit tensor --noise rician"], "such as sub-2, whose results were made with other"),
+        (["study/sub-3", "--run", "fit tensor --noise rician"], "2 other scan(s)"),
+    ],
+)
+def test_another_analysis_or_a_mixed_cohort_is_refused_and_changes_no_file(batch, arguments, message):
+    dataset(2)
+    batch("study", *TENSOR)
+    dataset(3)
+    before = output_files()
+    outcome = batch(*arguments)
+    assert outcome.code == 2 and message in outcome.err and output_files() == before
+
+
+def test_one_subject_may_be_redone_with_its_own_facts(batch):
+    dataset(2)
+    batch("study", *TENSOR)
+    assert redone(batch, "study/sub-1", "--run", "fit tensor --drop 5") == ["sub-1"]
+
+
+def test_a_cohort_that_a_failure_leaves_mixed_is_refused_by_a_group_test(batch):
+    scans = dataset()
+    batch("study", "--run", "smooth --fwhm 3, fit tensor")
+    scans[2].write_bytes(b"cut")
+    assert batch("study", "--run", "smooth --fwhm 5, fit tensor").code == 1
+    with pytest.raises(mg.MedGPUError, match="is 3 for sub-3_md, but 5"):
+        mg.fmri.group_test(sorted(Path("out").rglob("*_md.nii.gz")), device="cpu")
+
+
+def test_a_file_that_no_batch_wrote_is_not_replaced(batch):
+    dataset(1)
+    own = write_image("out/sub-1/dwi/sub-1_fa.nii.gz", np.ones((2, 2, 2), np.uint8))
+    before = own.read_bytes()
+    assert "listed by no provenance file" in batch("study", *TENSOR).rows["sub-1"]["error"]
+    assert list(own.parent.iterdir()) == [own] and own.read_bytes() == before
 
 
 def test_a_scan_that_reaches_no_worker_is_told_of_its_earlier_files(batch):
@@ -160,6 +206,7 @@ def test_denoising_then_fitting_gives_what_the_functions_give(batch):
     np.testing.assert_allclose(read_image("out/sub-1/dwi/sub-1_fa.nii.gz").T, expected.data, atol=1e-5)
     assert float(row["sigma"]) == pytest.approx(20, rel=0.2)
 
+    shutil.rmtree("out")
     batch("study", "--run", "denoise --strength 0.8")  # a filter's output is a dataset again, with its gradients
     shutil.move("out", "denoised")
     assert Path("denoised/sub-1/dwi/sub-1_desc-denoised_dwi.bvec").exists()
@@ -288,6 +335,7 @@ def test_the_other_operators_run(batch):
     assert batch("in", "--settings", "s.json").code == 0
     written = read_image("out/sub-a/sub-a_desc-convolvedResampled_image.nii.gz")
     assert (written.shape, written.min(), written.max()) == ((12, 10, 8), pytest.approx(20), pytest.approx(40))
+    shutil.rmtree("out")
     assert batch("in/*", "--run", "smooth --fwhm 1, cluster -k 2", "--seed", 3).code == 0
     labels = read_image("out/sub-a/sub-a_labels.nii.gz")
     assert {*map(tuple, np.unique(labels.reshape(2, 60), axis=1))} == {(1,), (2,)}

@@ -157,6 +157,7 @@ def test_a_real_single_shell_scan_runs_with_a_note_and_follows_the_tensor(medgpu
         (lambda: Path("subject/nodif_brain_mask.nii.gz").unlink(), "", "no image subject/nodif_brain_mask"),
         (lambda: save(np.ones((12, 9)), "data"), "", "63 entries, but data has 9 volumes"),
         (lambda: mg.save(np.ones((2, 2, 2)), "subject.bedpostX/merged_f3samples.nii"), "", "an earlier run"),
+        (lambda: mg.save(np.ones((2, 2, 2)), "subject.bedpostX/nodif_brain_mask.nii.gz"), "", "would be overwritten"),
         (lambda: None, "-g", "no image subject/grad_dev"),
         (lambda: save(np.ones((12, 3)), "grad_dev"), "-g", "must have the 9"),
         (lambda: save(np.full((12, 9), 4), "grad_dev"), "-g", "in percent"),

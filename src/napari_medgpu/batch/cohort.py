@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from napari_medgpu.batch import records
 from napari_medgpu.batch.derivatives import SETTINGS, SUMMARY, check_ours, describe
+from napari_medgpu.batch.earlier_results import check_earlier_results
 from napari_medgpu.batch.operators import OPERATORS
 from napari_medgpu.batch.plan import Job, job_for
 from napari_medgpu.batch.revisions import mixing_fault
@@ -24,6 +25,7 @@ from napari_medgpu.batch.workers import can_get_workers, client_of
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_count
 from napari_medgpu.io.atomic import check_writable
+from napari_medgpu.io.unfinished import remove_abandoned
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -62,6 +64,7 @@ def run_cohort(
     with _taken(output), closing(Summary(output / SUMMARY, scans)) as summary, ExitStack() as stack:
         refusal = mixing_fault(output)
         if not refusal:  # otherwise no scan is computed, and the folder stays as it is described
+            check_earlier_results(output, chain, scans)
             if _has_other_settings(output, chain):
                 counter.note(f"The last batch in {output} had other settings. A scan's new files replace its old ones.")
             describe(output, chain)
@@ -168,8 +171,7 @@ def _taken(output: Path) -> Iterator[None]:
         except OSError as error:
             if not scratch.parent.is_dir():  # otherwise a file system without locks
                 raise MedGPUError(f"Cannot write {output}: {error.strerror}. Choose another place.") from error
-        for part in output.glob(".medgpu-*.part"):
-            part.unlink(missing_ok=True)
+        remove_abandoned(output)
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         yield
 

@@ -39,12 +39,12 @@ sub-*_*.*
 
 
 def check_ours(output: Path) -> None:
-    """Refuse a folder whose description or summary is another program's."""
+    """Refuse a folder whose description, summary or settings are another program's."""
     try:
         is_ours = json.loads((output / _DESCRIPTION).read_bytes())["GeneratedBy"][0]["Name"] == _GENERATOR
     except (OSError, ValueError, LookupError, TypeError):
         is_ours = (output / SCRATCH.parent).is_dir()
-    if not is_ours and (present := [name for name in (_DESCRIPTION, SUMMARY) if (output / name).exists()]):
+    if not is_ours and (present := [name for name in (_DESCRIPTION, SUMMARY, SETTINGS) if (output / name).exists()]):
         raise MedGPUError(f"{output} has a {present[0]} that no batch wrote. Choose another folder for the results.")
 
 

@@ -24,14 +24,14 @@ Source: TypeAlias = dict[str, Any]
 
 
 def record_path(job: Job) -> Path:
-    return _place(job.output, job.name)
+    return place_of(job.output, job.name)
 
 
 def has_record(output: Path, name: Name) -> bool:
-    return os.path.exists(_place(output, name))  # noqa: PTH110 - unlike Path.exists, it never raises
+    return os.path.exists(place_of(output, name))  # noqa: PTH110 - unlike Path.exists, it never raises
 
 
-def _place(output: Path, name: Name) -> Path:
+def place_of(output: Path, name: Name) -> Path:
     return output / name.folder / f"{name.prefix}_provenance.json"
 
 
@@ -124,6 +124,14 @@ def commit(job: Job, files: Mapping[str, Path], record: Mapping[str, Any]) -> No
     for path in (folder / name for name in (*files, *stale)):
         if path.exists() and any(map(path.samefile, job.inputs)):
             raise MedGPUError(f"{path} is an input, and would be overwritten. Choose another output folder.")
+    is_damaged = not earlier and has_record(job.output, job.name)  # so the files of this scan's names are its own
+    ours = [folder / name for name in earlier if (folder / name).exists()]
+    for path in (folder / name for name in files if name not in earlier and not is_damaged):
+        if path.exists() and not any(map(path.samefile, ours)):
+            raise MedGPUError(
+                f"{path} is listed by no provenance file of this scan, and would be overwritten. "
+                "Move it, or choose another output folder."
+            )
     sizes = {name: file.stat().st_size for name, file in files.items()}
     write_record(job, {**record, "complete": False, "files": dict.fromkeys(stale, 0) | sizes})
     for name in stale:

@@ -119,10 +119,10 @@ def cluster(
     check_destination(output, [], is_folder=True)
     if centres is not None and centres.exists() and output.exists() and centres.samefile(output):
         raise MedGPUError(f"{centres} is an input, and would be overwritten. Choose another name for the output.")
-    result = run(
-        operator, [read(path) for path in images], mask=_above(read(mask), mask_above), **options, device=device
-    )
-    save_folder(result, output, [*images, mask])
+    into = output, [*images, mask]
+    scans = [read(path) for path in images]
+    result = run(operator, scans, mask=_above(read(mask), mask_above), **options, device=device, into=into)
+    save_folder(result, *into)
     if "sweep" in result.tables:
         print(result.tables["sweep"].to_string(index=False, float_format="{:.4g}".format))
 

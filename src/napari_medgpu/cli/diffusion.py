@@ -135,7 +135,7 @@ def fit(
     options |= {"sigma": sigma, "force": force}
     options |= {"burn_in": burn_in, "length": length, "thin": thin, "seed": seed}
     options |= {"device": device, "workers": workers, "scheduler": scheduler}
-    save_folder(run(mg.dmri.fit, read(dwi), model, mask=read(mask), **options), output, inputs)
+    save_folder(run(mg.dmri.fit, read(dwi), model, mask=read(mask), **options, into=(output, inputs)), output, inputs)
 
 
 def by_name(flag: str, texts: list[str] | None, value: Callable[[str], Any]) -> dict[str, Any] | None:

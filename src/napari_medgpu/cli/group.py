@@ -97,6 +97,8 @@ def group(
     if tfce_convention is not None and not tfce:
         raise MedGPUError("--tfce-convention needs --tfce. Add that, or leave it out.")
     contrasts = [split_name(text) for text in contrast or ()]
+    named = [blocks or "", subjects or "", variance_groups or "", *(text for _, text in contrasts)]
+    into = output, [*maps, mask, design, f_tests, *map(Path, filter(os.path.isfile, named))]
     result = run(
         mg.fmri.group_test,
         [read(path) for path in maps],
@@ -123,12 +125,9 @@ def group(
         device=device,
         workers=workers,
         scheduler=scheduler,
+        into=into,
     )
-    files = map(
-        Path,
-        filter(os.path.isfile, [blocks or "", subjects or "", variance_groups or "", *(text for _, text in contrasts)]),
-    )
-    save_folder(result, output, [*maps, mask, design, f_tests, *files])
+    save_folder(result, *into)
 
 
 def split_name(text: str) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import napari_medgpu as mg
-from napari_medgpu.cli.running import Device, Folder, RepetitionTime, check_destination, protect, read, run, save_folder
+from napari_medgpu.cli.running import Device, Folder, RepetitionTime, check_destination, read, run, save_folder
 
 _STEPS = "Some of slice-timing,motion,smooth,detrend. By default all that the run has not had."
 _FWHM = "The width of the smoothing. By default what the run lacks of 6 mm, or of two voxels for a small animal."
@@ -39,14 +39,12 @@ def preprocess(
     Writes bold, a brain mask, and motion.tsv with fMRIPrep's column names. The run remembers its steps, so
     `medgpu subject` does not repeat them.
     """
-    from napari_medgpu.io.result_folder import map_path
-
     check_destination(output, [], is_folder=True)
     number = int(reference) if reference and re.fullmatch(r"[-+]?\d{1,9}", reference) else None
     other = Path(reference) if reference and number is None else None
     scan, inside, still = read(bold), read(mask), number if other is None else read(other)
-    protect([bold, mask, other], [map_path(output, name) for name in ("bold", "mask")])
+    into = output, [bold, mask, other]
     options: dict[str, Any] = {"steps": steps, "reference": still, "tr": tr, "fwhm": fwhm, "device": device}
-    options["head_radius"] = head_radius
+    options |= {"head_radius": head_radius, "into": into}
     result = run(mg.fmri.preprocess, scan, slice_order=slice_order, multiband=multiband, mask=inside, **options)
-    save_folder(result, output, [bold, mask, other])
+    save_folder(result, *into)

@@ -3,12 +3,13 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, overload
 
 import typer
 
-from napari_medgpu.errors import MedGPUError, MedGPUWarning
+from napari_medgpu.errors import MedGPUWarning
 
 if TYPE_CHECKING:
     from napari_medgpu.result import Result
@@ -70,9 +71,14 @@ def run(
     quiet: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
+    into: tuple[Path, Sequence[Path | None]] | None = None,
     **options: Any,
 ) -> "Result":
-    """Call an operator under a progress bar. An option of None is left out, so defaults live in the operator alone."""
+    """Call an operator under a progress bar. An option of None is left out, so defaults live in the operator alone.
+
+    `into` is the folder that the result will be saved to, and the job's inputs. It is checked as soon as the operator
+    has named its outputs.
+    """
     from rich.console import Console
     from rich.progress import Progress
 
@@ -82,7 +88,7 @@ def run(
         with connect(scheduler, device=options["device"], workers=workers) as client:
             if scheduler is None:  # each new worker sees only its own GPU
                 options["device"] = options["device"].partition(":")[0]
-            return run(operator, *arguments, quiet=quiet, **options, client=client)
+            return run(operator, *arguments, quiet=quiet, into=into, **options, client=client)
     console = Console(stderr=True)
     given = {name: value for name, value in options.items() if value is not None}
     with Progress(console=console, transient=True, disable=quiet or not console.is_terminal) as bar:
@@ -96,6 +102,10 @@ def run(
                 console.print(text, markup=False, highlight=False, soft_wrap=True)
 
         progress.note = note  # type: ignore[attr-defined]
+        if into is not None:
+            from napari_medgpu.io.result_folder import check_result_folder
+
+            progress.expect = partial(check_result_folder, into[0], inputs=into[1])  # type: ignore[attr-defined]
         return operator(*arguments, **given, progress=progress)
 
 
@@ -103,29 +113,28 @@ def check_destination(destination: Path, inputs: Sequence[Path | None], *, is_fo
     """Refuse, before the work is done, a destination that cannot be written or is one of the inputs."""
     from napari_medgpu.io.atomic import check_writable
     from napari_medgpu.io.files import check_image_name
+    from napari_medgpu.io.result_folder import check_result_folder
 
     if not is_folder:
         check_image_name(destination)
         protect(inputs, [destination])
     check_writable(destination, is_folder=is_folder)
+    if is_folder:
+        check_result_folder(destination)
 
 
 def protect(inputs: Sequence[Path | None], outputs: Sequence[Path]) -> None:
     """Refuse to write a file over one that was read."""
-    from napari_medgpu.io.names import files_of
+    from napari_medgpu.io.atomic import check_not_inputs
 
-    sources = [file for path in inputs if path is not None for file in files_of(path)]
-    for file in (file for output in outputs for file in files_of(output)):
-        if any(file.samefile(source) for source in sources):
-            raise MedGPUError(f"{file} is an input, and would be overwritten. Choose another name for the output.")
+    check_not_inputs(inputs, outputs)
 
 
 def save_folder(result: "Result", folder: Path, inputs: Sequence[Path | None]) -> None:
     from napari_medgpu.io.files import save
-    from napari_medgpu.io.result_folder import map_path
+    from napari_medgpu.io.result_folder import check_result_folder
 
-    tables = [folder / f"{name}.tsv" for name in result.tables]
-    protect(inputs, [*(map_path(folder, name) for name in result), *tables])
+    check_result_folder(folder, result.maps, result.tables, inputs)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", MedGPUWarning)
         save(result, folder)

@@ -27,7 +27,6 @@ from napari_medgpu.cli.running import (
     Scheduler,
     Seed,
     Workers,
-    check_destination,
     read,
     run,
     save_folder,
@@ -110,7 +109,8 @@ def subject(
     """
     import numpy as np
 
-    check_destination(output, [], is_folder=True)
+    from napari_medgpu.io.result_folder import check_result_folder
+
     kinds = kinds_of_inference(clusters, tfce, cluster_threshold)
     for flag, given, needed, present in [
         ("--basis", basis is not None, "--statistic rcca", statistic == "rcca"),
@@ -123,6 +123,10 @@ def subject(
         raise MedGPUError("The task's timing is missing. Give --events, or a ready matrix as --design.")
     sources, contrasts = [split_name(text) for text in events or ()], [split_name(text) for text in contrast or ()]
     timing = _by_run(sources, len(bold)) if sources else None
+    named = [mask or "", *(confounds or ()), *(text for _, text in sources + contrasts)]
+    inputs = [*bold, design, *map(Path, filter(os.path.isfile, named))]
+    motion_tables = [f"motion_run{n + 1}" if len(bold) > 1 else "motion" for n in range(len(bold)) if preprocess]
+    check_result_folder(output, ["mask"], ["design", *motion_tables], inputs)  # the test names the rest
     runs = [read(path) for path in bold]
     inside = mask if mask in (None, "auto", "all") else read(Path(str(mask)))
     corrected: list[Result] = []
@@ -163,13 +167,13 @@ def subject(
         device=device,
         workers=workers,
         scheduler=scheduler,
+        into=(output, inputs),
     )
     if motion:
-        more = {f"motion_run{number}" if len(motion) > 1 else "motion": own for number, own in enumerate(motion, 1)}
+        more = dict(zip(motion_tables, motion, strict=True))
         earlier = [text for item in corrected for text in item.warnings]
         result = replace(result, tables={**result.tables, **more}, warnings=(*earlier, *result.warnings))
-    named = [mask or "", *(confounds or ()), *(text for _, text in sources + contrasts)]
-    save_folder(result, output, [*bold, design, *map(Path, filter(os.path.isfile, named))])
+    save_folder(result, output, inputs)
 
 
 def _corrected(runs: list["Volume"], mask: Any, tr: float | None, device: str) -> list["Result"]:

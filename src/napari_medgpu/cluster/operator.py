@@ -19,7 +19,7 @@ from napari_medgpu.cluster.voxels import LARGEST_VALUE, check_range, usable_poin
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
 from napari_medgpu.io import ImageLike, as_stack
-from napari_medgpu.result import Record, Result
+from napari_medgpu.result import Record, Result, announce
 
 MOST_CLUSTERS = 65_535
 _MOST_UNSETTLED = 0.02
@@ -111,6 +111,7 @@ def kmeans(
     inside = voxels_to_cluster(volume, mask, auto_mask, record)
     measure = Metric.checked(metric, volume.n_frames, position_weight, volume.name)
     start, components = _given_centres(init, k, measure, restarts), _checked_components(components, measure)
+    announce(progress, ["labels"], ["clusters", "components"] if components else ["clusters"])
     if components and (start is not None or init != "k-means++" or assignment == "kd-tree"):
         raise MedGPUError(
             "The subspace metric has a seeding and an assignment of its own. Leave out init and assignment."

@@ -208,7 +208,9 @@ def adaptive_result(
     denoised = volume.with_data(data, name="denoised", filtered=(record.operator, volume.name), notes=())
     if strength * estimate.sigma > 0:
         has_no_floor = estimate.model == "rician" or estimate.is_real_valued
-        denoised = denoised.after("denoised", record.operator, sigma=estimate.typical_sigma, floor_removed=has_no_floor)
+        details: dict[str, Any] = {"sigma": estimate.typical_sigma, "floor_removed": has_no_floor}
+        details["settings"] = {"method": method, "strength": strength, "refine": bool(refine), "noise": noise}
+        denoised = denoised.after("denoised", record.operator, **details)
     if axes.frames is not None and fourth_axis == "auto" and volume.known.frames is None:
         denoised = denoised.knowing(frames=_known_frames(volume, axes.frames))
     fourth = axes.fourth or (axes.frames and axes.frames.kind)

@@ -20,7 +20,7 @@ from napari_medgpu.dmri.noise import Noise, noise_of
 from napari_medgpu.dmri.priors import PriorLike
 from napari_medgpu.dmri.protocol import Protocol, doubts_about, protocol_of, unchecked
 from napari_medgpu.dmri.rows import fit_rows, is_fitted, maps_from
-from napari_medgpu.dmri.shells import Numbers, listed
+from napari_medgpu.dmri.shells import Numbers, as_setting, listed
 from napari_medgpu.dmri.tensor import Tensor
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice
 from napari_medgpu.gradients import Gradients, fsl_to_scanner, in_fsl_frame
@@ -32,7 +32,7 @@ from napari_medgpu.io.gradient_files import (
     gradient_fault,
     without_gradient_fault,
 )
-from napari_medgpu.result import Record, Result
+from napari_medgpu.result import Record, Result, announce
 from napari_medgpu.volume import Volume
 
 if TYPE_CHECKING:
@@ -228,6 +228,20 @@ def fit(
             found = _usable(noise_of(measurements.survey, volume.known, noise, sigma), request)
         estimator = ModelFit(entry, request, given.Voxels(volume, inside, to_scanner), measurements, protocol, found)
 
+    announce(progress, [*(quantity.name for quantity in estimator.quantities), "status"])
+    record.shared_settings = {
+        "model": name or "your own",
+        "shells": as_setting(shells),
+        "noise": noise if is_generated else "auto",
+        "sticks": int(sticks),
+        "gamma": gamma,
+        "preset": preset,
+        "fixed": _numbers_among(request.fixed),
+        "bounds": given.described(request.bounds),
+        "search": sorted(request.search),
+        "sampler": sampler,
+        "priors": given.described(request.priors),
+    }
     signals = measurements.gathered(volume, inside, counter)  # first: the budget is taken from the memory that is left
     with compute.team(device, client) as team:
         rows = fit_rows(team, estimator, signals, to_scanner, is_masked=inside is not None, progress=counter)
@@ -281,6 +295,11 @@ def _restore_gains(estimator: Estimator, rows: np.ndarray, measurements: Measure
     last = sum(quantity.frames for quantity in estimator.quantities)
     if (measurements.gains != 1).any():
         rows[last - len(measurements.gains) : last] *= measurements.gains[:, None]
+
+
+def _numbers_among(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Numbers as they are, and maps without their names, which are each subject's own."""
+    return {name: "a map" if isinstance(value, str) else value for name, value in given.described(values).items()}
 
 
 def _refuse_idle(owner: str, applies: bool, **options: Any) -> None:

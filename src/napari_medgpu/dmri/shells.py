@@ -81,6 +81,14 @@ def in_lowest_shells(bvals: np.ndarray, highest_b: float, suffices: Callable[[np
     return is_chosen
 
 
+def as_setting(shells: Numbers) -> str:
+    """A choice of shells as text that is the same however it was written."""
+    if isinstance(shells, str) and (word := shells.strip().lower()) in ("auto", "all"):
+        return word
+    ranges = sorted(_ranges(shells, "shells", "b-values"))
+    return ",".join(f"{low:g}" if low == high else f"{low:g}-{high:g}" for low, high in ranges)
+
+
 def _ranges(given: Any, option: str, wanted: str) -> list[tuple[float, float]]:
     if given is None:
         return []

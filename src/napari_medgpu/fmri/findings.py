@@ -35,6 +35,25 @@ def prefixes(analyses: Sequence[Analysis]) -> list[str]:
     return [f"{folder}/" for folder in safe_names((name[:_LONGEST_FOLDER] for name in names), "contrast")]
 
 
+def output_names(analyses: Sequence[Analysis], own_maps: Sequence[Sequence[str]]) -> tuple[list[str], list[str]]:
+    """The names of a test's maps and tables, before it is run. `own_maps` are each contrast's further maps."""
+    maps: list[str] = []
+    tables = ["design"]
+    for prefix, analysis, own in zip(prefixes(analyses), analyses, own_maps, strict=True):
+        names = [*own, "p_fwe", "p_uncorrected", "p_fdr"]
+        if analysis.extent_threshold is not None:
+            names += ["extent", "extent_p_fwe"]
+        if analysis.mass_threshold is not None:
+            names += ["mass", "mass_p_fwe"]
+        if analysis.tfce is not None:
+            names += ["tfce", "tfce_p_fwe"]
+            if analysis.tfce.uncorrected:
+                names.append("tfce_p_uncorrected")
+        maps += [prefix + name for name in names]
+        tables += [f"{prefix}null", f"{prefix}clusters"]
+    return maps, tables
+
+
 def doubts_about(analysis: Analysis, model: Model, outcome: Outcome) -> list[str]:
     name, doubts = analysis.contrast.name, []
     if model.inflation > _NEARLY_REDUNDANT:

@@ -15,6 +15,7 @@ from napari_medgpu.fmri.glm import model_for
 from napari_medgpu.fmri.group_maps import GroupMaps
 from napari_medgpu.fmri.group_result import analyse, values_in
 from napari_medgpu.fmri.loops import CONNECTIVITIES
+from napari_medgpu.fmri.mixed_settings import check_same_settings
 from napari_medgpu.fmri.repeats import by_subject
 from napari_medgpu.fmri.variance_groups import with_variance_groups
 from napari_medgpu.fmri.welch import Welch
@@ -146,6 +147,7 @@ def group_test(
     }
 
     group = GroupMaps.of(maps)
+    record.inputs += group.origins
     volume = group.stack
     linear = build_design(
         group.names,
@@ -164,6 +166,7 @@ def group_test(
     elif linear.subjects is None:
         linear = replace(linear, subjects=group.subjects)
     assert linear.subjects is not None
+    check_same_settings(group.members, group.names, linear.subjects.tolist())
     n_subjects = int(linear.subjects.max()) + 1
     if n_subjects == 1:
         record.warn("All maps are of one subject, so the test says nothing of other people.")

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from pathlib import Path
 
 import numpy as np
 
@@ -35,6 +36,8 @@ class GroupMaps:
     """Each map's subject as a number, as far as the maps themselves tell."""
     has_namesakes: bool
     """Whether one subject's label is on files that may be two people's: of one name, or with other words before it."""
+    origins: list[Path]
+    """The files that the maps descend from."""
 
     @classmethod
     def of(cls, maps: ImageLike | Sequence[ImageLike]) -> "GroupMaps":
@@ -58,7 +61,8 @@ class GroupMaps:
             places[subject].add(before_subject(file.name))
         shared = {key: label for key, label in stack.known.entities.items() if key == "space"}
         stack = replace(stack, known=Known(entities=shared, history=stack.history))
-        return cls(stack, members, names, subjects, any(len(found) > 1 for found in places.values()))
+        origins = [item.origin for item in listed if item.origin]
+        return cls(stack, members, names, subjects, any(len(found) > 1 for found in places.values()), origins)
 
     @property
     def unit(self) -> str:

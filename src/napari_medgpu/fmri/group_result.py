@@ -11,12 +11,12 @@ from napari_medgpu import compute
 from napari_medgpu.compute import Array, Client, Part, Progress, ProgressCallback, in_threads, spans
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.analysis import Analysis, Design
-from napari_medgpu.fmri.findings import clusters_of, doubts_about, figures_of, maps_of, prefixes
+from napari_medgpu.fmri.findings import clusters_of, doubts_about, figures_of, maps_of, output_names, prefixes
 from napari_medgpu.fmri.inference import ALPHA, least_p
 from napari_medgpu.fmri.nulls import nulls_for
 from napari_medgpu.fmri.permutation import Outcome, joined, run_test, stricter
 from napari_medgpu.fmri.shuffles import Shuffles, shuffles_for
-from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.result import Map, Record, Result, announce
 from napari_medgpu.volume import Volume
 
 
@@ -47,6 +47,7 @@ def analyse(
     record = record or Record("fmri.group_test")
     record.warnings += design.warnings
     analyses = [replace(analysis, two_sided=False) if analysis.contrast.is_f else analysis for analysis in analyses]
+    announce(progress, *output_names(analyses, [["F"] if each.contrast.is_f else ["t", "effect"] for each in analyses]))
     fitted = fitted or [design] * len(analyses)
     firsts = [shuffles_for(*each) for each in zip(fitted, analyses, strict=True)]
     maps: list[Map] = []

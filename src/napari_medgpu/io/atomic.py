@@ -1,22 +1,28 @@
 """Writing files so that a failure leaves no half-written one, and harms none that was there."""
 
+import gc
+import mmap
 import os
-import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.names import files_of
+from napari_medgpu.io.unfinished import remove_abandoned, temporary_beside
 
 Stage: TypeAlias = Callable[[Path], Path]
 """Given the final name of a file, returns the temporary name to write it under."""
 
 
 @contextmanager
-def writing(destination: Path) -> Iterator[Stage]:
-    """Write any number of files under temporary names; all get their final names once the last is complete."""
+def writing(destination: Path, *, stale: Collection[Path] = ()) -> Iterator[Stage]:
+    """Write any number of files under temporary names; all get their final names once the last is complete.
+
+    The `stale` files are deleted just before that.
+    """
     staged: dict[Path, Path] = {}
 
     def stage(path: Path) -> Path:
@@ -26,10 +32,17 @@ def writing(destination: Path) -> Iterator[Stage]:
         if path.exists() and not path.stat().st_mode & 0o222:  # renaming would replace it all the same
             raise MedGPUError(f"Cannot write {path}: it is marked read-only. Choose another name.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        return staged.setdefault(path, path.with_name(f".medgpu-{secrets.token_hex(6)}.part"))
+        if all(path.parent != other.parent for other in staged):
+            remove_abandoned(path.parent)
+        return staged.setdefault(path, temporary_beside(path))
 
     try:
         yield stage
+        _check_distinct(staged)
+        for path in (*stale, *staged):
+            _check_not_in_use(path)
+        for path in stale:
+            path.unlink(missing_ok=True)
         for path, temporary in staged.items():
             with suppress(OSError):  # a private file stays private
                 shutil.copymode(path, temporary)
@@ -41,6 +54,64 @@ def writing(destination: Path) -> Iterator[Stage]:
         for temporary in staged.values():
             with suppress(OSError):
                 temporary.unlink(missing_ok=True)
+
+
+def _check_distinct(staged: dict[Path, Path]) -> None:
+    """Refuse two names that differ only in case, where the file system takes them for one."""
+    seen: dict[str, Path] = {}
+    for path, temporary in staged.items():
+        other = seen.setdefault(str(path).casefold(), path)
+        if str(other) != str(path) and temporary.with_name(temporary.name.upper()).exists():
+            raise MedGPUError(f"{other} and {path} would be one file, since that disk ignores case. Rename one.")
+
+
+def _check_not_in_use(path: Path) -> None:
+    """Refuse a file that Windows holds for being open or mapped, before any other file has been replaced."""
+    if not _can_rename(path):
+        gc.collect()  # an image that is no longer used may still map it
+        if not _can_rename(path):
+            raise MedGPUError(
+                f"Cannot replace {path}: it is open in this or another program, or it is protected. "
+                "Close it, or choose another name."
+            )
+
+
+def _can_rename(path: Path) -> bool:
+    """Tried by giving the file its own name, which changes nothing."""
+    try:
+        if path.exists():
+            path.replace(path)
+    except PermissionError:
+        return False
+    except OSError:  # it says nothing about the file's use
+        pass
+    return True
+
+
+def can_rename_mapped(path: Path) -> bool:
+    """Whether a file beside `path` can be renamed while it is mapped. On Windows and some of its shares it cannot."""
+    trial = temporary_beside(path)
+    renamed = temporary_beside(path)
+    try:
+        with trial.open("w+b", buffering=0) as file:
+            file.write(b"\0")
+            with mmap.mmap(file.fileno(), 1):
+                trial.replace(renamed)
+    except OSError:
+        return False
+    finally:
+        trial.unlink(missing_ok=True)
+        renamed.unlink(missing_ok=True)
+    return True
+
+
+def check_not_inputs(inputs: Iterable[Path | None], outputs: Iterable[Path]) -> None:
+    """Refuse to write a file over one that was read, under whatever name."""
+    existing = [file for output in outputs for file in files_of(output)]
+    sources = [file for path in inputs if existing and path is not None for file in files_of(path)]
+    for file in existing:
+        if any(map(file.samefile, sources)):
+            raise MedGPUError(f"{file} is an input, and would be overwritten. Choose another name for the output.")
 
 
 def check_writable(destination: Path, *, is_folder: bool) -> None:

@@ -6,13 +6,13 @@ import os
 import re
 import warnings
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
 from napari_medgpu.errors import MedGPUError, MedGPUWarning
-from napari_medgpu.io.atomic import Stage
+from napari_medgpu.io.atomic import Stage, check_not_inputs, check_writable
 from napari_medgpu.io.files import as_labels, load, write_volume
 from napari_medgpu.io.names import image_suffix
 from napari_medgpu.io.result_inputs import input_fields, input_from
@@ -37,6 +37,7 @@ _MEANING: dict[str, Any] = {
     "weight": (str, _NOTHING),
     "primary": bool,
 }
+_SIDECARS = (".json", ".bval", ".bvec")
 _NAME = re.compile(r"(?!\.)[^/\\:\x00-\x1f\ud800-\udfff]{1,200}")
 
 
@@ -45,13 +46,43 @@ def map_path(folder: Path, name: str) -> Path:
     return folder / f"{name}.nii.gz"
 
 
+def check_result_folder(
+    folder: Path, maps: Collection[str] = (), tables: Collection[str] = (), inputs: Iterable[Path | None] = ()
+) -> None:
+    """Refuse a folder where saving these maps and tables would replace an input, or a file that no result there lists.
+
+    Saving makes this check itself. Call it before the work too, with the names that are known by then.
+    """
+    if image_suffix(folder):
+        raise MedGPUError(f"{folder} is named like an image, but a result is a folder. Rename it.")
+    if unfit := [name for name in (*maps, *tables) if not _stays_inside(name)]:
+        raise MedGPUError(f"The result's name {unfit[0]!r} cannot be that of a file in {folder}. Rename it.")
+    check_writable(folder, is_folder=True)
+    listed = _listed_files(folder)
+    present = [name for name in _file_names(maps, tables) if os.path.lexists(folder / name)]
+    check_not_inputs(inputs, [folder / name for name in present])
+    # A link was put there by hand, and saving would write through it.
+    ours = [name for name in present if not (folder / name).is_symlink() and _is_among(folder, name, listed)]
+    foreign = [name for name in present if name not in ours]
+    for name in _file_names(maps, ()):
+        if name not in listed and name not in ours:
+            sidecars = (name.removesuffix(".nii.gz") + ending for ending in _SIDECARS)
+            foreign += [sidecar for sidecar in sidecars if os.path.lexists(folder / sidecar)]
+    if foreign:
+        raise MedGPUError(
+            f"{folder.absolute()} holds {', '.join(foreign)}, which no earlier result there lists and which would be "
+            f"overwritten. Choose another folder, or move {'them' if foreign[1:] else 'it'}."
+        )
+
+
 def write_result(result: Result, folder: Path, stage: Stage, pause: Callable[[], object] | None = None) -> None:
     if image_suffix(folder):
         example = f"result[{next(iter(result))!r}]"
         raise MedGPUError(f"{folder} is named like an image, but a result is a folder. Rename it, or save {example}.")
-    if unfit := [name for name in (*result, *result.tables) if not _stays_inside(name)]:
-        raise MedGPUError(f"The result's name {unfit[0]!r} cannot be that of a file in {folder}. Rename it.")
-    if left := _left_behind(folder, _file_names(result.maps, result.tables)):
+    check_result_folder(folder, result.maps, result.tables, result.inputs)
+    written = _file_names(result.maps, result.tables)
+    earlier = [name for name in _listed_files(folder) if os.path.exists(folder / name)]  # noqa: PTH110 - it never raises
+    if left := [name for name in earlier if not _is_among(folder, name, written)]:
         names = ", ".join(name.removesuffix(".nii.gz") for name in left)
         message = f"{folder} also holds files of an earlier analysis, which this one does not replace: {names}."
         warnings.warn(message, MedGPUWarning, stacklevel=3)
@@ -188,11 +219,27 @@ def _file_names(maps: Collection[str], tables: Collection[str]) -> list[str]:
     return [*(f"{name}.nii.gz" for name in maps), *(f"{name}.tsv" for name in tables)]
 
 
-def _left_behind(folder: Path, replaced: Collection[str]) -> list[str]:
-    """The files of every earlier analysis that are still in `folder`."""
-    try:
-        made = json.loads((folder / _DESCRIPTION).read_bytes())
-        earlier = dict.fromkeys([*made.get("left_behind", ()), *_file_names(made["maps"], made["tables"])])
-        return [name for name in earlier if name not in replaced and _stays_inside(name) and (folder / name).exists()]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+def _listed_files(folder: Path) -> list[str]:
+    """The maps and tables that the folder's result.json lists, with those of still earlier analyses."""
+    file = folder / _DESCRIPTION
+    if not os.path.lexists(file):
         return []
+    try:
+        if not file.is_file() or file.stat().st_size > _LARGEST_DESCRIPTION:
+            raise ValueError
+        made = json.loads(file.read_bytes())
+        if made["format"] > RESULT_FORMAT or "operator" not in made:
+            raise ValueError
+        listed = dict.fromkeys([*made.get("left_behind", ()), *_file_names(made["maps"], made["tables"])])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise MedGPUError(
+            f"{file} would be overwritten, but it is damaged, another program's, or of a later napari-medgpu. "
+            "Move it, or choose another folder."
+        ) from None
+    return list(filter(_stays_inside, listed))
+
+
+def _is_among(folder: Path, name: str, names: Collection[str]) -> bool:
+    """Whether the existing file `name` is one of `names`, as it is under another case on Windows and macOS."""
+    alike = (folder / other for other in names if other.casefold() == name.casefold())
+    return name in names or any(path.exists() and path.samefile(folder / name) for path in alike)

@@ -2,6 +2,7 @@
 
 The scan and its output are ordinary arrays to an operator, but large ones are mapped onto files: a plain NIfTI file
 itself, and otherwise a nameless file beside the output, since the system's temporary folder may be small or in memory.
+Where a mapped file cannot be renamed, as on Windows, the output is a nameless file too, and is copied at the end.
 """
 
 import errno
@@ -22,7 +23,7 @@ import numpy as np
 
 from napari_medgpu.compute.memory import format_size
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.atomic import writing
+from napari_medgpu.io.atomic import can_rename_mapped, writing
 from napari_medgpu.io.files import check_image_name, load, write_volume
 from napari_medgpu.io.headers import header_for
 from napari_medgpu.io.names import image_suffix
@@ -53,7 +54,8 @@ def streamed(source: Path, destination: Path) -> Iterator[Stream]:
     with writing(destination) as stage, _Mappings(destination) as mappings:
         volume = load(source, mappings.allocate)
         mappings.watch(volume.data)
-        if image_suffix(destination) == ".nii" and _is_large(volume.shape, _FLOAT):
+        is_large_nifti = image_suffix(destination) == ".nii" and _is_large(volume.shape, _FLOAT)
+        if is_large_nifti and can_rename_mapped(stage(destination)):
             with stage(destination).open("w+b") as file:
                 offset = header_for(volume, _FLOAT).sizeof_hdr + len(extension_bytes(volume)) + _ROOM_FOR_A_STEP
                 out = mappings.map(file, volume.shape, _FLOAT, offset)

@@ -23,6 +23,7 @@ from napari_medgpu.volume import Volume
 _HIGHEST_D = 0.005  # mm^2/s
 _ZEPPELINS_HIGHEST_D_STD = 0.004  # mm^2/s
 _ZEPPELINS_D_PRIOR = ("gamma", 3, 4000)
+_OTHER_OUTPUTS = ("mean_*samples.*", "dyads[0-9]*", "nodif_brain_mask.*", "bvals", "bvecs", "settings.json")
 
 
 def run_bedpostx(flags: Flags) -> None:
@@ -67,6 +68,7 @@ def run_bedpostx(flags: Flags) -> None:
     if flags.model > 1 and protocol_of(result.gradients, scan.name).is_single_shell:
         warnings.insert(0, f"{catalogue.GAMMA_DOUBT} -model 1 suits such a scan.")
     fitted = scan.scatter(is_fitted(result["status"].data[0, 0]), inside, "fitted").data
+    _destination(folder)  # another run may have ended meanwhile
     with writing(destination) as stage:
         for name, values in outputs.images(result, flags.sticks, rician=flags.rician):
             write_volume(
@@ -96,6 +98,11 @@ def _destination(folder: Path) -> Path:
     check_writable(destination, is_folder=True)
     if any(destination.glob("merged_*samples*")):
         raise MedGPUError(f"{destination} holds the samples of an earlier run. Move or delete it first.")
+    if in_the_way := [path.name for pattern in _OTHER_OUTPUTS for path in sorted(destination.glob(pattern))]:
+        raise MedGPUError(
+            f"{destination} holds {', '.join(in_the_way)}, which would be overwritten or taken for this run's. "
+            "Move or delete that first."
+        )
     return destination
 
 

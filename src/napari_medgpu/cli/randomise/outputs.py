@@ -15,6 +15,33 @@ from napari_medgpu.result import Result
 from napari_medgpu.volume import Volume
 
 
+def endings(flags: Flags, analyses: Mapping[str, Analysis], suffix: str) -> list[str]:
+    """Of all the files that a run will write, with `suffix` for the images."""
+    maps, text = [], []
+    for label, analysis in analyses.items():
+        maps += [label, *_inference_endings(flags, label, analysis)]
+        if flags.glm_output and not analysis.contrast.is_f:
+            maps += [f"glm_{name}_{label}" for name in ("pe", "sigmasqr", "cope", "varcope")]
+        if flags.null_text:
+            text += [f"{theirs}_corrp_{label}.txt" for theirs in kinds_of(flags, analysis)]
+        if flags.shuffles_text:
+            text.append(f"perm_{label}.txt")
+    return [ending + suffix for ending in maps] + text
+
+
+def _inference_endings(flags: Flags, label: str, analysis: Analysis) -> dict[str, str]:
+    """Each with the name of the result's map that it is made from."""
+    sources = {}
+    for theirs, ours in kinds_of(flags, analysis).items():
+        start = "" if ours == "voxel" else f"{ours}_"
+        sources[f"{theirs}_corrp_{label}"] = f"{start}p_fwe"
+        if flags.uncorrected and ours in ("voxel", "tfce"):
+            sources[f"{theirs}_p_{label}"] = f"{start}p_uncorrected"
+        if flags.raw and ours != "voxel":
+            sources[f"{theirs}_{label}"] = ours
+    return sources
+
+
 def inference_maps(flags: Flags, label: str, analysis: Analysis, result: Result, prefix: str) -> dict[str, Volume]:
     shuffles = len(result.tables[f"{prefix}null"])
 
@@ -25,13 +52,8 @@ def inference_maps(flags: Flags, label: str, analysis: Analysis, result: Result,
         return p.with_data(values).knowing(meaning=ONE_MINUS_P, covered=p.covered)
 
     maps = {label: result[prefix + ("F" if analysis.contrast.is_f else "t")]}
-    for theirs, ours in kinds_of(flags, analysis).items():
-        start = "" if ours == "voxel" else f"{ours}_"
-        maps[f"{theirs}_corrp_{label}"] = one_minus(f"{start}p_fwe")
-        if flags.uncorrected and ours in ("voxel", "tfce"):
-            maps[f"{theirs}_p_{label}"] = one_minus(f"{start}p_uncorrected")
-        if flags.raw and ours != "voxel":
-            maps[f"{theirs}_{label}"] = result[prefix + ours]
+    for ending, name in _inference_endings(flags, label, analysis).items():
+        maps[ending] = one_minus(name) if result.maps[prefix + name].kind == "p" else result[prefix + name]
     return maps
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from napari_medgpu.cli.fsl_names import find_image, output_suffix
 from napari_medgpu.cli.randomise import outputs
+from napari_medgpu.cli.randomise.earlier_run import marked, stale_files
 from napari_medgpu.cli.randomise.flags import Flags
 from napari_medgpu.cli.randomise.plan import analyses_for, check_flags, design_for, kinds_of
 from napari_medgpu.cli.running import protect, read, run, warn
@@ -29,8 +30,12 @@ def run_randomise(flags: Flags) -> None:
     design = design_for(flags, volume.n_frames)
     analyses = analyses_for(flags, design, warnings)
     plans = {label: shuffles_for(design, analysis) for label, analysis in analyses.items()}
+    endings = outputs.endings(flags, analyses, suffix)
+    tables = [Path(name) for name in (flags.design, flags.contrasts, flags.f_tests, flags.blocks) if name]
+    inputs = [image, mask_image, *tables]
     if not flags.count_only:
-        check_writable(Path(f"{flags.root}_{next(iter(analyses))}{suffix}"), is_folder=False)
+        check_writable(Path(f"{flags.root}_{endings[0]}"), is_folder=False)
+        _checked_stale_files(flags.root, endings, inputs)
     warn([*design.warnings, *warnings])
     if flags.count_only or not flags.quiet:
         for label, shuffles in plans.items():
@@ -50,8 +55,7 @@ def run_randomise(flags: Flags) -> None:
         for theirs, ours in kinds_of(flags, analysis).items():
             critical = result.summary[f"{prefix}critical_{ours}"]
             lines.append(f"Critical Value for: {flags.root}_{theirs}_corrp_{label} is: {critical:.6g}")
-    tables = [Path(name) for name in (flags.design, flags.contrasts, flags.f_tests, flags.blocks) if name]
-    _write(flags.root, {name + suffix: item for name, item in maps.items()}, texts, [image, mask_image, *tables])
+    _write(flags.root, {name + suffix: marked(item, name) for name, item in maps.items()}, texts, inputs)
 
     # A contrast with no inference has one shuffle on purpose.
     unshuffled = tuple(f"For {item.contrast.name}," for item in listed if not kinds_of(flags, item))
@@ -67,12 +71,22 @@ def _count(label: str, shuffles: Shuffles) -> str:
     return f"{count} {kind} required for exhaustive test of {label.replace('stat', '-test ')}"
 
 
+def _checked_stale_files(root: str, endings: list[str], inputs: list[Path | None]) -> list[Path]:
+    """What an earlier run left and this one must delete. Refuses to replace or delete an input."""
+    protect(inputs, [Path(f"{root}_{ending}") for ending in endings])
+    stale = stale_files(root, endings)
+    protect(inputs, stale)
+    return stale
+
+
 def _write(root: str, maps: dict[str, Volume], texts: dict[str, Iterator[str]], inputs: list[Path | None]) -> None:
     paths = {ending: Path(f"{root}_{ending}") for ending in (*maps, *texts)}
-    protect(inputs, list(paths.values()))
-    with writing(Path(f"{root}_*")) as stage:
+    stale = _checked_stale_files(root, list(paths), inputs)
+    with writing(Path(f"{root}_*"), stale=stale) as stage:
         for ending, volume in maps.items():
             write_volume(volume, paths[ending], stage)
         for ending, lines in texts.items():
             with stage(paths[ending]).open("w", encoding="ascii", newline="\n") as file:
                 file.writelines(lines)
+    if stale:
+        warn([f"Files of an earlier run with this root were deleted: {', '.join(path.name for path in stale)}."])

@@ -16,7 +16,7 @@ from napari_medgpu.cluster.voxels import positions_mm
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_choice, check_count
 from napari_medgpu.io import ImageLike, as_stack
-from napari_medgpu.result import Record, Result
+from napari_medgpu.result import Record, Result, announce
 from napari_medgpu.volume import Volume
 
 _MOST_CHOICES = 1000
@@ -83,6 +83,7 @@ def sweep(
     record = Record("cluster.sweep")
     choices, samples, seed = _choices(k), check_count("samples", samples, 10, 20_000), check_count("seed", seed, 0)
     check_choice("split", split, ["voxels", "frames"])
+    announce(progress, ["labels"], ["sweep", "clusters", "components"] if components else ["sweep", "clusters"])
     volume = as_stack(data, "data")
     inside = voxels_to_cluster(volume, mask, auto_mask, record)
     if split == "frames":

@@ -13,7 +13,7 @@ from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback
 from napari_medgpu.errors import MedGPUError, check_count
 from napari_medgpu.io import ImageLike, as_stack
 from napari_medgpu.known import Known
-from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.result import Map, Record, Result, announce
 from napari_medgpu.volume import Volume
 
 _OPERATOR = "cluster.compress"
@@ -73,6 +73,9 @@ def compress(
     if components >= features:
         problem = f"{volume.name} has {features} frame(s), so {components} component(s) would not compress it"
         raise MedGPUError(f"{problem}. Lower components.")
+    announce(progress, ["reconstruction", "error", "labels"], ["clusters"])
+    if components:
+        announce(progress, ["weights"], ["components"])
     counter = Progress(progress, STEPS)
     fit = kmeans(
         volume,

@@ -7,7 +7,7 @@ from napari_medgpu.cluster.presets.shared import centres_in
 from napari_medgpu.compute import ProgressCallback, to_host
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import ImageLike, as_stack
-from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.result import Map, Record, Result, announce
 from napari_medgpu.volume import Volume
 
 
@@ -59,6 +59,7 @@ def directions(
     """
     record = Record("cluster.directions")
     volume = _vectors(data)
+    announce(progress, ["labels", "direction", "angle"], ["clusters"])
     fit = kmeans(
         volume,
         k,

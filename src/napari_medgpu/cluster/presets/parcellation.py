@@ -16,7 +16,7 @@ from napari_medgpu.cluster.voxels import positions_mm
 from napari_medgpu.compute import Progress, ProgressCallback
 from napari_medgpu.errors import check_count
 from napari_medgpu.io import ImageLike, as_stack
-from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.result import Map, Record, Result, announce
 from napari_medgpu.volume import Volume
 
 _COMPACTNESS = 0.7  # the default position weight, times the width of a parcel
@@ -82,6 +82,7 @@ def parcels(
     record = Record("cluster.parcels")
     k, volume = check_count("k", k, most=MOST_CLUSTERS), as_stack(data, "data")
     volume.require_frames(3, "a parcellation", "Give a run of time points, or use tissues.")
+    announce(progress, ["labels"], ["clusters", "time_courses"])
     inside = voxels_to_cluster(volume, mask, auto_mask, record)
     if auto_mask and mask is None and (head := head_of(volume)) is not None:
         inside = head if inside is None else head & inside

@@ -17,7 +17,7 @@ from napari_medgpu.errors import MedGPUError, check_amount, check_count
 from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.filters.zeros import judged_by_zeros
 from napari_medgpu.io import ImageLike, as_mask, as_stack
-from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.result import Map, Record, Result, announce
 from napari_medgpu.volume import Volume
 
 _MOST_CLASSES, _MOST_FEATURES = 32, 64
@@ -85,6 +85,8 @@ def tissues(
     seed = check_count("seed", seed, 0)
     if smoothness > 10:
         raise MedGPUError(f"smoothness must be at most 10, not {smoothness:g}. Values up to 1 are usual.")
+    announce(progress, ["labels", *(f"membership_{label}" for label in range(1, k + 1))], ["clusters"])
+    record.shared_settings = {"k": k, "smoothness": smoothness}
     volume = as_stack(data, "data")
     if volume.n_frames > _MOST_FEATURES:
         problem = f"{volume.name} has {volume.n_frames} frames, but tissues takes at most {_MOST_FEATURES}"

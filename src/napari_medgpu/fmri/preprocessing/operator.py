@@ -24,7 +24,7 @@ from napari_medgpu.fmri.preprocessing.series import PASS, Series
 from napari_medgpu.fmri.preprocessing.slice_timing import SLICE_ORDERS, SliceOrder
 from napari_medgpu.io import ImageLike, as_mask, as_volume
 from napari_medgpu.io.headers import LONGEST_TR
-from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.result import Map, Record, Result, announce
 from napari_medgpu.volume import Volume
 
 STEPS = ("slice-timing", "motion", "smooth", "detrend")
@@ -120,6 +120,7 @@ def preprocess(
     if not volume.placed and {"motion", "smooth"} & set(steps):
         record.warn(f"{volume.name} has no voxel size, so 1 mm is assumed. Give it as mg.Volume(data, affine).")
 
+    announce(progress, ["bold", "mask"], ["motion"] if "motion" in steps else [])
     timing: dict[str, Any] = {"tr": tr}
     summary: dict[str, Any] = {}
     tables = {}
@@ -142,9 +143,9 @@ def preprocess(
             tables["motion"] = motion_table(poses, head_radius)
             summary |= _report_motion(tables["motion"], failed, corrector.in_plane, volume.name, record)
         if times is not None and tr is not None:
-            summary["start_time"] = slice_timing.middle(times)
+            summary["start_time"] = volume.offset_in_frame + slice_timing.middle(times)
             timing |= {"slice_times": None, "start_time": summary["start_time"]}
-            do.shift_slices(series, slice_timing.slice_axis(volume), (summary["start_time"] - times) / tr)
+            do.shift_slices(series, slice_timing.slice_axis(volume), (slice_timing.middle(times) - times) / tr)
         in_view = do.undo_motion(series, corrector, poses) if "motion" in steps else np.ones_like(usable)
         brain = _find_brain(series, volume, record) if given_mask is None else given_mask
         if "smooth" in steps:

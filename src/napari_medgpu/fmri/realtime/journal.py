@@ -13,9 +13,9 @@ from typing import Any
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.realtime.old_runs import EarlierSession
-from napari_medgpu.io.atomic import check_writable, writing
+from napari_medgpu.io.atomic import writing
 from napari_medgpu.io.names import image_suffix
-from napari_medgpu.io.result_folder import write_result
+from napari_medgpu.io.result_folder import check_result_folder, write_result
 from napari_medgpu.result import Result
 
 LOG, STATE = "volumes.jsonl", "realtime.json"
@@ -35,24 +35,30 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         if image_suffix(folder):
             raise MedGPUError(f"{folder} is named like an image, but the output is a folder. Rename it.")
-        check_writable(folder, is_folder=True)
+        check_result_folder(folder)
         self.folder = folder
         self.notes: list[str] = []
+        self.state: dict[str, Any] = {}
+        with suppress(OSError, ValueError, TypeError):
+            self.state = dict(json.loads((folder / STATE).read_bytes()))
+        if "first_volume" not in self.state and (folder / STATE).exists() and not (folder / LOG).exists():
+            raise MedGPUError(f"{folder} holds a {STATE} that no session wrote. Move it, or choose another folder.")
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._log = (folder / LOG).open("a+b", buffering=0)
         except OSError as error:
             raise MedGPUError(f"Cannot write {folder / LOG}: {error.strerror}. Choose another place.") from error
         self._claim()
-        self.state: dict[str, Any] = {}
-        with suppress(OSError, ValueError, TypeError):
-            self.state = dict(json.loads((folder / STATE).read_bytes()))
         self.earlier, self._intact = self._read()
         self._is_failing = False
         self._latest: Result | None = None
         self._is_closing, self._changed, self._saving = False, threading.Condition(), threading.Lock()
         self._saver = threading.Thread(target=self._keep_saving, name="medgpu saving", daemon=True)
         self._saver.start()
+
+    def check_folder(self) -> None:
+        """Refuse the folder before the scan begins, if the results would replace a file that no result lists."""
+        check_result_folder(self.folder, ("t", "F", "effect", "mask"), ("volumes", "motion", "design"))
 
     def earlier_session(self) -> EarlierSession:
         saved = 0
@@ -72,8 +78,6 @@ class Journal:
             self._latest = None
         with self._saving:
             try:
-                for leftover in self.folder.glob(".medgpu-*.part"):
-                    leftover.unlink()
                 if self.state != identity:
                     self._set_aside()
                     self.earlier, self._intact, self.state = [], 0, dict(identity)

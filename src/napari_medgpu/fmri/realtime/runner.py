@@ -105,6 +105,8 @@ class Runner:
                 self._journal = Journal(self._output)
                 cleanup.callback(self._close_journal)
             self._source = source = self._open_source()
+            if self._journal is not None:
+                self._journal.check_folder()
             cleanup.callback(self._close_session)
             self._prepare()
             self._loop(source)

@@ -20,14 +20,14 @@ from napari_medgpu.fmri.subject.earlier_smoothing import earlier_fwhm
 from napari_medgpu.fmri.subject.inspection import Inspected, inspect_runs, samples_of
 from napari_medgpu.fmri.subject.permutation import Plan, run_tests
 from napari_medgpu.fmri.subject.prewhitening import Partition
-from napari_medgpu.fmri.subject.report import report
+from napari_medgpu.fmri.subject.report import expected_names, report
 from napari_medgpu.fmri.subject.runs import as_runs, spans_of, timings_of
 from napari_medgpu.fmri.subject.scaling import SCALINGS, scaling_of
 from napari_medgpu.fmri.subject.space import Space
 from napari_medgpu.fmri.subject.spatial_filters import WIDEST_FWHM, Basis, Box, Gaussian
 from napari_medgpu.fmri.subject.tested_voxels import voxels_to_test
 from napari_medgpu.io import ImageLike
-from napari_medgpu.result import Record, Result
+from napari_medgpu.result import Record, Result, announce
 from napari_medgpu.volume import Volume
 
 _FEWEST_DF, _FEW_DF = 12, 40  # in each run, for the model of the noise
@@ -223,6 +223,7 @@ def subject_test(
         _check_volumes(linear, timings, spans, record.warnings)
         models = [model_for(linear, each) for each in linear.contrasts]
         tests = [(analysis_of(each, model), model) for each, model in zip(linear.contrasts, models, strict=True)]
+        announce(progress, *expected_names(tests, is_rcca))
         space = Space.of(models[0], spans)
         partition = Partition.of(linear, spans)
         trs = [timing.tr for timing in timings]
@@ -264,7 +265,20 @@ def subject_test(
         "connectivity": connectivity and int(connectivity),
         "contrasts": {each.name: each.weights.tolist() for each in linear.contrasts},
     }  # fmt: skip
+    record.shared_settings = {
+        "fwhm": _stated_fwhm(runs, fwhm, as_is),
+        **{name: settings[name] for name in ("statistic", "noise_model", "hrf", "derivative", "drift", "scaling")},
+        "high_pass": high_pass if drift == "cosine" else None,
+        "motion confounds": any("trans_" in name or "rot_" in name for name in confound_names),
+    }
     return report(record, runs[0], tested, box, linear, tests, found, scaled.in_percent, settings, team.description)
+
+
+def _stated_fwhm(runs: Sequence[Volume], given: float | None, as_is: bool) -> float:
+    """All the smoothing in mm that was asked for or is on record. What is guessed from the noise varies by subject."""
+    asked = default_fwhm(runs[0]) if given is None else given
+    earlier = min(run.known.smoothed_mm for run in runs)
+    return round(math.hypot(asked, earlier) if as_is else max(asked, earlier), 2)
 
 
 def _widths(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from napari_medgpu.fmri.analysis import Analysis, Design
-from napari_medgpu.fmri.findings import clusters_of, doubts_about, figures_of, maps_of, prefixes
+from napari_medgpu.fmri.findings import clusters_of, doubts_about, figures_of, maps_of, output_names, prefixes
 from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.inference import ALPHA
 from napari_medgpu.fmri.subject.parametric import METHODS, as_z, corrections, resels
@@ -15,6 +15,14 @@ from napari_medgpu.fmri.subject.permutation import Tested
 from napari_medgpu.fmri.subject.spatial_filters import Box
 from napari_medgpu.result import Map, Record, Result
 from napari_medgpu.volume import Volume
+
+
+def expected_names(tests: Sequence[tuple[Analysis, Model]], is_rcca: bool) -> tuple[list[str], list[str]]:
+    """The names of the maps and tables that `report` will give."""
+    parametric = ["z", *(f"p_parametric_{method}" for method in METHODS)]
+    own = [["F", *parametric] if model.is_f else ["t", "effect", "variance", *parametric] for _, model in tests]
+    maps, tables = output_names([analysis for analysis, _ in tests], [["correlation"]] * len(tests) if is_rcca else own)
+    return [*maps, "mask"], tables
 
 
 def report(
