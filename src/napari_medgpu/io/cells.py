@@ -47,9 +47,10 @@ def number_within(cell: str) -> str | None:
 
 def decimal_marks(cells: Iterable[str]) -> frozenset[str]:
     """The decimal marks of those numbers that can be read in only one way."""
-    marks = set()
+    marks: set[str] = set()
     for cell in cells:
-        if _THOUSANDS_OR_DECIMAL.fullmatch(cell):
+        adds_nothing = "." in marks and "," not in cell and cell.count(".") < 2
+        if adds_nothing or _THOUSANDS_OR_DECIMAL.fullmatch(cell):
             continue
         if is_number(cell):
             marks.update(mark for mark in ".," if mark in cell)

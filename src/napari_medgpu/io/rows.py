@@ -18,6 +18,7 @@ _QUOTED_IN_LINE = re.compile(r'(?<![^\t;,| ])"(?:[^"\t]|"")*+"(?![^\t;,| ])')
 _COMMENT = re.compile(r'[ "]*# ')
 _SPACES = re.compile(r"[ \t\n\xa0]+")
 _INVISIBLE = "\ufeff\u200b"
+_UNTIDY = re.compile(rf"[\s'{_INVISIBLE}]")
 
 
 def split_rows(text: str, path: Path) -> tuple[dict[int, list[str]], str]:
@@ -28,9 +29,8 @@ def split_rows(text: str, path: Path) -> tuple[dict[int, list[str]], str]:
     import pandas
 
     lines = [line.strip(" ") for line in normalize("NFC", text).split("\n")]
-    filled = [
-        _QUOTED_IN_LINE.sub("x", line) for line in lines if line.strip(_SEPARATORS + '"') and not _COMMENT.match(line)
-    ]
+    filled = [line for line in lines if line.strip(_SEPARATORS + '"') and not _COMMENT.match(line)]
+    filled = [_QUOTED_IN_LINE.sub("x", line) if '"' in line else line for line in filled]
     if not filled:
         raise MedGPUError(f"{path} is empty. Check that it is the right file.")
     separator = _separator(filled)
@@ -53,13 +53,15 @@ def split_rows(text: str, path: Path) -> tuple[dict[int, list[str]], str]:
         raise MedGPUError(f"{path} cannot be split into rows: {str(error).strip()}. Save it again as CSV.") from error
     rows = {}
     number = 1
-    for found in frame.to_numpy()[1:].tolist():  # the first row only told pandas the width
-        cells = [unescape_formula(_SPACES.sub(" ", cell).strip().strip(_INVISIBLE)) if cell else "" for cell in found]
+    for cells in frame.to_numpy()[1:].tolist():  # the first row only told pandas the width
+        whole = "".join(cells)
+        if _UNTIDY.search(whole):
+            cells = [unescape_formula(_SPACES.sub(" ", cell).strip().strip(_INVISIBLE)) for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
         if cells and not _COMMENT.match(lines[number - 1]):
             rows[number] = cells
-        number += 1 + "".join(found).count("\n")
+        number += 1 + whole.count("\n")
     if not rows:
         raise MedGPUError(f"{path} is empty. Check that it is the right file.")
     margin = min(next(index for index, cell in enumerate(cells) if cell) for cells in rows.values())
@@ -103,12 +105,13 @@ def _without_stray_quotes(text: str, separator: str, width: int) -> tuple[str, i
     Programs that never quote write `"Hello` as it is. Read as CSV, it would swallow the rows up to the next quote.
     """
     inside = rf"[^{re.escape(separator)}\n]"
-    opening = re.compile(rf'(?<!{inside}) *+("{inside}*)')
+    indent = "" if separator == " " else " *+"
+    opening = re.compile(rf'(?<!{inside}){indent}("{inside}*)')
     quoted = re.compile(rf"{_QUOTED}(?= *(?!{inside}))")
     pieces = []
     unquoted = []
     done = 0
-    while found := opening.search(text, done):
+    while text.find('"', done) >= 0 and (found := opening.search(text, done)):
         start = found.start(1)
         cell = quoted.match(text, start)
         unquoted.append(text[done:start])
@@ -119,7 +122,7 @@ def _without_stray_quotes(text: str, separator: str, width: int) -> tuple[str, i
             pieces.append(text[done:start] + '"' + found[1].replace('"', '""') + '"')
             done = found.end()
     rows = "x".join([*unquoted, text[done:]]).split("\n")
-    return "".join(pieces) + text[done:], 1 + max(row.count(separator) for row in rows)
+    return "".join(pieces) + text[done:], 1 + max(len(_cells(row, separator)) for row in rows)
 
 
 def _swallows_rows(cell: re.Match[str], separator: str, width: int) -> bool:

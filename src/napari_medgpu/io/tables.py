@@ -159,8 +159,11 @@ def read_table(path: Path) -> Table | None:
     table = Table(str(path), columns, [f"line {number}" for number in body], has_semicolons=separator == ";")
     if is_workbook(path):
         return table
-    numeric = (cell for name, cells in columns.items() if table.is_numeric(name) for cell in cells)
-    return replace(table, marks=decimal_marks(numeric))
+    marks = frozenset[str]()
+    for name, cells in columns.items():
+        if not (own := decimal_marks(cells)) <= marks and table.is_numeric(name):
+            marks |= own
+    return replace(table, marks=marks)
 
 
 def _check_distinct(names: list[str], source: str) -> None:

@@ -21,7 +21,7 @@ _CSV_FIELD = re.compile(r'"[^"]*"|[^\s;,"]+')
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # but not a spreadsheet's error, such as #DIV/0!
 _NUMBER_START = re.compile(r"[-+.\d]|nan\b|inf\b", re.IGNORECASE)
 _COMMA_BY_QUOTE = re.compile(r'",|,"')
-_LINE_END = re.compile(r"\r*\n|\r")
+_LINE_END = re.compile(r"\r{0,2}\n|\r")
 
 
 def read_numbers(path: Path, columns: int | None = None) -> np.ndarray:

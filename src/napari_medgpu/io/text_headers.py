@@ -1,6 +1,5 @@
 """What the formats with a header of text share."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import intents, voxels
 from napari_medgpu.io.faults import AGAIN, check_present, damaged, too_short
+from napari_medgpu.io.text import decode
 
 LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 
@@ -23,8 +23,7 @@ _MOST_FILES = 100_000
 def whole_text(path: Path) -> str:
     if path.stat().st_size > _LONGEST_HEADER:
         raise MedGPUError(f"{path} is too long to be a header. {AGAIN}")
-    content = path.read_bytes()
-    return "\n".join(re.split("\r\n|\r|\n", content.decode(json.detect_encoding(content), errors="replace")))
+    return "\n".join(re.split("\r\n|\r|\n", decode(path.read_bytes())))
 
 
 def lines_of(file: IO[bytes], path: Path) -> Iterator[str]:
@@ -32,10 +31,7 @@ def lines_of(file: IO[bytes], path: Path) -> Iterator[str]:
     while line := file.readline(_LONGEST_LINE):
         if len(line) == _LONGEST_LINE or file.tell() > _LONGEST_HEADER or b"\0" in line:
             raise damaged(path, "it is not text")
-        try:
-            yield line.decode("utf-8-sig").strip()
-        except UnicodeDecodeError:
-            yield line.decode("latin-1").strip()
+        yield decode(line).strip()
 
 
 def numbers(text: str, count: int) -> np.ndarray:
