@@ -7,10 +7,10 @@ contributions:
       title: Open a medical scan
       python_name: napari_medgpu.plugin.reader:get_reader
     - id: napari-medgpu.write_image
-      title: Save an image as NIfTI, MGZ or NRRD
+      title: Save an image as NIfTI, MGZ, NRRD or MRtrix
       python_name: napari_medgpu.plugin.writers:write_image
     - id: napari-medgpu.write_labels
-      title: Save labels as NIfTI, MGZ or NRRD
+      title: Save labels as NIfTI, MGZ, NRRD or MRtrix
       python_name: napari_medgpu.plugin.writers:write_labels
     - id: napari-medgpu.write_folder
       title: Save layers as a folder of NIfTI files
@@ -66,18 +66,19 @@ contributions:
         [
           "*.nii", "*.nii.gz", "*.hdr", "*.img", "*.hdr.gz", "*.img.gz", "*.mgh", "*.mgz", "*.mnc", "*.mnc.gz",
           "*.par", "*.rec", "*.head", "*.brik", "*.brik.gz", "*.brik.bz2", "*.nrrd", "*.nhdr", "*.mha", "*.mhd",
+          "*.mif", "*.mif.gz", "*.v",
           "*.dcm", "*.dicom", "*.ima", "*[0-9][0-9]", "*DICOMDIR", "*result.json",
         ]
 
   writers:
     - command: napari-medgpu.write_image
-      display_name: NIfTI, MGZ or NRRD
+      display_name: NIfTI, MGZ, NRRD or MRtrix
       layer_types: [image]
-      filename_extensions: [.nii.gz, .nii, .mgz, .nrrd]
+      filename_extensions: [.nii.gz, .nii, .mgz, .nrrd, .mif, .mif.gz]
     - command: napari-medgpu.write_labels
-      display_name: NIfTI, MGZ or NRRD
+      display_name: NIfTI, MGZ, NRRD or MRtrix
       layer_types: [labels]
-      filename_extensions: [.nii.gz, .nii, .mgz, .nrrd]
+      filename_extensions: [.nii.gz, .nii, .mgz, .nrrd, .mif, .mif.gz]
     - command: napari-medgpu.write_folder
       display_name: folder of NIfTI files
       layer_types: ["image*", "labels*", "vectors*"]

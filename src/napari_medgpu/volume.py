@@ -4,8 +4,9 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -17,6 +18,15 @@ from napari_medgpu.known import Action, Known, Step
 
 _GRID_TOLERANCE = 0.02  # voxels; headers hold float32, and tools round them differently
 _VALUES_PER_TASK = 1 << 20
+
+
+class SliceFields(NamedTuple):
+    """NIfTI's slice_code, slice_start, slice_end and slice_duration."""
+
+    code: int
+    first: int
+    last: int
+    seconds: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +44,9 @@ class Header:
     frame_unit: str = "unknown"
     acquisition: Mapping[str, Any] = field(default_factory=dict)
     """What DICOM files said of how the scan was made, in BIDS's terms. It names nobody."""
+    time_offset: float = 0.0
+    """NIfTI's toffset in seconds, where it is no `Volume.start_time`."""
+    slice_fields: SliceFields | None = None
 
     @property
     def has_orientation(self) -> bool:
@@ -170,6 +183,11 @@ class Volume:
     @property
     def voxel_mm3(self) -> float:
         return float(f"{abs(np.linalg.det(self.affine)):.12g}")  # 8 rather than 7.999999999999998
+
+    @property
+    def offset_in_frame(self) -> float:
+        """Seconds by which all slices are later than `slice_times` say. An offset outside the TR does not count."""
+        return self.header.time_offset if 0 < self.header.time_offset <= (self.tr or 0) else 0.0
 
     @property
     def history(self) -> tuple[Step, ...]:
@@ -326,11 +344,22 @@ def _checked_affine(affine: ArrayLike, name: str) -> np.ndarray:
         matrix = np.array(affine, dtype=np.float64)
     except (TypeError, ValueError):
         matrix = np.empty(0)
-    if matrix.shape != (4, 4) or not np.isfinite(matrix).all() or not np.allclose(matrix[3], (0, 0, 0, 1)):
+    if matrix.shape == (4, 4) and _is_sound(matrix.tobytes()):
+        return matrix
+    if matrix.shape != (4, 4) or not _is_affine(matrix):
         raise MedGPUError(f"The affine of {name} must be a finite 4x4 matrix whose last row is 0, 0, 0, 1.")
-    if np.linalg.matrix_rank(matrix[:3, :3]) < 3:
-        raise MedGPUError(f"The affine of {name} is singular, so its voxels have no size. Correct it or convert anew.")
-    return matrix
+    raise MedGPUError(f"The affine of {name} is singular, so its voxels have no size. Correct it or convert anew.")
+
+
+def _is_affine(matrix: np.ndarray) -> bool:
+    return bool(np.isfinite(matrix).all() and np.allclose(matrix[3], (0, 0, 0, 1)))
+
+
+@lru_cache(maxsize=16)
+def _is_sound(content: bytes) -> bool:
+    """Whether these bytes are an affine that is not singular. Every copy of a volume asks, so the answer is kept."""
+    matrix = np.frombuffer(content).reshape(4, 4)
+    return _is_affine(matrix) and bool(np.linalg.matrix_rank(matrix[:3, :3]) == 3)
 
 
 def _read_only(matrix: np.ndarray) -> np.ndarray:

@@ -72,7 +72,7 @@ def test_a_missing_half_is_noticed(tmp_path, kind):
             load(other)
 
 
-@pytest.mark.parametrize("kind", [".nii.gz", ".mgz", ".mnc.gz", ".nrrd", ".mha"])
+@pytest.mark.parametrize("kind", [".nii.gz", ".mgz", ".mnc.gz", ".nrrd", ".mha", ".mif.gz"])
 def test_a_wrong_checksum_is_noticed(tmp_path, kind):
     path = write(tmp_path, kind)
     if kind == ".mha":
@@ -93,12 +93,14 @@ def test_a_singular_affine_is_refused(tmp_path, kind):
 
 def claim_terabytes(path, kind):
     content = path.read_bytes()
-    packed = kind in (".nii.gz", ".mgz", ".mnc.gz")
+    packed = kind in (".nii.gz", ".mgz", ".mnc.gz", ".mif.gz")
     content = gzip.decompress(content) if packed else content
     if kind in (".nii", ".nii.gz", ".hdr"):
         content = content[:42] + np.full(3, 30000, "<i2").tobytes() + content[48:]
     elif kind in (".mgh", ".mgz"):
         content = content[:4] + np.full(3, 30000, ">i4").tobytes() + content[16:]
+    elif kind.startswith(".mif"):
+        content = content.replace(b"dim: 5,4,6", b"dim: 30000,30000,30000")
     elif kind == ".mnc.gz":
         for name in (b"xspace\0\0", b"yspace\0\0", b"zspace\0\0"):
             at = content.index(name) + len(name)
@@ -169,13 +171,13 @@ def test_any_wrong_word_in_a_header_gives_an_image_or_a_message(tmp_path_factory
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_patients_name_is_never_passed_on(tmp_path, capfd, kind):
     volume = load(write(tmp_path, kind))
-    for name in ("a.nii", "a.mgh", "a.nrrd"):
+    for name in ("a.nii", "a.mgh", "a.nrrd", "a.mif"):
         mg.save(volume, tmp_path / "out" / name)
     assert PATIENT not in str([vars(volume), capfd.readouterr()])
     assert not any(PATIENT.encode() in file.read_bytes() for file in (tmp_path / "out").iterdir())
 
 
-@pytest.mark.parametrize("kind", [".par", ".mnc", ".mnc.gz", ".nrrd", ".mha", ".nii"])
+@pytest.mark.parametrize("kind", [".par", ".mnc", ".mnc.gz", ".nrrd", ".mha", ".nii", ".mif"])
 def test_a_file_and_folder_that_are_named_after_the_patient_do_not_name_the_image(tmp_path, kind):
     (folder := tmp_path / "Quixote").mkdir()
     path = write(folder, kind, name := "QUIXOTE_D_T1_dulcinea_5")

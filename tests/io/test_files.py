@@ -184,16 +184,19 @@ def test_a_download_that_was_unpacked_but_not_renamed_opens(tmp_path):
 
 
 def test_a_failed_save_leaves_the_old_files_whole(tmp_path, monkeypatch):
-    before = write(tmp_path / "labels.nii.gz").read_bytes()
+    write(tmp_path / "labels.nii.gz")
+    mg.save(mg.cluster.kmeans(1 - np.eye(3), 2), tmp_path / "result")
+    result = mg.cluster.kmeans(np.eye(3), 2)
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
 
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(files, "write_sidecar", full)
-    for thing, path in ((np.eye(3), tmp_path / "labels.nii.gz"), (mg.cluster.kmeans(np.eye(3), 2), tmp_path)):
+    for thing, path in ((np.eye(3), tmp_path / "labels.nii.gz"), (result, tmp_path / "result")):
         with pytest.raises(mg.MedGPUError, match="No space left"):
             mg.save(thing, path)
-        assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
+        assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
 
 
 @pytest.mark.parametrize(
@@ -236,7 +239,7 @@ def test_a_guessed_orientation_is_announced(tmp_path, kind, name):
     assert copy.header["sform_code"] == 0
 
 
-@pytest.mark.parametrize("name", ["b.nii", "b.nrrd"])
+@pytest.mark.parametrize("name", ["b.nii", "b.nrrd", "b.mif"])
 def test_a_guessed_orientation_stays_a_guess_when_saved(tmp_path, name):
     image = nibabel.Spm2AnalyzeImage(VALUES, None)
     image.header["origin"][:3] = 1, 3, 2  # which only an sform can keep

@@ -18,7 +18,7 @@ from napari_medgpu.known import Meaning
 from napari_medgpu.result import Map, Record
 
 AFFINE = np.diag([2.0, 2.0, 3.0, 1.0])
-SUFFIXES = [".nii", ".nii.gz", ".hdr", ".img.gz", ".mgz", ".nrrd"]
+SUFFIXES = [".nii", ".nii.gz", ".hdr", ".img.gz", ".mgz", ".nrrd", ".mif", ".mif.gz"]
 
 
 def scan(frames=None, seed=0):

@@ -135,7 +135,7 @@ def test_colour_is_shown_as_colour(viewer, write_scan, open_scan, tmp_path, obli
         np.testing.assert_array_equal(np.squeeze(nibabel.load(tmp_path / "copy.nii").dataobj), values)
 
 
-@pytest.mark.parametrize("suffix", [".MGZ", ".nrrd"])
+@pytest.mark.parametrize("suffix", [".MGZ", ".nrrd", ".mif.gz"])
 def test_a_layer_is_saved_and_opened_in_other_formats(write_scan, open_scan, tmp_path, oblique, suffix):
     values = np.random.default_rng(0).integers(0, 999, (3, 4, 5, 6), np.int16)
     open_scan(write_scan(values, oblique, tr=1.5)).save(str(tmp_path / f"é 1{suffix}"), plugin="napari-medgpu")

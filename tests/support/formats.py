@@ -150,6 +150,30 @@ def metaimage(path, values, affine, tr, content=None, **changes):
     return path
 
 
+def mif(path, values, affine, tr, ranks=(1, 2, 0, 3), signs="-+-+", keys=""):
+    """Stored in the order of `values`, under a header whose axes are in another order and direction."""
+    ranks, sizes = ranks[: values.ndim], values.shape[::-1]
+    described = affine[:, [*ranks[:3], 3]]
+    for axis in range(3):
+        if signs[axis] == "-":
+            described[:, 3] += described[:, axis] * (sizes[ranks[axis]] - 1)
+            described[:, axis] *= -1
+    spacing = np.linalg.norm(described[:3, :3], axis=0)
+    lines = [
+        "mrtrix image",
+        f"dim: {','.join(str(sizes[rank]) for rank in ranks)}",
+        f"vox: {','.join(map(str, [*spacing, tr][: values.ndim]))}",
+        f"layout: {','.join(f'{sign}{rank}' for sign, rank in zip(signs, ranks, strict=False))}",
+        f"datatype: {({'i': 'Int16LE', 'c': 'CFloat32LE'})[values.dtype.kind]}",
+        *(f"transform: {','.join(map(str, row))}" for row in described[:3] / [*spacing, 1]),
+        f"comments: {PATIENT} (0042) [MR] rest",
+        f"{keys}file: . 1024\nEND\n",
+    ]
+    content = "\n".join(lines).encode().ljust(1024, b"\0") + values.tobytes()
+    path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
+    return path
+
+
 def words(numbers):
     return " ".join(map(str, numbers))
 
@@ -164,4 +188,5 @@ WRITERS = {
     **{".mnc.gz": minc1, ".mnc": minc2, ".head": afni},
     **dict.fromkeys((".nrrd", ".nhdr"), nrrd_file),
     **dict.fromkeys((".mha", ".mhd"), metaimage),
+    **dict.fromkeys((".mif", ".mif.gz"), mif),
 }

@@ -1,21 +1,25 @@
-"""AFNI's HEAD/BRIK pairs."""
+"""AFNI's HEAD/BRIK pairs. nibabel parses the header; its images take neither mixed types nor old headers."""
 
+import io
 import re
 from pathlib import Path
 
 import numpy as np
+from nibabel.brikhead import parse_AFNI_header
 
 from napari_medgpu.compute import Array
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import intents, voxels
-from napari_medgpu.io.faults import AGAIN, damaged, parsing
+from napari_medgpu.io.faults import damaged, parsing
 from napari_medgpu.io.headers import repetition_time
 from napari_medgpu.io.names import halves, stem
+from napari_medgpu.io.nifti_timing import SECONDS, with_offset
 from napari_medgpu.io.parts import Contents, split
 from napari_medgpu.io.text_headers import LPS_TO_RAS, whole_text
 from napari_medgpu.volume import Header, Volume
 
-_ATTRIBUTE = re.compile(r"^[ \t]*type\s*=\s*(\w+)-attribute\s+name\s*=\s*(\S+)\s+count\s*=\s*(\d+)", re.MULTILINE)
+_ATTRIBUTE_START = re.compile(r"\n(?=type\s*=\s*\w+-attribute)")
+_COUNT = re.compile(r"name\s*=\s*(\w+)\s+count\s*=\s*(\d+)")
 _TYPES = {0: "u1", 1: "i2", 2: "i4", 3: "f4", 4: "f8", 5: "c8"}
 _RGB = 6
 _TIME_UNITS = {77001: "msec", 77002: "sec"}
@@ -38,34 +42,35 @@ def read(path: Path, room: voxels.Room) -> Contents:
             factors = numbers.get("BRICK_FLOAT_FACS", np.zeros(1))[:count]
             data = voxels.scaled(values, room, np.where(factors == 0, 1, factors).reshape(-1, 1, 1, 1))
         affine, header = _affine(numbers), _header(numbers, texts, count)
-        step, unit, slice_times = 0.0, "sec", None
+        first = step = 0.0
+        unit, slice_times = "sec", None
         if count > 1 and "TAXIS_FLOATS" in numbers and (code := int(numbers["TAXIS_NUMS"][2])) in _TIME_UNITS:
-            step, unit = float(numbers["TAXIS_FLOATS"][1]), _TIME_UNITS[code]
+            first, step = numbers["TAXIS_FLOATS"][:2].tolist()
+            unit = _TIME_UNITS[code]
             offsets = numbers.get("TAXIS_OFFSETS", np.zeros(0))
             if numbers["TAXIS_NUMS"][1] == len(offsets) == shape[1] and np.isfinite(offsets).all():
                 slice_times, header = (offsets / (1000 if unit == "msec" else 1)).tolist(), header.with_slice_axis(2)
 
     def make(part: Array, name: str) -> Volume:
         tr, notes = repetition_time(step, unit, name)
-        return Volume(part, affine, tr=tr, slice_times=slice_times, name=name, header=header, notes=notes)
+        volume = Volume(part, affine, tr=tr, slice_times=slice_times, name=name, header=header, notes=notes)
+        return with_offset(volume, first * SECONDS[unit])
 
     return Contents(split(data, stem(path), make, room, colour=colour))
 
 
 def _attributes(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    _, *found = _ATTRIBUTE.split(text := whole_text(path))
-    if text.lstrip().startswith("<"):
+    text = whole_text(path).strip()
+    if text.startswith("<"):
         raise MedGPUError(f"{path} is in AFNI's XML form, which is not read. Convert it with 3dAFNItoNIFTI.")
-    if not found:
-        raise MedGPUError(f"{path} is not an AFNI header. {AGAIN}")
-    numbers, texts = {}, {}
-    for kind, name, count, content in zip(*[iter(found)] * 4, strict=True):
-        if kind == "string":
-            texts[name] = content.strip().removeprefix("'").rstrip("~")
-        else:
-            numbers[name] = np.array(content.split(), np.float64)
-            if len(numbers[name]) != int(count):
-                raise damaged(path, "an attribute has not as many numbers as it says")
+    # nibabel wants an empty line between two attributes, and nowhere else.
+    text = _ATTRIBUTE_START.sub("\n\n", re.sub(r"\n\s*", "\n", text))
+    attributes = parse_AFNI_header(io.StringIO(text))
+    texts = {name: value for name, value in attributes.items() if isinstance(value, str)}
+    numbers = {name: np.array(attributes[name], np.float64, ndmin=1) for name in attributes.keys() - texts}
+    for name, count in _COUNT.findall(text):
+        if name in numbers and len(numbers[name]) != int(count):
+            raise damaged(path, "an attribute has not as many numbers as it says")
     return numbers, texts
 
 

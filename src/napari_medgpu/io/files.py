@@ -12,6 +12,7 @@ from typing import Any
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import dicom, intents
 from napari_medgpu.io.atomic import Stage, writing
+from napari_medgpu.io.companions import Neighbours, check_gradient_files, check_spm_matrix, write_sidecar
 from napari_medgpu.io.faults import check_present, reading
 from napari_medgpu.io.gradient_files import with_gradients, write_gradients
 from napari_medgpu.io.known_elsewhere import with_name_and_sidecar
@@ -20,9 +21,10 @@ from napari_medgpu.io.listed_meaning import listed_meaning
 from napari_medgpu.io.names import FORMATS, Format, beside, format_of, halves, image_suffix
 from napari_medgpu.io.parts import choose
 from napari_medgpu.io.privacy import patient_in, unnamed
-from napari_medgpu.io.sidecars import WITHOUT_TEXT, sidecar_fields, with_sidecar, write_sidecar
+from napari_medgpu.io.sidecars import WITHOUT_TEXT, sidecar_fields, with_sidecar
 from napari_medgpu.io.text import as_path
 from napari_medgpu.io.voxels import Allocate, Room
+from napari_medgpu.known import Meaning
 from napari_medgpu.result import Result
 from napari_medgpu.volume import Volume
 
@@ -74,7 +76,8 @@ def with_files_beside(volume: Volume, path: Path, patient: Sequence[Any] = ()) -
         fields = sidecar_fields(beside(path, ".json"))
     if KEY in fields and image_suffix(path) in WITHOUT_TEXT:
         volume = with_known_text(volume, json.dumps({KEY: fields[KEY]}))
-    if not volume.known.steps("analysed") and (meaning := listed_meaning(path)) is not None:
+    is_described = volume.known.meaning is not None or volume.known.steps("analysed")
+    if not is_described and (meaning := listed_meaning(path)) is not None:
         volume = volume.knowing(meaning=meaning)
     volume = with_name_and_sidecar(volume, path, fields)
     return unnamed(volume, path, [*patient, *patient_in(fields)])
@@ -88,7 +91,7 @@ def holds_dicom(path: Path) -> bool:
 
 
 def save(volume: Any, path: str | os.PathLike[str]) -> None:
-    """Write an image as NIfTI, MGZ or NRRD with its sidecars, or a `Result` as a folder.
+    """Write an image as NIfTI, MGZ, NRRD or MRtrix's .mif with its sidecars, or a `Result` as a folder.
 
     Nothing gets its final name until everything is written, so a failure leaves existing files as they were.
     """
@@ -105,7 +108,7 @@ def save(volume: Any, path: str | os.PathLike[str]) -> None:
 
 def check_image_name(path: Path) -> Format:
     """Refuse a name that `save` cannot write an image under."""
-    kind, remedy = format_of(path), "End it with .nii.gz, .nii, .mgz or .nrrd."
+    kind, remedy = format_of(path), "End it with .nii.gz, .nii, .mgz, .nrrd, .mif or .mif.gz."
     if kind is None:
         raise MedGPUError(f"Cannot tell the format of {path} from its name. {remedy}")
     if image_suffix(path) not in kind.written:
@@ -114,9 +117,16 @@ def check_image_name(path: Path) -> Format:
 
 
 def write_volume(volume: Volume, path: Path, stage: Stage) -> None:
-    _module(check_image_name(path)).write(volume, path, stage)
-    write_sidecar(volume, path, stage)
-    write_gradients(volume, path, stage)
+    kind = check_image_name(path)
+    neighbours = Neighbours.of(volume, path, load_all)
+    check_gradient_files(volume, neighbours)
+    check_spm_matrix(volume, neighbours)
+    if volume.known.meaning is None and neighbours.is_replaced and listed_meaning(path) is not None:
+        volume = volume.knowing(meaning=Meaning("image"))  # a result's list still describes the map that it replaces
+    _module(kind).write(volume, path, stage)
+    write_sidecar(volume, neighbours, stage)
+    if kind.module != "mif":  # its header holds them
+        write_gradients(volume, path, stage)
 
 
 def as_labels(volume: Volume) -> Volume:

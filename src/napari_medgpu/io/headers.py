@@ -11,13 +11,13 @@ import numpy as np
 from napari_medgpu.compute import Array
 from napari_medgpu.io import intents
 from napari_medgpu.io.known_elsewhere import told_by_description
+from napari_medgpu.io.nifti_timing import SECONDS, set_timing, with_header_timing
 from napari_medgpu.volume import Header, Volume
 
 LONGEST_TR = 100.0
 """Seconds. A longer one is nearly always milliseconds with the wrong unit."""
 
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI unit code
-_SECONDS = {"sec": 1.0, "msec": 1e-3, "usec": 1e-6}
 _NIFTI1_LONGEST_AXIS = 32767
 _UNPLACED = b"plain array, with no place"  # the description of an image whose identity affine only fills the field
 _GUESSED = b"left and right are a guess"  # that of one whose sform had to be written to keep its voxels' places
@@ -66,7 +66,8 @@ def volume_from(image: Any, data: Array, name: str) -> Volume:
             affine, kept = kept.qform, replace(kept, sform_code=0)
     placed = header["descrip"] != _UNPLACED or not np.array_equal(image.affine, np.eye(4))
     known = told_by_description(header["descrip"].item())
-    return Volume(data, affine, tr=tr, name=name, placed=bool(placed), header=kept, known=known, notes=notes)
+    volume = Volume(data, affine, tr=tr, name=name, placed=bool(placed), header=kept, known=known, notes=notes)
+    return with_header_timing(volume, header)
 
 
 def no_orientation(name: str) -> str:
@@ -96,9 +97,9 @@ def repetition_time(step: float, unit: str, name: str) -> tuple[float | None, li
     """A header's step between frames as a TR in seconds, or None and perhaps a note. `unit` is NIfTI's name for it."""
     if unit == "unknown" and step != 1:  # 1 with no unit is what writers leave when they know nothing
         unit = "sec"
-    if unit not in _SECONDS or not (math.isfinite(step) and step > 0):
+    if unit not in SECONDS or not (math.isfinite(step) and step > 0):
         return None, []
-    tr = float(f"{step * _SECONDS[unit]:.7g}")  # 0.72 rather than float32's 0.7200000286
+    tr = float(f"{step * SECONDS[unit]:.7g}")  # 0.72 rather than float32's 0.7200000286
     if tr > LONGEST_TR:
         return None, [f"The header of {name} gives a TR of {tr:g} s, which is ignored: is it in ms?"]
     return tr, []
@@ -133,6 +134,7 @@ def header_for(volume: Volume, dtype: np.dtype, *, pair: bool = False) -> Any:
     header["pixdim"][4] = step
     header.set_xyzt_units("mm", unit)
     header["dim_info"] = kept.dim_info
+    set_timing(header, volume)
     if not volume.placed:
         header["descrip"] = _UNPLACED
     elif not (kept.has_orientation or needs_no_sform):

@@ -31,7 +31,7 @@ def known_text(volume: Volume) -> str:
     known = replace(volume.known, covered=volume.covered)
     if not (known.history or known.meaning or known.members or known.frames == "channels"):
         return ""
-    fields = {"format": _FORMAT, "checksum": _checksum(volume), **_fields(known, volume.grid_shape)}
+    fields = {"format": _FORMAT, "checksum": checksum(volume), **_fields(known, volume.grid_shape)}
     return json.dumps({KEY: fields}, separators=(",", ":"), default=_plain)
 
 
@@ -42,7 +42,7 @@ def with_known_text(volume: Volume, text: str | bytes | None) -> Volume:
     try:
         fields = json.loads(text)[KEY]
         known = _known(fields, volume.grid_shape)
-        if fields["checksum"] != _checksum(volume):  # another program changed the values, and kept the header
+        if fields["checksum"] != checksum(volume):  # another program changed the values, and kept the header
             known = Known(history=tuple(step for step in known.history if step.action != "resampled"))
     except _FAULTS:
         note = f"The record of what was done to {volume.name} is damaged, and is ignored."
@@ -116,7 +116,7 @@ def meaning_from(fields: Mapping[str, Any]) -> Meaning | None:
     )
 
 
-def _checksum(volume: Volume) -> int:
+def checksum(volume: Volume) -> int:
     """Of the number of frames and a map's values. Of a scan or a large map, one slice stands for all."""
     frame = volume.data[0] if volume.ndim == 4 else volume.data
     if frame.ndim == 3 and (volume.ndim == 4 or frame.size > _MOST_VOXELS_CHECKED):

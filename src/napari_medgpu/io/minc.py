@@ -1,10 +1,11 @@
-"""MINC 1, which is NetCDF, and MINC 2, which is HDF5."""
+"""MINC 1, which is NetCDF, and MINC 2, which is HDF5. nibabel places and scales the voxels."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from nibabel.minc2 import Minc2File
 
 from napari_medgpu.compute import Array
 from napari_medgpu.errors import MedGPUError
@@ -17,14 +18,21 @@ from napari_medgpu.volume import Volume
 
 _SPACE = ("xspace", "yspace", "zspace")
 _RANGES = ("image-min", "image-max")
+_PLACE = ("direction_cosines", "step", "start")
 _PATIENT = ("full_name", "other_names", "identification", "other_ids", "birthdate")
 _TIME_UNITS = {"ms": "msec", "msec": "msec", "milliseconds": "msec"}
 
 
-class _Variable(NamedTuple):
-    values: np.ndarray
-    axes: tuple[str, ...]
-    attributes: Mapping[str, Any]
+class _Variable(np.ndarray):
+    """Values with their attributes, as h5py has them."""
+
+    attrs: dict[str, Any]
+
+
+def _variable(values: Any, attributes: Mapping[str, Any]) -> _Variable:
+    variable = np.asarray(values).view(_Variable)
+    variable.attrs = dict(attributes)
+    return variable
 
 
 def read(path: Path, room: voxels.Room) -> Contents:
@@ -34,23 +42,28 @@ def read(path: Path, room: voxels.Room) -> Contents:
         if magic == b"\x89HDF" and packing:
             raise MedGPUError(f"{path} is a MINC 2 file that has been compressed as a whole. Unpack it.")
         variables = _from_hdf5(path, room) if magic == b"\x89HDF" else _from_netcdf(path, packing)
-        axes = variables["image"].axes
-        space = [axis for axis in axes if axis in _SPACE]
-        if len(space) < 2:
-            raise MedGPUError(f"{path} has fewer than two spatial axes, so it is no image.")
-        affine, data = _affine(space, variables, path), _real_values(variables, room)
-        order = [axis for axis in axes if axis not in (*space, "time")] + [axis for axis in axes if axis == "time"]
-        data = data.transpose([axes.index(axis) for axis in order + space])
-        if order:
-            data = data[(..., *[None] * (("time" not in axes) + 3 - len(space)), *[slice(None)] * len(space))]
+        is_slice = variables["image"].ndim == 2
+        image = variables["image"] = _with_three_axes(variables["image"], path)
+        axes = _axes(image)
+        minc = _interpreter(variables, path)
+        affine = minc.get_affine()[:, [2, 1, 0, 3]]
+        if _is_scaled(variables):
+            data = voxels.converted(image.shape, np.result_type(image.dtype, np.float32), minc.get_scaled_data, room)
+        else:
+            data = voxels.scaled(np.asarray(image), room)
+        order = sorted(axes, key=lambda axis: (axis in _SPACE, axis == "time"))
+        data = data.transpose([axes.index(axis) for axis in order])
+        if "time" not in axes and len(axes) > 3:
+            data = data[..., None, :, :, :]
+        data = data[0] if is_slice else data
         step, unit = _time_step(variables.get("time")) if "time" in axes else (0.0, "sec")
 
     def make(values: Array, name: str) -> Volume:
         tr, notes = repetition_time(step, unit, name) if values.ndim == 4 else (None, [])
         return Volume(values, affine, tr=tr, name=name, notes=notes)
 
-    colour = "vector_dimension" in axes and variables["image"].values.dtype == data.dtype == np.uint8
-    about = variables["patient"].attributes if "patient" in variables else {}
+    colour = "vector_dimension" in axes and image.dtype == data.dtype == np.uint8
+    about = variables["patient"].attrs if "patient" in variables else {}
     patient = [_text(about.get(key, "")) for key in _PATIENT]
     return Contents(split(data, stem(path), make, room, colour=colour), patient)
 
@@ -67,10 +80,9 @@ def _from_hdf5(path: Path, room: voxels.Room) -> dict[str, _Variable]:
                     raise TypeError
                 values = room.take(item.shape, item.dtype, path)
                 item.read_direct(values)
-                axes = _text(item.attrs.get("dimorder", "")).split(",")[: item.ndim]
-                variables[name] = _Variable(values, tuple(axes), dict(item.attrs))
+                variables[name] = _variable(values, item.attrs)
         if (patient := file.get("minc-2.0/info/patient")) is not None:
-            variables["patient"] = _Variable(np.empty(0), (), dict(patient.attrs))
+            variables["patient"] = _variable(0, patient.attrs)
     return variables
 
 
@@ -79,13 +91,16 @@ def _from_netcdf(path: Path, packing: voxels.Packing) -> dict[str, _Variable]:
 
     with voxels.opened(path, packing) as file:
         found = netcdf_file(_Checked(file, path, packing), mmap=False).variables
-        variables = {name: _Variable(item.data, item.dimensions, item._attributes) for name, item in found.items()}
+        variables = {
+            name: _variable(item.data, item._attributes | {"dimorder": ",".join(item.dimensions).encode()})
+            for name, item in found.items()
+        }
         if packing:  # reaching the end checks the checksum
-            file.seek(sum(item.values.nbytes for item in variables.values()) + voxels.CHUNK_BYTES)
-    values, axes, attributes = variables["image"]
-    sign = _text(attributes.get("signtype", "unsigned" if values.itemsize == 1 else "signed__"))
-    if values.dtype.kind == "i" and sign == "unsigned":  # NetCDF has only signed integers
-        variables["image"] = _Variable(values.view(f">u{values.itemsize}"), axes, attributes)
+            file.seek(sum(item.nbytes for item in variables.values()) + voxels.CHUNK_BYTES)
+    image = variables["image"]
+    sign = _text(image.attrs.get("signtype", "unsigned" if image.itemsize == 1 else "signed__"))
+    if image.dtype.kind == "i" and sign == "unsigned":  # NetCDF has only signed integers
+        variables["image"] = _variable(image.view(f">u{image.itemsize}"), image.attrs)
     return variables
 
 
@@ -107,43 +122,54 @@ class _Checked:
         raise MedGPUError(f"{self._path} is truncated or damaged: its header claims more than the file holds. {AGAIN}")
 
 
-def _affine(space: list[str], variables: Mapping[str, _Variable], path: Path) -> np.ndarray:
-    affine = np.eye(4)
-    for column, axis in enumerate([*space[::-1], *(axis for axis in _SPACE if axis not in space)]):
-        about = variables[axis].attributes if axis in variables else {}
+def _with_three_axes(image: _Variable, path: Path) -> _Variable:
+    axes = _axes(image)
+    missing = [axis for axis in _SPACE if axis not in axes]
+    if len(missing) > 1:
+        raise MedGPUError(f"{path} has fewer than two spatial axes, so it is no image.")
+    first = min(axes.index(axis) for axis in _SPACE if axis in axes)
+    values = np.expand_dims(image, first) if missing else image
+    return _variable(values, image.attrs | {"dimorder": ",".join([*axes[:first], *missing, *axes[first:]]).encode()})
+
+
+def _interpreter(variables: Mapping[str, _Variable], path: Path) -> Any:
+    """nibabel's reader, given MINC's defaults. By itself it refuses uneven frames and files that leave those out."""
+    dimensions = {}
+    for axis in _axes(variables["image"]):
+        about = variables[axis].attrs if axis in _SPACE and axis in variables else {}
         if _text(about.get("spacing", "")) == "irregular":
             raise MedGPUError(f"The slices of {path} are unevenly spaced. Put them on a grid with mincresample.")
-        direction = np.asarray(about.get("direction_cosines", np.eye(3)[_SPACE.index(axis)]), np.float64)
-        affine[:3, column] = direction * _number(about.get("step", 1))
-        affine[:3, 3] += direction * _number(about.get("start", 0))
-    return affine
+        dimensions[axis] = _variable(0, {key: np.squeeze(about[key]) for key in _PLACE if key in about})
+    image = variables["image"]
+    if image.dtype.kind != "f":
+        limits = np.iinfo(image.dtype)
+        ends = image.attrs.get("valid_min", limits.min), image.attrs.get("valid_max", limits.max)
+        image.attrs["valid_range"] = sorted(map(_number, image.attrs.get("valid_range", ends)))
+    ranges = {name: variables.get(name, _variable(0, {})) for name in _RANGES}
+    for name, item in ranges.items():
+        ranges[name] = _variable(item.astype(np.float64), {"dimorder": ",".join(_axes(item)).encode()})
+    return Minc2File({"minc-2.0": {"dimensions": dimensions, "image": {"0": {"image": image, **ranges}}}})
 
 
-def _real_values(variables: Mapping[str, _Variable], room: voxels.Room) -> Array:
-    """Integers span their valid range, which stands for a real range that may differ from slice to slice."""
-    values, axes, about = variables["image"]
-    if values.dtype.kind == "f" or not all(name in variables for name in _RANGES):
-        return voxels.scaled(values, room)
-    limits = np.iinfo(values.dtype)
-    valid = about.get("valid_range", (about.get("valid_min", limits.min), about.get("valid_max", limits.max)))
-    first, last = sorted(map(_number, valid))
-    low, high = (
-        item.values.reshape(
-            [length if axis in item.axes else 1 for axis, length in zip(axes, values.shape, strict=True)]
-        )
-        for item in (variables[name] for name in _RANGES)
-    )
-    slope = (high.astype(np.float64) - low) / (last - first or 1)
-    return voxels.scaled(values, room, slope, low - first * slope)
+def _is_scaled(variables: Mapping[str, _Variable]) -> bool:
+    """Whether integers stand for other values than their own."""
+    image = variables["image"]
+    if image.dtype.kind == "f" or not all(name in variables for name in _RANGES):
+        return False
+    return any(np.any(variables[name] != end) for name, end in zip(_RANGES, image.attrs["valid_range"], strict=True))
+
+
+def _axes(variable: _Variable) -> list[str]:
+    return _text(variable.attrs.get("dimorder", "")).split(",")[: variable.ndim]
 
 
 def _time_step(time: _Variable | None) -> tuple[float, str]:
     if time is None:
         return 0.0, "sec"
-    unit = _TIME_UNITS.get(_text(time.attributes.get("units", "")), "sec")
-    if _text(time.attributes.get("spacing", "")) != "irregular":
-        return _number(time.attributes.get("step", 0)), unit
-    steps = np.diff(time.values.ravel())
+    unit = _TIME_UNITS.get(_text(time.attrs.get("units", "")), "sec")
+    if _text(time.attrs.get("spacing", "")) != "irregular":
+        return _number(time.attrs.get("step", 0)), unit
+    steps = np.diff(np.asarray(time).ravel())
     return float(steps[0]) if len(steps) and np.allclose(steps, steps[0], rtol=1e-3) else 0.0, unit
 
 

@@ -1,5 +1,6 @@
 """The formats, and their files' names: a suffix may be two, in any letter case."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -28,6 +29,8 @@ FORMATS = (
     Format("AFNI", "afni", (".head",), (".brik", ".brik.gz", ".brik.bz2")),
     Format("NRRD", "nrrd", (".nrrd", ".nhdr"), written=(".nrrd",)),
     Format("MetaImage", "metaimage", (".mha", ".mhd")),
+    Format("MRtrix", "mif", (".mif", ".mif.gz"), written=(".mif", ".mif.gz")),
+    Format("ECAT", "ecat", (".v",)),
 )
 IMAGE_SUFFIXES = tuple(suffix for kind in FORMATS for suffix in kind.headers + kind.voxels)
 
@@ -41,7 +44,8 @@ def format_of(path: Path) -> Format | None:
 
 def image_suffix(path: Path) -> str:
     """The image suffix that `path` ends with, in lower case, or an empty string."""
-    return next((suffix for suffix in IMAGE_SUFFIXES if path.name.lower().endswith(suffix)), "")
+    name = path.name.lower()
+    return next((suffix for suffix in IMAGE_SUFFIXES if name.endswith(suffix)), "")
 
 
 def stem(path: Path) -> str:
@@ -52,8 +56,10 @@ def stem(path: Path) -> str:
 def beside(path: Path, suffix: str) -> Path:
     """The file with the same stem as the image `path` and another suffix: in upper case if only that exists."""
     endings = (suffix, suffix.upper(), suffix.upper().replace(".GZ", ".gz").replace(".BZ2", ".bz2"))
-    names = [path.with_name(stem(path) + ending) for ending in endings]
-    return next((name for name in names if name.exists()), names[0])
+    name = stem(path)
+    start = str(path).removesuffix(path.name) + name
+    found = next((ending for ending in dict.fromkeys(endings) if os.path.exists(start + ending)), suffix)  # noqa: PTH110
+    return path.with_name(name + found)
 
 
 def halves(path: Path) -> tuple[Path, Path]:

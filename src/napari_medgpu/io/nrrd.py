@@ -1,10 +1,12 @@
-"""NRRD files, with the header attached or detached."""
+"""NRRD files, with the header attached or detached. pynrrd parses the header; the voxels are mapped or streamed."""
 
+import io
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import nrrd
 import numpy as np
 
 from napari_medgpu.compute import Array
@@ -16,10 +18,9 @@ from napari_medgpu.io.headers import no_orientation, repetition_time
 from napari_medgpu.io.names import stem
 from napari_medgpu.io.parts import Contents, split
 from napari_medgpu.io.privacy import patient_in
-from napari_medgpu.io.text_headers import LPS_TO_RAS, completed, data_files, intent_in, lines_of, numbers, values_in
+from napari_medgpu.io.text_headers import LPS_TO_RAS, completed, data_files, intent_in, lines_of, values_in
 from napari_medgpu.volume import Header, Volume
 
-_C_TYPES = {"char": "int8", "short": "int16", "int": "int32", "longlong": "int64", "float": "f4", "double": "f8"}
 _PACKINGS: dict[str, voxels.Packing] = {"raw": None, "gzip": "gzip", "gz": "gzip", "bzip2": "bzip2", "bz2": "bzip2"}
 _TEXT = ("ascii", "text", "txt")
 _SPACES = {"ras": (1, 1, 1, 1), "las": (-1, 1, 1, 1), "lps": (-1, -1, 1, 1)}
@@ -50,15 +51,15 @@ class _Layout(NamedTuple):
 def read(path: Path, room: voxels.Room) -> Contents:
     with parsing(path, "NRRD"):
         fields, pairs, files, start = _header(path)
-        sizes = voxels.checked_shape([int(size) for size in fields["sizes"].split()], path)
-        kinds = fields.get("kinds", "none " * len(sizes)).lower().split()
-        if not int(fields["dimension"]) == len(sizes) == len(kinds):
+        sizes = voxels.checked_shape(fields["sizes"], path)
+        kinds = fields.get("kinds", ["none"] * len(sizes))
+        if not fields["dimension"] == len(sizes) == len(kinds):
             raise damaged(path, "its sizes or kinds are not as many as its axes")
         space, affine, steps = _layout(fields, kinds, path)
         named = fields.get("space", "").lower().removesuffix("-time")
         named = "".join(word[0] for word in named.split("-")) if named.count("-") == 2 else named[:3]
         to_ras = np.diag(_SPACES.get(named, _SPACES["lps"]))  # with no name, it is ITK's
-        oriented = "spacedirections" in fields and (named in _SPACES or not named)
+        oriented = "space directions" in fields and (named in _SPACES or not named)
         oriented = oriented and pairs.get("medgpu_place") != "guessed"
         values = _values(fields, sizes[::-1], files, start, room, path)
 
@@ -83,14 +84,17 @@ def read(path: Path, room: voxels.Room) -> Contents:
         volume = Volume(part, to_ras @ affine, tr=tr, name=name, header=header, notes=notes)
         if pairs.get("medgpu_place") == "none" and np.array_equal(volume.affine, np.eye(4)):
             volume = replace(volume, placed=False)
-        return nrrd_gradients.added(volume, pairs, fields.get("measurementframe"), to_ras[:3, :3])
+        return nrrd_gradients.added(volume, pairs, fields.get("measurement frame"), to_ras[:3, :3])
 
     colour = not _COLOUR_KINDS.keys().isdisjoint(kinds)
     return Contents(split(data, stem(path), make, room, colour=colour), patient_in(pairs))
 
 
-def _header(path: Path) -> tuple[dict[str, str], dict[str, str], list[Path], int]:
-    """The fields, the key/value pairs, the files that hold the voxels, and the byte at which they start."""
+def _header(path: Path) -> tuple[dict[str, Any], dict[str, str], list[Path], int]:
+    """The fields, the key/value pairs, the files that hold the voxels, and the byte at which they start.
+
+    pynrrd gets only the fields: it takes no list of data files, and no key with a field's name.
+    """
     fields: dict[str, str] = {}
     pairs: dict[str, str] = {}
     files: list[Path] = []
@@ -102,30 +106,30 @@ def _header(path: Path) -> tuple[dict[str, str], dict[str, str], list[Path], int
                 break
             if line and not line.startswith("#"):
                 key, value = line.split(":", 1)
+                key = re.sub(r"^(space|measurement|line|byte|data) ?(?=\w)", r"\1 ", key.strip().lower())
                 if value.startswith("="):
-                    pairs[key.strip().lower()] = value[1:].strip()
-                elif (key := key.lower().replace(" ", "")) == "datafile":
+                    pairs[line.partition(":")[0].strip().lower()] = value[1:].strip()
+                elif key == "data file":
                     files = data_files(value.strip(), lines, path)
                 else:
-                    fields[key] = value.strip()
-        return (fields, pairs, files, 0) if files else (fields, pairs, [path], file.tell())
+                    fields[key] = re.sub(r"\s+(?=[^(]*\))", "", value.lower()).replace(")(", ") (")
+        start = 0 if files else file.tell()
+    parsed = nrrd.read_header(["NRRD0005", *(f"{key}: {value}" for key, value in fields.items())])
+    return parsed, pairs, files or [path], start
 
 
 def _values(
-    fields: dict[str, str], shape: tuple[int, ...], files: list[Path], start: int, room: voxels.Room, path: Path
+    fields: dict[str, Any], shape: tuple[int, ...], files: list[Path], start: int, room: voxels.Room, path: Path
 ) -> np.ndarray:
-    encoding = fields["encoding"].lower()
+    encoding = fields["encoding"]
     if encoding not in (*_PACKINGS, *_TEXT):
         raise MedGPUError(f"The encoding of {path} is not read. Save it as raw, gzip, bzip2 or text.")
-    name = re.sub(r"(?<=short) int|(?<=long) int|signed| |_t$", "", fields["type"].lower().replace("unsigned", "u"))
-    unsigned, name = "u" * name.startswith("u"), name.removeprefix("u")
-    if name not in (*_C_TYPES, "int8", "int16", "int32", "int64"):
-        raise damaged(path, "its type is not one of numbers")
-    dtype = np.dtype(unsigned + _C_TYPES.get(name, name))
-    if dtype.itemsize > 1 and encoding not in _TEXT:
-        dtype = dtype.newbyteorder("<" if ("little", "big").index(fields["endian"].lower()) == 0 else ">")
-    starts = [_after_lines(file, start, int(fields.get("lineskip", 0))) for file in files]
-    skip = int(fields.get("byteskip", 0))
+    # pynrrd tells a type by reading no values of it.
+    empty = {"endian": "little"} if encoding in _TEXT else {key: fields[key] for key in fields.keys() & {"endian"}}
+    empty |= {"type": fields["type"], "encoding": "raw", "dimension": 1, "sizes": np.zeros(1, int)}
+    dtype = nrrd.read_data(empty, io.BytesIO()).dtype
+    starts = [_after_lines(file, start, fields.get("line skip", 0)) for file in files]
+    skip = fields.get("byte skip", 0)
     packing = _PACKINGS.get(encoding)
     if skip < 0 and (skip < -1 or packing):
         raise damaged(path, "its byte skip does not fit its encoding")
@@ -140,22 +144,21 @@ def _after_lines(path: Path, start: int, count: int) -> int:
         return file.tell()
 
 
-def _layout(fields: dict[str, str], kinds: list[str], path: Path) -> _Layout:
+def _layout(fields: dict[str, Any], kinds: list[str], path: Path) -> _Layout:
     count = len(kinds)
-    spacings = numbers(fields.get("spacings", "nan " * count), count)
-    units, space_units = (re.findall('"([^"]*)"', fields.get(key, "")) + [""] * 16 for key in ("units", "spaceunits"))
+    spacings = fields.get("spacings", np.full(count, np.nan)).reshape(count)
+    units, space_units = (fields.get(key, []) + [""] * 16 for key in ("units", "space units"))
     steps = {axis: (float(spacings[axis]), _TIME_UNITS.get(units[axis], "unknown")) for axis in range(count)}
-    if "spacedirections" in fields:
-        listed = re.findall(r"\([^()]*\)|none", fields["spacedirections"].lower())
-        width = next(text.count(",") + 1 for text in listed if text != "none")
-        vectors = {
-            axis: numbers(text, width) for axis, text in zip(range(count), listed, strict=True) if text != "none"
-        }
+    if "space directions" in fields:
+        rows = zip(range(count), fields["space directions"], strict=True)
+        vectors = {axis: row for axis, row in rows if row is not None and not np.isnan(row).all()}
         space = [axis for axis, vector in vectors.items() if vector[:3].any() or not vector.any()]
         for axis in vectors.keys() - space:
             steps[axis] = float(vectors[axis][3]), _TIME_UNITS.get(space_units[3], "unknown")
         columns = np.array([vectors[axis][:3] for axis in space]).T
-        origin, unit = numbers(fields.get("spaceorigin", "0 " * width), width)[:3], space_units[0]
+        width = len(vectors[space[0]])
+        origin = fields.get("space origin", np.zeros(width)).reshape(width)[:3]
+        unit = space_units[0]
     else:
         space = [axis for axis in range(count) if kinds[axis] in _SPATIAL_KINDS][:3]
         columns = np.diag(np.nan_to_num(spacings[space], nan=1))

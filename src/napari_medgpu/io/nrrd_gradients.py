@@ -14,7 +14,7 @@ from napari_medgpu.io.text_headers import LPS_TO_RAS, numbers
 from napari_medgpu.volume import Volume
 
 
-def added(volume: Volume, pairs: dict[str, str], frame: str | None, to_ras: np.ndarray) -> Volume:
+def added(volume: Volume, pairs: dict[str, str], frame: np.ndarray | None, to_ras: np.ndarray) -> Volume:
     """`volume` with the gradients in the key/value `pairs`. Faulty ones become a note: the image still opens."""
     if "dwmri_b-value" not in pairs:
         return volume
@@ -23,7 +23,7 @@ def added(volume: Volume, pairs: dict[str, str], frame: str | None, to_ras: np.n
             vectors = _vectors(pairs, volume.n_frames)
             weights = np.square(vectors).sum(axis=1)
             bvals = float(pairs["dwmri_b-value"]) * weights / (weights.max() or 1)
-            vectors = vectors @ (np.eye(3) if frame is None else numbers(frame, 9).reshape(3, 3)) @ to_ras
+            vectors = vectors @ (np.eye(3) if frame is None else frame.reshape(3, 3)) @ to_ras
             vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
             return replace(volume, gradients=Gradients(bvals, vectors, frame="scanner"))
     except (MedGPUError, ValueError, LookupError):

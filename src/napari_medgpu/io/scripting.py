@@ -19,7 +19,8 @@ def load(path: str | os.PathLike[str], *, series: str | int | None = None) -> An
     Parameters
     ----------
     path : str or path
-        A NIfTI, Analyze, MGH, MINC, PAR/REC, AFNI, NRRD, MetaImage or DICOM file, or a DICOM or result folder.
+        A NIfTI, Analyze, MGH, MINC, PAR/REC, AFNI, NRRD, MetaImage, MRtrix, ECAT or DICOM file, or a DICOM or result
+        folder.
     series : str or int, optional
         Which image, where there are several: its name or a part of it, such as ``"phase"`` or a DICOM series' number.
     """

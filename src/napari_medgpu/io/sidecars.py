@@ -4,16 +4,17 @@ import json
 import math
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.atomic import Stage
 from napari_medgpu.io.headers import LONGEST_TR
-from napari_medgpu.io.known_text import KEY, known_text
+from napari_medgpu.io.known_text import known_text
 from napari_medgpu.io.names import beside, image_suffix, stem
+from napari_medgpu.io.text import decode
 from napari_medgpu.volume import Volume
 
 DIRECTIONS: tuple[Any, ...] = ("i", "j", "k", "i-", "j-", "k-")
@@ -24,7 +25,7 @@ _MOST_ENTITIES = 10
 
 def with_sidecar(volume: Volume, path: Path) -> Volume:
     """Add the timing in the sidecars of the image `path`. A faulty one becomes a note: the image still opens."""
-    tr, slice_times, notes = volume.tr, volume.slice_times, list(volume.notes)
+    notes = list(volume.notes)
     fields: dict[str, Any] = {}
     source: dict[str, str] = {}
     for sidecar in (*inherited(path, "bold.json"), beside(path, ".json")):
@@ -33,15 +34,26 @@ def with_sidecar(volume: Volume, path: Path) -> Volume:
         except MedGPUError as error:
             notes.append(str(error))
         else:
-            fields, source = fields | own, source | dict.fromkeys(own, sidecar.name)
+            fields |= own
+            source |= dict.fromkeys(own, sidecar.name)
+    if volume.slice_times and image_suffix(path).startswith(".mif"):  # MRtrix's sidecars count along other axes
+        fields = {key: value for key, value in fields.items() if key not in ("SliceTiming", "SliceEncodingDirection")}
+    return with_timing(replace(volume, notes=tuple(notes)), fields, source)
+
+
+def with_timing(volume: Volume, fields: Mapping[str, Any], source: Mapping[str, str]) -> Volume:
+    """Let BIDS's `fields` overrule the timing in a header. `source` names the file that holds each."""
     if not fields:
-        return replace(volume, notes=tuple(notes))
+        return volume
+    tr = volume.tr
+    slice_times = volume.slice_times
+    notes = list(volume.notes)
 
     def ignore(key: str, cause: str) -> None:
         notes.append(f"{key} in {source[key]} is ignored: {cause}.")
 
     if volume.ndim == 4 and "RepetitionTime" in fields:
-        stated = _seconds(fields["RepetitionTime"])
+        stated = seconds(fields["RepetitionTime"])
         if not stated or stated > LONGEST_TR:
             ignore("RepetitionTime", f"{fields['RepetitionTime']!r} is no TR in s")
         else:
@@ -53,7 +65,7 @@ def with_sidecar(volume: Volume, path: Path) -> Volume:
         notes.append(f"{source['VolumeTiming']} lists VolumeTiming, so the volumes of {volume.name} have no one TR.")
     if "SliceTiming" in fields:
         listed = fields["SliceTiming"]
-        times = [_seconds(time) for time in listed] if isinstance(listed, list) else []
+        times = [seconds(time) for time in listed] if isinstance(listed, list) else []
         if not times or None in times:
             ignore("SliceTiming", "it is no list of times in seconds")
         else:
@@ -67,22 +79,45 @@ def with_sidecar(volume: Volume, path: Path) -> Volume:
     elif direction is not None and slice_times and "SliceTiming" in fields:
         ignore("SliceTiming", f"{direction!r} is no SliceEncodingDirection")
         slice_times = None
-    start_time = _seconds(fields.get("StartTime")) if volume.ndim == 4 else None
-    if volume.ndim == 4 and "StartTime" in fields and (start_time is None or start_time > (tr or LONGEST_TR)):
-        ignore("StartTime", f"{fields['StartTime']!r} is no time in s within the TR")
-        start_time = None
+    volume = replace(volume, tr=tr, slice_times=slice_times, header=header, notes=tuple(notes))
+    return _with_start(volume, fields, source)
+
+
+def _with_start(volume: Volume, fields: Mapping[str, Any], source: Mapping[str, str]) -> Volume:
+    """Decide whether the slices have been shifted to one moment, and to which."""
+    notes = list(volume.notes)
+    slice_times = volume.slice_times
+    offset = _number(fields.get("TimeOffset")) or volume.header.time_offset or volume.start_time or 0.0
+    longest = volume.tr or LONGEST_TR
+    start_time = seconds(fields.get("StartTime")) if volume.ndim == 4 else None
     corrected = str(fields.get("SliceTimingCorrected")).lower()
+    latest = longest * (2 if corrected == "true" else 1)  # an offset and half a volume may exceed one TR
+    if volume.ndim == 4 and "StartTime" in fields and (start_time is None or start_time > latest):
+        cause = f"{fields['StartTime']!r} is no time in s within the TR"
+        notes.append(f"StartTime in {source['StartTime']} is ignored: {cause}.")
+        start_time = None
+    overrules_header = start_time is not None and "SliceTiming" not in fields
+    if corrected == "true" or (corrected != "false" and (overrules_header or _was_shifted_by_afni(volume))):
+        slice_times = None
     if corrected == "false" and not slice_times:
         start_time = None
-    if corrected == "true":
-        slice_times = None
-        if "StartTime" not in fields and tr is not None:
-            start_time = tr / 2  # to which fMRIPrep and FSL shift the slices
-            notes.append(
-                f"{source['SliceTimingCorrected']} says that the slice timing is corrected, but gives no StartTime, "
-                "so the middle of each volume is taken. Add it if the slices were shifted to another time."
-            )
-    return replace(volume, tr=tr, slice_times=slice_times, start_time=start_time, header=header, notes=tuple(notes))
+    elif start_time is None and not slice_times and volume.ndim == 4 and 0 < offset <= longest:
+        start_time = offset
+    elif corrected == "true" and "StartTime" not in fields and volume.tr is not None:
+        start_time = volume.tr / 2  # to which fMRIPrep and FSL shift the slices
+        notes.append(
+            f"{source['SliceTimingCorrected']} says that the slice timing is corrected, but gives no StartTime, "
+            "so the middle of each volume is taken. Add it if the slices were shifted to another time."
+        )
+    header = replace(volume.header, time_offset=offset if start_time is None else 0.0)
+    return replace(volume, slice_times=slice_times, start_time=start_time, header=header, notes=tuple(notes))
+
+
+def _was_shifted_by_afni(volume: Volume) -> bool:
+    """3dTshift clears the header's slice order and puts the slices' mean time in toffset, but leaves the sidecar."""
+    if not volume.slice_times or volume.start_time is None:
+        return False
+    return math.isclose(volume.start_time, sum(volume.slice_times) / len(volume.slice_times), abs_tol=1e-3)
 
 
 def inherited(path: Path, ending: str) -> list[Path]:
@@ -113,51 +148,33 @@ def events_of(run: Path) -> Path | None:
     return next(reversed(inherited(run, "events.tsv")), None)
 
 
-def write_sidecar(volume: Volume, path: Path, stage: Stage) -> None:
-    """Write what a header cannot hold. A sidecar that is there keeps its other fields."""
-    sidecar = beside(path, ".json")
-    has_timing = volume.slice_times is not None or volume.start_time is not None
-    record = known_fields(volume, path)
-    if not (has_timing or record) and not sidecar.exists() and not inherited(path, "bold.json"):
-        return
-    try:
-        old = sidecar_fields(sidecar)
-    except MedGPUError:
-        if not (has_timing or record):
-            return  # some other file; it will not be read as timing either
-        raise MedGPUError(f"{sidecar} is in the way and is no sidecar. Move it, or choose another name.") from None
-    new = old | ({"RepetitionTime": volume.tr} if volume.tr else {})
-    if image_suffix(path) in WITHOUT_TEXT:
-        new = {key: value for key, value in new.items() if key != KEY} | record
+def timing_fields(volume: Volume) -> dict[str, Any]:
+    """The timing of an image, as `with_timing` reads it."""
+    fields: dict[str, Any] = {"RepetitionTime": volume.tr} if volume.tr else {}
     if volume.start_time is not None:
-        new |= {"StartTime": volume.start_time, "SliceTimingCorrected": volume.slice_times is None}
-        new.pop("SliceTiming", None)
-    elif has_timing or "StartTime" in old:  # they described the image that this one replaces
-        new = {key: value for key, value in new.items() if key not in ("StartTime", "SliceTimingCorrected")}
+        fields |= {"StartTime": volume.start_time, "SliceTimingCorrected": volume.slice_times is None}
     if volume.slice_times:
-        new["SliceTiming"] = list(volume.slice_times)
-        if "SliceEncodingDirection" in old or volume.header.slice_axis in (0, 1):
-            new["SliceEncodingDirection"] = "k" if volume.header.slice_axis is None else "ijk"[volume.header.slice_axis]
-    elif isinstance(times := new.get("SliceTiming"), list):
-        latest = max((_seconds(time) or 0 for time in times), default=0)
-        if len(times) not in volume.grid_shape or latest >= (volume.tr or math.inf):
-            raise MedGPUError(
-                f"The slice times in {sidecar} do not fit {volume.name}. Move it, or choose another name."
-            )
-    if new != old:
-        stage(sidecar).write_text(json.dumps(new, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        fields["SliceTiming"] = list(volume.slice_times)
+        if (axis := volume.header.slice_axis) in (0, 1):
+            fields["SliceEncodingDirection"] = "ijk"[axis]
+    return fields
 
 
 def known_fields(volume: Volume, path: Path) -> dict[str, Any]:
-    """What the sidecar of the image `path` must hold of what is known of it."""
-    return dict(json.loads(known_text(volume) or "{}")) if image_suffix(path) in WITHOUT_TEXT else {}
+    """What the sidecar of the image `path` must hold because its header has no room for it."""
+    if image_suffix(path) not in WITHOUT_TEXT:
+        return {}
+    fields = dict(json.loads(known_text(volume) or "{}"))
+    if volume.header.time_offset and volume.start_time is None:
+        fields["TimeOffset"] = volume.header.time_offset
+    return fields
 
 
 def sidecar_fields(sidecar: Path) -> dict[str, Any]:
     if not sidecar.is_file():
         return {}
     try:
-        fields = json.loads(sidecar.read_bytes(), strict=False)
+        fields = json.loads(decode(sidecar.read_bytes()), strict=False)
     except (OSError, ValueError, RecursionError) as error:
         raise MedGPUError(f"{sidecar.name} is ignored: it cannot be read as JSON ({error}).") from error
     if not isinstance(fields, dict):
@@ -165,9 +182,14 @@ def sidecar_fields(sidecar: Path) -> dict[str, Any]:
     return fields
 
 
-def _seconds(value: object) -> float | None:
+def seconds(value: object) -> float | None:
+    number = _number(value)
+    return number if number is not None and number >= 0 else None
+
+
+def _number(value: object) -> float | None:
     try:
-        seconds = float(str(value))
+        number = float(str(value))
     except ValueError:
         return None
-    return seconds if math.isfinite(seconds) and seconds >= 0 else None
+    return number if math.isfinite(number) else None

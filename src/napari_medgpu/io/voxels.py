@@ -21,6 +21,7 @@ from napari_medgpu.compute import Array, free_memory, is_dask, thread_count, to_
 from napari_medgpu.compute.tiles import pieces
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.faults import claim, damaged, too_short
+from napari_medgpu.io.mapping import mapped
 
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 Packing: TypeAlias = Literal["gzip", "zlib", "bzip2", None]
@@ -118,7 +119,7 @@ def stored(
         raise too_short(path, shape, dtype)
     if packing is None:
         with opened(path, None, start + skip + needed) as file:
-            return _mapped(path, shape, dtype, start + skip), file.read(256)
+            return mapped(path, shape, dtype, start + skip), file.read(256)
     values = room.take(shape, dtype, path)
     content = values.reshape(-1).view(np.uint8)
     with opened(path, packing, start) as file:
@@ -133,14 +134,6 @@ def stored(
     if not dtype.isnative:
         values = values.byteswap(inplace=True).view(dtype.newbyteorder("="))
     return values, rest[:256]
-
-
-def _mapped(path: Path, shape: tuple[int, ...], dtype: np.dtype, offset: int) -> np.ndarray:
-    try:
-        values = np.memmap(path, dtype, "c", offset, shape)  # copy on write: painting on it never reaches the file
-    except OSError:  # the system will not promise memory for a copy of all of it
-        values = np.memmap(path, dtype, "r", offset, shape)
-    return values
 
 
 def scaled(values: np.ndarray, room: Room, slope: ArrayLike = 1, intercept: ArrayLike = 0) -> Array:

@@ -56,12 +56,14 @@ def spans_of(timings: Sequence[Timing]) -> list[slice]:
 
 def _start_of(run: Volume, tr: float, warnings: list[str]) -> float:
     """The time within a volume at which the model is sampled."""
-    if run.start_time is not None or not run.slice_times:
-        return run.start_time or 0.0
+    if run.start_time is not None:
+        return run.start_time
+    if not run.slice_times:
+        return run.offset_in_frame
     if not all(0 <= time < tr for time in run.slice_times):
         warnings.append(f"The slice times of {run.name} are not seconds within its TR of {tr:g} s. Is the TR right?")
         return 0.0
-    return middle(run.slice_times)
+    return run.offset_in_frame + middle(run.slice_times)
 
 
 def _tr_of(run: Volume, tr: float | None, warnings: list[str]) -> float:
