@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 _MAP_FIXED = 0x10  # on Linux, macOS and the BSDs
+_MOST_READ_ON_WINDOWS = 256_000_000  # bytes. There, a file that is mapped cannot be saved over
 
 
 def mapped(path: Path, shape: tuple[int, ...], dtype: np.dtype, offset: int) -> np.ndarray:
@@ -23,6 +24,8 @@ def mapped(path: Path, shape: tuple[int, ...], dtype: np.dtype, offset: int) -> 
 
 def _mapped(path: Path, shape: tuple[int, ...], dtype: np.dtype, offset: int, *, writable: bool) -> np.ndarray:
     if sys.platform == "win32":  # its handles have no low limit
+        if (count := int(np.prod(shape, dtype=object))) * dtype.itemsize <= _MOST_READ_ON_WINDOWS:
+            return np.fromfile(path, dtype, count, offset=offset).reshape(shape)
         return np.memmap(path, dtype, "c" if writable else "r", offset, shape)
     # Python's map of a file holds a descriptor, which the system does not need.
     # So Python owns and frees an anonymous map, and the file is mapped in its place.
