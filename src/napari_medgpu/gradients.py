@@ -26,7 +26,7 @@ class Gradients:
         In s/mm^2.
     bvecs : (N, 3) or (3, N) array
         Vectors are scaled to unit length. `fit` finds out whether their lengths held the b-values. A reference
-        volume's may be zero or NaN.
+        volume's may be zero or NaN. In a scan of trace images, all are zero.
     frame : {"fsl", "scanner"}
         FSL's vectors lie along the image's i, j and k axes, with i reversed if the affine's determinant is positive.
         The scanner's, which MRtrix uses, are in RAS axes.
@@ -35,7 +35,7 @@ class Gradients:
     ----------
     bvals : (N,) array
     bvecs : (N, 3) array
-        Unit vectors, or zeros where a reference volume has no direction.
+        Unit vectors, or zeros where a volume has no direction.
     frame : str
     """
 
@@ -52,7 +52,9 @@ class Gradients:
         with np.errstate(over="ignore"):
             lengths = np.linalg.norm(vectors, axis=1)
         missing = ~np.isfinite(lengths) | (lengths < _SHORTEST_VECTOR)
-        if len(faulty := np.flatnonzero(missing & (values > HIGHEST_REFERENCE_B))):
+        is_weighted = values > HIGHEST_REFERENCE_B
+        is_trace = (lengths[is_weighted] == 0).all()
+        if len(faulty := np.flatnonzero(missing & is_weighted)) and not is_trace:
             raise MedGPUError(
                 f"Volume {faulty[0]} (counting from 0) has b = {values[faulty[0]]:g} but no gradient direction. "
                 "If it is a trace image that the scanner added, remove it from the scan and the table."

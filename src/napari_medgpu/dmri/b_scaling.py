@@ -55,7 +55,8 @@ def lengths_hold_b(survey: Survey, gradients: Gradients, scan: str) -> bool:
 
 
 def _furthest_from_1(gradients: Gradients) -> float:
-    return float(np.abs(gradients.lengths[gradients.bvals > HIGHEST_REFERENCE_B] - 1).max(initial=0))
+    is_directed = (gradients.bvals > HIGHEST_REFERENCE_B) & (gradients.lengths > 0)
+    return float(np.abs(gradients.lengths[is_directed] - 1).max(initial=0))
 
 
 def _deviance(log_levels: np.ndarray, gradients: Gradients, is_usable: np.ndarray) -> float:

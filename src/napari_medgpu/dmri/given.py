@@ -11,7 +11,7 @@ from napari_medgpu.compute import to_host
 from napari_medgpu.dmri.layout import GRADIENT_NAMES, Layout, Parameter
 from napari_medgpu.dmri.priors import Prior, prior_from
 from napari_medgpu.errors import MedGPUError, check_choice
-from napari_medgpu.gradients import Gradients
+from napari_medgpu.gradients import HIGHEST_REFERENCE_B, Gradients
 from napari_medgpu.io import as_volume
 from napari_medgpu.result import Result
 from napari_medgpu.volume import Volume
@@ -42,6 +42,11 @@ def measurement_values(
         raise MedGPUError(f"{layout.name} needs the values of {missing[0]}. Give them as a constant of the fit.")
     known = {}
     if gradients is not None:
+        if layout.uses_gradient and not gradients.lengths[gradients.bvals > HIGHEST_REFERENCE_B].all():
+            raise MedGPUError(
+                f"{layout.name} needs gradient directions, and the volumes of {volume.name} have none. "
+                "Check the gradient table, or fit a model that uses only b."
+            )
         known["b"] = gradients.bvals * (gradients.lengths > 0) if layout.uses_gradient else gradients.bvals
         known |= dict(zip(GRADIENT_NAMES, gradients.bvecs.T, strict=True))
     for name in set(constants) & set(layout.columns):
