@@ -314,11 +314,11 @@ def lossless_jpeg(pixels):
     return b"\xff\xd8" + frame + codes + scan + b"\xff\xd9"
 
 
+@pytest.mark.parametrize("modality", ["CT", "MR"])
 @pytest.mark.parametrize("dtype", [np.int16, np.uint16])
-def test_a_series_in_lossless_jpeg_is_unpacked_exactly(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr("napari_medgpu.io.dicom.pixels._FILES_AT_A_TIME", 11)
+def test_a_series_in_lossless_jpeg_is_unpacked_exactly(tmp_path, modality, dtype):
     data = (values(12, 8, 6) * 16).view(dtype)
-    for file, pixels in zip(write_slices(tmp_path, data, Modality="CT"), data, strict=True):
+    for file, pixels in zip(write_slices(tmp_path, data, Modality=modality), data, strict=True):
         dataset = pydicom.dcmread(file)
         dataset.file_meta.TransferSyntaxUID = uid.JPEGLosslessSV1
         dataset.add_new("PixelData", "OB", encapsulate([lossless_jpeg(pixels)]))

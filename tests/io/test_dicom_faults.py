@@ -112,9 +112,9 @@ def test_a_header_that_claims_terabytes_is_refused(tmp_path, compressed):
     ("fields", "message"),
     [
         ({"ImageOrientationPatient": [1, 0, 0, 1, 0, 0]}, "impossible orientation"),
-        ({"PixelSpacing": [0, 1]}, "impossible orientation, position or pixel size"),
+        ({"PixelSpacing": [-1, 1]}, "impossible orientation, position or pixel size"),
         ({"ImageType": ["ORIGINAL", "PRIMARY", "MOSAIC"]}, "does not say how many slices"),
-        ({"PhotometricInterpretation": "PALETTE COLOR"}, "colour pictures"),
+        ({"PhotometricInterpretation": "PALETTE COLOR"}, "pixels that are damaged"),
         ({"SOPClassUID": uid.BasicTextSRStorage, "PixelData": None, "BitsAllocated": None}, "holds no DICOM images"),
     ],
 )

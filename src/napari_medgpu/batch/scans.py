@@ -14,7 +14,7 @@ from pathlib import Path
 from napari_medgpu.batch.bids import Name, label
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import stem
-from napari_medgpu.io.dicom import is_dicom
+from napari_medgpu.io.dicom import is_dicom, scans_under
 from napari_medgpu.io.known_elsewhere import entities_of
 from napari_medgpu.io.names import halves, image_suffix
 from napari_medgpu.io.text import as_path, read_text
@@ -53,6 +53,7 @@ def find_scans(
     that files have from other batches.
     """
     faults: dict[str, str] = {}
+    stand_ins: dict[str, str] = {}
     for given in inputs:
         for path in _named(given):
             if not os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, it never raises
@@ -61,7 +62,11 @@ def find_scans(
             if Path(path).resolve() == output.resolve():
                 raise MedGPUError(f"{output} is an input. Choose another folder for the results.")
             found = dict(_within(Path(path), output.resolve(), suffix, pattern))
-            faults |= found or {path: ""}  # it may be a DICOM series
+            if not found:
+                series = _dicom_scans(Path(path), pattern)
+                found = dict.fromkeys(series, "")
+                stand_ins |= series
+            faults |= found if found or is_dicom(Path(path)) else {path: ""}
     present = (path for path, fault in faults.items() if not fault and _is_scan(path))
     if next(present, None) is None:
         if gone := next((path for path in faults if not os.path.exists(path)), None):  # noqa: PTH110
@@ -70,7 +75,7 @@ def find_scans(
             )
         wanted = f" (in a dataset, those named {pattern or f'*_{suffix}'})" if pattern or suffix else ""
         raise MedGPUError(f"No scan was found in {inputs[0]}{wanted}. Check the name, or choose others with --scans.")
-    return _named_apart(faults, earlier)
+    return _named_apart(faults, stand_ins, earlier)
 
 
 def _named(given: str) -> Iterator[str]:
@@ -104,6 +109,18 @@ def _within(folder: Path, output: Path, suffix: str, pattern: str | None) -> Ite
             yield top, f"{top} has no {f'*_{suffix} ' * bool(suffix)}scan that can be read."
 
 
+def _dicom_scans(folder: Path, pattern: str | None) -> dict[str, str]:
+    """The folder or file that opens each DICOM scan, and the path that it is named after.
+
+    A scan that shares its folder is named after its series, as the name of one slice says nothing.
+    """
+    return {
+        str(path): str(path if path.is_dir() else path.with_name(name.replace(".", " ")))
+        for path, name in scans_under(folder).items()
+        if pattern is None or any(fnmatchcase(text, pattern) for text in (name, path.name))
+    }
+
+
 def _images(folder: Path, output: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if (real := folder.resolve()) == output or real in above:  # a link may lead in a circle
         return
@@ -126,10 +143,12 @@ def _is_scan(path: str) -> bool:
     return os.path.isfile(path) or (os.path.isdir(path) and is_dicom(Path(path)))  # noqa: PTH112, PTH113
 
 
-def _named_apart(faults: dict[str, str], earlier: Callable[[], Mapping[str, str]]) -> list[Scan]:
+def _named_apart(
+    faults: dict[str, str], stand_ins: Mapping[str, str], earlier: Callable[[], Mapping[str, str]]
+) -> list[Scan]:
     """Two scans never share their outputs, even where the letter case is not told apart."""
     nameless = [file for file, fault in faults.items() if not fault and "sub" not in entities_of(Path(file))]
-    labels = _labels(nameless, earlier()) if nameless else {}
+    labels = _labels(nameless, stand_ins, earlier()) if nameless else {}
     scans, owners = [], dict[str, str]()
     for file, fault in faults.items():
         scan = Scan(file, labels.get(file, label(Path(file).name)), fault)
@@ -140,16 +159,17 @@ def _named_apart(faults: dict[str, str], earlier: Callable[[], Mapping[str, str]
     return scans
 
 
-def _labels(files: list[str], earlier: Mapping[str, str]) -> dict[str, str]:
+def _labels(files: list[str], stand_ins: Mapping[str, str], earlier: Mapping[str, str]) -> dict[str, str]:
     """From the files' names or, if those repeat, from the parts of their paths that differ.
 
     A file keeps its earlier label, or a cohort that grows would have two results of it.
     """
-    names = [label(stem(Path(file))) for file in files]
+    paths = {file: Path(stand_ins.get(file, file)) for file in files}
+    names = [label(stem(paths[file])) for file in files]
     if len(set(names)) < len(names):
 
         def parts_of(file: str) -> list[str]:
-            return [*Path(file).parent.parts, stem(Path(file))]
+            return [*paths[file].parent.parts, stem(paths[file])]
 
         counts = Counter(part for file in files for part in set(parts_of(file)))
         own = ([part for part in parts_of(file) if counts[part] < len(files)] for file in files)

@@ -74,13 +74,17 @@ def _layers(volumes: Sequence[Volume], opened: Path) -> list[LayerData]:
     for layer, volume in zip(layers, volumes, strict=True):
         if volume.files:
             layer.settings["metadata"][_SERIES_KEY] = volume.files - {opened.absolute()}
-    if [volume.name.rpartition("_")[2] for volume in volumes[:3]] == list(_CHANNELS):  # colour that changes in time
-        for layer, channel in zip(layers, _CHANNELS, strict=False):
-            layer.settings.update(colormap=channel, blending="additive", contrast_limits=(0, 255))
-        hidden, shown = layers[3:], layers[:3]
-    else:
-        sizes = [0 if volume.secondary else volume.data.size for volume in volumes]  # a scan rather than its scout
-        hidden, shown = layers, [layers.pop(np.argmax(sizes))]
+    sizes = [0 if volume.secondary else volume.data.size for volume in volumes]  # a scan rather than its scout
+    main = [int(np.argmax(sizes))]
+    endings = tuple(volume.name.rpartition("_")[2].partition(" ")[0] for volume in volumes)
+    for start in range(len(volumes)):
+        if endings[start : start + 3] == _CHANNELS:  # colour that changes in time
+            for layer, channel in zip(layers[start:], _CHANNELS, strict=False):
+                layer.settings.update(colormap=channel, blending="additive", contrast_limits=(0, 255))
+            if start == main[0]:
+                main = [start, start + 1, start + 2]
+    shown = [layers[index] for index in main]
+    hidden = [layer for index, layer in enumerate(layers) if index not in main]
     for layer in hidden:
         layer.settings["visible"] = False
     if hidden:

@@ -1,7 +1,7 @@
 """DICOM files and folders.
 
-Voxels and their places come from the standard's fields, through pydicom. dcm2niix supplies what only makers' private
-fields say, such as gradients. Nothing that leaves this package names the patient or holds a path.
+dcm2niix puts MR and PET together, since it knows each maker's private fields. Other scans, heart scans in phases and
+live exports are stacked by the standard's fields. No name, note or message holds the patient or a path.
 """
 
 from itertools import islice
@@ -10,7 +10,7 @@ from pathlib import Path
 from napari_medgpu.io.dicom.signature import files_under, is_dicom_file
 from napari_medgpu.volume import Volume
 
-__all__ = ["is_dicom", "read_all"]
+__all__ = ["is_dicom", "read_all", "scans_under"]
 
 _MOST_FILES_TRIED = 2000  # a disc may hold a viewer's many files before its images
 
@@ -29,3 +29,13 @@ def read_all(path: Path) -> list[Volume]:
     from napari_medgpu.io.dicom.folders import read
 
     return read(path)
+
+
+def scans_under(folder: Path) -> dict[Path, str]:
+    """The scans of a tree, but for localisers and phase images, each with its name. Only headers are read.
+
+    A scan stands as the topmost folder that holds no other, or else as one of its files.
+    """
+    from napari_medgpu.io.dicom.folders import scans
+
+    return scans(folder)

@@ -17,13 +17,14 @@ _NUMBERS = """
     PostLabelingDelay LabelingDuration
     BackgroundSuppression PhilipsRescaleSlope PhilipsRescaleIntercept PhilipsScaleSlope CardiacNumberOfImages
     CardiacRRIntervalSpecified NominalPercentageOfCardiacPhase TriggerTimes KVP GantryDetectorTilt FrameTimesStart
-    FrameDuration DecayCorrectionFactor InjectedRadioactivity RadionuclideTotalDose RadionuclideHalfLife
+    FrameDuration FrameReferenceTime DecayCorrectionFactor InjectedRadioactivity RadionuclideTotalDose
+    RadionuclideHalfLife
 """
 _WORDS = """
     Modality Manufacturer ManufacturersModelName SoftwareVersions PatientPosition MRAcquisitionType ScanningSequence
     SequenceVariant ScanOptions SequenceName PulseSequenceName PulseSequenceType ImageType ReceiveCoilName
     PhaseEncodingAxis ArterialSpinLabelingType ConvolutionKernel Units TracerName TracerRadionuclide TaskName
-    InjectedRadioactivityUnits DecayCorrection AttenuationCorrection ReconstructionMethod
+    InjectedRadioactivityUnits DecayCorrection AttenuationCorrection ReconstructionMethod PhotometricInterpretation
 """
 
 

@@ -1,15 +1,30 @@
-"""Heart scans that scanners store as many series: CT as one a phase, and cine MRI as one a slice."""
+"""Heart scans in phases. Scanners may store them as many series: CT as one a phase, and cine MRI as one a slice."""
 
 from collections import defaultdict
 
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.dicom.images import Image
+from napari_medgpu.io.dicom.images import Image, in_full
 from napari_medgpu.io.dicom.planes import PERCENTAGE
-from napari_medgpu.io.dicom.stacks import parts_of, stacks_of
+from napari_medgpu.io.dicom.stacks import Stack, parts_of, stacks_of
 
 _FEWEST_CINE_SLICES = 3  # any two parallel views would make an even stack
+_LONGEST_BEAT = 3.0  # s
+_LONGEST_CINE_TR = 0.15  # s
+
+
+def is_in_phases(stack: Stack) -> bool:
+    """Whether the frames run through a heartbeat. dcm2niix makes an image of each, or does not order them."""
+    planes = [frame[0].plane for frame in stack.frames]
+    if len({plane.cardiac_percent for plane in planes}) > 1 or len({image.series for image in stack.images}) > 1:
+        return True
+    triggers = {plane.trigger_time for plane in planes if plane.trigger_time is not None}
+    if not 1 < len(triggers) == len(planes) or max(triggers) > _LONGEST_BEAT:
+        return False
+    fields = stack.first.image.fields
+    is_cine = (planes[0].repetition_time or 0) < _LONGEST_CINE_TR and "EP" not in fields.get("ScanningSequence", "")
+    return is_cine or "CardiacNumberOfImages" in fields
 
 
 def joined(series: list[list[Image]]) -> list[list[Image]]:
@@ -26,11 +41,21 @@ def joined(series: list[list[Image]]) -> list[list[Image]]:
 
 def _family(images: list[Image]) -> tuple[object, ...] | None:
     """What the series of one scan have in common, or None if this one is no part of any."""
-    planes, first = [plane for image in images for plane in image.planes], images[0]
-    if not planes or any(image.fault for image in images) or any(plane.corner is None for plane in planes):
+    if len(images) == 1:  # an enhanced file may hold a slice's cine, or one phase
+        images[0] = in_full(images[0])
+    first = images[0]
+    planes = [plane for image in images for plane in image.planes]
+    if (
+        not planes
+        or any(image.fault or image.is_outline or image.is_clip or image.is_grid for image in images)
+        or any(plane.corner is None for plane in planes)
+    ):
         return None
-    places = frozenset(tuple(np.round(np.asarray(plane.corner), 2)) for plane in planes)
-    percents, triggers = {plane.cardiac_percent for plane in planes}, {plane.trigger_time for plane in planes}
+    percents = {plane.cardiac_percent for plane in planes}
+    triggers = {plane.trigger_time for plane in planes}
+    if None in percents and len(triggers) < len(planes):
+        return None
+    places = frozenset(map(tuple, np.round(np.array([plane.corner for plane in planes]), 2).tolist()))
     shared = (first.study, first.private, first.modality, first.shape, PERCENTAGE.sub("", first.description))
     if len(percents) == 1 and None not in percents and len(places) == len(planes):
         return *shared, places

@@ -25,6 +25,7 @@ GROUPS = {
     "FrameContentSequence": ("TemporalPositionIndex", "FrameAcquisitionDateTime"),
     "CardiacSynchronizationSequence": ("NominalPercentageOfCardiacPhase", "NominalCardiacTriggerDelayTime"),
     "MREchoSequence": ("EffectiveEchoTime",),
+    "MRModifierSequence": ("InversionTimes",),
     "MRDiffusionSequence": ("DiffusionBValue", "DiffusionGradientOrientation"),
     "MRImageFrameTypeSequence": ("FrameType", "ComplexImageComponent"),
     "MRTimingAndRelatedParametersSequence": ("RepetitionTime",),
@@ -36,7 +37,7 @@ _WANTED |= {(0x002111FE, 0x00211104): SIEMENS_TIME, (0x002111FE, 0x00210011): "c
 _PER_FRAME, _PIXELS = Tag("PerFrameFunctionalGroupsSequence"), Tag("PixelData")
 _ITEM, _ITEM_END, _SEQUENCE_END = 0xFFFEE000, 0xFFFEE00D, 0xFFFEE0DD
 _END_BEFORE_PIXELS = struct.pack("<HHIHH", 0xFFFE, 0xE0DD, 0, 0x7FE0, 0x0010)
-_LONG_TYPES = {str(name.value).encode() for name in EXPLICIT_VR_LENGTH_32}
+LONG_TYPES = {str(name.value).encode() for name in EXPLICIT_VR_LENGTH_32}
 _BINARY = {b"FD": "d", b"FL": "f", b"UL": "I", b"US": "H"}
 _ELEMENT, _LENGTH = struct.Struct("<HH2sH").unpack_from, struct.Struct("<I").unpack_from
 _CHUNK, _MOST_SEARCHED = 1 << 19, 1 << 26
@@ -83,7 +84,7 @@ def fields_of(dataset: pydicom.Dataset, keyword: str) -> list[dict[str, Any]]:
     return pick(encoded.getvalue())
 
 
-def pick(sequence: bytes) -> list[dict[str, Any]]:
+def pick(sequence: bytes, *, only_first: bool = False) -> list[dict[str, Any]]:
     """One pass over a sequence's items, which are in explicit little-endian form. Damage raises a ValueError."""
     items: list[dict[str, Any]] = []
     ends: list[int] = []  # of the items and sequences that are open; -1 where a delimiter will tell
@@ -100,20 +101,22 @@ def pick(sequence: bytes) -> list[dict[str, Any]]:
                 (length,) = _LENGTH(sequence, place - 4)
                 ends.append(-1 if length == UNDEFINED_LENGTH else place + length)
             else:
-                if kind in _LONG_TYPES:
+                if kind in LONG_TYPES:
                     (length,), place = _LENGTH(sequence, place), place + 4
                 if len(ends) == 1:
                     group = tag
                 if length == UNDEFINED_LENGTH and kind == b"UN":  # a private sequence, whose content has no types
-                    place = _after_untyped(sequence, place)
+                    place = after_untyped(sequence, place)
                 elif kind == b"SQ":
                     ends.append(-1 if length == UNDEFINED_LENGTH else place + length)
                 else:
                     if length and (keyword := _WANTED.get((group, tag))):
-                        items[-1].setdefault(keyword, _value(kind, sequence[place : place + length]))
+                        items[-1].setdefault(keyword, plain_value(kind, sequence[place : place + length]))
                     place += length
             while ends and ends[-1] == place:
                 ends.pop()
+            if only_first and not ends:
+                size = place
     except (struct.error, IndexError):
         raise ValueError("a damaged sequence") from None
     if ends or place != size:
@@ -124,7 +127,8 @@ def pick(sequence: bytes) -> list[dict[str, Any]]:
     return items
 
 
-def _after_untyped(sequence: bytes, place: int) -> int:
+def after_untyped(sequence: bytes, place: int) -> int:
+    """Where a sequence of unstated length ends, if its elements state no types."""
     depth = 1
     while depth:
         high, low, length = struct.unpack_from("<HHI", sequence, place)
@@ -133,8 +137,9 @@ def _after_untyped(sequence: bytes, place: int) -> int:
     return place
 
 
-@lru_cache(maxsize=256)
-def _value(kind: bytes, stored: bytes) -> Any:
+@lru_cache(maxsize=1024)
+def plain_value(kind: bytes, stored: bytes) -> Any:
+    """A binary number or a text, or a tuple of several."""
     values: tuple[Any, ...]
     if code := _BINARY.get(kind):
         values = struct.unpack(f"<{len(stored) // struct.calcsize(code)}{code}", stored)

@@ -2,10 +2,11 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pydicom
@@ -13,7 +14,7 @@ from pydicom.dataelem import RawDataElement
 from pydicom.uid import UID, ExplicitVRLittleEndian, ImplicitVRLittleEndian, MediaStorageDirectoryStorage
 
 from napari_medgpu.compute.memory import format_size
-from napari_medgpu.io.dicom import frames, siemens
+from napari_medgpu.io.dicom import frames, headers, multiframe, siemens
 from napari_medgpu.io.dicom.planes import Damaged, Plane, as_list, as_number, normal_of, plane_of
 from napari_medgpu.io.privacy import IDENTIFYING, identifiers, reveals
 
@@ -21,9 +22,26 @@ _PIXEL_TAGS = (0x7FE00010, 0x7FE00008, 0x7FE00009)
 _LARGEST_READ = 1 << 16  # bytes; longer values are passed over until they are asked for
 _BEST_COMPRESSION = 10_000  # an empty CT slice shrinks about 3,000-fold in JPEG 2000
 _GE_COMPONENTS = {1: "phase", 2: "real", 3: "imaginary"}
+_WORDS = {
+    "Manufacturer": "Manufacturer",
+    "ManufacturersModelName": "ManufacturerModelName",
+    "PatientPosition": "PatientPosition",
+    "ConvolutionKernel": "ConvolutionKernel",
+    "ScanningSequence": "ScanningSequence",
+}
+_NUMBERS = ("SliceThickness", "KVP", "GantryDetectorTilt", "MagneticFieldStrength", "FlipAngle")
+_NOTED = (*_WORDS.values(), *_NUMBERS, "CardiacNumberOfImages", "PhotometricInterpretation")
 
 
-@dataclass(eq=False)
+class Stored(NamedTuple):
+    """Where a file keeps the uncompressed pixels of its one picture."""
+
+    offset: int
+    dtype: str
+    unused_bits: int
+
+
+@dataclass(eq=False, slots=True)
 class Image:
     """What a file's header says. Of its free text, only a description that names nobody is kept for use."""
 
@@ -40,12 +58,66 @@ class Image:
     derived: bool = False
     is_diffusion: bool = False
     is_localiser: bool = False
+    is_grid: bool = False
+    """Whether it is UIH's kind of mosaic, which only dcm2niix takes apart."""
+    is_outline: bool = False
+    """Whether it holds several planes, of which only the first has been looked at. See `in_full`."""
     shape: tuple[int, int] = (0, 0)
     tiles_across: int = 0
     """Of a mosaic; otherwise 0."""
     planes: list[Plane] = field(default_factory=list)
     fault: str | None = None
     colour: bool = False
+    has_lookup_table: bool = False
+    is_clip: bool = False
+    """Whether its frames are a scan of their own, whatever else its series holds."""
+    stored: Stored | None = None
+    noted: tuple[Any, ...] = field(default=(), repr=False)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What the standard's fields say of the acquisition, in BIDS's terms. Words may still name the patient."""
+        noted = dict(zip(_NOTED, self.noted, strict=True))
+        fields: dict[str, Any] = {"Modality": self.modality, "SeriesNumber": self.series_number}
+        fields |= {key: "\\".join(map(str, as_list(noted[name]))) for key, name in _WORDS.items() if noted[name]}
+        fields |= {key: number for key in _NUMBERS if (number := as_number(noted[key]))}
+        if (phases := _whole(noted["CardiacNumberOfImages"]) or 0) > 1:
+            fields["CardiacNumberOfImages"] = phases
+        if noted["PhotometricInterpretation"] == "MONOCHROME1":
+            fields["PhotometricInterpretation"] = "MONOCHROME1"
+        return fields
+
+
+def image_in(path: Path) -> Image | None:
+    """As `describe`, but quickly. Of a mosaic or an enhanced MR file it gives an outline."""
+    if (fields := headers.quick_fields(path)) is not None:
+        with suppress(Exception):  # `describe` tells what is wrong
+            return _quickly(fields, path)
+    return describe(open_dataset(path), path)
+
+
+def in_full(image: Image) -> Image:
+    """The image with all its planes, or with its `fault`."""
+    if not image.is_outline:
+        return image
+    try:
+        return describe(open_dataset(image.path), image.path) or replace(image, fault="has no pixels")
+    except Damaged as error:
+        return replace(image, fault=str(error))
+
+
+def _quickly(fields: dict[str, Any], path: Path) -> Image:
+    image = _identity(fields, path)
+    kinds = _add_kind(image, fields)
+    plane = plane_of(0, fields.get(headers.FIRST_FRAME, {}), fields.get, image.modality)
+    plane.component = _GE_COMPONENTS.get(fields.get(headers.GE_COMPONENT, 0), plane.component)
+    image.planes = [plane]
+    image.is_outline = "MOSAIC" in kinds or headers.FIRST_FRAME in fields
+    bits = fields["BitsAllocated"]
+    if headers.PIXELS_AT in fields and bits in (8, 16, 32) and 0 < fields["BitsStored"] <= bits:
+        dtype = f"<{'ui'[fields['PixelRepresentation']]}{bits // 8}"
+        image.stored = Stored(fields[headers.PIXELS_AT], dtype, bits - fields["BitsStored"])
+    return image
 
 
 def open_dataset(path: Path) -> pydicom.FileDataset:
@@ -84,10 +156,12 @@ def describe(dataset: pydicom.FileDataset, path: Path) -> Image | None:
     return image
 
 
-def _identity(dataset: pydicom.FileDataset, path: Path) -> Image:
+def _identity(dataset: pydicom.FileDataset | dict[str, Any], path: Path) -> Image:
     others = [item.get("PatientID") for item in dataset.get("OtherPatientIDsSequence") or ()]
-    private = identifiers(filter(None, [*map(dataset.get, IDENTIFYING), *others]))
-    description = str(dataset.get("SeriesDescription") or dataset.get("ProtocolName") or "")
+    patient = tuple(map(str, filter(None, [*map(dataset.get, IDENTIFYING), *others])))
+    private, description = _screened(
+        patient, str(dataset.get("SeriesDescription") or dataset.get("ProtocolName") or "")
+    )
     modality = str(dataset.get("Modality") or "")
     return Image(
         path=path,
@@ -96,37 +170,54 @@ def _identity(dataset: pydicom.FileDataset, path: Path) -> Image:
         series_number=_whole(dataset.get("SeriesNumber")),
         study=(str(dataset.get("StudyInstanceUID") or ""), str(dataset.get("FrameOfReferenceUID") or "")),
         modality=modality if re.fullmatch("[A-Z]{2}|RTDOSE", modality) else "DICOM",
-        description="" if reveals(description, private) else description[:64],
+        description=description,
         private=private,
         instance=_whole(dataset.get("InstanceNumber")),
         acquisition=_whole(dataset.get("AcquisitionNumber")),
     )
 
 
-def _add_planes(image: Image, dataset: pydicom.FileDataset) -> None:
-    count = _checked_frame_count(dataset, image.path)
+@lru_cache(maxsize=16)
+def _screened(patient: tuple[str, ...], description: str) -> tuple[frozenset[str], str]:
+    """The patient's words, and the description unless it holds one."""
+    private = identifiers(patient)
+    return private, "" if reveals(description, private) else description[:64]
+
+
+def _add_kind(image: Image, dataset: pydicom.FileDataset | dict[str, Any]) -> list[str]:
+    """Note what kind of image it is, and return its ImageType."""
     kinds = as_list(dataset.get("ImageType"))
-    image.shape, image.derived = (dataset.Rows, dataset.Columns), "DERIVED" in kinds
+    image.shape = (int(dataset.get("Rows", 0)), int(dataset.get("Columns", 0)))
+    image.derived = "DERIVED" in kinds
     image.is_diffusion = "DIFFUSION" in kinds and not image.derived
     image.is_localiser = "LOCALIZER" in kinds
+    image.is_grid = "GRID" in kinds or ("VFRAME" in kinds and not dataset.get("ImagePositionPatient"))
+    image.noted = tuple(map(dataset.get, _NOTED))
+    return kinds
+
+
+def _add_planes(image: Image, dataset: pydicom.FileDataset) -> None:
+    count = _checked_frame_count(dataset, image.path)
+    kinds = _add_kind(image, dataset)
     overall = cache(dataset.get)
-    if dataset.get("SamplesPerPixel", 1) != 1 or dataset.get("PhotometricInterpretation") == "PALETTE COLOR":
-        image.colour = True
-    elif described := frames.fields_of(dataset, "PerFrameFunctionalGroupsSequence"):
+    image.colour = overall("SamplesPerPixel", 1) != 1 or overall("PhotometricInterpretation") == "PALETTE COLOR"
+    image.has_lookup_table = bool(overall("ModalityLUTSequence"))
+    if described := frames.fields_of(dataset, "PerFrameFunctionalGroupsSequence"):
         if len(described) != count:
             raise Damaged(f"describes {len(described)} frames but claims {count}")
         shared = next(iter(frames.fields_of(dataset, "SharedFunctionalGroupsSequence")), {})
         image.planes = [plane_of(index, shared | own, overall, image.modality) for index, own in enumerate(described)]
     else:
-        plane = plane_of(0, {}, overall, image.modality)
+        plane = plane_of(0, multiframe.nested_fields(dataset), overall, image.modality)
         if image.modality == "MR" and (kind := siemens.private_numbers(dataset, 0x0043, "GEMS_PARM_01", 0x2F, "<i2")):
             plane = replace(plane, component=_GE_COMPONENTS.get(int(kind[0]), plane.component))
-        if "GRID" in kinds:
-            raise Damaged("is a grid of slices from a UIH scanner, which dcm2niix can convert")
         if "MOSAIC" in kinds:
             _add_tiles(image, plane, dataset)
+        elif count == 1:
+            image.planes = [plane]
         else:
-            image.planes = [plane] if count == 1 else _plain_frames(plane, count, dataset)
+            image.planes = multiframe.planes_of(plane, count, dataset)
+            image.is_clip = True
 
 
 def _checked_frame_count(dataset: pydicom.FileDataset, path: Path) -> int:
@@ -137,7 +228,7 @@ def _checked_frame_count(dataset: pydicom.FileDataset, path: Path) -> int:
     pixels, size = dataset.get_item(tag, keep_deferred=True), path.stat().st_size
     assert isinstance(pixels, RawDataElement)
     count = int(dataset.get("NumberOfFrames") or 1)
-    needed = count * dataset.Rows * dataset.Columns * dataset.BitsAllocated // 8
+    needed = count * dataset.Rows * dataset.Columns * dataset.BitsAllocated // 8  # at least, if it has colours
     if needed <= 0:
         raise Damaged("has a damaged header")
     if pixels.length == frames.UNDEFINED_LENGTH:
@@ -170,18 +261,6 @@ def _add_tiles(image: Image, whole: Plane, dataset: pydicom.FileDataset) -> None
     image.planes = [
         replace(whole, index=index, corner=first + index * step, slice_time=times[index] if times else None)
         for index in range(count)
-    ]
-
-
-def _plain_frames(first: Plane, count: int, dataset: pydicom.FileDataset) -> list[Plane]:
-    """Frames without descriptions of their own: a film if they have a duration, and otherwise slices."""
-    if duration := as_number(dataset.get("FrameTime")):
-        return [replace(first, index=index, trigger_time=index * duration / 1000) for index in range(count)]
-    offsets = np.array(dataset.get("GridFrameOffsetVector") or np.arange(count) * first.thickness, float)
-    moves = (offsets.reshape(count, 1) - offsets[0]) * normal_of(first)
-    return [
-        replace(first, index=index, corner=None if first.corner is None else first.corner + move)
-        for index, move in enumerate(moves)
     ]
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.dicom.agreement import check_frames
 from napari_medgpu.io.dicom.images import describe, open_dataset
 from napari_medgpu.io.dicom.planes import Damaged
 from napari_medgpu.io.dicom.quiet import silenced
@@ -47,6 +48,8 @@ def read_exported(path: Path) -> Exported:
             raise Unfinished(f"The DICOM file {error}.") from None
         if image is None or image.colour:
             raise Foreign("The DICOM file holds no scan.")
+        if image.is_grid:
+            raise Foreign("The DICOM file is a UIH grid, which cannot be followed live. Export NIfTI files.")
         if len(image.planes) == 1:
             raise Foreign("The DICOM file holds one slice. Export mosaics or enhanced DICOM, with a volume a file.")
         try:
@@ -55,6 +58,10 @@ def read_exported(path: Path) -> Exported:
             raise Foreign(str(error)) from None
         if len(stacks) > 1 or len(stacks[0].frames) > 1:
             raise Foreign("The DICOM file holds several volumes. Export a volume a file.")
+        try:
+            check_frames(stacks[0])
+        except MedGPUError as error:
+            raise Foreign(str(error)) from None
         try:
             volume = volume_of(stacks[0], dataset)
         except MedGPUError as error:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, MutableSequence
 from dataclasses import dataclass
 from datetime import date
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ class Damaged(Exception):
     """A file that cannot be used. The text completes "the file ...", and quotes nothing from it."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Plane:
     """Lengths are in mm along DICOM's LPS axes, and times in seconds."""
 
@@ -30,6 +31,8 @@ class Plane:
     """The centre of its first pixel."""
     steps: np.ndarray
     """(2, 3): to the next column, and to the next row."""
+    has_size: bool
+    """Whether the file gives the size of its pixels. If not, they are 1 mm."""
     thickness: float
     slope: float
     intercept: float
@@ -38,9 +41,12 @@ class Plane:
     component: str
     """For MR images other than magnitudes: "phase", "real" or "imaginary"."""
     time_index: float | None
+    reference_time: float | None
+    """For PET: the moment that a frame stands for."""
     cardiac_percent: float | None
     trigger_time: float | None
     clock: float | None
+    inversion_time: float | None
     b_value: float | None
     gradient: tuple[float, ...] | None
     slice_time: float | None
@@ -49,19 +55,20 @@ class Plane:
 def plane_of(index: int, own: Mapping[str, Any], overall: Callable[[str], Any], modality: str) -> Plane:
     """Each field comes from the frame's `own`, or else from its file's."""
 
-    def value(*keywords: str) -> Any:
-        found = (own[keyword] if keyword in own else overall(keyword) for keyword in keywords)
-        return next((item for item in found if item is not None and item != ""), None)
+    def value(keyword: str, other: str | None = None) -> Any:
+        found = own[keyword] if keyword in own else overall(keyword)
+        if found is not None and found != "":
+            return found
+        return None if other is None else value(other)
 
-    def seconds(*keywords: str) -> float | None:
-        return None if (milliseconds := as_number(value(*keywords))) is None else milliseconds / 1000
+    def seconds(keyword: str, other: str | None = None) -> float | None:
+        return None if (milliseconds := as_number(value(keyword, other))) is None else milliseconds / 1000
 
     corner, directions = value("ImagePositionPatient"), value("ImageOrientationPatient")
-    spacing = np.array(value("PixelSpacing", "ImagerPixelSpacing") or (1, 1), float).reshape(2)
-    axes = np.array(directions or (1, 0, 0, 0, 1, 0), float).reshape(2, 3)
-    corner = np.array(corner, float).reshape(3) if corner and directions else None
-    is_sound = np.abs(axes @ axes.T - np.eye(2)).max() < 0.02 and 0 < spacing.min() <= spacing.max() < 1e6
-    if not is_sound or (corner is not None and not np.abs(corner).max() < 1e6):
+    spacing = _pixel_size(value("PixelSpacing")) or _pixel_size(value("ImagerPixelSpacing"))
+    steps = _steps(tuple(directions or (1, 0, 0, 0, 1, 0)), spacing or (1, 1))
+    corner = tuple(map(float, corner)) if corner and directions else None
+    if steps is None or (corner is not None and not (len(corner) == 3 and math.hypot(*corner) < 1e6)):
         raise Damaged("gives an impossible orientation, position or pixel size")
     slope, intercept = float(value("RescaleSlope", "DoseGridScaling") or 1), float(value("RescaleIntercept") or 0)
     if not math.isfinite(slope + intercept):
@@ -74,8 +81,9 @@ def plane_of(index: int, own: Mapping[str, Any], overall: Callable[[str], Any], 
     gradient = value("DiffusionGradientOrientation")
     return Plane(
         index=index,
-        corner=corner,
-        steps=axes * spacing[::-1, None],
+        corner=None if corner is None else np.array(corner),
+        steps=steps,
+        has_size=spacing is not None,
         thickness=abs(as_number(value("SpacingBetweenSlices")) or as_number(value("SliceThickness")) or 1),
         slope=slope or 1,
         intercept=intercept,
@@ -83,13 +91,30 @@ def plane_of(index: int, own: Mapping[str, Any], overall: Callable[[str], Any], 
         echo_time=seconds("EffectiveEchoTime", "EchoTime"),
         component=next((_COMPONENTS[kind] for kind in kinds if kind in _COMPONENTS), ""),
         time_index=as_number(value("TemporalPositionIndex", "TemporalPositionIdentifier")),
+        reference_time=seconds("FrameReferenceTime") if modality == "PT" else None,
         cardiac_percent=percent,
         trigger_time=seconds("NominalCardiacTriggerDelayTime", "TriggerTime"),
         clock=_moment(value("FrameAcquisitionDateTime") or f"{value('AcquisitionDate')}{value('AcquisitionTime')}"),
+        inversion_time=seconds("InversionTimes", "InversionTime"),
         b_value=as_number(value("DiffusionBValue")),
-        gradient=tuple(np.array(gradient, float).reshape(3)) if gradient else None,
+        gradient=tuple(np.array(gradient, float).reshape(3).tolist()) if gradient else None,
         slice_time=as_number(own.get(SIEMENS_TIME)),
     )
+
+
+def _pixel_size(stated: Any) -> tuple[float, ...] | None:
+    """Scanners write 0 where they do not know it."""
+    size = tuple(map(float, stated or ()))
+    return size if size and all(size) else None
+
+
+@lru_cache(maxsize=256)
+def _steps(directions: tuple[Any, ...], spacing: tuple[float, ...]) -> np.ndarray | None:
+    """None if no picture can lie so. The planes of a series share the array."""
+    axes = np.array(directions, float).reshape(2, 3)
+    sizes = np.array(spacing).reshape(2)
+    is_sound = np.abs(axes @ axes.T - np.eye(2)).max() < 0.02 and 0 < sizes.min() <= sizes.max() < 1e6
+    return axes * sizes[::-1, None] if is_sound else None
 
 
 def normal_of(plane: Plane) -> np.ndarray:
@@ -98,16 +123,19 @@ def normal_of(plane: Plane) -> np.ndarray:
 
 
 def as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, MutableSequence | tuple) else [value]
+    return list(value) if isinstance(value, (tuple, MutableSequence)) else [value]
 
 
 def as_number(value: Any) -> float | None:
+    if value is None:
+        return None
     try:
         return number if math.isfinite(number := float(value)) else None
     except (TypeError, ValueError):
         return None
 
 
+@lru_cache(maxsize=256)
 def _moment(text: str) -> float | None:
     if not (found := _MOMENT.search(str(text))):
         return None

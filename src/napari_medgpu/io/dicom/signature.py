@@ -40,7 +40,8 @@ def files_under(folder: Path, *, deep: bool = True) -> Iterator[Path]:
             continue
         entered.add(real)
         folders[:] = sorted(name for name in folders if deep and not name.startswith("."))
-        yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+        own = Path(parent)
+        yield from (own / name for name in sorted(files) if not name.startswith("."))
 
 
 def sift(files: Iterable[Path]) -> tuple[list[Path], int]:
@@ -49,7 +50,7 @@ def sift(files: Iterable[Path]) -> tuple[list[Path], int]:
     others: list[Path] = []
     for file in files:
         (found if is_dicom_file(file) else others).append(file)
-    patterns = set(map(_pattern, found))
+    patterns = set(map(_pattern, found)) if others else set()
     return found, sum(_pattern(file) in patterns and _is_blank(file) for file in others)
 
 
@@ -65,5 +66,5 @@ def _is_blank(file: Path) -> bool:
 
 
 def start_of(file: Path) -> bytes:
-    with file.open("rb") as stream:
+    with file.open("rb", buffering=0) as stream:
         return stream.read(MARK_END)

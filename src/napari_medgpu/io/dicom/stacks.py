@@ -38,6 +38,7 @@ class Stack:
     """For pixels whose rows are reversed, as dcm2niix stores them."""
     name: str
     notes: list[str] = field(default_factory=list)
+    is_slab: bool = False
 
     @property
     def first(self) -> Slice:
@@ -58,18 +59,21 @@ def name_of(image: Image) -> str:
 def parts_of(images: Sequence[Image]) -> list[tuple[str, list[Slice]]]:
     """A series may mix orientations, echoes and phase images. Each kind is a part, with the words that set it apart."""
     kinds: list[Slice] = []
-    parts: dict[tuple[int, float, str, bool], list[Slice]] = defaultdict(list)
-    for image in images:
+    parts: dict[tuple[int, int, float, str, bool], list[Slice]] = defaultdict(list)
+    for place, image in enumerate(images, 1):
+        clip = place if image.is_clip and len(images) > 1 else 0
         for plane in image.planes:
             item = Slice(image, plane)
             kind = next((number for number, other in enumerate(kinds) if are_parallel(item, other)), len(kinds))
             if kind == len(kinds):
                 kinds.append(item)
-            parts[kind, round(plane.echo_time or 0, 5), plane.component, image.derived].append(item)
-    echoes, named = sorted({key[1] for key in parts}), []
-    for (kind, echo, component, derived), slices in sorted(parts.items(), key=lambda part: part[0]):
-        words = [f"view {kind + 1}"] * (len(kinds) > 1) + [f"echo {echoes.index(echo) + 1}"] * (len(echoes) > 1)
-        words += [component] * bool(component) + ["derived"] * (derived and not all(key[3] for key in parts))
+            parts[clip, kind, round(plane.echo_time or 0, 5), plane.component, image.derived].append(item)
+    echoes = sorted({key[2] for key in parts})
+    named = []
+    for (clip, kind, echo, component, derived), slices in sorted(parts.items(), key=lambda part: part[0]):
+        words = [f"clip {clip}"] if clip else [f"view {kind + 1}"] * (len(kinds) > 1)
+        words += [f"echo {echoes.index(echo) + 1}"] * (len(echoes) > 1)
+        words += [component] * bool(component) + ["derived"] * (derived and not all(key[4] for key in parts))
         named.append((" ".join(words), slices))
     return named
 
@@ -78,6 +82,10 @@ def are_parallel(one: Slice, other: Slice) -> bool:
     """Whether two planes have the same size, pixels and orientation."""
     if one.image.shape != other.image.shape or (one.plane.corner is None) != (other.plane.corner is None):
         return False
+    if one.image.colour != other.image.colour:
+        return False
+    if one.plane.steps is other.plane.steps:
+        return True
     return np.abs(one.plane.steps - other.plane.steps).max() <= _SAME_DIRECTION * np.abs(one.plane.steps).max()
 
 
@@ -95,7 +103,7 @@ def stacks_of(slices: list[Slice], name: str) -> list[Stack]:
             f"DICOM series {name} is incomplete: some of its {len(places)} slices have {max(counts)} images, and "
             f"others only {min(counts)}. {AGAIN}"
         )
-    corners = np.array([_corners([item.plane for item in place]) for place in places])
+    corners = _corners([item.plane for place in places for item in place]).reshape(len(places), -1, 3)
     if np.abs(corners - corners[:, :1]).max() > max(_ROUNDING_MM, _OFF_GRID * np.abs(first.plane.steps).max()):
         raise MedGPUError(f"The slices of DICOM series {name} move from one image to the next. Open them separately.")
     slabs, stacks = _slabs(corners[:, 0], normal, name), []
@@ -104,7 +112,8 @@ def stacks_of(slices: list[Slice], name: str) -> list[Stack]:
         own = corners[slab, 0]
         step = (own[-1] - own[0]) / (len(own) - 1) if len(own) > 1 else normal * thickness
         frames = [list(frame) for frame in zip(*places[slab], strict=True)]
-        stacks.append(Stack(frames, _affine(first, own[0], step), f"{name} slab {number}" if slabs[1:] else name))
+        own_name = f"{name} slab {number}" if slabs[1:] else name
+        stacks.append(Stack(frames, _affine(first, own[0], step), own_name, is_slab=len(slabs) > 1))
     if slabs[1:]:
         stacks[0].notes.append(f"The slices of {name} are unevenly spaced, so it opens as {len(slabs)} even slabs.")
     elif _skips_slices(stacks[0]):
@@ -126,8 +135,9 @@ def _corners(planes: Sequence[Plane]) -> np.ndarray:
 
 def _when(item: Slice) -> tuple[float, ...]:
     image, plane = item
-    keys = (plane.time_index, plane.cardiac_percent, image.acquisition, plane.trigger_time, plane.clock, image.instance)
-    return (*(key or 0 for key in keys), plane.index)
+    stated = (plane.time_index, plane.reference_time, plane.cardiac_percent)
+    keys = (*stated, image.acquisition, plane.trigger_time, plane.clock, image.instance, plane.index)
+    return tuple([key or 0 for key in keys])
 
 
 def _by_place(slices: list[Slice], normal: np.ndarray) -> list[list[Slice]]:
@@ -174,7 +184,9 @@ def _slabs(corners: np.ndarray, normal: np.ndarray, name: str) -> list[slice]:
 
 def _unplaced(slices: list[Slice], step: np.ndarray, name: str) -> Stack:
     slices = sorted(slices, key=lambda item: (item.image.instance or 0, item.image.path, item.plane.index))
-    is_film = len({item.plane.trigger_time for item in slices}) > 1
+    if slices[0].image.is_grid:  # its place is in private fields
+        return Stack([[item] for item in slices], np.eye(4), name)
+    is_film = len({(item.plane.trigger_time, item.plane.time_index) for item in slices}) > 1
     frames = [[item] for item in slices] if is_film else [slices]
     note = f"{name} gives no position in the scanner, so left and right are a guess."
     return Stack(frames, _affine(slices[0], np.zeros(3), step), name, [note])
