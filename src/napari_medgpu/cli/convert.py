@@ -24,7 +24,7 @@ def convert(
         Path, typer.Argument(metavar="IN", help="Any scan that can be read, or a folder of DICOM files.")
     ],
     destination: Annotated[
-        str, typer.Argument(metavar="OUT", help="A .nii.gz, .nii, .mgz or .nrrd file, or a folder for NIfTI files.")
+        str, typer.Argument(metavar="OUT", help="A .nii, .nii.gz, .mgz, .nrrd, .mif or .mif.gz file, or a folder.")
     ],
     series: Annotated[
         str | None, typer.Option(metavar="NUMBER|NAME", help="Convert only this one of several series or parts.")
