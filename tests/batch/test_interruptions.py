@@ -13,7 +13,6 @@ from pathlib import Path
 import dask
 import psutil
 import pytest
-from distributed import Client
 from support.cohorts import read_image, write_dwi
 
 from napari_medgpu import MedGPUError, compute
@@ -195,7 +194,7 @@ def test_scans_are_read_and_written_while_one_is_computed(monkeypatch):
 def test_a_cluster_that_was_joined_is_left_running_and_empty(batch, scheduler):
     dataset(2)
     assert batch("study", "--run", "fit tensor").code == 0
-    with Client(scheduler, set_as_default=False) as client:
+    with connect(scheduler) as client:
         assert client.submit(abs, -1).result() == 1
         assert not [key for key in client.who_has() if key.startswith("process")]
 

@@ -24,10 +24,11 @@ _earlier_values: list[str | None] = []
 
 class Scheduler(distributed.Scheduler):
     def __init__(self, **options: Any) -> None:
+        options["dashboard"] = False
         scratch = tempfile.mkdtemp(prefix="medgpu-", dir=dask.config.get("temporary-directory", None))
         weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
         with dask.config.set({"temporary-directory": scratch}):
-            super().__init__(**options | {"dashboard": False})
+            super().__init__(**options)
         _stop_importing_from(self.local_directory)
 
     def start_http_server(self, *_: Any, **__: Any) -> None:
@@ -36,7 +37,8 @@ class Scheduler(distributed.Scheduler):
 
 class Worker(distributed.Worker):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"dashboard": False})
+        options["dashboard"] = False
+        super().__init__(*arguments, **options)
 
     def start_http_server(self, *_: Any, **__: Any) -> None:
         """Open no port."""
@@ -44,7 +46,8 @@ class Worker(distributed.Worker):
 
 class Nanny(distributed.Nanny):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, worker_class=Worker, **options)
+        options["worker_class"] = Worker
+        super().__init__(*arguments, **options)
         _stop_importing_from(self.local_directory)
 
     async def instantiate(self) -> Any:
