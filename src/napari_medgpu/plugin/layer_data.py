@@ -38,7 +38,11 @@ def layer_data(volume: Volume, placement: Placement | None = None, *, owned: boo
     is_ready = owned and isinstance(data, np.ndarray) and data.dtype.kind in "iu" and data.flags.writeable
     if holds_labels(volume) and (labels := volume if is_ready else whole_numbers(volume)) is not None:
         return placed_layer(labels, placement, "labels")
-    look = {} if volume.gradients is None else {"gamma": 0.5}  # weighted volumes are far darker than those at b = 0
+    look: dict[str, Any] = {}
+    if volume.gradients is not None:
+        look["gamma"] = 0.5  # weighted volumes are far darker than those at b = 0
+    if volume.header.acquisition.get("PhotometricInterpretation") == "MONOCHROME1":
+        look["colormap"] = "gray_r"  # as on an X-ray film, the least value is white
     return placed_layer(volume, placement, "image", rgb=False, contrast_limits=colours.contrast_limits(volume), **look)
 
 
