@@ -105,3 +105,15 @@ def test_mrtrix_reads_what_is_written(tmp_path, suffix):
     turned = load(tmp_path / "c.mif")
     np.testing.assert_array_equal(turned.data_on_grid_of(scan), VALUES)
     assert (turned.history[0].by, turned.header.slice_axis, turned.slice_times) == ("another tool", 0, (1.5, 0.5, 1, 0))
+
+
+def test_a_batch_takes_a_folder_of_them(tmp_path):
+    for name in ("sub-01_dwi.mif", "sub-02_dwi.mif.gz"):
+        mg.save(mg.Volume(VALUES, AFFINE, gradients=GRADIENTS), tmp_path / "in" / name)
+    arguments = ["batch", str(tmp_path / "in"), "-o", str(tmp_path / "out"), "--run", "smooth --fwhm 3"]
+    outcome = CliRunner().invoke(app, [*arguments, "--device", "cpu"])
+    assert outcome.exit_code == 0, outcome.output
+    outputs = [load(path) for path in (tmp_path / "out").rglob("*.nii.gz")]
+    assert len(outputs) == 2
+    for output in outputs:
+        np.testing.assert_allclose(output.gradients.bvecs, GRADIENTS.bvecs, atol=1e-6)

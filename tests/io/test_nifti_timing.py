@@ -84,6 +84,7 @@ def test_correction_uses_the_header_and_rewrites_it(tmp_path):
         (ORDER, {"SliceTimingCorrected": True, "StartTime": 0.9}, None, 0.9),
         ({"toffset": 0.7}, {"SliceTimingCorrected": True}, None, 0.7),
         ({"toffset": 0.7}, {"EchoTime": 0.03}, None, 0.7),
+        ({"toffset": 0.7, "slice_code": 1}, {"EchoTime": 0.03}, None, None),
         ({"toffset": 0.4}, {"SliceTiming": [0, 1, 0, 1, 0]}, None, 0.4),  # as 3dTshift leaves a run
     ],
 )

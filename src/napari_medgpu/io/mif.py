@@ -133,7 +133,7 @@ def _timing(fields: Fields, space: list[int], backwards: list[int]) -> dict[str,
     if "SliceTiming" in timing:
         timing["SliceTiming"] = timing["SliceTiming"].strip("[]").replace(",", " ").split()
         timing.setdefault("SliceEncodingDirection", "k")
-    direction = timing.get("SliceEncodingDirection")
+    direction = timing.get("SliceEncodingDirection", "")
     if direction in DIRECTIONS and (axis := "ijk".index(direction[0])) in space:
         is_reversed = direction.endswith("-") != (axis in backwards)
         timing["SliceEncodingDirection"] = "ijk"[space.index(axis)] + ("-" if is_reversed else "")

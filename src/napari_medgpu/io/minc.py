@@ -147,6 +147,8 @@ def _interpreter(variables: Mapping[str, _Variable], path: Path) -> Any:
         image.attrs["valid_range"] = sorted(map(_number, image.attrs.get("valid_range", ends)))
     ranges = {name: variables.get(name, _variable(0, {})) for name in _RANGES}
     for name, item in ranges.items():
+        if item.ndim > 2 and image.dtype.kind != "f":
+            raise MedGPUError(f"{path} has five axes and a scale for each slice. Convert it with mincreshape -float.")
         ranges[name] = _variable(item.astype(np.float64), {"dimorder": ",".join(_axes(item)).encode()})
     return Minc2File({"minc-2.0": {"dimensions": dimensions, "image": {"0": {"image": image, **ranges}}}})
 

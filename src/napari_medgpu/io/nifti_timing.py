@@ -47,7 +47,7 @@ def with_offset(volume: Volume, seconds: float) -> Volume:
             "Onsets count from the start of that volume, as in BIDS."
         )
         return replace(volume, notes=(*volume.notes, note))
-    if volume.slice_times:
+    if volume.slice_times or volume.header.slice_fields:
         return volume
     return replace(volume, start_time=seconds, header=replace(volume.header, time_offset=0.0))
 
@@ -55,9 +55,11 @@ def with_offset(volume: Volume, seconds: float) -> Volume:
 def set_timing(header: Any, volume: Volume) -> None:
     """Write the offset and the order of slices into a header that has its unit of time."""
     unit = SECONDS.get(header.get_xyzt_units()[1], 1.0)
-    is_corrected = volume.start_time is not None and not volume.slice_times
-    header["toffset"] = (volume.start_time if is_corrected else volume.header.time_offset) / unit
-    if is_corrected or (fields := _fields_for(volume)) is None:
+    if volume.start_time is not None and not volume.slice_times:
+        header["toffset"] = volume.start_time / unit
+        return
+    header["toffset"] = volume.header.time_offset / unit
+    if (fields := _fields_for(volume)) is None:
         return
     header["slice_code"] = fields.code
     header["slice_start"] = fields.first

@@ -99,9 +99,10 @@ def _with_start(volume: Volume, fields: Mapping[str, Any], source: Mapping[str, 
     overrules_header = start_time is not None and "SliceTiming" not in fields
     if corrected == "true" or (corrected != "false" and (overrules_header or _was_shifted_by_afni(volume))):
         slice_times = None
+    has_order = bool(slice_times) or (volume.header.slice_fields is not None and corrected != "true")
     if corrected == "false" and not slice_times:
         start_time = None
-    elif start_time is None and not slice_times and volume.ndim == 4 and 0 < offset <= longest:
+    elif start_time is None and not has_order and volume.ndim == 4 and 0 < offset <= longest:
         start_time = offset
     elif corrected == "true" and "StartTime" not in fields and volume.tr is not None:
         start_time = volume.tr / 2  # to which fMRIPrep and FSL shift the slices
