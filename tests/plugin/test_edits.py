@@ -76,6 +76,7 @@ def test_the_next_run_keeps_a_painted_layer_and_updates_one_whose_paint_was_undo
     run(panel, k=3)
     assert [item.name for item in viewer.layers] == ["scan", "labels (scan) edited", "labels (scan)"]
     np.testing.assert_array_equal(layer.data, painted)
+    assert not layer.visible
     panel.save_result(tmp_path / "result")
     qtbot.waitUntil(lambda: not panel.busy)
     assert list(mg.load(tmp_path / "result")) == ["labels"]  # the paint belongs to the run before

@@ -33,6 +33,7 @@ def put(viewer: ViewerModel, analysis: tuple[str, ...], layers: dict[str, LayerD
     for name, layer in list(earlier_layers(viewer, analysis)):
         if is_edited(layer) and not (name in layers and _holds(layer, layers[name])):
             keep_if_edited(layer)
+            layer.visible = False  # it would show through the new one
     earlier = dict(earlier_layers(viewer, analysis))
     shown = []
     for name, new in layers.items():
