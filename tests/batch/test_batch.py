@@ -8,6 +8,7 @@ import locket
 import numpy as np
 import pytest
 from support.cohorts import read_image, write_dwi, write_image, write_table
+from support.dicom import write_slices
 
 import napari_medgpu as mg
 
@@ -347,6 +348,17 @@ def test_a_folder_of_dicom_files_is_one_scan(batch, data):
     (row,) = batch(folder, "--run", "smooth --fwhm 0").rows.values()
     assert row["status"] == "ok", row["error"]
     np.testing.assert_allclose(read_image(next(Path("out").rglob("*.nii.gz"))).T, mg.load(folder).data, atol=1e-3)
+
+
+def test_each_dicom_series_of_several_patients_is_a_scan(batch):
+    data = np.random.default_rng(0).integers(0, 4000, (3, 3, 4, 6)).astype(np.int16)
+    write_slices("clinic/p1/study/t1", data[0])
+    write_slices("clinic/p2", data[1], series=2, SeriesDescription="T1")
+    write_slices("clinic/p2", data[2], series=3, SeriesDescription="T2")
+    rows = batch("clinic", "--run", "smooth --fwhm 0").rows
+    assert [row["status"] for row in rows.values()] == ["ok"] * 3
+    for subject, expected in zip(("p1", "p2MR2T1", "p2MR3T2"), data, strict=True):
+        np.testing.assert_allclose(read_image(next(Path(f"out/sub-{subject}").glob("*.nii.gz"))).T, expected[:, ::-1])
 
 
 def test_an_input_in_the_output_is_never_removed(batch):

@@ -113,6 +113,8 @@ def test_trace_images_keep_their_b_values_and_are_refused_a_tensor(case, tmp_pat
     mg.save(volume, tmp_path / "trace.nii")
     for scan in (volume, mg.load(tmp_path / "trace.nii")):
         assert scan.gradients.bvals.tolist() == [0, 500, 1500] and not scan.gradients.bvecs.any()
+    with pytest.raises(MedGPUError, match="NRRD cannot hold the b-values"):
+        mg.save(volume, tmp_path / "trace.nrrd")
     longer = mg.Volume(np.tile(volume.data, (3, 1, 1, 1)), gradients=Gradients([0, 500, 1500] * 3, np.zeros((9, 3))))
     with pytest.raises(MedGPUError, match="too few gradient directions"):
         mg.dmri.fit(longer, model="tensor", device="cpu")
@@ -204,6 +206,25 @@ def test_frames_that_only_shuffled_numbers_tell_apart_are_refused(tmp_path):
     for number, (t, k) in zip([1, 5, 2, 6, 3, 4], np.ndindex(2, 3), strict=True):
         write_slices(tmp_path, DATA[t, [k]], at=[k], first=number, Modality="CT")
     with pytest.raises(MedGPUError, match="disagree in time"):
+        read_all(tmp_path)
+
+
+@pytest.mark.parametrize("maker", ["SIEMENS", "GE", "Philips"])
+@pytest.mark.parametrize("numbers", [(1, 2, 3, 4, 8, 6, 7, 5, 9), (8, 1, 2, 5, 3, 6, 9, 7, 4)])
+def test_the_clock_orders_a_run_whose_files_are_numbered_in_no_order(tmp_path, maker, numbers):
+    for number, (t, k) in zip(numbers, np.ndindex(3, 3), strict=True):
+        write_slices(tmp_path, DATA[t, [k]], at=[k], first=number, Manufacturer=maker, AcquisitionTime=clock(2 * t))
+    (volume,) = read_all(tmp_path)
+    assert_holds(volume, DATA[:3])
+
+
+def test_compressed_pixels_that_are_cut_short_are_refused(tmp_path):
+    for file in write_slices(tmp_path, DATA[0]):
+        dataset = pydicom.dcmread(file)
+        dataset.file_meta.TransferSyntaxUID = uid.JPEGLosslessSV1
+        dataset.add_new("PixelData", "OB", pydicom.encaps.encapsulate([b"\xff\xd8" + bytes(30)]))
+        save(dataset, file)
+    with pytest.raises(MedGPUError, match="its compressed pixels have no end"):
         read_all(tmp_path)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from napari.layers import Image, Labels
 from napari.utils.notifications import notification_manager
-from support.dicom import write_slices
+from support.dicom import image, save, write_slices
 
 import napari_medgpu as mg
 
@@ -155,6 +155,24 @@ def test_all_the_files_of_a_dicom_series_open_it_once(data, viewer, monkeypatch,
     monkeypatch.setattr("napari.current_viewer", lambda: viewer)
     viewer.open(sorted(data("files/dicom/ct_tilt").iterdir()), plugin="napari-medgpu", stack=stack)
     assert [len(layer.data) for layer in viewer.layers] == [3]
+
+
+def test_a_monochrome1_picture_is_shown_with_its_least_value_white(tmp_path, open_scan):
+    values = np.arange(16, dtype=np.int16).reshape(1, 4, 4)
+    (file,) = write_slices(tmp_path, values, Modality="CR", PhotometricInterpretation="MONOCHROME1")
+    layer = open_scan(file.parent)
+    np.testing.assert_array_equal(layer.colormap.map([0, 1])[:, :3], [[1, 1, 1], [0, 0, 0]])
+    np.testing.assert_array_equal(np.sort(layer.data, axis=None), values.ravel())
+
+
+def test_each_colour_clip_of_a_folder_is_in_colour_and_the_longest_is_shown(viewer, tmp_path):
+    fields = {"Modality": "US", "SamplesPerPixel": 3, "PhotometricInterpretation": "RGB", "PlanarConfiguration": 0}
+    for count in (2, 3):
+        timing = {"NumberOfFrames": count, "FrameTime": 20, "InstanceNumber": count}
+        save(image(np.ones((count, 4, 6, 3), np.uint8), Rows=4, Columns=6, **fields, **timing), tmp_path / str(count))
+    layers = viewer.open(tmp_path, plugin="napari-medgpu")
+    assert [layer.colormap.name for layer in layers] == ["red", "green", "blue"] * 2
+    assert [len(layer.data) for layer in layers if layer.visible] == [3] * 3
 
 
 def test_a_dicom_folders_name_is_not_repeated(data, tmp_path):

@@ -112,10 +112,10 @@ def _within(folder: Path, output: Path, suffix: str, pattern: str | None) -> Ite
 def _dicom_scans(folder: Path, pattern: str | None) -> dict[str, str]:
     """The folder or file that opens each DICOM scan, and the path that it is named after.
 
-    A scan that shares its folder is named after its series, as the name of one slice says nothing.
+    A scan that shares its folder is named after that and its series, as the name of one slice says nothing.
     """
     return {
-        str(path): str(path if path.is_dir() else path.with_name(name.replace(".", " ")))
+        str(path): str(path if path.is_dir() else path.with_name(f"{path.parent.name} {name}".replace(".", " ")))
         for path, name in scans_under(folder).items()
         if pattern is None or any(fnmatchcase(text, pattern) for text in (name, path.name))
     }

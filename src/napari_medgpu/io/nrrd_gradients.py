@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.gradients import Gradients, fsl_to_scanner
+from napari_medgpu.gradients import HIGHEST_REFERENCE_B, Gradients, fsl_to_scanner
 from napari_medgpu.io.gradient_files import check_length
 from napari_medgpu.io.text_headers import LPS_TO_RAS, numbers
 from napari_medgpu.volume import Volume
@@ -56,6 +56,8 @@ def lines(volume: Volume) -> list[str]:
     check_length(gradients, volume)
     vectors = gradients.bvecs if gradients.frame == "scanner" else gradients.bvecs @ fsl_to_scanner(volume.affine).T
     highest, lengths = float(gradients.bvals.max()), np.linalg.norm(vectors, axis=1)
+    if not lengths[gradients.bvals > HIGHEST_REFERENCE_B].all():
+        raise MedGPUError(f"NRRD cannot hold the b-values of {volume.name}, which has no directions. Save it as NIfTI.")
     vectors = (
         vectors
         @ LPS_TO_RAS[:3, :3]

@@ -1,6 +1,7 @@
 """Whether the slices that make up a frame belong together. A frame is never guessed."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import NoReturn
 
 import numpy as np
@@ -26,15 +27,20 @@ def check_contents(stack: Stack) -> None:
             _refuse(stack, "time")
 
 
-def check_frames(stack: Stack) -> None:
-    """Refuse a stack unless the slices of each frame, as they are ordered, agree in time and weighting."""
-    if len(stack.frames[0]) == 1:
-        return
+def check_weightings(stack: Stack) -> None:
+    """Refuse a stack unless the slices of each frame, as they are ordered, agree in their diffusion weighting."""
     bvals = _table(stack, lambda plane: plane.b_value)
     directions = np.array([[item.plane.gradient or (0, 0, 0) for item in frame] for frame in stack.frames])
     is_turned = np.ptp(directions, axis=1).max(axis=1) > _DIRECTION_ROUNDING
     if ((np.ptp(bvals, axis=1) > 1 + _B_ROUNDING * bvals.max(axis=1)) | (is_turned & (bvals[:, 0] != 0))).any():
         _refuse(stack, "diffusion weighting")
+
+
+def check_frames(stack: Stack) -> None:
+    """Refuse a stack unless the slices of each frame, as they are ordered, agree in time and weighting."""
+    if len(stack.frames[0]) == 1:
+        return
+    check_weightings(stack)
     percents = _table(stack, lambda plane: plane.cardiac_percent)
     if len(stack.frames) == 1:
         if np.ptp(percents) > _WIDEST_PHASE:
@@ -46,6 +52,22 @@ def check_frames(stack: Stack) -> None:
             _refuse(stack, "inversion time")
     if not _agree_in_time(stack, percents):
         _refuse(stack, "time")
+
+
+def is_numbered_in_no_order(stack: Stack) -> bool:
+    """Whether the files' numbers run through the frames in another order from one slice to the next."""
+    numbers = np.array([[item.image.instance or 0 for item in frame] for frame in stack.frames])
+    return bool(np.ptp(np.argsort(numbers, axis=0, kind="stable"), axis=1).any())
+
+
+def are_frames_told_apart(stack: Stack) -> bool:
+    """Whether a standard field leaves no doubt which slices make each frame."""
+    fields = map(attrgetter, ("time_index", "reference_time", "clock"))
+    return any(_are_apart(_table(stack, field)) for field in fields) or _are_apart(_acquisitions(stack))
+
+
+def _acquisitions(stack: Stack) -> np.ndarray:
+    return np.array([[item.image.acquisition for item in frame] for frame in stack.frames], float)
 
 
 def _agree_in_time(stack: Stack, percents: np.ndarray) -> bool:
@@ -61,8 +83,7 @@ def _agree_in_time(stack: Stack, percents: np.ndarray) -> bool:
     clocks = _table(stack, lambda plane: plane.clock)
     if np.ptp(clocks, axis=0).max() > 0:
         return bool((clocks[:-1].max(axis=1) <= clocks[1:].min(axis=1)).all())
-    acquisitions = np.array([[item.image.acquisition for item in frame] for frame in stack.frames], float)
-    if _are_apart(acquisitions) or _is_ordered(_table(stack, lambda plane: plane.b_value)):
+    if _are_apart(_acquisitions(stack)) or _is_ordered(_table(stack, lambda plane: plane.b_value)):
         return True
     places = [[(item.image.instance or 0, item.plane.index) for item in frame] for frame in stack.frames]
     steps = np.diff(places, axis=0)  # nothing is left but the files' numbers, which must then follow a rule

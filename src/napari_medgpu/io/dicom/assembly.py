@@ -12,7 +12,13 @@ import numpy as np
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.dicom.acquisition import standard_gradients, standard_timing, with_fields, with_gradients
-from napari_medgpu.io.dicom.agreement import check_contents, check_frames
+from napari_medgpu.io.dicom.agreement import (
+    are_frames_told_apart,
+    check_contents,
+    check_frames,
+    check_weightings,
+    is_numbered_in_no_order,
+)
 from napari_medgpu.io.dicom.cardiac import is_in_phases
 from napari_medgpu.io.dicom.converted import converted, lacks_gradients
 from napari_medgpu.io.dicom.converter import Conversion
@@ -25,6 +31,7 @@ from napari_medgpu.io.dicom.volumes import colour_volumes, volume_of
 from napari_medgpu.volume import Volume
 
 _ROUNDING_MM = 0.01
+_NUMBERING_PRIVATELY = ("GE", "PH")  # GE and Philips number their volumes in fields that dcm2niix reads
 
 
 def series_name(images: list[Image]) -> str:
@@ -97,12 +104,12 @@ def _volumes(stacks: list[Stack], sample: Stack | None, started: Conversion | No
         for stack in stacks:
             check_contents(stack)
         volumes = converted(stacks, sample, started)
-        if volumes is not None and not lacks_gradients(volumes, first):
+        if volumes and not lacks_gradients(volumes, first) and not _are_mixed(volumes, first):
             return volumes
-        if volumes is None and _needs_dcm2niix(first):
+        if first.first.image.is_grid or (volumes == [] and _needs_dcm2niix(first)):
             raise MedGPUError(
-                f"DICOM series {first.name} cannot be put together: dcm2niix gives no volumes that hold all its "
-                f"slices. Check that dcm2niix runs and that the temporary folder has room. {AGAIN}"
+                f"DICOM series {first.name} cannot be put together, as dcm2niix does not convert it. "
+                f"Check that dcm2niix runs and that the temporary folder has room. {AGAIN}"
             )
     if sample is not None:
         images = list(map(in_full, first.images))
@@ -126,7 +133,25 @@ def _is_for_dcm2niix(stacks: list[Stack], *, is_alone: bool) -> bool:
 def _needs_dcm2niix(stack: Stack) -> bool:
     """Whether only a maker's private fields tell for sure which slices make a volume."""
     is_file_a_slice = len(stack.frames) > 1 and len({item.image for item in stack.frames[0]}) > 1
-    return (is_file_a_slice and stack.first.image.modality == "MR") or stack.first.image.is_grid
+    return is_file_a_slice and stack.first.image.modality == "MR"
+
+
+def _are_mixed(volumes: list[Volume], stack: Stack) -> bool:
+    """Whether dcm2niix has followed the files' numbers, although the standard's fields put other slices together."""
+    if not _needs_dcm2niix(stack):
+        return False
+    if not is_numbered_in_no_order(stack):
+        if not stack.first.image.fields.get("Manufacturer", "").upper().startswith(_NUMBERING_PRIVATELY):
+            check_weightings(stack)
+        return False
+    if not are_frames_told_apart(stack):
+        return False
+    theirs = [total for volume in volumes for total in _frame_totals(volume)]
+    return not np.allclose(sorted(theirs), sorted(_frame_totals(volume_of(stack))), rtol=1e-6)
+
+
+def _frame_totals(volume: Volume) -> np.ndarray:
+    return volume.data.reshape(volume.n_frames, -1).sum(axis=1, dtype=float)
 
 
 def _by_standard(stack: Stack) -> list[Volume]:

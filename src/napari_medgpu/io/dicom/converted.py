@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -26,6 +27,7 @@ from napari_medgpu.known import Meaning
 from napari_medgpu.volume import Volume
 
 _WITH_DERIVED = "_ADC"  # ends the name of a second file that has the scanner's derived volumes after the others
+_BY_PRODUCT = re.compile("_(ADC|Eq|Tilt|ROI)")  # also resampled copies, and what was drawn on the images
 _COMPONENTS = {"FIELDMAPHZ": "fieldmap", "PHASE": "phase", "REAL": "real", "IMAGINARY": "imaginary"}
 _VARIED = {
     "EchoTime": "echo",
@@ -72,23 +74,27 @@ def head_start(files: list[Path]) -> Iterator[Conversion | None]:
 def converted(stacks: list[Stack], sample: Stack | None, started: Conversion | None) -> list[Volume] | None:
     """dcm2niix's volumes of stacks that share their files, or None unless they hold all the slices in their places.
 
+    The list is empty if it gives nothing at all.
     `sample` is one frame in full, if the stacks hold only outlines of their files.
     """
     planes = [item.plane for stack in filter(None, (*stacks, sample)) for frame in stack.frames for item in frame]
     scales = {(plane.slope, plane.intercept) for plane in planes}
     options = _options([frame[0] for frame in stacks[0].frames])
     outputs = _outputs(stacks, scales, options, started)
+    if not outputs:
+        return []
     if len(stacks) == 1 and _is_torn_run(outputs, stacks[0]):
         outputs = _outputs(stacks, scales, [*options, "-m", "y"], None)
         if len(outputs) > 1:
             return None
     distinct = {f"{slope:.5g} {intercept:.5g}" for slope, intercept in scales}
     if all(output.has_one_scale for output in outputs) and len(distinct) > len(outputs):
-        return None  # it has failed, or takes very small slopes to be equal
+        return None  # it takes very small slopes to be equal
     image = stacks[0].first.image
     pixels = sum(len(stack.frames) * math.prod(_grid_shape(sample or stack)) for stack in stacks)
     if image.is_grid:  # its pictures have been cut up
         is_whole = sum(len(output.data) for output in outputs) == len(stacks[0].images)
+        is_whole |= sum(output.data.size for output in outputs) == pixels
         owners = [stacks[0]] * len(outputs)
     else:
         is_whole = sum(output.data.size for output in outputs) == pixels
@@ -114,7 +120,7 @@ def _outputs(
     for unpack in (False,) if all(image.stored for image in images) else (False, True):
         try:
             with nullcontext(started) if started and not unpack else converting(files, options, unpack=unpack) as run:
-                results = [file for file in run.results(pixels) if _WITH_DERIVED not in file.name]
+                results = [file for file in run.results(pixels) if not _BY_PRODUCT.search(file.name)]
                 if outputs := [_read(file, scales) for file in results]:
                     return sorted(outputs, key=_order)
         except MemoryError:

@@ -32,9 +32,9 @@ class Conversion:
     process: subprocess.Popen[bytes]
 
     def results(self, pixels: int) -> list[Path]:
-        """Wait for the NIfTI files of an input that has so many pixels. There are none if it fails."""
+        """Wait for the NIfTI files of an input that has so many pixels. They may hold only a part of it."""
         self.process.communicate(timeout=_PATIENCE * (1 + pixels / 5e7))
-        return [] if self.process.returncode else sorted(self.folder.glob("*.nii"))
+        return [] if self.process.returncode < 0 else sorted(self.folder.glob("*.nii"))
 
 
 @contextmanager

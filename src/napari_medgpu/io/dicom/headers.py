@@ -26,6 +26,7 @@ from napari_medgpu.io.privacy import IDENTIFYING
 PIXELS_AT = "PixelDataOffset"
 """The key for where uncompressed pixels begin in the file."""
 GE_COMPONENT = "GEImageType"
+JPEG_END = b"\xff\xd9"
 FIRST_FRAME = "FirstFrame"
 """The key for the fields of an enhanced file's first frame."""
 
@@ -72,6 +73,7 @@ _PIXELS_MARK = struct.pack("<HH", 0x7FE0, 0x0010)
 _USUAL_HEADER = 1 << 15  # bytes
 _LONGEST_HEADER = 1 << 20
 _USUAL_COMPRESSION = 100
+_PADDING = 8  # bytes that may follow the end of a JPEG
 
 
 class _Element(NamedTuple):
@@ -194,8 +196,9 @@ def _ends_in_pixels(fields: dict[str, Any], file: IO[bytes], size: int) -> bool:
 def _with_pixels(fields: dict[str, Any], file: IO[bytes], size: int, start: int, length: int) -> dict[str, Any]:
     if length != UNDEFINED_LENGTH and 0 < _pixel_bytes(fields) <= min(length, size - start):
         return fields | {PIXELS_AT: start}
-    file.seek(-len(_SEQUENCE_END), os.SEEK_END)
-    if length != UNDEFINED_LENGTH or file.read() != _SEQUENCE_END or _pixel_bytes(fields) > size * _USUAL_COMPRESSION:
+    file.seek(-len(_SEQUENCE_END) - _PADDING, os.SEEK_END)
+    is_ended = (ending := file.read()).endswith(_SEQUENCE_END) and JPEG_END in ending
+    if length != UNDEFINED_LENGTH or not is_ended or _pixel_bytes(fields) > size * _USUAL_COMPRESSION:
         raise LookupError("the pixels may be cut short")
     return fields
 

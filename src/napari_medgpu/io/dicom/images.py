@@ -21,6 +21,7 @@ from napari_medgpu.io.privacy import IDENTIFYING, identifiers, reveals
 _PIXEL_TAGS = (0x7FE00010, 0x7FE00008, 0x7FE00009)
 _LARGEST_READ = 1 << 16  # bytes; longer values are passed over until they are asked for
 _BEST_COMPRESSION = 10_000  # an empty CT slice shrinks about 3,000-fold in JPEG 2000
+_JPEG_PADDING = 1024  # bytes
 _GE_COMPONENTS = {1: "phase", 2: "real", 3: "imaginary"}
 _WORDS = {
     "Manufacturer": "Manufacturer",
@@ -191,7 +192,7 @@ def _add_kind(image: Image, dataset: pydicom.FileDataset | dict[str, Any]) -> li
     image.derived = "DERIVED" in kinds
     image.is_diffusion = "DIFFUSION" in kinds and not image.derived
     image.is_localiser = "LOCALIZER" in kinds
-    image.is_grid = "GRID" in kinds or ("VFRAME" in kinds and not dataset.get("ImagePositionPatient"))
+    image.is_grid = "GRID" in kinds or "VFRAME" in kinds
     image.noted = tuple(map(dataset.get, _NOTED))
     return kinds
 
@@ -240,6 +241,9 @@ def _checked_frame_count(dataset: pydicom.FileDataset, path: Path) -> int:
     if needed > held:
         claim = f"{dataset.Columns}x{dataset.Rows}x{count} pixels ({format_size(needed)})"
         raise Damaged(f"is truncated or damaged: its header claims {claim}, more than it holds")
+    is_jpeg = "JPEG" in dataset.file_meta.TransferSyntaxUID.name
+    if is_jpeg and headers.JPEG_END not in dataset[tag].value[-_JPEG_PADDING:]:  # dcm2niix would fill in the rest
+        raise Damaged("is truncated: its compressed pixels have no end")
     return count
 
 

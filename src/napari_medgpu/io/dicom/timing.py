@@ -70,7 +70,8 @@ def has_frame_times(stack: Stack) -> bool:
     planes = [frame[0].plane for frame in stack.frames]
     listed = [(plane.reference_time, plane.clock, plane.trigger_time, plane.time_index) for plane in planes]
     references, clocks, triggers, numbers = (np.diff(np.sort(np.array(listed, float).T)) > 0).all(axis=1)
-    return bool(references or clocks or (triggers and numbers))
+    is_epi = "EP" in stack.first.image.fields.get("ScanningSequence", "")  # where GE keeps slice times in the field
+    return bool(references or clocks or (triggers and numbers and not is_epi))
 
 
 def _measured(times: np.ndarray, stated: float) -> float:
