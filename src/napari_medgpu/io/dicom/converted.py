@@ -62,7 +62,7 @@ def head_start(files: list[Path]) -> Iterator[Conversion | None]:
     with ExitStack() as running:
         started = None
         with suppress(Damaged, OSError):
-            ends = [files[index] for index in (0, len(files) // 2, -1)] if len(files) > 2 else []
+            ends = [files[index] for index in (0, len(files) // 2, -1)] if files else []
             tried = map(image_in, filter(is_dicom_file, ends))
             images = [image for image in tried if image and image.planes and image.modality in ("MR", "PT")]
             if len(images) == 3 and len({image.series for image in images}) == len(parts_of(images)) == 1:

@@ -54,6 +54,11 @@ def read_file(file: IO[bytes], defer_size: int) -> pydicom.FileDataset:
 
     dataset = read_partial(file, is_frames, defer_size, force=True)  # type: ignore[arg-type]
     if not met:
+        stored = dataset.get_item(_PER_FRAME, keep_deferred=True)
+        if isinstance(stored, RawDataElement) and stored.value is None and dataset.buffer is None:
+            # It was deferred, and pydicom would parse it on fetching it.
+            file.seek(stored.value_tell)
+            dataset[_PER_FRAME] = stored._replace(value=file.read(stored.length))
         return dataset
     start, text = file.tell() + 12, b""
     file.seek(start)

@@ -20,7 +20,7 @@ def voxels(stack: Stack, dataset: pydicom.FileDataset | None = None) -> np.ndarr
 
     `dataset` is the stack's only file, if it is open.
     """
-    shape = (len(stack.frames), len(stack.frames[0]), *stack.first.image.shape)
+    shape: tuple[int, ...] = (len(stack.frames), len(stack.frames[0]), *stack.first.image.shape)
     if stack.first.image.colour:
         shape += (3,)
     if (needed := 2 * int(np.prod(shape, dtype=object))) > psutil.virtual_memory().total:

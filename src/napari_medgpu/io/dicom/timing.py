@@ -69,7 +69,8 @@ def has_frame_times(stack: Stack) -> bool:
     """Whether each frame has a time of its own, by the clock or, in a numbered run, by its trigger time."""
     planes = [frame[0].plane for frame in stack.frames]
     listed = [(plane.reference_time, plane.clock, plane.trigger_time, plane.time_index) for plane in planes]
-    references, clocks, triggers, numbers = (np.diff(np.sort(np.array(listed, float).T)) > 0).all(axis=1)
+    steps = np.diff(np.sort(np.array(listed, float).T))
+    references, clocks, triggers, numbers = ((row > 0).all() for row in steps)
     is_epi = "EP" in stack.first.image.fields.get("ScanningSequence", "")  # where GE keeps slice times in the field
     return bool(references or clocks or (triggers and numbers and not is_epi))
 
