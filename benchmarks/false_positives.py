@@ -90,15 +90,25 @@ def groups(
     return draw
 
 
-def runs(counts: list[int]) -> Study:
-    """A one-sample test of maps that are named as a batch names them. Each subject has a random effect."""
+def runs(counts: list[int], patients: int = 0) -> Study:
+    """Maps that are named as a batch names them. Each subject has a random effect.
+
+    With `patients`, the effects are skewed, and the first so many, who have 1.5 times the SD, are one of two groups.
+    """
 
     def draw(rng: np.random.Generator) -> tuple[list[mg.Volume], dict[str, Any]]:
         maps = []
-        for subject, (count, own) in enumerate(zip(counts, fields(rng, len(counts)), strict=True)):
+        effects = fields(rng, len(counts))
+        if patients:
+            effects = 2 - np.interp(effects, _NORMAL, _GAMMA) / 2
+            effects[:patients] *= 1.5
+        for subject, (count, own) in enumerate(zip(counts, effects, strict=True)):
             names = [f"sub-{subject}_run-{run}_effect" for run in range(count)]
             maps += [mg.Volume(own + noise, name=name) for noise, name in zip(fields(rng, count), names, strict=True)]
-        return maps, {}
+        if not patients:
+            return maps, {}
+        group = np.repeat(np.where(np.arange(len(counts)) < patients, "patients", "controls"), counts)
+        return maps, {"design": {"group": group}, "formula": "group", "contrasts": "patients - controls"}
 
     return draw
 
@@ -175,6 +185,7 @@ def studies() -> Iterator[tuple[str, Study]]:
     yield "Long table: time, with dropouts", sessions("group + time", "t1 - t0", dropouts=True)
     yield "Long table: F of group by time, 3 visits", sessions("group * time", "group:time", 3)
     yield "A skewed score, with which the SD triples", severity
+    yield "Skewed groups of 10 and 30, 1 to 4 runs a subject", runs([1, 2, 3, 4] * 10, patients=10)
 
 
 def false_positives(number: int, device: str, seed: int) -> list[bool]:

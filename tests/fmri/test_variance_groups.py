@@ -9,6 +9,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import napari_medgpu as mg
+from napari_medgpu.fmri.analysis import Analysis, Contrast, Design
+from napari_medgpu.fmri.nulls import nulls_for
+from napari_medgpu.fmri.shuffles import shuffles_for
 
 AGE = np.array([0.3, -1.2, 0.8, 2.0, -0.4, 1.1, -0.9, 0.1, 0.6])
 
@@ -176,3 +179,23 @@ def test_a_variance_that_rises_with_a_skewed_score_keeps_the_family_wise_error(r
         options = {"n_permutations": 60, "seed": seed, "device": real_device}
         found += mg.fmri.group_test(maps, {"score": score}, **options).summary["significant_voxel"] > 0
     assert found <= stats.binom.interval(0.995, 100, 0.05)[1]
+
+
+def test_maps_of_unlike_noise_are_permuted_on_their_true_scales():
+    rng = np.random.default_rng(0)
+    score = rng.exponential(size=24)
+    spreads = 1 + 2 * score / score.max()
+    values = rng.normal(size=(24, 20_000)) * spreads[:, None] + np.outer(score, rng.normal(size=20_000))
+    design = Design(np.column_stack([score, np.ones(24)]), ("score", "mean"), ())
+    analysis = Analysis(Contrast("score", np.array([[1.0, 0]])), 100, equal_variances=False)
+    flips, permutations = nulls_for(design, analysis, shuffles_for(design, analysis), values)
+    assert flips.flips and not permutations.flips
+    np.testing.assert_allclose(permutations.scales, spreads / spreads.max(), rtol=0.05)
+
+
+def test_unlike_groups_with_unequal_numbers_of_runs_meet_both_kinds_of_shuffle(real_device):
+    subjects = np.repeat(np.arange(16), [1, 2] * 8)
+    maps = np.random.default_rng(0).normal(size=(len(subjects), 1, 10, 12))
+    design = np.eye(2)[(subjects < 4).astype(int)]
+    result = mg.fmri.group_test(maps, design, [1, -1], subjects=subjects, n_permutations=50, device=real_device)
+    assert result.summary["shuffling"] == "sign flips and permutations"

@@ -20,6 +20,7 @@ _ENOUGH_FOR_FLIPS = 10  # maps in each group
 _MOST_VALUES = 1 << 20  # from which the maps' variances are estimated
 _FEWEST_FOR_A_TREND, _FEWEST_VOXELS = 12, 100
 _UNDERSTATED = 1.05  # the ratio of a slope's variance to what equal variances would give
+_MOST_UNMIXED = 4  # the factor by which undoing the fit's mixing may change a map's variance
 _LEAST_SCALE = 1e-3  # of the largest, for a group without any noise
 
 
@@ -30,8 +31,8 @@ def nulls_for(design: Design, analysis: Analysis, first: Shuffles, values: Array
         return [first]
     if groups is None:
         may_flip = not analysis.equal_variances and (design.blocks is None or analysis.whole_blocks)
-        if may_flip and _has_noisy_extremes(model, values):
-            return [first, shuffles_for(design, replace(analysis, shuffle="flip"))]
+        if _is_uneven(design) or (may_flip and _has_noisy_extremes(model, values)):
+            return _for_unlike_maps(design, analysis, values)
         return [first]
     scales = _scales(model, groups, values)
     effect = scales * model.tested[:, 0]
@@ -45,9 +46,45 @@ def nulls_for(design: Design, analysis: Analysis, first: Shuffles, values: Array
     return [first, _on_one_scale(permutations, scales)]
 
 
+def _for_unlike_maps(design: Design, analysis: Analysis, values: Array) -> list[Shuffles]:
+    """Sign flips and, if each map's own scale can be estimated, permutations on one scale."""
+    flips = shuffles_for(design, replace(analysis, shuffle="flip"))
+    if not _show_their_variances(values):
+        return [flips]
+    one_group = replace(
+        design, variance_groups=np.zeros(len(values), np.intp)
+    )  # whose Welch statistic is the pooled one
+    permutations = shuffles_for(one_group, replace(analysis, shuffle="permute"))
+    return [flips, _on_one_scale(permutations, _own_scales(flips.model, values))]
+
+
+def _is_uneven(design: Design) -> bool:
+    """Whether the rows are means of unequal numbers of maps. A mean of more maps varies less."""
+    if design.averaging is None or design.blocks is not None:
+        return False
+    return bool(np.ptp(np.count_nonzero(design.averaging, axis=1)) > 0)
+
+
+def _show_their_variances(values: Array) -> bool:
+    return bool(len(values) >= _FEWEST_FOR_A_TREND and values.shape[1] >= _FEWEST_VOXELS)
+
+
+def _own_scales(model: Model, values: Array) -> np.ndarray:
+    """Each map's SD over all voxels, as a share of the largest.
+
+    The fit mixes the maps' errors, so a noisy extreme has too small a residual. That is undone, as in Rao's MINQUE.
+    """
+    fit = np.hstack([model.tested, model.nuisance])
+    mixing = (np.eye(len(fit)) - fit @ fit.T) ** 2
+    squares = _residual_squares(model, values)
+    plain = squares / np.maximum(residual_shares(model), 1e-9)
+    variances = np.clip(np.linalg.lstsq(mixing, squares)[0], plain / _MOST_UNMIXED, plain * _MOST_UNMIXED)
+    return np.asarray(np.maximum(np.sqrt(variances / variances.max()), _LEAST_SCALE))
+
+
 def _has_noisy_extremes(model: Model, values: Array) -> bool:
     """Whether the maps that weigh most in a slope are the noisier ones, so that permuting understates its noise."""
-    if len(values) < _FEWEST_FOR_A_TREND or values.shape[1] < _FEWEST_VOXELS:
+    if not _show_their_variances(values):
         return False
     variances = _residual_squares(model, values) / np.maximum(residual_shares(model), 1e-9)
     return bool((model.tested**2).mean(axis=1) @ variances > _UNDERSTATED * variances.mean())

@@ -39,10 +39,6 @@ def by_subject(design: Design, analysis: Analysis, *, are_sure: bool) -> tuple[D
                 return design, analysis
             design, analysis = _blocks_as_nuisance(design, analysis)
         design, analysis = _for_contrast(design, analysis, are_sure)
-    assert design.averaging is not None
-    is_uneven = np.ptp(np.count_nonzero(design.averaging, axis=1)) > 0
-    if is_uneven and design.blocks is None and analysis.shuffle == "auto":  # a mean of more maps varies less
-        analysis = replace(analysis, shuffle="flip")
     return design, analysis
 
 
