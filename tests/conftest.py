@@ -37,6 +37,14 @@ def _a_modest_machine(monkeypatch):
     monkeypatch.setenv("MEDGPU_THREADS", str(min(thread_count(), 8)))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_settings_folder(tmp_path_factory):
+    """Keeps the tests' cluster key out of the developer's settings."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("settings")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def data():
     """`data("fmri/task_av/bold.nii.gz")` is the path of a real scan. The test is skipped where that is absent."""

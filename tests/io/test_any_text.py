@@ -15,7 +15,7 @@ from napari_medgpu.io.events import read_events
 from napari_medgpu.io.gradient_files import read_gradients
 from napari_medgpu.io.names import safe_names
 from napari_medgpu.io.result_tables import read_saved_table
-from napari_medgpu.io.text import read_numbers
+from napari_medgpu.io.text import decode, read_numbers
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -122,3 +122,9 @@ def test_any_texts_give_safe_names_that_differ(texts):
     assert all(
         0 < len(name.encode()) < 200 and name != "NUL" and not set(name) & set('./\\:*?"<>| \0') for name in names
     )
+
+
+@pytest.mark.parametrize("levels", [("м", "ж"), ("é", "è"), ("鳞盖补版" * 5, "a")])
+def test_valid_utf8_is_never_taken_for_a_code_page(levels):
+    text = "id,site\n" + "".join(f"s{row},{level}\n" for row, level in enumerate(levels))
+    assert decode(text.encode()) == text

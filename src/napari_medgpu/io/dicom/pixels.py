@@ -3,10 +3,10 @@
 from collections import defaultdict
 
 import numpy as np
-import psutil
 import pydicom
 from pydicom.pixels import apply_color_lut, apply_modality_lut, pixel_array
 
+from napari_medgpu.compute import free_memory
 from napari_medgpu.compute.memory import format_size
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.dicom.images import Image, open_dataset
@@ -23,7 +23,7 @@ def voxels(stack: Stack, dataset: pydicom.FileDataset | None = None) -> np.ndarr
     shape: tuple[int, ...] = (len(stack.frames), len(stack.frames[0]), *stack.first.image.shape)
     if stack.first.image.colour:
         shape += (3,)
-    if (needed := 2 * int(np.prod(shape, dtype=object))) > psutil.virtual_memory().total:
+    if (needed := 2 * int(np.prod(shape, dtype=object))) > free_memory():
         raise MedGPUError(f"DICOM series {stack.name} claims {format_size(needed)}, which does not fit in memory.")
     slices = [item for frame in stack.frames for item in frame]
     wanted: dict[Image, list[int]] = defaultdict(list)
