@@ -103,6 +103,31 @@ def test_another_patients_series_of_the_same_name_is_not_replaced(medgpu):
     assert medgpu("convert second out/MR_1.nii.gz").code == 0
 
 
+def test_a_sidecar_keeps_the_users_fields_and_loses_those_of_a_replaced_scan(medgpu):
+    write_slices("first", DATA[0], FlipAngle=12)
+    write_slices("second", DATA[1])
+    own = {"IntendedFor": "func/run.nii", "TaskName": "rest"}
+    measured = {"TotalReadoutTime": 0.05}
+    Path("a.json").write_text(json.dumps(own | measured))
+    for name in ("a.nii", "a.nii"):
+        assert medgpu("convert", "first", name).code == 0
+        assert json.loads(Path("a.json").read_text()).items() >= (own | measured | {"FlipAngle": 12}).items()
+    assert medgpu("convert second a.nii").code == 0
+    fields = json.loads(Path("a.json").read_text())
+    assert fields.items() >= own.items() and not fields.keys() & {"FlipAngle", "TotalReadoutTime"}
+
+
+def test_another_images_sidecar_and_other_json_files_are_not_replaced(medgpu):
+    write_slices("first", DATA[0], FlipAngle=12)
+    write_slices("second", DATA[1], FlipAngle=90)
+    assert medgpu("convert first a.nii").code == medgpu("convert first a.mif").code == 0
+    Path("b.json").write_text("[1, 2]")
+    for name, message in (("a", "another image"), ("b", "no sidecar")):
+        before = Path(f"{name}.json").read_text()
+        code, _, err = medgpu(f"convert second {name}.nii.gz")
+        assert code == 2 and message in err and Path(f"{name}.json").read_text() == before
+
+
 @pytest.mark.parametrize("name", ["copy.nii", "copy.mgz", "copy.nrrd"])
 def test_the_history_survives_converting(medgpu, name):
     mg.save(mg.filters.smooth(mg.Volume(np.ones((4, 5, 6), np.float32), np.eye(4)), 3, device="cpu"), "smooth.nii")

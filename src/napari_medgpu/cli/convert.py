@@ -1,6 +1,5 @@
 """`medgpu convert`."""
 
-import json
 import os
 import re
 from contextlib import suppress
@@ -13,7 +12,6 @@ from napari_medgpu.cli.running import protect, warn
 from napari_medgpu.errors import MedGPUError
 
 if TYPE_CHECKING:
-    from napari_medgpu.io.atomic import Stage
     from napari_medgpu.volume import Volume
 
 _COMPRESSED = ".nii.gz"
@@ -39,6 +37,7 @@ def convert(
     """
     from napari_medgpu.compute import choose
     from napari_medgpu.io.atomic import check_writable, writing
+    from napari_medgpu.io.companions import holds
     from napari_medgpu.io.files import check_image_name, load, load_all, write_volume
     from napari_medgpu.io.names import image_suffix, safe_names
 
@@ -60,12 +59,11 @@ def convert(
         paths = [target.with_name(f"{target.name[:cut]}_{name}{target.name[cut:]}") for name in names]
     protect([source], paths)
     for volume, path in zip(volumes, paths, strict=True):
-        if path != target and path.exists() and not _holds(path, volume):  # two patients' series get the same names
+        if path != target and path.exists() and not holds(path, volume, load_all):  # two patients' series share names
             raise MedGPUError(f"{path} exists and holds another image. Move it, or choose another place.")
     with writing(target) as stage:
         for volume, path in zip(volumes, paths, strict=True):
-            write_volume(volume, path, stage)
-            _write_description(volume, source, path, stage)
+            write_volume(volume, path, stage, _description(volume, source, path))
     warn(dict.fromkeys(note for volume in volumes for note in volume.notes))
     for volume, path in zip(volumes, paths, strict=True):
         print(f"wrote {path.name}: {'x'.join(map(str, volume.shape[::-1]))}, {volume.data.dtype}")
@@ -76,28 +74,17 @@ def _has_suffix(path: Path) -> bool:
     return bool(re.fullmatch(r"\.[a-zA-Z][a-zA-Z0-9]{0,3}", path.suffix))
 
 
-def _holds(path: Path, volume: "Volume") -> bool:
-    import numpy as np
-
-    from napari_medgpu.io import load
-
-    with suppress(MedGPUError):
-        there = load(path).data
-        return there.shape == volume.shape and np.array_equal(there, volume.data, equal_nan=True)
-    return False
-
-
-def _write_description(volume: "Volume", source: Path, path: Path, stage: "Stage") -> None:
-    """The whole JSON sidecar, in place of any that described an earlier file of this name."""
+def _description(volume: "Volume", source: Path, path: Path) -> dict[str, Any]:
+    """The BIDS fields for the sidecar of `path`."""
     from napari_medgpu import __version__
     from napari_medgpu.io.dicom.bids import harmless
     from napari_medgpu.io.names import beside, image_suffix
-    from napari_medgpu.io.sidecars import inherited, known_fields, sidecar_fields
+    from napari_medgpu.io.sidecars import inherited, sidecar_fields
 
     sidecar, given = beside(path, ".json"), dict[str, Any]()
     for file in (*inherited(source, "bold.json"), beside(source, ".json")) if image_suffix(source) else ():
         if file.exists() and sidecar.exists() and file.samefile(sidecar):
-            return  # scan.mgz and scan.nii.gz share it, and it is an input
+            return {}  # scan.mgz and scan.nii.gz share it, and it is an input
         with suppress(MedGPUError):  # loading has made a note of it
             given |= sidecar_fields(file)
     fields = harmless(given) | dict(volume.header.acquisition)
@@ -115,6 +102,4 @@ def _write_description(volume: "Volume", source: Path, path: Path, stage: "Stage
         fields |= {"StartTime": volume.start_time, "SliceTimingCorrected": volume.slice_times is None}
     elif given.get("SliceTimingCorrected") is True:
         fields["SliceTimingCorrected"] = True
-    fields |= {"ConversionSoftware": "napari-medgpu", "ConversionSoftwareVersion": __version__}
-    fields |= known_fields(volume, path)
-    stage(sidecar).write_text(json.dumps(fields, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    return fields | {"ConversionSoftware": "napari-medgpu", "ConversionSoftwareVersion": __version__}

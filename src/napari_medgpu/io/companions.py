@@ -12,6 +12,7 @@ import numpy as np
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.gradients import in_fsl_frame
 from napari_medgpu.io.atomic import Stage
+from napari_medgpu.io.dicom.bids import harmless
 from napari_medgpu.io.known_text import KEY, known_text
 from napari_medgpu.io.names import FORMATS, beside, files_of, format_of, image_suffix
 from napari_medgpu.io.sidecars import WITHOUT_TEXT, inherited, known_fields, seconds, sidecar_fields, timing_fields
@@ -66,12 +67,24 @@ class Neighbours(NamedTuple):
                 )
 
 
-def write_sidecar(volume: Volume, neighbours: Neighbours, stage: Stage) -> None:
-    """Write what a header cannot hold. A sidecar that is there keeps the fields that change no result."""
+def holds(path: Path, volume: Volume, load: Callable[[Path], Sequence[Volume]]) -> bool:
+    """Whether the image at `path` has the values of `volume`."""
+    with suppress(MedGPUError):
+        there = load(path)[0]
+        return there.shape == volume.shape and np.array_equal(there.data, volume.data, equal_nan=True)
+    return False
+
+
+def write_sidecar(volume: Volume, neighbours: Neighbours, stage: Stage, description: dict[str, Any]) -> None:
+    """Write what a header cannot hold, and the `description` of a scan that is converted.
+
+    A sidecar that is there keeps the fields that change no result.
+    """
     path = neighbours.path
     sidecar = beside(path, ".json")
     has_timing = volume.slice_times is not None or volume.start_time is not None
-    is_needed = bool(known_fields(volume, path)) or (has_timing and not image_suffix(path).startswith(".mif"))
+    is_mif = image_suffix(path).startswith(".mif")
+    is_needed = bool(description or known_fields(volume, path)) or (has_timing and not is_mif)
     overrules = bool(inherited(path, "bold.json"))
     if not (is_needed or overrules or sidecar.exists()):
         return
@@ -81,13 +94,18 @@ def write_sidecar(volume: Volume, neighbours: Neighbours, stage: Stage) -> None:
         if not is_needed:
             return  # some other file; it will not be read as timing either
         raise MedGPUError(f"{sidecar} is in the way and is no sidecar. {_MOVE}") from None
+    if description and old and neighbours.is_replaced and holds(path, volume, neighbours.load):
+        neighbours = neighbours._replace(is_replaced=False)  # what the user has added is still true
     stale = _stale_fields(old, volume, neighbours)
+    if description and neighbours.is_replaced:
+        stale |= {*harmless(old), "SeriesDescription"} - {"TaskName"}  # how the earlier scan was made
     new = {key: value for key, value in old.items() if key not in stale} | timing_fields(volume)
     new |= known_fields(volume, path)
     if volume.slice_times and "SliceEncodingDirection" in old:
         new.setdefault("SliceEncodingDirection", "k")
     if neighbours.others and not (has_timing or overrules or old.keys() & _FRAMES):
         new.pop("RepetitionTime", None)  # each header has its own
+    new |= description
     if new == old:
         return
     changed = {key for key in {*old, *new} if old.get(key) != new.get(key)}
@@ -95,7 +113,8 @@ def write_sidecar(volume: Volume, neighbours: Neighbours, stage: Stage) -> None:
     def is_unharmed(other: Volume, file: Path) -> bool:
         if KEY in changed and image_suffix(file) in WITHOUT_TEXT and known_text(other) != known_text(volume):
             return False
-        if changed & {*_OF_ONE_IMAGE, *_OF_EACH_FRAME}:
+        is_same_scan = bool(description) and not changed & old.keys() and holds(file, volume, neighbours.load)
+        if changed & {*_OF_ONE_IMAGE, *_OF_EACH_FRAME} and not is_same_scan:
             return False
         if other.ndim < 4 and not changed & old.keys():
             return True

@@ -116,7 +116,8 @@ def check_image_name(path: Path) -> Format:
     return kind
 
 
-def write_volume(volume: Volume, path: Path, stage: Stage) -> None:
+def write_volume(volume: Volume, path: Path, stage: Stage, description: dict[str, Any] | None = None) -> None:
+    """Write an image and the files beside it. `description` has further fields for its sidecar."""
     kind = check_image_name(path)
     neighbours = Neighbours.of(volume, path, load_all)
     check_gradient_files(volume, neighbours)
@@ -124,7 +125,7 @@ def write_volume(volume: Volume, path: Path, stage: Stage) -> None:
     if volume.known.meaning is None and neighbours.is_replaced and listed_meaning(path) is not None:
         volume = volume.knowing(meaning=Meaning("image"))  # a result's list still describes the map that it replaces
     _module(kind).write(volume, path, stage)
-    write_sidecar(volume, neighbours, stage)
+    write_sidecar(volume, neighbours, stage, description or {})
     if kind.module != "mif":  # its header holds them
         write_gradients(volume, path, stage)
 
