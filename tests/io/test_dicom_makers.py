@@ -291,3 +291,23 @@ def test_each_scan_of_several_patients_has_a_path_that_opens_it(tmp_path):
     assert [path.relative_to(tmp_path).as_posix() for path in scans] == ["a", "b", "c/S3I1", "c/S4I1"]
     for path, expected in zip(scans, DATA, strict=True):
         assert_holds(mg.load(path), expected)
+
+
+@pytest.mark.parametrize("is_compressed", [True, False])
+def test_a_compressed_thumbnail_does_not_displace_the_pixels(tmp_path, is_compressed):
+    dataset = pydicom.dcmread(Path(nibabel.__file__).parent / "nicom/tests/data/slicethickness_empty_string.dcm")
+    expected = dataset.pixel_array
+    if not is_compressed:
+        dataset.decompress()
+    dataset.save_as(tmp_path / "mip.dcm")
+    np.testing.assert_array_equal(read_all(tmp_path)[0].data[0, ::-1], expected)
+
+
+def test_a_grid_without_its_private_fields_is_refused(case):
+    folder = case("uih_grid")
+    for file in folder.iterdir():
+        dataset = pydicom.dcmread(file)
+        dataset.remove_private_tags()
+        dataset.save_as(file)
+    with pytest.raises(MedGPUError, match="private fields are removed"):
+        read_all(folder)

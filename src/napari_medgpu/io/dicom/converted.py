@@ -13,11 +13,12 @@ from typing import Any
 import nibabel
 import numpy as np
 
+from napari_medgpu.errors import MedGPUError
 from napari_medgpu.gradients import fsl_to_scanner
 from napari_medgpu.io.dicom import timing
 from napari_medgpu.io.dicom.acquisition import standard_gradients, with_fields, with_gradients
 from napari_medgpu.io.dicom.converter import Conversion, converting
-from napari_medgpu.io.dicom.images import Image, image_in
+from napari_medgpu.io.dicom.images import Image, image_in, open_dataset
 from napari_medgpu.io.dicom.pixels import scaled
 from napari_medgpu.io.dicom.planes import Damaged
 from napari_medgpu.io.dicom.signature import is_dicom_file
@@ -38,6 +39,7 @@ _VARIED = {
     "CoilString": "coil",
 }
 _SINGLE_PRECISION_MM = 1e-4
+_UIH_GROUP = 0x0065
 _OFF_GRID = 0.5  # voxels
 
 
@@ -93,6 +95,7 @@ def converted(stacks: list[Stack], sample: Stack | None, started: Conversion | N
     image = stacks[0].first.image
     pixels = sum(len(stack.frames) * math.prod(_grid_shape(sample or stack)) for stack in stacks)
     if image.is_grid:  # its pictures have been cut up
+        _check_cut_up(outputs[0], stacks[0])
         is_whole = sum(len(output.data) for output in outputs) == len(stacks[0].images)
         is_whole |= sum(output.data.size for output in outputs) == pixels
         owners = [stacks[0]] * len(outputs)
@@ -109,15 +112,24 @@ def converted(stacks: list[Stack], sample: Stack | None, started: Conversion | N
     return volumes
 
 
+def _check_cut_up(output: _Output, stack: Stack) -> None:
+    """Without UIH's private fields, dcm2niix takes each whole grid for one slice."""
+    image = stack.first.image
+    if output.data.shape[2:] == image.shape and not open_dataset(image.path).group_dataset(_UIH_GROUP):
+        raise MedGPUError(
+            f"DICOM series {stack.name} is a grid that does not say how many slices it holds, as happens when private "
+            "fields are removed. Export the series again with them."
+        )
+
+
 def _outputs(
     stacks: list[Stack], scales: set[tuple[float, float]], options: list[str], started: Conversion | None
 ) -> list[_Output]:
-    images = stacks[0].images
     pixels = sum(len(stack.frames) * math.prod(_grid_shape(stack)) for stack in stacks)
-    files = [image.path for image in images]
+    files = [image.path for image in stacks[0].images]
     if started is not None and (started.files, started.options) != (frozenset(files), options):
         started = None
-    for unpack in (False,) if all(image.stored for image in images) else (False, True):
+    for unpack in (False, True):
         try:
             with nullcontext(started) if started and not unpack else converting(files, options, unpack=unpack) as run:
                 results = [file for file in run.results(pixels) if not _BY_PRODUCT.search(file.name)]

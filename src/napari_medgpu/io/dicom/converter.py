@@ -1,4 +1,4 @@
-"""Running dcm2niix. It reads one series through a private folder, and what it prints is thrown away."""
+"""Running dcm2niix. It reads one series through a private folder, and what it prints is never shown."""
 
 import os
 import shutil
@@ -19,6 +19,7 @@ _OPTIONS = (
     *("-x", "i", "-z", "n"),  # the stored voxel order, and no compression
     *("-f", "image"),
 )
+_LOST = b"Assuming final tag is Pixel Data"  # it then takes other bytes for the pixels, and reports success
 _PATIENCE = 60  # s, and as many again for each 50 million pixels
 
 
@@ -33,8 +34,8 @@ class Conversion:
 
     def results(self, pixels: int) -> list[Path]:
         """Wait for the NIfTI files of an input that has so many pixels. They may hold only a part of it."""
-        self.process.communicate(timeout=_PATIENCE * (1 + pixels / 5e7))
-        return [] if self.process.returncode < 0 else sorted(self.folder.glob("*.nii"))
+        printed, _ = self.process.communicate(timeout=_PATIENCE * (1 + pixels / 5e7))
+        return [] if self.process.returncode < 0 or _LOST in printed else sorted(self.folder.glob("*.nii"))
 
 
 @contextmanager
@@ -83,6 +84,7 @@ def _copy_unpacked(files: Sequence[Path], folder: Path) -> None:
     folder.mkdir()
     for number, file in enumerate(files):
         dataset = pydicom.dcmread(file, force=True)
+        dataset.pop("IconImageSequence", None)  # dcm2niix loses its place in a compressed thumbnail
         if dataset.file_meta.get("TransferSyntaxUID", ExplicitVRLittleEndian).is_compressed:
             dataset.decompress(generate_instance_uid=False)
         dataset.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
