@@ -35,6 +35,12 @@ def test_contrast_ignores_nan_and_an_outlier(write_scan, open_scan):
     np.testing.assert_allclose(open_scan(write_scan(values, np.eye(4))).contrast_limits, (0, 100), atol=1)
 
 
+def test_a_point_source_stands_out_from_an_even_background(write_scan, open_scan):
+    values = np.ones((20, 16, 16), np.float32)
+    values[5, 5, 5] = 1000
+    assert open_scan(write_scan(values, np.eye(4))).contrast_limits == [1, 1000]
+
+
 @pytest.mark.parametrize("value", [0, 7, -3, np.nan])
 def test_a_constant_image_opens(value, write_scan, open_scan):
     low, high = open_scan(write_scan(np.full((4, 4, 4), value, np.float32), np.eye(4))).contrast_limits

@@ -67,6 +67,8 @@ def contrast_limits(volume: Volume) -> tuple[float, float]:
     if not values.any():
         return 0.0, 1.0
     low, high = np.percentile(values[values != 0], (0.2, 99.8))
+    if low == high:  # the few others are all that there is to see, such as a phantom's point source
+        low, high = values.min(), values.max()
     if low == high or not values.all():  # an empty background stays black
         low, high = min(low, 0), max(high, 0)
     return float(low), float(high)
