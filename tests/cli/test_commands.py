@@ -257,7 +257,8 @@ def test_ctrl_c_ends_a_command_quietly(medgpu, scan, monkeypatch, tmp_path, wrap
     assert not (tmp_path / "out").exists()
 
 
-def test_maps_that_an_earlier_analysis_leaves_in_the_folder_are_named(medgpu, scan):
+def test_a_test_without_tfce_leaves_no_earlier_tfce_map(medgpu, scan, tmp_path):
     assert medgpu("group", "scan.nii.gz", "-o", "out", "--tfce")[2] == ""
     code, _, err = medgpu("group", "scan.nii.gz", "-o", "out")
     assert code == 0 and "earlier analysis" in err and "tfce, tfce_p_fwe" in err
+    assert (tmp_path / "out" / "t.nii.gz").exists() and not list(tmp_path.rglob("tfce*"))

@@ -140,13 +140,59 @@ def test_any_value_in_any_field_gives_a_result_or_a_message(data, value):
             assert folder in str(error)
 
 
-def test_what_earlier_analyses_left_is_named_until_it_is_gone(tmp_path):
-    mg.save(result_of(["t", "tfce"]), tmp_path)
+def files_in(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
+
+
+def test_what_other_analyses_left_is_named_until_it_is_gone(tmp_path):
+    mg.save(replace(result_of(["fa", "md"]), settings={"model": "tensor"}), tmp_path)
     plain = replace(result_of(), tables={})
     for _ in range(2):
-        with pytest.warns(MedGPUWarning, match=r"earlier analysis.*: tfce, clusters\.tsv\.$"):
+        with pytest.warns(MedGPUWarning, match=r"earlier analysis stay.*: fa, md, clusters\.tsv\.$"):
             mg.save(plain, tmp_path)
     assert list(read_result(tmp_path)) == ["t"] and not read_result(tmp_path).tables
-    (tmp_path / "tfce.nii.gz").unlink()
+    for name in ("fa.nii.gz", "md.nii.gz", "clusters.tsv"):
+        (tmp_path / name).unlink()
     with warnings.catch_warnings(action="error"):
         mg.save(result_of(), tmp_path)
+
+
+def test_a_repeat_deletes_its_stale_files_but_no_input(tmp_path):
+    mg.save(result_of(["t", "tfce", "b/t", "mask"]), tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.warns(MedGPUWarning, match=r"deleted.*: tfce, b/t, clusters\.tsv\."):
+        mg.save(replace(result_of(), tables={}, inputs=(tmp_path / "mask.nii.gz",)), tmp_path)
+    assert files_in(tmp_path) == {"t.nii.gz", "mask.nii.gz", "notes.txt", "result.json"}
+
+
+@pytest.mark.parametrize(
+    "other", [{"source": "patients"}, {"operator": "c.d"}, {"settings": {"model": "x"}}, {"settings": {"formula": "x"}}]
+)
+def test_a_superseded_result_is_moved_aside_whole(tmp_path, other):
+    mg.save(result_of(["t", "tfce"]), tmp_path)
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.warns(MedGPUWarning, match="moved to earlier-1"):
+        mg.save(replace(result_of(), **other), tmp_path)
+    assert {path.name: path.read_bytes() for path in (tmp_path / "earlier-1").iterdir()} == before
+    assert {path.name for path in tmp_path.iterdir()} == {"t.nii.gz", "clusters.tsv", "result.json", "earlier-1"}
+
+
+def test_a_fit_moves_another_models_maps_only_if_it_replaces_a_measure(tmp_path):
+    def save(model, *maps):
+        mg.save(replace(result_of(maps, {}), settings={"model": model}), tmp_path)
+
+    save("kurtosis", "mk", "fa", "status")
+    with pytest.warns(MedGPUWarning, match="moved to earlier-1: mk, fa, status"):
+        save("tensor", "fa", "status")
+    with pytest.warns(MedGPUWarning, match="replaced: status.*stay.*: fa"):
+        save("noddi", "ndi", "status")
+    assert {path.name for path in tmp_path.glob("*.gz")} == {"fa.nii.gz", "ndi.nii.gz", "status.nii.gz"}
+
+
+def test_maps_go_stale_with_another_analysis_in_between(tmp_path):
+    mg.save(result_of(["t", "tfce"], {}), tmp_path)
+    with pytest.warns(MedGPUWarning, match="stay"):
+        mg.save(replace(result_of(["labels"], {}), operator="c.d"), tmp_path)
+    with pytest.warns(MedGPUWarning, match="moved to earlier-1: tfce"):
+        mg.save(result_of(["t"], {}), tmp_path)
+    assert files_in(tmp_path) == {"t.nii.gz", "labels.nii.gz", "result.json", "earlier-1", "earlier-1/tfce.nii.gz"}

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, overload
@@ -132,12 +133,10 @@ def protect(inputs: Sequence[Path | None], outputs: Sequence[Path]) -> None:
 
 def save_folder(result: "Result", folder: Path, inputs: Sequence[Path | None]) -> None:
     from napari_medgpu.io.files import save
-    from napari_medgpu.io.result_folder import check_result_folder
 
-    check_result_folder(folder, result.maps, result.tables, inputs)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", MedGPUWarning)
-        save(result, folder)
+        save(replace(result, inputs=(*result.inputs, *filter(None, inputs))), folder)
     warn(str(warning.message) for warning in caught)
     report(result, folder)
 

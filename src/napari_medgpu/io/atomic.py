@@ -21,7 +21,7 @@ Stage: TypeAlias = Callable[[Path], Path]
 def writing(destination: Path, *, stale: Collection[Path] = ()) -> Iterator[Stage]:
     """Write any number of files under temporary names; all get their final names once the last is complete.
 
-    The `stale` files are deleted just before that.
+    The `stale` files are deleted before any file is replaced, but after new ones appear, which may be their copies.
     """
     staged: dict[Path, Path] = {}
 
@@ -41,12 +41,15 @@ def writing(destination: Path, *, stale: Collection[Path] = ()) -> Iterator[Stag
         _check_distinct(staged)
         for path in (*stale, *staged):
             _check_not_in_use(path)
+        first = dict.fromkeys(path for path in staged if stale and not path.exists())
+        for path in first:
+            staged[path].replace(path)
         for path in stale:
             path.unlink(missing_ok=True)
-        for path, temporary in staged.items():
+        for path in (path for path in staged if path not in first):
             with suppress(OSError):  # a private file stays private
-                shutil.copymode(path, temporary)
-            temporary.replace(path)
+                shutil.copymode(path, staged[path])
+            staged[path].replace(path)
     except OSError as error:
         cause = "a file stands where its folder should be" if isinstance(error, FileExistsError) else error.strerror
         raise MedGPUError(f"Cannot write {destination}: {cause or error}. Choose another place.") from error

@@ -99,10 +99,10 @@ def save(volume: Any, path: str | os.PathLike[str]) -> None:
     from napari_medgpu.io.result_folder import write_result
 
     path = checked_path(path)
-    with writing(path) as stage:
-        if isinstance(volume, Result):
-            write_result(volume, path, stage)
-        else:
+    if isinstance(volume, Result):
+        write_result(volume, path)
+    else:
+        with writing(path) as stage:
             write_volume(as_volume(volume), path, stage)
 
 

@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import Any, get_args
 
 from napari_medgpu.errors import MedGPUError, MedGPUWarning
-from napari_medgpu.io.atomic import Stage, check_not_inputs, check_writable
+from napari_medgpu.io.atomic import Stage, check_not_inputs, check_writable, writing
 from napari_medgpu.io.files import as_labels, load, write_volume
 from napari_medgpu.io.names import image_suffix
 from napari_medgpu.io.result_inputs import input_fields, input_from
 from napari_medgpu.io.result_tables import layout_of, read_saved_table, write_table
+from napari_medgpu.io.superseded import DESCRIPTION, file_names, sidecars_of, sort_earlier
 from napari_medgpu.known import Kind
 from napari_medgpu.result import Map, ReadOnly, Result
 
 RESULT_FORMAT = 1
 """The version of a result folder's layout (docs/files.md)."""
 
-_DESCRIPTION = "result.json"
 _LARGEST_DESCRIPTION = 1 << 26  # bytes
 _NUMBER, _NOTHING = (int, float), type(None)
 _MAKING: dict[str, Any] = {"operator": str, "source": str, "version": str, "device": str, "seconds": _NUMBER}
@@ -37,7 +37,6 @@ _MEANING: dict[str, Any] = {
     "weight": (str, _NOTHING),
     "primary": bool,
 }
-_SIDECARS = (".json", ".bval", ".bvec")
 _NAME = re.compile(r"(?!\.)[^/\\:\x00-\x1f\ud800-\udfff]{1,200}")
 
 
@@ -58,16 +57,15 @@ def check_result_folder(
     if unfit := [name for name in (*maps, *tables) if not _stays_inside(name)]:
         raise MedGPUError(f"The result's name {unfit[0]!r} cannot be that of a file in {folder}. Rename it.")
     check_writable(folder, is_folder=True)
-    listed = _listed_files(folder)
-    present = [name for name in _file_names(maps, tables) if os.path.lexists(folder / name)]
+    _, listed = _listing(folder)
+    present = [name for name in file_names(maps, tables) if os.path.lexists(folder / name)]
     check_not_inputs(inputs, [folder / name for name in present])
     # A link was put there by hand, and saving would write through it.
     ours = [name for name in present if not (folder / name).is_symlink() and _is_among(folder, name, listed)]
     foreign = [name for name in present if name not in ours]
-    for name in _file_names(maps, ()):
+    for name in file_names(maps, ()):
         if name not in listed and name not in ours:
-            sidecars = (name.removesuffix(".nii.gz") + ending for ending in _SIDECARS)
-            foreign += [sidecar for sidecar in sidecars if os.path.lexists(folder / sidecar)]
+            foreign += [sidecar for sidecar in sidecars_of(name) if os.path.lexists(folder / sidecar)]
     if foreign:
         raise MedGPUError(
             f"{folder.absolute()} holds {', '.join(foreign)}, which no earlier result there lists and which would be "
@@ -75,17 +73,28 @@ def check_result_folder(
         )
 
 
-def write_result(result: Result, folder: Path, stage: Stage, pause: Callable[[], object] | None = None) -> None:
+def write_result(result: Result, folder: Path, pause: Callable[[], object] | None = None) -> None:
     if image_suffix(folder):
         example = f"result[{next(iter(result))!r}]"
         raise MedGPUError(f"{folder} is named like an image, but a result is a folder. Rename it, or save {example}.")
     check_result_folder(folder, result.maps, result.tables, result.inputs)
-    written = _file_names(result.maps, result.tables)
-    earlier = [name for name in _listed_files(folder) if os.path.exists(folder / name)]  # noqa: PTH110 - it never raises
-    if left := [name for name in earlier if not _is_among(folder, name, written)]:
-        names = ", ".join(name.removesuffix(".nii.gz") for name in left)
-        message = f"{folder} also holds files of an earlier analysis, which this one does not replace: {names}."
+    written = file_names(result.maps, result.tables)
+    made, listed = _listing(folder)
+    present = [name for name in listed if os.path.exists(folder / name)]  # noqa: PTH110 - it never raises
+    overwritten = [name for name in present if _is_among(folder, name, written)]
+    earlier = sort_earlier(folder, made, present, overwritten, result)
+    stale = [folder / name for name in (*earlier.deleted, *earlier.moved) if name not in (*overwritten, DESCRIPTION)]
+    with writing(folder, stale=stale) as stage:
+        earlier.copy_aside(stage)
+        _write_files(result, folder, earlier.left, stage, pause)
+    earlier.remove_empty_folders()
+    if message := earlier.warning():
         warnings.warn(message, MedGPUWarning, stacklevel=3)
+
+
+def _write_files(
+    result: Result, folder: Path, left: dict[str, str | None], stage: Stage, pause: Callable[[], object] | None
+) -> None:
     for name, item in result.maps.items():
         write_volume(as_labels(item.volume) if item.kind == "labels" else item.volume, map_path(folder, name), stage)
     for name, table in result.tables.items():
@@ -100,17 +109,17 @@ def write_result(result: Result, folder: Path, stage: Stage, pause: Callable[[],
         "tables": list(result.tables),
         "layouts": {name: layout_of(table) for name, table in result.tables.items()},
         "input": input_fields(result),
-        **({"left_behind": left} if left else {}),
+        **({"left_behind": list(left), "left_by": left} if left else {}),
     }
     text = json.dumps(description, indent=2, allow_nan=False)
-    stage(folder / _DESCRIPTION).write_text(text + "\n", encoding="utf-8")
+    stage(folder / DESCRIPTION).write_text(text + "\n", encoding="utf-8")
 
 
 def is_result(path: Path) -> bool:
     """Whether `path` is a saved result, its result.json, or the folder of one of its contrasts."""
     folder, prefix = _locate(path)
     try:
-        with (folder / _DESCRIPTION).open("rb") as file:
+        with (folder / DESCRIPTION).open("rb") as file:
             start = file.read(4096)
     except (OSError, ValueError):
         return False
@@ -144,9 +153,9 @@ def read_result(path: Path, *, only: Collection[str] | None = None) -> Result:
 
 def _locate(path: Path) -> tuple[Path, str]:
     """The folder that holds result.json, and the prefix of the contrast whose folder `path` is."""
-    if path.name.lower() == _DESCRIPTION and not os.path.isdir(path):  # noqa: PTH112 - it never raises
+    if path.name.lower() == DESCRIPTION and not os.path.isdir(path):  # noqa: PTH112 - it never raises
         return path.parent, ""
-    if os.path.isdir(path) and not os.path.exists(path / _DESCRIPTION):  # noqa: PTH110, PTH112
+    if os.path.isdir(path) and not os.path.exists(path / DESCRIPTION):  # noqa: PTH110, PTH112
         whole = Path(os.path.abspath(path))  # noqa: PTH100 - links stay
         try:
             if any(name.startswith(f"{whole.name}/") for name in _description(whole.parent)["maps"]):
@@ -158,7 +167,7 @@ def _locate(path: Path) -> tuple[Path, str]:
 
 def _description(folder: Path) -> dict[str, Any]:
     """What result.json says, once every field is known to be of its kind."""
-    file = folder / _DESCRIPTION
+    file = folder / DESCRIPTION
 
     def damaged(cause: str) -> MedGPUError:
         return MedGPUError(f"{file} was changed or cut short: {cause}. Save the result again, or open its maps singly.")
@@ -215,28 +224,27 @@ def _stays_inside(name: object) -> bool:
     return isinstance(name, str) and all(_NAME.fullmatch(part) for part in name.split("/"))
 
 
-def _file_names(maps: Collection[str], tables: Collection[str]) -> list[str]:
-    return [*(f"{name}.nii.gz" for name in maps), *(f"{name}.tsv" for name in tables)]
-
-
-def _listed_files(folder: Path) -> list[str]:
-    """The maps and tables that the folder's result.json lists, with those of still earlier analyses."""
-    file = folder / _DESCRIPTION
+def _listing(folder: Path) -> tuple[dict[str, Any], list[str]]:
+    """The folder's result.json, and the maps and tables that it lists, with those of still earlier analyses."""
+    file = folder / DESCRIPTION
     if not os.path.lexists(file):
-        return []
+        return {}, []
     try:
         if not file.is_file() or file.stat().st_size > _LARGEST_DESCRIPTION:
             raise ValueError
         made = json.loads(file.read_bytes())
         if made["format"] > RESULT_FORMAT or "operator" not in made:
             raise ValueError
-        listed = dict.fromkeys([*made.get("left_behind", ()), *_file_names(made["maps"], made["tables"])])
+        parts = [made.setdefault("settings", {}), made.get("left_by", {}), made["maps"]]
+        if not all(isinstance(part, dict) for part in parts):
+            raise ValueError
+        listed = dict.fromkeys([*made.get("left_behind", ()), *file_names(made["maps"], made["tables"])])
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise MedGPUError(
             f"{file} would be overwritten, but it is damaged, another program's, or of a later napari-medgpu. "
             "Move it, or choose another folder."
         ) from None
-    return list(filter(_stays_inside, listed))
+    return made, list(filter(_stays_inside, listed))
 
 
 def _is_among(folder: Path, name: str, names: Collection[str]) -> bool:

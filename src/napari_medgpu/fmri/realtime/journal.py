@@ -139,8 +139,7 @@ class Journal:
                     self._fail(str(error))
 
     def _save_now(self, result: Result) -> None:
-        with writing(self.folder) as stage:
-            write_result(result, self.folder, stage, self._rest)
+        write_result(result, self.folder, self._rest)
 
     def _rest(self) -> None:
         """A volume that comes during a save must not wait for tables that grow with the run."""
