@@ -203,3 +203,19 @@ def test_a_formula_that_expands_too_far_is_refused(formula):
     with pytest.raises(MedGPUError, match="over 5,000 columns"):
         build_design([""] * 40, table, "x0", formula=formula)
     assert build_design([""] * 40, table, "x0", formula="+".join(NAMES) + "+x0*x1*x2").matrix.shape == (40, 35)
+
+
+def test_numbers_in_a_note_of_several_lines_make_no_row(file):
+    table = read_table(file('id,age,notes\na,31,"moved a lot\nruns 1, 2, 4 are bad"\nb,42,\n'))
+    assert table.numbers("age").tolist() == [31, 42]
+
+
+@pytest.mark.parametrize("form", ["8y {}m", "1:3{}", "2{}/30", "3{}+2", "4{} ± 2", "5'{}"])
+def test_a_covariate_in_several_numbers_is_never_a_factor(form):
+    with pytest.raises(MedGPUError, match="in row 1, has"):
+        build_design([""] * 16, {"x": [form.format(n % 8) for n in range(16)]}, "x", formula="x")
+
+
+def test_genotypes_are_a_factor():
+    genotypes = {"x": ["2/2", "2/3", "2/4", "3/3", "3/4", "4/4"] * 3}
+    assert build_design([""] * 18, genotypes, "x", formula="x").matrix.shape == (18, 6)

@@ -20,6 +20,9 @@ _QUANTITY = re.compile(
     r"""(?!(?:st|nd|rd|th)$)\s*+(?:[^\W\d_]|[%‰°$€£¥/*+?.()'"\s]|\^\d|(?<=m)[23]){0,20}""",
     re.IGNORECASE,
 )
+_COMPOUND = re.compile(
+    r"""\d[\d.,]*+(?:\s*+(?:[:/+±(]|[^\W\d_]{1,7}+,?|')\s*+\d[\d.,]*+){1,2}\s*+(?:[^\W\d_]|[%)"]){0,7}"""
+)
 _FORMULA = re.compile(r"['\s]*[=+\-@]")
 _OTHER_MARK = {".": ",", ",": "."}
 _CLEARLY_WIDER = 10  # times the range of a column's sizes
@@ -43,6 +46,11 @@ def number_within(cell: str) -> str | None:
     """The number in a cell such as `85%`, `034Y` or `<5`, or None if it is no quantity."""
     found = _QUANTITY.fullmatch(normalize("NFKC", cell))
     return found["number"] if found else None
+
+
+def is_compound(cell: str) -> bool:
+    """Whether `cell` is a quantity in several numbers, such as `8y 2m`, `1:30`, `28/30` or `34+2`."""
+    return _COMPOUND.fullmatch(cell) is not None
 
 
 def decimal_marks(cells: Iterable[str]) -> frozenset[str]:

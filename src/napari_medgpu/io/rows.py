@@ -135,4 +135,8 @@ def _swallows_rows(cell: re.Match[str], separator: str, width: int) -> bool:
     lines = cell.string[cell.start() : end if end >= 0 else None].split("\n")[1:]
     rows = [_cells(line, separator) for line in lines if line]
     whole = [cells for cells in rows if len(cells) >= width]
+    row_start = cell.string[cell.string.rfind("\n", 0, cell.start()) + 1 : cell.start()]
+    is_tight = row_start.endswith(separator) and f"{separator} " not in row_start
+    if is_tight and all(text.startswith(" ") for line in cell[0].split("\n")[1:] for text in line.split(separator)[1:]):
+        return False  # prose has a space after each comma, and this table has none
     return any(is_number(text.strip()) for cells in whole for text in cells) or (width > 2 and whole == rows)

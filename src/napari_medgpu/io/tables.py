@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.cells import decimal_marks, is_formatted_number, is_gap, is_number, number_within, parse_column
+from napari_medgpu.io.cells import (
+    decimal_marks,
+    is_compound,
+    is_formatted_number,
+    is_gap,
+    is_number,
+    number_within,
+    parse_column,
+)
 from napari_medgpu.io.rows import most_common, split_rows
 from napari_medgpu.io.text import read_table_text
 from napari_medgpu.io.workbooks import is_workbook
@@ -19,6 +27,7 @@ ROW_LABELS = ""
 
 _FILL_IN = "Fill it in, or leave out that row and its map."
 _EITHER_MARK = frozenset(".,")
+_MOST_COMPOUND_LEVELS = 6  # as the genotypes of three alleles, such as 3/4
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +72,9 @@ class Table:
         """
         cells = {row: cell for row, cell in enumerate(self.columns[column]) if not is_gap(cell)}
         numbers = {row: number for row, cell in cells.items() if (number := number_within(cell))}
+        compounds = {row: cell for row, cell in cells.items() if is_compound(cell)}
+        if compounds and len({*compounds.values(), *numbers.values()}) > _MOST_COMPOUND_LEVELS:
+            numbers |= compounds
         if column in self.categorical or 2 * len(numbers) <= len(cells):
             return
         row = next((row for row in numbers if not is_formatted_number(cells[row])), None)
