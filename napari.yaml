@@ -5,31 +5,31 @@ contributions:
   commands:
     - id: napari-medgpu.read
       title: Open a medical scan
-      python_name: napari_medgpu.plugin.reader:get_reader
+      python_name: napari_medgpu.plugin.contributions.reader:get_reader
     - id: napari-medgpu.write_image
       title: Save an image as NIfTI, MGZ, NRRD or MRtrix
-      python_name: napari_medgpu.plugin.writers:write_image
+      python_name: napari_medgpu.plugin.contributions.writers:write_image
     - id: napari-medgpu.write_labels
       title: Save labels as NIfTI, MGZ, NRRD or MRtrix
-      python_name: napari_medgpu.plugin.writers:write_labels
+      python_name: napari_medgpu.plugin.contributions.writers:write_labels
     - id: napari-medgpu.write_folder
       title: Save layers as a folder of NIfTI files
-      python_name: napari_medgpu.plugin.writers:write_folder
+      python_name: napari_medgpu.plugin.contributions.writers:write_folder
     - id: napari-medgpu.sample_heart
       title: Noisy beating heart
-      python_name: napari_medgpu.plugin.sample_data:heart
+      python_name: napari_medgpu.plugin.contributions.sample_data:heart
     - id: napari-medgpu.sample_task
       title: Task fMRI run
-      python_name: napari_medgpu.plugin.sample_data:task
+      python_name: napari_medgpu.plugin.contributions.sample_data:task
     - id: napari-medgpu.sample_group
       title: Group study
-      python_name: napari_medgpu.plugin.sample_data:group
+      python_name: napari_medgpu.plugin.contributions.sample_data:group
     - id: napari-medgpu.sample_diffusion
       title: Multi-shell diffusion scan
-      python_name: napari_medgpu.plugin.sample_data:diffusion
+      python_name: napari_medgpu.plugin.contributions.sample_data:diffusion
     - id: napari-medgpu.sample_brain
       title: Brain to cluster
-      python_name: napari_medgpu.plugin.sample_data:brain
+      python_name: napari_medgpu.plugin.contributions.sample_data:brain
     - id: napari-medgpu.denoise_panel
       title: Denoise
       python_name: napari_medgpu.plugin.panels:DenoisePanel

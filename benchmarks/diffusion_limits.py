@@ -13,7 +13,7 @@ import numpy as np
 import napari_medgpu as mg
 from benchmarks.diffusion import protocol, simulate
 from benchmarks.timing import Row, measure
-from napari_medgpu.dmri import levenberg, mcmc
+from napari_medgpu.dmri.solvers import levenberg, mcmc
 
 _FIRST_USE = """
 import sys, time, numpy as np, napari_medgpu as mg

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 import typer.main
-
-from napari_medgpu.cli import app
+from support.commands import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -5,9 +5,9 @@ import textwrap
 from pathlib import Path
 
 import typer.main
+from support.commands import app
 
 import napari_medgpu as mg
-from napari_medgpu.cli import app
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 ITS_OWN_BUSINESS = {mg.Result, mg.MedGPUError, mg.MedGPUWarning}  # users do not make these

@@ -1,4 +1,4 @@
-"""Faults that a user can mend, and the checks of options that raise them."""
+"""Faults that a user can correct, and the checks of options that raise them."""
 
 import math
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from numbers import Integral, Real
 
 
 class MedGPUError(Exception):
-    """A fault that the user can mend. Its message is one line naming the input, the cause and the remedy."""
+    """A fault that the user can correct. Its message is one line naming the input, the cause and the remedy."""
 
 
 class MedGPUWarning(UserWarning):

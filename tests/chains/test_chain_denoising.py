@@ -9,7 +9,7 @@ from scipy import stats
 
 import napari_medgpu as mg
 from napari_medgpu.cli import main
-from napari_medgpu.gradients import Gradients
+from napari_medgpu.core.gradients import Gradients
 
 AFFINE = np.diag([2.0, 2.0, 2.0, 1.0])
 

@@ -14,9 +14,9 @@ import pandas
 import pytest
 import typer
 from scipy import stats
+from support.commands import app
 
 import napari_medgpu as mg
-from napari_medgpu.cli import app
 
 AFFINE = np.array([[-2.0, 0, 0, 30], [0, 2, 0, -40], [0, 0, 3, -10], [0, 0, 0, 1]])
 

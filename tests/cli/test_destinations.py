@@ -9,8 +9,8 @@ import pytest
 from support.cohorts import write_dwi, write_image
 
 import napari_medgpu as mg
-from napari_medgpu.io import result_folder
-from napari_medgpu.result import Record
+from napari_medgpu.core.result import Record
+from napari_medgpu.io.results import folder as result_folder
 
 BLOCKS = ("--events", "rest 10, a 10, rest 10, b 10", "--mask", "all", "--fwhm", "0", "-n", "20")
 

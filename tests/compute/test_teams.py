@@ -13,7 +13,8 @@ from pandas.testing import assert_frame_equal
 import napari_medgpu as mg
 from napari_medgpu import compute
 from napari_medgpu.cli import main
-from napari_medgpu.compute import devices, teams
+from napari_medgpu.compute import devices
+from napari_medgpu.compute import executor as teams
 
 RNG = partial(np.random.default_rng, 0)
 
@@ -136,7 +137,7 @@ def test_the_part_of_a_killed_worker_is_done_again(shared):
 
 @pytest.mark.parametrize(("count", "size", "n_bytes"), [(10, 3, 0), (2, 5, 0), (1000, 2, 5 << 30)])
 def test_shares_are_even_cover_everything_and_are_small_enough_to_send(count, size, n_bytes):
-    team = teams.Team(compute.Backend())
+    team = teams.Executor(compute.Backend())
     team.size, team.is_remote = size, True
     shares = [range(count)[share] for share in team.split(count, n_bytes)]
     lengths = [len(share) for share in shares]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import napari_medgpu as mg
-from napari_medgpu.dmri import levenberg
+from napari_medgpu.dmri.solvers import levenberg
 
 
 @pytest.fixture

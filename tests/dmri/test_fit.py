@@ -12,7 +12,8 @@ from hypothesis.extra.numpy import arrays
 from scipy.spatial.transform import Rotation
 
 import napari_medgpu as mg
-from napari_medgpu.dmri import Gradients, fit, tensor
+from napari_medgpu.dmri import Gradients, fit
+from napari_medgpu.dmri.solvers import tensor
 
 GRADIENTS = shells(directions=12)
 SCAN = (1000 * tissue(GRADIENTS, 24, noise=0.02)[0]).T.reshape(-1, 2, 3, 4).round().astype(np.float32)

@@ -8,7 +8,9 @@ from dmri.truth import as_scan, bingham_signals, degrees_between, flat, frames, 
 from scipy import signal, special, stats
 
 import napari_medgpu as mg
-from napari_medgpu.dmri import cpu_maths, mcmc, posterior, primitives, problem
+from napari_medgpu.dmri.models import primitives
+from napari_medgpu.dmri.nonlinear import posterior
+from napari_medgpu.dmri.solvers import cpu_maths, mcmc, problem
 
 TE = np.linspace(10, 150, 15)
 GRADIENTS = shells(directions=30, references=4)

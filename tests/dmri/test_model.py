@@ -12,8 +12,9 @@ from scipy import stats
 from scipy.optimize import least_squares, minimize
 
 import napari_medgpu as mg
-from napari_medgpu.dmri import Model, code_cache, fit
-from napari_medgpu.dmri import model as model_module
+from napari_medgpu.dmri import Model, fit
+from napari_medgpu.dmri.generation import code_cache
+from napari_medgpu.dmri.models import model as model_module
 
 EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/models.md").read_text(), re.DOTALL)
 TE = np.linspace(10, 200, 12)

@@ -16,7 +16,10 @@ from support.nvrtc import compile_for
 
 from napari_medgpu import compute
 from napari_medgpu.compute.kernels import with_defines
-from napari_medgpu.dmri import Model, catalogue, code_cache, cpu_maths, expressions, mcmc, model_code, problem, tensor
+from napari_medgpu.dmri import Model, catalogue
+from napari_medgpu.dmri.generation import code_cache, model_code
+from napari_medgpu.dmri.models import expressions
+from napari_medgpu.dmri.solvers import cpu_maths, mcmc, problem, tensor
 
 FORWARD = """
 extern "C" __global__ void forward(const float* states, const float* stored, const float* rows, float* out) {
@@ -31,7 +34,7 @@ extern "C" __global__ void forward(const float* states, const float* stored, con
 """
 FORWARD_CPU = """
 import numba
-from napari_medgpu.dmri.cpu_maths import scratch
+from napari_medgpu.dmri.solvers.cpu_maths import scratch
 N_STATE, N_OUT = N_PARAMETERS + 9 * N_AXES, 1 + N_FREE
 @numba.njit(error_model="numpy")
 def forward(states, stored, rows, out):
@@ -272,7 +275,7 @@ def test_kernels_run_where_the_cache_cannot_be_written(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setattr(code_cache, "folder", lambda: tmp_path / "file" / "cache")
     module = code_cache.import_text(
-        "from napari_medgpu.dmri.cpu_maths import kernel\n@kernel('int64(int64)')\ndef twice(x): return 2 * x"
+        "from napari_medgpu.dmri.solvers.cpu_maths import kernel\n@kernel('int64(int64)')\ndef twice(x): return 2 * x"
     )
     assert module.twice(21) == 42
 

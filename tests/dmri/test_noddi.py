@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy.optimize import least_squares
 
 import napari_medgpu as mg
-from napari_medgpu.dmri import levenberg
+from napari_medgpu.dmri.solvers import levenberg
 
 FRACTIONS = ("ndi", "odi", "fiso")
 

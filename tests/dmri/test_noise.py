@@ -7,7 +7,8 @@ from dmri.truth import as_scan, flat, kappa_of, noddi_signals, shells, unit_vect
 from scipy import special, stats
 
 import napari_medgpu as mg
-from napari_medgpu.dmri import levenberg, primitives
+from napari_medgpu.dmri.models import primitives
+from napari_medgpu.dmri.solvers import levenberg
 
 GRADIENTS = shells((1000, 2000, 3000), directions=30, references=6)
 NDI, COUNT, SIGMA = 0.4, 300, 0.1

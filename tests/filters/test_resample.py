@@ -10,9 +10,9 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 import napari_medgpu as mg
+from napari_medgpu.core.gradients import Gradients, fsl_to_scanner
 from napari_medgpu.filters import regrid, resample
-from napari_medgpu.gradients import Gradients, fsl_to_scanner
-from napari_medgpu.io.files import as_labels, holds_labels
+from napari_medgpu.io.images import as_labels, holds_labels
 
 ORDERS = {"nearest": 0, "linear": 1, "cubic": 3}
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 import napari_medgpu as mg
+from napari_medgpu.core.volume import Header
 from napari_medgpu.fmri.preprocessing import operator, preprocess
-from napari_medgpu.volume import Header
 
 AFFINE = np.diag([3.0, 3.0, 4.0, 1.0])
 

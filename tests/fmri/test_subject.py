@@ -9,11 +9,11 @@ from scipy import ndimage, signal, stats
 
 import napari_medgpu as mg
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.fmri.analysis import Contrast, Design
-from napari_medgpu.fmri.glm import model_for
 from napari_medgpu.fmri.methods_text import methods_text
 from napari_medgpu.fmri.subject import parametric
 from napari_medgpu.fmri.subject.time_course import time_course
+from napari_medgpu.stats.analysis import Contrast, Design
+from napari_medgpu.stats.glm import model_for
 
 BLOCKS = "rest 14, faces 10, rest 6, houses 12"
 GRID = np.diag([3, 3, 3, 1])

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 import napari_medgpu as mg
 from napari_medgpu.io import load
-from napari_medgpu.io.confounds import read_confounds
-from napari_medgpu.io.events import read_events
-from napari_medgpu.io.gradient_files import read_gradients
+from napari_medgpu.io.metadata.gradient_files import read_gradients
 from napari_medgpu.io.names import safe_names
-from napari_medgpu.io.result_tables import read_saved_table
-from napari_medgpu.io.text import decode, read_numbers
+from napari_medgpu.io.tables.confounds import read_confounds
+from napari_medgpu.io.tables.events import read_events
+from napari_medgpu.io.tables.saved import read_saved_table
+from napari_medgpu.io.tables.text import decode, read_numbers
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

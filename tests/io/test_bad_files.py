@@ -20,7 +20,8 @@ from support import formats
 from support.formats import AFFINE, PATIENT, VALUES
 
 import napari_medgpu as mg
-from napari_medgpu.io import load, load_all, voxels
+from napari_medgpu.io import load, load_all
+from napari_medgpu.io.formats import voxels
 from napari_medgpu.io.names import halves
 
 KINDS = [*formats.WRITERS, ".par"]

@@ -7,7 +7,7 @@ import pytest
 from scipy.io import savemat
 
 import napari_medgpu as mg
-from napari_medgpu.gradients import Gradients
+from napari_medgpu.core.gradients import Gradients
 from napari_medgpu.io import load
 
 RUN = np.random.default_rng(0).random((3, 4, 5, 6), np.float32)

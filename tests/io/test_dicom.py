@@ -17,10 +17,10 @@ from pydicom.encaps import encapsulate
 from scipy.spatial.transform import Rotation
 from support.dicom import AXIAL, clock, enhanced, item, mosaic, save, write_slices
 
+from napari_medgpu.core.gradients import fsl_to_scanner
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.denoise.axes import told_by_file
-from napari_medgpu.gradients import fsl_to_scanner
 from napari_medgpu.io.dicom import is_dicom, read_all
-from napari_medgpu.volume import Volume
 
 PYDICOM_FILES = Path(pydicom.__file__).parent / "data" / "test_files"
 NIBABEL_FILES = Path(nibabel.__file__).parent / "nicom" / "tests" / "data"

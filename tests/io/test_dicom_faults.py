@@ -15,10 +15,10 @@ from pydicom import uid
 from pydicom.encaps import encapsulate
 from support.dicom import AXIAL, SECRETS, enhanced, image, mosaic, save, write_slices
 
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.dicom import converter, frames, is_dicom, read_all
 from napari_medgpu.io.dicom.live import Foreign, Unfinished, read_exported
-from napari_medgpu.volume import Volume
 
 DATA = np.random.default_rng(0).integers(0, 4000, (8, 4, 6)).astype(np.uint16)
 

@@ -17,11 +17,11 @@ from pydicom import uid
 from support.dicom import AXIAL, clock, image, item, save, write_slices
 
 import napari_medgpu as mg
+from napari_medgpu.core.gradients import Gradients
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.gradients import Gradients
 from napari_medgpu.io.dicom import converter, read_all, scans_under
 from napari_medgpu.io.dicom.headers import quick_fields
-from napari_medgpu.io.intents import holds_colour
+from napari_medgpu.io.formats.intents import holds_colour
 
 PYDICOM_FILES = Path(pydicom.__file__).parent / "data" / "test_files"
 DATA = np.random.default_rng(0).integers(0, 4000, (4, 3, 4, 6)).astype(np.uint16)

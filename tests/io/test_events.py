@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.confounds import MOTION, read_confounds
-from napari_medgpu.io.events import events_of_runs, read_events
+from napari_medgpu.io.tables.confounds import MOTION, read_confounds
+from napari_medgpu.io.tables.events import events_of_runs, read_events
 
 CLEAN = {"faces": [[10, 20.5, 1], [70, 20.5, 1]], "houses": [[40, 20, 1]]}
 

@@ -13,14 +13,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import formats
+from support.commands import app
 from support.formats import AFFINE, LPS, VALUES, affines
 from typer.testing import CliRunner
 
 import napari_medgpu as mg
-from napari_medgpu.cli import app
-from napari_medgpu.gradients import Gradients, fsl_to_scanner
+from napari_medgpu.core.gradients import Gradients, fsl_to_scanner
 from napari_medgpu.io import load, load_all
-from napari_medgpu.io.files import as_labels, holds_labels
+from napari_medgpu.io.images import as_labels, holds_labels
 
 NIBABEL_DATA = Path(nibabel.__file__).parent / "tests" / "data"
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import napari_medgpu as mg
-from napari_medgpu.gradients import Gradients
-from napari_medgpu.io.gradient_files import read_gradients
+from napari_medgpu.core.gradients import Gradients
+from napari_medgpu.io.metadata.gradient_files import read_gradients
 
 BVALS, BVECS = "0 995.5 1000 2000\n", "0 1 0 0\n0 0 0.6 0\n0 0 0.8 -1\n"
 EXPECTED = Gradients([0, 995.5, 1000, 2000], [[0, 0, 0], [1, 0, 0], [0, 0.6, 0.8], [0, 0, -1]])

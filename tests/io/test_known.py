@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 import napari_medgpu as mg
-from napari_medgpu.gradients import Gradients
+from napari_medgpu.core.gradients import Gradients
+from napari_medgpu.core.known import Meaning
+from napari_medgpu.core.result import Map, Record
 from napari_medgpu.io import as_stack, as_volume, load
-from napari_medgpu.io.known_text import packed_mask, unpacked_mask
-from napari_medgpu.known import Meaning
-from napari_medgpu.result import Map, Record
+from napari_medgpu.io.metadata.known_text import packed_mask, unpacked_mask
 
 AFFINE = np.diag([2.0, 2.0, 3.0, 1.0])
 SUFFIXES = [".nii", ".nii.gz", ".hdr", ".img.gz", ".mgz", ".nrrd", ".mif", ".mif.gz"]

@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import formats
+from support.commands import app
 from support.formats import AFFINE, VALUES, affines
 from typer.testing import CliRunner
 
 import napari_medgpu as mg
-from napari_medgpu.cli import app
-from napari_medgpu.gradients import Gradients, fsl_to_scanner
+from napari_medgpu.core.gradients import Gradients, fsl_to_scanner
 from napari_medgpu.io import load
-from napari_medgpu.io.files import as_labels, holds_labels
+from napari_medgpu.io.images import as_labels, holds_labels
 
 GRADIENTS = Gradients([0, 700, 2000], [[0, 0, 0], [0.6, 0, 0.8], [-0.8, 0.6, 0]])
 

@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import napari_medgpu as mg
+from napari_medgpu.core.result import Map, Record
 from napari_medgpu.errors import MedGPUWarning
-from napari_medgpu.io.result_folder import is_result, read_result
-from napari_medgpu.io.result_tables import write_table
-from napari_medgpu.result import Map, Record
+from napari_medgpu.io.results.folder import is_result, read_result
+from napari_medgpu.io.tables.saved import write_table
 
 TABLE = pandas.DataFrame(
     {

@@ -17,9 +17,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import napari_medgpu as mg
-from napari_medgpu.io import mapping, streaming, unfinished
+from napari_medgpu.core.result import Map, Record
+from napari_medgpu.io import streaming, unfinished
 from napari_medgpu.io.atomic import writing
-from napari_medgpu.result import Map, Record
+from napari_medgpu.io.formats import mapping
 
 SCAN = mg.Volume(np.arange(24, dtype=np.float32).reshape(2, 3, 4), np.eye(4), name="scan")
 WRITER = """

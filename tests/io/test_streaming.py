@@ -11,7 +11,8 @@ import pytest
 
 import napari_medgpu as mg
 from napari_medgpu.cli import main
-from napari_medgpu.io import streaming, voxels
+from napari_medgpu.io import streaming
+from napari_medgpu.io.formats import voxels
 from napari_medgpu.io.streaming import streamed
 
 AFFINE = np.diag([2.0, 3.0, 4.0, 1.0])

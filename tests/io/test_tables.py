@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.fsl_design import read_matrix
-from napari_medgpu.io.tables import read_table, table_from_frame
+from napari_medgpu.io.tables.fsl_design import read_matrix
+from napari_medgpu.io.tables.table import read_table, table_from_frame
 
 
 @pytest.fixture

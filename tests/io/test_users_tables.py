@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.fmri.design import build_design, read_design
-from napari_medgpu.io.confounds import read_confounds
-from napari_medgpu.io.events import read_events
-from napari_medgpu.io.result_tables import layout_of, read_saved_table, write_table
-from napari_medgpu.io.tables import read_table
-from napari_medgpu.io.text import decode, read_numbers
+from napari_medgpu.io.tables.confounds import read_confounds
+from napari_medgpu.io.tables.events import read_events
+from napari_medgpu.io.tables.saved import layout_of, read_saved_table, write_table
+from napari_medgpu.io.tables.table import read_table
+from napari_medgpu.io.tables.text import decode, read_numbers
+from napari_medgpu.stats.designs.design import build_design, read_design
 
 
 @pytest.fixture

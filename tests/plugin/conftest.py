@@ -8,8 +8,8 @@ import pytest
 from napari.components import ViewerModel
 from qtpy.compat import isalive
 
-from napari_medgpu.plugin import from_layers
-from napari_medgpu.plugin.docked import Docked
+from napari_medgpu.plugin.forms.docked import Docked
+from napari_medgpu.plugin.layers import from_layers
 
 MANIFEST = Path(__file__).parents[2] / "napari.yaml"
 

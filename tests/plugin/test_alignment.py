@@ -12,8 +12,8 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 import napari_medgpu as mg
-from napari_medgpu.plugin import alignment, colours, peak_marker
-from napari_medgpu.result import Map, Record
+from napari_medgpu.core.result import Map, Record
+from napari_medgpu.plugin.layers import alignment, colours, peak_marker
 
 BALL_MM = np.array([12, -15, 9])
 

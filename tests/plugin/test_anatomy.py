@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import napari_medgpu as mg
-from napari_medgpu.io.spaces import lies_in_mni_space
-from napari_medgpu.plugin import anatomy
-from napari_medgpu.volume import Header
+from napari_medgpu.core.volume import Header
+from napari_medgpu.io.metadata.spaces import lies_in_mni_space
+from napari_medgpu.plugin.layers import anatomy
 
 FSL = ((91, 109, 91), (-2, 2, 2), (90, -126, -72))
 COARSE = ((10, 12, 10), (-18, 18, 18), (81, -117, -63))

@@ -8,8 +8,8 @@ import pytest
 from qtpy.QtCore import QPointF, Qt
 
 import napari_medgpu as mg
-from napari_medgpu.gradients import Gradients
-from napari_medgpu.plugin.cluster.panel import ClusterPanel
+from napari_medgpu.core.gradients import Gradients
+from napari_medgpu.plugin.panels.cluster.panel import ClusterPanel
 
 pytestmark = pytest.mark.usefixtures("qapp")
 

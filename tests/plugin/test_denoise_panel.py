@@ -5,7 +5,7 @@ import pytest
 
 import napari_medgpu as mg
 from napari_medgpu.denoise.monomial.structure import structure_tensor
-from napari_medgpu.plugin.denoise.panel import DenoisePanel
+from napari_medgpu.plugin.panels.denoise.panel import DenoisePanel
 
 CLEAN = np.zeros((6, 9, 14, 16), np.float32)
 CLEAN[..., 8:] = 20

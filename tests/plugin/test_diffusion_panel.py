@@ -14,10 +14,10 @@ from napari.utils.interactions import mouse_move_callbacks, mouse_press_callback
 from qtpy.QtWidgets import QApplication
 
 import napari_medgpu as mg
-from napari_medgpu.dmri.shells import shells_of
-from napari_medgpu.plugin.diffusion.fits import Fit
-from napari_medgpu.plugin.diffusion.gradients import shells_text
-from napari_medgpu.plugin.diffusion.panel import DiffusionPanel
+from napari_medgpu.dmri.scan.shells import shells_of
+from napari_medgpu.plugin.panels.diffusion.fits import Fit
+from napari_medgpu.plugin.panels.diffusion.gradients import shells_text
+from napari_medgpu.plugin.panels.diffusion.panel import DiffusionPanel
 
 BVALS = np.repeat([0.0, 1000, 2500], [3, 20, 20])
 VECTORS = np.random.default_rng(0).normal(size=(len(BVALS), 3))

@@ -6,9 +6,9 @@ import pandas
 import pytest
 
 import napari_medgpu as mg
-from napari_medgpu.plugin import peak_marker
-from napari_medgpu.plugin.cluster.panel import ClusterPanel
-from napari_medgpu.result import Map, Record
+from napari_medgpu.core.result import Map, Record
+from napari_medgpu.plugin.layers import peak_marker
+from napari_medgpu.plugin.panels.cluster.panel import ClusterPanel
 
 pytestmark = pytest.mark.usefixtures("qapp")
 

@@ -5,10 +5,11 @@ import pytest
 from qtpy.QtWidgets import QFileDialog
 from support.cohorts import read_image, write_dwi, write_image
 
-from napari_medgpu.batch import task
-from napari_medgpu.batch.plan import job_for
-from napari_medgpu.batch.scans import Scan
-from napari_medgpu.batch.settings import chain_of, read_settings
+from napari_medgpu.pipeline import task
+from napari_medgpu.pipeline.plan import job_for
+from napari_medgpu.pipeline.scans import Scan
+from napari_medgpu.pipeline.settings import read_settings
+from napari_medgpu.pipeline.steps import chain_of
 from napari_medgpu.plugin import panels
 
 

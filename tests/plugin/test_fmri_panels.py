@@ -7,7 +7,7 @@ from scipy import ndimage
 
 import napari_medgpu as mg
 from napari_medgpu.fmri.subject.design import Recipe, Timing, design_from_events
-from napari_medgpu.plugin.fmri.history import events_beside
+from napari_medgpu.plugin.layers.run_history import events_beside
 from napari_medgpu.plugin.panels import PreprocessPanel, SubjectPanel
 from napari_medgpu.samples import task_run
 

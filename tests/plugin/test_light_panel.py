@@ -12,9 +12,9 @@ from PIL import Image
 from scipy import ndimage
 
 import napari_medgpu as mg
-from napari_medgpu.plugin.light.lit_brain import LitBrain
-from napari_medgpu.plugin.light.panel import LightPanel
-from napari_medgpu.plugin.viewer.panel import ViewerPanel
+from napari_medgpu.plugin.panels.light.lit_brain import LitBrain
+from napari_medgpu.plugin.panels.light.panel import LightPanel
+from napari_medgpu.plugin.panels.viewer.panel import ViewerPanel
 from napari_medgpu.render import light
 from napari_medgpu.render.camera import directions
 from napari_medgpu.render.scene import Scene

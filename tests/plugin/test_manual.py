@@ -9,7 +9,7 @@ import pandas
 import pytest
 
 import napari_medgpu as mg
-from napari_medgpu.gradients import fsl_to_scanner
+from napari_medgpu.core.gradients import fsl_to_scanner
 
 ROOT = Path(__file__).parents[2]
 PAGES = {

@@ -10,9 +10,10 @@ from qtpy.QtCore import QEvent
 from qtpy.QtWidgets import QApplication, QWidget
 
 import napari_medgpu as mg
-from napari_medgpu.plugin.fields import Amount, Mask, Scan
-from napari_medgpu.plugin.panel import Panel
-from napari_medgpu.result import Map, Record
+from napari_medgpu.core.result import Map, Record
+from napari_medgpu.plugin.forms.fields import Amount
+from napari_medgpu.plugin.forms.layer_fields import Mask, Scan
+from napari_medgpu.plugin.forms.panel import Panel
 
 
 class Stalling:

@@ -293,7 +293,7 @@ def test_copying_the_script_of_a_slow_file_leaves_the_window_free(
 ):
     open_scan(write_scan(NOISE, oblique))
     panel, arrived = DenoisePanel(viewer), threading.Event()
-    monkeypatch.setattr("napari_medgpu.plugin.script.load", lambda path: arrived.wait(30) and mg.load(path))
+    monkeypatch.setattr("napari_medgpu.plugin.forms.script.load", lambda path: arrived.wait(30) and mg.load(path))
     QApplication.clipboard().clear()
     panel.script_button.click()
     assert QApplication.clipboard().text() == ""

@@ -11,7 +11,7 @@ from napari.layers import Layer
 from scipy.spatial.transform import Rotation
 
 import napari_medgpu as mg
-from napari_medgpu.plugin.to_layers import layer_data
+from napari_medgpu.plugin.layers.layer_data import layer_data
 
 ORDERS = [
     np.eye(3)[:, axes] * signs

@@ -10,7 +10,7 @@ from support.scanner import EVENTS, export, log_of, small_run, t_of
 
 import napari_medgpu as mg
 from napari_medgpu.fmri.realtime.apart import Picture
-from napari_medgpu.plugin.realtime.panel import RealTimePanel
+from napari_medgpu.plugin.panels.realtime.panel import RealTimePanel
 
 RUN = small_run()
 LONG = 120_000

@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 import napari_medgpu as mg
-from napari_medgpu.plugin import colours
-from napari_medgpu.result import Map, Record
+from napari_medgpu.core.result import Map, Record
+from napari_medgpu.plugin.layers import colours
 
 VALUES = np.linspace(-8, 8, 210, dtype=np.float32).reshape(5, 6, 7)
 

@@ -10,11 +10,14 @@ from napari.errors import MultipleReaderError
 from scipy import ndimage
 
 import napari_medgpu as mg
+from napari_medgpu.core.result import Map
+from napari_medgpu.core.volume import Header
 from napari_medgpu.filters import regrid
-from napari_medgpu.plugin.to_layers import colour_data, overlay_data
-from napari_medgpu.plugin.viewer.panel import ViewerPanel
-from napari_medgpu.plugin.viewer.position import parse_point
-from napari_medgpu.volume import Header
+from napari_medgpu.plugin.layers import colours
+from napari_medgpu.plugin.layers.layer_data import colour_data
+from napari_medgpu.plugin.layers.to_layers import lone_map_data
+from napari_medgpu.plugin.panels.viewer.panel import ViewerPanel
+from napari_medgpu.plugin.panels.viewer.position import parse_point
 
 STRAIGHT = nibabel.affines.from_matvec(np.diag([1.5, 1.5, 1.5]), (5, -40, 20))
 
@@ -36,6 +39,10 @@ def add(qapp, viewer, panel):
         return layer
 
     return show
+
+
+def overlay_data(volume):
+    return lone_map_data(Map(volume, "statistic", "", threshold=colours.first_threshold(volume), two_sided=True))
 
 
 def noise(*shape):

@@ -9,9 +9,9 @@ import pytest
 from scipy import ndimage
 
 import napari_medgpu as mg
-from napari_medgpu.plugin.viewer import orientation
-from napari_medgpu.plugin.viewer.panel import ViewerPanel
-from napari_medgpu.volume import Header
+from napari_medgpu.core.volume import Header
+from napari_medgpu.plugin.panels.viewer import orientation
+from napari_medgpu.plugin.panels.viewer.panel import ViewerPanel
 
 pytestmark = pytest.mark.canvas
 

@@ -7,10 +7,10 @@ from PIL import Image
 from qtpy.QtCore import Qt, QTimer
 
 import napari_medgpu as mg
+from napari_medgpu.core.result import Map, Record
 from napari_medgpu.plugin import demo
 from napari_medgpu.plugin.display import require_display
-from napari_medgpu.plugin.panel import Panel
-from napari_medgpu.result import Map, Record
+from napari_medgpu.plugin.forms.panel import Panel
 
 
 @pytest.fixture

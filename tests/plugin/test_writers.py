@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import napari_medgpu as mg
-from napari_medgpu.plugin.writers import write_image
+from napari_medgpu.plugin.contributions.writers import write_image
 
 VALUES = np.random.default_rng(0).integers(0, 999, (4, 5, 6, 3), np.int16)
 

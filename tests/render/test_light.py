@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 
 import napari_medgpu as mg
 from napari_medgpu import samples
-from napari_medgpu.known import Meaning
+from napari_medgpu.core.known import Meaning
 from napari_medgpu.render import light
 from napari_medgpu.render.camera import Camera, angles_of, directions
 from napari_medgpu.render.cast import Look

@@ -4,68 +4,68 @@ import io
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
 
 import typer
 
-from napari_medgpu.cli import (
-    batch,
-    bedpostx,
-    clustering,
-    convert,
-    denoising,
-    diffusion,
-    group,
-    preprocessing,
-    randomise,
-    realtime,
-    subject,
-    tools,
-)
+from napari_medgpu.cli import batch, convert, tools
+from napari_medgpu.cli.fsl import bedpostx, randomise
 from napari_medgpu.cli.help import Command
 from napari_medgpu.cli.running import printed_warnings
+from napari_medgpu.core import catalogue
 from napari_medgpu.errors import MedGPUError
 
-app = typer.Typer(
-    help="Medical image analysis on a GPU or a CPU. Research software, not a medical device.",
-    epilog="Start with `medgpu demo`. `medgpu COMMAND --help` lists a command's options.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-)
-for _command in (
-    tools.demo,
-    tools.doctor,
-    convert.convert,
-    denoising.denoise,
-    preprocessing.preprocess,
-    subject.subject,
-    realtime.realtime,
-    group.group,
-    diffusion.fit,
-    clustering.cluster,
-    batch.batch,
-    randomise.randomise,
-    bedpostx.bedpostx,
-):
-    app.command(
-        cls=Command,
-        short_help=(_command.__doc__ or "").partition("\n")[0],  # or the list of commands cuts it short
-        context_settings=randomise.CONTEXT if _command is randomise.randomise else None,
-    )(_command)
+
+def app_with(wanted: Collection[str]) -> typer.Typer:
+    """An operator's command is only listed unless it is `wanted`, since making it imports the operator."""
+    app = typer.Typer(
+        help="Medical image analysis on a GPU or a CPU. Research software, not a medical device.",
+        epilog="Start with `medgpu demo`. `medgpu COMMAND --help` lists a command's options.",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+
+    def add(function: Callable[..., None], **settings: Any) -> None:
+        summary = (function.__doc__ or "").partition("\n")[0]  # or the list of commands cuts it short
+        app.command(cls=Command, short_help=summary, context_settings=settings)(function)
+
+    for function in (tools.demo, tools.doctor, convert.convert):
+        add(function)
+    for name, (summary, _) in catalogue.commands().items():
+        app.command(name, cls=Command, short_help=summary)(_from_operators(name) if name in wanted else lambda: None)
+    add(batch.batch)
+    add(randomise.randomise, **randomise.CONTEXT)
+    add(bedpostx.bedpostx)
+    return app
+
+
+def _from_operators(name: str) -> Callable[..., None]:
+    from napari_medgpu.cli import operator_run
+    from napari_medgpu.cli.operator_command import OperatorCommand
+
+    command = OperatorCommand(name)
+    if name == "realtime":
+        from napari_medgpu.cli import realtime
+
+        return command.function(partial(realtime.perform, command), [*command.entries, realtime.STDOUT])
+    return command.function(partial(operator_run.perform, command), command.entries)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exit with 0, with 2 and one line for a fault that the user can mend, or silently with 130 on Ctrl-C."""
+    """Exit with 0, with 2 and one line for a fault that the user can correct, or silently with 130 on Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a contrast's name may not fit a pipe's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     if threading.current_thread() is threading.main_thread():  # a scheduler's kill then removes unfinished files too
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     printed_warnings.clear()
     try:
-        app(arguments, prog_name="medgpu")
+        words = sys.argv[1:] if arguments is None else arguments
+        app_with([word for word in words if word != "--"][:1])(arguments, prog_name="medgpu")
     except MedGPUError as error:
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(2)

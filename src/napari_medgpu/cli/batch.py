@@ -12,7 +12,7 @@ from napari_medgpu.cli.running import COMPUTING, Device, Folder, Scheduler, Work
 from napari_medgpu.errors import MedGPUError
 
 _INPUTS = "BIDS datasets, scans, folders of scans, wildcards in quotes, or .txt files that list those."
-_RUN = 'A command without its scan and output, such as "fit noddi" or "denoise, fit tensor". May be repeated.'
+_RUN = 'A command without its scan and output, such as "denoise, fit tensor". @fa is an earlier step\'s map.'
 _MASK = "A file for all scans, a pattern such as {folder}/{base}_mask.nii.gz, or auto to find each brain."
 _SCANS = "Take only the scans of a folder whose names fit, such as '*_task-rest_bold'."
 _AT_ONCE = "The scans that a worker holds: it computes one, and reads or writes the others. By default 4."
@@ -39,10 +39,11 @@ def batch(
     go on, and the exit code is 1. Run the command again to resume: only what is unfinished or changed is done.
     By default there is a worker for each GPU or, without one, for every four cores.
     """
-    from napari_medgpu.batch.cohort import run_cohort
-    from napari_medgpu.batch.derivatives import SUMMARY
-    from napari_medgpu.batch.settings import chain_of, read_settings
     from napari_medgpu.cli.batch_steps import steps_in
+    from napari_medgpu.pipeline.cohort import run_cohort
+    from napari_medgpu.pipeline.derivatives import SUMMARY
+    from napari_medgpu.pipeline.settings import read_settings
+    from napari_medgpu.pipeline.steps import chain_of
 
     if bool(commands) == bool(settings):
         raise MedGPUError('Say what to do, either with --run, as in --run "fit tensor", or with --settings FILE.')

@@ -12,7 +12,7 @@ from napari_medgpu.cli.running import protect, warn
 from napari_medgpu.errors import MedGPUError
 
 if TYPE_CHECKING:
-    from napari_medgpu.volume import Volume
+    from napari_medgpu.core.volume import Volume
 
 _COMPRESSED = ".nii.gz"
 
@@ -37,8 +37,9 @@ def convert(
     """
     from napari_medgpu.compute import choose
     from napari_medgpu.io.atomic import check_writable, writing
-    from napari_medgpu.io.companions import holds
-    from napari_medgpu.io.files import check_image_name, load, load_all, write_volume
+    from napari_medgpu.io.files import load, load_all
+    from napari_medgpu.io.images import check_image_name, write_volume
+    from napari_medgpu.io.metadata.companions import holds
     from napari_medgpu.io.names import image_suffix, safe_names
 
     if device != "auto":
@@ -78,8 +79,8 @@ def _description(volume: "Volume", source: Path, path: Path) -> dict[str, Any]:
     """The BIDS fields for the sidecar of `path`."""
     from napari_medgpu import __version__
     from napari_medgpu.io.dicom.bids import harmless
+    from napari_medgpu.io.metadata.sidecars import inherited, sidecar_fields
     from napari_medgpu.io.names import beside, image_suffix
-    from napari_medgpu.io.sidecars import inherited, sidecar_fields
 
     sidecar, given = beside(path, ".json"), dict[str, Any]()
     for file in (*inherited(source, "bold.json"), beside(source, ".json")) if image_suffix(source) else ():

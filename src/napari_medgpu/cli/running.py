@@ -1,4 +1,4 @@
-"""What every analysis command does around its operator: check the output, show progress, save and report."""
+"""What all commands share: flags for computing, a progress bar, warnings and the report."""
 
 import sys
 import warnings
@@ -13,8 +13,8 @@ import typer
 from napari_medgpu.errors import MedGPUWarning
 
 if TYPE_CHECKING:
-    from napari_medgpu.result import Result
-    from napari_medgpu.volume import Volume
+    from napari_medgpu.core.result import Result
+    from napari_medgpu.core.volume import Volume
 
 COMPUTING = "Computing"
 
@@ -34,13 +34,8 @@ option, _computing = options_under(None), options_under(COMPUTING)
 
 Device = Annotated[str, _computing("cpu, cuda, cuda:N, or auto for a GPU if there is one.", "DEVICE", "--device")]
 Folder = Annotated[Path, option("The folder for the results.", "DIR", "--output", "-o")]
-Mask = Annotated[Path | None, option("Use only the voxels where this image is not 0.")]
-RepetitionTime = Annotated[
-    float | None, option("Seconds from one volume to the next. By default the sidecar's or the header's.", "S")
-]
 Workers = Annotated[int | None, _computing("Share the work among N new processes, which take the GPUs in turn.")]
 Scheduler = Annotated[str | None, _computing("Share the work among the workers of this Dask scheduler.", "ADDRESS")]
-Seed = Annotated[int | None, _computing("The same seed gives the same result. By default 0.")]
 
 
 @overload
@@ -58,9 +53,9 @@ def read(path: Path | None) -> "Volume | None":
     return volume
 
 
-def warn(warnings: Iterable[str]) -> None:
+def warn(texts: Iterable[str]) -> None:
     """Print each warning once in a command: a result repeats those of its input's reader."""
-    for text in warnings:
+    for text in texts:
         if text not in printed_warnings:
             printed_warnings.add(text)
             print(f"warning: {text}", file=sys.stderr)
@@ -70,6 +65,7 @@ def run(
     operator: Callable[..., "Result"],
     *arguments: Any,
     quiet: bool = False,
+    has_progress: bool = True,
     workers: int | None = None,
     scheduler: str | None = None,
     into: tuple[Path, Sequence[Path | None]] | None = None,
@@ -84,11 +80,11 @@ def run(
     from rich.progress import Progress
 
     if workers is not None or scheduler is not None:
-        from napari_medgpu.batch.workers import connect
+        from napari_medgpu.pipeline.workers import connect
 
-        with connect(scheduler, device=options["device"], workers=workers) as client:
-            if scheduler is None:  # each new worker sees only its own GPU
-                options["device"] = options["device"].partition(":")[0]
+        device = options.get("device", "auto")
+        with connect(scheduler, device=device, workers=workers) as client:
+            options["device"] = device if scheduler else device.partition(":")[0]  # a new worker sees only its own GPU
             return run(operator, *arguments, quiet=quiet, into=into, **options, client=client)
     console = Console(stderr=True)
     given = {name: value for name, value in options.items() if value is not None}
@@ -104,24 +100,10 @@ def run(
 
         progress.note = note  # type: ignore[attr-defined]
         if into is not None:
-            from napari_medgpu.io.result_folder import check_result_folder
+            from napari_medgpu.io.results.folder import check_result_folder
 
             progress.expect = partial(check_result_folder, into[0], inputs=into[1])  # type: ignore[attr-defined]
-        return operator(*arguments, **given, progress=progress)
-
-
-def check_destination(destination: Path, inputs: Sequence[Path | None], *, is_folder: bool) -> None:
-    """Refuse, before the work is done, a destination that cannot be written or is one of the inputs."""
-    from napari_medgpu.io.atomic import check_writable
-    from napari_medgpu.io.files import check_image_name
-    from napari_medgpu.io.result_folder import check_result_folder
-
-    if not is_folder:
-        check_image_name(destination)
-        protect(inputs, [destination])
-    check_writable(destination, is_folder=is_folder)
-    if is_folder:
-        check_result_folder(destination)
+        return operator(*arguments, **given, **({"progress": progress} if has_progress else {}))
 
 
 def protect(inputs: Sequence[Path | None], outputs: Sequence[Path]) -> None:
@@ -131,14 +113,15 @@ def protect(inputs: Sequence[Path | None], outputs: Sequence[Path]) -> None:
     check_not_inputs(inputs, outputs)
 
 
-def save_folder(result: "Result", folder: Path, inputs: Sequence[Path | None]) -> None:
-    from napari_medgpu.io.files import save
+def save(result: "Result", destination: Path, inputs: Sequence[Path], *, as_image: bool) -> None:
+    from napari_medgpu.io import scripting
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", MedGPUWarning)
-        save(replace(result, inputs=(*result.inputs, *filter(None, inputs))), folder)
+        whole = replace(result, inputs=(*result.inputs, *inputs))
+        scripting.save(next(iter(result.values())) if as_image else whole, destination)
     warn(str(warning.message) for warning in caught)
-    report(result, folder)
+    report(result, destination)
 
 
 def report(result: "Result", destination: Path) -> None:

@@ -8,7 +8,6 @@ from napari_medgpu.cluster.points import Points
 from napari_medgpu.compute import Array
 from napari_medgpu.errors import MedGPUError
 
-WAYS = ("auto", "brute-force", "kd-tree")
 LEAST_WORK = 1 << 24
 """Below so many pairs of a point and a centre, preparing the points costs more than it saves."""
 
@@ -33,13 +32,13 @@ def chooser_for(points: Points, k: int, way: str) -> Chooser:
         return kd_tree.Tree(points, k)
     if not points.backend.is_gpu:
         from napari_medgpu.cluster import integers_cpu
-        from napari_medgpu.cluster.loops_cpu import CpuScores
+        from napari_medgpu.cluster.scores_cpu import CpuScores
 
         if is_large and integers_cpu.suit(points, k):
             return integers_cpu.Integers(points)
         return CpuScores(points)
     if is_large and tensor_cores.suit(points, k):
         return tensor_cores.TensorCores(points, k)
-    from napari_medgpu.cluster.loops_cuda import CudaScores
+    from napari_medgpu.cluster.scores_cuda import CudaScores
 
     return CudaScores(points, k)

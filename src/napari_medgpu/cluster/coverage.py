@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from napari_medgpu.core.result import Record
+from napari_medgpu.core.types import Image
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io import ImageLike, as_mask
-from napari_medgpu.result import Record
-from napari_medgpu.volume import Volume
+from napari_medgpu.io import as_mask
 
 
-def voxels_to_cluster(volume: Volume, mask: ImageLike | None, auto_mask: bool, record: Record) -> np.ndarray | None:
+def voxels_to_cluster(volume: Volume, mask: Image | None, auto_mask: bool, record: Record) -> np.ndarray | None:
     """None stands for every voxel."""
     inside = as_mask(mask, volume)
     return within_coverage(volume, inside, known_coverage(volume), record) if auto_mask else inside

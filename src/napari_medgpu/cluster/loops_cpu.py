@@ -1,15 +1,11 @@
-"""The loops of k-means on the CPU: BLAS for the scores of a block of points, and Numba for the rest."""
-
-from collections.abc import Callable
+"""The loops of k-means on the CPU."""
 
 import numpy as np
 
-from napari_medgpu.cluster.points import UNDERFLOW, Points
 from napari_medgpu.compute import in_threads, spans, thread_count
 from napari_medgpu.compute.jit import compiled
 
-_SCORES = 1 << 16  # in one block, which stays in a core's own cache
-_WORK_PER_TASK = 1 << 29  # multiply-adds
+_BLOCK = 1 << 16  # points, which stay in a core's own cache
 
 
 class CpuLoops:
@@ -33,46 +29,14 @@ class CpuLoops:
             _settle(values, part.start, part.stop, mean, scale, centres, choices[part], labels, changes)
             return changes
 
-        sums += sum(in_threads(work, spans(len(labels), max(_SCORES, len(labels) // thread_count() + 1))))
+        sums += sum(in_threads(work, spans(len(labels), max(_BLOCK, len(labels) // thread_count() + 1))))
 
     def distances(self, values: np.ndarray, centres: np.ndarray, labels: np.ndarray) -> np.ndarray:
         out = np.zeros(values.shape[1])
         in_threads(
-            lambda part: _distances(values, part.start, centres, labels[part], out[part]), spans(len(out), _SCORES)
+            lambda part: _distances(values, part.start, centres, labels[part], out[part]), spans(len(out), _BLOCK)
         )
         return out
-
-
-class CpuScores:
-    """See `assignment.Chooser` and scores.cu."""
-
-    name = "brute-force"
-
-    def __init__(self, points: Points) -> None:
-        self._points = points
-
-    def __call__(self, centres: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        points, (k, features), centred = self._points, centres.shape, centres - self._points.mean
-        lengths, minus_twice = (np.ascontiguousarray(x, np.float32) for x in ((centred**2).sum(axis=1), -2 * centred))
-        margins = np.float32(points.rounding), np.float32(UNDERFLOW)
-
-        def choose(values: np.ndarray) -> np.ndarray:
-            choices = np.empty(values.shape[1], np.int32)
-            width = min(len(choices), max(256, _SCORES // max(k, features)))
-
-            def work(task: slice) -> None:
-                block, scores = np.zeros((features, width), np.float32), np.empty((k, width), np.float32)
-                for start in range(task.start, task.stop, width):
-                    stop = min(start + width, task.stop)
-                    _centre(values, start, stop, points.single_mean, block)
-                    np.dot(minus_twice, block, out=scores)
-                    choices[start:stop] = _nearest(block, scores, lengths, *margins)[: stop - start]
-
-            per_task = width * max(1, min(64, _WORK_PER_TASK // (width * k * features)))
-            in_threads(work, spans(len(choices), per_task), lambda _: points.progress.advance(0))
-            return choices
-
-        return choose
 
 
 @compiled
@@ -83,42 +47,6 @@ def _summarise(feature: np.ndarray) -> tuple[float, float, float, float]:
         squares += (value - first) ** 2
         least, most = min(least, value), max(most, value)
     return total, squares, least, most
-
-
-@compiled
-def _centre(values: np.ndarray, start: int, stop: int, mean: np.ndarray, block: np.ndarray) -> None:
-    for f in range(len(values)):
-        source, out, centre = values[f, start:stop], block[f], mean[f]
-        for i in range(len(source)):
-            out[i] = source[i] - centre
-
-
-@compiled
-def _nearest(
-    block: np.ndarray, products: np.ndarray, lengths: np.ndarray, rounding: float, underflow: float
-) -> np.ndarray:
-    """Each point's best centre by float32 scores, or -1 where that is in doubt (see `nearest` in scores.cu)."""
-    width = block.shape[1]
-    best, second = np.full(width, np.inf, np.float32), np.full(width, np.inf, np.float32)
-    choices, length = np.zeros(width, np.int32), np.zeros(width, np.float32)
-    for centre in range(len(lengths)):
-        row, own_length, index = products[centre], lengths[centre], np.int32(centre)
-        for i in range(width):
-            score, so_far, runner_up = row[i] + own_length, best[i], second[i]
-            loser = so_far if score < so_far else score
-            choices[i] ^= (choices[i] ^ index) & -np.int32(score < so_far)  # a select would become a slow masked store
-            best[i] = score if score < so_far else so_far
-            second[i] = loser if loser < runner_up else runner_up
-    for f in range(len(block)):
-        row = block[f]
-        for i in range(width):
-            length[i] += row[i] * row[i]
-    longest = np.sqrt(lengths.max())
-    for i in range(width):
-        x = np.sqrt(length[i])
-        c = min(longest, np.float32(1.01) * (x + np.sqrt(max(length[i] + best[i], np.float32(0)))))
-        choices[i] |= -np.int32(not second[i] - best[i] > rounding * c * (c + x + x) + underflow)
-    return choices
 
 
 @compiled

@@ -1,94 +1,91 @@
 """`cluster.kmeans`: its options and checks, and its restarts."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from napari_medgpu import compute
-from napari_medgpu.cluster.assignment import WAYS, chooser_for
+from napari_medgpu.cluster.assignment import chooser_for
 from napari_medgpu.cluster.coverage import voxels_to_cluster
 from napari_medgpu.cluster.lloyd import Fit, lloyd
 from napari_medgpu.cluster.metrics import Metric
+from napari_medgpu.cluster.options import (
+    AutoMask,
+    Clusters,
+    Components,
+    Distance,
+    Features,
+    Iterations,
+    PositionWeight,
+    Restarts,
+    Tolerance,
+    Voxels,
+)
 from napari_medgpu.cluster.outcome import result_of
 from napari_medgpu.cluster.seeding import seed_centres, split_centres
 from napari_medgpu.cluster.subspaces import fit_subspaces, seed_subspaces
 from napari_medgpu.cluster.voxels import LARGEST_VALUE, check_range, usable_points
-from napari_medgpu.compute import Progress, ProgressCallback
-from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
-from napari_medgpu.io import ImageLike, as_stack
-from napari_medgpu.result import Record, Result, announce
+from napari_medgpu.compute import Progress
+from napari_medgpu.core import kinds
+from napari_medgpu.core.markers import Label, Needs, Not, Rare, When
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.result import Record, Result, announce
+from napari_medgpu.core.types import Device, Reporter, Seed
+from napari_medgpu.errors import MedGPUError, check_count
+from napari_medgpu.io import as_stack
 
-MOST_CLUSTERS = 65_535
 _MOST_UNSETTLED = 0.02
 _USUAL_TOL = 1e-4
 
 
+_NOT_SUBSPACES = Needs(metric=Not("subspace"))
+_WAYS = {"auto": "the faster way", "brute-force": "brute force"}
+
+
+@operator("cluster.kmeans", command="cluster", method="kmeans", revision=2)
 def kmeans(
-    data: ImageLike | Sequence[ImageLike],
-    k: int,
+    data: Features,
+    k: Annotated[Clusters, Label("Clusters", start=3)],
     *,
-    mask: ImageLike | None = None,
-    auto_mask: bool = True,
-    metric: Literal["euclidean", "correlation", "axial", "subspace"] = "euclidean",
-    components: int | None = None,
-    position_weight: float = 0.0,
-    max_iter: int = 300,
-    tol: float | None = None,
-    init: Literal["k-means++", "lbg"] | ArrayLike = "k-means++",
-    restarts: int = 1,
-    assignment: Literal["auto", "brute-force", "kd-tree"] = "auto",
-    seed: int = 0,
-    device: str = "auto",
-    progress: ProgressCallback | None = None,
+    mask: Voxels = None,
+    auto_mask: AutoMask = True,
+    metric: Distance = "euclidean",
+    components: Components = None,
+    position_weight: PositionWeight = 0.0,
+    max_iter: Iterations = 300,
+    tol: Tolerance = None,
+    init: Annotated[
+        Literal["k-means++", "lbg"] | ArrayLike,
+        kinds.ChoiceOrArray(("k-means++", "lbg")),
+        _NOT_SUBSPACES,
+        Rare,
+        Label("Start", {"lbg": "by splitting"}),
+    ] = "k-means++",
+    restarts: Restarts = 1,
+    assignment: Annotated[
+        Literal["auto", "brute-force", "kd-tree"], When(metric=Not("subspace")), Rare, Label("Search by", _WAYS)
+    ] = "auto",
+    seed: Seed = 0,
+    device: Device = "auto",
+    progress: Reporter = None,
 ) -> Result:
-    """Group voxels into `k` clusters by the distance between their values.
+    """Group voxels by their values in all frames and images, which are not rescaled.
 
     Parameters
     ----------
-    data : image, or a list of images on one grid
-        A voxel's features are its values along the first axis of a 4D image, or its value in each image of a list. A
-        2D or 3D image has one feature. Features are not rescaled.
-    k : int
-        The number of clusters.
-    mask : image, optional
-        The voxels to cluster. Those with a NaN or infinite feature are always left out.
-    auto_mask : bool
-        Also leave out the voxels that an input does not cover, such as those outside the mask of a fit.
-    metric : "euclidean", "correlation", "axial" or "subspace"
-        The distance: squared Euclidean; 1 - r, for time courses; 1 - (v.c)^2, for three frames that hold a direction
-        whose sign means nothing; or the squared residual from a cluster's own principal components (clustered PCA).
-    components : int, optional
-        How many of those each cluster has. The subspace metric needs it.
-    position_weight : float
-        Adds to the distance the square of this times a voxel's distance in mm from the cluster's centroid.
-    max_iter : int
-        The most iterations of one start.
-    tol : float, optional
-        Stop when the centres' summed squared movement is at most this share of the features' mean variance.
-        Subspaces stop when the error falls by at most this share. By default 1e-4, which is lowered for as long as it
-        stops the fit while over 2% of the voxels are changing cluster.
-    init : "k-means++", "lbg" or a (k, features) array
-        How the centres start: drawn far apart, grown by splitting, or as given. Label i + 1 grows from row i of an
-        array. Otherwise labels rise with the centres' means or, for correlation and axes, as their sizes fall.
-    restarts : int
-        The number of starts, of which the one with the least error is kept.
-    assignment : "auto", "brute-force" or "kd-tree"
+    init
+        How the centres start: drawn far apart, or grown by splitting. A script may give them, as a row for each.
+    assignment
         How the nearest centres are found, which changes the speed but no label.
-    seed : int
-        The same seed gives the same labels on any device.
-    device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to compute.
-    progress : callable, optional
-        Called as ``progress(done, total)``; it may raise to cancel.
 
     Returns
     -------
     Result
         The map ``labels`` (1 to k, and 0 where left out) and the table ``clusters``, with sizes and centres.
-        Subspaces also give the table ``components``. `predict` labels other data by this result.
+        Labels rise with the centres' means or, for correlation and axes, as their sizes fall; given centres keep their
+        order. Subspaces also give the table ``components``.
 
     References
     ----------
@@ -102,20 +99,15 @@ def kmeans(
     [[1, 1, 2], [1, 2, 2]]
     """
     record = Record("cluster.kmeans")
-    k, max_iter = check_count("k", k, most=MOST_CLUSTERS), check_count("max_iter", max_iter)
-    restarts, seed = check_count("restarts", restarts), check_count("seed", seed, 0)
     may_go_on = tol is None
-    tol = _USUAL_TOL if tol is None else check_amount("tol", tol)
-    check_choice("assignment", assignment, WAYS)
+    tol = _USUAL_TOL if tol is None else tol
     volume = as_stack(data, "data")
     inside = voxels_to_cluster(volume, mask, auto_mask, record)
     measure = Metric.checked(metric, volume.n_frames, position_weight, volume.name)
     start, components = _given_centres(init, k, measure, restarts), _checked_components(components, measure)
     announce(progress, ["labels"], ["clusters", "components"] if components else ["clusters"])
-    if components and (start is not None or init != "k-means++" or assignment == "kd-tree"):
-        raise MedGPUError(
-            "The subspace metric has a seeding and an assignment of its own. Leave out init and assignment."
-        )
+    if components and assignment == "kd-tree":
+        raise MedGPUError("The subspace metric has an assignment of its own. Leave out assignment.")
 
     with compute.on(device) as backend:
         counter = Progress(progress, restarts * max_iter)
@@ -162,10 +154,7 @@ def kmeans(
             record.warn(f"{(best.sizes == 0).sum()} of the {k} clusters ended empty.")
         rank = -best.sizes if measure.is_constrained else best.centres[:, : measure.frames].mean(axis=1)
         order = np.argsort(rank, kind="stable") if start is None else np.arange(k)
-        settings: dict[str, Any] = {"components": components} if components else {"assignment": used.pop()}
-        settings |= {"max_iter": max_iter, "tol": None if may_go_on else tol}
-        settings |= {"init": init if start is None else start.tolist(), "restarts": restarts, "seed": seed}
-        settings |= {"auto_mask": bool(auto_mask)}
+        settings = {"init": init if start is None else start.tolist(), "assignment": used.pop() if used else None}
         return result_of(
             backend, record, volume, inside, measure, best, order, settings, {"iterations": best.iterations}
         )
@@ -173,8 +162,6 @@ def kmeans(
 
 def _checked_components(components: int | None, metric: Metric) -> int:
     if metric.name != "subspace":
-        if components is not None:
-            raise MedGPUError("components is an option only of metric='subspace'. Leave it out.")
         return 0
     if metric.frames < 2:
         raise MedGPUError("The subspace metric needs 2 features or more. Give a 4D image, or several images.")
@@ -183,7 +170,6 @@ def _checked_components(components: int | None, metric: Metric) -> int:
 
 def _given_centres(init: object, k: int, metric: Metric, restarts: int) -> np.ndarray | None:
     if isinstance(init, str):
-        check_choice("init", init, ["k-means++", "lbg"])
         return None
     try:
         centres = compute.to_host(init).astype(np.float64)

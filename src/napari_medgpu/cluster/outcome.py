@@ -8,8 +8,8 @@ import numpy as np
 from napari_medgpu.cluster.lloyd import Fit
 from napari_medgpu.cluster.metrics import Metric
 from napari_medgpu.compute import Backend
-from napari_medgpu.result import Map, Record, Result
-from napari_medgpu.volume import Volume
+from napari_medgpu.core.result import Map, Record, Result
+from napari_medgpu.core.volume import Volume
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -1,8 +1,7 @@
 """`cluster.predict`: new voxels labelled by the centres of an earlier fit."""
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -12,43 +11,46 @@ from napari_medgpu.cluster.assignment import chooser_for
 from napari_medgpu.cluster.coverage import voxels_to_cluster
 from napari_medgpu.cluster.lloyd import lloyd
 from napari_medgpu.cluster.metrics import Metric
+from napari_medgpu.cluster.options import AutoMask, Features, Voxels
 from napari_medgpu.cluster.subspaces import Subspaces, fit_subspaces
 from napari_medgpu.cluster.voxels import LARGEST_VALUE, usable_points
-from napari_medgpu.compute import Progress, ProgressCallback
+from napari_medgpu.compute import Progress
+from napari_medgpu.core import kinds
+from napari_medgpu.core.markers import (
+    Flag,
+    Label,
+)
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.result import Record, Result, announce
+from napari_medgpu.core.types import (
+    Device,
+    FileName,
+    Reporter,
+)
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io import ImageLike, as_stack
-from napari_medgpu.io.result_folder import read_result
-from napari_medgpu.io.text import as_path
-from napari_medgpu.result import Record, Result, announce
+from napari_medgpu.io import as_stack
+from napari_medgpu.io.results.folder import read_result
+from napari_medgpu.io.tables.text import as_path
 
 _OPERATORS = ("cluster.kmeans", "cluster.predict", "cluster.sweep")
 
 
+@operator("cluster.predict", command="cluster", method="kmeans", revision=2)
 def predict(
-    data: ImageLike | Sequence[ImageLike],
-    fitted: Result | str | os.PathLike[str],
+    data: Features,
+    fitted: Annotated[Result | FileName, kinds.Folder(), Flag("--centres"), Label("Centres", empty="a saved result")],
     *,
-    mask: ImageLike | None = None,
-    auto_mask: bool = True,
-    device: str = "auto",
-    progress: ProgressCallback | None = None,
+    mask: Voxels = None,
+    auto_mask: AutoMask = True,
+    device: Device = "auto",
+    progress: Reporter = None,
 ) -> Result:
-    """Give each voxel the label of the nearest centre of an earlier `kmeans`, under that fit's metric.
+    """Label new data by the centres of an earlier k-means, which had the same features in the same order and units.
 
     Parameters
     ----------
-    data : image, or a list of images on one grid
-        With the features that were fitted, in their order and units. Its grid may be another.
-    fitted : Result or folder name
-        A result of `kmeans` or `sweep`, or the folder that it was saved to.
-    mask : image, optional
-        The voxels to label.
-    auto_mask : bool
-        Also leave out the voxels that an input does not cover, such as those outside the mask of a fit.
-    device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to compute.
-    progress : callable, optional
-        Called as ``progress(done, total)``; it may raise to cancel.
+    fitted
+        Fit nothing, but take the clusters of this result of kmeans or sweep. Its grid may be another.
 
     Returns
     -------
@@ -78,7 +80,6 @@ def predict(
         counter.finish()
         settings = {
             "fitted": fitted.source if isinstance(fitted, Result) else str(fitted),
-            "auto_mask": bool(auto_mask),
         }
         return outcome.result_of(backend, record, volume, inside, metric, fit, np.arange(k), settings, {})
 

@@ -67,7 +67,7 @@ class TensorCores:
             points.whole, count, features, points.single_mean, self._scale, chunks, rows, self._pieces, self._lengths,
         )  # fmt: skip
         self._choices = backend.empty(count, np.int32)
-        self._doubts = backend.empty((2 if self._coarse else 1, count, 2), np.int32)
+        self._warnings = backend.empty((2 if self._coarse else 1, count, 2), np.int32)
         self._tallies = backend.xp.zeros((2, 1), np.int32)
         self._without_coarse = 0
 
@@ -89,14 +89,14 @@ class TensorCores:
         filling = 16 * backend.multiprocessors
 
         def screen(kernels: Kernels, level: int, is_listed: bool) -> None:
-            """Level 0 is coarse and 1 is fine. The coarse pass's doubts are the last of the lists."""
+            """Level 0 is coarse and 1 is fine. The coarse pass's warnings are the last of the lists."""
             grid = blocks(points.count, self._per_block)
             kernels.launch(
                 "screen", min(grid, filling) if is_listed else grid, self._threads,
                 self._pieces, self._lengths[level], points.count, self._chunks,
-                *((self._doubts[-1], self._tallies[0]) if is_listed else (None, None)),
+                *((self._warnings[-1], self._tallies[0]) if is_listed else (None, None)),
                 pieces, terms[level], self._groups, self._errors[level],
-                self._choices, self._doubts[level - 1], self._tallies[level],
+                self._choices, self._warnings[level - 1], self._tallies[level],
             )  # fmt: skip
 
         def choose(values: Array) -> Array:
@@ -108,7 +108,7 @@ class TensorCores:
             self._fine.launch(
                 "decide", min(points.count, filling), _DECIDERS,
                 values, points.count, points.features, centres, self._k, self._groups,
-                self._doubts[0], self._tallies[1], self._choices,
+                self._warnings[0], self._tallies[1], self._choices,
                 shared=4 * points.features,
             )  # fmt: skip
             return self._choices

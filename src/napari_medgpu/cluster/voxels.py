@@ -6,9 +6,9 @@ from napari_medgpu import compute
 from napari_medgpu.cluster.metrics import Metric
 from napari_medgpu.cluster.points import Points
 from napari_medgpu.compute import Array, Backend, Progress
+from napari_medgpu.core.result import Record
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.result import Record
-from napari_medgpu.volume import Volume
 
 LARGEST_VALUE = 1e15  # squares of larger ones could overflow float32; they are markers for "no data"
 _GPU_VALUES, _CPU_VALUES = 1 << 25, 1 << 18  # that are embedded at a time

@@ -3,10 +3,12 @@
 from napari_medgpu.compute.arrays import Array, array_module, empty_beside, is_cupy, is_dask, to_host
 from napari_medgpu.compute.backend import Backend, Work
 from napari_medgpu.compute.devices import Choice, choose, on
+from napari_medgpu.compute.executor import Client, Executor, Part
 from napari_medgpu.compute.kernels import Kernels, blocks, read_source
 from napari_medgpu.compute.limits import free_memory
 from napari_medgpu.compute.progress import Progress, ProgressCallback, announce, cancellable
-from napari_medgpu.compute.teams import Client, Part, Team, team
+from napari_medgpu.compute.scheduler import turn
+from napari_medgpu.compute.sharing import executor_for
 from napari_medgpu.compute.threads import in_threads, thread_count
 from napari_medgpu.compute.tiles import Tile, plan_tiles, process_tiles, spans
 
@@ -15,11 +17,11 @@ __all__ = [
     "Backend",
     "Choice",
     "Client",
+    "Executor",
     "Kernels",
     "Part",
     "Progress",
     "ProgressCallback",
-    "Team",
     "Tile",
     "Work",
     "announce",
@@ -28,6 +30,7 @@ __all__ = [
     "cancellable",
     "choose",
     "empty_beside",
+    "executor_for",
     "free_memory",
     "in_threads",
     "is_cupy",
@@ -37,7 +40,7 @@ __all__ = [
     "process_tiles",
     "read_source",
     "spans",
-    "team",
     "thread_count",
     "to_host",
+    "turn",
 ]

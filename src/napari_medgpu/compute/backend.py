@@ -47,6 +47,15 @@ class Backend:
         with _single_threaded_blas():
             yield
 
+    @contextmanager
+    def keeping_memory(self) -> Iterator[None]:
+        """Let this thread's jobs on the device share one memory pool, which is emptied only at the end."""
+        yield
+
+    def kept(self, array: Array) -> Array:
+        """An input on the device, if it leaves the jobs enough room. Filters then give their outputs there too."""
+        return array
+
     def how_many_fit(self, bytes_each: float, *, reserved: float = 0, least: int = 1, most: int | None = None) -> int:
         """How many items fit in the budget beside `reserved` bytes. Refuses the job if not even `least` do."""
         count = math.floor((self.budget - reserved) / bytes_each)

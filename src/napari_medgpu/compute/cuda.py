@@ -1,5 +1,6 @@
 """An NVIDIA GPU, through CuPy. Importing this module imports CuPy."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -18,8 +19,11 @@ from napari_medgpu.compute.memory import format_size, shortage
 from napari_medgpu.compute.pool import JobPool
 
 _SHARE_OF_FREE_MEMORY = 0.8  # the rest is for the display, libraries' workspaces and kernels' local memory
+_SHARE_FOR_A_KEPT_INPUT = 1 / 16  # of the budget
 _OLDEST_ARCHITECTURE = 75
 _PROBE = 'extern "C" __global__ void probe(int* out) { *out = 42; }'
+
+_chain = threading.local()
 
 
 @cache
@@ -51,6 +55,7 @@ class CudaBackend(Backend):
         self._index = index
         self._device = cupy.cuda.Device(index)
         self.multiprocessors = self._device.attributes["MultiProcessorCount"]
+        self._shared_pool: JobPool | None = vars(_chain).get(str(index))
         super().__init__()
         self.budget = min(self.budget, self._spare_memory())
 
@@ -58,19 +63,38 @@ class CudaBackend(Backend):
         return f"cuda:{self._index} ({card_name(self._index)})"
 
     def _spare_memory(self) -> int:
-        return int(self._device.mem_info[0] * _SHARE_OF_FREE_MEMORY)
+        cached = 0 if self._shared_pool is None else self._shared_pool.cached_bytes
+        return int((self._device.mem_info[0] + cached) * _SHARE_OF_FREE_MEMORY)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        pool = JobPool(self.budget)
-        with super().active(), self._device, cupy.cuda.using_allocator(pool.malloc):
+        pool = self._shared_pool or JobPool()
+        with super().active(), self._device, pool.granting(self.budget), cupy.cuda.using_allocator(pool.malloc):
             try:
                 yield
             except cupy.cuda.memory.OutOfMemoryError as error:
                 raise shortage(f"this job did not fit in {format_size(self.budget)}", is_gpu=True) from error
             finally:
                 self.synchronise()
+                if self._shared_pool is None:
+                    pool.release()
+
+    @contextmanager
+    def keeping_memory(self) -> Iterator[None]:
+        pool = vars(_chain)[str(self._index)] = JobPool()
+        try:
+            yield
+        finally:
+            del vars(_chain)[str(self._index)]
+            with self._device:
                 pool.release()
+                cupy.get_default_memory_pool().free_all_blocks()
+
+    def kept(self, array: Array) -> Array:
+        if 4 * array.size > _SHARE_FOR_A_KEPT_INPUT * self.budget:
+            return array
+        with self._device:
+            return self.upload(array)
 
     def upload(self, array: Array, dtype: DTypeLike | None = None) -> Array:
         if is_cupy(array):

@@ -2,6 +2,8 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import cupy
@@ -14,16 +16,30 @@ _SPARE = 1 << 20  # pools round each array up, and the small ones that no job co
 
 
 class JobPool:
-    """Caches freed memory, and gives it back when it would otherwise pass `limit` bytes.
+    """Caches freed memory, and gives it back when it would otherwise pass its limit.
 
     A CuPy pool cuts small arrays out of large free blocks, which it then cannot give back. One pool would so run out
     with half of the limit in use. Only a small part of the limit is therefore shared between sizes; beyond it, arrays
     come from a pool for their size.
     """
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit + _SPARE
+    def __init__(self) -> None:
+        self._limit = _SPARE
         self._pools: defaultdict[int, Any] = defaultdict(cupy.cuda.MemoryPool)
+
+    @property
+    def cached_bytes(self) -> int:
+        return sum(pool.free_bytes() for pool in self._pools.values())
+
+    @contextmanager
+    def granting(self, budget: int) -> Iterator[None]:
+        """Allow a job so many bytes beside those that are in use."""
+        earlier = self._limit
+        self._limit = budget + _SPARE + sum(pool.used_bytes() for pool in self._pools.values())
+        try:
+            yield
+        finally:
+            self._limit = earlier
 
     def malloc(self, size: int) -> Any:
         shared = self._pools[0]

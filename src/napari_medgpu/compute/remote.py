@@ -18,18 +18,18 @@ import numpy as np
 from napari_medgpu.compute.arrays import to_host
 from napari_medgpu.compute.backend import Backend
 from napari_medgpu.compute.devices import on
+from napari_medgpu.compute.executor import Executor, Output, Part
 from napari_medgpu.compute.progress import Progress, cancellable
-from napari_medgpu.compute.teams import Output, Part, Team
+from napari_medgpu.compute.scheduler import turn
 from napari_medgpu.errors import MedGPUError
 
 _POLL_SECONDS = 0.1
 _REPORT_SECONDS = 0.25
 _PATIENCE_SECONDS = 60  # for a worker that is being restarted
 _MOST_TRIES = 3
-_one_at_a_time = threading.Lock()  # a part takes its device's whole budget, however many threads its worker has
 
 
-class Workers(Team):
+class Workers(Executor):
     is_remote = True
 
     def __init__(self, backend: Backend, client: distributed.Client, device: str) -> None:
@@ -168,7 +168,7 @@ def _work(order: _Order, *arrays: np.ndarray) -> tuple[str, str, Any]:
             reported = time.monotonic()
 
     try:
-        with _one_at_a_time, on(order.device) as backend:
+        with turn(), on(order.device) as backend:
             aligned = [np.require(array, requirements="A") for array in arrays]  # they lie anywhere in a message
             output = pickle.loads(order.work)(backend, Progress(report, order.amount), *aligned)
     finally:

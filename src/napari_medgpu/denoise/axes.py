@@ -7,12 +7,12 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from napari_medgpu.compute import Array
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.denoise.frame_order import are_channels, bright_voxels, has_bolus
-from napari_medgpu.errors import MedGPUError, check_choice
-from napari_medgpu.io.gradient_files import gradient_fault
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.metadata.gradient_files import gradient_fault
+from napari_medgpu.io.metadata.sidecars import sidecar_fields
 from napari_medgpu.io.names import beside
-from napari_medgpu.io.sidecars import sidecar_fields
-from napari_medgpu.volume import Volume
 
 FourthAxis: TypeAlias = Literal["auto", "time", "cyclic", "channels"]
 
@@ -94,8 +94,6 @@ def choose_axes(
     frames: Frames | None = None,
 ) -> Axes:
     """Check the options, and fill in their defaults. `frames`, if they are known, saves looking at the scan."""
-    check_choice("dimensions", dimensions, [2, 3, 4, None])
-    check_choice("fourth_axis", fourth_axis, ["auto", "time", "cyclic", "channels"])
     if dimensions == 4 or fourth_axis != "auto":
         purpose = "filtering in 4D" if fourth_axis == "auto" else f"fourth_axis={fourth_axis!r}"
         volume.require_frames(2, purpose, "Choose a series, or leave that option at its default.")

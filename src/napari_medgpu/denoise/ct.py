@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.denoise.axes import acquisition_fields
-from napari_medgpu.volume import Volume
 
 STORED_OFFSET = 1024
 """Scanners store Hounsfield units plus this. An MR image may have such values by chance."""

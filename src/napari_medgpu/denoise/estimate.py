@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from napari_medgpu.compute import in_threads
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.denoise import correlation, floor, levels, rician, texture
 from napari_medgpu.denoise.background import find_background
 from napari_medgpu.denoise.channels import find_components
@@ -25,7 +26,6 @@ from napari_medgpu.denoise.sample import (
     thinning,
 )
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.volume import Volume
 
 _SAMPLE_VOXELS = 1_200_000
 _CHANNEL_SAMPLE_VOXELS = 12_000_000  # principal components need many more voxels than there are channels

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.denoise.sample import take_sample
-from napari_medgpu.volume import Volume
 
 _MOST_FRAMES = 96
 _BLOCK_VOXELS = 512

@@ -1,15 +1,26 @@
 """`denoise.adaptive`: its options and checks."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array, Client, ProgressCallback
+from napari_medgpu.compute import Array
+from napari_medgpu.core.markers import (
+    Flag,
+    Internal,
+    Label,
+    Needs,
+    Rare,
+    When,
+)
+from napari_medgpu.core.operator import declaration_of, operator
+from napari_medgpu.core.result import Map, Record, Result
+from napari_medgpu.core.types import Client, Device, Image, Mask, Reporter
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.denoise.axes import Axes, FourthAxis, Frames, choose_axes, fmri_caution
 from napari_medgpu.denoise.estimate import Request, estimate_noise
 from napari_medgpu.denoise.method import Box, Method, Task
@@ -17,76 +28,99 @@ from napari_medgpu.denoise.multiscale import Multiscale
 from napari_medgpu.denoise.noise import Noise
 from napari_medgpu.denoise.pipeline import Job, filter_image
 from napari_medgpu.denoise.slabs import filter_in_slabs
-from napari_medgpu.errors import MedGPUError, MedGPUWarning, check_amount, check_choice
-from napari_medgpu.io import ImageLike, as_mask, as_volume, like
-from napari_medgpu.result import Map, Record, Result
-from napari_medgpu.volume import Volume
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.filters.bank import Way
+from napari_medgpu.io import as_mask, as_volume
+from napari_medgpu.io.inputs import as_filter
 
-NoiseModel: TypeAlias = Literal["auto", "gaussian", "rician", "poisson"]
+_AXES = {None: "automatic", 2: "2D, slice by slice", 3: "3D, frame by frame", 4: "4D"}
+_MODELS = {"auto": "automatic", "gaussian": "Gaussian", "rician": "Rician: MR magnitudes", "poisson": "Poisson: counts"}
+_Detected: TypeAlias = Annotated[bool | None, Rare, Label(empty="let the image decide")]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Denoised(Result):
+    estimate: Noise
+    """For the `estimate` of a later call."""
+    axes: Axes
+
+
+@operator("denoise.adaptive", for_scripts=as_filter, command="denoise", image="denoised", revision=2)
 def adaptive(
-    image: ImageLike,
+    image: Image,
     *,
-    method: Literal["multiscale", "monomial"] = "multiscale",
+    method: Annotated[
+        Literal["multiscale", "monomial"], Rare, Label(titles={"multiscale": "multi-scale"})
+    ] = "multiscale",
     strength: float = 1.0,
-    refine: bool = True,
-    dimensions: Literal[2, 3, 4] | None = None,
-    fourth_axis: FourthAxis = "auto",
-    noise: NoiseModel = "auto",
-    sigma: float | None = None,
-    correlated: bool | None = None,
-    varying: bool | None = None,
-    per_frame: bool | None = None,
-    noise_region: ImageLike | None = None,
-    mask: ImageLike | None = None,
-    convolution: Literal["auto", "spatial", "fft"] = "auto",
-    device: str = "auto",
-    client: "Client | None" = None,
-    progress: ProgressCallback | None = None,
-) -> ImageLike:
+    refine: Annotated[bool, Label("Best quality")] = True,
+    dimensions: Annotated[Literal[2, 3, 4] | None, Label("Filter in", _AXES)] = None,
+    fourth_axis: Annotated[
+        FourthAxis, Label("Frames", {"auto": "automatic", "cyclic": "a cycle: heartbeat"}), When(dimensions=(None, 4))
+    ] = "auto",
+    noise: Annotated[Literal["auto", "gaussian", "rician", "poisson"], Label(titles=_MODELS)] = "auto",
+    sigma: Annotated[float | None, Rare, Label("Noise level", empty="estimate it")] = None,
+    correlated: Annotated[_Detected, Flag("--correlated/--white")] = None,
+    varying: Annotated[_Detected, Flag("--varying/--even")] = None,
+    per_frame: _Detected = None,
+    noise_region: Annotated[Image | None, Rare, Label("Measure in")] = None,
+    mask: Annotated[Mask, Rare] = None,
+    convolution: Annotated[
+        Way, Rare, Label(titles={"auto": "whichever is faster", "fft": "FFT"}), Needs(method="monomial")
+    ] = "auto",
+    device: Device = "auto",
+    client: Client = None,
+    progress: Reporter = None,
+    estimate: Annotated[Noise | None, Internal] = None,
+    part: Annotated[tuple[slice, ...] | None, Internal] = None,
+    out: Annotated[Array, Internal] = None,
+    caution: Annotated[Callable[[str], None] | None, Internal] = None,
+) -> Denoised:
     """Remove noise from a 2D, 3D or 4D image, smoothing along its structures but not across them.
+
+    The frames of fMRI are filtered one by one, since filtering across them invalidates later statistics.
 
     Parameters
     ----------
-    image : Volume, file name, nibabel image, or NumPy, CuPy or Dask array in the order (t, z, y, x)
-        The scan. Its voxel size is taken into account.
-    method : {"multiscale", "monomial"}
-        The adaptive filter. "monomial" is the published method; the default is faster, and as a rule better.
-    strength : float
+    image
+        The noisy scan. Its voxel size is taken into account.
+    method
+        The adaptive filter. monomial is the published method; multiscale is faster, and as a rule better.
+    strength
         Filter as if the noise were this many times as strong. Above 1 smooths more; 0 changes nothing.
-    refine : bool
+    refine
         Run the second stage. Without it the filter is faster, and removes less noise.
-    dimensions : {2, 3, 4}, optional
-        How many axes are filtered together: 2 takes each slice alone, 3 each frame. By default all, except that
-        the frames of fMRI are filtered one by one.
-    fourth_axis : {"auto", "time", "cyclic", "channels"}
-        With "cyclic" the last frame is followed by the first, as in a heartbeat. Channels, such as diffusion
-        directions or echoes, have no order. "auto" goes by the file, or by the values where that does not tell.
-    noise : {"auto", "gaussian", "rician", "poisson"}
-        "rician" is for MR magnitudes, and also removes their bias where the signal is weak. "poisson" is for counts,
-        or multiples of them. "auto" is Gaussian, with a level that rises with intensity if the image shows that.
-    sigma : float, optional
-        The standard deviation of the noise, in the image's units; for Poisson noise, where the mean is 1. By default
-        it is estimated. If it is given, the noise is white and even, unless another option says otherwise.
-    correlated : bool, optional
+    dimensions
+        How many axes are filtered together: 2 takes each slice alone, 3 each frame. By default all, but 3 for fMRI.
+    fourth_axis
+        In a cycle, the last frame is followed by the first, as in a heartbeat. Channels, such as diffusion directions
+        or echoes, have no order. auto goes by the file, or by the values where that does not tell.
+    noise
+        rician is for MR magnitudes, and also removes their bias where the signal is weak. poisson is for counts, or
+        multiples of them. auto is Gaussian, with a level that rises with intensity if the image shows that.
+    sigma
+        The noise's standard deviation, in the image's units; for Poisson noise, where the mean is 1. By default it is
+        estimated. If it is given, the noise is white and even, unless another option says otherwise.
+    correlated
         Whether nearby voxels share their noise, as in CT. By default the image decides.
-    varying : bool, optional
+    varying
         Whether the noise is stronger in some places. By default the image decides.
-    per_frame : bool, optional
+    per_frame
         Whether each frame or channel has a noise level of its own, as in gated CT. By default the image decides.
-    noise_region : image, optional
+    noise_region
         Marks a flat part, in which the noise's level and correlation are measured.
-    mask : image, optional
+    mask
         Voxels where this is 0 are left as they are, and play no part. A zero-filled background needs no mask.
-    convolution : {"auto", "spatial", "fft"}
-        How the monomial method convolves; by default whichever is faster.
-    device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to compute.
-    client : distributed.Client, optional
-        Share the image, in slabs, among its workers, such as those of `connect`. The result is that of one device.
-    progress : callable, optional
-        Called as ``progress(done, total)``; it may raise to cancel.
+    convolution
+        How the monomial method convolves. auto takes whichever is faster.
+    estimate
+        An earlier result's for this scan. It holds while only the method, `strength` and `refine` change.
+    part
+        A slice for each axis. Only that box is computed, with the values that it has in the whole result.
+    out
+        Receives the result, by assignment to slices.
+    caution
+        Is called with a warning that the user should see before the work begins.
 
     Returns
     -------
@@ -102,75 +136,16 @@ def adaptive(
     >>> bool(adaptive(noisy, device="cpu").std() < 1.5)
     True
     """
-    options: dict[str, Any] = {name: value for name, value in locals().items() if name != "image"}
-    given = set()
-
-    def warn(text: str, stacklevel: int = 4) -> None:
-        if text not in given:
-            given.add(text)
-            warnings.warn(text, MedGPUWarning, stacklevel=stacklevel)
-
-    volume = as_volume(image)
-    given.update(volume.notes)  # the reader has warned of these
-    result = adaptive_result(volume, **options, caution=warn)
-    for text in result.warnings:
-        warn(text, stacklevel=3)
-    return like(image, result["denoised"])
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Denoised(Result):
-    estimate: Noise
-    """For the `estimate` of a later call."""
-    axes: Axes
-
-
-def adaptive_result(
-    image: ImageLike,
-    *,
-    method: Literal["multiscale", "monomial"] = "multiscale",
-    strength: float = 1.0,
-    refine: bool = True,
-    dimensions: Literal[2, 3, 4] | None = None,
-    fourth_axis: FourthAxis = "auto",
-    noise: NoiseModel = "auto",
-    sigma: float | None = None,
-    correlated: bool | None = None,
-    varying: bool | None = None,
-    per_frame: bool | None = None,
-    noise_region: ImageLike | None = None,
-    mask: ImageLike | None = None,
-    convolution: Literal["auto", "spatial", "fft"] = "auto",
-    device: str = "auto",
-    client: "Client | None" = None,
-    progress: ProgressCallback | None = None,
-    estimate: Noise | None = None,
-    part: tuple[slice, ...] | None = None,
-    out: Array | None = None,
-    caution: Callable[[str], None] | None = None,
-) -> Denoised:
-    """`adaptive`, with the noise, device and time that a panel or a command reports, and four more options.
-
-    `estimate`, from an earlier result for this scan, saves measuring the noise again. It holds as long as only the
-    method, `strength` and `refine` change. `part` has a slice for each axis: only that box is computed and returned,
-    with the values that it has in the whole result. `out` receives the result, by assignment to slices.
-    `caution` is called with a warning that the user should see before the work begins.
-    """
     record = Record("denoise.adaptive")
     make_method = _method(method, convolution)
-    check_choice("noise", noise, ["auto", "gaussian", "rician", "poisson"])
-    check_choice("refine", _plain(refine), [False, True])
-    for name, value in (("correlated", correlated), ("varying", varying), ("per_frame", per_frame)):
-        check_choice(name, _plain(value), [False, True, None])
-    strength, sigma = check_amount("strength", strength), None if sigma is None else check_amount("sigma", sigma)
     volume = as_volume(image)
     model = _usable_model(volume, noise, sigma, record.warn)
     request = Request(
         model,
         sigma,
-        correlated=_plain(correlated),
-        varying=_plain(varying),
-        per_frame=_plain(per_frame),
+        correlated=correlated,
+        varying=varying,
+        per_frame=per_frame,
         region=as_mask(noise_region, volume),
         mask=as_mask(mask, volume),
     )
@@ -186,7 +161,7 @@ def adaptive_result(
 
     # The result first, since the budget comes from what is left.
     data = _empty_beside(volume.data, shape) if out is None else out
-    with compute.team(device, client) as team:
+    with compute.executor_for(device, client) as executor:
         if estimate is None:
             channels = axes.fourth == "channels"
             estimate = estimate_noise(volume, axes.measured, request, channels=channels, warn=record.warn)
@@ -197,8 +172,8 @@ def adaptive_result(
             raise MedGPUError(f"This noise estimate was not made for the channels of {volume.name}. Leave it out.")
         if estimate.sigma == 0 and sigma is None:
             record.warn(f"No noise was found in {volume.name}, so it is unchanged.")
-        job = Job(volume.name, axes, estimate, make_method, strength, bool(refine), request.mask)
-        run = partial(filter_in_slabs, team) if team.is_remote else partial(filter_image, team.backend)
+        job = Job(volume.name, axes, estimate, make_method, strength, refine, request.mask)
+        run = partial(filter_in_slabs, executor) if executor.is_remote else partial(filter_image, executor.backend)
         box = tuple(computed[axis] for axis in axes.order)
         n_missing = run(job, axes.arrange(volume.data), box, axes.arrange(data), progress)
     if n_missing == np.prod(volume.shape):
@@ -209,7 +184,7 @@ def adaptive_result(
     if strength * estimate.sigma > 0:
         has_no_floor = estimate.model == "rician" or estimate.is_real_valued
         details: dict[str, Any] = {"sigma": estimate.typical_sigma, "floor_removed": has_no_floor}
-        details["settings"] = {"method": method, "strength": strength, "refine": bool(refine), "noise": noise}
+        details["settings"] = {"method": method, "strength": strength, "refine": refine, "noise": noise}
         denoised = denoised.after("denoised", record.operator, **details)
     if axes.frames is not None and fourth_axis == "auto" and volume.known.frames is None:
         denoised = denoised.knowing(frames=_known_frames(volume, axes.frames))
@@ -217,25 +192,16 @@ def adaptive_result(
     result = record.result(
         volume,
         [Map(denoised if part is None else _cropped(denoised, wanted), "image", "The denoised scan", primary=True)],
-        device=team.description,
-        settings={
-            "method": method,
-            "strength": strength,
-            "refine": bool(refine),
-            "dimensions": dimensions and int(dimensions),
-            "fourth_axis": fourth_axis,
-            "noise": noise,
-            "sigma": sigma,
-            "correlated": request.correlated,
-            "varying": request.varying,
-            "per_frame": request.per_frame,
-            "convolution": convolution,
-        },
+        device=executor.description,
         summary={"sigma": estimate.sigma, "noise": estimate.describe(), "dimensions": len(axes.filtered)}
         | ({"fourth_axis": fourth} if fourth else {}),
         mask=request.mask,
     )
     return Denoised(**vars(result), estimate=estimate, axes=axes)
+
+
+adaptive_result = declaration_of(adaptive).call
+"""With the noise, the device and the time that a panel reports."""
 
 
 def _usable_model(volume: Volume, noise: str, sigma: float | None, warn: Callable[[str], None]) -> str:
@@ -260,20 +226,12 @@ def _known_frames(volume: Volume, frames: Frames) -> str:
     return "channels" if volume.gradients is None else "diffusion"
 
 
-def _method(name: str, convolution: Literal["auto", "spatial", "fft"]) -> Callable[[Task], Method]:
-    check_choice("method", name, ["multiscale", "monomial"])
-    check_choice("convolution", convolution, ["auto", "spatial", "fft"])
+def _method(name: str, convolution: Way) -> Callable[[Task], Method]:
     if name == "monomial":
         from napari_medgpu.denoise.monomial import Monomial
 
         return partial(Monomial, convolution=convolution)
-    if convolution != "auto":
-        raise MedGPUError("Only the monomial method has a choice of convolution. Choose it, or leave that option out.")
     return Multiscale
-
-
-def _plain(flag: Any) -> Any:
-    return bool(flag) if isinstance(flag, np.bool_ | int) and flag in (0, 1) else flag
 
 
 def _boxes(volume: Volume, axes: Axes, part: tuple[slice, ...] | None) -> tuple[Box, Box]:

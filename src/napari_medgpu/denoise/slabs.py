@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Part, Progress, ProgressCallback, Team, to_host
+from napari_medgpu.compute import Array, Backend, Executor, Part, Progress, ProgressCallback, to_host
 from napari_medgpu.denoise.method import Box, widened
 from napari_medgpu.denoise.pipeline import Job, filter_image, halo_of, moved
 
@@ -14,20 +14,20 @@ _STEPS = 100  # of a slab's progress
 
 
 def filter_in_slabs(
-    team: Team, job: Job, source: Array, part: Box, target: Array, progress: ProgressCallback | None
+    executor: Executor, job: Job, source: Array, part: Box, target: Array, progress: ProgressCallback | None
 ) -> int:
     """As `filter_image`."""
-    halo, lengths = halo_of(team.backend, job, source.shape), [span.stop - span.start for span in part]
+    halo, lengths = halo_of(executor.backend, job, source.shape), [span.stop - span.start for span in part]
     n_bytes = math.prod(lengths) * max(4, source.dtype.itemsize)
 
     def slabs_along(axis: int) -> list[Box]:
         first, whole = part[axis].start, halo[axis] >= 2 * source.shape[axis]
-        shares = [slice(0, lengths[axis])] if whole else team.split(lengths[axis], n_bytes)
+        shares = [slice(0, lengths[axis])] if whole else executor.split(lengths[axis], n_bytes)
         return [(*part[:axis], slice(first + s.start, first + s.stop), *part[axis + 1 :]) for s in shares]
 
     def longest_wait(slabs: list[Box]) -> int:
         read = (math.prod(s.stop - s.start for s in widened(slab, halo, source.shape)) for slab in slabs)
-        return max(read) * -(-len(slabs) // team.size)
+        return max(read) * -(-len(slabs) // executor.size)
 
     slabs = min(map(slabs_along, range(4)), key=longest_wait)
     boxes = [widened(slab, halo, source.shape) for slab in slabs]
@@ -38,10 +38,10 @@ def filter_in_slabs(
 
     def keep(index: int, output: tuple[np.ndarray, int]) -> int:
         (values, n_missing), box = output, moved(slabs[index], [-span.start for span in part])
-        team.backend.place(values, target, box)
+        executor.backend.place(values, target, box)
         return n_missing
 
-    return sum(team.run(parts, Progress(progress, _STEPS * len(parts)), keep))
+    return sum(executor.run(parts, Progress(progress, _STEPS * len(parts)), keep))
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,16 @@
 """Diffusion MRI: models fitted to every voxel of a scan."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from napari_medgpu.dmri.fitting import fit
-from napari_medgpu.gradients import Gradients
-from napari_medgpu.io.gradient_files import read_gradients
+from napari_medgpu.core.gradients import Gradients
+from napari_medgpu.dmri.operator import fit
+from napari_medgpu.io.metadata.gradient_files import read_gradients
+from napari_medgpu.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from napari_medgpu.dmri.model import Model
+    from napari_medgpu.dmri.models.model import Model
 
 __all__ = ["Gradients", "Model", "fit", "read_gradients"]
 
-
-def __getattr__(name: str) -> Any:
-    """`Model` imports SymPy, which is slow, and which a built-in model needs only for its first fit."""
-    if name == "Model":
-        return import_module(f"{__name__}.model").Model
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# `Model` imports SymPy, which is slow, and which a built-in model needs only for its first fit.
+__getattr__, __dir__ = on_first_use(__name__, Model="dmri.models.model")

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from napari_medgpu.dmri.layout import Layout
-from napari_medgpu.dmri.model_code import ModelCode, code_for, code_of
-from napari_medgpu.dmri.protocol import UNIT, Protocol
-from napari_medgpu.errors import MedGPUError, check_choice, check_count
-from napari_medgpu.io.text import as_path
+from napari_medgpu.dmri.generation.model_code import ModelCode, code_for, code_of
+from napari_medgpu.dmri.models.layout import Layout
+from napari_medgpu.dmri.scan.protocol import UNIT, Protocol
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.tables.text import as_path
 
 NAMES = ("tensor", "kurtosis", "noddi", "noddi-bingham", "ball-sticks")
 
@@ -29,14 +29,14 @@ FREE_WATER = 0.95
 """From this fiso on, too little signal comes from tissue to describe it."""
 ORDERS = {3300: 16, 6600: 20, 11000: 24, 22000: 32}
 """For each highest b-value in vivo, the order at which Watson's series is within 2e-5. Round ones may jitter."""
-GAMMA_DOUBT = "With a single shell the gamma model's d and d_std are poorly determined."
+GAMMA_WARNING = "With a single shell the gamma model's d and d_std are poorly determined."
 
 
 @dataclass(frozen=True)
 class Entry:
     code: ModelCode
     settings: dict[str, Any] = field(default_factory=dict)
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     free_water: float | None = None
     """The fiso from which a voxel is flagged."""
     shown: str | None = None
@@ -57,7 +57,7 @@ def describe(model: Any, *, sticks: int = 2, gamma: bool = False, preset: str = 
     if model.startswith("noddi"):
         options = _noddi_options(None if model == "noddi-bingham" else min(ORDERS.values()), preset)
     module = {"tensor": "tensor_model", "ball-sticks": "sticks_model"}.get(model, "noddi_model")
-    return import_module(f"{__package__}.{module}").build(**options)._finished()[0]
+    return import_module(f"{__package__}.models.{module}").build(**options)._finished()[0]
 
 
 def tensor() -> Entry:
@@ -74,12 +74,10 @@ def noddi_code(order: int | None, preset: str = "in-vivo") -> ModelCode:
 
 def highest_noddi_b(preset: str) -> float:
     """How far Watson's series is computed, in s/mm^2."""
-    check_choice("preset", preset, PRESETS)
     return max(ORDERS) * PRESETS["in-vivo"].parallel / PRESETS[preset].parallel
 
 
 def noddi(protocol: Protocol, scan: str, fixed: Collection[str], preset: str, *, bingham: bool) -> Entry:
-    check_choice("preset", preset, PRESETS)
     highest, (parallel, isotropic, dot) = protocol.b.max() / UNIT, PRESETS[preset]
     if protocol.is_single_shell and not (needed := {"fiso", "fdot"} if dot else {"fiso"}) <= set(fixed):
         raise MedGPUError(
@@ -95,21 +93,22 @@ def noddi(protocol: Protocol, scan: str, fixed: Collection[str], preset: str, *,
             f"{highest_noddi_b(preset):.0f} s/mm^2. Leave the higher shells out, with shells."
         )
     held = {"parallel_diffusivity": parallel, "isotropic_diffusivity": isotropic, "highest_kappa": HIGHEST_KAPPA}
-    doubt = "With a single shell, ndi rests on the fiso that was assumed: it is too low where there is more free water."
+    warning = (
+        "With a single shell, ndi rests on the fiso that was assumed: it is too low where there is more free water."
+    )
     code = noddi_code(None if bingham else order, preset)
-    doubts = [doubt] * protocol.is_single_shell
+    warnings = [warning] * protocol.is_single_shell
     settings = {"preset": preset, **held}
-    return Entry(code, settings, doubts, FREE_WATER, essential=("ndi", "fiso", "fdot"), spare="fdot" if dot else None)
+    return Entry(code, settings, warnings, FREE_WATER, essential=("ndi", "fiso", "fdot"), spare="fdot" if dot else None)
 
 
 def ball_sticks(protocol: Protocol, fixed: Collection[str], sticks: int, gamma: bool | None) -> Entry:
-    check_choice("gamma", gamma, (None, False, True))
     if gamma is None:  # one diffusivity cannot follow several shells, and false sticks would make up for that
         gamma = not protocol.is_single_shell
-    options = {"sticks": check_count("sticks", sticks, 1, 3), "gamma": bool(gamma)}
+    options = {"sticks": sticks, "gamma": bool(gamma)}
     is_doubtful = options["gamma"] and protocol.is_single_shell and "d_std" not in fixed
-    doubts = [f"{GAMMA_DOUBT} Prefer gamma=False."] * is_doubtful
-    return Entry(code_for("sticks_model", **options), options, doubts, essential=())
+    warnings = [f"{GAMMA_WARNING} Prefer gamma=False."] * is_doubtful
+    return Entry(code_for("sticks_model", **options), options, warnings, essential=())
 
 
 def users(model: Any) -> Entry:
@@ -121,8 +120,8 @@ def users(model: Any) -> Entry:
 
 def _as_model(model: Any) -> Any:
     if isinstance(model, str | os.PathLike) and str(model).lower().endswith(".py"):
-        model = import_module(f"{__package__}.model_file").load_model(as_path(model))
-    if isinstance(model, str) or not isinstance(model, import_module(f"{__package__}.model").Model):
+        model = import_module(f"{__package__}.models.model_file").load_model(as_path(model))
+    if isinstance(model, str) or not isinstance(model, import_module(f"{__package__}.models.model").Model):
         raise MedGPUError(
             f"model must be one of {', '.join(map(repr, NAMES))}, a Model or the name of a .py file, not {model!r}."
         )

@@ -9,13 +9,15 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.compute import Array, Progress, cancellable
 from napari_medgpu.compute.memory import shortage
-from napari_medgpu.dmri import b_scaling, catalogue, gains, kurtosis, shells, tensor
-from napari_medgpu.dmri.protocol import protocol_of, unchecked
-from napari_medgpu.dmri.shells import Numbers
-from napari_medgpu.dmri.survey import Survey, sample_of
-from napari_medgpu.errors import MedGPUError, check_choice
-from napari_medgpu.gradients import HIGHEST_REFERENCE_B, Gradients, of_volumes
-from napari_medgpu.volume import Volume
+from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients, of_volumes
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.dmri import catalogue
+from napari_medgpu.dmri.scan import b_scaling, gains, shells
+from napari_medgpu.dmri.scan.protocol import protocol_of, unchecked
+from napari_medgpu.dmri.scan.shells import Numbers
+from napari_medgpu.dmri.scan.survey import Survey, sample_of
+from napari_medgpu.dmri.solvers import kurtosis, tensor
+from napari_medgpu.errors import MedGPUError
 
 _LEAST_B = 450  # s/mm^2; a tensor from lower shells alone is mostly noise and perfusion
 _TISSUE_DIFFUSIVITY = 0.7e-3  # mm^2/s, in vivo
@@ -30,10 +32,6 @@ class Selection:
     drop: Numbers | None
     b_scaling: bool | None
     match_gains: bool
-
-    def __post_init__(self) -> None:
-        check_choice("b_scaling", self.b_scaling, (None, False, True))
-        check_choice("match_gains", self.match_gains, (False, True))
 
     def names(self, word: str) -> bool:
         return isinstance(self.shells, str) and self.shells.strip().lower() == word

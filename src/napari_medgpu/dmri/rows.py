@@ -10,24 +10,30 @@ from functools import partial
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array, Backend, Part, Progress, Team, cancellable
-from napari_medgpu.dmri.batches import Batch, in_batches
-from napari_medgpu.dmri.estimator import Estimate, Estimator, Status
-from napari_medgpu.result import Map
-from napari_medgpu.volume import Volume
+from napari_medgpu.compute import Array, Backend, Executor, Part, Progress, cancellable
+from napari_medgpu.core.result import Map
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.dmri.solvers.batches import Batch, in_batches
+from napari_medgpu.dmri.solvers.estimator import Estimate, Estimator, Status
 
 _BITS = 24  # in a float32
 
 
 def fit_rows(
-    team: Team, estimator: Estimator, signals: Array, to_scanner: np.ndarray, *, is_masked: bool, progress: Progress
+    executor: Executor,
+    estimator: Estimator,
+    signals: Array,
+    to_scanner: np.ndarray,
+    *,
+    is_masked: bool,
+    progress: Progress,
 ) -> np.ndarray:
-    """Fit (measurements, voxels) `signals`, a share of the voxels for each of the team."""
+    """Fit (measurements, voxels) `signals`, a share of the voxels for each of the executor."""
     blank, parts = Status.NOT_FITTED if is_masked else Status.OUTSIDE, []
-    for share in team.split(signals.shape[1], signals.nbytes):
+    for share in executor.split(signals.shape[1], signals.nbytes):
         work = partial(_fit_share, estimator.of_voxels(share), to_scanner, blank)
         parts.append(Part(work, [signals[:, share]], share.stop - share.start))
-    rows = team.run(parts, progress)
+    rows = executor.run(parts, progress)
     return np.hstack(rows) if len(rows) > 1 else rows[0]
 
 

@@ -19,10 +19,10 @@ def spline_matrix(length: int) -> np.ndarray:
     sampling = (4 * np.eye(length) + np.eye(length, k=1) + np.eye(length, k=-1)) / 6
     sampling[0, 0] += 1 / 6  # the values are reflected at the faces
     sampling[-1, -1] += 1 / 6
-    return without_dust(np.linalg.inv(sampling))
+    return without_tiny_weights(np.linalg.inv(sampling))
 
 
-def without_dust(matrix: np.ndarray) -> np.ndarray:
+def without_tiny_weights(matrix: np.ndarray) -> np.ndarray:
     """As float32, without the entries that change nothing but make a CPU slow by leading to subnormal numbers."""
     return np.where(np.abs(matrix) < 1e-10, 0, matrix).astype(np.float32)
 

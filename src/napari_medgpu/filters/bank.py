@@ -7,14 +7,13 @@ along t and z. That needs no padding of a short time axis, and a kernel's spectr
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend
+from napari_medgpu.filters.bank_planes import Box, Planes
 
-Box: TypeAlias = tuple[slice, ...]
 Mode: TypeAlias = Literal["reflect", "mirror", "nearest", "wrap", "constant"]
 Way: TypeAlias = Literal["auto", "spatial", "fft"]
 
@@ -23,15 +22,6 @@ SCRATCH_FIELDS = 6
 HIGHEST_CONTRAST = 1e5
 """A transform spreads the rounding error of a slice's largest value over all of it. Where that value is this many
 times what matters, only direct convolution is accurate."""
-
-
-@dataclass(frozen=True)
-class Planes:
-    """What a box is computed from: out[t, z, y, x] = sum of w[a, b, c, d] values[at_t[t+a], at_z[z+b], y+c, x+d]."""
-
-    values: Array
-    at_t: np.ndarray
-    at_z: np.ndarray
 
 
 class Loops(Protocol):

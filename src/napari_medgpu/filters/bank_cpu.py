@@ -9,7 +9,7 @@ from scipy import fft
 
 from napari_medgpu.compute import blocks, in_threads, spans, thread_count
 from napari_medgpu.compute.jit import compiled
-from napari_medgpu.filters.bank import Box, Planes
+from napari_medgpu.filters.bank_planes import Box, Planes
 
 _PRODUCTS_PER_TASK = 1 << 28
 _TASKS_PER_THREAD = 4

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Kernels, blocks, is_cupy, read_source, spans
-from napari_medgpu.filters.bank import Box, Planes
+from napari_medgpu.filters.bank_planes import Box, Planes
 
 _LAYOUT = np.dtype([(name, "i4", 4) for name in ("planes", "taps", "out", "start", "size")])  # as in bank.cuh
 _WARPS = (32, 8)

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.filters.head_size import head_scale
-from napari_medgpu.volume import Volume
 
 _SHARE_OF_TISSUE = 0.4  # of the median brightness of the head; white matter at b=0 is little above this
 _NECK_MM = 4.0  # bridges to the scalp and the eyes are cut where they are less than about twice as thick

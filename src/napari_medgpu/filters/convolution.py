@@ -4,8 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from numbers import Real
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
 import nibabel
 import numpy as np
@@ -13,46 +12,52 @@ from numpy.typing import ArrayLike
 
 from napari_medgpu import compute
 from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback, Tile
+from napari_medgpu.core import kinds
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.types import (
+    Device,
+    Filtered,
+    Image,
+    Reporter,
+)
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError, MedGPUWarning, check_choice
 from napari_medgpu.filters.bank import HIGHEST_CONTRAST, SCRATCH_FIELDS, Bank, Mode, Way
 from napari_medgpu.filters.coverage import carried
 from napari_medgpu.filters.values import LARGEST_VALUE, largest_size, sample_of
-from napari_medgpu.io import ImageLike, as_volume, like
-from napari_medgpu.volume import Volume
+from napari_medgpu.io import as_volume, like
 
 _MOST_WEIGHTS = 1 << 26
 _MOST_BYTES = {True: 8e9, False: 1e9}  # of a tile with its outputs; on a GPU, several tiles let transfers overlap
 
 
+@operator("filters.convolve", image="convolved")
 def convolve(
-    image: ImageLike,
-    kernels: ArrayLike | Sequence[ArrayLike],
+    image: Image,
+    kernels: Annotated[ArrayLike | Sequence[ArrayLike], kinds.Other("one array or several")],
     *,
     method: Way = "auto",
-    mode: Mode | Sequence[Mode] = "reflect",
-    cval: float = 0.0,
-    device: str = "auto",
-    progress: ProgressCallback | None = None,
-) -> Any:
+    mode: Annotated[Mode | Sequence[Mode], kinds.Other(", ".join(get_args(Mode)))] = "reflect",
+    cval: Annotated[float, kinds.AnyNumber()] = 0.0,
+    device: Device = "auto",
+    progress: Reporter = None,
+) -> Filtered:
     """Convolve a 2D, 3D or 4D image with a kernel or a bank of kernels, which need not be separable.
 
     Parameters
     ----------
-    image : Volume, file name, nibabel image, or NumPy, CuPy or Dask array in the order (t, z, y, x)
-    kernels : array, or list of arrays
+    image
+        An array is in the order (t, z, y, x).
+    kernels
         One kernel, with its axes in the image's order, centred as in `scipy.ndimage.convolve`. With fewer axes than the
         image it is applied to each frame or slice. A bank is a list of kernels, or an array with one more axis than the
         image, in front.
-    method : {"auto", "spatial", "fft"}
-        "auto" takes the faster, but keeps to "spatial" where extreme contrast would make the FFT inaccurate.
-    mode : {"reflect", "mirror", "nearest", "wrap", "constant"}, or one for each axis of the image
-        How the image goes on beyond its borders, as in SciPy.
-    cval : float
-        The value beyond the borders, for "constant".
-    device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to compute.
-    progress : callable, optional
-        Called as ``progress(done, total)``; it may raise to cancel.
+    method
+        auto takes the faster, but keeps to spatial where extreme contrast would make the FFT inaccurate.
+    mode
+        How the image goes on beyond its borders, as in SciPy. Give one for all axes, or one for each.
+    cval
+        The value beyond the borders, for the constant mode.
 
     Returns
     -------
@@ -67,8 +72,7 @@ def convolve(
     >>> float(along_x[2, 2]), float(along_y[2, 2])
     (1.0, 5.0)
     """
-    check_choice("method", method, get_args(Way))
-    if not isinstance(cval, Real) or not abs(float(cval)) < LARGEST_VALUE:
+    if not abs(cval) < LARGEST_VALUE:
         raise MedGPUError(f"cval must be a finite number, not {cval!r}.")
     volume = as_volume(image)
     reverse = isinstance(image, nibabel.spatialimages.SpatialImage)
@@ -85,13 +89,15 @@ def convolve(
         n_missing = _convolve_tiles(backend, source, target, bank, method, modes, float(cval), progress)
     if n_missing:
         message = f"{n_missing:,} voxels of {volume.name} are NaN or infinite; they were left as they are."
-        warnings.warn(message, MedGPUWarning, stacklevel=2)
+        warnings.warn(message, MedGPUWarning, stacklevel=4)
     if is_bank and hasattr(image, "dtype") and not compute.is_dask(image):
         return data
     changes = {"name": "convolved", "filtered": ("filters.convolve", volume.name), "notes": ()}
     convolved = volume.after("convolved", "filters.convolve").knowing(meaning=None)
     footprint = np.max([kernel.shape[-3:] for kernel in bank], axis=0)[-len(volume.grid_shape) :]
-    convolved = carried(volume, convolved, partial(_beyond_reach, footprint), judge=not hasattr(image, "dtype"))
+    convolved = carried(
+        volume, convolved, partial(_beyond_reach, footprint), infer_coverage=not hasattr(image, "dtype")
+    )
     outputs = [like(image, _with_values(convolved, values, changes)) for values in data]
     if not is_bank:
         return outputs[0]

@@ -5,20 +5,22 @@ from dataclasses import replace
 
 import numpy as np
 
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.filters.zeros import judged_by_zeros
-from napari_medgpu.volume import Volume
 
 _MOST_VOXELS_JUDGED = 1 << 23  # a 1 mm template has fewer
 
 
-def carried(source: Volume, output: Volume, change: Callable[[np.ndarray], np.ndarray], *, judge: bool) -> Volume:
+def carried(
+    source: Volume, output: Volume, change: Callable[[np.ndarray], np.ndarray], *, infer_coverage: bool
+) -> Volume:
     """`output`, covering `change` of what `source` covers, in each frame of a stack too.
 
-    With `judge`, a map that does not say where it has data is judged by its zeros.
+    With `infer_coverage`, a map that does not say where it has data is judged by its zeros.
     """
 
     def changed(covered: np.ndarray | None, values: object) -> np.ndarray | None:
-        if covered is None and judge:
+        if covered is None and infer_coverage:
             covered = _judged(values, source.name)
         return None if covered is None else change(covered.reshape(source.grid_shape))
 

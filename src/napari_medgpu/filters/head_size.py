@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from napari_medgpu.errors import check_amount
-from napari_medgpu.volume import Volume
+from napari_medgpu.core.volume import Volume
 
 HUMAN_FWHM = 6.0
 _HUMAN_FIELD_OF_VIEW_MM = 120.0  # a human brain is longer than this, and a macaque's is shorter
@@ -36,7 +35,7 @@ def head_scale(volume: Volume) -> float:
 def head_radius_for(volume: Volume, given: float | None) -> float:
     """The radius in mm at which rotations count in the framewise displacement."""
     if given is not None:
-        return check_amount("head_radius", given, zero=False)
+        return given
     return float(f"{HUMAN_RADIUS_MM * head_scale(volume):.2g}")
 
 

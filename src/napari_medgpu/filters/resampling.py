@@ -2,12 +2,11 @@
 
 import math
 import os
-import threading
 import zlib
 from dataclasses import replace
 from functools import partial
 from numbers import Real
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import nibabel
 import numpy as np
@@ -15,18 +14,30 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.compute import Array, ProgressCallback, array_module, is_cupy, is_dask, to_host
 from napari_medgpu.compute.memory import format_size
-from napari_medgpu.errors import MedGPUError, check_amount, check_choice
+from napari_medgpu.core import kinds
+from napari_medgpu.core.gradients import Gradients, fsl_to_scanner, in_fsl_frame
+from napari_medgpu.core.known import Meaning
+from napari_medgpu.core.markers import (
+    Flag,
+    Supplied,
+)
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.types import (
+    Device,
+    Filtered,
+    Image,
+    Reporter,
+)
+from napari_medgpu.core.volume import Header, Volume
+from napari_medgpu.errors import MedGPUError, check_amount
 from napari_medgpu.filters.coverage import carried
 from napari_medgpu.filters.regrid import Regrid
 from napari_medgpu.filters.values import largest_size
-from napari_medgpu.gradients import Gradients, fsl_to_scanner, in_fsl_frame
-from napari_medgpu.io import ImageLike, as_volume
-from napari_medgpu.io.files import as_labels, holds_labels
-from napari_medgpu.io.nifti_extension import attach
-from napari_medgpu.io.recognition import is_labels, is_p
-from napari_medgpu.io.spaces import is_scanner_coded
-from napari_medgpu.known import Meaning
-from napari_medgpu.volume import Header, Volume
+from napari_medgpu.io import as_volume
+from napari_medgpu.io.formats.nifti_extension import attach
+from napari_medgpu.io.images import as_labels, holds_labels
+from napari_medgpu.io.metadata.recognition import is_labels, is_p
+from napari_medgpu.io.metadata.spaces import is_scanner_coded
 
 _ORDERS: dict[str, Literal[0, 1, 3]] = {"nearest": 0, "linear": 1, "cubic": 3}
 _REVERSED = np.eye(4)[[2, 1, 0, 3]]  # between (i, j, k) and an array's order
@@ -35,41 +46,35 @@ _MOST_VOXELS = 1 << 33
 _NEGLIGIBLE_SHARE = 0.005
 _LEAST_SIGMA = 0.2  # voxels; a narrower Gaussian changes nothing
 
-_turn = threading.Lock()  # each frame budgets for the whole device, and Dask asks for several at once
 
-
+@operator("filters.resample", command="resample", image="resampled", revision=2)
 def resample(
-    image: ImageLike,
-    target: ImageLike | float,
+    image: Image,
+    target: Annotated[Image | float, kinds.ImageOrNumber(), Flag("--target", "FILE|MM")],
     *,
     interpolation: Literal["auto", "nearest", "linear", "cubic"] = "auto",
-    outside: float | None = None,
+    outside: Annotated[float | None, kinds.AnyNumber()] = None,
     antialias: bool = True,
-    lazy: bool = False,
-    device: str = "auto",
-    progress: ProgressCallback | None = None,
-) -> ImageLike:
+    lazy: Annotated[bool, Supplied] = False,
+    device: Device = "auto",
+    progress: Reporter = None,
+) -> Filtered:
     """Put an image on the grid of another, by their affines. Nothing is registered.
 
     Parameters
     ----------
-    image : Volume, file name, nibabel image, or NumPy, CuPy or Dask array in the order (t, z, y, x)
+    image
         2D, 3D or 4D. Each frame is resampled alone. The voxels of a plain array count as 1 mm.
-    target : image, or float
+    target
         The image whose grid is wanted; or a voxel size in mm, for the same axes, centre and field of view.
-    interpolation : "auto", "nearest", "linear" or "cubic"
-        "auto" is nearest for labels, masks, p values and directions, and otherwise linear.
-        "cubic" is the B-spline.
-    outside : float, optional
+    interpolation
+        auto is nearest for labels, masks, p values and directions, and otherwise linear. cubic is the B-spline.
+    outside
         The value beyond the image's outermost voxels. It may be NaN. By default 1 for p values, and otherwise 0.
-    antialias : bool
-        Whether to smooth first where the new voxels are larger. Nearest neighbours are never smoothed.
-    lazy : bool
+    antialias
+        Smooth first where the new voxels are larger. Nearest neighbours are never smoothed.
+    lazy
         Give a Dask array, in which a frame is computed when it is read. Dask input is always treated so.
-    device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to compute.
-    progress : callable, optional
-        Called as ``progress(done, total)``; it may raise to cancel.
 
     Returns
     -------
@@ -82,14 +87,13 @@ def resample(
     >>> resample(np.array([[0.0, 4.0]]), 0.5, device="cpu")[0]
     array([0., 1., 3., 4.], dtype=float32)
     """
-    check_choice("interpolation", interpolation, ("auto", *_ORDERS))
-    if not isinstance(outside, Real | None):
-        raise MedGPUError(f"outside must be a number or NaN, not {outside!r}.")
     volume = as_volume(image)
     grid = _grid(volume, target)
     labels = interpolation == "auto" and (volume.data.dtype.kind == "b" or is_labels(volume))
     holds_p = is_p(volume)
-    judge = outside is None and not (labels or holds_p or hasattr(image, "dtype"))  # a plain array keeps no record
+    infer_coverage = outside is None and not (
+        labels or holds_p or hasattr(image, "dtype")
+    )  # a plain array keeps no record
     order = _ORDERS.get(interpolation, 0 if labels or holds_p or volume.known.kind == "direction" else 1)
     outside = float(holds_p) if outside is None else outside
     matrix = _REVERSED @ np.linalg.solve(volume.affine, grid.affine) @ _REVERSED
@@ -107,7 +111,7 @@ def resample(
     else:
         data = _computed(source, regrid, shape, dtype, device, progress)
     output = _on_grid(volume, data if volume.ndim == 4 else data.reshape(grid.shape), grid)
-    output = carried(volume, output, partial(_covered, regrid, grid, device), judge=judge)
+    output = carried(volume, output, partial(_covered, regrid, grid, device), infer_coverage=infer_coverage)
     if holds_p and volume.known.meaning is None:  # its name, which said so, is not kept
         output = output.knowing(meaning=Meaning("p"))
     if order and holds_labels(output):
@@ -122,7 +126,7 @@ def _covered(regrid: Regrid, grid: Volume, device: str, covered: np.ndarray) -> 
     return np.asarray(np.abs(shares - 1) < _NEGLIGIBLE_SHARE).reshape(grid.shape)
 
 
-def _grid(volume: Volume, target: ImageLike | float) -> Volume:
+def _grid(volume: Volume, target: Image | float) -> Volume:
     """One frame of the new grid, which takes no memory."""
     if not isinstance(target, Real):
         other = as_volume(target, "target")
@@ -194,7 +198,7 @@ def _lazily(source: Array, regrid: Regrid, shape: tuple[int, ...], dtype: np.dty
 
 
 def _in_turn(*arguments: Any) -> np.ndarray:
-    with _turn:
+    with compute.turn("frame"):
         return to_host(_computed(*arguments))
 
 
@@ -221,7 +225,7 @@ def _on_grid(volume: Volume, data: Array, grid: Volume) -> Volume:
     )
 
 
-def _in_form_of(image: ImageLike, output: Volume) -> ImageLike:
+def _in_form_of(image: Image, output: Volume) -> Image:
     if isinstance(image, Volume | str | os.PathLike):
         return output
     if not isinstance(image, nibabel.spatialimages.SpatialImage):

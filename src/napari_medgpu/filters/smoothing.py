@@ -1,42 +1,52 @@
 """`filters.smooth`."""
 
+from typing import Annotated
+
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Progress, ProgressCallback, Tile
-from napari_medgpu.errors import check_amount
+from napari_medgpu.compute import Progress, Tile
+from napari_medgpu.core.markers import (
+    Label,
+    Unit,
+)
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.types import (
+    Device,
+    Filtered,
+    Image,
+    Mask,
+    Reporter,
+)
 from napari_medgpu.filters.coverage import carried, known_coverage
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, Gaussian
 from napari_medgpu.filters.values import LARGEST_VALUE
-from napari_medgpu.io import ImageLike, as_mask, as_volume, like
+from napari_medgpu.io import as_mask, as_volume, like
 
 _OPERATOR = "filters.smooth"
 _TILE_VOXELS = {False: 1 << 21, True: 1 << 25}  # by whether the device is a GPU
 
 
+@operator(_OPERATOR, command="smooth", image="smoothed")
 def smooth(
-    image: ImageLike,
-    fwhm: float,
+    image: Image,
+    fwhm: Annotated[float, Unit("mm"), Label("FWHM")],
     *,
-    mask: ImageLike | None = None,
-    device: str = "auto",
-    progress: ProgressCallback | None = None,
-) -> ImageLike:
+    mask: Mask = None,
+    device: Device = "auto",
+    progress: Reporter = None,
+) -> Filtered:
     """Smooth each volume with a Gaussian that is `fwhm` mm wide.
 
     Parameters
     ----------
-    image : Volume, file name, nibabel image, or NumPy, CuPy or Dask array in the order (t, z, y, x)
+    image
         2D, 3D or 4D. Nothing is smoothed along time. The voxels of a plain array count as 1 mm.
-    fwhm : float
-        The full width at half maximum, in mm.
-    mask : image, optional
+    fwhm
+        The full width at half maximum.
+    mask
         Only voxels inside it contribute, so the brain's edge is not darkened. The others become 0.
         Voxels where the image is known to have no data never contribute.
-    device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to compute.
-    progress : callable, optional
-        Called as ``progress(done, total)``; it may raise to cancel.
 
     Returns
     -------
@@ -51,7 +61,6 @@ def smooth(
     >>> round(float(blob[10, 12] / blob[10, 10]), 3)
     0.5
     """
-    fwhm = check_amount("fwhm", fwhm)
     volume = as_volume(image)
     shape = (1, 1, *volume.shape)[-4:]
     given, known = as_mask(mask, volume), known_coverage(volume)
@@ -91,9 +100,11 @@ def smooth(
         backend.each(work, tiles, lambda _: counter.advance())
     smoothed = volume.with_data(data, name="smoothed", filtered=(_OPERATOR, volume.name), notes=())
     if fwhm:
-        smoothed = smoothed.after("smoothed", _OPERATOR, fwhm_mm=fwhm)
-    judge = not hasattr(image, "dtype")  # a plain array keeps no record
-    smoothed = carried(volume, smoothed, lambda covered: covered if given is None else covered & given, judge=judge)
+        smoothed = smoothed.after("smoothed", _OPERATOR, fwhm_mm=fwhm, **({} if given is None else {"in_mask": True}))
+    infer_coverage = not hasattr(image, "dtype")  # a plain array keeps no record
+    smoothed = carried(
+        volume, smoothed, lambda covered: covered if given is None else covered & given, infer_coverage=infer_coverage
+    )
     if given is not None and smoothed.covered is None:
         smoothed = smoothed.knowing(covered=given)
     return like(image, smoothed)

@@ -1,10 +1,11 @@
 """A paragraph for a paper's methods section, written from what a permutation test's `Result` says was done."""
 
+from napari_medgpu.core.result import Result
 from napari_medgpu.errors import MedGPUError, check_choice
-from napari_medgpu.fmri import group_methods, methods_correction
-from napari_medgpu.fmri.inference import ALPHA, least_p
 from napari_medgpu.fmri.subject import methods as subject_methods
-from napari_medgpu.result import Result
+from napari_medgpu.stats.group import methods as group_methods
+from napari_medgpu.stats.inference import ALPHA, least_p
+from napari_medgpu.stats.reporting import methods_correction
 
 _REFERENCES = dict(
     sorted((methods_correction.REFERENCES | group_methods.REFERENCES | subject_methods.REFERENCES).items())

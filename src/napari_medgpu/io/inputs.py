@@ -1,33 +1,33 @@
 """The forms in which operators take images and give them back."""
 
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import nibabel
 import numpy as np
 
 from napari_medgpu.compute import array_module, is_cupy, is_dask, to_host
-from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.files import load, with_files_beside
-from napari_medgpu.io.headers import volume_from
-from napari_medgpu.io.known_text import with_known_text
+from napari_medgpu.core.known import Known, of_stack
+from napari_medgpu.core.result import Result
+from napari_medgpu.core.types import Filtered, Image
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.errors import MedGPUError, MedGPUWarning
+from napari_medgpu.io.files import load, with_warnings
+from napari_medgpu.io.formats.headers import volume_from
+from napari_medgpu.io.formats.nifti_extension import attach, text_in
+from napari_medgpu.io.formats.parts import split
+from napari_medgpu.io.formats.voxels import Allocator
+from napari_medgpu.io.images import with_files_beside
+from napari_medgpu.io.metadata.known_text import with_known_text
 from napari_medgpu.io.names import image_suffix, stem
-from napari_medgpu.io.nifti_extension import attach, text_in
-from napari_medgpu.io.parts import split
-from napari_medgpu.io.scripting import with_warnings
-from napari_medgpu.io.voxels import Room
-from napari_medgpu.known import Known, of_stack
-from napari_medgpu.volume import Volume
-
-ImageLike: TypeAlias = Any
-"""A `Volume`, a file name, a nibabel image, or a NumPy, CuPy or Dask array in the order (t, z, y, x)."""
 
 
-def as_volume(image: ImageLike, name: str = "image") -> Volume:
+def as_volume(image: Any, name: str = "image") -> Volume:
     """Any accepted form as a `Volume`. `name` stands in where the image has none."""
     if isinstance(image, Volume):
         return image
@@ -48,17 +48,17 @@ def _from_nibabel(image: Any, name: str) -> Volume:
     time_first = isinstance(image, nibabel.Minc1Image) and values.ndim > 3
     if values.dtype.kind not in "biuf" or time_first or sum(length > 1 for length in values.shape[3:]) > 1:
         raise MedGPUError(f"{name} is no nibabel image of real values in (x, y, z, t). Give its file's name instead.")
-    volume = split(values.T, name, partial(volume_from, image), Room())[0]
+    volume = split(values.T, name, partial(volume_from, image), Allocator())[0]
     volume = with_known_text(volume, text_in(image))
     return with_files_beside(volume, path) if path and image_suffix(path) else volume
 
 
-def as_mask(mask: ImageLike | None, volume: Volume) -> np.ndarray | None:
+def as_mask(mask: Image | None, volume: Volume) -> np.ndarray | None:
     """A mask in any form as booleans on the grid of `volume`. None stands for every voxel."""
     return volume.mask_from(None if mask is None else as_volume(mask, "given"))
 
 
-def as_stack(images: ImageLike | Sequence[ImageLike], name: str) -> Volume:
+def as_stack(images: Image | Sequence[Image], name: str) -> Volume:
     """One image as it is, or the frames of a list of them as one 4D image on the grid of the first."""
     if not isinstance(images, list | tuple):
         return as_volume(images, name)
@@ -90,7 +90,7 @@ def members_of(volume: Volume, grid: Volume) -> list[Known]:
     return [reordered(volume.known)] * volume.n_frames
 
 
-def like(image: ImageLike, filtered: Volume) -> ImageLike:
+def like(image: Any, filtered: Volume) -> Filtered:
     """The output of a filter in the form in which `image` came. A file name gives a `Volume`."""
     if isinstance(image, Volume | str | os.PathLike):
         return filtered
@@ -105,3 +105,19 @@ def like(image: ImageLike, filtered: Volume) -> ImageLike:
 
         return dask.array.from_array(filtered.data, chunks=image.chunks, name=False)
     return filtered.data
+
+
+def as_filter(call: Callable[..., Result], image: Image, **options: Any) -> Filtered:
+    """Call an operator as scripts do a filter: its one map comes in the form of `image`, and its warnings as such."""
+    volume = as_volume(image)
+    issued = set(volume.notes)
+
+    def warn(text: str) -> None:
+        if text not in issued:
+            issued.add(text)
+            warnings.warn(text, MedGPUWarning, stacklevel=4)
+
+    result = call(volume, **options, caution=warn)
+    for text in result.warnings:
+        warn(text)
+    return like(image, *result.values())

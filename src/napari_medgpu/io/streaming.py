@@ -22,14 +22,15 @@ from typing import IO, Any
 import numpy as np
 
 from napari_medgpu.compute.memory import format_size
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.atomic import can_rename_mapped, writing
-from napari_medgpu.io.files import check_image_name, load, write_volume
-from napari_medgpu.io.headers import header_for
+from napari_medgpu.io.files import load
+from napari_medgpu.io.formats.headers import header_for
+from napari_medgpu.io.formats.nifti_extension import extension_bytes
+from napari_medgpu.io.images import check_image_name, write_volume
 from napari_medgpu.io.names import image_suffix
-from napari_medgpu.io.nifti_extension import extension_bytes
-from napari_medgpu.io.text import as_path
-from napari_medgpu.volume import Volume
+from napari_medgpu.io.tables.text import as_path
 
 _MOST_IN_MEMORY = 1 << 27  # bytes of one array
 _FLOAT = np.dtype(np.float32)

@@ -14,7 +14,7 @@ from napari_medgpu.plugin.display import require_display
 if TYPE_CHECKING:
     from napari import Viewer
 
-    from napari_medgpu.plugin.panel import Panel
+    from napari_medgpu.plugin.forms.panel import Panel
 
 _PLUGIN = "napari-medgpu"
 _WINDOW = (1440, 860)
@@ -194,7 +194,7 @@ def _run(panel: "Panel") -> bool:
 
 
 def _arrange(viewer: "Viewer", tiles: list[tuple[str, ...]]) -> None:
-    from napari_medgpu.plugin.tiles import arrange
+    from napari_medgpu.plugin.layers.tiles import arrange
 
     groups = [[viewer.layers[name] for name in tile if name in viewer.layers] for tile in tiles]
     arrange(viewer, [group for group in groups if group])

@@ -8,6 +8,7 @@ import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.compute import Progress, ProgressCallback
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError, check_amount
 from napari_medgpu.filters.gaussian import bounding_box
 from napari_medgpu.filters.upright import corners_mm, resampled
@@ -16,7 +17,6 @@ from napari_medgpu.render.blocks import any_in_block, grown
 from napari_medgpu.render.camera import Camera
 from napari_medgpu.render.cast import STRIDE, Look, cast, develop
 from napari_medgpu.render.tissue import MARGIN, REACH, affine_of, finite_values, prepare
-from napari_medgpu.volume import Volume
 
 _SKY = gather.Sphere(radius=REACH, rays=32, steps=6, passed=0.55)
 _GLOW = gather.Sphere(radius=REACH, rays=48, steps=6, passed=0.93)

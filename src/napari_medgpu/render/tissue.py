@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, to_host
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.gaussian import bounding_box
 from napari_medgpu.filters.separable import along_axes
 from napari_medgpu.filters.skull import foreground, grey_and_white, surface_share, without_skull
 from napari_medgpu.filters.upright import corners_mm, resampled
 from napari_medgpu.render.blocks import BLOCK
-from napari_medgpu.volume import Volume
 
 REACH = 12
 """The furthest that light may travel, in voxels of the grid."""

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.samples import head
-from napari_medgpu.volume import Volume
 
 _T1_SIGNAL = np.array([200, 560, 860], np.float32)  # fluid, grey matter, white matter
 

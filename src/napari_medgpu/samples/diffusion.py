@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from napari_medgpu.gradients import Gradients
+from napari_medgpu.core.gradients import Gradients
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.samples import head
 from napari_medgpu.samples.grid import Grid
-from napari_medgpu.volume import Volume
 
 _GRID = Grid((5, 91, 75), 2.0)
 _SHELLS = {0: 6, 1000: 24, 2500: 36}  # b in s/mm^2, and its number of volumes

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import ndimage
 
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.samples import head
 from napari_medgpu.samples.brain import brain
 from napari_medgpu.samples.grid import Grid, depth_in
-from napari_medgpu.volume import Volume
 
 _GRID = Grid((41, 61, 51), 3.0)
 _REGIONS = (  # centre and radii in mm, and the effect at the centre in standard deviations of the noise

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.samples.grid import Grid, depth_in, fraction
-from napari_medgpu.volume import Volume
 
 _GRID = Grid((21, 72, 68), 2.25)
 _FRAMES = 16

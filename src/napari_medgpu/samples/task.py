@@ -7,10 +7,10 @@ import numpy as np
 from scipy import ndimage, special
 
 from napari_medgpu.compute import in_threads
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.samples import head
 from napari_medgpu.samples.brain import brain
 from napari_medgpu.samples.grid import Grid, Position, depth_in
-from napari_medgpu.volume import Volume
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -1,23 +1,43 @@
 """`cluster.sweep`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.cluster.coverage import voxels_to_cluster
-from napari_medgpu.cluster.operator import MOST_CLUSTERS, kmeans
+from napari_medgpu.cluster.operator import kmeans
+from napari_medgpu.cluster.options import (
+    MOST_CLUSTERS,
+    AutoMask,
+    Components,
+    Counts,
+    Distance,
+    Features,
+    Iterations,
+    PositionWeight,
+    Restarts,
+    Tolerance,
+    Voxels,
+)
 from napari_medgpu.cluster.prediction import predict
 from napari_medgpu.cluster.presets import agreement
 from napari_medgpu.cluster.presets.shared import STEPS, centres_in, stage
 from napari_medgpu.cluster.voxels import positions_mm
-from napari_medgpu.compute import Progress, ProgressCallback
-from napari_medgpu.errors import MedGPUError, check_choice, check_count
-from napari_medgpu.io import ImageLike, as_stack
-from napari_medgpu.result import Record, Result, announce
-from napari_medgpu.volume import Volume
+from napari_medgpu.compute import Progress
+from napari_medgpu.core.markers import (
+    Between,
+    Label,
+    Rare,
+)
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.result import Record, Result, announce
+from napari_medgpu.core.types import Device, Reporter, Seed
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.errors import MedGPUError, check_count
+from napari_medgpu.io import as_stack
 
 _MOST_CHOICES = 1000
 _SAMPLES_PER_CLUSTER = 5  # with fewer, many are alone in their cluster, and count as 0
@@ -25,42 +45,39 @@ _LEAST_STABILITY = 0.5
 _SHARE_OF_BUDGET = 0.2  # data up to this size stay on a GPU between the fits
 
 
+_HALVES = {"voxels": "half the voxels", "frames": "half the run"}
+
+
+@operator("cluster.sweep", command="cluster", method="sweep", revision=2)
 def sweep(
-    data: ImageLike | Sequence[ImageLike],
-    k: int | Iterable[int] = 10,
+    data: Features,
+    k: Annotated[int | Iterable[int], Counts(), Label("Clusters")] = 10,
     *,
-    mask: ImageLike | None = None,
-    auto_mask: bool = True,
-    metric: Literal["euclidean", "correlation", "axial", "subspace"] = "euclidean",
-    components: int | None = None,
-    position_weight: float = 0.0,
-    split: Literal["voxels", "frames"] = "voxels",
-    samples: int = 2000,
-    max_iter: int = 300,
-    tol: float | None = None,
-    restarts: int = 1,
-    seed: int = 0,
-    device: str = "auto",
-    progress: ProgressCallback | None = None,
+    mask: Voxels = None,
+    auto_mask: AutoMask = True,
+    metric: Distance = "euclidean",
+    components: Components = None,
+    position_weight: PositionWeight = 0.0,
+    split: Annotated[Literal["voxels", "frames"], Rare, Label("Stability over", _HALVES)] = "voxels",
+    samples: Annotated[int, Between(10, 20_000), Rare, Label("Sample", step=500)] = 2000,
+    max_iter: Iterations = 300,
+    tol: Tolerance = None,
+    restarts: Restarts = 1,
+    seed: Seed = 0,
+    device: Device = "auto",
+    progress: Reporter = None,
 ) -> Result:
-    """Run `kmeans` for several numbers of clusters, and measure each by its error, silhouette and stability.
+    """Run k-means for several numbers of clusters, and measure each by its error, silhouette and stability.
 
     Parameters
     ----------
-    data : image, or a list of images on one grid
-    k : int, or several
-        The numbers of clusters to try. One number stands for all from 2 up to it.
-    mask, auto_mask, metric, components, position_weight, max_iter, tol, restarts, seed
-        As for `kmeans`.
-    split : "voxels" or "frames"
+    k
+        The numbers of clusters to try, such as 2-12 or 4,8,16. One number stands for all from 2 up to it.
+    split
         The halves that are clustered apart to measure stability: random halves of the voxels, or the first and the
         second half of a run.
-    samples : int
+    samples
         The number of random voxels on which the silhouette is measured.
-    device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to compute.
-    progress : callable, optional
-        Called as ``progress(done, total)``; it may raise to cancel.
 
     Returns
     -------
@@ -81,8 +98,7 @@ def sweep(
     import pandas
 
     record = Record("cluster.sweep")
-    choices, samples, seed = _choices(k), check_count("samples", samples, 10, 20_000), check_count("seed", seed, 0)
-    check_choice("split", split, ["voxels", "frames"])
+    choices = _choices(k)
     announce(progress, ["labels"], ["sweep", "clusters", "components"] if components else ["sweep", "clusters"])
     volume = as_stack(data, "data")
     inside = voxels_to_cluster(volume, mask, auto_mask, record)
@@ -140,14 +156,7 @@ def sweep(
         chosen.maps.values(),
         tables={"sweep": table, **chosen.tables},
         device=chosen.device,
-        settings=dict(chosen.settings)
-        | {
-            "k": choices,
-            "best_k": chosen.settings["k"],
-            "split": split,
-            "samples": samples,
-            "auto_mask": bool(auto_mask),
-        },
+        settings={**chosen.settings, "k": choices, "best_k": chosen.settings["k"], "auto_mask": auto_mask},
         summary={"best_k": chosen.settings["k"], **chosen.summary},
         mask=usable,
     )

@@ -1,56 +1,59 @@
 """`cluster.compress`."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import Annotated
 
 import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.cluster.operator import kmeans
+from napari_medgpu.cluster.options import AutoMask, Clusters, Features, Iterations, Restarts, Tolerance, Voxels
 from napari_medgpu.cluster.presets.shared import STEPS, centres_in, parts, stage
-from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback
-from napari_medgpu.errors import MedGPUError, check_count
-from napari_medgpu.io import ImageLike, as_stack
-from napari_medgpu.known import Known
-from napari_medgpu.result import Map, Record, Result, announce
-from napari_medgpu.volume import Volume
+from napari_medgpu.compute import Array, Backend, Progress
+from napari_medgpu.core.known import Known
+from napari_medgpu.core.markers import (
+    Between,
+    Label,
+)
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.result import Map, Record, Result, announce
+from napari_medgpu.core.types import (
+    Device,
+    Reporter,
+    Seed,
+)
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import as_stack
 
 _OPERATOR = "cluster.compress"
 _BITS = 32  # of a value, in the data and in what stands for them
 
 
+@operator(_OPERATOR, command="cluster", method="compress", revision=2)
 def compress(
-    data: ImageLike | Sequence[ImageLike],
-    k: int,
+    data: Features,
+    k: Annotated[Clusters, Label("Clusters", start=32)],
     *,
-    components: int = 0,
-    mask: ImageLike | None = None,
-    auto_mask: bool = True,
-    max_iter: int = 300,
-    tol: float | None = None,
-    restarts: int = 1,
-    seed: int = 0,
-    device: str = "auto",
-    progress: ProgressCallback | None = None,
+    components: Annotated[int, Between(0)] = 0,
+    mask: Voxels = None,
+    auto_mask: AutoMask = True,
+    max_iter: Iterations = 300,
+    tol: Tolerance = None,
+    restarts: Restarts = 1,
+    seed: Seed = 0,
+    device: Device = "auto",
+    progress: Reporter = None,
 ) -> Result:
-    """Approximate each voxel's values by its cluster's mean, plus a few of that cluster's principal components.
+    """Rebuild each voxel from its cluster's mean and, if asked, a few of that cluster's principal components.
 
     Parameters
     ----------
-    data : image, or a list of images on one grid
-    k : int
-        The number of clusters.
-    components : int
+    components
         The components of each cluster: 0 is vector quantisation, and more is clustered PCA.
-    mask : image, optional
+    mask
         The voxels to keep. The others, and those with a NaN or infinite value, become 0.
-    auto_mask, max_iter, tol, restarts, seed
-        As for `kmeans`.
-    device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to compute.
-    progress : callable, optional
-        Called as ``progress(done, total)``; it may raise to cancel.
 
     Returns
     -------
@@ -68,7 +71,7 @@ def compress(
     [[2.0, 2.0], [51.0, 51.0]]
     """
     record = Record(_OPERATOR)
-    components, volume = check_count("components", components, 0), as_stack(data, "data")
+    volume = as_stack(data, "data")
     features = volume.n_frames
     if components >= features:
         problem = f"{volume.name} has {features} frame(s), so {components} component(s) would not compress it"
@@ -120,12 +123,8 @@ def compress(
         "explained_variance": float(1 - errors.sum() / scatter) if scatter > 0 else 1.0,
         "ratio": _BITS * count * features / bits,
     }
-    settings = {name: fit.settings[name] for name in ("k", "max_iter", "tol", "restarts", "seed", "auto_mask")}
-    settings["components"] = components
     tables = dict(fit.tables) | {"clusters": table}
-    return record.result(
-        volume, maps, tables=tables, device=fit.device, settings=settings, summary=summary, mask=inside
-    )
+    return record.result(volume, maps, tables=tables, device=fit.device, summary=summary, mask=inside)
 
 
 def _reconstruction(volume: Volume, image: np.ndarray, inside: np.ndarray, k: int, components: int) -> Volume:

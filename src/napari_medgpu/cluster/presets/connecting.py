@@ -4,7 +4,7 @@ import numpy as np
 
 from napari_medgpu.cluster.presets.shared import sums_by_label
 from napari_medgpu.compute import Backend, Progress, spans
-from napari_medgpu.volume import Volume
+from napari_medgpu.core.volume import Volume
 
 _VALUES_AT_ONCE = 1 << 20
 

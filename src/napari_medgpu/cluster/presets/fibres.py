@@ -1,49 +1,54 @@
 """`cluster.directions`."""
 
+from typing import Annotated
+
 import numpy as np
 
 from napari_medgpu.cluster.operator import kmeans
+from napari_medgpu.cluster.options import AutoMask, Clusters, Features, Iterations, Restarts, Tolerance, Voxels
 from napari_medgpu.cluster.presets.shared import centres_in
-from napari_medgpu.compute import ProgressCallback, to_host
+from napari_medgpu.compute import to_host
+from napari_medgpu.core.markers import (
+    FromStep,
+    Label,
+)
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.result import Map, Record, Result, announce
+from napari_medgpu.core.types import (
+    Device,
+    Images,
+    Reporter,
+    Seed,
+)
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io import ImageLike, as_stack
-from napari_medgpu.result import Map, Record, Result, announce
-from napari_medgpu.volume import Volume
+from napari_medgpu.io import as_stack
 
 
+@operator("cluster.directions", command="cluster", method="directions", suffix="direction", revision=2)
 def directions(
-    data: ImageLike | Result,
-    k: int,
+    data: Annotated[Features | Result, FromStep("direction")],
+    k: Annotated[Clusters, Label("Clusters", start=3)],
     *,
-    mask: ImageLike | None = None,
-    auto_mask: bool = True,
+    mask: Voxels = None,
+    auto_mask: AutoMask = True,
     position_weight: float = 0.0,
-    max_iter: int = 300,
-    tol: float | None = None,
-    restarts: int = 1,
-    seed: int = 0,
-    device: str = "auto",
-    progress: ProgressCallback | None = None,
+    max_iter: Iterations = 300,
+    tol: Tolerance = None,
+    restarts: Restarts = 1,
+    seed: Seed = 0,
+    device: Device = "auto",
+    progress: Reporter = None,
 ) -> Result:
-    """Group voxels by the direction of their fibres, where v and -v are the same.
+    """Group voxels by the direction of their fibres, as a fit gives it. Keep to an FA above about 0.25.
 
     Parameters
     ----------
-    data : 4D image of three frames, a list of three images, or the result of `dmri.fit`
-        The x, y and z of a vector in each voxel. Its length plays no part.
-    k : int
-        The number of clusters.
-    mask : image, optional
-        The voxels to cluster, such as ``fit["fa"].data > 0.25``. Zero and NaN vectors are always left out.
-    position_weight : float
-        Per mm. A voxel's distance from a cluster is the squared sine of their angle, plus the square of this times the
+    data
+        The x, y and z of a vector in each voxel, as three frames or images. Its length and sign play no part.
+    position_weight
+        A voxel's distance from a cluster is the squared sine of their angle, plus the square of this times the
         millimetres to its centroid. At 0.02, 25 mm count as much as 30 degrees.
-    auto_mask, max_iter, tol, restarts, seed
-        As for `kmeans`.
-    device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to compute.
-    progress : callable, optional
-        Called as ``progress(done, total)``; it may raise to cancel.
 
     Returns
     -------
@@ -86,15 +91,11 @@ def directions(
         Map(volume.scatter(axes.astype(np.float32), inside, "direction"), "direction", "The axis of the cluster"),
         Map(volume.scatter(angles.astype(np.float32), inside, "angle"), "scalar", "The angle from that axis", "deg"),
     ]
-    settings = {name: fit.settings[name] for name in ("k", "max_iter", "tol", "restarts", "seed", "auto_mask")}
-    settings["position_weight"] = float(position_weight)
     tables = {"clusters": table}
-    return record.result(
-        volume, maps, tables=tables, device=fit.device, settings=settings, summary=fit.summary, mask=inside
-    )
+    return record.result(volume, maps, tables=tables, device=fit.device, summary=fit.summary, mask=inside)
 
 
-def _vectors(data: ImageLike | Result) -> Volume:
+def _vectors(data: Images | Result) -> Volume:
     if isinstance(data, Result):
         found = [item.volume for item in data.maps.values() if item.kind == "direction"]
         if not found:

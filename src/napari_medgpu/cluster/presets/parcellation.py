@@ -1,69 +1,77 @@
 """`cluster.parcels`."""
 
 import math
-from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.cluster.coverage import voxels_to_cluster
-from napari_medgpu.cluster.operator import MOST_CLUSTERS, kmeans
+from napari_medgpu.cluster.operator import kmeans
+from napari_medgpu.cluster.options import (
+    AutoMask,
+    Clusters,
+    Features,
+    Iterations,
+    Restarts,
+    Tolerance,
+    Voxels,
+)
 from napari_medgpu.cluster.outcome import cluster_table
 from napari_medgpu.cluster.presets.connecting import connect
 from napari_medgpu.cluster.presets.runs import detrended, head_of, may_drift
 from napari_medgpu.cluster.presets.shared import STEPS, means_by_label, share_of_border, stage
 from napari_medgpu.cluster.voxels import positions_mm
-from napari_medgpu.compute import Progress, ProgressCallback
-from napari_medgpu.errors import check_count
-from napari_medgpu.io import ImageLike, as_stack
-from napari_medgpu.result import Map, Record, Result, announce
-from napari_medgpu.volume import Volume
+from napari_medgpu.compute import Progress
+from napari_medgpu.core.markers import (
+    Label,
+    Rare,
+)
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.result import Map, Record, Result, announce
+from napari_medgpu.core.types import (
+    Device,
+    Reporter,
+    Seed,
+)
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.io import as_stack
 
 _COMPACTNESS = 0.7  # the default position weight, times the width of a parcel
 
 
+_DRIFTS = {None: "to suit the run", True: "ignore it", False: "keep it"}
+
+
+@operator("cluster.parcels", command="cluster", method="parcels", suffix="bold", revision=2)
 def parcels(
-    data: ImageLike | Sequence[ImageLike],
-    k: int,
+    data: Features,
+    k: Annotated[Clusters, Label("Parcels", step=10, start=100)],
     *,
-    mask: ImageLike | None = None,
-    auto_mask: bool = True,
-    position_weight: float | None = None,
+    mask: Voxels = None,
+    auto_mask: AutoMask = True,
+    position_weight: Annotated[float | None, Label(empty="automatic")] = None,
     connected: bool = False,
-    detrend: bool | None = None,
-    max_iter: int = 300,
-    tol: float | None = None,
-    restarts: int = 1,
-    seed: int = 0,
-    device: str = "auto",
-    progress: ProgressCallback | None = None,
+    detrend: Annotated[bool | None, Rare, Label("Drift", _DRIFTS)] = None,
+    max_iter: Iterations = 300,
+    tol: Tolerance = None,
+    restarts: Restarts = 1,
+    seed: Seed = 0,
+    device: Device = "auto",
+    progress: Reporter = None,
 ) -> Result:
-    """Divide an fMRI or perfusion run into `k` parcels of nearby voxels whose time courses correlate.
+    """Divide a run that was corrected for motion into parcels of nearby voxels whose time courses correlate.
 
     Parameters
     ----------
-    data : 4D image, or a list of images on one grid
-        Correct its motion first, or the parcels will follow that.
-    k : int
-        The number of parcels.
-    mask : image, optional
-        The voxels to divide. Those that are constant, or have a NaN or infinite value, are always left out.
-    auto_mask : bool
-        Also leave out the voxels that the run does not cover and, without a mask, the air around the head.
-    position_weight : float, optional
-        Per mm. A voxel's distance from a parcel is 1 - r, plus the square of this times the millimetres to its
-        centroid. By default it is 0.7 over the width of an average parcel. With 0, parcels are networks.
-    connected : bool
+    position_weight
+        A voxel's distance from a parcel is 1 - r, plus the square of this times the millimetres to its centroid.
+        By default it is 0.7 over the width of an average parcel. With 0, parcels are networks.
+    connected
         Make each parcel one piece: its smaller pieces join the touching parcel that they correlate with best.
-    detrend : bool, optional
+    detrend
         Compare the time courses without their cubic trends. By default this is done for an fMRI run that has not been
         detrended, and not for a short series or one that a contrast agent changes. The tables keep the trends.
-    max_iter, tol, restarts, seed
-        As for `kmeans`.
-    device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to compute.
-    progress : callable, optional
-        Called as ``progress(done, total)``; it may raise to cancel.
 
     Returns
     -------
@@ -80,13 +88,13 @@ def parcels(
     import pandas
 
     record = Record("cluster.parcels")
-    k, volume = check_count("k", k, most=MOST_CLUSTERS), as_stack(data, "data")
+    volume = as_stack(data, "data")
     volume.require_frames(3, "a parcellation", "Give a run of time points, or use tissues.")
     announce(progress, ["labels"], ["clusters", "time_courses"])
     inside = voxels_to_cluster(volume, mask, auto_mask, record)
     if auto_mask and mask is None and (head := head_of(volume)) is not None:
         inside = head if inside is None else head & inside
-    detrend = may_drift(volume) if detrend is None else bool(detrend)
+    detrend = may_drift(volume) if detrend is None else detrend
     if detrend:
         volume.require_frames(6, "removing a cubic trend", "Do not detrend it.")
     if position_weight is None:
@@ -134,8 +142,6 @@ def parcels(
     courses.insert(0, "frame", range(volume.n_frames))
     if volume.tr is not None:
         courses.insert(1, "time_s", (volume.start_time or 0) + volume.tr * np.arange(volume.n_frames))
-    settings = {name: fit.settings[name] for name in ("k", "max_iter", "tol", "restarts", "seed")}
-    settings |= {"auto_mask": bool(auto_mask), "detrend": detrend}
     return record.result(
         volume,
         [
@@ -148,7 +154,7 @@ def parcels(
         ],
         tables={"clusters": cluster_table(volume, sizes, means, names=None, **centroids), "time_courses": courses},
         device=backend.description,
-        settings=settings | {"position_weight": float(position_weight), "connected": bool(connected)},
+        settings={"detrend": detrend, "position_weight": float(position_weight)},
         summary={"voxels": len(voxels)} | summary,
         mask=labels > 0,
     )

@@ -4,9 +4,9 @@ import numpy as np
 
 from napari_medgpu.cluster.presets.shared import parts, share_of_border
 from napari_medgpu.compute import Backend, Progress, to_host
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.filters.trends import cubic_trends
-from napari_medgpu.volume import Volume
 
 _SAMPLED_FRAMES = 16
 _FEWEST_FRAMES = 40  # in a shorter series, a cubic would take much of the signal

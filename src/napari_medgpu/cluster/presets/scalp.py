@@ -3,9 +3,9 @@
 import numpy as np
 
 from napari_medgpu.compute import Backend
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.filters.skull import foreground, without_skull
 from napari_medgpu.filters.upright import corners_mm, resampled
-from napari_medgpu.volume import Volume
 
 _BRAIN_MM3 = 0.7e6, 2.4e6  # the least and the most; a template's brain is among the largest
 _VOXEL_MM = 3.0

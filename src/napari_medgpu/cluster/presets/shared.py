@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback, spans
-from napari_medgpu.volume import Volume
+from napari_medgpu.core.volume import Volume
 
 if TYPE_CHECKING:
     from pandas import DataFrame

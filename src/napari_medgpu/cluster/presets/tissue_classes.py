@@ -1,68 +1,67 @@
 """`cluster.tissues`: its background, scaling, options and result."""
 
-from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.cluster.coverage import known_coverage, within_coverage
 from napari_medgpu.cluster.operator import kmeans
+from napari_medgpu.cluster.options import AutoMask, Features, Iterations, Voxels
 from napari_medgpu.cluster.outcome import cluster_table
 from napari_medgpu.cluster.presets.mixture import Field, classes_of
 from napari_medgpu.cluster.presets.scalp import has_scalp
 from napari_medgpu.cluster.presets.shared import STEPS, centres_in, share_of_border, stage, sums_by_label
 from napari_medgpu.cluster.voxels import LARGEST_VALUE
-from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback
-from napari_medgpu.errors import MedGPUError, check_amount, check_count
+from napari_medgpu.compute import Array, Backend, Progress
+from napari_medgpu.core.markers import (
+    Between,
+    Label,
+    Rare,
+)
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.result import Map, Record, Result, announce
+from napari_medgpu.core.types import Device, Reporter, Seed
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.filters.zeros import judged_by_zeros
-from napari_medgpu.io import ImageLike, as_mask, as_stack
-from napari_medgpu.result import Map, Record, Result, announce
-from napari_medgpu.volume import Volume
+from napari_medgpu.io import as_mask, as_stack
 
 _MOST_CLASSES, _MOST_FEATURES = 32, 64
 _SAMPLE = 1 << 16  # voxels, from which the scales and the start are taken
 _STARTS = 3
 
 
+@operator("cluster.tissues", command="cluster", method="tissues", suffix="T1w", revision=2)
 def tissues(
-    data: ImageLike | Sequence[ImageLike],
-    k: int = 3,
+    data: Features,
+    k: Annotated[int, Between(2, _MOST_CLASSES), Label("Tissues")] = 3,
     *,
-    mask: ImageLike | None = None,
-    auto_mask: bool = True,
-    smoothness: float = 0.7,
-    max_iter: int = 300,
-    tol: float = 1e-3,
-    seed: int = 0,
-    device: str = "auto",
-    progress: ProgressCallback | None = None,
+    mask: Voxels = None,
+    auto_mask: AutoMask = True,
+    smoothness: Annotated[float, Between(0, 10)] = 0.7,
+    max_iter: Iterations = 300,
+    tol: Annotated[float, Rare, Label("Tolerance")] = 1e-3,
+    seed: Seed = 0,
+    device: Device = "auto",
+    progress: Reporter = None,
 ) -> Result:
-    """Divide an image into `k` tissue classes, with soft memberships that neighbours tend to share.
+    """Find soft tissue classes with a spatial prior, from a T1 or from several images such as FA and MD.
 
     Parameters
     ----------
-    data : image, or a list of images on one grid
+    data
         Such as a T1, a T1 and a T2, or fitted diffusion maps. Each is scaled, so their units do not matter.
-    k : int
+    k
         The number of tissues, not counting the background.
-    mask : image, optional
+    mask
         The voxels to classify. Without one, the background is where every image is 0 or else, if the first image has
         a dark surround, that surround.
-    auto_mask : bool
-        Also leave out the voxels that any of the images does not cover, and warn of a whole head that has no mask.
-    smoothness : float
-        What a neighbour that is sure of its class adds to that class's log odds. With 0, position plays no part.
-    max_iter : int
-        The most iterations.
-    tol : float
+    smoothness
+        What a neighbour that is sure of its class adds to that class's log odds. Lower it to keep thin structures.
+    tol
         Stop when an iteration moves at most this share of the volume between classes.
-    seed : int
-        Of the k-means fit from which the classes start.
-    device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to compute.
-    progress : callable, optional
-        Called as ``progress(done, total)``; it may raise to cancel.
 
     Returns
     -------
@@ -80,11 +79,6 @@ def tissues(
     [[0, 2, 2, 1], [0, 2, 1, 1]]
     """
     record = Record("cluster.tissues")
-    k, max_iter = check_count("k", k, 2, _MOST_CLASSES), check_count("max_iter", max_iter)
-    smoothness, tol = check_amount("smoothness", smoothness), check_amount("tol", tol)
-    seed = check_count("seed", seed, 0)
-    if smoothness > 10:
-        raise MedGPUError(f"smoothness must be at most 10, not {smoothness:g}. Values up to 1 are usual.")
     announce(progress, ["labels", *(f"membership_{label}" for label in range(1, k + 1))], ["clusters"])
     record.shared_settings = {"k": k, "smoothness": smoothness}
     volume = as_stack(data, "data")
@@ -131,13 +125,11 @@ def tissues(
     if not sizes.all():
         record.warn(f"{(sizes == 0).sum()} of the {k} tissues are the likeliest nowhere. Lower k or smoothness.")
     soft = classes.weights[order] * volume.voxel_mm3
-    settings = {"k": k, "smoothness": smoothness, "max_iter": max_iter, "tol": tol, "seed": seed}
     return record.result(
         volume,
         maps,
         tables={"clusters": cluster_table(volume, sizes[order], means[order], membership_mm3=soft)},
         device=backend.description,
-        settings=settings | {"auto_mask": bool(auto_mask)},
         summary={"voxels": len(labels), "iterations": iterations},
         mask=inside,
     )

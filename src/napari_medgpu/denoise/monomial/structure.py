@@ -8,6 +8,8 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback, Tile
 from napari_medgpu.compute.tiles import TILE_BUFFERS
+from napari_medgpu.core.result import Map, Record, Result
+from napari_medgpu.core.types import Image
 from napari_medgpu.denoise.axes import Axes, FourthAxis, choose_axes
 from napari_medgpu.denoise.gaps import FILL_SCALE, filled
 from napari_medgpu.denoise.method import Task
@@ -16,8 +18,7 @@ from napari_medgpu.denoise.monomial.method import Monomial
 from napari_medgpu.denoise.multiscale import steps_for
 from napari_medgpu.denoise.scales import radius_of
 from napari_medgpu.filters.values import LARGEST_VALUE, largest_size, sample_of
-from napari_medgpu.io import ImageLike, as_volume
-from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.io import as_volume
 
 _TEMPORARY_FIELDS = 24  # for the orientation
 _MOST_VOXELS = {True: 100_000_000, False: 6_000_000}
@@ -26,7 +27,7 @@ _SQUARINGS = 10  # an eigenvalue 1% below the largest then counts for less than 
 
 
 def structure_tensor(
-    image: ImageLike,
+    image: Image,
     *,
     dimensions: Literal[2, 3, 4] | None = None,
     fourth_axis: FourthAxis = "auto",

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Collection
 
+from napari_medgpu.core.known import Action, Known
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.filters.head_size import default_fwhm
-from napari_medgpu.known import Action, Known
-from napari_medgpu.volume import Volume
 
 OPERATOR = "fmri.preprocess"
 

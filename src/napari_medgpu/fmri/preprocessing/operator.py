@@ -1,90 +1,120 @@
 """`fmri.preprocess`: its options, its checks and the order of its steps."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from numbers import Number
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Progress, ProgressCallback
-from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
+from napari_medgpu.compute import Progress
+from napari_medgpu.core import kinds
+from napari_medgpu.core.markers import (
+    Flag,
+    Label,
+    Not,
+    OfScan,
+    Rare,
+    When,
+)
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.result import Map, Record, Result, announce
+from napari_medgpu.core.types import (
+    Device,
+    Image,
+    Mask,
+    Reporter,
+)
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.errors import MedGPUError, check_count
 from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA
 from napari_medgpu.filters.head_size import head_radius_for
 from napari_medgpu.filters.trends import TREND_DEGREE
 from napari_medgpu.filters.values import LARGEST_VALUE
+from napari_medgpu.fmri.options import HeadRadius, RepetitionTime, Width
 from napari_medgpu.fmri.preprocessing import slice_timing
 from napari_medgpu.fmri.preprocessing import steps as do
 from napari_medgpu.fmri.preprocessing.history import OPERATOR, done_already, missing_fwhm, with_steps
-from napari_medgpu.fmri.preprocessing.motion import FEWEST_SLICES, MotionCorrector, check_alignable, cleared_by_mask
-from napari_medgpu.fmri.preprocessing.rigid import motion_table
 from napari_medgpu.fmri.preprocessing.series import PASS, Series
-from napari_medgpu.fmri.preprocessing.slice_timing import SLICE_ORDERS, SliceOrder
-from napari_medgpu.io import ImageLike, as_mask, as_volume
-from napari_medgpu.io.headers import LONGEST_TR
-from napari_medgpu.result import Map, Record, Result, announce
-from napari_medgpu.volume import Volume
+from napari_medgpu.fmri.preprocessing.slice_timing import SliceOrder
+from napari_medgpu.io import as_mask, as_volume
+from napari_medgpu.io.formats.headers import LONGEST_TR
+from napari_medgpu.register.rigid.motion import FEWEST_SLICES, MotionCorrector, check_alignable, cleared_by_mask
+from napari_medgpu.register.rigid.poses import motion_table
 
 STEPS = ("slice-timing", "motion", "smooth", "detrend")
 _LEAST_MEAN = 0.5  # of a volume's magnitude; a run's mean is about as bright as its volumes, unless it was removed
 
 
+_STEP_TITLES = {"slice-timing": "slice timing", "smooth": "smoothing", "detrend": "detrending"}
+_ORDER_TITLES = {
+    None: "from the sidecar",
+    "interleaved": "interleaved: 0, 2, … 1, 3, …",
+    "interleaved-from-second": "interleaved: 1, 3, … 0, 2, …",
+    "interleaved-descending": "interleaved, descending",
+    "interleaved-siemens": "interleaved, as Siemens does",
+}
+
+
+@operator(OPERATOR, command="preprocess", image="preproc", gives=("mask", "motion"), suffix="bold", revision=2)
 def preprocess(
-    bold: ImageLike,
+    bold: Annotated[Image, Label("Raw run")],
     *,
-    tr: float | None = None,
-    steps: Sequence[str] | None = None,
-    slice_order: SliceOrder | None = None,
-    multiband: int = 1,
-    reference: int | ImageLike | None = None,
-    fwhm: float | None = None,
-    head_radius: float | None = None,
-    mask: ImageLike | None = None,
-    device: str = "auto",
-    progress: ProgressCallback | None = None,
+    tr: RepetitionTime = None,
+    steps: Annotated[Sequence[str] | None, kinds.Several(STEPS), Label(titles=_STEP_TITLES)] = None,
+    slice_order: Annotated[
+        SliceOrder | None,
+        When(steps="slice-timing"),
+        OfScan,
+        Flag("--slice-order", "ORDER"),
+        Label(titles=_ORDER_TITLES),
+    ] = None,
+    multiband: Annotated[int, When(slice_order=Not(None)), OfScan] = 1,
+    reference: Annotated[
+        int | Image | None,
+        kinds.ImageOrNumber(),
+        When(steps="motion"),
+        OfScan,
+        Rare,
+        Flag("--reference", "N|FILE"),
+        Label(empty="the middle volume"),
+    ] = None,
+    fwhm: Annotated[Width, When(steps="smooth")] = None,
+    head_radius: Annotated[HeadRadius, When(steps="motion")] = None,
+    mask: Annotated[Mask, kinds.MaskFile(finds_brain=True), Rare] = None,
+    device: Device = "auto",
+    progress: Reporter = None,
 ) -> Result:
     """Correct a run's slice timing and head motion, smooth it, remove its drift, and find the brain.
 
+    The run remembers its steps, so the subject test does not repeat them.
+
     Parameters
     ----------
-    bold : Volume, file name, nibabel image, or NumPy, CuPy or Dask array in the order (t, z, y, x)
-        The run. The voxels of a plain array count as 1 mm.
-    tr : float, optional
-        Seconds between volumes. By default, what the sidecar or the header says. Only slice timing needs it.
-    steps : sequence of "slice-timing", "motion", "smooth" and "detrend", optional
-        Which to do; they are done in this order. By default all that the run's history does not show.
-    slice_order : str, optional
-        "ascending", "descending", "interleaved" (0, 2, ..., 1, 3, ...), "interleaved-descending" (the same from the
-        last slice), "interleaved-from-second" (1, 3, ..., 0, 2, ...) or "interleaved-siemens" (from the second if
-        the number is even). By default the sidecar's slice times are used; without any, the step is skipped.
-    multiband : int
-        With `slice_order`, how many slices were acquired at once.
-    reference : int or image, optional
+    bold
+        A 4D fMRI run. The voxels of a plain array count as 1 mm.
+    steps
+        Which to do; they are done in this order. By default all that the run has not had.
+    slice_order
+        ascending, descending, interleaved (0, 2, ..., 1, 3, ...), interleaved-descending (the same from the last
+        slice), interleaved-from-second (1, 3, ..., 0, 2, ...) or interleaved-siemens (from the second if the number is
+        even). By default the sidecar's slice times are used; without any, the step is skipped.
+    multiband
+        With a slice order, how many slices were acquired at once.
+    reference
         The volume that the others are aligned with, counted from 0. By default the middle one. An image on the same
         grid takes its place, and of a 4D one the middle volume: give the first run, to align a later one with it.
-    fwhm : float, optional
-        The full width at half maximum of the smoothing, in mm. By default, what the run lacks of 6 mm for a human
-        head, or of two voxels for a smaller one.
-    head_radius : float, optional
-        The radius in mm at which rotations count in the framewise displacement. By default 50 for a human head, and
-        less for a smaller one.
-    mask : image, optional
+    fwhm
+        The width of the smoothing. By default what the run lacks of 6 mm, or of two voxels for a small head.
+    mask
         Takes the place of the automatic mask. Smoothing then uses only its voxels, and sets the others to 0.
-    device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to compute.
-    progress : callable, optional
-        Called as ``progress(done, total)``; it may raise to cancel.
 
     Returns
     -------
     Result
-        The maps ``bold`` (float32) and ``mask``. After slice timing, ``result["bold"].start_time`` is the moment
-        that all slices stand for. After motion correction, ``tables["motion"]`` says how the head has moved from the
-        reference: it turned by ``rot_x``, ``rot_y`` and then ``rot_z`` (radians, right-handed, about the middle of
-        the image), and shifted by ``trans_x``, ``trans_y`` and ``trans_z`` (mm to the right, the front and the top).
-        It also holds the ``framewise_displacement`` in mm.
+        The maps ``bold`` and ``mask``, and the table ``motion`` with fMRIPrep's column names.
 
     References
     ----------
@@ -99,12 +129,9 @@ def preprocess(
     [0.0, 1.5]
     """
     record = Record(OPERATOR)
-    named_steps = None if steps is None else _checked_steps(steps)
-    check_choice("slice_order", slice_order, [*SLICE_ORDERS, None])
-    multiband = check_count("multiband", multiband)
     volume = as_volume(bold, "bold")
     volume.require_frames(2, "preprocessing", "Choose an fMRI run.")
-    steps = _remaining_steps(volume, reference is not None, record) if named_steps is None else named_steps
+    steps = _remaining_steps(volume, reference is not None, record) if steps is None else steps
     fwhm = _width(volume, fwhm, "smooth" in steps, record)
     head_radius = head_radius_for(volume, head_radius)
     tr = _repetition_time(volume, tr, record)
@@ -128,7 +155,7 @@ def preprocess(
     with compute.on(device) as backend:
         counter = Progress(progress, PASS * (1 + len(steps) + ("motion" in steps) + (given_mask is None)))
         series = Series(backend, volume.data, data, counter)
-        usable = _mend(series, volume.name, record)
+        usable = _repair(series, volume.name, record)
         if volume.covered is not None:
             usable &= volume.covered
         if "motion" in steps:  # measured first, since interpolating in time would blur a sudden movement
@@ -167,7 +194,7 @@ def preprocess(
     covered = brain if is_masked else usable & in_view
     if not covered.all():
         processed = processed.knowing(covered=covered)
-    settings: dict[str, Any] = {"tr": tr, "steps": steps, "slice_order": slice_order, "multiband": multiband}
+    settings: dict[str, Any] = {"tr": tr, "steps": steps}
     settings |= {"reference": number if other is None else other.name, "fwhm": fwhm, "head_radius": head_radius}
     return record.result(
         volume,
@@ -193,7 +220,7 @@ def _remaining_steps(volume: Volume, has_reference: bool, record: Record) -> lis
 
 def _width(volume: Volume, fwhm: float | None, is_wanted: bool, record: Record) -> float:
     if fwhm is not None:
-        return check_amount("fwhm", fwhm)
+        return fwhm
     missing = missing_fwhm(volume)
     if is_wanted and volume.known.steps("smoothed"):
         added = f"only {missing:.2g} mm was added" if missing else "it was not smoothed again"
@@ -211,15 +238,6 @@ def _find_brain(series: Series, volume: Volume, record: Record) -> np.ndarray:
     return np.asarray(first != mean)
 
 
-def _checked_steps(steps: object) -> list[str]:
-    if isinstance(steps, str):
-        steps = [step.strip().lower() for step in steps.split(",") if step.strip()]
-    listed = list(steps) if isinstance(steps, Iterable) else [steps]
-    for step in listed:
-        check_choice("Each of steps", step, STEPS)
-    return [step for step in STEPS if step in listed]
-
-
 def _reference(volume: Volume, given: Any) -> tuple[int | None, Volume | None]:
     """The number of one of the run's volumes, or else another image, finite and in the run's voxel order."""
     if given is None:
@@ -234,7 +252,7 @@ def _reference(volume: Volume, given: Any) -> tuple[int | None, Volume | None]:
 
 
 def _repetition_time(volume: Volume, tr: float | None, record: Record) -> float | None:
-    seconds = volume.tr if tr is None else check_amount("tr", tr, zero=False)
+    seconds = volume.tr if tr is None else tr
     if seconds is not None and seconds > LONGEST_TR:
         raise MedGPUError(f"A TR of {seconds:g} s is not believable. Is it in ms? Give tr in seconds.")
     if seconds and volume.tr and not math.isclose(seconds, volume.tr, rel_tol=1e-3):
@@ -268,7 +286,7 @@ def _slice_times(
     return times
 
 
-def _mend(series: Series, name: str, record: Record) -> np.ndarray:
+def _repair(series: Series, name: str, record: Record) -> np.ndarray:
     """Fill in missing values, and return the voxels that have any of their own."""
     if not series.missing:
         return np.ones(series.grid_shape, bool)

@@ -1,18 +1,17 @@
 """When each slice was acquired, and shifting its time courses to another moment."""
 
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from napari_medgpu.compute import Array, Backend, spans
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.volume import Volume
 
 SliceOrder: TypeAlias = Literal[
     "ascending", "descending", "interleaved", "interleaved-descending", "interleaved-from-second", "interleaved-siemens"
 ]
-SLICE_ORDERS: tuple[str, ...] = get_args(SliceOrder)
 
 _RADIUS = 16  # volumes on either side; with this window, waves are shifted truly up to 0.87 of the Nyquist frequency
 _KAISER = 6.0

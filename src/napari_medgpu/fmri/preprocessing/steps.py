@@ -7,9 +7,9 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.gaussian import Gaussian
 from napari_medgpu.filters.trends import cubic_trends
 from napari_medgpu.filters.values import LARGEST_VALUE
-from napari_medgpu.fmri.preprocessing.motion import MotionCorrector
 from napari_medgpu.fmri.preprocessing.series import Series
 from napari_medgpu.fmri.preprocessing.slice_timing import Shift
+from napari_medgpu.register.rigid.motion import MotionCorrector
 
 
 def fill_missing(series: Series) -> np.ndarray:

@@ -1,6 +1,5 @@
 """A live session in a process of its own, where a window's drawing cannot hold Python's lock against it."""
 
-import inspect
 import os
 import pickle
 import signal
@@ -13,11 +12,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
+from napari_medgpu.core.operator import declaration_of
+from napari_medgpu.core.result import Result
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.realtime.follow import follow_scan
 from napari_medgpu.fmri.realtime.runner import Runner
-from napari_medgpu.result import Result
-from napari_medgpu.volume import Volume
 
 _START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as it; it.serve()"
 _HEARTBEAT = 0.1
@@ -100,8 +100,7 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal's Ctrl-C is for the window's process
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not get among the news
-    arguments = inspect.signature(follow_scan).bind(**pickle.load(sys.stdin.buffer))
-    arguments.apply_defaults()
+    arguments = pickle.load(sys.stdin.buffer)
     outbox, stop = _Outbox(pipe), threading.Event()
 
     def listen() -> None:
@@ -120,7 +119,7 @@ def serve() -> None:
     threading.Thread(target=listen, daemon=True).start()
     ours: dict[str, Any] = {"callback": lambda line: outbox.send("line", line), "stop": stop, "progress": progress}
     try:
-        runner = Runner(**arguments.arguments | ours)
+        runner = Runner(**declaration_of(follow_scan).checked(**arguments | ours))
         runner.when_idle, runner.when_opened = show, lambda lines: outbox.send("earlier", lines)
         outbox.send("result", runner.run())
     except BaseException as error:

@@ -11,7 +11,7 @@ from napari_medgpu.compute import Array, Backend
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.realtime.paradigm import REST
 from napari_medgpu.fmri.realtime.ranking import Ranking
-from napari_medgpu.io.events import BASELINES
+from napari_medgpu.io.tables.events import BASELINES
 
 FEWEST_EXAMPLES = 3
 """Of each class."""

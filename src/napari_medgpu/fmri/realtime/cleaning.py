@@ -7,8 +7,8 @@ import numpy as np
 from napari_medgpu.compute import Array, Backend, Work
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, MaskedGaussian
 from napari_medgpu.filters.separable import MOST_WITHOUT_BLAS
-from napari_medgpu.fmri.preprocessing.motion import MotionCorrector
 from napari_medgpu.fmri.realtime.plan import Plan
+from napari_medgpu.register.rigid.motion import MotionCorrector
 
 _LARGEST_FEATURE = np.float32(1e4)  # the classifier keeps its examples as float16
 
@@ -55,7 +55,7 @@ class Cleaner:
         if np.array_equal(volumes, self._still):  # as in `preprocess`, the reference has not moved at all
             return Cleaned(np.eye(4), *self._as_it_is(volumes))
         found, *arrays = self._aligned(volumes, self._corrector.spike_limits(volumes))
-        poses, trusted = self._corrector.judged(found)
+        poses, trusted = self._corrector.poses_and_validity(found)
         return Cleaned(poses[0], *arrays) if trusted[0] else None
 
 

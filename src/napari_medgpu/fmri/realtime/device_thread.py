@@ -14,7 +14,7 @@ from napari_medgpu.compute import Backend
 from napari_medgpu.compute.memory import shortage
 
 Value = TypeVar("Value")
-Chores: TypeAlias = deque[Callable[[], object]]
+IdleTasks: TypeAlias = deque[Callable[[], object]]
 
 _SECONDS_BEFORE_CHORES = 0.01  # in which the caller has Python to itself, to pass its answer on
 
@@ -27,13 +27,13 @@ class DeviceThread:
 
     def __init__(self, device: str) -> None:
         self.backend = compute.choose(device).backend
-        self.chores: Chores = deque()
+        self.idle_tasks: IdleTasks = deque()
         """What a job has left for later. It is done in a pause, or else before the next job.
 
         A chore that fails must have changed nothing. It is tried again before each job, which then gets its error.
         """
         self._jobs: SimpleQueue[Any] = SimpleQueue()
-        arguments = self.backend, self._jobs, self.chores
+        arguments = self.backend, self._jobs, self.idle_tasks
         self._thread = threading.Thread(target=_serve, args=arguments, name="medgpu", daemon=True)
         self._thread.start()
         self._stop = weakref.finalize(self, self._jobs.put, None)
@@ -52,35 +52,35 @@ class DeviceThread:
         self._thread.join()
 
 
-def _serve(backend: Backend, jobs: SimpleQueue[Any], chores: Chores) -> None:
+def _serve(backend: Backend, jobs: SimpleQueue[Any], idle_tasks: IdleTasks) -> None:
     with backend.active():
-        while _do(_next(jobs, chores), chores):
+        while _do(_next(jobs, idle_tasks), idle_tasks):
             pass
-        chores.clear()
+        idle_tasks.clear()
 
 
-def _next(jobs: SimpleQueue[Any], chores: Chores) -> Any:
-    if chores:
+def _next(jobs: SimpleQueue[Any], idle_tasks: IdleTasks) -> Any:
+    if idle_tasks:
         with suppress(Empty):
             return jobs.get(timeout=_SECONDS_BEFORE_CHORES)
         with suppress(Exception):
-            _catch_up(chores)
+            _catch_up(idle_tasks)
     return jobs.get()
 
 
-def _catch_up(chores: Chores) -> None:
-    while chores:
-        chores[0]()
-        chores.popleft()
+def _catch_up(idle_tasks: IdleTasks) -> None:
+    while idle_tasks:
+        idle_tasks[0]()
+        idle_tasks.popleft()
 
 
-def _do(job: Any, chores: Chores) -> bool:
+def _do(job: Any, idle_tasks: IdleTasks) -> bool:
     """A function of its own, so that the waiting thread keeps nothing of the job alive."""
     if job is None:
         return False
     answer, work, arguments = job
     try:
-        _catch_up(chores)
+        _catch_up(idle_tasks)
         answer.set_result(work(*arguments))
     except BaseException as error:
         answer.set_exception(error)

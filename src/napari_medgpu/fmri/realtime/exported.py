@@ -13,15 +13,15 @@ from pathlib import Path
 
 import numpy as np
 
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.realtime.naming import series_and_number
 from napari_medgpu.io import load
 from napari_medgpu.io.dicom.live import Foreign, read_exported
 from napari_medgpu.io.dicom.signature import is_dicom_file
-from napari_medgpu.io.headers import LONGEST_TR
+from napari_medgpu.io.formats.headers import LONGEST_TR
+from napari_medgpu.io.metadata.sidecars import sidecar_fields, with_sidecar
 from napari_medgpu.io.names import beside, files_of, image_suffix, stem
-from napari_medgpu.io.sidecars import sidecar_fields, with_sidecar
-from napari_medgpu.volume import Volume
 
 _PASSING = (".part", ".partial", ".filepart", ".tmp", ".temp", ".crdownload", "~")
 _COMPANIONS = (".json", ".mat", ".img", ".img.gz")

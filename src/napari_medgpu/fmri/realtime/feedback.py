@@ -5,15 +5,16 @@ import math
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, to_host
+from napari_medgpu.core.types import Image
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.realtime.paradigm import BASELINE_SECONDS, Paradigm
-from napari_medgpu.io import ImageLike, as_volume
-from napari_medgpu.volume import Volume
+from napari_medgpu.io import as_volume
 
 MOST_REGIONS = 1000
 
 
-def labels_in(region: ImageLike | None, reference: Volume, mask: np.ndarray, warnings: list[str]) -> np.ndarray:
+def labels_in(region: Image | None, reference: Volume, mask: np.ndarray, warnings: list[str]) -> np.ndarray:
     """The label of each of the mask's voxels, with 0 for none."""
     if region is None:
         return np.zeros(mask.sum(), np.int64)

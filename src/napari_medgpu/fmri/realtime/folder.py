@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.realtime.exported import ExportedFile, label_of, number_of
 from napari_medgpu.fmri.realtime.listing import PATIENCE, Listing, is_worth_a_look
 from napari_medgpu.fmri.realtime.old_runs import EarlierSession, OldRuns
 from napari_medgpu.fmri.realtime.sources import Arrival
 from napari_medgpu.io.dicom.live import Foreign
-from napari_medgpu.volume import Volume
 
 NEXT = "next"
 NEWEST = "newest"

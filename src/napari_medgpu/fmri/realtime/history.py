@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from napari_medgpu.fmri.preprocessing.rigid import COLUMNS, framewise_displacement
 from napari_medgpu.fmri.realtime.paradigm import Paradigm
+from napari_medgpu.register.rigid.poses import COLUMNS, framewise_displacement
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -28,7 +28,7 @@ class History:
         self.percent_change = np.full((count, len(regions)), np.nan)
         self.probabilities = np.full((count, len(classes)), np.nan)
         self.latency_ms = np.full(count, np.nan)
-        self.highest, self.duplicates, self.mended = -1, 0, 0
+        self.highest, self.duplicates, self.repaired = -1, 0, 0
 
     def note_motion(self, index: int, motion: np.ndarray) -> None:
         self.motion[index] = motion

@@ -11,12 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from napari_medgpu.core.result import Result
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.realtime.old_runs import EarlierSession
 from napari_medgpu.io.atomic import writing
 from napari_medgpu.io.names import image_suffix
-from napari_medgpu.io.result_folder import check_result_folder, write_result
-from napari_medgpu.result import Result
+from napari_medgpu.io.results.folder import check_result_folder, write_result
 
 LOG, STATE = "volumes.jsonl", "realtime.json"
 LOG_FORMAT = 1

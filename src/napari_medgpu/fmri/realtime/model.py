@@ -13,8 +13,8 @@ import numpy as np
 
 from napari_medgpu.compute import Array, Backend, blocks, read_source
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.fmri.analysis import Contrast, Design
-from napari_medgpu.fmri.glm import Model, model_for
+from napari_medgpu.stats.analysis import Contrast, Design
+from napari_medgpu.stats.glm import Model, model_for
 
 _THREADS = 256
 _POWERS = np.arange(1, 4)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.fmri.analysis import Design
 from napari_medgpu.fmri.subject.design import Recipe, Timing, design_from_events, drift_columns
-from napari_medgpu.io.events import BASELINES, Events, read_events
+from napari_medgpu.io.tables.events import BASELINES, Events, read_events
+from napari_medgpu.stats.analysis import Design
 
 REST = "rest"
 BASELINE_SECONDS = 20.0

@@ -7,18 +7,18 @@ from functools import partial
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend
-from napari_medgpu.fmri.analysis import Contrast, Design
-from napari_medgpu.fmri.glm import Model
-from napari_medgpu.fmri.preprocessing.rigid import parameters
 from napari_medgpu.fmri.realtime.classifier import FEWEST_EXAMPLES, Classifier, Detrender
 from napari_medgpu.fmri.realtime.cleaning import Cleaner, is_recorded
-from napari_medgpu.fmri.realtime.device_thread import Chores
+from napari_medgpu.fmri.realtime.device_thread import IdleTasks
 from napari_medgpu.fmri.realtime.feedback import Regions
 from napari_medgpu.fmri.realtime.history import DUPLICATE, LATE, OK, UNALIGNED, History
 from napari_medgpu.fmri.realtime.model import RunningModel
 from napari_medgpu.fmri.realtime.plan import Plan
 from napari_medgpu.fmri.realtime.prewhitening import Pooling, PrewhitenedModel
 from napari_medgpu.fmri.realtime.ranking import Ranking
+from napari_medgpu.register.rigid.poses import parameters
+from napari_medgpu.stats.analysis import Contrast, Design
+from napari_medgpu.stats.glm import Model
 
 _BYTES_PER_VOXEL = 150  # of the grid: about what the prepared reference and the work on one volume take
 _RECORDED_BYTES_PER_VOXEL = 120  # on top, since a recording keeps every array that it uses
@@ -36,9 +36,9 @@ class Estimate:
 
 
 class Pipeline:
-    """To be used in the device's thread only. What a volume's values do not need is left to its `chores`."""
+    """To be used in the device's thread only. What a volume's values do not need is left to its `idle_tasks`."""
 
-    def __init__(self, backend: Backend, plan: Plan, chores: Chores) -> None:
+    def __init__(self, backend: Backend, plan: Plan, idle_tasks: IdleTasks) -> None:
         self._backend, self._plan, self._voxels = backend, plan, int(plan.mask.sum())
         self._detrend = Detrender(plan.paradigm.timing.tr)
         maps = Ranking.maps(len(plan.classes)) + self._detrend.lag + 10 if plan.classes else 0
@@ -53,7 +53,7 @@ class Pipeline:
         self._regions = Regions(backend, plan.labels, self._cleaner.level, plan.paradigm)
         self.history = History(plan.paradigm, self._regions.names, plan.classes, plan.head_radius)
         self.regions = self._regions.names
-        self._examples, self._later = Counter[str | None](), chores.append
+        self._examples, self._later = Counter[str | None](), idle_tasks.append
         self._pooling = Pooling(backend, plan.reference.volume, plan.mask) if plan.is_prewhitened else None
         self._estimates: dict[str, tuple[int, Estimate]] = {}
         self.model: RunningModel
@@ -115,7 +115,7 @@ class Pipeline:
             notes[:] = [f"Volume {index} has been added already, so this one was skipped."]
             return DUPLICATE
         cleaned, first_missing = self._cleaner(values), history.highest + 1
-        history.mended += bool(notes)
+        history.repaired += bool(notes)
         if index > first_missing:
             several = f"Volumes {first_missing} to {index - 1} are"
             notes.append(f"{several if index > first_missing + 1 else f'Volume {first_missing} is'} missing.")

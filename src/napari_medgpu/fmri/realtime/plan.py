@@ -6,24 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
+from napari_medgpu.core.types import Image
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.head_size import default_fwhm, head_radius_for
-from napari_medgpu.fmri.analysis import Design
-from napari_medgpu.fmri.preprocessing.motion import FEWEST_SLICES
 from napari_medgpu.fmri.realtime.classifier import checked_classes
 from napari_medgpu.fmri.realtime.feedback import labels_in
 from napari_medgpu.fmri.realtime.paradigm import Paradigm, conditions_of, design_of
 from napari_medgpu.fmri.realtime.reference import Reference
-from napari_medgpu.fmri.subject.design import DRIFTS, RESPONSES, Recipe
+from napari_medgpu.fmri.subject.design import Recipe
 from napari_medgpu.fmri.subject.runs import as_runs, mask_for, timings_of
-from napari_medgpu.io import ImageLike, as_volume
-from napari_medgpu.io.events import events_of_runs
-from napari_medgpu.volume import Volume
+from napari_medgpu.io import as_volume
+from napari_medgpu.io.tables.events import events_of_runs
+from napari_medgpu.register.rigid.motion import FEWEST_SLICES
+from napari_medgpu.stats.analysis import Design
 
 MOST_VOLUMES = 2**13 + 1
 """Of a run whose length is not given. nilearn divides by one less, and any rounding there shifts its regressors."""
-NOISE_MODELS = ("ar", "ols")
-_MOST_PLANNED = 100_000
 _ENDS_EARLY = "Are they in seconds?"  # a doubt about the events that needs the length of the run
 
 
@@ -48,40 +47,33 @@ class Plan:
 
 
 def make_plan(
-    reference: ImageLike,
+    reference: Image,
     events: Any,
     contrast: Any,
     warnings: list[str],
     *,
     tr: float | None,
     n_volumes: int | None,
-    mask: ImageLike | None,
+    mask: Image | None,
     motion: bool,
     fwhm: float | None,
     head_radius: float | None,
     noise_model: str,
     recipe: Recipe,
-    region: ImageLike | None,
+    region: Image | None,
     delay: float,
     classify: Any,
     train_seconds: float | None,
     train_runs: Any,
     train_events: Any,
 ) -> Plan:
-    check_choice("hrf", recipe.hrf, RESPONSES)
-    check_choice("drift", recipe.drift, DRIFTS)
-    recipe = replace(recipe, high_pass=check_amount("high_pass", recipe.high_pass))
-    check_choice("noise_model", noise_model, NOISE_MODELS)
-    delay, motion = check_amount("delay", delay), bool(motion)
     if n_volumes is None and recipe.drift == "cosine":
         raise MedGPUError("The cosines depend on the run's length. Give n_volumes, or use the cubic drift.")
-    n_volumes = None if n_volumes is None else check_count("n_volumes", n_volumes, 2, _MOST_PLANNED)
-    train_seconds = None if train_seconds is None else check_amount("train_seconds", train_seconds, zero=False)
     _check_training(classify, train_seconds, train_runs, train_events, events)
 
     still = Reference(as_volume(reference, "reference"))
     volume = still.volume
-    fwhm = default_fwhm(volume) if fwhm is None else check_amount("fwhm", fwhm)
+    fwhm = default_fwhm(volume) if fwhm is None else fwhm
     head_radius = head_radius_for(volume, head_radius)
     timing = replace(timings_of([volume], tr, warnings)[0], name="the run", volumes=n_volumes or MOST_VOLUMES)
     inside = mask_for([volume.with_data(volume.data[None])], mask)
@@ -156,8 +148,6 @@ def _check_training(classify: Any, seconds: float | None, runs: Any, train_event
             "A classifier needs both the conditions to tell apart (classify) and something to learn from "
             "(train_seconds or train_runs). Give both, or neither."
         )
-    if train_events is not None and runs is None:
-        raise MedGPUError("train_events are the events of train_runs. Give those too, or leave it out.")
     if events is None and (seconds is not None or (runs is not None and train_events is None)):
         raise MedGPUError("The classifier learns from volumes whose conditions are known. Give their events.")
 

@@ -10,15 +10,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, spans
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, MaskedGaussian
 from napari_medgpu.filters.head_size import head_scale
-from napari_medgpu.fmri.analysis import Contrast, Design
-from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.realtime import autoregression as ar
 from napari_medgpu.fmri.realtime.lagged_sums import LaggedSums
 from napari_medgpu.fmri.realtime.model import RunningModel
 from napari_medgpu.fmri.realtime.whitened_design import FREQUENCIES, DesignSoFar
-from napari_medgpu.volume import Volume
+from napari_medgpu.stats.analysis import Contrast, Design
+from napari_medgpu.stats.glm import Model
 
 _SPAN_SECONDS = 8.0  # of the autoregressive model
 _FEWEST_LAGS, _MOST_LAGS = 4, 24

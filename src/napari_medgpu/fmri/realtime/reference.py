@@ -3,9 +3,9 @@
 import numpy as np
 
 from napari_medgpu.compute import Array, to_host
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.values import LARGEST_VALUE
-from napari_medgpu.volume import Volume
 
 
 class Reference:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from napari_medgpu.fmri.analysis import Analysis
-from napari_medgpu.fmri.findings import prefixes
-from napari_medgpu.fmri.glm import Model
-from napari_medgpu.fmri.inference import ALPHA
+from napari_medgpu.core.result import Map, Record, Result
 from napari_medgpu.fmri.realtime.history import LATE, MISSING, UNALIGNED, motion_so_far
 from napari_medgpu.fmri.realtime.pipeline import Estimate, Pipeline
 from napari_medgpu.fmri.realtime.plan import Plan
-from napari_medgpu.result import Map, Record, Result
+from napari_medgpu.stats.analysis import Analysis
+from napari_medgpu.stats.glm import Model
+from napari_medgpu.stats.inference import ALPHA
+from napari_medgpu.stats.reporting.findings import prefixes
 
 _METHODS = {  # by whether the fit is prewhitened
     True: "from a prewhitened fit; its threshold is Bonferroni's for one look",
@@ -31,7 +31,7 @@ class Snapshot:
     design: np.ndarray
     columns: tuple[str, ...]
     duplicates: int
-    mended: int
+    repaired: int
 
     @classmethod
     def of(cls, pipeline: Pipeline, plan: Plan) -> "Snapshot":
@@ -39,7 +39,7 @@ class Snapshot:
         estimates = {contrast.name: pipeline.estimate(contrast) for contrast in plan.design.contrasts}
         rows = np.arange(history.highest + 1)
         tables = history.columns(), history.motion[rows], model.rows(rows), model.columns
-        return cls(estimates, pipeline.tested(), *tables, history.duplicates, history.mended)
+        return cls(estimates, pipeline.tested(), *tables, history.duplicates, history.repaired)
 
 
 def threshold_for(plan: Plan, model: Model, voxels: int) -> float:
@@ -61,8 +61,8 @@ def report(record: Record, plan: Plan, snapshot: Snapshot, device: str) -> Resul
         if len(lost := np.flatnonzero(volumes["status"] == status)):
             listed = ", ".join(map(str, lost[:10])) + (", ..." if len(lost) > 10 else "")
             record.warn(f"{len(lost)} of {len(volumes)} volumes {what} ({listed}; counted from 0), and were left out.")
-    if snapshot.mended:
-        record.warn(f"{snapshot.mended} volumes had NaN or infinite voxels, which were given the reference's values.")
+    if snapshot.repaired:
+        record.warn(f"{snapshot.repaired} volumes had NaN or infinite voxels, which were given the reference's values.")
     figures = {"median_latency_ms": volumes["latency_ms"].median(), "worst_latency_ms": volumes["latency_ms"].max()}
     if plan.motion:
         tables["motion"] = motion_so_far(snapshot.motion, plan.head_radius)

@@ -13,7 +13,10 @@ from typing import Any
 import numpy as np
 
 from napari_medgpu.compute import ProgressCallback, to_host
-from napari_medgpu.errors import MedGPUError, check_amount, check_count
+from napari_medgpu.core.result import Result
+from napari_medgpu.core.types import Image
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters import resample
 from napari_medgpu.filters.head_size import HUMAN_RADIUS_MM, motion_limit_for
 from napari_medgpu.fmri.preprocessing.history import missing_fwhm
@@ -24,10 +27,8 @@ from napari_medgpu.fmri.realtime.old_runs import EarlierSession
 from napari_medgpu.fmri.realtime.session import RealTimeSession, warm_up
 from napari_medgpu.fmri.realtime.sources import Arrival, Replay, Source
 from napari_medgpu.fmri.subject.runs import as_runs, timings_of
-from napari_medgpu.io import ImageLike, as_volume
-from napari_medgpu.io.text import as_path
-from napari_medgpu.result import Result
-from napari_medgpu.volume import Volume
+from napari_medgpu.io import as_volume
+from napari_medgpu.io.tables.text import as_path
 
 _PAUSE = 0.25  # seconds; saving between volumes that come faster would hold up their feedback
 _SAVE_EVERY = 2.0  # seconds, while volumes come without a pause
@@ -40,10 +41,10 @@ class Runner:
 
     def __init__(
         self,
-        source: ImageLike,
+        source: Image,
         *,
         output: str | os.PathLike[str] | None,
-        reference: ImageLike | None,
+        reference: Image | None,
         motion_limit: float | None,
         series: str | int | None,
         pattern: str | None,
@@ -64,17 +65,12 @@ class Runner:
         """Called at a run's first volume, with the lines that an earlier session has logged for it."""
         self.latest: Volume | None = None
         self._given, self._output = source, None if output is None else as_path(output)
-        self._given_limit = None if motion_limit is None else check_amount("motion_limit", motion_limit, zero=False)
-        self._speed, self._wait, self._pattern = check_amount("speed", speed, zero=False), wait, pattern
-        self._watching: dict[str, Any] = {
-            "series": None if series is None else str(series),
-            "first": None if first is None else check_count("first", first, 0),
-            "timeout": check_amount("timeout", timeout, zero=False),
-        }
-        if options["n_volumes"] is not None:
-            check_count("n_volumes", options["n_volumes"], 2)
-        if options["tr"] is not None:
-            check_amount("tr", options["tr"], zero=False)
+        self._given_limit = motion_limit
+        self._speed = speed
+        self._wait = wait
+        self._pattern = pattern
+        series = None if series is None else str(series)
+        self._watching: dict[str, Any] = {"series": series, "first": first, "timeout": timeout}
         self._callback, self._stop, self._progress = callback, stop or threading.Event(), progress
         self._device, self._options = device, options
         self._reference = None if reference is None else as_volume(reference, "reference")

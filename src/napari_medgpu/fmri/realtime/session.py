@@ -2,24 +2,43 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
 from napari_medgpu.compute import Progress, ProgressCallback
+from napari_medgpu.core.operator import checked
+from napari_medgpu.core.result import Record, Result
+from napari_medgpu.core.types import (
+    Image,
+)
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError, check_choice, check_count
-from napari_medgpu.fmri.analysis import Contrast
+from napari_medgpu.fmri.options import Drift, Events, HeadRadius, HighPass, RepetitionTime, Response
 from napari_medgpu.fmri.realtime.collector import shorten_collections
 from napari_medgpu.fmri.realtime.device_thread import DeviceThread
 from napari_medgpu.fmri.realtime.history import DUPLICATE
+from napari_medgpu.fmri.realtime.options import (
+    Classes,
+    Delay,
+    LiveContrast,
+    Motion,
+    NoiseModel,
+    Region,
+    Smoothing,
+    TrainEvents,
+    TrainRuns,
+    TrainSeconds,
+    Volumes,
+    Voxels,
+)
 from napari_medgpu.fmri.realtime.pipeline import Pipeline
 from napari_medgpu.fmri.realtime.plan import make_plan
 from napari_medgpu.fmri.realtime.report import Snapshot, report, threshold_for
 from napari_medgpu.fmri.subject.design import Recipe
-from napari_medgpu.io import ImageLike, as_volume
-from napari_medgpu.result import Record, Result
-from napari_medgpu.volume import Volume
+from napari_medgpu.io import as_volume
+from napari_medgpu.stats.analysis import Contrast
 
 
 class RealTimeSession:
@@ -29,48 +48,9 @@ class RealTimeSession:
     session takes some seconds, since all is compiled and rehearsed before the first volume. Any thread may call it.
     Close it, or use it in a ``with`` block, to free the device.
 
-    Parameters
-    ----------
-    reference : image
-        Fixes the grid, and motion is corrected to it: the run's first volume, or one taken just before. Of a 4D image,
-        such as an earlier run, the middle volume is used. It is not itself added.
-    events, contrast : optional
-        As in `subject_test`. Without a contrast, each condition is compared with rest. Without events there is no map.
-    tr : float, optional
-        Seconds from one volume to the next. By default that of the reference.
-    n_volumes : int, optional
-        The run's planned length; it may stop earlier. Without it, a run may have up to 8,193 volumes.
-    mask : image or "auto", optional
-        The voxels to analyse; "auto" finds the brain in the reference.
-    motion : bool
-        Correct head motion, as `preprocess` does.
-    head_radius : float, optional
-        As in `preprocess`.
-    fwhm : float, optional
-        The width of the smoothing in mm. By default 6 for a human head, and two voxels for a smaller one.
-    hrf, drift, high_pass
-        As in `subject_test`. The cosine drift needs `n_volumes`.
-    noise_model : {"ar", "ols"}
-        Prewhiten the fit, or take the noise to be white. With "ols" the threshold holds no error rate.
-    region : image, optional
-        Labels. Each one's percent signal change is reported, against the latest 20 s of rest.
-    delay : float
-        Seconds by which the signal lags the events. It decides which condition a volume counts as, for the baseline and
-        the classifier.
-    classify : list of str, optional
-        The conditions that a classifier is to tell apart, such as ["faces", "houses"] or ["task", "rest"].
-    train_seconds : float, optional
-        The classifier learns from the first so many seconds, and labels each later volume.
-    train_runs : a 4D image or a list of them, optional
-        Earlier runs on the same grid to learn from, as they came from the scanner.
-    train_events : optional
-        Their events, as in `subject_test`. By default they are this run's.
-    callback : callable, optional
-        Called with each volume's values, within `add`.
-    device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to compute.
-    progress : callable, optional
-        Called as ``progress(done, total)`` while the earlier runs are learnt; it may raise to cancel.
+    The options are those of `follow_scan`. `reference` fixes the grid, and motion is corrected to it: the run's first
+    volume, or one taken just before. Of a 4D image, such as an earlier run, the middle volume is used. It is not itself
+    added. `callback` is called within `add`, and `progress` while the earlier runs are learnt.
 
     Attributes
     ----------
@@ -97,28 +77,29 @@ class RealTimeSession:
     [[2, 4, 4]]
     """
 
+    @checked
     def __init__(
         self,
-        reference: ImageLike,
-        events: Any = None,
-        contrast: Any = None,
+        reference: Image,
+        events: Events = None,
+        contrast: LiveContrast = None,
         *,
-        tr: float | None = None,
-        n_volumes: int | None = None,
-        mask: ImageLike | None = None,
-        motion: bool = True,
-        head_radius: float | None = None,
-        fwhm: float | None = None,
-        hrf: Literal["spm", "glover", "none"] = "spm",
-        drift: Literal["cubic", "cosine", "none"] = "cubic",
-        high_pass: float = 0.01,
-        noise_model: Literal["ar", "ols"] = "ar",
-        region: ImageLike | None = None,
-        delay: float = 4.0,
-        classify: str | Sequence[str] | None = None,
-        train_seconds: float | None = None,
-        train_runs: ImageLike | Sequence[ImageLike] | None = None,
-        train_events: Any = None,
+        tr: RepetitionTime = None,
+        n_volumes: Volumes = None,
+        mask: Voxels = None,
+        motion: Motion = True,
+        head_radius: HeadRadius = None,
+        fwhm: Smoothing = None,
+        hrf: Response = "spm",
+        drift: Drift = "cubic",
+        high_pass: HighPass = 0.01,
+        noise_model: NoiseModel = "ar",
+        region: Region = None,
+        delay: Delay = 4.0,
+        classify: Classes = None,
+        train_seconds: TrainSeconds = None,
+        train_runs: TrainRuns = None,
+        train_events: TrainEvents = None,
         callback: Callable[[dict[str, Any]], object] | None = None,
         device: str = "auto",
         progress: ProgressCallback | None = None,
@@ -145,7 +126,7 @@ class RealTimeSession:
         )
         self._device = DeviceThread(device)
         try:
-            pipeline = self._device.run(Pipeline, self._device.backend, plan, self._device.chores)
+            pipeline = self._device.run(Pipeline, self._device.backend, plan, self._device.idle_tasks)
             self._learn_earlier_runs(pipeline, progress)
         except BaseException:
             self._device.close()
@@ -177,7 +158,7 @@ class RealTimeSession:
             run(pipeline.classifier.forget_examples)
         counter.finish()
 
-    def add(self, volume: ImageLike, index: int | None = None) -> dict[str, Any]:
+    def add(self, volume: Image, index: int | None = None) -> dict[str, Any]:
         """Analyse one volume, and return its values, which JSON can hold. The callback is given them too.
 
         Parameters

@@ -9,8 +9,8 @@ from typing import Protocol
 import numpy as np
 
 from napari_medgpu.compute import to_host
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.volume import Volume
 
 
 @dataclass(frozen=True)

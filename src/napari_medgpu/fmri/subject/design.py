@@ -9,15 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.fmri.analysis import Contrast, Design
-from napari_medgpu.fmri.contrasts import build_contrasts
-from napari_medgpu.fmri.design import fits_a_constant, read_design
-from napari_medgpu.fmri.model import PlainModel
-from napari_medgpu.io.confounds import read_confounds
-from napari_medgpu.io.events import Events, events_of_runs
-from napari_medgpu.io.tables import ROW_LABELS, Table
+from napari_medgpu.io.tables.confounds import read_confounds
+from napari_medgpu.io.tables.events import Events, events_of_runs
+from napari_medgpu.io.tables.table import ROW_LABELS, Table
+from napari_medgpu.stats.analysis import Contrast, Design
+from napari_medgpu.stats.designs.contrasts import build_contrasts
+from napari_medgpu.stats.designs.design import fits_a_constant, read_design
+from napari_medgpu.stats.designs.model import PlainModel
 
-RESPONSES = ("spm", "glover", "none")
 DRIFTS = ("cubic", "cosine", "none")
 DERIVATIVE = "_derivative"
 _RESPONSE_SECONDS = 32.0

@@ -8,10 +8,10 @@ import math
 
 import numpy as np
 
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.subject.design import DRIFTS, Recipe, Timing, drift_columns
 from napari_medgpu.fmri.subject.prewhitening import orthonormal
-from napari_medgpu.volume import Volume
 
 _SOUGHT_IN, _CHECKED_IN = 0.65, 0.2  # shares of the voxels; those between keep smoothing from joining the two
 _EMPTY = 0.03  # of the variance along a direction of the upper quartile; the slowest AR(1) noise leaves 0.15

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from napari_medgpu.compute import to_host
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, bounding_box, gaussian_taps
-from napari_medgpu.volume import Volume
 
 _PAIRS = 4  # of consecutive frames
 _FEWEST_VALUES = 1000

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from napari_medgpu.compute import Progress, to_host
-from napari_medgpu.fmri.analysis import Design
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.fmri.subject.design import Columns, Timing, with_columns
 from napari_medgpu.fmri.subject.earlier_filtering import refuse_low_pass, removed_columns
 from napari_medgpu.fmri.subject.outliers import refuse_shared_noise, wild_volumes
 from napari_medgpu.fmri.subject.prewhitening import Partition, orthonormal
 from napari_medgpu.fmri.subject.runs import spans_of
 from napari_medgpu.fmri.subject.tested_voxels import sample_of
-from napari_medgpu.volume import Volume
+from napari_medgpu.stats.analysis import Design
 
 _SAMPLED_VOXELS = 2048
 _VOXELS_PER_VOLUME, _FEWEST_PER_VOLUME = 5, 3

@@ -2,7 +2,7 @@
 
 import math
 
-from napari_medgpu.fmri.methods_correction import Methods
+from napari_medgpu.stats.reporting.methods_correction import Methods
 
 REFERENCES = {
     "Eklund et al., 2011": "Eklund A, Andersson M, Knutsson H (2011). Fast random permutation tests enable objective "
@@ -38,7 +38,7 @@ class SubjectMethods(Methods):
         if settings["ready_design"]:
             sentences.append(f"The design matrix had {self._result.tables['design'].shape[1]} columns.")
         else:
-            response = _RESPONSES[settings["hrf"]] + " and its temporal derivative" * settings["derivative"]
+            response = _RESPONSES[settings["hrf"]] + " and its temporal derivative" * bool(settings["derivative"])
             drift = _DRIFTS[settings["drift"]].format(high_pass=settings["high_pass"])
             sentences.append(f"Each condition was modelled {response}, and each run had {drift}.")
         if settings["confounds"]:

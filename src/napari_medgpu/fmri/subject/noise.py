@@ -17,7 +17,6 @@ from napari_medgpu.fmri.subject.design import Timing
 from napari_medgpu.fmri.subject.space import LONGEST_LAG, Space
 from napari_medgpu.fmri.subject.spatial_filters import Smoother
 
-NULL_MODELS = ("adaptive", "ar4")
 LOWEST_ORDER = 4
 POOLING_FWHM = 8.0  # mm, in a human head
 _SPAN_SECONDS = 8.0

@@ -3,139 +3,179 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Client, Progress, ProgressCallback
-from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
+from napari_medgpu.compute import Progress
+from napari_medgpu.core import kinds
+from napari_medgpu.core.markers import (
+    MODEL,
+    AsStep,
+    Flag,
+    FromStep,
+    Label,
+    Needs,
+    NoField,
+    Not,
+    OfScan,
+    Rare,
+    When,
+)
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.result import ReadOnly, Record, Result, announce
+from napari_medgpu.core.types import (
+    Client,
+    Device,
+    Images,
+    Mask,
+    Reporter,
+    Seed,
+    TableForm,
+)
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.head_size import HUMAN_FWHM, default_fwhm
-from napari_medgpu.fmri.analysis import Analysis, Contrast, Design, Tfce
-from napari_medgpu.fmri.glm import Model, model_for
-from napari_medgpu.fmri.group import CLUSTER_FORMING_P, KINDS, MOST_PERMUTATIONS, checked_inference
+from napari_medgpu.fmri.options import MOTION, Drift, Events, HighPass, RepetitionTime, Response, TablePerRun, Width
 from napari_medgpu.fmri.subject import noise
-from napari_medgpu.fmri.subject.design import DRIFTS, RESPONSES, Recipe, Timing, design_from_events, design_from_matrix
+from napari_medgpu.fmri.subject.design import Recipe, Timing, design_from_events, design_from_matrix
 from napari_medgpu.fmri.subject.earlier_smoothing import earlier_fwhm
 from napari_medgpu.fmri.subject.inspection import Inspected, inspect_runs, samples_of
 from napari_medgpu.fmri.subject.permutation import Plan, run_tests
+from napari_medgpu.fmri.subject.preprocessed import BEFORE_A_TEST, preprocessed
 from napari_medgpu.fmri.subject.prewhitening import Partition
 from napari_medgpu.fmri.subject.report import expected_names, report
 from napari_medgpu.fmri.subject.runs import as_runs, spans_of, timings_of
-from napari_medgpu.fmri.subject.scaling import SCALINGS, scaling_of
+from napari_medgpu.fmri.subject.scaling import scaling_of
 from napari_medgpu.fmri.subject.space import Space
 from napari_medgpu.fmri.subject.spatial_filters import WIDEST_FWHM, Basis, Box, Gaussian
 from napari_medgpu.fmri.subject.tested_voxels import voxels_to_test
-from napari_medgpu.io import ImageLike
-from napari_medgpu.result import Record, Result, announce
-from napari_medgpu.volume import Volume
+from napari_medgpu.stats.analysis import Analysis, Contrast, Design, Tfce
+from napari_medgpu.stats.glm import Model, model_for
+from napari_medgpu.stats.group.operator import CLUSTER_FORMING_P
+from napari_medgpu.stats.options import (
+    INFERENCE,
+    ClusterThreshold,
+    Connectivity,
+    Contrasts,
+    Inference,
+    Permutations,
+    TwoSided,
+)
 
 _FEWEST_DF, _FEW_DF = 12, 40  # in each run, for the model of the noise
 
 
+_FROM_EVENTS = When(design=None)
+_STATISTICS = {"t": "linear model: t or F", "rcca": "restricted CCA"}
+_FITS = {"ols": "least squares", "ar": "AR(1) prewhitening"}
+_BASES = {"2d": "4 within each slice", "3d": "7 in space"}
+_NULL_MODELS = {"adaptive": "order by the TR", "ar4": "AR(4)"}
+
+
+@operator("fmri.subject_test", command="subject", suffix="bold", revision=2)
 def subject_test(
-    bold: ImageLike | Sequence[ImageLike],
-    events: Any = None,
-    contrast: Any = None,
+    bold: Annotated[Images, Label("Runs")],
+    events: Annotated[Events, _FROM_EVENTS] = None,
+    contrast: Annotated[Contrasts, Label("Contrasts", empty="such as: faces - houses")] = None,
     *,
-    tr: float | None = None,
-    mask: ImageLike | None = None,
-    fwhm: float | None = None,
-    statistic: Literal["t", "rcca"] = "t",
-    n_permutations: int = 5000,
-    inference: str | Sequence[str] = ("voxel",),
-    two_sided: bool = False,
-    noise_model: Literal["ols", "ar"] = "ols",
-    hrf: Literal["spm", "glover", "none"] = "spm",
-    derivative: bool = False,
-    drift: Literal["cubic", "cosine", "none"] = "cubic",
-    high_pass: float = 0.01,
-    confounds: Any = None,
-    confound_columns: str | Sequence[str] | None = None,
-    design: Any = None,
-    basis: Literal["2d", "3d"] = "2d",
-    cluster_threshold: float | None = None,
-    connectivity: Literal[6, 18, 26] | None = None,
-    scaling: Literal["percent", "none"] = "percent",
-    null_model: Literal["adaptive", "ar4"] = "adaptive",
-    as_is: bool = False,
-    seed: int = 0,
-    device: str = "auto",
-    client: "Client | None" = None,
-    progress: ProgressCallback | None = None,
+    tr: Annotated[RepetitionTime, Rare] = None,
+    mask: Annotated[
+        Mask,
+        kinds.MaskFile(("auto", "all")),
+        FromStep("mask"),
+        Label(titles={None: "find the brain", "all": "none: all voxels"}),
+    ] = None,
+    preprocess: Annotated[
+        bool, AsStep("fmri.preprocess", {"steps": BEFORE_A_TEST}, shared=("tr", "mask")), NoField
+    ] = False,
+    fwhm: Annotated[Width, MODEL] = None,
+    statistic: Annotated[Literal["t", "rcca"], INFERENCE, Label(titles=_STATISTICS)] = "t",
+    n_permutations: Permutations = 5000,
+    inference: Inference = ("voxel",),
+    two_sided: Annotated[TwoSided, Rare] = False,
+    noise_model: Annotated[
+        Literal["ols", "ar"], Needs(statistic=Not("rcca")), MODEL, Rare, Label("Fit by", _FITS)
+    ] = "ols",
+    hrf: Annotated[Response, _FROM_EVENTS] = "spm",
+    derivative: Annotated[bool, Needs(hrf=Not("none")), _FROM_EVENTS, MODEL, Rare] = False,
+    drift: Annotated[Drift, _FROM_EVENTS] = "cubic",
+    high_pass: HighPass = 0.01,
+    confounds: Annotated[
+        TableForm, TablePerRun("*.tsv *.csv *.txt *.par *.1D"), FromStep(MOTION, unasked=False), MODEL
+    ] = None,
+    confound_columns: Annotated[
+        str | Sequence[str] | None,
+        When(confounds=Not(None)),
+        MODEL,
+        Rare,
+        Flag("--confound-columns", "NAMES"),
+        Label("Columns", empty="motion, or else all"),
+    ] = None,
+    design: Annotated[
+        TableForm, kinds.TableFile("*.tsv *.csv *.txt *.mat"), OfScan, MODEL, Rare, Label(empty="from the events")
+    ] = None,
+    basis: Annotated[
+        Literal["2d", "3d"], Needs(statistic="rcca"), INFERENCE, Rare, Label("CCA filters", _BASES)
+    ] = "2d",
+    cluster_threshold: ClusterThreshold = None,
+    connectivity: Connectivity = None,
+    scaling: Annotated[
+        Literal["percent", "none"], MODEL, Rare, Label("Effects in", {"none": "the data's units"})
+    ] = "percent",
+    null_model: Annotated[Literal["adaptive", "ar4"], MODEL, Rare, Label("Noise", _NULL_MODELS)] = "adaptive",
+    as_is: Annotated[bool, MODEL, Rare, Label("As it is")] = False,
+    seed: Seed = 0,
+    device: Device = "auto",
+    client: Client = None,
+    progress: Reporter = None,
 ) -> Result:
     """Find task activity in one subject's fMRI, by a permutation test that allows for the noise's autocorrelation.
 
     Parameters
     ----------
-    bold : a 4D image, or a list of runs
-        Corrected for motion. Earlier smoothing, and drift or confounds that were removed, are allowed for.
-    events : file name, DataFrame, dict or text; with several runs, a list with one for each
-        A BIDS events table; FSL's three-column files, in a dict by condition; or a cycle of blocks in seconds, such as
-        "rest 20, faces 20, rest 20, houses 20".
-    contrast : expression, weights, or a list or dict of those, optional
+    bold
+        One run or several, corrected for motion. Earlier smoothing, and drift or confounds that were removed, are
+        allowed for.
+    contrast
         Such as "faces - houses". "faces; houses" is an F test of both. A single condition needs none.
-    tr : float, optional
-        Seconds from one volume to the next. By default that of the scan's sidecar or header.
-    mask : image, "auto" or "all", optional
-        The voxels to test. By default, as with "auto", the brain; "all" is every voxel. Those that are NaN, constant
-        or without data are always left out.
-    fwhm : float, optional
-        The width of the Gaussian smoothing in mm, with any that the runs have had; for restricted CCA, that of its
-        widest filter. By default 6 for a human head, and two voxels for a smaller one.
-    statistic : {"t", "rcca"}
+    mask
+        The voxels to test. By default the brain. Those that are NaN, constant or without data are always left out.
+    preprocess
+        Correct slice timing and motion first, and align the runs.
+    fwhm
+        The width of the smoothing, with any that the runs have had; for restricted CCA, that of its widest filter.
+        By default 6, or two voxels for a small head.
+    statistic
         The linear model's t or F, or restricted CCA, which adapts the smoothing to the activity's shape.
-    n_permutations : int
-        The size of the null distribution, the observed data included.
-    inference : any of "voxel", "extent", "mass" and "tfce"
-        What the family-wise correction takes the maximum of. The voxel statistic is always included.
-    two_sided : bool
-        Test t contrasts in both directions.
-    noise_model : {"ols", "ar"}
+    noise_model
         Fit by ordinary least squares, or prewhiten with AR(1). The permutation test allows for autocorrelation in both.
-    hrf : {"spm", "glover", "none"}
-        The haemodynamic response.
-    derivative : bool
+    derivative
         Give each condition a second column, NAME_derivative, which takes up shifts in time.
-    drift : {"cubic", "cosine", "none"}
-        The slow change that is removed from each run.
-    high_pass : float
-        The highest frequency of the cosine drift, in Hz.
-    confounds : file name, DataFrame or matrix, optional; with several runs, a list with one for each
-        Nuisance regressors, such as the motion table of `preprocess` or fMRIPrep's confounds.
-    confound_columns : list of str, optional
-        Which of them to use, such as ["trans_*", "rot_*", "csf"]. By default the six of motion, or else all.
-    design : DataFrame, matrix or file name, optional
+    confounds
+        Nuisance regressors for each run: a motion table or fMRIPrep's; or "motion" for what preprocessing finds.
+    confound_columns
+        Which confounds to use, such as "trans_*, rot_*, csf". By default the six of motion, or else all.
+    design
         A ready design matrix with its own drift, in place of the events.
-    basis : {"2d", "3d"}
+    basis
         The filters of restricted CCA: 4 within each slice, or 7 in space.
-    cluster_threshold : float, optional
-        The statistic that a cluster's voxels must exceed. By default that of a parametric, uncorrected p of 0.001.
-    connectivity : {6, 18, 26}, optional
-        A voxel's neighbours. By default 26 for clusters and 6 for TFCE.
-    scaling : {"percent", "none"}
+    scaling
         Bring the runs to one gain and give effects in percent of each voxel's mean, or keep the data's units.
-    null_model : {"adaptive", "ar4"}
-        How the null distribution is made. "adaptive" suits the order of the noise's autoregressive model to the TR.
-        "ar4" keeps it at 4 and smooths each permutation anew, as in the paper; it is not valid at a short TR.
-    as_is : bool
+    null_model
+        adaptive suits the order of the noise's autoregressive model to the TR. ar4 keeps it at 4 and smooths each
+        permutation anew, as in the paper; it is not valid at a short TR.
+    as_is
         Take no account of earlier smoothing, filtering or cleaning, of wild volumes, or of runs that share their
         noise. The p values may then be too small.
-    seed : int
-        The same seed gives the same permutations on any device.
-    device : "auto", "cpu", "cuda" or "cuda:N"
-        Where to compute.
-    client : distributed.Client, optional
-        Share the permutations among its workers, such as those of `connect`. The result is that of one device.
-    progress : callable, optional
-        Called as ``progress(done, total)``; it may raise to cancel.
 
     Returns
     -------
     Result
-        The maps and tables of `group_test`, with ``correlation`` as the statistic of restricted CCA, and the tested
-        ``mask``. The linear model adds the ``variance`` of a t contrast's ``effect`` and, from a prewhitened fit,
-        ``z``, ``p_parametric_bonferroni``, ``p_parametric_rft`` and ``p_parametric_fdr``.
+        The maps ``t`` (or ``F``, or ``correlation``), ``p_fwe`` (the family-wise p itself, not 1 - p) and ``mask``,
+        and the group test's other maps and tables. The linear model adds the ``effect`` and its ``variance`` and, from
+        a prewhitened fit, ``z``, ``p_parametric_bonferroni``, ``p_parametric_rft`` and ``p_parametric_fdr``.
 
     References
     ----------
@@ -152,32 +192,25 @@ def subject_test(
     [[2, 4, 4]]
     """
     record = Record("fmri.subject_test")
-    kinds, cluster_threshold = checked_inference(inference, cluster_threshold, connectivity)
-    options = {"statistic": statistic, "noise_model": noise_model, "hrf": hrf, "drift": drift, "basis": basis}
-    for (name, value), choices in zip(
-        options.items(), [("t", "rcca"), ("ols", "ar"), RESPONSES, DRIFTS, ("2d", "3d")], strict=True
-    ):
-        check_choice(name, value, choices)
-    check_choice("null_model", null_model, noise.NULL_MODELS)
-    check_choice("scaling", scaling, SCALINGS)
-    fwhm = None if fwhm is None else check_amount("fwhm", fwhm)
-    high_pass = check_amount("high_pass", high_pass)
-    shared: dict[str, Any] = {
-        "n_permutations": check_count("n_permutations", n_permutations, most=MOST_PERMUTATIONS),
-        "seed": check_count("seed", seed, least=0),
-        "two_sided": bool(two_sided),
-    }
     is_rcca = statistic == "rcca"
-    if is_rcca and noise_model == "ar":
-        raise MedGPUError("Restricted CCA is not prewhitened. Leave noise_model out: its test allows for the noise.")
-    if derivative and hrf == "none":
-        raise MedGPUError("Without a haemodynamic response there is no derivative. Choose an hrf, or leave it out.")
-    if (events is None) == (design is None):
+    if events is None and design is None:
+        raise MedGPUError("The task's timing is missing. Give the events, or a ready design matrix.")
+    if events is not None and design is not None:
         raise MedGPUError("Give either the events or a ready design matrix, and not both.")
+    wants_motion = isinstance(confounds, str) and confounds == MOTION
+    if wants_motion and not preprocess:
+        raise MedGPUError("The confounds are the head's motion, which needs preprocess. Add that, or give a table.")
 
     runs = as_runs(bold)
+    motion = {}
+    if preprocess:
+        corrected = preprocessed(runs, mask, tr, device, progress, record)
+        runs = corrected.runs
+        mask = corrected.mask
+        motion = corrected.motion
+        confounds = list(motion.values()) if wants_motion else confounds
     timings = timings_of(runs, tr, record.warnings)
-    recipe = Recipe(hrf, bool(derivative), drift, high_pass, confounds, confound_columns)
+    recipe = Recipe(hrf, derivative, drift, high_pass, confounds, confound_columns)
     if design is None:
         linear, confound_names = design_from_events(timings, events, contrast, recipe)
     else:
@@ -189,23 +222,23 @@ def subject_test(
     null = noise.NullModel.of(null_model, timings)
 
     def analysis_of(each: Contrast, model: Model) -> Analysis:
-        both_sides, threshold = bool(two_sided) and not each.is_f, cluster_threshold
-        if threshold is None and {"extent", "mass"} & set(kinds):
+        both_sides, threshold = two_sided and not each.is_f, cluster_threshold
+        if threshold is None and {"extent", "mass"} & set(inference):
             threshold = model.statistic_at(CLUSTER_FORMING_P / (1 + both_sides))
             if is_rcca:
                 explained = threshold * model.rank if each.is_f else threshold**2
                 threshold = math.sqrt(explained / (explained + model.df))
         return replace(
-            Analysis(each, **shared),
+            Analysis(each, n_permutations, seed),
             two_sided=both_sides,
-            extent_threshold=threshold if "extent" in kinds else None,
-            mass_threshold=threshold if "mass" in kinds else None,
-            cluster_connectivity=int(connectivity or 26),
-            tfce=Tfce(connectivity=int(connectivity or 6)) if "tfce" in kinds else None,
+            extent_threshold=threshold if "extent" in inference else None,
+            mass_threshold=threshold if "mass" in inference else None,
+            cluster_connectivity=connectivity or 26,
+            tfce=Tfce(connectivity=connectivity or 6) if "tfce" in inference else None,
         )
 
-    counter = Progress(progress, shared["n_permutations"])
-    with compute.team(device, client) as team:
+    counter = Progress(progress, n_permutations)
+    with compute.executor_for(device, client) as executor:
         tested, scale = voxels_to_test(runs, mask, record.warnings)
         box = Box.around(tested, runs[0].spacing_mm, default_fwhm(runs[0]) / HUMAN_FWHM if null.adaptive else 1)
         total_fwhm, added_fwhm = _widths(runs, tested, fwhm, as_is, record)
@@ -240,38 +273,40 @@ def subject_test(
             tests,
             noise_model == "ar",
         )
-        found = run_tests(team, plan, runs, counter)
+        found = run_tests(executor, plan, runs, counter)
 
-    settings = shared | options | {
+    settings = {
+        "statistic": statistic,
+        "n_permutations": n_permutations,
         "tr": trs,
         "start_time": [timing.start for timing in timings],
         "volumes": [timing.volumes for timing in timings],
         "fwhm": total_fwhm,
         "added_fwhm": added_fwhm,
-        "scaling": scaling,
         "run_factors": list(scaled.factors),
-        "as_is": bool(as_is),
         "removed_columns": inspected.removed,
         "outliers": inspected.outliers,
-        "derivative": bool(derivative),
-        "high_pass": high_pass,
         "confounds": confound_names,
         "ready_design": design is not None,
-        "null_model": null_model,
         "ar_order": null.order,
         "whitening_order": null.whitening_order,
-        "inference": [kind for kind in KINDS if kind in ("voxel", *kinds)],
-        "cluster_threshold": cluster_threshold,
-        "connectivity": connectivity and int(connectivity),
         "contrasts": {each.name: each.weights.tolist() for each in linear.contrasts},
-    }  # fmt: skip
+    }
     record.shared_settings = {
         "fwhm": _stated_fwhm(runs, fwhm, as_is),
-        **{name: settings[name] for name in ("statistic", "noise_model", "hrf", "derivative", "drift", "scaling")},
+        "statistic": statistic,
+        "noise_model": noise_model,
+        "hrf": hrf,
+        "derivative": derivative,
+        "drift": drift,
+        "scaling": scaling,
         "high_pass": high_pass if drift == "cosine" else None,
         "motion confounds": any("trans_" in name or "rot_" in name for name in confound_names),
     }
-    return report(record, runs[0], tested, box, linear, tests, found, scaled.in_percent, settings, team.description)
+    result = report(
+        record, runs[0], tested, box, linear, tests, found, scaled.in_percent, settings, executor.description
+    )
+    return replace(result, tables=ReadOnly({**result.tables, **motion}))
 
 
 def _stated_fwhm(runs: Sequence[Volume], given: float | None, as_is: bool) -> float:

@@ -8,8 +8,8 @@ from typing import cast
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, in_threads, spans
-from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.subject.spatial_filters import Smoother
+from napari_medgpu.stats.glm import Model
 
 METHODS = {"bonferroni": "Bonferroni's correction", "rft": "random field theory", "fdr": "the false discovery rate"}
 _SAMPLED_FRAMES = 64

@@ -7,23 +7,24 @@ from functools import partial
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Part, Progress, Team, cancellable
+from napari_medgpu.compute import Array, Backend, Executor, Part, Progress, cancellable
 from napari_medgpu.compute.memory import SHARED_PART
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.filters.gaussian import MaskedGaussian
-from napari_medgpu.fmri.analysis import Analysis
-from napari_medgpu.fmri.enhancement import Clusters, Enhancer
-from napari_medgpu.fmri.glm import Model
-from napari_medgpu.fmri.loops import loops_for
-from napari_medgpu.fmri.permutation import Outcome, joined
 from napari_medgpu.fmri.subject import innovations, noise, prewhitening
 from napari_medgpu.fmri.subject.parametric import smoothness
 from napari_medgpu.fmri.subject.prewhitening import Partition, WhitenedFit
 from napari_medgpu.fmri.subject.runs import Fit, fit_design
+from napari_medgpu.fmri.subject.series import MemoryNeeds, Series, Sums
 from napari_medgpu.fmri.subject.space import Space
 from napari_medgpu.fmri.subject.spatial_filters import Basis, Box, Gaussian, NoSmoothing, Smoother
 from napari_medgpu.fmri.subject.statistics import LeastSquares, Prewhitened, RestrictedCorrelation, Statistic
-from napari_medgpu.fmri.subject.sums import Room, Series, Sums, summer_for
-from napari_medgpu.volume import Volume
+from napari_medgpu.fmri.subject.sums import summer_for
+from napari_medgpu.stats.analysis import Analysis
+from napari_medgpu.stats.glm import Model
+from napari_medgpu.stats.permutation.engine import Outcome, joined
+from napari_medgpu.stats.permutation.enhancement import Clusters, Enhancer
+from napari_medgpu.stats.permutation.loops import loops_for
 
 _BLOCK = 32
 """Permutations drawn from one random stream. Changing it would change every seeded result."""
@@ -66,10 +67,10 @@ def draw_orders(runs: Sequence[slice], seed: int, part: slice) -> np.ndarray:
     return np.vstack(drawn)[part.start - first * _BLOCK : part.stop - first * _BLOCK]
 
 
-def run_tests(team: Team, plan: Plan, runs: Sequence[Volume], progress: Progress) -> Tested:
-    """Each of the team fits the design and the noise for itself, and takes a share of the permutations."""
-    arrays, shares = [run.data for run in runs], team.split(plan.tests[0][0].n_permutations)
-    found = team.run([Part(partial(_run_share, plan, s), arrays, s.stop - s.start) for s in shares], progress)
+def run_tests(executor: Executor, plan: Plan, runs: Sequence[Volume], progress: Progress) -> Tested:
+    """Each of the executor fits the design and the noise for itself, and takes a share of the permutations."""
+    arrays, shares = [run.data for run in runs], executor.split(plan.tests[0][0].n_permutations)
+    found = executor.run([Part(partial(_run_share, plan, s), arrays, s.stop - s.start) for s in shares], progress)
     return replace(found[0], outcomes=[joined(each) for each in zip(*(own.outcomes for own in found), strict=True)])
 
 
@@ -94,8 +95,8 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
 
     def sums_of(values: Array, runs: Sequence[slice], against: np.ndarray) -> Sums:
         series = Series(values, runs, [colourless] * len(runs), against)
-        room = Room(held, 4 * voxels * (filters.count + 6) * regressors.shape[1], 1)
-        return summer_for(backend, box, filters, series, room, steps=prewhiten)(np.arange(len(values))[None])
+        needs = MemoryNeeds(held, 4 * voxels * (filters.count + 6) * regressors.shape[1], 1)
+        return summer_for(backend, box, filters, series, needs, steps=prewhiten)(np.arange(len(values))[None])
 
     def filtered(maps: Array) -> Array:
         return sums_of(maps, [slice(0, len(maps))], np.eye(len(maps), regressors.shape[1])).products[: len(maps)]
@@ -162,9 +163,9 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
     colours = [own.coefficients for own in noises]
 
     stop, seed = share.stop, tests[0][0].seed
-    room = Room(held, max(tally.bytes_per_map for tally in tallies), stop - share.start)
+    needs = MemoryNeeds(held, max(tally.bytes_per_map for tally in tallies), stop - share.start)
     summer = summer_for(
-        backend, box, filters, Series(fit.residuals, space.runs, colours, regressors), room, steps=prewhiten
+        backend, box, filters, Series(fit.residuals, space.runs, colours, regressors), needs, steps=prewhiten
     )
 
     turns = threading.Semaphore(summer.calls)

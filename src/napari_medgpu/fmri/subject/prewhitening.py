@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Progress, array_module, spans
-from napari_medgpu.fmri.analysis import Design
-from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.subject.noise import Noise, smoothed_stretches, sum_of_products
 from napari_medgpu.fmri.subject.spatial_filters import Smoother
+from napari_medgpu.stats.analysis import Design
+from napari_medgpu.stats.glm import Model
 
 _LEAST_PIVOT = 1e-10  # of a unit column's square: less of it than this survives the whitening
 _LEAST_RSS = 1e-12  # of the explained sum of squares: a perfect fit's statistic is huge, but finite

@@ -6,15 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from napari_medgpu.fmri.analysis import Analysis, Design
-from napari_medgpu.fmri.findings import clusters_of, doubts_about, figures_of, maps_of, output_names, prefixes
-from napari_medgpu.fmri.glm import Model
-from napari_medgpu.fmri.inference import ALPHA
+from napari_medgpu.core.result import Map, Record, Result
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.fmri.subject.parametric import METHODS, as_z, corrections, resels
 from napari_medgpu.fmri.subject.permutation import Tested
 from napari_medgpu.fmri.subject.spatial_filters import Box
-from napari_medgpu.result import Map, Record, Result
-from napari_medgpu.volume import Volume
+from napari_medgpu.stats.analysis import Analysis, Design
+from napari_medgpu.stats.glm import Model
+from napari_medgpu.stats.inference import ALPHA
+from napari_medgpu.stats.reporting.findings import (
+    clusters_of,
+    figures_of,
+    maps_of,
+    output_names,
+    prefixes,
+    warnings_about,
+)
 
 
 def expected_names(tests: Sequence[tuple[Analysis, Model]], is_rcca: bool) -> tuple[list[str], list[str]]:
@@ -60,7 +67,7 @@ def report(
         analysis, model = tests[number]
         outcome = found.outcomes[number]
         name = "correlation" if is_rcca else "F" if model.is_f else "t"
-        record.warnings += [text for text in doubts_about(analysis, model, outcome) if text not in record.warnings]
+        record.warnings += [text for text in warnings_about(analysis, model, outcome) if text not in record.warnings]
         own = maps_of(volume, tested, analysis, outcome, name, shown=not maps)
         figures = {
             "contrast": analysis.contrast.name,
@@ -75,7 +82,7 @@ def report(
             fit = found.whitened[number]
             contrast = analysis.contrast.name
             if not model.is_f:
-                variance = fit.plain_variance if settings["noise_model"] == "ols" else fit.variance
+                variance = fit.plain_variance if record.shared_settings["noise_model"] == "ols" else fit.variance
                 baseline = found.baseline if in_percent else None
                 own |= _effect_maps(volume, tested, contrast, outcome.effect, variance, baseline)
             z = volume.scatter(as_z(fit.statistic, model, fit.df).astype(np.float32), tested, "z")

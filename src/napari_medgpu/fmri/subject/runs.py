@@ -7,20 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Progress, spans, to_host
-from napari_medgpu.errors import MedGPUError, check_amount
+from napari_medgpu.core.types import Image
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.fmri.preprocessing.slice_timing import middle
 from napari_medgpu.fmri.subject.design import Timing
 from napari_medgpu.fmri.subject.space import Space
-from napari_medgpu.io import ImageLike, as_mask, as_volume
-from napari_medgpu.io.headers import LONGEST_TR
-from napari_medgpu.volume import Volume
+from napari_medgpu.io import as_mask, as_volume
+from napari_medgpu.io.formats.headers import LONGEST_TR
 
 FEWEST_VOLUMES = 20
 _VALUES_PER_TASK, _VALUES_PER_COPY = 1 << 21, 1 << 25
 
 
-def as_runs(bold: ImageLike | Sequence[ImageLike]) -> list[Volume]:
+def as_runs(bold: Image | Sequence[Image]) -> list[Volume]:
     """One run or a list of them, all on the grid of the first."""
     if isinstance(bold, list | tuple):
         runs = [as_volume(run, f"bold[{number}]") for number, run in enumerate(bold)]
@@ -71,7 +72,6 @@ def _tr_of(run: Volume, tr: float | None, warnings: list[str]) -> float:
         if run.tr is None:
             raise MedGPUError(f"The TR of {run.name} is not known. Give tr, the seconds from one volume to the next.")
         tr = run.tr
-    tr = check_amount("tr", tr, zero=False)
     if tr > LONGEST_TR:
         raise MedGPUError(f"A TR of {tr:g} s is not plausible. If it is in ms, give {tr / 1000:g}.")
     if run.tr is not None and not math.isclose(tr, run.tr, rel_tol=1e-3):
@@ -79,7 +79,7 @@ def _tr_of(run: Volume, tr: float | None, warnings: list[str]) -> float:
     return tr
 
 
-def mask_for(runs: Sequence[Volume], mask: ImageLike | None) -> np.ndarray | None:
+def mask_for(runs: Sequence[Volume], mask: Image | None) -> np.ndarray | None:
     if not (isinstance(mask, str) and mask == "auto"):
         return as_mask(mask, runs[0])
     sample = to_host(runs[0].data[:: max(1, runs[0].n_frames // 32)])

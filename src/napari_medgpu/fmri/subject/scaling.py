@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-SCALINGS = ("percent", "none")
 _LEAST_LEVEL = 0.25  # of the range over time, which is about one SD; even air in a magnitude image lies above it
 _FLAT = 0.01  # of the spread that noise alone would give the voxels' means
 _FEWEST_VOXELS = 20

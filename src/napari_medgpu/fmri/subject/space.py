@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_medgpu.fmri.glm import Model
+from napari_medgpu.stats.glm import Model
 
 LONGEST_LAG = 48
 
@@ -22,15 +22,17 @@ class Space:
     runs: Sequence[slice]
     roughness: np.ndarray
     """The squared length of each vector's steps."""
-    bent: np.ndarray
+    second_differences: np.ndarray
     """D'D times the basis."""
 
     @classmethod
     def of(cls, model: Model, runs: Sequence[slice]) -> "Space":
         basis = np.hstack([model.tested, model.nuisance])
-        bent = np.vstack([-np.diff(np.diff(basis[run], axis=0), axis=0, prepend=0, append=0) for run in runs])
-        roughness, rotation = np.linalg.eigh(basis.T @ bent)
-        return cls(basis @ rotation, runs, np.maximum(roughness, 0), bent @ rotation)
+        second_differences = np.vstack(
+            [-np.diff(np.diff(basis[run], axis=0), axis=0, prepend=0, append=0) for run in runs]
+        )
+        roughness, rotation = np.linalg.eigh(basis.T @ second_differences)
+        return cls(basis @ rotation, runs, np.maximum(roughness, 0), second_differences @ rotation)
 
     def expected_lagged(self, run: slice, lag: int, longest: int = LONGEST_LAG) -> np.ndarray:
         """The mean of the residuals' sum of r[t] r[t + lag] over a run, as weights on the noise's autocovariances."""
@@ -42,7 +44,9 @@ class Space:
     def expected_steps(self) -> np.ndarray:
         """The same for the residuals' sum of squared steps, over all runs."""
         steps = len(self.basis) - len(self.runs)
-        return np.asarray(np.pad([2 * steps, -2 * steps], (0, LONGEST_LAG - 1)) - self._lost(self.bent, LONGEST_LAG))
+        return np.asarray(
+            np.pad([2 * steps, -2 * steps], (0, LONGEST_LAG - 1)) - self._lost(self.second_differences, LONGEST_LAG)
+        )
 
     def _lost(self, applied: np.ndarray, longest: int) -> np.ndarray:
         """For a symmetric A with `applied` = A Q, the sums of the diagonals of A - R A R, where R = I - Q Q'."""

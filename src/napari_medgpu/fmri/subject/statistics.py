@@ -9,10 +9,10 @@ from typing import Protocol
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, blocks
-from napari_medgpu.fmri.glm import Model
 from napari_medgpu.fmri.subject.noise import sum_of_products
+from napari_medgpu.fmri.subject.series import Sums
 from napari_medgpu.fmri.subject.space import LONGEST_LAG, Space
-from napari_medgpu.fmri.subject.sums import Sums
+from napari_medgpu.stats.glm import Model
 
 _LEAST_RSS = 1e-12  # of the explained sum of squares: a perfect fit's statistic is huge, but finite
 _TINY = 1e-30
@@ -90,7 +90,7 @@ class Prewhitened(LeastSquares):
     @staticmethod
     def regressors(space: Space) -> np.ndarray:
         """The basis, and then the part of D'D times it that lies outside the design."""
-        return np.hstack([space.basis, space.bent - space.basis * space.roughness])
+        return np.hstack([space.basis, space.second_differences - space.basis * space.roughness])
 
     def _fit(self, sums: Sums) -> tuple[Array, Array, Array]:
         xp, both = self._xp, _flat(sums.products)

@@ -6,8 +6,8 @@ from numpy import uint64
 from napari_medgpu.compute import Backend, blocks, spans
 from napari_medgpu.compute.jit import compiled
 from napari_medgpu.fmri.subject import filtering_cpu
+from napari_medgpu.fmri.subject.series import MemoryNeeds, Series, Sums, count_squares
 from napari_medgpu.fmri.subject.spatial_filters import Basis, Box, Gaussian
-from napari_medgpu.fmri.subject.sums import Room, Series, Sums, count_squares
 
 _STRETCH = 8
 _SKEW = 80  # floats; rows whose length is a multiple of 4 kB would all compete for the same few lines of the cache
@@ -19,7 +19,7 @@ class CpuSummer:
     """See `sums.Summer`."""
 
     def __init__(
-        self, backend: Backend, box: Box, filters: Gaussian | Basis, series: Series, room: Room, steps: bool
+        self, backend: Backend, box: Box, filters: Gaussian | Basis, series: Series, needs: MemoryNeeds, steps: bool
     ) -> None:
         self._series, self._filters, self._steps = series, filters, steps
         self._regressors = [
@@ -38,10 +38,12 @@ class CpuSummer:
 
         columns = series.regressors.shape[1]
         work = 4 * ((self._ring + columns) * voxels + (2 * self._count + filters.count + 4) * self._cells)
-        each = 4 * voxels * (self._count + columns * filters.count) + room.per_permutation
-        most = max(1, min(_BATCH_VALUES // (frames * voxels * filters.count), room.permutations // backend.workers, 64))
-        self.calls = backend.how_many_fit(work + each, reserved=room.held, most=backend.workers)
-        self.batch = backend.how_many_fit(each * self.calls, reserved=room.held + work * self.calls, most=most)
+        each = 4 * voxels * (self._count + columns * filters.count) + needs.per_permutation
+        most = max(
+            1, min(_BATCH_VALUES // (frames * voxels * filters.count), needs.permutations // backend.workers, 64)
+        )
+        self.calls = backend.how_many_fit(work + each, reserved=needs.held, most=backend.workers)
+        self.batch = backend.how_many_fit(each * self.calls, reserved=needs.held + work * self.calls, most=most)
 
     def __call__(self, orders: np.ndarray) -> Sums:
         series = self._series

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source, spans
+from napari_medgpu.fmri.subject.series import MemoryNeeds, Series, Sums, count_squares
 from napari_medgpu.fmri.subject.spatial_filters import Basis, Box, Gaussian
-from napari_medgpu.fmri.subject.sums import Room, Series, Sums, count_squares
 
 _THREADS, _PATCH_THREADS = 128, 128
 _AHEAD, _TOGETHER = 2, 16  # quads that are read early, and permutations that run side by side
@@ -43,7 +43,7 @@ class CudaSummer:
     calls = 1
 
     def __init__(
-        self, backend: Backend, box: Box, filters: Gaussian | Basis, series: Series, room: Room, steps: bool
+        self, backend: Backend, box: Box, filters: Gaussian | Basis, series: Series, needs: MemoryNeeds, steps: bool
     ) -> None:
         self._backend, self._series, self._filters = backend, series, filters.count
         self._voxels, lags = series.values.shape[1], len(series.colours[0])
@@ -64,13 +64,13 @@ class CudaSummer:
         self._count = count_squares(filters, steps) + steps
         maps = self._count + self._columns * filters.count
         each = 4 * (maps * self._voxels + self._columns * self._cells + lags * self._blocks * _THREADS)
-        each += room.per_permutation + 4 * len(series.regressors)
-        held = room.held + 4 * (slots.size + 2 * self._cells)
+        each += needs.per_permutation + 4 * len(series.regressors)
+        held = needs.held + 4 * (slots.size + 2 * self._cells)
         longest = min(_LONGEST_STRETCH, max(run.stop - run.start for run in series.runs))
         self._quads = backend.how_many_fit(16 * self._cells, reserved=held + 1.2 * each, most=blocks(longest, 4))
         most = max(1, _LAUNCH * backend.multiprocessors // (4 * self._quads * self._cells * self._spatial.effort))
         each_in_all = 1.2 * each + 16 * self._quads * self._cells
-        self.batch = backend.how_many_fit(each_in_all, reserved=held, most=min(most, _MOST_AT_ONCE, room.permutations))
+        self.batch = backend.how_many_fit(each_in_all, reserved=held, most=min(most, _MOST_AT_ONCE, needs.permutations))
         self._scratch = backend.xp.zeros((self.batch, self._quads, self._cells, 4), np.float32)
         self._products = backend.xp.zeros((self.batch, self._columns // 4, self._cells, 4), np.float32)
         self._histories = backend.empty((self.batch, self._blocks, lags, _THREADS))

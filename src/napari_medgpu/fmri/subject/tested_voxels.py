@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from napari_medgpu.compute import in_threads, spans, to_host
+from napari_medgpu.core.types import Image
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.fmri.subject.scaling import has_baseline
-from napari_medgpu.io import ImageLike, as_mask
-from napari_medgpu.volume import Volume
+from napari_medgpu.io import as_mask
 
 BRAIN, EVERY_VOXEL = "auto", "all"
 _SAMPLED_FRAMES = 32
@@ -21,7 +22,7 @@ _BRAIN_IF_STRIPPED = 2 / 3  # the share of those voxels that is bright brain
 _DIMMEST = 0.1  # of the brain's median
 
 
-def voxels_to_test(runs: Sequence[Volume], mask: ImageLike | None, warnings: list[str]) -> tuple[np.ndarray, float]:
+def voxels_to_test(runs: Sequence[Volume], mask: Image | None, warnings: list[str]) -> tuple[np.ndarray, float]:
     """The chosen voxels that are covered, finite and varying in every run, and a power of two near their range."""
     is_given = not (mask is None or (isinstance(mask, str) and mask in (BRAIN, EVERY_VOXEL)))
     chosen = None

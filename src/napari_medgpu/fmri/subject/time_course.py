@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from napari_medgpu.compute import to_host
+from napari_medgpu.core.result import Result
+from napari_medgpu.core.types import Image
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, gaussian_taps
 from napari_medgpu.fmri.subject.runs import as_runs
-from napari_medgpu.io import ImageLike
-from napari_medgpu.result import Result
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 
 def time_course(
-    bold: ImageLike | Sequence[ImageLike], result: Result, voxel: Sequence[int], prefix: str = ""
+    bold: Image | Sequence[Image], result: Result, voxel: Sequence[int], prefix: str = ""
 ) -> "DataFrame | None":
     """A row for each volume at the (k, j, i) index `voxel`, or None if that was not tested.
 

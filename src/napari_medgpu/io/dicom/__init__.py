@@ -7,8 +7,8 @@ live exports are stacked by the standard's fields. No name, note or message hold
 from itertools import islice
 from pathlib import Path
 
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.io.dicom.signature import files_under, is_dicom_file
-from napari_medgpu.volume import Volume
 
 __all__ = ["is_dicom", "read_all", "scans_under"]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from napari_medgpu.gradients import HIGHEST_REFERENCE_B, Gradients, in_fsl_frame
+from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients, in_fsl_frame
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.io.dicom import bids
 from napari_medgpu.io.dicom.stacks import Stack
-from napari_medgpu.volume import Volume
 
 
 def with_fields(volume: Volume, stack: Stack, found: Mapping[str, Any]) -> Volume:

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.dicom.acquisition import standard_gradients, standard_timing, with_fields, with_gradients
 from napari_medgpu.io.dicom.agreement import (
@@ -28,7 +29,6 @@ from napari_medgpu.io.dicom.pixels import file_of
 from napari_medgpu.io.dicom.planes import PERCENTAGE
 from napari_medgpu.io.dicom.stacks import AGAIN, Slice, Stack, are_parallel, name_of, parts_of, stacks_of
 from napari_medgpu.io.dicom.volumes import colour_volumes, volume_of
-from napari_medgpu.volume import Volume
 
 _ROUNDING_MM = 0.01
 _NUMBERING_PRIVATELY = ("GE", "PH")  # GE and Philips number their volumes in fields that dcm2niix reads

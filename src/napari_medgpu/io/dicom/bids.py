@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from napari_medgpu.io.privacy import IDENTIFYING, identifiers, reveals
-from napari_medgpu.io.sidecars import DIRECTIONS
+from napari_medgpu.io.metadata.privacy import IDENTIFYING, identifiers, reveals
+from napari_medgpu.io.metadata.sidecars import DIRECTIONS
 
 _NUMBERS = """
     MagneticFieldStrength ImagingFrequency SeriesNumber SliceThickness SpacingBetweenSlices EchoNumber EchoTime

@@ -13,8 +13,10 @@ from typing import Any
 import nibabel
 import numpy as np
 
+from napari_medgpu.core.gradients import fsl_to_scanner
+from napari_medgpu.core.known import Meaning
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.gradients import fsl_to_scanner
 from napari_medgpu.io.dicom import timing
 from napari_medgpu.io.dicom.acquisition import standard_gradients, with_fields, with_gradients
 from napari_medgpu.io.dicom.converter import Conversion, converting
@@ -24,8 +26,6 @@ from napari_medgpu.io.dicom.planes import Damaged
 from napari_medgpu.io.dicom.signature import is_dicom_file
 from napari_medgpu.io.dicom.stacks import Slice, Stack, name_of, parts_of
 from napari_medgpu.io.dicom.volumes import volume_from
-from napari_medgpu.known import Meaning
-from napari_medgpu.volume import Volume
 
 _WITH_DERIVED = "_ADC"  # ends the name of a second file that has the scanner's derived volumes after the others
 _BY_PRODUCT = re.compile("_(ADC|Eq|Tilt|ROI)")  # also resampled copies, and what was drawn on the images

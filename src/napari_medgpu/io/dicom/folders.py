@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from napari_medgpu.compute import in_threads
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.dicom.assembly import series_name, volumes_of
 from napari_medgpu.io.dicom.converted import head_start
@@ -15,7 +16,6 @@ from napari_medgpu.io.dicom.quiet import silenced
 from napari_medgpu.io.dicom.series import key_of, series_in
 from napari_medgpu.io.dicom.signature import files_under, is_dicom_file
 from napari_medgpu.io.dicom.stacks import AGAIN, parts_of
-from napari_medgpu.volume import Volume
 
 
 def read(path: Path) -> list[Volume]:

@@ -21,7 +21,7 @@ from pydicom.values import convert_value
 
 from napari_medgpu.io.dicom.frames import LONG_TYPES, UNDEFINED_LENGTH, after_untyped, pick, plain_value
 from napari_medgpu.io.dicom.signature import MARK_END
-from napari_medgpu.io.privacy import IDENTIFYING
+from napari_medgpu.io.metadata.privacy import IDENTIFYING
 
 PIXELS_AT = "PixelDataOffset"
 """The key for where uncompressed pixels begin in the file."""

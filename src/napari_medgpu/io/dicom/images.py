@@ -16,7 +16,7 @@ from pydicom.uid import UID, ExplicitVRLittleEndian, ImplicitVRLittleEndian, Med
 from napari_medgpu.compute.memory import format_size
 from napari_medgpu.io.dicom import frames, headers, multiframe, siemens
 from napari_medgpu.io.dicom.planes import Damaged, Plane, as_list, as_number, normal_of, plane_of
-from napari_medgpu.io.privacy import IDENTIFYING, identifiers, reveals
+from napari_medgpu.io.metadata.privacy import IDENTIFYING, identifiers, reveals
 
 _PIXEL_TAGS = (0x7FE00010, 0x7FE00008, 0x7FE00009)
 _LARGEST_READ = 1 << 16  # bytes; longer values are passed over until they are asked for

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.dicom.agreement import check_frames
 from napari_medgpu.io.dicom.images import describe, open_dataset
@@ -11,7 +12,6 @@ from napari_medgpu.io.dicom.quiet import silenced
 from napari_medgpu.io.dicom.signature import MARK_END, is_dicom_file, start_of
 from napari_medgpu.io.dicom.stacks import name_of, parts_of, stacks_of
 from napari_medgpu.io.dicom.volumes import volume_of
-from napari_medgpu.volume import Volume
 
 
 class Unfinished(MedGPUError):

@@ -12,7 +12,7 @@ import numpy as np
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.dicom.images import Image
 from napari_medgpu.io.dicom.planes import Plane, normal_of
-from napari_medgpu.io.text_headers import LPS_TO_RAS
+from napari_medgpu.io.formats.text_headers import LPS_TO_RAS
 
 AGAIN = "Copy or export the series again."
 

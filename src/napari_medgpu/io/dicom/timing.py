@@ -3,7 +3,7 @@
 import numpy as np
 
 from napari_medgpu.io.dicom.stacks import Slice, Stack
-from napari_medgpu.io.headers import LONGEST_TR
+from napari_medgpu.io.formats.headers import LONGEST_TR
 
 _JITTER = 0.05  # of a step
 _CLOCK_ROUNDING = 1.0  # s

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pydicom
 
-from napari_medgpu.io import intents
+from napari_medgpu.core.volume import Header, Volume
 from napari_medgpu.io.dicom import timing
 from napari_medgpu.io.dicom.pixels import voxels
 from napari_medgpu.io.dicom.stacks import Stack
-from napari_medgpu.io.parts import CHANNELS
-from napari_medgpu.volume import Header, Volume
+from napari_medgpu.io.formats import intents
+from napari_medgpu.io.formats.parts import CHANNELS
 
 _SCANNER = 1  # NIfTI's code for the scanner's own coordinates
 
@@ -41,7 +41,7 @@ def _timed(data: np.ndarray, stack: Stack) -> Volume:
 def volume_from(
     data: np.ndarray, affine: np.ndarray, stack: Stack, tr: float | None, slice_times: tuple[float, ...] | None
 ) -> Volume:
-    """4D `data` with the name, the files and the doubts of their stack."""
+    """4D `data` with the name, the files and the warnings of their stack."""
     image, plane = stack.first
     notes = list(stack.notes)
     if not (plane.has_size or image.is_grid):

@@ -1,1 +1,0 @@
-"""Many subjects, GPUs or machines, through dask.distributed."""

@@ -1,5 +1,0 @@
-"""`medgpu bedpostx`: ball and sticks by MCMC, under the flags and file names of FSL's bedpostx."""
-
-from napari_medgpu.cli.bedpostx.flags import bedpostx
-
-__all__ = ["bedpostx"]

@@ -1,0 +1,1 @@
+"""The central types, and how an operator is declared."""

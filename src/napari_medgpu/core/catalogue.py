@@ -1,0 +1,40 @@
+"""The package's own operators, so that they can be listed without being imported."""
+
+import sys
+from typing import Any
+
+COMMANDS = {
+    "denoise": ("Remove noise, keeping edges, vessels and motion.", ["denoise.adaptive"]),
+    "smooth": ("Smooth each volume with a Gaussian.", ["filters.smooth"]),
+    "resample": ("Put an image on another grid.", ["filters.resample"]),
+    "preprocess": ("Correct fMRI for slice timing and motion; smooth and detrend.", ["fmri.preprocess"]),
+    "subject": ("Find task activity in one subject's fMRI, by permutation.", ["fmri.subject_test"]),
+    "realtime": ("Analyse each fMRI volume as the scanner writes it.", ["fmri.follow_scan"]),
+    "group": ("Test a linear model over subjects, by permutation.", ["fmri.group_test"]),
+    "fit": ("Fit a diffusion model in each voxel.", ["dmri.fit"]),
+    "cluster": (
+        "Cluster voxels: tissues, parcels, fibre directions or k-means.",
+        [f"cluster.{name}" for name in ("kmeans", "tissues", "parcels", "directions", "compress", "sweep", "predict")],
+    ),
+}
+"""For each, its line in `medgpu --help`, and its operators."""
+WITHOUT_COMMAND = ["filters.convolve", "render.light"]
+
+
+def commands() -> dict[str, tuple[str, list[str]]]:
+    """The package's own, and those that other modules have declared."""
+    found = dict(COMMANDS)
+    for name, declaration in _declared().items():
+        if declaration.command and declaration.command not in found:
+            found[declaration.command] = declaration.docstring.short_description, [name]
+    return found
+
+
+def operator_names() -> list[str]:
+    own = [name for _, names in COMMANDS.values() for name in names]
+    return list(dict.fromkeys([*own, *WITHOUT_COMMAND, *_declared()]))
+
+
+def _declared() -> dict[str, Any]:
+    module = sys.modules.get("napari_medgpu.core.operator")  # which takes too long to import for a list of commands
+    return module.DECLARED if module else {}

@@ -1,0 +1,1 @@
+"""From a model's equations to code for both devices."""

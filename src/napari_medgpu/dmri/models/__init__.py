@@ -1,0 +1,1 @@
+"""Signal models as equations."""

@@ -1,0 +1,392 @@
+"""`fit`: from a scan to its maps."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, Union
+
+import numpy as np
+
+from napari_medgpu import compute
+from napari_medgpu.compute import Progress, cancellable
+from napari_medgpu.core import kinds
+from napari_medgpu.core.gradients import Gradients, fsl_to_scanner, in_fsl_frame
+from napari_medgpu.core.markers import (
+    MODEL,
+    Above,
+    Argument,
+    Between,
+    Defining,
+    Flag,
+    Label,
+    Needs,
+    Not,
+    OfScan,
+    Rare,
+    Section,
+    When,
+)
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.result import Record, Result, announce
+from napari_medgpu.core.types import (
+    Client,
+    Device,
+    FileName,
+    Image,
+    Mask,
+    Reporter,
+    Seed,
+)
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.dmri import catalogue, quality
+from napari_medgpu.dmri.measurements import Measurements, Selection, measurements_of
+from napari_medgpu.dmri.models.priors import PriorLike
+from napari_medgpu.dmri.nonlinear import given
+from napari_medgpu.dmri.nonlinear.model_fit import ModelFit, Request
+from napari_medgpu.dmri.options import ByName, LargeMaps, ModelName, Sampler, Searches, ValuesByName
+from napari_medgpu.dmri.rows import fit_rows, is_fitted, maps_from
+from napari_medgpu.dmri.scan.noise import Noise, noise_of
+from napari_medgpu.dmri.scan.protocol import Protocol, protocol_of, unchecked, warnings_about
+from napari_medgpu.dmri.scan.shells import Numbers, as_setting, listed
+from napari_medgpu.dmri.solvers.estimator import Estimator, Status
+from napari_medgpu.dmri.solvers.kurtosis import Kurtosis
+from napari_medgpu.dmri.solvers.mcmc import Chain
+from napari_medgpu.dmri.solvers.tensor import Tensor
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import as_mask, as_volume
+from napari_medgpu.io.metadata.gradient_files import (
+    GradientsLike,
+    as_gradients,
+    check_length,
+    gradient_fault,
+    without_gradient_fault,
+)
+
+if TYPE_CHECKING:
+    from napari_medgpu.dmri.models.model import Model
+
+_SEARCHES = ("grid", "lm")
+
+
+_VOLUMES = Section("Volumes")
+_FITTING = Section("Fitting")
+_SAMPLING = Section("Sampling")
+_NONLINEAR = Needs(model=Not("kurtosis"))
+_SAMPLED = Needs(sampler="mcmc")
+_Values: TypeAlias = Annotated[Mapping[str, Any] | None, ValuesByName(), _NONLINEAR, _FITTING]
+
+_SCALINGS = {None: "as the signal shows", True: "scale the b-values", False: "are ignored"}
+_NOISES = {"auto": "as the scan shows", "gaussian": "Gaussian", "rician": "Rician"}
+_ESTIMATES = {None: "best fit", "mcmc": "posterior, by MCMC"}
+
+
+@operator("dmri.fit", command="fit", suffix="dwi", revision=2, figures=quality.medians)
+def fit(
+    dwi: Annotated[Image, Label("Scan")],
+    model: Annotated[Union[FileName, "Model"], ModelName(), Argument, Defining],
+    *,
+    gradients: Annotated[GradientsLike | None, kinds.GradientFiles(), OfScan] = None,
+    mask: Mask = None,
+    shells: Annotated[Numbers, _VOLUMES, Flag("--shells", "B,B|all"), Label(empty="where the model holds")] = "auto",
+    drop: Annotated[Numbers | None, OfScan, _VOLUMES, Rare, Flag("--drop", "N,N"), Label(empty="no volume")] = None,
+    b_scaling: Annotated[bool | None, OfScan, _VOLUMES, Rare, Label("Vector lengths", _SCALINGS)] = None,
+    match_gains: Annotated[bool, _VOLUMES, Rare] = True,
+    sticks: Annotated[Literal[1, 2, 3], Needs(model="ball-sticks"), MODEL] = 2,
+    gamma: Annotated[bool | None, Needs(model="ball-sticks"), MODEL, Label(empty="for several shells")] = None,
+    preset: Annotated[
+        Literal["in-vivo", "ex-vivo"],
+        Needs(model=("noddi", "noddi-bingham")),
+        MODEL,
+        Label("Tissue", {"in-vivo": "in vivo", "ex-vivo": "ex vivo"}),
+    ] = "in-vivo",
+    constants: Annotated[_Values, Needs(model=Not(*catalogue.NAMES)), MODEL, Flag("--constant")] = None,
+    fixed: Annotated[_Values, Flag("--fix")] = None,
+    bounds: Annotated[
+        Mapping[str, tuple[float | None, float | None]] | None,
+        ByName(),
+        _NONLINEAR,
+        _FITTING,
+        Flag("--bound", "NAME=LOW,HIGH"),
+    ] = None,
+    start: Annotated[_Values, Rare, Label("Start from", empty="the model's starts")] = None,
+    search: Annotated[
+        str | Sequence[str] | None,
+        Searches(_SEARCHES),
+        _NONLINEAR,
+        _FITTING,
+        Rare,
+        Flag("--search", "grid|lm|grid,lm|none"),
+        Label(titles={"lm": "Levenberg-Marquardt"}),
+    ] = None,
+    noise: Annotated[
+        Literal["auto", "gaussian", "rician"], When(model=Not("kurtosis")), _FITTING, Label(titles=_NOISES)
+    ] = "auto",
+    sigma: Annotated[
+        float | None,
+        Above(0),
+        _NONLINEAR,
+        Needs(noise=Not("gaussian")),
+        _FITTING,
+        Rare,
+        Label(empty="found in the scan"),
+    ] = None,
+    force: Annotated[bool, When(model=Not("tensor", "kurtosis", "ball-sticks")), _FITTING, Rare] = False,
+    sampler: Annotated[
+        Literal["mcmc"] | None, Sampler(("mcmc",)), _NONLINEAR, _SAMPLING, Label("Estimate", _ESTIMATES)
+    ] = None,
+    burn_in: Annotated[int, Between(0, 10**9), _SAMPLED, _SAMPLING, Rare, Label("Burn-in", step=250)] = 1000,
+    length: Annotated[int, Between(1, 10**9), _SAMPLED, _SAMPLING, Rare, Label(step=250)] = 1250,
+    thin: Annotated[int, Between(1, 10**8), _SAMPLED, _SAMPLING, Rare, Label("Thinning", step=5)] = 25,
+    priors: Annotated[
+        Mapping[str, PriorLike] | None, ByName(), _SAMPLED, _SAMPLING, Flag("--prior", "NAME=KIND")
+    ] = None,
+    seed: Annotated[Seed, Between(0, 2**64 - 1), When(sampler="mcmc")] = 0,
+    keep: Annotated[
+        str | Sequence[str], LargeMaps(("samples", "predicted")), Rare, Flag("--keep", "samples|predicted")
+    ] = (),
+    device: Device = "auto",
+    client: Client = None,
+    progress: Reporter = None,
+) -> Result:
+    """Fit a diffusion model to each voxel.
+
+    The tensor is fitted by weighted least squares, unless an option of fitting or sampling is given. Kurtosis always
+    is. NODDI needs two or more shells, or a fixed fiso.
+
+    Parameters
+    ----------
+    dwi
+        A diffusion scan, corrected for motion and eddy currents.
+    model
+        tensor, kurtosis, noddi, noddi-bingham, ball-sticks, or a .py file. That is run as Python, so use only one that
+        you trust.
+    gradients
+        FSL's two files, MRtrix's .b file or a Camino scheme. By default the scan's own: the .bval and .bvec files of
+        its name, or bvals and bvecs in its folder.
+    mask
+        The voxels to fit. By default every voxel that has signal.
+    shells
+        The b-values to fit besides the references, such as "1000,2000" or "0-1500", or all. auto takes those where the
+        model holds: up to 1500 for the tensor, and up to 3000 for kurtosis.
+    drop
+        Volumes to leave out, counting from 0, such as "3,7,10-12".
+    b_scaling
+        Whether to multiply each b-value by its vector's squared length. By default the signal tells.
+    match_gains
+        Find series that were joined at different gains, and bring them to one scale.
+    sticks
+        How many fibre directions a voxel may have, in ball-sticks.
+    gamma
+        Whether the diffusivity in ball-sticks has a gamma distribution. By default it has, for several shells.
+    preset
+        NODDI's fixed diffusivities. ex-vivo also fits a share of water that does not move.
+    constants
+        The values that your own model needs: a number for each volume, or a map or one number for the voxels.
+    fixed
+        Parameters or axes that are not fitted, each with a number, a vector or a map.
+    bounds
+        Narrower bounds than the model's own. One that is left empty, or None, stays as it is.
+    start
+        Where the fit begins: a number, a vector or a map for a parameter. Scripts may give an earlier fit.
+    search
+        By default both: a grid search over the parameters that have a grid, and then Levenberg-Marquardt.
+    noise
+        auto allows once for the noise floor of a magnitude image, as the scan's history and values show it. rician does
+        the same, for the tensor too. gaussian is plain least squares. Weighted least squares allows for none.
+    sigma
+        For a scan that was denoised and kept its floor: the noise's standard deviation before. By default it is found.
+    force
+        Fit a model even if the protocol cannot determine it at the scan's noise.
+    sampler
+        Go on to sample the posterior, which takes far longer. The maps are then its means and standard deviations.
+    burn_in
+        The first sweeps, which are discarded.
+    length
+        The sweeps that follow those.
+    thin
+        One sample is kept in this many sweeps.
+    priors
+        In place of the model's own: uniform, ard, gaussian with a mean and an SD, or gamma with a shape and a rate,
+        as in d=gamma,3,4000.
+    keep
+        Large maps to add: the posterior samples, and the predicted signal.
+
+    Returns
+    -------
+    Result
+        For the tensor ``fa``, ``md``, ``ad`` and ``rd`` (in mm^2/s); for NODDI ``ndi``, ``odi`` and ``fiso``; for
+        ball and sticks ``f1``, ``f2`` and ``d``; for all ``s0``, ``status``, and a ``direction`` in scanner (RAS) axes.
+
+    References
+    ----------
+    Veraart et al. 2013, doi:10.1016/j.neuroimage.2013.05.028.
+    Zhang et al. 2012, doi:10.1016/j.neuroimage.2012.03.072.
+
+    Examples
+    --------
+    >>> import numpy as np, napari_medgpu as mg
+    >>> bvecs = np.random.default_rng(0).normal(size=(31, 3))
+    >>> table = mg.dmri.Gradients([0] + [1000] * 30, bvecs / np.linalg.norm(bvecs, axis=1, keepdims=True))
+    >>> signal = np.exp(-table.bvals * (table.bvecs**2 @ [1.7e-3, 0.3e-3, 0.3e-3]))
+    >>> result = mg.dmri.fit(signal.reshape(31, 1, 1, 1), "tensor", gradients=table)
+    >>> round(result["fa"].data.item(), 3)
+    0.799
+    """
+    record = Record("dmri.fit")
+    name = model if isinstance(model, str) and model in catalogue.NAMES else None
+    if name == "kurtosis" and noise == "rician":
+        raise MedGPUError("noise='rician' does not go with model='kurtosis'. Leave one of them out.")
+    selection = Selection(shells, drop, b_scaling, match_gains)
+    asks_for_a_search = bool(fixed or bounds or start or sampler or sigma) or search is not None or noise == "rician"
+    is_generated = name != "kurtosis" and (name != "tensor" or asks_for_a_search)
+    request = Request(
+        given.named(constants, "constants"),
+        given.named(fixed, "fixed"),
+        given.named(bounds, "bounds"),
+        given.named(start, "start"),
+        given.named(priors, "priors"),
+        _SEARCHES if search is None else tuple(search),
+        Chain.checked(burn_in, length, thin, seed) if sampler else None,
+        tuple(keep),
+        has_sigma=noise != "gaussian",
+        force=force,
+    )
+    if not sampler and (not request.search or "samples" in request.keep):
+        raise MedGPUError(f"{'keep=samples' if request.search else 'An empty search'} needs sampler='mcmc'. Add that.")
+    if "lm" not in request.search and (sigma is not None or (noise == "rician" and not sampler)):
+        raise MedGPUError(
+            "A grid search alone is by least squares. To allow for a noise floor, add 'lm' to the search."
+        )
+    volume = as_volume(dwi, "dwi")
+    volume.require_frames(7 if name else 2, "a diffusion fit", "Give the whole scan, with a volume for each gradient.")
+    if gradients is not None:
+        volume = without_gradient_fault(volume)
+    inside = as_mask(mask, volume)
+    counter = Progress(progress, math.prod(volume.grid_shape) if inside is None else int(np.count_nonzero(inside)))
+    to_scanner = fsl_to_scanner(volume.affine) if volume.placed else np.eye(3)
+
+    entry = None if name else cancellable(partial(catalogue.users, model), counter)
+    has_axes = entry is None or bool(entry.code.layout.axes)
+    needs_table = entry is None or entry.code.layout.uses_gradient
+    needs_table |= entry is not None and entry.code.layout.uses_b and "b" not in request.constants
+    table = _gradients_for(volume, gradients) if needs_table else None
+    is_plain = entry is None or not (entry.code.layout.per_measurement or "b" in request.constants)
+    measure = partial(measurements_of, volume, table, selection, name, preset, has_axes=has_axes, is_plain=is_plain)
+    measurements = measure() if compute.is_cupy(volume.data) else cancellable(measure, counter)
+    used = measurements.gradients
+    protocol = protocol_of(used, volume.name) if used and has_axes else None
+    found = Noise("gaussian")
+    estimator: Estimator
+    if protocol and measurements.table and not is_generated:
+        predicted = unchecked(measurements.table) if "predicted" in request.keep else None
+        estimator = Tensor(protocol, predicted) if name == "tensor" else Kurtosis(protocol, volume.name, predicted)
+    else:
+        entry = entry or cancellable(
+            partial(_built_in, name, protocol, volume.name, request.fixed, sticks, gamma, preset), counter
+        )
+        if noise != "gaussian":
+            found = _usable(noise_of(measurements.survey, volume.known, noise, sigma), request)
+        estimator = ModelFit(entry, request, given.Voxels(volume, inside, to_scanner), measurements, protocol, found)
+
+    announce(progress, [*(quantity.name for quantity in estimator.quantities), "status"])
+    record.shared_settings = {
+        "model": name or "your own",
+        "shells": as_setting(shells),
+        "noise": noise if is_generated else "auto",
+        "sticks": sticks,
+        "gamma": gamma,
+        "preset": preset,
+        "fixed": _numbers_among(request.fixed),
+        "bounds": given.described(request.bounds),
+        "search": sorted(request.search),
+        "sampler": sampler,
+        "priors": given.described(request.priors),
+    }
+    signals = measurements.gathered(volume, inside, counter)  # first: the budget is taken from the memory that is left
+    with compute.executor_for(device, client) as executor:
+        rows = fit_rows(executor, estimator, signals, to_scanner, is_masked=inside is not None, progress=counter)
+
+    status = rows[-1].astype(np.uint8)
+    counts = {value: int(np.count_nonzero(status == int(value))) for value in Status}
+    if not (voxels := int(np.count_nonzero(is_fitted(status)))):
+        raise MedGPUError(
+            f"No voxel of {volume.name} can be fitted: each is constant, without signal, or holds NaN or infinity. "
+            "Check the scan and the mask."
+        )
+    if has_axes and not volume.header.has_orientation:
+        record.warn(
+            f"The header of {volume.name} gives no orientation, so left and right in the directions are a guess."
+        )
+    if used and protocol:
+        record.warnings += warnings_about(used, protocol)
+    record.warnings += measurements.warnings
+    if found.warning:
+        record.warn(found.warning)
+    if "predicted" in request.keep:
+        _restore_gains(estimator, rows, measurements)
+    record.warnings += estimator.warnings
+    record.warnings += quality.warnings_about_counts(counts, voxels)
+    return record.result(
+        volume,
+        maps_from(estimator, volume, inside, rows, status),
+        device=executor.description,
+        settings=estimator.settings | measurements.settings,
+        summary={
+            "voxels": voxels,
+            "measurements": len(measurements.used),
+            **({"shells": listed(used.bvals)} if used else {}),
+            "noise": found.described,
+            **{value.name.lower(): counts[value] for value in (*estimator.statuses, Status.NOT_FITTED)},
+        },
+        mask=inside,
+        gradients=used,
+    )
+
+
+def _usable(noise: Noise, request: Request) -> Noise:
+    """Only Levenberg-Marquardt allows for a floor that denoising left. The sampler can do so for Rician noise."""
+    if "lm" in request.search or (noise.floor_sigma is None and (request.chain or noise.likelihood == "gaussian")):
+        return noise
+    return Noise("gaussian", "without Levenberg-Marquardt, the floor is not allowed for")
+
+
+def _restore_gains(estimator: Estimator, rows: np.ndarray, measurements: Measurements) -> None:
+    """Put the predicted signal, which is the last map, on the scale of each volume as it was measured."""
+    last = sum(quantity.frames for quantity in estimator.quantities)
+    if (measurements.gains != 1).any():
+        rows[last - len(measurements.gains) : last] *= measurements.gains[:, None]
+
+
+def _numbers_among(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Numbers as they are, and maps without their names, which are each subject's own."""
+    return {name: "a map" if isinstance(value, str) else value for name, value in given.described(values).items()}
+
+
+def _built_in(
+    name: str | None,
+    protocol: Protocol | None,
+    scan: str,
+    fixed: Mapping[str, Any],
+    sticks: int,
+    gamma: bool | None,
+    preset: str,
+) -> catalogue.Entry:
+    assert protocol is not None
+    if name == "tensor":
+        return catalogue.tensor()
+    if name == "ball-sticks":
+        return catalogue.ball_sticks(protocol, fixed, sticks, gamma)
+    return catalogue.noddi(protocol, scan, fixed, preset, bingham=name == "noddi-bingham")
+
+
+def _gradients_for(volume: Volume, chosen: GradientsLike | None) -> Gradients:
+    gradients = volume.gradients if chosen is None else chosen
+    if gradients is None:
+        raise MedGPUError(
+            gradient_fault(volume)
+            or f"{volume.name} has no gradients. Put its .bval and .bvec files beside it, with the same name, or "
+            "bvals and bvecs in its folder, or give them as the gradients."
+        )
+    table = as_gradients(gradients)
+    check_length(table, volume)
+    return in_fsl_frame(table, volume.affine) if volume.placed else table

@@ -1,0 +1,1 @@
+"""What a scan's gradients and values say before any model is fitted."""

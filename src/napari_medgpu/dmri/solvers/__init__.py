@@ -1,0 +1,1 @@
+"""The per-voxel solvers, on both devices."""

@@ -1,0 +1,172 @@
+"""Diffusion kurtosis (Jensen et al. 2005), by the tensor's weighted least squares with 15 more unknowns.
+
+log S = log s0 - b D(g) + b^2 V(g) / 6, where V is a quartic form and the kurtosis along g is V(g) / D(g)^2. It is array
+code in float64, since the normal equations of 22 unknowns are too ill-conditioned for float32.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from napari_medgpu.compute import Array, Backend, array_module
+from napari_medgpu.dmri.scan.protocol import Protocol
+from napari_medgpu.dmri.solvers import criteria, tensor
+from napari_medgpu.dmri.solvers.batches import Batch, peaks
+from napari_medgpu.dmri.solvers.estimator import Estimate, Estimator, Quantity, Status
+from napari_medgpu.errors import MedGPUError
+
+LEAST, MOST = -3 / 7, 10.0
+"""Kurtosis is held between that of water in spheres, and a value far above any tissue's."""
+
+HIGHEST_B = 3000.0
+"""s/mm^2. Beyond it, the expansion in b no longer follows the signal of living tissue."""
+ENOUGH_VOLUMES = 40
+"""Weighted ones, about twice the unknowns."""
+
+_QUARTICS = list(itertools.combinations_with_replacement(range(3), 4))
+_PAIRS = ((0, 1), (0, 2), (1, 2))
+_UNKNOWNS = 7 + len(_QUARTICS)
+_WORST_CONDITION = 1000
+_RIDGE = 1e-13  # of the diagonal; it keeps a voxel whose weights vanish from being singular
+_LEAST_EIGENVALUE = 1e-4  # um^2/ms; below it the mean of V / D^2 is meaningless
+_LOG_NODES = range(-9, 21)  # the trapezoid rule in log t is within 1e-5 for eigenvalues from that to 10
+
+
+_QUANTITIES = (
+    Quantity("mk", "scalar", "Mean kurtosis: the mean over all directions"),
+    Quantity("ak", "scalar", "Axial kurtosis: along the tensor's main axis"),
+    Quantity("rk", "scalar", "Radial kurtosis: the mean over the directions across that axis"),
+    Quantity("mkt", "scalar", "The mean of the kurtosis tensor, which noise disturbs less than mk"),
+    *tensor.QUANTITIES,
+)
+
+
+def _design_of(protocol: Protocol) -> np.ndarray:
+    b = protocol.b[:, None]
+    quartics = np.stack([protocol.vectors[:, powers].prod(axis=1) for powers in _QUARTICS], axis=1)
+    return np.column_stack([-b * protocol.quadratic_terms, np.ones(len(b)), b**2 / 6 * quartics])
+
+
+def is_determined_by(protocol: Protocol) -> bool:
+    design = _design_of(protocol)
+    lengths = np.maximum(np.linalg.norm(design, axis=0), 1e-30)
+    rank = np.linalg.matrix_rank(design / lengths, rtol=1 / _WORST_CONDITION)
+    return bool(rank == _UNKNOWNS and not protocol.is_single_shell)
+
+
+class Kurtosis(Estimator):
+    uncertain = ("mk", "ak", "rk", "mkt", *tensor.Tensor.uncertain)
+
+    def __init__(self, protocol: Protocol, name: str, predicted: Protocol | None) -> None:
+        """`predicted` has the volumes whose signal is wanted, if any is."""
+        if not is_determined_by(protocol):
+            raise MedGPUError(
+                f"The volumes of {name} cannot determine kurtosis, which needs two shells, a reference or a third, and "
+                "15 well-spread directions. Fit the tensor to this scan instead."
+            )
+        self._design = _design_of(protocol)
+        self._wanted = _design_of(predicted) if predicted else None
+        frames = len(predicted.b) if predicted else 0
+        self.quantities = [*_QUANTITIES, *[criteria.predicted(frames)] * bool(frames)]
+        self.working_bytes = 8 * (4 * _UNKNOWNS**2 + 9 * len(protocol.b) + 3 * frames)
+        self.effort = 16  # for the processor's cache
+        self.statuses = {
+            Status.CONVERGED: "fitted",
+            Status.AT_BOUND: "a kurtosis was held at -3/7 or 10, or set to 0 for want of positive eigenvalues",
+        }
+        self.settings = {"model": "kurtosis", "method": "weighted least squares", "noise": "gaussian"}
+
+    def build(self, is_gpu: bool) -> None:
+        """There is nothing to compile."""
+
+    def on(self, backend: Backend) -> Callable[[Batch], Estimate]:
+        design = self._design
+        products = (design[:, :, None] * design[:, None] * (1 + _RIDGE * np.eye(_UNKNOWNS))).reshape(len(design), -1)
+        wanted = None if self._wanted is None else backend.upload(self._wanted)
+        inverse = backend.upload(np.linalg.pinv(design).T)
+        return partial(_estimate, backend, backend.upload(design), inverse, backend.upload(products), wanted)
+
+
+def _estimate(
+    backend: Backend, design: Array, inverse: Array, products: Array, wanted: Array | None, batch: Batch
+) -> Estimate:
+    xp, peak = backend.xp, peaks(backend, batch)
+    signals = xp.where(peak[:, None] > 0, batch.signals.T if backend.is_gpu else batch.signals, np.float32(1))
+    signals = signals.astype(np.float64) / xp.where(peak > 0, peak, np.float32(1))[:, None]
+    logs = xp.log(xp.maximum(signals, xp.where(signals > 0, signals, 1).min(axis=1, keepdims=True)))
+    predicted = logs @ inverse @ design.T
+    weights = xp.exp(2 * xp.maximum(predicted - predicted.max(axis=1, keepdims=True), -40))
+    normal = (weights @ products).reshape(-1, _UNKNOWNS, _UNKNOWNS)
+    solution = xp.ascontiguousarray(xp.linalg.solve(normal, ((weights * logs) @ design)[:, :, None])[:, :, 0].T)
+
+    values, axes = _eigensystem(solution[:6])
+    maps = _kurtoses(xp.maximum(values, _LEAST_EIGENVALUE), axes, solution[7:])
+    is_sound = is_positive = values[2] > _LEAST_EIGENVALUE
+    undetermined = {}
+    for name, value in maps.items():
+        is_within = (value > LEAST) & (value < MOST)
+        is_sound = is_sound & is_within
+        is_defined = is_positive if name in ("mk", "rk") else values[0] > _LEAST_EIGENVALUE
+        maps[name] = xp.where(is_defined, xp.clip(value, LEAST, MOST), 0)
+        undetermined[name] = ~(is_defined & is_within)
+    s0 = xp.minimum(xp.exp(xp.minimum(solution[6], tensor.HIGHEST_LOG)) * peak, float(np.finfo(np.float32).max))
+    maps |= tensor.diffusivity_maps(values) | {"s0": s0, "direction": axes[0]}
+    fitted = xp.exp(xp.minimum(design @ solution, tensor.HIGHEST_LOG))
+    maps |= criteria.maps(xp.square(signals.T - fitted).sum(axis=0), peak, batch.measurements, _UNKNOWNS)
+    if wanted is not None:
+        maps["predicted"] = xp.exp(xp.minimum(wanted @ solution, tensor.HIGHEST_LOG)) * peak
+    undetermined |= tensor.undetermined(maps)
+    status = xp.where(is_sound, int(Status.CONVERGED), int(Status.AT_BOUND))
+    return Estimate({name: value.astype(np.float32) for name, value in maps.items()}, status, peak, undetermined)
+
+
+def _eigensystem(elements: Array) -> tuple[Array, Array]:
+    """Of xx, xy, yy, xz, yz and zz, by Jacobi's method: eigenvalues, largest first, and (3, xyz, voxels) axes."""
+    xp = array_module(elements)
+    matrix = xp.stack([elements[index] for index in (0, 1, 3, 1, 2, 4, 3, 4, 5)]).reshape(3, 3, -1)
+    axes = xp.eye(3)[:, :, None] * xp.ones(elements.shape[1])
+    for p, q in _PAIRS * tensor.SWEEPS:
+        gap = matrix[p, p] - matrix[q, q]
+        angle = xp.arctan2(2 * matrix[p, q] * xp.copysign(1.0, gap), abs(gap)) / 2
+        cosine, sine = xp.cos(angle), xp.sin(angle)
+        for rows in (matrix, matrix.swapaxes(0, 1), axes):
+            rows[p], rows[q] = cosine * rows[p] + sine * rows[q], cosine * rows[q] - sine * rows[p]
+    values = xp.stack([matrix[i, i] for i in range(3)])
+    for p, q in _PAIRS:
+        is_swapped = values[p] < values[q]
+        for rows in (values, axes):
+            rows[p], rows[q] = xp.where(is_swapped, rows[q], rows[p]), xp.where(is_swapped, rows[p], rows[q])
+    return values, axes
+
+
+def _kurtoses(values: Array, axes: Array, coefficients: Array) -> dict[str, Array]:
+    """In the tensor's own axes, only V's terms in n_i^4 and n_i^2 n_j^2 outlast a mean."""
+    xp = array_module(values)
+
+    def form(n: Array) -> Array:
+        return sum(coefficients[row] * n[i] * n[j] * n[k] * n[m] for row, (i, j, k, m) in enumerate(_QUARTICS))
+
+    pure = [form(axes[i]) for i in range(3)]
+    mixed = {(i, j): (form(axes[i] + axes[j]) + form(axes[i] - axes[j])) / 2 - pure[i] - pure[j] for i, j in _PAIRS}
+
+    def gaussian_mean(variances: Array) -> Array:
+        fourths = sum(3 * pure[i] * variances[i] ** 2 for i in range(3))
+        return fourths + sum(mixed[i, j] * variances[i] * variances[j] for i, j in _PAIRS)
+
+    # V / D^2 does not depend on length, so its mean over the sphere is its mean over a Gaussian. With 1 / D^2 as the
+    # integral of t exp(-t D), that is an integral over t of moments of narrower Gaussians.
+    mean = 0
+    for t in map(math.exp, _LOG_NODES):
+        variances = 1 / (1 + 2 * t * values)
+        mean = mean + t * t * xp.sqrt(variances[0] * variances[1] * variances[2]) * gaussian_mean(variances)
+    a, b = xp.sqrt(values[1]), xp.sqrt(values[2])
+    across = pure[1] * (2 * a + b) / a**3 + pure[2] * (2 * b + a) / b**3 + mixed[1, 2] / (a * b)
+    return {
+        "mk": mean,
+        "ak": pure[0] / values[0] ** 2,
+        "rk": across / (2 * (a + b) ** 2),
+        "mkt": gaussian_mean([1, 1, 1]) / 15 / ((values[0] + values[1] + values[2]) / 3) ** 2,
+    }

@@ -1,0 +1,1 @@
+"""A module for each image format but DICOM, and what they share."""

@@ -1,0 +1,1 @@
+"""Chains of operators, cohorts, and the workers that run them."""

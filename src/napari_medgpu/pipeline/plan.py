@@ -1,0 +1,82 @@
+"""One scan's job: its steps with their own files, and every file that decides its result."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.dicom.signature import files_under, is_dicom_file
+from napari_medgpu.io.metadata.gradient_files import gradient_files_of
+from napari_medgpu.io.metadata.sidecars import inherited
+from napari_medgpu.io.names import beside, files_of, image_suffix, stem
+from napari_medgpu.pipeline import bids, patterns
+from napari_medgpu.pipeline.scans import Scan
+from napari_medgpu.pipeline.steps import Step
+
+_OF_OTHER_FORMATS = (".mat", ".raw", ".raw.gz", ".zraw")  # SPM's affine, and the voxels of a detached header
+
+
+@dataclass(frozen=True)
+class Job:
+    scan: Path
+    name: bids.Name
+    steps: list[Step]
+    """Their files are `Path`s."""
+    inputs: list[Path]
+    output: Path
+    """The folder of the whole cohort."""
+    refusal: str = ""
+    """Why the scan may not be computed, should its result not be there already."""
+
+    @property
+    def settings(self) -> list[dict[str, Any]]:
+        """The steps as JSON. Files go by their last names, so that a dataset can be moved."""
+        steps = [vars(step.with_files(lambda _, file: file.name)) for step in self.steps]
+        return json.loads(json.dumps(steps))
+
+
+def job_for(scan: Scan, chain: Sequence[Step], output: Path, refusal: str = "") -> Job:
+    if scan.fault:
+        raise MedGPUError(scan.fault)
+    path = Path(scan.file)
+    if not path.exists():
+        raise MedGPUError(f"{path} does not exist. Check the name and the folder.")
+    steps = [_step_for(path, step) for step in chain]
+    inputs = _holding(path)
+    for step in steps:
+        replace(step, options=dict(sorted(step.options.items()))).with_files(
+            lambda _, file: inputs.extend(_holding(file))
+        )
+    return Job(path, scan.name, steps, inputs, output, refusal)
+
+
+def _step_for(scan: Path, step: Step) -> Step:
+    options = dict(step.with_files(partial(patterns.file_for, scan)).options)
+    left_out = step.declaration.settings.keys() - options.keys() - step.declaration.idle(options)
+    for name in left_out:
+        if file := step.declaration.options[name].kind.found_for(scan):
+            options[name] = file
+    return replace(step, options=options)
+
+
+def descriptions_of(image: Path) -> list[Path]:
+    """The JSON sidecars that apply to an image, the most general first."""
+    if not image_suffix(image):
+        return []
+    files = [*inherited(image, f"{stem(image).rpartition('_')[2]}.json"), beside(image, ".json")]
+    return [file for file in files if file.is_file()]
+
+
+def _holding(path: Path) -> list[Path]:
+    """The files that are read with `path`."""
+    if path.is_dir():
+        return list(files_under(path)) or [path]
+    if not image_suffix(path):
+        series = sorted(filter(is_dicom_file, path.parent.iterdir())) if is_dicom_file(path) else []
+        return list(dict.fromkeys([path, *series]))
+    endings = () if image_suffix(path).startswith(".nii") else _OF_OTHER_FORMATS
+    others = [*gradient_files_of(path), *(beside(path, ending) for ending in endings)]
+    return list(dict.fromkeys([path, *sorted(files_of(path)), *descriptions_of(path), *filter(Path.is_file, others)]))

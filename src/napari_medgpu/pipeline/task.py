@@ -1,0 +1,98 @@
+"""What a worker does with a scan: read, compute, write. Its threads compute in turn, and read and write meanwhile."""
+
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from napari_medgpu import compute
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import load
+from napari_medgpu.pipeline import derivatives, records
+from napari_medgpu.pipeline.chain import run_chain, with_files_read
+from napari_medgpu.pipeline.plan import Job
+from napari_medgpu.pipeline.revisions import revisions_of
+from napari_medgpu.pipeline.summary import Outcome, failure
+
+
+def process(job: Job, device: str) -> Outcome:
+    """Never raises: whatever is wrong with one scan must not stop the others."""
+    started = time.perf_counter()
+    try:
+        return _process(job, device)
+    except Exception as error:
+        if not isinstance(error, MedGPUError) and _is_lost(device):
+            print(f"The GPU failed on {job.scan}, so its worker ends: {error}", file=sys.stderr, flush=True)
+            os._exit(1)  # Dask starts another, and runs this one's scans again
+        return failure(error, seconds=time.perf_counter() - started, has_older=records.has_record(job.output, job.name))
+
+
+def _is_lost(device: str) -> bool:
+    """After a fault in a kernel, or a display's watchdog, every later CUDA call of the process fails."""
+    try:
+        compute.choose(device).backend.synchronise()
+    except MedGPUError:  # it never worked
+        return False
+    except Exception:
+        return True
+    return False
+
+
+def _process(job: Job, device: str) -> Outcome:
+    started = time.perf_counter()
+    stamps = records.stamps(job.inputs)
+    sources, record = records.with_digests(stamps), records.read_record(job)
+    if records.is_result(record, job, sources):
+        were_touched = record["sources"] != sources  # or else a worker finished it in this batch, just before it died
+        records.write_record(job, record | {"scan": str(job.scan), "sources": sources})
+        return Outcome(records.row_of(record), is_reused=were_touched)
+    if job.refusal:
+        raise MedGPUError(job.refusal)
+    records.check_owner(record, job, sources)
+    scan = load(job.scan)
+    notes = list(scan.notes)
+    steps = [with_files_read(step, scan, notes) for step in job.steps]
+    seconds = {"read": time.perf_counter() - started}
+
+    with compute.turn():
+        started = time.perf_counter()
+        result, descriptions = run_chain(scan, steps, device)
+        seconds["compute"] = time.perf_counter() - started
+    del scan, steps
+
+    started = time.perf_counter()
+    figures = _figures(descriptions)
+    with derivatives.staged(job, result) as (files, maps):
+        if records.stamps(job.inputs) != stamps:
+            raise MedGPUError(f"The files of {job.scan.name} changed while it was worked on. Run the batch again.")
+        seconds["write"] = time.perf_counter() - started
+        row = {
+            "status": "ok",
+            "seconds": sum(seconds.values()),
+            **{f"{stage}_seconds": time for stage, time in seconds.items()},
+            "device": result.device,
+            "finished": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "warnings": " ".join(
+                dict.fromkeys([*notes, *(text for step in descriptions for text in step["warnings"])])
+            ),
+            **figures,
+        }
+        origin = {
+            "scan": str(job.scan),
+            "settings": job.settings,
+            "revisions": revisions_of(job.steps),
+            "sources": sources,
+        }
+        records.commit(job, files, origin | {"steps": descriptions, "maps": maps, "row": row})
+    return Outcome(row)
+
+
+def _figures(descriptions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Each step's summary. Where two steps have a figure of one name, the later's has the step's number before it."""
+    figures: dict[str, Any] = {}
+    for number, description in enumerate(descriptions, 1):
+        for name, value in description["summary"].items():
+            figures[f"step{number}_{name}" if name in figures else name] = value
+    return figures

@@ -1,0 +1,1 @@
+"""What napari's manifest names, but for the panels."""

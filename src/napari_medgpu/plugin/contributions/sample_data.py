@@ -1,0 +1,66 @@
+"""File > Open Sample."""
+
+from dataclasses import replace
+
+from napari_medgpu import samples
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.io.images import as_labels
+from napari_medgpu.plugin.layers.layer_data import LayerData, layer_data
+from napari_medgpu.plugin.layers.run_history import SUGGESTED_KEY
+from napari_medgpu.samples.task import TaskRun
+
+_DIM_ANATOMY = (0, 1200)  # so that a statistic stands out
+_REGION_CHANGE = 0.025
+
+
+def heart() -> list[LayerData]:
+    layer = layer_data(samples.beating_heart().noisy)
+    layer.settings["contrast_limits"] = (0, 1)
+    return [layer]
+
+
+def task() -> list[LayerData]:
+    return _task_layers(samples.task_run())
+
+
+def task_with_regions() -> list[LayerData]:
+    """For neurofeedback: label 1 answers faces alone, and label 2 houses."""
+    sample = samples.task_run()
+    faces, houses = (sample.activity[name] > _REGION_CHANGE for name in ("faces", "houses"))
+    labels = ((faces & ~houses) + 2 * (houses & ~faces)).astype("uint8")
+    return [*_task_layers(sample), layer_data(as_labels(sample.bold.map_of(labels, "feedback regions")))]
+
+
+def _task_layers(sample: TaskRun) -> list[LayerData]:
+    anatomy, run = _hidden(replace(sample.anatomy, name="task anatomy")), layer_data(sample.bold)
+    anatomy.settings["contrast_limits"] = _DIM_ANATOMY
+    run.settings["metadata"][SUGGESTED_KEY] = {
+        "events": "rest 12, faces 16, rest 12, houses 16",
+        "contrast": "faces - houses",
+        "mask": "auto",
+        "n_permutations": 1000,
+    }
+    return [anatomy, run]
+
+
+def group() -> list[LayerData]:
+    study = samples.group_study()
+    anatomy = layer_data(study.anatomy)
+    anatomy.settings["contrast_limits"] = _DIM_ANATOMY
+    return [anatomy, _hidden(as_labels(study.mask)), _hidden(study.maps)]
+
+
+def diffusion() -> list[LayerData]:
+    scan = samples.diffusion_scan()
+    return [_hidden(as_labels(scan.mask)), layer_data(scan.dwi)]
+
+
+def brain() -> list[LayerData]:
+    sample = samples.brain()
+    return [_hidden(as_labels(sample.mask)), layer_data(sample.t1)]
+
+
+def _hidden(volume: Volume) -> LayerData:
+    layer = layer_data(volume)
+    layer.settings["visible"] = False
+    return layer

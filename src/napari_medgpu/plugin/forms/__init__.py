@@ -1,0 +1,1 @@
+"""A panel from an operator's declaration, and running it."""

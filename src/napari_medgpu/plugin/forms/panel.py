@@ -1,0 +1,242 @@
+"""The panel of any operator. A subclass adds only what is its own: special fields, previews and pages."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from napari.components import ViewerModel
+from napari.layers import Layer
+from qtpy import QtWidgets
+
+from napari_medgpu.compute import ProgressCallback
+from napari_medgpu.core.markers import Rare
+from napari_medgpu.core.operator import declaration_of
+from napari_medgpu.core.options import REQUIRED
+from napari_medgpu.core.result import Result
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.io import save
+from napari_medgpu.plugin.forms.export import export
+from napari_medgpu.plugin.forms.fields import Field
+from napari_medgpu.plugin.forms.generated import fields_for
+from napari_medgpu.plugin.forms.layer_fields import Scan
+from napari_medgpu.plugin.forms.rows import form, show_row
+from napari_medgpu.plugin.forms.runner import Runner
+from napari_medgpu.plugin.forms.script import Code, script
+from napari_medgpu.plugin.layers.edited_result import with_layer_edits
+from napari_medgpu.plugin.layers.from_layers import locate, unwrapped
+from napari_medgpu.plugin.layers.placement import Placement
+from napari_medgpu.plugin.layers.to_layers import layer_beneath, show_over
+from napari_medgpu.plugin.widgets.controls import button, column, row, scrolling, unfolder
+from napari_medgpu.plugin.widgets.latest import Latest
+
+_PATIENCE = 0.2  # seconds for which the window may wait
+
+Start: TypeAlias = Callable[[Callable[[ProgressCallback], Any], str, Sequence[Layer], Callable[[Any], None]], None]
+"""`Panel._start`, for a page that has work of its own."""
+
+
+class Panel(Runner):
+    """Inputs, Run and Cancel, progress, the outcome, "Save result", "Copy as script" and "Export settings".
+
+    Parameters
+    ----------
+    operator
+        A function that was declared with `@operator`.
+    top
+        What comes first in the form: options by name, fields of the panel's own, and bare widgets. The other options
+        follow in the order of the signature, with the rare ones folded away.
+    own
+        Further fields of the panel's own, which stay in their options' places.
+    """
+
+    def __init__(
+        self,
+        viewer: ViewerModel,
+        operator: Callable[..., Any],
+        *,
+        top: Sequence[str | Field | QtWidgets.QWidget] = (),
+        own: Sequence[Field] = (),
+        about: str = "",
+    ) -> None:
+        super().__init__()
+        self.viewer = unwrapped(viewer)
+        self.declaration = declaration_of(operator)
+        self.fields = fields_for(
+            self.declaration, [*own, *(item for item in top if isinstance(item, Field))], self.viewer
+        )
+        first = [self.fields[item] if isinstance(item, str) else item for item in top]
+        rest = [field for field in self.fields.values() if field.has_row and field not in first]
+        self._scan = next(field for field in (*first, *rest) if isinstance(field, Scan))
+        usual = [field for field in rest if Rare not in field.option and field is not self._scan]
+        rare = [field for field in rest if Rare in field.option]
+        self._lay_out(about, [self._scan, *(item for item in first if item is not self._scan), *usual], rare)
+        self._follow_fields(self.fields.values())
+
+        self._copying = Latest(self)
+        self._copying.answered.connect(self._to_clipboard)
+        self._copying.failed.connect(self.report.fail)
+        events = self.viewer.layers.events
+        for event in (events.inserted, events.removed, events.reordered, events.renamed):
+            event.connect(self._follow_layers)
+        self._follow_layers()
+        self._show_state()
+
+    def _follow_fields(self, fields: Iterable[Field]) -> None:
+        for field in fields:
+            if field.has_row:
+                field.widget.changed.connect(self._show_rows)
+
+    def _show_rows(self) -> None:
+        idle = self._idle()
+        for name, field in self.fields.items():
+            show_row(field, name not in idle)
+
+    def choose(self, **values: Any) -> None:
+        """Fill in inputs, by the names of the operator's parameters."""
+        for name, value in values.items():
+            self.fields[name].set(value)
+
+    def run(self) -> None:
+        if self.busy:
+            return
+        self.result = None
+        with self._errors_in_place():
+            layers = self._scan.layers()
+            layer = next(iter(layers), None)
+            arguments = self._arguments(layer)
+            placement = None if layer is None else locate(layer)[1]
+            given = [item for value in arguments.values() for item in (value if isinstance(value, list) else [value])]
+            notes = [note for item in given if isinstance(item, Volume) for note in item.notes]
+
+            def show(result: Result) -> None:
+                place = placement or layer_beneath(next(iter(result.values())), result.source, self.viewer)[0]
+                with self._pausing("Adding the layers…"):
+                    figures = self._present(result, place, layer)
+                self.result = result
+                status = f"Done in {result.seconds:.2f} s on {result.device}."
+                self.report.tell(status, figures, list(dict.fromkeys([*notes, *result.warnings])))
+
+            self._start(self._work(arguments, layer), "Running", layers, show)
+        if not self.busy:
+            self._end()
+
+    def script(self) -> str:
+        """Python that does what Run would do now."""
+        return self._script_writer()()
+
+    def export_settings(self, path: Path) -> None:
+        """Write what Run would do now, as a settings file of `medgpu batch`."""
+        with self._errors_in_place():
+            left_out = {*self._idle(), self._scan.name, "device"}
+            options = [field for name, field in self.fields.items() if name not in left_out]
+            files = export(self.declaration, self._scan, options, path)
+            self._aside(f"Saved {path.name}, the settings for medgpu batch.", files)
+
+    def _idle(self) -> set[str]:
+        """The inputs that have no effect with the present choices. Runs and scripts leave them out."""
+        return self.declaration.idle({name: field.chosen() for name, field in self.fields.items() if field.has_row})
+
+    def _arguments(self, layer: Layer | None) -> dict[str, Any]:
+        idle = self._idle()
+        return {name: field.value(layer) for name, field in self.fields.items() if name not in idle}
+
+    def _codes(self, layer: Layer | None) -> dict[str, Code]:
+        idle = self._idle()
+        return {name: field.code(layer) for name, field in self.fields.items() if name not in idle}
+
+    def _work(self, arguments: Mapping[str, Any], layer: Layer | None) -> Callable[[ProgressCallback], Result]:
+        """What a run does in the background."""
+        operator = self.declaration
+        if "progress" not in operator.options:
+            return lambda progress: operator.result(**arguments)
+        return lambda progress: operator.result(**arguments, progress=progress)
+
+    def _script_writer(self) -> Callable[[], str]:
+        arguments = self._codes(next(iter(self._scan.layers()), None))
+        operator = self.declaration
+        positional = sum(operator.options[name].default is REQUIRED for name in arguments)
+        destination = f"{operator.image}.nii.gz" if operator.is_filter else operator.method or "result"
+        return partial(script, operator.name, arguments, positional=positional, destination=destination)
+
+    def save_result(self, folder: Path) -> None:
+        """Write the last result's maps, tables and settings, with what was painted on its layers."""
+        if self.result is None or self.busy:
+            return
+        self.error = None
+        with self._errors_in_place():
+            result = with_layer_edits(self.result, self.viewer.layers)
+            message = " ".join([f"Saved in {folder}.", *result.warnings[len(self.result.warnings) :]])
+            self._start(lambda _: save(result, folder), "Saving", None, lambda _: self._aside(message))
+
+    def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
+        """Show a new result, and return the figures to list under the buttons."""
+        show_over(result, self.viewer, placement, layer)
+        return result.summary
+
+    def _lay_out(self, about: str, usual: Sequence[Field | QtWidgets.QWidget], rare: Sequence[Field]) -> None:
+        self.run_button = button("Run", "Run in the background. Running again updates the layers.", self.run)
+        self.cancel_button = button("Cancel", "Stop the run.", self.cancel)
+        self.script_button = button("Copy as script", "Copy Python that runs these settings.", self._copy_script)
+        self.export_button = button(
+            "Export settings…", "Save these settings, for `medgpu batch` to run on a cohort.", self._ask_for_settings
+        )
+        self.save_button = button("Save result…", "Save the maps, tables and settings.", self._ask_and_save)
+
+        if not self.declaration.in_batch:
+            self.export_button.hide()
+        introduction, folded = QtWidgets.QLabel(about), form(rare)
+        introduction.setWordWrap(True)
+        self.more_button = unfolder(folded)
+        self._inputs = column(*[introduction] * bool(about), form(usual), self.more_button, folded)
+
+        # Only the page scrolls, so Run, the progress and an error are always in sight.
+        page = QtWidgets.QWidget()
+        self._page = QtWidgets.QVBoxLayout(page)
+        self._page.setContentsMargins(0, 0, 0, 0)
+        self._page.addWidget(self._inputs)
+        self._page.addStretch()
+        self.page_area = scrolling(page)
+        content = QtWidgets.QWidget()
+        self._column = QtWidgets.QVBoxLayout(content)
+        self._column.addWidget(self.page_area, stretch=1)
+        self._column.addWidget(row(self.run_button, self.cancel_button, self.save_button))
+        self._column.addWidget(row(self.script_button, self.export_button))
+        for widget in (self.bar, self._note, self.report):
+            self._column.addWidget(widget)
+        self._note.hide()
+        self.setWidget(content)
+
+    def _follow_layers(self) -> None:
+        for field in self.fields.values():
+            field.refresh()
+        self._show_rows()
+        needs = (self._task and self._task.needs) or ()
+        if closed := [layer for layer in needs if layer not in self.viewer.layers]:
+            self._abandon(f"Cancelled, because {closed[0].name} was closed.")
+
+    def _show_state(self) -> None:
+        super()._show_state()
+        self.run_button.setEnabled(not self.busy)
+        self.cancel_button.setEnabled(self._task is not None and self._task.needs is not None)  # saving cannot stop
+        self.save_button.setEnabled(self.result is not None and not self.busy)
+
+    def _copy_script(self) -> None:
+        with self._errors_in_place():
+            work = self._script_writer()
+            self._aside("Comparing the layers with their files…")
+            self._copying.ask(work, patience=_PATIENCE)
+
+    def _to_clipboard(self, text: str) -> None:
+        if (clipboard := QtWidgets.QApplication.clipboard()) is not None:
+            clipboard.setText(text)
+            self._aside("The script is on the clipboard.")
+
+    def _ask_and_save(self) -> None:
+        if folder := QtWidgets.QFileDialog.getSaveFileName(self, "Save the result as a new folder", "result")[0]:
+            self.save_result(Path(folder))
+
+    def _ask_for_settings(self) -> None:
+        name = f"{self.declaration.name.replace('.', '-')}.json"
+        if path := QtWidgets.QFileDialog.getSaveFileName(self, "Export the settings", name, "Settings (*.json)")[0]:
+            self.export_settings(Path(path))

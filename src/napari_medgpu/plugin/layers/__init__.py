@@ -1,0 +1,1 @@
+"""From volumes and results to layers, and back."""

@@ -1,0 +1,63 @@
+"""What to show beneath a statistic: an anatomy that is open, or the MNI template if the maps are in its space."""
+
+import re
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from napari.components import ViewerModel
+from napari.layers import Image, Layer
+
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import load
+from napari_medgpu.io.metadata.spaces import box_mm
+from napari_medgpu.plugin.layers.from_layers import locate
+from napari_medgpu.plugin.layers.placement import KIND_KEY, Placement
+
+TEMPLATE_KEY = "medgpu template"
+
+_TEMPLATE_FILE = "datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz"
+_ANATOMY_WORD = re.compile(r"anat(omy|omical)?|t[12]w?|mp2?rage|f?spgr|flair|highres|struct(ural)?|template")
+
+
+def mni_template() -> Volume | None:
+    """nilearn's copy of ICBM 2009a, read from its folder: importing nilearn would stop the window for seconds."""
+    package = find_spec("nilearn")
+    if package is None or package.origin is None or not (path := Path(package.origin).parent / _TEMPLATE_FILE).exists():
+        return None
+    return replace(load(path), name="MNI template")
+
+
+def open_anatomy(viewer: ViewerModel, statistic: Volume, placement: Placement) -> Image | None:
+    """The topmost anatomy that lies under the statistic: one with its tilt, if there is one."""
+    found = []
+    for layer in reversed(viewer.layers):
+        derived = "description" in layer.metadata or TEMPLATE_KEY in layer.metadata
+        if not derived and is_anatomy(layer, placement):
+            scan, place = locate(layer)
+            parallel = np.allclose(place.tilt, placement.tilt, atol=0.02)
+            if _covers(scan, statistic) and (parallel or (place.is_anatomical and placement.is_anatomical)):
+                found.append((not parallel, layer))
+    return min(found, key=lambda pair: pair[0], default=(True, None))[1]
+
+
+def is_anatomy(layer: Layer, placement: Placement) -> bool:
+    """Whether it is a 3D scan that has finer voxels than a result at `placement`, or is named like an anatomy."""
+    if not isinstance(layer, Image) or layer.ndim != 3 or layer.rgb or layer.metadata.get(KIND_KEY, "image") != "image":
+        return False
+    try:
+        scan = locate(layer)[0]
+    except MedGPUError:
+        return False
+    words = re.findall("[a-z0-9]+", layer.name.lower())
+    finer = scan.spacing_mm.prod() < 0.9 * placement.scan.spacing_mm.prod()
+    named = any(map(_ANATOMY_WORD.fullmatch, words))
+    return scan.placed and placement.scan.placed and (bool(finer) or named) and "mask" not in words
+
+
+def _covers(scan: Volume, statistic: Volume) -> bool:
+    """Most of it, that is: an anatomy is often cropped more tightly than the maps are."""
+    (low, high), (first, last) = box_mm(scan), box_mm(statistic)
+    return bool((np.minimum(high, last) - np.maximum(low, first) >= 0.6 * (last - first)).all())

@@ -1,0 +1,23 @@
+"""The panels."""
+
+from napari_medgpu.plugin.panels.cluster.panel import ClusterPanel
+from napari_medgpu.plugin.panels.denoise.panel import DenoisePanel
+from napari_medgpu.plugin.panels.diffusion.panel import DiffusionPanel
+from napari_medgpu.plugin.panels.fmri.group_panel import GroupPanel
+from napari_medgpu.plugin.panels.fmri.preprocess_panel import PreprocessPanel
+from napari_medgpu.plugin.panels.fmri.subject_panel import SubjectPanel
+from napari_medgpu.plugin.panels.light.panel import LightPanel
+from napari_medgpu.plugin.panels.realtime.panel import RealTimePanel
+from napari_medgpu.plugin.panels.viewer.panel import ViewerPanel
+
+__all__ = [
+    "ClusterPanel",
+    "DenoisePanel",
+    "DiffusionPanel",
+    "GroupPanel",
+    "LightPanel",
+    "PreprocessPanel",
+    "RealTimePanel",
+    "SubjectPanel",
+    "ViewerPanel",
+]

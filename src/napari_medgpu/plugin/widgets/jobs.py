@@ -1,0 +1,81 @@
+"""Work in a background thread that can be watched and abandoned."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any
+
+from qtpy.QtCore import QTimer
+from qtpy.QtWidgets import QWidget
+
+from napari_medgpu.compute import ProgressCallback, turn
+from napari_medgpu.plugin.widgets.controls import when_destroyed
+
+WAITING = "Waiting for an earlier run to end…"
+
+
+class _Cancelled(BaseException):
+    """No `Exception`, so that nothing on the way out mistakes it for a failure and carries on."""
+
+
+class Job:
+    """Calls `work(progress)` in a thread of its own. The owner polls it, so the thread never touches a widget."""
+
+    def __init__(self, work: Callable[[ProgressCallback], Any]) -> None:
+        self.outcome: Future[Any] = Future()
+        self.started = False
+        self.fraction = 0.0
+        self.remark = ""
+        """What the work says that it is doing while it cannot count, such as compiling."""
+        self._cancelled = False
+        self._thread = threading.Thread(target=self._run, args=(work,), name="medgpu job")
+        self._thread.start()
+
+    def cancel(self) -> None:
+        """Returns at once. The work ends at its next report of progress."""
+        self._cancelled = True
+
+    def note(self, text: str) -> None:
+        self.remark = text
+
+    def __call__(self, done: int, total: int) -> None:
+        """The job is the work's `progress`."""
+        if self._cancelled or not threading.main_thread().is_alive():  # Python waits for this thread when it exits
+            raise _Cancelled
+        self.fraction = done / max(total, 1)
+
+    def _run(self, work: Callable[[ProgressCallback], Any]) -> None:
+        try:
+            with turn(waiting=lambda: self(0, 1)):
+                self(0, 1)
+                self.started = True
+                self.outcome.set_result(work(self))
+        except _Cancelled:
+            self.outcome.cancel()
+        except BaseException as error:
+            self.outcome.set_exception(error)
+
+
+class Jobs(QTimer):
+    """A widget's jobs, which end with it. Once started, this timer calls `poll`."""
+
+    def __init__(self, owner: QWidget, poll: Callable[[], None], interval_ms: int = 50) -> None:
+        super().__init__(owner)
+        self.setInterval(interval_ms)
+        self.timeout.connect(poll)
+        self._jobs = weakref.WeakSet[Job]()
+        when_destroyed(owner, _cancel_all, self._jobs)
+
+    def launch(self, work: Callable[[ProgressCallback], Any]) -> Job:
+        self._jobs.add(job := Job(work))
+        self.start()
+        return job
+
+    def cancel(self) -> None:
+        _cancel_all(self._jobs)
+
+
+def _cancel_all(jobs: Iterable[Job]) -> None:
+    for job in jobs:
+        job.cancel()

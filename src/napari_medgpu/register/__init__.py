@@ -1,0 +1,1 @@
+"""Aligning images, for any field."""

@@ -1,0 +1,1 @@
+"""Rigid alignment of volumes of one contrast, by local phase."""

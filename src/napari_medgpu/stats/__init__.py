@@ -1,0 +1,1 @@
+"""Linear models and permutation inference, for any field."""

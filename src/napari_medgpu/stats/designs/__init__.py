@@ -1,0 +1,1 @@
+"""From tables, formulas and contrasts to a design."""

@@ -1,0 +1,247 @@
+"""`fmri.group_test`: its options and checks."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal, TypeAlias
+
+import numpy as np
+
+from napari_medgpu.core import kinds
+from napari_medgpu.core.markers import MODEL, Flag, Label, Needs, Rare, Unit
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.result import Record, Result
+from napari_medgpu.core.types import Client, Device, Images, Mask, Reporter, Seed, TableForm
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io import as_mask
+from napari_medgpu.stats.analysis import Analysis, Contrast, Design, Tfce
+from napari_medgpu.stats.designs.design import build_design
+from napari_medgpu.stats.designs.repeats import by_subject
+from napari_medgpu.stats.glm import model_for
+from napari_medgpu.stats.group.common_space import check_one_space
+from napari_medgpu.stats.group.maps import GroupMaps
+from napari_medgpu.stats.group.mixed_settings import check_same_settings
+from napari_medgpu.stats.group.result import analyse, values_in
+from napari_medgpu.stats.options import (
+    INFERENCE,
+    ClusterThreshold,
+    Connectivity,
+    Contrasts,
+    Inference,
+    Permutations,
+    TwoSided,
+)
+from napari_medgpu.stats.variance_groups import with_variance_groups
+from napari_medgpu.stats.welch import Welch
+
+CLUSTER_FORMING_P = 0.001
+
+
+_Labels: TypeAlias = Annotated[TableForm, kinds.TableFile("*.grp *.csv *.txt"), MODEL, Rare]
+_CONVENTIONS = {"exact": "the exact integral", "palm": "PALM", "randomise": "FSL randomise"}
+_SHUFFLES = {"auto": "automatic", "permute": "permuting", "flip": "flipping signs"}
+
+
+@operator("fmri.group_test", command="group", in_batch=False)
+def group_test(
+    maps: Images,
+    design: Annotated[
+        TableForm, kinds.TableFile("*.tsv *.csv *.txt *.mat"), MODEL, Label("Table", empty="none: test the mean")
+    ] = None,
+    contrasts: Annotated[Contrasts, Label(empty="such as: patients - controls")] = None,
+    *,
+    formula: Annotated[str | None, MODEL, Flag("--formula", "TERMS"), Label(empty="such as: group + age")] = None,
+    f_tests: Annotated[TableForm, kinds.TableFile("*.fts *.csv *.txt"), MODEL, Rare, Label("F tests")] = None,
+    blocks: Annotated[_Labels, Flag("--blocks", "COLUMN|FILE")] = None,
+    whole_blocks: Annotated[bool, MODEL, Rare] = False,
+    subjects: Annotated[_Labels, Flag("--subjects", "independent|COLUMN|FILE")] = "auto",
+    variance_groups: Annotated[_Labels, Flag("--variance-groups", "pooled|COLUMN|FILE")] = "auto",
+    mask: Mask = None,
+    uncovered: Annotated[
+        Literal["omit", "keep"], MODEL, Rare, Label("Uncovered voxels", {"omit": "leave out", "keep": "take as data"})
+    ] = "omit",
+    registered: Annotated[bool, MODEL, Rare] = False,
+    inference: Inference = ("voxel",),
+    n_permutations: Permutations = 5000,
+    two_sided: TwoSided = False,
+    shuffle: Annotated[Literal["auto", "permute", "flip"], MODEL, Rare, Label("Shuffle by", _SHUFFLES)] = "auto",
+    cluster_threshold: ClusterThreshold = None,
+    connectivity: Connectivity = None,
+    variance_fwhm: Annotated[float, Unit("mm"), INFERENCE, Rare, Label("Variance FWHM")] = 0.0,
+    tfce_convention: Annotated[
+        Literal["exact", "palm", "randomise"], Needs(inference="tfce"), INFERENCE, Rare, Label("TFCE as", _CONVENTIONS)
+    ] = "exact",
+    seed: Seed = 0,
+    device: Device = "auto",
+    client: Client = None,
+    progress: Reporter = None,
+) -> Result:
+    """Test contrasts of a linear model in each voxel, by permutation, with family-wise error control.
+
+    With no design, it tests whether the mean is above zero. Groups may differ in variance, and a subject's several maps
+    count as one person's. The maps must be registered to one template.
+
+    Parameters
+    ----------
+    maps
+        One effect or contrast map for each subject, session or run: a 4D image, or several 3D ones.
+    design
+        A participants table with a row for each map, FSL's .mat, or a matrix. By default the mean is tested.
+    contrasts
+        Such as "patients - controls", weights such as "1 -1 0", or FSL's .con. Semicolons join several into an F test.
+    formula
+        The table's columns to fit, such as "group + age". By default all, with a mean.
+    f_tests
+        Which t contrasts to test together: rows of 0 and 1, as in FSL's .fts.
+    blocks
+        Maps are permuted only within these, such as the subject in paired data: a column, or FSL's .grp.
+    whole_blocks
+        Permute or flip the blocks as units instead.
+    subjects
+        Whose each map is. A subject's maps are averaged, or shuffled together, as each contrast needs. auto goes by the
+        table's IDs, or else by the maps' names and files. independent counts each map as a person.
+    variance_groups
+        Groups of maps that may differ in variance, which are tested by Welch's statistic. auto takes the groups that
+        each contrast compares. pooled assumes one variance for all.
+    mask
+        The voxels to test. Those that are NaN in any map, or equal in all, are always left out.
+    uncovered
+        What becomes of the voxels where some map has no data, such as outside its own mask.
+    registered
+        Vouch that the maps lie in one space, although their names or outlines say otherwise.
+    shuffle
+        auto flips signs if the contrast depends on the maps' mean or if variances may differ, and otherwise permutes.
+        permute pools the variance.
+    variance_fwhm
+        Smooth the variance of t contrasts with a Gaussian this wide, which adds power in small groups.
+    tfce_convention
+        The integral itself, or the steps and scale of another program.
+
+    Returns
+    -------
+    Result
+        The maps ``t`` (or ``F``), ``effect``, ``p_fwe`` (the family-wise p itself, not 1 - p), ``p_uncorrected`` and
+        ``p_fdr``; for each further kind of inference its score and corrected p, such as ``tfce`` and ``tfce_p_fwe``;
+        and the tables ``null``, ``clusters`` and ``design``. With several contrasts, each has its own, as in ``age/t``.
+
+    References
+    ----------
+    Winkler et al. 2014, doi 10.1016/j.neuroimage.2014.01.060.
+    Smith and Nichols 2009, doi 10.1016/j.neuroimage.2008.03.061.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> maps = np.random.default_rng(0).normal(size=(12, 8, 8, 8))
+    >>> maps[:, 4, 4, 4] += 4
+    >>> result = group_test(maps, device="cpu")
+    >>> np.argwhere(result["p_fwe"].data <= 0.05).tolist()
+    [[4, 4, 4]]
+    """
+    record = Record("fmri.group_test")
+    group = GroupMaps.of(maps)
+    record.inputs += group.origins
+    volume = group.stack
+    linear = build_design(
+        group.names,
+        design,
+        contrasts,
+        formula=formula,
+        f_tests=f_tests,
+        blocks=blocks,
+        subjects=_labels_in(subjects, "independent"),
+        variance_groups=_labels_in(variance_groups, "pooled"),
+    )
+    by_names = linear.subjects is None and not _is_word(subjects, "independent")
+    are_sure = not (by_names and group.has_namesakes)
+    if _is_word(subjects, "independent"):
+        linear = replace(linear, subjects=np.arange(volume.n_frames))
+    elif linear.subjects is None:
+        linear = replace(linear, subjects=group.subjects)
+    assert linear.subjects is not None
+    check_same_settings(group.members, group.names, linear.subjects.tolist())
+    n_subjects = int(linear.subjects.max()) + 1
+    if n_subjects == 1:
+        record.warn("All maps are of one subject, so the test says nothing of other people.")
+    elif by_names and blocks is None:
+        record.warnings += group.warnings_about_subjects(linear.matrix)
+    if cluster_threshold is not None and len({contrast.is_f for contrast in linear.contrasts}) > 1:
+        raise MedGPUError(
+            "One cluster_threshold cannot serve both t and F contrasts. Leave it out, or test them apart."
+        )
+
+    def test_of(contrast: Contrast) -> tuple[Design, Analysis]:
+        analysis = Analysis(
+            contrast,
+            n_permutations,
+            seed,
+            two_sided,
+            shuffle,
+            whole_blocks,
+            variance_fwhm,
+            cluster_connectivity=connectivity or 26,
+            tfce=Tfce(tfce_convention, connectivity or 6) if "tfce" in inference else None,
+        )
+        fitted, analysis = by_subject(linear, analysis, are_sure=are_sure)
+        fitted, analysis = with_variance_groups(fitted, analysis, find=_is_word(variance_groups, "auto"))
+        if {"extent", "mass"} & set(inference):
+            threshold = cluster_threshold or _cluster_forming_threshold(fitted, analysis)
+            analysis = replace(
+                analysis,
+                extent_threshold=threshold if "extent" in inference else None,
+                mass_threshold=threshold if "mass" in inference else None,
+            )
+        return fitted, analysis
+
+    fitted, analyses = zip(*map(test_of, linear.contrasts), strict=True)
+    inside = as_mask(mask, volume)
+    figures = {"subjects": n_subjects} | ({"maps": volume.n_frames} if n_subjects < volume.n_frames else {})
+    if not registered:
+        check_one_space(volume, group.members, have_outlines=uncovered == "omit")
+    values = values_in(volume, inside)
+    if uncovered == "omit":
+        common, figures["voxels_not_covered"] = group.covered_by_all(inside, values, record)
+        if not common.all():
+            inside = volume.scatter(common, inside, "covered").data
+            values = values_in(volume, inside)
+
+    settings = {
+        "contrasts": {contrast.name: contrast.weights.tolist() for contrast in linear.contrasts},
+        "blocks": None if linear.blocks is None else linear.blocks.tolist(),
+        "subjects": linear.subjects.tolist(),
+        "variance_groups": _recorded(variance_groups, linear.variance_groups),
+    }
+    return analyse(
+        volume,
+        inside,
+        linear,
+        analyses,
+        values=values,
+        fitted=fitted,
+        figures=figures,
+        unit=group.unit,
+        device=device,
+        client=client,
+        progress=progress,
+        record=record,
+        settings=settings,
+    )
+
+
+def _is_word(given: object, *words: str) -> bool:
+    """None, as from an empty field, stands for "auto"."""
+    return (given is None and "auto" in words) or (isinstance(given, str) and given in words)
+
+
+def _labels_in(given: Any, word: str) -> Any:
+    """The labels, column or file that an option gives, or None if it is one of its words."""
+    return None if _is_word(given, "auto", word) else given
+
+
+def _recorded(given: Any, labels: np.ndarray | None) -> Any:
+    return labels.tolist() if labels is not None else given or "auto"
+
+
+def _cluster_forming_threshold(design: Design, analysis: Analysis) -> float:
+    model = model_for(design, analysis.contrast)
+    df = model.df if design.variance_groups is None else Welch.of(model, design.variance_groups).df
+    sides = 2 if analysis.two_sided and not model.is_f else 1
+    return model.statistic_at(CLUSTER_FORMING_P / sides, df)

@@ -1,0 +1,1 @@
+"""Shuffles, and the null distributions of voxels, clusters and TFCE."""

@@ -1,0 +1,211 @@
+"""The loops of a permutation test on the CPU. spatial.cu describes the ranks and nodes that they share."""
+
+import numpy as np
+
+from napari_medgpu.compute.jit import compiled
+from napari_medgpu.stats.glm import LEAST_RSS
+from napari_medgpu.stats.permutation.grid import NO_RANK, Grid, Levels, Residual
+from napari_medgpu.stats.permutation.welch_cpu import welch_f
+
+
+class CpuLoops:
+    """See `loops.Loops`."""
+
+    def bytes_per_map(self, grid: Grid) -> int:
+        return 0  # maps are taken one at a time
+
+    def statistics(
+        self,
+        products: np.ndarray,
+        residual: Residual,
+        two_sided: bool,
+        bar: np.ndarray,
+        counts: np.ndarray,
+        maps: np.ndarray,
+        first: int,
+    ) -> None:
+        model = residual.model
+        limits = np.float32(model.df), np.float32(LEAST_RSS[4])
+        outputs = bar[first:], counts[first:], maps, first
+        if residual.groups:
+            welch_f(products, residual.totals, residual.signs, *residual.groups, *limits, *outputs)
+        else:
+            _statistics(
+                products, residual.totals, residual.signs, model.rank * model.is_f, *limits, two_sided, *outputs
+            )
+
+    def peaks(self, maps: np.ndarray, side: int) -> np.ndarray:
+        if side:
+            return np.asarray(maps.argmax(axis=1) if side > 0 else maps.argmin(axis=1))
+        highest, lowest, rows = maps.argmax(axis=1), maps.argmin(axis=1), np.arange(len(maps))
+        return np.where(maps[rows, highest] >= -maps[rows, lowest], highest, lowest)
+
+    def cluster_maxima(self, maps: np.ndarray, side: int, threshold: float, grid: Grid) -> np.ndarray:
+        ranks = np.full(grid.cells, NO_RANK, np.int32)
+        return np.asarray(
+            _cluster_maxima(maps, np.float32(side), np.float32(threshold), grid.places, grid.offsets, ranks)
+        )
+
+    def tfce(self, maps: np.ndarray, side: int, levels: Levels, grid: Grid, *, whole: bool) -> np.ndarray:
+        out = np.zeros(maps.shape if whole else (len(maps), 1), np.float32)
+        ranks, scales = np.full(grid.cells, NO_RANK, np.int32), np.float32(side) * levels.per_step
+        extents = np.arange(maps.shape[1] + 1.0) ** levels.extent_power
+        _tfce(
+            maps,
+            scales,
+            np.float32(levels.rounding),
+            levels.below,
+            extents,
+            grid.places,
+            grid.offsets,
+            ranks,
+            whole,
+            out,
+        )
+        return out if whole else out[:, 0]
+
+
+@compiled
+def _statistics(
+    products: np.ndarray,
+    totals: np.ndarray,
+    signs: np.ndarray,
+    f_rank: int,
+    df: float,
+    least_rss: float,
+    two_sided: bool,
+    bar: np.ndarray,
+    counts: np.ndarray,
+    maps: np.ndarray,
+    first: int,
+) -> None:
+    shuffles, vectors, width = products.shape
+    explained = np.empty(width, np.float32)
+    mirror = np.float32(-1 if two_sided else 1)
+    for s in range(shuffles):
+        out, a = maps[s, first : first + width], products[s, 0]
+        total = totals[min(s, len(totals) - 1), 0]
+        explained.fill(0)
+        for k in range(vectors):
+            row = products[s, k]
+            sign = signs[k]
+            for v in range(width):
+                explained[v] += sign * row[v] * row[v]
+            if k == f_rank - 1:
+                for v in range(width):
+                    out[v] = explained[v] / np.float32(f_rank)
+        if f_rank:
+            for v in range(width):
+                out[v] *= df / max(total[v] - explained[v], least_rss)
+        else:
+            for v in range(width):
+                out[v] = a[v] * np.sqrt(df / max(total[v] - explained[v], least_rss))
+        for v in range(width):
+            counts[v] += np.int32((out[v] >= bar[v]) | (mirror * out[v] >= bar[v]))
+
+
+@compiled
+def _root_of(parent: np.ndarray, node: int) -> int:
+    while parent[node] != node:
+        parent[node] = parent[parent[node]]
+        node = parent[node]
+    return node
+
+
+@compiled
+def _cluster_maxima(
+    maps: np.ndarray, side: float, threshold: float, places: np.ndarray, offsets: np.ndarray, ranks: np.ndarray
+) -> np.ndarray:
+    maxima, voxels = np.zeros((len(maps), 2)), maps.shape[1]
+    place, parent, size = np.empty(voxels, np.int32), np.empty(voxels, np.int32), np.empty(voxels, np.int32)
+    mass = np.empty(voxels)
+    for s in range(len(maps)):
+        values, count = maps[s], 0
+        for v in range(voxels):
+            if side * values[v] <= threshold:
+                continue
+            own = count
+            count += 1
+            place[own], parent[own], size[own], mass[own] = places[v], own, 1, side * values[v]
+            ranks[places[v]] = own
+            for offset in offsets[: len(offsets) // 2]:  # those that come earlier in the grid
+                if ranks[places[v] + offset] == NO_RANK:
+                    continue
+                other = _root_of(parent, np.int64(ranks[places[v] + offset]))
+                if other != own:
+                    own, lost = min(own, other), max(own, other)
+                    parent[lost] = own
+                    size[own] += size[lost]
+                    mass[own] += mass[lost]
+        for r in range(count):
+            ranks[place[r]] = NO_RANK
+            if parent[r] == r:
+                maxima[s, 0], maxima[s, 1] = max(maxima[s, 0], size[r]), max(maxima[s, 1], mass[r])
+    return maxima
+
+
+@compiled
+def _tfce(
+    maps: np.ndarray,
+    scales: np.ndarray,
+    rounding: float,
+    below: np.ndarray,
+    extents: np.ndarray,
+    places: np.ndarray,
+    offsets: np.ndarray,
+    ranks: np.ndarray,
+    whole: bool,
+    out: np.ndarray,
+) -> None:
+    voxels, top = maps.shape[1], np.float32(len(below) - 1)
+    levels, place, parent = np.empty(voxels, np.int32), np.empty(voxels, np.int32), np.empty(voxels, np.int32)
+    size, since, score = np.empty(voxels, np.int32), np.empty(voxels, np.int32), np.empty(voxels)
+    earlier = np.empty(len(offsets) + 1, np.int64)
+    for s in range(len(maps)):
+        values, scale, stop_of = maps[s], scales[s], np.zeros(len(below) + 1, np.int64)
+        for v in range(voxels):
+            levels[v] = np.int32(min(max(values[v] * scale + rounding, np.float32(0)), top))
+        for v in range(voxels):
+            stop_of[levels[v]] += 1
+        start = 0
+        for level in range(len(below) - 1, -1, -1):
+            stop_of[level], start = start, start + stop_of[level]
+        for v in range(voxels):  # level 0 is ranked too, last, and never visited
+            r = stop_of[levels[v]]
+            stop_of[levels[v]] = r + 1
+            ranks[places[v]], place[r] = r, places[v]
+
+        for level in range(len(below) - 1, 0, -1):
+            for r in range(stop_of[level + 1], stop_of[level]):
+                own, count = r, 0
+                parent[r], size[r], since[r], score[r] = r, 1, level, 0
+                for offset in offsets:  # gathered without a branch, since which ones count is unpredictable
+                    earlier[count] = ranks[place[r] + offset]
+                    count += earlier[count] < r
+                for k in range(count):
+                    other = np.int64(parent[earlier[k]])
+                    if other == own:
+                        continue
+                    other = parent[earlier[k]] = _root_of(parent, other)
+                    if other == own:
+                        continue
+                    score[other] += extents[size[other]] * (below[since[other]] - below[level])
+                    since[other] = level
+                    own, lost = min(own, other), max(own, other)
+                    parent[lost] = own
+                    size[own] += size[lost]
+                    if whole:
+                        size[lost], score[lost] = own, score[lost] - score[own]
+                    else:
+                        score[own] = max(score[own], score[lost])
+
+        active = stop_of[1]
+        for r in range(active):
+            if parent[r] == r:
+                score[r] += extents[size[r]] * below[since[r]]
+                out[s, 0] = max(out[s, 0], score[r])
+            elif whole:
+                score[r] += score[size[r]]
+        if whole:
+            for v in range(voxels):
+                out[s, v] = score[ranks[places[v]]] if ranks[places[v]] < active else 0

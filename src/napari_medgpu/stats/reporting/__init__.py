@@ -1,0 +1,1 @@
+"""A permutation test's maps, tables and methods text."""
