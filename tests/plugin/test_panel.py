@@ -2,6 +2,7 @@
 
 import threading
 import time
+from typing import Annotated
 
 import numpy as np
 import pytest
@@ -10,10 +11,13 @@ from qtpy.QtCore import QEvent
 from qtpy.QtWidgets import QApplication, QWidget
 
 import napari_medgpu as mg
+from napari_medgpu.core import operator as declaring
+from napari_medgpu.core.markers import Label
 from napari_medgpu.core.result import Map, Record
-from napari_medgpu.plugin.forms.fields import Amount
-from napari_medgpu.plugin.forms.layer_fields import Mask, Scan
+from napari_medgpu.core.types import Device, Image, Mask, Reporter
 from napari_medgpu.plugin.forms.panel import Panel
+
+Tolerance = Annotated[float, Label("Tolerance")]
 
 
 class Stalling:
@@ -23,7 +27,15 @@ class Stalling:
         self.entered, self.release, self.ended = threading.Event(), threading.Event(), threading.Event()
         self.completed, self.fault = 0, None
 
-    def __call__(self, image, *, mask=None, tol=1e-6, device="auto", progress=None):
+    def __call__(
+        self,
+        image: Image,
+        *,
+        mask: Mask = None,
+        tol: Tolerance = 1e-6,
+        device: Device = "auto",
+        progress: Reporter = None,
+    ):
         record = Record("stalling")
         try:
             progress(1, 2)
@@ -50,9 +62,8 @@ def operator():
 @pytest.fixture
 def panel(qapp, viewer, operator):
     mg.show(mg.Volume(np.ones((4, 5, 6)), np.eye(4), name="scan", notes=["A doubt."]), viewer)
-    options = [Mask(), Amount("tol", "Tolerance", "")]
-    scan = Scan("image", "Image", "")
-    return Panel(PublicOnlyProxy(viewer), operator=operator, public_name="x", about="", scan=scan, options=options)
+    yield Panel(PublicOnlyProxy(viewer), declaring.operator("x", in_batch=False)(operator.__call__))
+    del declaring.DECLARED["x"]
 
 
 def start(panel, operator):

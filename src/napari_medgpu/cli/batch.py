@@ -51,7 +51,8 @@ def batch(
         raise MedGPUError("A cluster that is running has its own workers. Leave out --workers and --at-once.")
     steps = [step for text in commands or () for step in steps_in(text)]
     steps += [step for path in settings or () for step in read_settings(path)]
-    started, failures = time.perf_counter(), 0
+    started = time.perf_counter()
+    failures = 0
 
     def tell(file: str, fault: str) -> None:
         nonlocal failures
@@ -68,7 +69,7 @@ def batch(
         for key, text in (("reused", "done before"), ("warned", "with warnings"))
         if counts[key]
     ]
-    ok = f"{counts['ok']:,} ok" + f" ({', '.join(details)})" * bool(details)
+    ok = f"{counts['ok']:,} ok" + (f" ({', '.join(details)})" if details else "")
     print(f"{ok}, {counts['failed']:,} failed, in {time.perf_counter() - started:,.1f} s; wrote {output / SUMMARY}")
     if failures:
         raise typer.Exit(1)

@@ -82,7 +82,8 @@ def _description(volume: "Volume", source: Path, path: Path) -> dict[str, Any]:
     from napari_medgpu.io.metadata.sidecars import inherited, sidecar_fields
     from napari_medgpu.io.names import beside, image_suffix
 
-    sidecar, given = beside(path, ".json"), dict[str, Any]()
+    sidecar = beside(path, ".json")
+    given = dict[str, Any]()
     for file in (*inherited(source, "bold.json"), beside(source, ".json")) if image_suffix(source) else ():
         if file.exists() and sidecar.exists() and file.samefile(sidecar):
             return {}  # scan.mgz and scan.nii.gz share it, and it is an input

@@ -92,11 +92,10 @@ class OperatorCommand:
         """What Typer makes the command from. Every flag is taken as text, which the option's kind then reads."""
 
         def command(**values: Any) -> Any:
-            flags = (entry.flag.name for entry in entries)
-            given = zip(flags, (values[f"flag{number}"] for number in range(len(entries))), strict=True)
-            return perform({flag: value for flag, value in given if value is not None and value != []})
+            given = {entry.flag.name: values[_identifier(entry.flag)] for entry in entries}
+            return perform({flag: value for flag, value in given.items() if value is not None and value != []})
 
-        parameters = [_parameter(f"flag{number}", entry) for number, entry in enumerate(entries)]
+        parameters = list(map(_parameter, entries))
         command.__dict__["__signature__"] = inspect.Signature(parameters)
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         command.__doc__ = self.description()
@@ -164,7 +163,11 @@ def _required_flags(operator: Operator) -> set[str]:
     return {option.flags[0].name for option in _with_flags(operator) if option.default is REQUIRED}
 
 
-def _parameter(name: str, entry: Entry) -> inspect.Parameter:
+def _identifier(flag: Flag) -> str:
+    return re.sub(r"\W", "_", flag.name.partition("/")[0].strip("-."))
+
+
+def _parameter(entry: Entry) -> inspect.Parameter:
     flag = entry.flag
     kind = list[str] if flag.repeats else bool if flag.metavar == "" else str
     if flag.name.startswith("-"):
@@ -174,7 +177,7 @@ def _parameter(name: str, entry: Entry) -> inspect.Parameter:
         declared = typer.Argument(help=_plain(flag.help), metavar=flag.name)
     annotation: Any = Annotated[kind if entry.is_required else kind | None, declared]
     default = REQUIRED if entry.is_required else None
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+    return inspect.Parameter(_identifier(flag), inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def _plain(text: str) -> str:

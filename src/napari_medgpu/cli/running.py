@@ -30,7 +30,8 @@ def options_under(heading: str | None) -> Callable[..., Any]:
     return option
 
 
-option, _computing = options_under(None), options_under(COMPUTING)
+option = options_under(None)
+_computing = options_under(COMPUTING)
 
 Device = Annotated[str, _computing("cpu, cuda, cuda:N, or auto for a GPU if there is one.", "DEVICE", "--device")]
 Folder = Annotated[Path, option("The folder for the results.", "DIR", "--output", "-o")]

@@ -20,7 +20,8 @@ class Chooser(Protocol):
 
 
 def chooser_for(points: Points, k: int, way: str) -> Chooser:
-    is_large, has_room_for_tree = points.count * k >= LEAST_WORK, points.has_room(kd_tree.bytes_each(points.features))
+    is_large = points.count * k >= LEAST_WORK
+    has_room_for_tree = points.has_room(kd_tree.bytes_each(points.features))
     if way == "kd-tree" and points.features > kd_tree.MOST_FEATURES:
         raise MedGPUError(
             f"The kd-tree takes up to {kd_tree.MOST_FEATURES} features, and there are {points.features}. "

@@ -17,9 +17,11 @@ from napari_medgpu.compute.jit import compiled
 from napari_medgpu.compute.numba_internals.integer_scores import BIAS, GROUP, LANES, STEP, WEIGHT, has_avx2, score_strip
 
 _LENGTH = 32_000  # so that a value fits in 16 bits, and a product in 31
-_LEAST_CENTRES, _MOST_FEATURES = 8, 8192
+_LEAST_CENTRES = 8
+_MOST_FEATURES = 8192
 _ROUNDING = 2.0**-21  # of the float32 arithmetic on a score
-_FARTHEST, _NEVER = 1e15, 1e37
+_FARTHEST = 1e15
+_NEVER = 1e37
 _WORK_PER_TASK = 1 << 30  # multiply-adds
 
 
@@ -34,9 +36,11 @@ class Integers:
     name = "brute-force"
 
     def __init__(self, points: Points) -> None:
-        self._points, (features, count) = points, points.whole.shape
+        self._points = points
+        features, count = points.whole.shape
         self._scale = math.ldexp(1, -math.frexp(points.reach.max())[1])
-        self._rows, self._choices = np.empty((count, features), np.float32), np.empty(count, np.int32)
+        self._rows = np.empty((count, features), np.float32)
+        self._choices = np.empty(count, np.int32)
         self._pairs, self._terms = _room_for(count, features, LANES)
 
         def pack(task: slice) -> None:
@@ -46,7 +50,9 @@ class Integers:
         in_threads(pack, spans(count, LANES * max(8, 8192 // features)), lambda _: points.progress.advance(0))
 
     def __call__(self, centres: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        points, (k, features), centres = self._points, centres.shape, np.ascontiguousarray(centres)
+        points = self._points
+        k, features = centres.shape
+        centres = np.ascontiguousarray(centres)
         if np.abs(centres - points.mean).max() * self._scale > _FARTHEST:
             return CpuScores(points)(centres)
         pairs, terms = _room_for(k, features, GROUP)
@@ -81,11 +87,15 @@ def _pack(
     terms: np.ndarray,
 ) -> None:
     """The error of a product is at most |dx| |c| + |x| |dc|, and the product of the two weights is no less."""
-    features, width = rows.shape[1], terms.shape[2]
+    features = rows.shape[1]
+    width = terms.shape[2]
     usual = 0.3 * math.sqrt(features) / _LENGTH  # |dx| / |x|; any value here gives a true bound
     values = np.empty(features)
     for row in range(start, stop):
-        strip, lane, squares, lost = row // width, row % width, 0.0, 0.0
+        strip = row // width
+        lane = row % width
+        squares = 0.0
+        lost = 0.0
         for f in range(features):
             values[f] = (rows[row, f] - mean[f]) * scale
             squares += values[f] * values[f]
@@ -96,7 +106,8 @@ def _pack(
             lost += (values[f] - whole * step) ** 2
         lost = math.sqrt(lost)
         weight = lost + (usual + _ROUNDING) * length if is_centre else max(length + lost, lost / usual)
-        terms[strip, STEP, lane], terms[strip, WEIGHT, lane] = step, 1.001 * weight
+        terms[strip, STEP, lane] = step
+        terms[strip, WEIGHT, lane] = 1.001 * weight
         terms[strip, BIAS, lane] = squares / 2 * (1 - _ROUNDING)
 
 
@@ -112,16 +123,15 @@ def _choose(
     centres: np.ndarray,
     choices: np.ndarray,
 ) -> None:
-    scores, ranks = np.empty((len(c) * GROUP, LANES), np.float32), np.empty((3, LANES), np.float32)
+    scores = np.empty((len(c) * GROUP, LANES), np.float32)
+    ranks = np.empty((3, LANES), np.float32)
     for first in range(start, stop, LANES):
         strip = first // LANES
         score_strip(x[strip], x_terms[strip], c, c_terms, scores, ranks)
         for lane in range(min(LANES, stop - first)):
             choice = np.int32(ranks[2, lane])
-            weight, bias = (
-                c_terms[choice // GROUP, WEIGHT, choice % GROUP],
-                c_terms[choice // GROUP, BIAS, choice % GROUP],
-            )
+            weight = c_terms[choice // GROUP, WEIGHT, choice % GROUP]
+            bias = c_terms[choice // GROUP, BIAS, choice % GROUP]
             most = ranks[0, lane] + 2.01 * (x_terms[strip, WEIGHT, lane] * weight + _ROUNDING * bias)
             if ranks[1, lane] <= most:
                 least = np.inf
@@ -129,7 +139,8 @@ def _choose(
                     if scores[centre, lane] <= most:
                         distance = _distance(rows[first + lane], centres[centre])
                         if distance < least:
-                            least, choice = distance, np.int32(centre)
+                            least = distance
+                            choice = np.int32(centre)
             choices[first + lane] = choice
 
 

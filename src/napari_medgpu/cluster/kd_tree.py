@@ -16,7 +16,8 @@ from napari_medgpu.compute import Array
 
 MOST_FEATURES = 12
 LEAF = 8
-POINTS_PER_THREAD, _THREADS = 2, 128
+POINTS_PER_THREAD = 2
+_THREADS = 128
 SLACK = 2.0**-19
 """Of a point's length plus a distance: more than float32 can get the difference of two distances wrong by."""
 
@@ -44,8 +45,11 @@ class Tree:
     name = "kd-tree"
 
     def __init__(self, points: Points, k: int) -> None:
-        backend, xp = points.backend, points.backend.xp
-        self._points, self._leaves, self._calls = points, 1 << (compute.blocks(k, LEAF) - 1).bit_length(), 0
+        backend = points.backend
+        xp = points.backend.xp
+        self._points = points
+        self._leaves = 1 << (compute.blocks(k, LEAF) - 1).bit_length()
+        self._calls = 0
         self._order = xp.argsort(_curve(points)).astype(np.int32)
         self._sorted = points.whole.take(self._order, axis=1)
         self._sorted -= points.single_mean[:, None]
@@ -56,16 +60,20 @@ class Tree:
             self._gpu = backend.load(source, FEATURES=points.features, LEAF=LEAF, POINTS=POINTS_PER_THREAD)
 
     def __call__(self, centres: Array) -> Callable[[Array], Array]:
-        points, backend, xp = self._points, self._points.backend, self._points.backend.xp
+        points = self._points
+        backend = self._points.backend
+        xp = self._points.backend.xp
         if self._calls & (self._calls - 1) == 0 or self._calls % 32 == 0:
             self._members = backend.upload(_members(backend.download(centres), self._leaves), np.int32)
         self._calls += 1
-        members, centred = self._members, (centres - points.mean).astype(np.float32)
+        members = self._members
+        centred = (centres - points.mean).astype(np.float32)
         both = xp.concatenate([centred, -centred], axis=1).take(members, axis=0)
         both = xp.where(members[:, None] < 0, np.float32(_NOWHERE), both).reshape(self._leaves, LEAF, -1)
         leaves = xp.ascontiguousarray(both[:, :, : points.features].transpose(0, 2, 1))
         # Node n has the children 2n and 2n + 1. Its box is its least values, and then its largest ones negated.
-        boxes, width = backend.empty((2 * self._leaves, 2 * points.features)), self._leaves
+        boxes = backend.empty((2 * self._leaves, 2 * points.features))
+        width = self._leaves
         boxes[width:] = both.min(axis=1)
         while width := width // 2:
             xp.minimum(
@@ -91,7 +99,9 @@ class Tree:
 
 def _curve(points: Points) -> Array:
     """Each point's place on Morton's curve through the features' quantiles, which outliers cannot squeeze together."""
-    backend, xp, features = points.backend, points.backend.xp, points.features
+    backend = points.backend
+    xp = points.backend.xp
+    features = points.features
     bits = min(12, 30 // features)
     sample = xp.sort(points.whole[:, :: max(1, points.count // _SAMPLE)], axis=1)
     edges = sample.take(xp.arange(1, 1 << bits) * sample.shape[1] >> bits, axis=1)

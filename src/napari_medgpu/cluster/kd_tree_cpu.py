@@ -29,24 +29,35 @@ def descend(
     last: np.ndarray,
     choices: np.ndarray,
 ) -> None:
-    (first_leaf, features, per_leaf), zero = leaves.shape, float32(0)
-    x, choice = np.empty((features, _GROUP), float32), np.zeros(_GROUP, np.int32)
-    length, distance, reach = np.empty(_GROUP, float32), np.empty(_GROUP, float32), np.empty(_GROUP, float32)
-    best, second = np.empty(_GROUP, float32), np.empty(_GROUP, float32)
+    first_leaf, features, per_leaf = leaves.shape
+    zero = float32(0)
+    x = np.empty((features, _GROUP), float32)
+    choice = np.zeros(_GROUP, np.int32)
+    length = np.empty(_GROUP, float32)
+    distance = np.empty(_GROUP, float32)
+    reach = np.empty(_GROUP, float32)
+    best = np.empty(_GROUP, float32)
+    second = np.empty(_GROUP, float32)
     for first in range(start, stop, _GROUP):
         for i in range(_GROUP):
-            length[i], best[i], second[i], reach[i] = 0, np.inf, np.inf, np.inf
+            length[i] = 0
+            best[i] = np.inf
+            second[i] = np.inf
+            reach[i] = np.inf
             for f in range(features):
                 x[f, i] = points[f, min(first + i, stop - 1)]
                 length[i] += abs(x[f, i])
 
-        node, waiting = 1, 0
+        node = 1
+        waiting = 0
         while True:
             distance[:] = 0
             for f in range(features):
-                least, negated_most = boxes[node, f], boxes[node, features + f]
+                least = boxes[node, f]
+                negated_most = boxes[node, features + f]
                 for i in range(_GROUP):
-                    below, above = least - x[f, i], negated_most + x[f, i]
+                    below = least - x[f, i]
+                    above = negated_most + x[f, i]
                     gap = below if below > above else above
                     gap = gap if gap > zero else zero
                     distance[i] += gap * gap
@@ -65,7 +76,9 @@ def descend(
                         distance[i] += (x[f, i] - value) * (x[f, i] - value)
                 place = np.int32((node - first_leaf) * per_leaf + c)
                 for i in range(_GROUP):
-                    score, so_far, runner_up = distance[i], best[i], second[i]
+                    score = distance[i]
+                    so_far = best[i]
+                    runner_up = second[i]
                     loser = so_far if score < so_far else score
                     choice[i] ^= (choice[i] ^ place) & -np.int32(score < so_far)  # a select would be a masked store
                     best[i] = score if score < so_far else so_far
@@ -76,8 +89,10 @@ def descend(
             if not waiting:
                 break
             while waiting % 2 == 0:
-                node, waiting = node // 2, waiting // 2
-            node, waiting = node ^ 1, waiting ^ 1
+                node = node // 2
+                waiting = waiting // 2
+            node = node ^ 1
+            waiting = waiting ^ 1
 
         for i in range(min(_GROUP, stop - first)):
             chosen = members[choice[i]] if second[i] > reach[i] else -1

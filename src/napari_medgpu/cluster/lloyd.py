@@ -21,7 +21,8 @@ from napari_medgpu.errors import MedGPUError
 class TooFewValues(MedGPUError):
     def __init__(self, k: int, distinct: int) -> None:
         super().__init__(k, distinct)
-        self.k, self.distinct = k, distinct
+        self.k = k
+        self.distinct = distinct
 
     def __str__(self) -> str:
         return f"k is {self.k}, but the voxels have only {self.distinct} distinct value(s). Lower k."
@@ -57,10 +58,13 @@ def lloyd(
 
     With a `max_iter` of 0 the points are only assigned. Each iteration counts as `step` in the progress.
     """
-    backend, xp, k = points.backend, points.backend.xp, len(centres)
+    backend = points.backend
+    xp = points.backend.xp
+    k = len(centres)
     labels = xp.full(points.count, -1, np.int32)
     sums = xp.zeros(k * (points.features + 1) + 1, np.int64)
-    by_cluster, still = sums[:-1].reshape(k, -1), tol * points.variances.mean()
+    by_cluster = sums[:-1].reshape(k, -1)
+    still = tol * points.variances.mean()
 
     def prepared(rows: Array) -> _Centres:
         return _Centres(xp.ascontiguousarray(rows.T), chooser(rows))
@@ -74,7 +78,10 @@ def lloyd(
         means = metric.constrained(points.mean + totals[:, :-1] / (xp.maximum(totals[:, -1:], 1) * points.scale))
         return prepared(xp.where(totals[:, -1:] > 0, means, old.exact.T))
 
-    current, iterations, converged, moved = prepared(centres), 0, False, 1
+    current = prepared(centres)
+    iterations = 0
+    converged = False
+    moved = 1
     while iterations < max_iter and not converged:
         assign(current)
         # The next centres are queued before anything is read back, so that a GPU need not wait for Python.
@@ -86,22 +93,26 @@ def lloyd(
         if smallest == 0:
             following = average(_refill_empty(points, metric, current.exact, labels, by_cluster), current)
         converged = bool(smallest > 0 and (moved == 0 or movement <= still))
-        current, iterations = following, iterations + 1
+        current = following
+        iterations = iterations + 1
         points.progress.advance(step)
     if moved or not converged:
         assign(current)
     error = sum(float(points.loops.distances(values, current.exact, labels[part]).sum()) for part, values in points)
     tallies = backend.download(xp.concatenate([by_cluster[:, -1], sums[-1:]]))
-    centres, unsettled = backend.download(current.exact).T, float(tallies[-1] / points.count)
+    centres = backend.download(current.exact).T
+    unsettled = float(tallies[-1] / points.count)
     return Fit(labels, centres, tallies[:-1], error, iterations, converged, unsettled=unsettled)
 
 
 def _refill_empty(points: Points, metric: Metric, centres: Array, labels: Array, by_cluster: Array) -> Array:
     """The clusters' sums once each empty one has taken one of the points that are farthest from their own centres."""
-    backend, xp = points.backend, points.backend.xp
+    backend = points.backend
+    xp = points.backend.xp
     sizes = backend.download(by_cluster[:, -1])
     empty = np.flatnonzero(sizes == 0)
-    found, resolution = [], points.resolution + metric.resolution
+    found = []
+    resolution = points.resolution + metric.resolution
     for part, values in points:
         distances = points.loops.distances(values, centres, labels[part])
         for _ in empty:

@@ -41,11 +41,16 @@ class CpuLoops:
 
 @compiled
 def _summarise(feature: np.ndarray) -> tuple[float, float, float, float]:
-    first, total, squares, least, most = np.float64(feature[0]), 0.0, 0.0, np.inf, -np.inf
+    first = np.float64(feature[0])
+    total = 0.0
+    squares = 0.0
+    least = np.inf
+    most = -np.inf
     for value in feature:
         total += value - first
         squares += (value - first) ** 2
-        least, most = min(least, value), max(most, value)
+        least = min(least, value)
+        most = max(most, value)
     return total, squares, least, most
 
 
@@ -64,11 +69,13 @@ def _settle(
     features, k = centres.shape
     distances = np.empty(k)
     for i in range(start, stop):
-        label, old = np.int64(choices[i - start]), labels[i]
+        label = np.int64(choices[i - start])
+        old = labels[i]
         if label < 0:
             distances.fill(0)
             for f in range(features):
-                value, row = values[f, i], centres[f]
+                value = values[f, i]
+                row = centres[f]
                 for centre in range(k):
                     distances[centre] += (value - row[centre]) ** 2
             label = distances.argmin()
@@ -86,6 +93,7 @@ def _settle(
 @compiled
 def _distances(values: np.ndarray, start: int, centres: np.ndarray, labels: np.ndarray, out: np.ndarray) -> None:
     for f in range(len(values)):
-        feature, row = values[f, start:], centres[f]
+        feature = values[f, start:]
+        row = centres[f]
         for i in range(len(out)):
             out[i] += (feature[i] - row[labels[i]]) ** 2

@@ -6,7 +6,8 @@ import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source
 
-THREADS, _WARP = 256, 32
+THREADS = 256
+_WARP = 32
 _SETTLERS = 6  # blocks for each multiprocessor; each ends by adding all its sums to the totals
 SHARED_BYTES = 32 << 10
 _RESIDENT_BLOCKS = 2048  # enough to fill any card, for kernels whose blocks each end with work of their own
@@ -34,7 +35,8 @@ class CudaLoops:
     def settle(
         self, values: Array, mean: Array, scale: Array, centres: Array, choices: Array, labels: Array, sums: Array
     ) -> None:
-        (features, count), gathers = values.shape, sums.nbytes <= SHARED_BYTES
+        features, count = values.shape
+        gathers = sums.nbytes <= SHARED_BYTES
         self._kernels(features).launch(
             "settle",
             min(_SETTLERS * self._backend.multiprocessors, blocks(count, THREADS * _strips(features))),

@@ -64,10 +64,12 @@ class Metric:
 
     def embedded(self, columns: Array) -> Array:
         """(columns, points) in float64 as the engine's features. A point that the metric cannot use gets NaN."""
-        xp, values = array_module(columns), columns[: self.frames]
+        xp = array_module(columns)
+        values = columns[: self.frames]
         with np.errstate(all="ignore"):
             if self.name == "correlation":
-                size, values = (values * values).sum(axis=0), values - values.mean(axis=0)
+                size = (values * values).sum(axis=0)
+                values = values - values.mean(axis=0)
                 spread = (values * values).sum(axis=0)
                 values = values * (_LENGTH / xp.sqrt(xp.where(spread > _FLAT**2 * size, spread, np.nan)))
             elif self.name == "axial":
@@ -81,7 +83,8 @@ class Metric:
         """The best (k, features) centres for clusters that have these means."""
         if not self.is_constrained:
             return means
-        xp, rows = array_module(means), self.readable(means)
+        xp = array_module(means)
+        rows = self.readable(means)
         if self.name == "correlation":  # time courses that cancel leave every centre as good as any other
             is_flat = ~xp.isfinite(rows[:, : self.frames]).all(axis=1, keepdims=True)
             rows[:, : self.frames] = xp.where(is_flat, xp.arange(self.frames), rows[:, : self.frames])
@@ -89,7 +92,8 @@ class Metric:
 
     def readable(self, centres: Array) -> Array:
         """As (k, columns): time courses with a standard deviation of 1, or unit vectors; and then positions in mm."""
-        xp, count = array_module(centres), centres.shape[1] - 3 * bool(self.position_weight)
+        xp = array_module(centres)
+        count = centres.shape[1] - 3 * bool(self.position_weight)
         values = centres[:, :count]
         if self.name == "correlation":
             with np.errstate(all="ignore"):

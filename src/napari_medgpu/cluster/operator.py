@@ -104,7 +104,8 @@ def kmeans(
     volume = as_stack(data, "data")
     inside = voxels_to_cluster(volume, mask, auto_mask, record)
     measure = Metric.checked(metric, volume.n_frames, position_weight, volume.name)
-    start, components = _given_centres(init, k, measure, restarts), _checked_components(components, measure)
+    start = _given_centres(init, k, measure, restarts)
+    components = _checked_components(components, measure)
     announce(progress, ["labels"], ["clusters", "components"] if components else ["clusters"])
     if components and assignment == "kd-tree":
         raise MedGPUError("The subspace metric has an assignment of its own. Leave out assignment.")
@@ -177,7 +178,7 @@ def _given_centres(init: object, k: int, metric: Metric, restarts: int) -> np.nd
         raise MedGPUError("init must be 'k-means++', 'lbg' or an array of numbers.") from None
     centres = centres[:, None] if centres.ndim == 1 else centres
     if centres.shape != (k, metric.columns):
-        position = ", the last three being x, y and z in mm," * bool(metric.position_weight)
+        position = ", the last three being x, y and z in mm," if metric.position_weight else ""
         raise MedGPUError(
             f"init has shape {centres.shape}, but {k} centres of {metric.columns} features{position} are needed."
         )

@@ -38,7 +38,8 @@ def result_of(
 ) -> Result:
     """Label n + 1 goes to the fit's cluster `order[n]`."""
     labels = backend.download(backend.upload(np.argsort(order) + 1, np.int32).take(fit.labels))
-    numbers, sizes = np.arange(1, len(order) + 1), fit.sizes[order]
+    numbers = np.arange(1, len(order) + 1)
+    sizes = fit.sizes[order]
     tables = {"clusters": cluster_table(volume, sizes, metric.readable(fit.centres)[order], centre_columns(metric))}
     if fit.components is not None and fit.variances is not None:
         each = fit.components.shape[1]

@@ -46,7 +46,8 @@ class Points:
 
     def __init__(self, backend: Backend, values: Array, k: int, progress: Progress, *, is_ours: bool = False) -> None:
         """`is_ours` says that `values`, if they are on the device already, came out of the budget."""
-        self.backend, self.progress = backend, progress
+        self.backend = backend
+        self.progress = progress
         self.features, self.count = values.shape
         self.resident_bytes = self.count * _BYTES_PER_POINT + k * self.features * _BYTES_PER_CENTRE_VALUE
         in_place = not backend.is_gpu or (compute.is_cupy(values) and values.device == backend.xp.cuda.Device())
@@ -54,7 +55,8 @@ class Points:
         if self.resident_bytes + copied + self.count * _WORKING_BYTES_PER_POINT <= 0.8 * backend.budget or in_place:
             self.resident_bytes += copied
             backend.how_many_fit(_WORKING_BYTES_PER_POINT, reserved=self.resident_bytes, least=self.count)
-            self._values, per_part = backend.upload(values), _MOST_POINTS
+            self._values = backend.upload(values)
+            per_part = _MOST_POINTS
         else:
             each = 2 * (4 * self.features + _WORKING_BYTES_PER_POINT)  # a part is freed only once the next has come
             least = min(self.count, 256)
@@ -101,7 +103,8 @@ class Points:
         """What each feature is rounded to in the fixed-point sums."""
         self.resolution = float(np.sum(self.steps**2))
         """A squared distance below this is rounding in the fixed-point sums."""
-        self.mean, self.scale = self.backend.upload(mean), self.backend.upload(scale)
+        self.mean = self.backend.upload(mean)
+        self.scale = self.backend.upload(scale)
         self.single_mean = self.backend.upload(mean, np.float32)
 
     @property

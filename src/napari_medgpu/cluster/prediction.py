@@ -64,12 +64,14 @@ def predict(
     >>> predict(np.array([[40, 3, 9]]), fitted, device="cpu")["labels"].data.tolist()
     [[2, 1, 1]]
     """
-    record, volume = Record("cluster.predict"), as_stack(data, "data")
+    record = Record("cluster.predict")
+    volume = as_stack(data, "data")
     inside = voxels_to_cluster(volume, mask, auto_mask, record)
     metric, centres, components = _model(fitted, volume.n_frames, volume.name)
     announce(progress, ["labels"], ["clusters"] if components is None else ["clusters", "components"])
     with compute.on(device) as backend:
-        counter, k = Progress(progress, 1), len(centres)
+        counter = Progress(progress, 1)
+        k = len(centres)
         points, inside = usable_points(backend, volume, inside, metric, k, record, counter, least=1)
         if components is None:
             fit = lloyd(points, metric, chooser_for(points, k, "auto"), backend.upload(centres), 0, 0)
@@ -91,7 +93,8 @@ def _model(fitted: Any, frames: int, image: str) -> tuple[Metric, np.ndarray, np
     name = "The fitted result" if isinstance(fitted, Result) else str(fitted)
     if not isinstance(fitted, Result):
         fitted = read_result(as_path(fitted), only=("clusters", "components"))
-    operator, settings = fitted.operator, fitted.settings
+    operator = fitted.operator
+    settings = fitted.settings
     tables = {key: table.rename(columns=lambda name: str(name).lower()) for key, table in fitted.tables.items()}
     try:
         if operator not in _OPERATORS:
@@ -103,7 +106,8 @@ def _model(fitted: Any, frames: int, image: str) -> tuple[Metric, np.ndarray, np
             raise MedGPUError(
                 f"{name} has centres of {count} features, but {image} has {frames}. Give the same features."
             )
-        metric, components = Metric.checked(settings["metric"], frames, settings["position_weight"], image), None
+        metric = Metric.checked(settings["metric"], frames, settings["position_weight"], image)
+        components = None
         centres = metric.embedded(clusters[outcome.centre_columns(metric)].to_numpy(np.float64).T).T
         is_sound = clusters["label"].tolist() == list(range(1, k + 1)) and (abs(centres) < LARGEST_VALUE).all()
         if metric.name == "subspace":

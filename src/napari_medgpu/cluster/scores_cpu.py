@@ -21,7 +21,9 @@ class CpuScores:
         self._points = points
 
     def __call__(self, centres: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        points, (k, features), centred = self._points, centres.shape, centres - self._points.mean
+        points = self._points
+        k, features = centres.shape
+        centred = centres - self._points.mean
         lengths, minus_twice = (np.ascontiguousarray(x, np.float32) for x in ((centred**2).sum(axis=1), -2 * centred))
         margins = np.float32(points.rounding), np.float32(UNDERFLOW)
 
@@ -30,7 +32,8 @@ class CpuScores:
             width = min(len(choices), max(256, _SCORES // max(k, features)))
 
             def work(task: slice) -> None:
-                block, scores = np.zeros((features, width), np.float32), np.empty((k, width), np.float32)
+                block = np.zeros((features, width), np.float32)
+                scores = np.empty((k, width), np.float32)
                 for start in range(task.start, task.stop, width):
                     stop = min(start + width, task.stop)
                     _centre(values, start, stop, points.single_mean, block)
@@ -47,7 +50,9 @@ class CpuScores:
 @compiled
 def _centre(values: np.ndarray, start: int, stop: int, mean: np.ndarray, block: np.ndarray) -> None:
     for f in range(len(values)):
-        source, out, centre = values[f, start:stop], block[f], mean[f]
+        source = values[f, start:stop]
+        out = block[f]
+        centre = mean[f]
         for i in range(len(source)):
             out[i] = source[i] - centre
 
@@ -58,12 +63,18 @@ def _nearest(
 ) -> np.ndarray:
     """Each point's best centre by float32 scores, or -1 where that is in doubt (see `nearest` in scores.cu)."""
     width = block.shape[1]
-    best, second = np.full(width, np.inf, np.float32), np.full(width, np.inf, np.float32)
-    choices, length = np.zeros(width, np.int32), np.zeros(width, np.float32)
+    best = np.full(width, np.inf, np.float32)
+    second = np.full(width, np.inf, np.float32)
+    choices = np.zeros(width, np.int32)
+    length = np.zeros(width, np.float32)
     for centre in range(len(lengths)):
-        row, own_length, index = products[centre], lengths[centre], np.int32(centre)
+        row = products[centre]
+        own_length = lengths[centre]
+        index = np.int32(centre)
         for i in range(width):
-            score, so_far, runner_up = row[i] + own_length, best[i], second[i]
+            score = row[i] + own_length
+            so_far = best[i]
+            runner_up = second[i]
             loser = so_far if score < so_far else score
             choices[i] ^= (choices[i] ^ index) & -np.int32(score < so_far)  # a select would become a slow masked store
             best[i] = score if score < so_far else so_far

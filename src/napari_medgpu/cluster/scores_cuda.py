@@ -19,7 +19,9 @@ class CudaScores:
     name = "brute-force"
 
     def __init__(self, points: Points, k: int) -> None:
-        self._points, features, groups = points, points.features, blocks(k, _GROUP)
+        self._points = points
+        features = points.features
+        groups = blocks(k, _GROUP)
         self._table_bytes = 4 * groups * _GROUP * (features + 1)
         self._table_bytes *= self._table_bytes <= SHARED_BYTES
         self._rows = points.backend.xp.zeros((groups * _GROUP, features + 1), np.float32)
@@ -34,9 +36,12 @@ class CudaScores:
         )
 
     def __call__(self, centres: Array) -> Callable[[Array], Array]:
-        points, (k, features), centred = self._points, centres.shape, centres - self._points.mean
+        points = self._points
+        k, features = centres.shape
+        centred = centres - self._points.mean
         lengths = (centred * centred).sum(axis=1)
-        self._rows[:k, 0], self._rows[:k, 1:] = lengths, -2 * centred
+        self._rows[:k, 0] = lengths
+        self._rows[:k, 1:] = -2 * centred
         table = self._rows.reshape(-1, _GROUP, features + 1).transpose(0, 2, 1).copy(order="C")
         longest = lengths.max(keepdims=True).astype(np.float32)
 

@@ -32,14 +32,17 @@ def seed_centres(points: Points, k: int, rng: np.random.Generator) -> Array:
     backend.how_many_fit(8 * (2 * points.features + 4 * trials), reserved=points.resident_bytes, least=size)
     sample = points.take(np.sort(rng.choice(points.count, size, replace=False, shuffle=False)))
     sample -= points.mean[:, None]
-    draws, first = rng.random((k, trials)), int(rng.integers(size))
+    draws = rng.random((k, trials))
+    first = int(rng.integers(size))
     chosen = (_chosen_on_gpu if backend.is_gpu else _chosen_on_cpu)(points, sample, first, draws)
     return sample.take(chosen, axis=1).T + points.mean
 
 
 def _chosen_on_cpu(points: Points, sample: np.ndarray, first: int, draws: np.ndarray) -> list[int]:
-    lengths, chosen = np.einsum("fp,fp->p", sample, sample), []
-    candidates, nearest = np.array([first]), np.full(len(lengths), np.inf)
+    lengths = np.einsum("fp,fp->p", sample, sample)
+    chosen = []
+    candidates = np.array([first])
+    nearest = np.full(len(lengths), np.inf)
     for shares in np.roll(draws, -1, axis=0):
         outcomes = -2 * sample[:, candidates].T @ sample
         outcomes += lengths
@@ -57,21 +60,22 @@ def _chosen_on_cpu(points: Points, sample: np.ndarray, first: int, draws: np.nda
 
 
 def _chosen_on_gpu(points: Points, sample: Array, first: int, draws: np.ndarray) -> Array:
-    backend, (features, size), (k, trials) = points.backend, sample.shape, draws.shape
-    slices, strips = 8 if features >= 32 else 1, blocks(size, _WARP)
+    backend = points.backend
+    features, size = sample.shape
+    k, trials = draws.shape
+    slices = 8 if features >= 32 else 1
+    strips = blocks(size, _WARP)
     kernels = backend.load(read_source(Path(__file__).with_suffix(".cu")), TRIALS=trials, SLICES=slices)
-    outcomes, sums = (
-        [backend.empty((trials, size), np.float64) for _ in range(2)],
-        backend.empty((trials, strips), np.float64),
-    )
-    candidates, taken, chosen = (
-        backend.xp.full(trials, first, np.int32),
-        backend.empty(1, np.int32),
-        backend.empty(k, np.int32),
-    )
-    shares, unit = backend.upload(np.roll(draws, -1, axis=0)), points.variances.sum() or 1
+    outcomes = [backend.empty((trials, size), np.float64) for _ in range(2)]
+    sums = backend.empty((trials, strips), np.float64)
+    candidates = backend.xp.full(trials, first, np.int32)
+    taken = backend.empty(1, np.int32)
+    chosen = backend.empty(k, np.int32)
+    shares = backend.upload(np.roll(draws, -1, axis=0))
+    unit = points.variances.sum() or 1
     for number in range(k):
-        now, before = outcomes[number % 2], outcomes[1 - number % 2] if number else None
+        now = outcomes[number % 2]
+        before = outcomes[1 - number % 2] if number else None
         kernels.launch(
             "try_candidates", strips, _WARP * slices, sample, size, features, candidates, before, taken, now, sums
         )
@@ -97,7 +101,8 @@ def split_centres(points: Points, metric: Metric, k: int, tol: float, rng: np.ra
 
     A round splits at most half of the clusters, so that those which hold little error do not get as many centres.
     """
-    backend, xp = points.backend, points.backend.xp
+    backend = points.backend
+    xp = points.backend.xp
     centres = metric.constrained(points.mean[None])
     while (count := len(centres)) < k:
         try:
@@ -106,7 +111,8 @@ def split_centres(points: Points, metric: Metric, k: int, tol: float, rng: np.ra
         except TooFewValues as error:
             raise TooFewValues(k, error.distinct) from None
         del chooser
-        exact, errors = backend.upload(fit.centres.T), np.zeros(count)
+        exact = backend.upload(fit.centres.T)
+        errors = np.zeros(count)
         for part, values in points:
             distances = points.loops.distances(values, exact, fit.labels[part])
             errors += backend.download(xp.bincount(fit.labels[part], distances, count))
@@ -115,7 +121,8 @@ def split_centres(points: Points, metric: Metric, k: int, tol: float, rng: np.ra
         worst = np.argsort(-errors, kind="stable")[: min(k - count, max(1, count // 2))]
         shares = errors[worst] / np.maximum(fit.sizes[worst], 1)
         spreads = np.sqrt(np.outer(shares, points.variances)).astype(np.float32)
-        nudges, rows = _NUDGE * spreads * rng.standard_normal(spreads.shape), fit.centres.copy()
+        nudges = _NUDGE * spreads * rng.standard_normal(spreads.shape)
+        rows = fit.centres.copy()
         rows[worst] -= nudges
         centres = metric.constrained(backend.upload(np.concatenate([rows, rows[worst] + 2 * nudges])))
     return centres

@@ -19,7 +19,9 @@ from napari_medgpu.compute import Array, array_module, blocks, spans
 
 _THREADS, _POINTS, _ROWS = 128, 4, 12  # a thread projects so many points on so many rows at once
 _GPU_VALUES, _CPU_VALUES = 1 << 23, 1 << 18  # in a block of points
-_LEAST_SAMPLE, _NEIGHBOURS_PER_UNKNOWN, _SAMPLE_PER_NEIGHBOUR = 8192, 3, 16
+_LEAST_SAMPLE = 8192
+_NEIGHBOURS_PER_UNKNOWN = 3
+_SAMPLE_PER_NEIGHBOUR = 16
 _EXACT = 1e-12  # of the variance: a residual below this is rounding
 
 
@@ -32,7 +34,8 @@ class Subspaces:
 
     def rows(self) -> Array:
         """(k, 1 + components, 1 + features): times (1, x), first |m|^2 - 2 x.m and then each projection of x - m."""
-        xp, means = array_module(self.means), self.means[:, None]
+        xp = array_module(self.means)
+        means = self.means[:, None]
         slopes = xp.concatenate([-2 * means, self.components], axis=1)
         offsets = (xp.concatenate([means, -self.components], axis=1) * means).sum(axis=2, keepdims=True)
         return xp.concatenate([offsets, slopes], axis=2)
@@ -47,14 +50,19 @@ def _scores(rows: Array, x: Array) -> Array:
 
 def seed_subspaces(points: Points, k: int, components: int, rng: np.random.Generator) -> Subspaces:
     """As k-means++, where a candidate is the subspace through a drawn point's nearest neighbours in a sample."""
-    backend, xp, trials = points.backend, points.backend.xp, 2 + int(math.log(k))
+    backend = points.backend
+    xp = points.backend.xp
+    trials = 2 + int(math.log(k))
     neighbours = min(points.count, _NEIGHBOURS_PER_UNKNOWN * (components + 1))
     size = min(points.count, max(_LEAST_SAMPLE, _SAMPLE_PER_NEIGHBOUR * neighbours * k))
     each = 8 * (2 * points.features + 3 * trials * (components + 2))
     backend.how_many_fit(each, reserved=points.resident_bytes, least=size)
     sample = points.take(np.sort(rng.choice(points.count, size, replace=False, shuffle=False))) - points.mean[:, None]
-    lengths, draws = (sample * sample).sum(axis=0), backend.upload(rng.random((k, trials)))
-    nearest, means, bases = lengths, [], []
+    lengths = (sample * sample).sum(axis=0)
+    draws = backend.upload(rng.random((k, trials)))
+    nearest = lengths
+    means = []
+    bases = []
     for number in range(k):
         running = xp.cumsum(nearest)
         drawn = xp.searchsorted(running[:-1], draws[number] * running[-1], side="right")
@@ -64,7 +72,8 @@ def seed_subspaces(points: Points, k: int, components: int, rng: np.random.Gener
         patches = patches - centres[:, :, None]
         # The patches' own small scatter is cheap to decompose. A direction that a patch lacks comes out as zeros.
         squares, weights = xp.linalg.eigh(patches.transpose(0, 2, 1) @ patches)
-        squares, weights = squares[:, None, ::-1][..., :components], weights[:, :, ::-1][..., :components]
+        squares = squares[:, None, ::-1][..., :components]
+        weights = weights[:, :, ::-1][..., :components]
         gains = (squares > _EXACT * squares[..., :1]) / xp.sqrt(xp.maximum(squares, 1e-300))
         candidates = Subspaces(centres, (patches @ (weights * gains)).transpose(0, 2, 1))
         outcomes = xp.maximum(_scores(candidates.rows(), sample) + lengths, 0)
@@ -79,15 +88,22 @@ def seed_subspaces(points: Points, k: int, components: int, rng: np.random.Gener
 
 def fit_subspaces(points: Points, model: Subspaces, max_iter: int, tol: float) -> Fit:
     """Stops when no label changes, or the error falls by at most the share `tol`. With `max_iter` 0 it only assigns."""
-    backend, xp, components = points.backend, points.backend.xp, model.components.shape[1]
+    backend = points.backend
+    xp = points.backend.xp
+    components = model.components.shape[1]
     moments = _Moments(points, len(model.means), components)
-    labels, iterations, converged = moments.assign(model), 0, False
+    labels = moments.assign(model)
+    iterations = 0
+    converged = False
     error = moments.error(model)
     while iterations < max_iter and not converged:
         was_empty = moments.refill_empty(model, labels)
         model = moments.fitted(model)
-        earlier, labels, before = labels, moments.assign(model), error
-        error, iterations = moments.error(model), iterations + 1
+        earlier = labels
+        labels = moments.assign(model)
+        before = error
+        error = moments.error(model)
+        iterations = iterations + 1
         converged = not was_empty and (bool((labels == earlier).all()) or before - error <= tol * before)
         points.progress.advance()
     variances = moments.along(model) / xp.maximum(moments.sizes, 1)[:, None]
@@ -105,18 +121,23 @@ class _Moments:
     """Each cluster's size, sum and sum of outer products, in float64."""
 
     def __init__(self, points: Points, k: int, components: int) -> None:
-        backend, features = points.backend, points.features
-        self._points, self._backend, self._k = points, backend, k
+        backend = points.backend
+        features = points.features
+        self._points = points
+        self._backend = backend
+        self._k = k
         width = max(features, k * (components + 1))
         reserved = points.resident_bytes + 48 * k * features**2
         most = max(256, (_GPU_VALUES if backend.is_gpu else _CPU_VALUES) // width)
         self._block = backend.how_many_fit(64 * width * backend.workers, reserved=reserved, most=most)
-        self.sizes, self._sums = backend.empty(k, np.float64), backend.empty((k, features), np.float64)
+        self.sizes = backend.empty(k, np.float64)
+        self._sums = backend.empty((k, features), np.float64)
         self._products = backend.empty((k, features, features), np.float64)
 
     def assign(self, model: Subspaces) -> Array:
         """The labels under `model`, whose moments these become."""
-        labels, rows = self._backend.empty(self._points.count, np.int32), model.rows()
+        labels = self._backend.empty(self._points.count, np.int32)
+        rows = model.rows()
         longest = math.sqrt(float(rows[:, 0, 0].max()))
         for array in (self.sizes, self._sums, self._products):
             array.fill(0)
@@ -133,8 +154,11 @@ class _Moments:
             yield chosen[span], values.take(chosen[span], axis=1) - self._points.mean[:, None]
 
     def _choose(self, values: Array, rows: Array, longest: float) -> Array:
-        points, backend, (features, count) = self._points, self._backend, values.shape
-        choices, single = backend.empty(count, np.int32), rows.astype(np.float32)
+        points = self._points
+        backend = self._backend
+        features, count = values.shape
+        choices = backend.empty(count, np.int32)
+        single = rows.astype(np.float32)
         rounding = points.rounding * (1 + 2 * math.sqrt(rows.shape[1]))
         if backend.is_gpu:
             groups = blocks(rows.shape[1], _ROWS)
@@ -158,7 +182,8 @@ class _Moments:
 
     def _add(self, values: Array, choices: Array) -> None:
         xp = self._backend.xp
-        order, sizes = xp.argsort(choices, kind="stable"), xp.bincount(choices, minlength=self._k)
+        order = xp.argsort(choices, kind="stable")
+        sizes = xp.bincount(choices, minlength=self._k)
         self.sizes += sizes
         edges = np.cumsum([0, *sizes.tolist()]).tolist()
 
@@ -181,18 +206,21 @@ class _Moments:
         return max(0.0, float(self._about(model.means).trace(axis1=1, axis2=2).sum() - self.along(model).sum()))
 
     def fitted(self, old: Subspaces) -> Subspaces:
-        xp, is_filled = self._backend.xp, self.sizes[:, None] > 0
+        xp = self._backend.xp
+        is_filled = self.sizes[:, None] > 0
         means = xp.where(is_filled, self._sums / xp.maximum(self.sizes, 1)[:, None], old.means)
         vectors = xp.linalg.eigh(self._about(means))[1]
         return Subspaces(means, vectors[:, :, : -old.components.shape[1] - 1 : -1].transpose(0, 2, 1).copy(order="C"))
 
     def refill_empty(self, model: Subspaces, labels: Array) -> bool:
         """Give each empty cluster one of the points of largest residual, unless all fit exactly. Says if any moved."""
-        points, xp = self._points, self._backend.xp
+        points = self._points
+        xp = self._backend.xp
         empty = np.flatnonzero(self._backend.download(self.sizes) == 0).tolist()
         if not empty:
             return False
-        rows, found = model.rows(), []
+        rows = model.rows()
+        found = []
         for _, values in points:
             blocks_of_part = self._blocks(values, xp.arange(values.shape[1]))
             found += [

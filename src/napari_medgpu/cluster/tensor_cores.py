@@ -18,9 +18,12 @@ from napari_medgpu.compute import Array, Kernels, blocks, read_source
 MOST_RESIDENT_CHUNKS = 4
 """Up to so many chunks, a warp keeps its points in registers and meets every centre. Beyond, warps divide them."""
 _WARP, _GROUP, _TILE = 32, 32, 16  # a warp scores tiles of 16 points against groups of 32 centres
-_LEAST_FEATURES, _MOST_FEATURES, _LEAST_CENTRES = 6, 8192, 24
+_LEAST_FEATURES = 6
+_MOST_FEATURES = 8192
+_LEAST_CENTRES = 24
 _MOST_SHARING = 8  # warps, whose 32 slots fill a word
-_PACKERS, _DECIDERS = 128, 128
+_PACKERS = 128
+_DECIDERS = 128
 _REACH_BITS = 8  # values are scaled to under 2^8, so that centres far outside them still fit in float16
 _COARSE_FROM = 33  # features; with fewer, comparing the scores takes longer than the fine pass's products
 _COARSE_RETRY = 16
@@ -38,15 +41,20 @@ class TensorCores:
     name = "brute-force"
 
     def __init__(self, points: Points, k: int) -> None:
-        backend, features, count = points.backend, points.features, points.count
-        self._points, self._backend, self._k = points, backend, k
+        backend = points.backend
+        features = points.features
+        count = points.count
+        self._points = points
+        self._backend = backend
+        self._k = k
         self._steps = 1 if features <= 16 else 2
         self._chunks = chunks = blocks(features, 16 * self._steps)
         is_resident = chunks <= MOST_RESIDENT_CHUNKS
         self._groups = blocks(k, _GROUP * (1 if is_resident else _MOST_SHARING))
         self._sharing = blocks(k, _GROUP * self._groups)
         warps = _WARPS if is_resident else 1
-        self._per_block, self._threads = _TILE * _TILES * warps, _WARP * warps * self._sharing
+        self._per_block = _TILE * _TILES * warps
+        self._threads = _WARP * warps * self._sharing
         defines = {"STEPS": self._steps, "CHUNKS": chunks * is_resident, "TILES": _TILES, "WARPS": warps}
         defines |= {"SHARING": self._sharing, "OCCUPANCY": 4 if self._steps == 1 else 2}
         source = read_source(Path(__file__).with_suffix(".cu"))
@@ -61,7 +69,8 @@ class TensorCores:
         self._scale = math.ldexp(1, min(100, _REACH_BITS - math.frexp(points.reach.max())[1]))
 
         rows = 8 * blocks(count, 8)
-        self._pieces, self._lengths = self._room_for(rows), backend.empty((2, rows))
+        self._pieces = self._room_for(rows)
+        self._lengths = backend.empty((2, rows))
         self._fine.launch(
             "pack_points", blocks(4 * rows, _PACKERS), _PACKERS,
             points.whole, count, features, points.single_mean, self._scale, chunks, rows, self._pieces, self._lengths,
@@ -75,12 +84,12 @@ class TensorCores:
         return self._backend.empty(rows * self._chunks * 16 * self._steps, np.uint32)
 
     def __call__(self, centres: Array) -> Callable[[Array], Array]:
-        points, backend, rows = self._points, self._backend, self._groups * self._sharing * _GROUP
-        centres, pieces, terms = (
-            backend.xp.ascontiguousarray(centres),
-            self._room_for(rows),
-            backend.empty((2, rows, 2)),
-        )
+        points = self._points
+        backend = self._backend
+        rows = self._groups * self._sharing * _GROUP
+        centres = backend.xp.ascontiguousarray(centres)
+        pieces = self._room_for(rows)
+        terms = backend.empty((2, rows, 2))
         self._fine.launch(
             "pack_centres", rows, _WARP,
             centres, self._k, points.features, points.mean, self._scale, self._chunks, self._groups,

@@ -13,7 +13,8 @@ from napari_medgpu.errors import MedGPUError
 LARGEST_VALUE = 1e15  # squares of larger ones could overflow float32; they are markers for "no data"
 _GPU_VALUES, _CPU_VALUES = 1 << 25, 1 << 18  # that are embedded at a time
 _BYTES_PER_VALUE = 48
-_LEAST_DISTINCT, _COARSEST_STEP = 8, 1e-3
+_LEAST_DISTINCT = 8
+_COARSEST_STEP = 1e-3
 _LEAST_MARKER = 1e6  # below it, so wide a range is a map that tails off towards 0, such as one of probabilities
 
 
@@ -82,11 +83,14 @@ def _embedded(
     backend: Backend, values: Array, metric: Metric, positions: np.ndarray | None
 ) -> tuple[Array, np.ndarray]:
     """The usable voxels' features, on the device if there is room, and which voxels those are."""
-    xp, count, rows = backend.xp, values.shape[1], metric.columns + 3 * (metric.name == "axial")
+    xp = backend.xp
+    count = values.shape[1]
+    rows = metric.columns + 3 * (metric.name == "axial")
     stays = backend.is_gpu and 4 * rows * count <= 0.2 * backend.budget
     most = max(1, (_GPU_VALUES if backend.is_gpu else _CPU_VALUES) // rows)
     size = backend.how_many_fit(2 * backend.workers * _BYTES_PER_VALUE * rows, most=most)
-    usable, pieces = np.empty(count, bool), {}
+    usable = np.empty(count, bool)
+    pieces = {}
 
     def embed(part: slice) -> None:
         columns = backend.upload(values[:, part]).astype(np.float64)
@@ -96,7 +100,8 @@ def _embedded(
         features = metric.embedded(columns)
         is_usable &= (abs(features) < LARGEST_VALUE).all(axis=0)
         piece = features.take(xp.flatnonzero(is_usable), axis=1).astype(np.float32)
-        usable[part], pieces[part.start] = backend.download(is_usable), piece if stays else backend.download(piece)
+        usable[part] = backend.download(is_usable)
+        pieces[part.start] = piece if stays else backend.download(piece)
 
     backend.each(embed, compute.spans(count, size), lambda _: None)
     return (xp if stays else np).concatenate([pieces.pop(start) for start in sorted(pieces)], axis=1), usable

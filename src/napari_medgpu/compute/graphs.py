@@ -14,10 +14,12 @@ class Graph:
     """See `Backend.recorded`. The kernels use the same addresses each time, so this keeps all their memory."""
 
     def __init__(self, work: Work, examples: Sequence[np.ndarray]) -> None:
-        self._work, self._inputs = work, [cupy.array(example, order="C") for example in examples]
+        self._work = work
+        self._inputs = [cupy.array(example, order="C") for example in examples]
         work(*self._inputs)  # compiles and loads the kernels
         cupy.cuda.get_current_stream().synchronize()
-        allocate, memory = cupy.cuda.get_allocator(), []
+        allocate = cupy.cuda.get_allocator()
+        memory = []
 
         def keep(size: int) -> Any:
             memory.append(allocate(size))

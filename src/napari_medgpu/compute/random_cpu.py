@@ -10,13 +10,23 @@ from napari_medgpu.compute.jit import inlined
 @inlined
 def uniforms(first: int, second: int, third: int, seed: int) -> tuple[Any, Any, Any, Any]:
     """Philox4x32-10 (Salmon et al. 2011) of a counter of three words, as four numbers strictly between 0 and 1."""
-    word, half = uint64(0xFFFFFFFF), uint64(32)
-    a, b, c, d = uint64(first), uint64(second), uint64(third), uint64(0)
-    low, high = uint64(seed) & word, uint64(seed) >> half
+    word = uint64(0xFFFFFFFF)
+    half = uint64(32)
+    a = uint64(first)
+    b = uint64(second)
+    c = uint64(third)
+    d = uint64(0)
+    low = uint64(seed) & word
+    high = uint64(seed) >> half
     for _ in range(10):
-        one, other = uint64(0xD2511F53) * a, uint64(0xCD9E8D57) * c
-        a, b, c, d = (other >> half) ^ b ^ low, other & word, (one >> half) ^ d ^ high, one & word
-        low, high = (low + uint64(0x9E3779B9)) & word, (high + uint64(0xBB67AE85)) & word
+        one = uint64(0xD2511F53) * a
+        other = uint64(0xCD9E8D57) * c
+        a = (other >> half) ^ b ^ low
+        b = other & word
+        c = (one >> half) ^ d ^ high
+        d = one & word
+        low = (low + uint64(0x9E3779B9)) & word
+        high = (high + uint64(0xBB67AE85)) & word
     return _unit(a), _unit(b), _unit(c), _unit(d)
 
 

@@ -43,7 +43,8 @@ class Workers(Executor):
                 f"With a client, each worker uses the first GPU that it sees, so the device cannot be {device!r}. "
                 "Give 'auto', 'cpu' or 'cuda'."
             )
-        self._client, self._device = client, device
+        self._client = client
+        self._device = device
         self._used: dict[str, str] = {}
         self.size = len(client.nthreads())
         if not self.size:
@@ -57,7 +58,9 @@ class Workers(Executor):
         self, parts: Sequence[Part[Output]], progress: Progress, keep: Callable[[int, Output], Any] | None = None
     ) -> list[Any]:
         line = _Line(self._client, f"medgpu-{uuid.uuid4().hex}")
-        waiting, tries, counted = list(range(len(parts))), [0] * len(parts), [0] * len(parts)
+        waiting = list(range(len(parts)))
+        tries = [0] * len(parts)
+        counted = [0] * len(parts)
         running: dict[int, tuple[str, distributed.Future]] = {}
         outputs: list[Any] = [None] * len(parts)
         ended = threading.Event()
@@ -125,7 +128,8 @@ class _Line:
 
     def __init__(self, client: distributed.Client, name: str) -> None:
         self.name = name
-        self._queue, self._wanted = distributed.Queue(name, client), distributed.Event(name, client)
+        self._queue = distributed.Queue(name, client)
+        self._wanted = distributed.Event(name, client)
         self._wanted.set()
 
     def reports(self) -> list[tuple[int, int]]:
@@ -156,7 +160,8 @@ def _work(order: _Order, *arrays: np.ndarray) -> tuple[str, str, Any]:
         )
     worker = distributed.get_worker()
     client = distributed.get_client()
-    queue, wanted = distributed.Queue(order.line, client), distributed.Event(order.line, client)
+    queue = distributed.Queue(order.line, client)
+    wanted = distributed.Event(order.line, client)
     reported = -_REPORT_SECONDS
 
     def report(done: int, total: int) -> None:

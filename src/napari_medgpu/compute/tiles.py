@@ -127,13 +127,15 @@ def process_tiles(
         backend.place(core, target, (slice(None),) * len(leading) + tile.core)
 
     with ThreadPoolExecutor(1, "medgpu-read") as reader, ThreadPoolExecutor(1, "medgpu-write") as writer:
-        reading, writing = reader.submit(read, 0), None
+        reading = reader.submit(read, 0)
+        writing = None
         for number, tile in enumerate(tiles):
             padded = reading.result()
             if number + 1 < len(tiles):
                 reading = reader.submit(read, number + 1)
             if short:
-                integers, padded = padded, _view(converted, tile.shape)
+                integers = padded
+                padded = _view(converted, tile.shape)
                 padded[...] = integers
             core = _view(outputs[number % 2], leading + tile.core_shape)
             work(tile, padded, core)

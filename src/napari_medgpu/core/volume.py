@@ -252,7 +252,8 @@ class Volume:
         raise MedGPUError(f"{self.name} is not on the grid of {other.name} ({problem}). Resample it to that grid.")
 
     def _reordered_like(self, other: "Volume") -> Array | None:
-        mine, theirs = np.array(_three(self.grid_shape)[::-1]), np.array(_three(other.grid_shape)[::-1])
+        mine = np.array(_three(self.grid_shape)[::-1])
+        theirs = np.array(_three(other.grid_shape)[::-1])
         to_mine = np.linalg.solve(self.affine, other.affine)[:3]
         axes = np.abs(to_mine[:, :3]).argmax(axis=0)  # my axis for each of their i, j and k
         if sorted(axes) != [0, 1, 2] or (mine[axes] != theirs).any():

@@ -72,8 +72,11 @@ class _Arranged:
     """`Axes.arrange` for an array that can only be sliced, such as one of Zarr or HDF5."""
 
     def __init__(self, array: Array, order: list[int]) -> None:
-        self._array, self._order, self._back = array, order, np.argsort(order)
-        self.shape, self.dtype = tuple((1, 1, *array.shape)[axis - 4] for axis in order), array.dtype
+        self._array = array
+        self._order = order
+        self._back = np.argsort(order)
+        self.shape = tuple((1, 1, *array.shape)[axis - 4] for axis in order)
+        self.dtype = array.dtype
 
     def _own(self, box: tuple[slice, ...]) -> tuple[slice, ...]:
         return tuple(box[axis] for axis in self._back)[-len(self._array.shape) :]

@@ -34,7 +34,8 @@ def find_background(values: np.ndarray) -> Background | None:
         count = np.count_nonzero(equal)
         if count < _LEAST_SHARE * values.size:
             continue
-        others, alone = values.size - count, _alone(~equal)
+        others = values.size - count
+        alone = _alone(~equal)
         if np.count_nonzero(alone) <= _SPARSE * others and np.count_nonzero(_shrunk(equal)) > count / 10:
             distances = np.abs(values - np.float32(value))
             nearest = distances == np.fmin.reduce(distances[~equal], initial=np.inf)

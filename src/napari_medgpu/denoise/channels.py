@@ -45,14 +45,16 @@ class Components:
 
 def find_components(values: np.ndarray) -> Components:
     """From a `Sample`'s values."""
-    count, voxels = len(values), values.reshape(len(values), -1)
+    count = len(values)
+    voxels = values.reshape(len(values), -1)
     missing = np.isnan(voxels)
     live = ~missing.all(axis=1) | missing.all()
     if missing.any():
         voxels = np.nan_to_num(voxels[:, ~missing[live].any(axis=0)], copy=False)
     if voxels.shape[1] < 2:
         return Components(np.eye(count), np.zeros(count), np.ones(count), count, live, count)
-    gram, mean = np.zeros((count, count)), voxels.mean(axis=1, dtype=float)
+    gram = np.zeros((count, count))
+    mean = voxels.mean(axis=1, dtype=float)
     for part in np.array_split(voxels, 1 + voxels.size // 500_000, axis=1):
         centred = part - mean[:, None]
         gram += centred @ centred.T
@@ -61,7 +63,8 @@ def find_components(values: np.ndarray) -> Components:
     if rank < _LEAST_CHANNELS or voxels.shape[1] < 4 * count:
         return Components(rows, rows @ mean, np.ones(count), count, live, rank)
     # The largest power that noise alone reaches, by the Marchenko-Pastur law.
-    ratios, edge = powers[::-1] / np.median(powers[-rank:]), 1.02 * (1 + math.sqrt(count / voxels.shape[1])) ** 2
+    ratios = powers[::-1] / np.median(powers[-rank:])
+    edge = 1.02 * (1 + math.sqrt(count / voxels.shape[1])) ** 2
     faintness = np.clip(10 * (ratios - edge), 0, 1) * _FAINT / np.maximum(ratios, _FAINT)
     return Components(rows, rows @ mean, 1 - _GENTLER * faintness, int(np.count_nonzero(ratios > edge)), live, rank)
 
@@ -71,8 +74,10 @@ class Rotation:
 
     def __init__(self, task: Task, components: Components, levels: np.ndarray | None) -> None:
         """`components` are those of the channels divided by their noise's `levels`."""
-        self._xp, self._n_signal = task.backend.xp, components.n_signal
-        rows, strengths = components.rows, components.strengths[:, None]
+        self._xp = task.backend.xp
+        self._n_signal = components.n_signal
+        rows = components.rows
+        strengths = components.strengths[:, None]
         levels = np.ones(len(rows)) if levels is None else levels
         # Scaling a component up has the effect of a lower strength.
         forward = rows / strengths / levels
@@ -90,7 +95,9 @@ class Rotation:
 
     def channels(self, filtered: Array, variance: Array | None, spare: Array, out: Array) -> Array:
         """`filtered` is overwritten. `variance` and `spare` have its shape."""
-        xp, weak, factor = self._xp, filtered[self._n_signal :], spare[self._n_signal :]
+        xp = self._xp
+        weak = filtered[self._n_signal :]
+        factor = spare[self._n_signal :]
         weak -= self._means
         xp.clip(weak, -1e6 * self._threshold, 1e6 * self._threshold, out=factor)
         factor /= max(self._threshold, 1e-30)

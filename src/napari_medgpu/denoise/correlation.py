@@ -104,14 +104,18 @@ def from_region(
     correlation = {}
     for axis in axes:
         across = next(other for other in wide if other != axis)  # steps along it remove the mean and any shading
-        detail, beside, row = _steps(own, across, 1), _steps(values, across, 1), []
+        detail = _steps(own, across, 1)
+        beside = _steps(values, across, 1)
+        row = []
         for lag in range(1, min(_LONGEST_LAG, values.shape[axis])):
             length = values.shape[axis] - lag
             for first, second in ((detail, detail), (detail, beside), (beside, detail)):
-                a, b = shifted(first, axis, 0, length), shifted(second, axis, lag, length)
+                a = shifted(first, axis, 0, length)
+                b = shifted(second, axis, lag, length)
                 if (pairs := np.count_nonzero(~np.isnan(a + b))) >= _LEAST_PAIRS:
                     break
-            together, apart = _deviation(a + b) ** 2, _deviation(a - b) ** 2
+            together = _deviation(a + b) ** 2
+            apart = _deviation(a - b) ** 2
             if pairs < _LEAST_PAIRS or not abs(together - apart) > max(0.03, 2 / pairs**0.5) * (together + apart):
                 break
             row.append((together - apart) / (together + apart))

@@ -36,7 +36,8 @@ class Refiner:
     n_steps = 1
 
     def __init__(self, task: Task) -> None:
-        self._task, self._n = task, len(task.rates)
+        self._task = task
+        self._n = len(task.rates)
         gains = np.ones((4, SIDE))  # their product turns a coefficient into units of its noise
         gains[-self._n :] = [[variance_after(wave, row) ** -0.5 for wave in BASIS] for row in task.correlation]
         gains[-1] /= max(task.sigma, 1e-30)
@@ -59,7 +60,8 @@ class Refiner:
         core[...] = first[tuple(slice(b.start - w.start, b.stop - w.start) for b, w in zip(box, wide, strict=True))]
         places = self._task.backend.upload(self._places(image.shape, wide, box))
         sides = np.array([1] * (4 - self._n) + [SIDE] * self._n)
-        starts, lengths = np.add(origin, [span.start for span in box]), np.array(core.shape)
+        starts = np.add(origin, [span.start for span in box])
+        lengths = np.array(core.shape)
         for offsets in grid_offsets(self._n):
             before = (starts + (0, 0, *offsets)[-4:]) % sides  # voxels of the first block that lie before the box
             grid = np.array([(REACH - before, -(-(lengths + before) // sides))], _GRID)
@@ -83,7 +85,8 @@ class Refiner:
     def _add_grid(
         self, image: Array, variance: Array | None, first: Array, places: Array, grid: np.ndarray, core: Array
     ) -> None:
-        backend, count = self._task.backend, int(grid["count"].prod())
+        backend = self._task.backend
+        count = int(grid["count"].prod())
         if backend.is_gpu:
             kernels = backend.load(read_source(Path(__file__).with_name("dct.cu")), DIMS=self._n)
             arguments = image, variance, first, places, places.shape[2], grid, self._constants, core

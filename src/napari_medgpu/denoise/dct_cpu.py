@@ -11,25 +11,39 @@ _HALF, _NEAR, _FAR = np.float32(0.5), np.float32(0.6532814824), np.float32(0.270
 @compiled
 def _forward(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> None:
     for i in range(len(a)):
-        outer, inner, wide, narrow = a[i] + d[i], b[i] + c[i], a[i] - d[i], b[i] - c[i]
-        a[i], b[i] = _HALF * (outer + inner), _HALF * (outer - inner)
-        c[i], d[i] = _FAR * wide - _NEAR * narrow, _NEAR * wide + _FAR * narrow
+        outer = a[i] + d[i]
+        inner = b[i] + c[i]
+        wide = a[i] - d[i]
+        narrow = b[i] - c[i]
+        a[i] = _HALF * (outer + inner)
+        b[i] = _HALF * (outer - inner)
+        c[i] = _FAR * wide - _NEAR * narrow
+        d[i] = _NEAR * wide + _FAR * narrow
 
 
 @compiled
 def _inverse(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> None:
     for i in range(len(a)):
-        outer, inner = _HALF * (a[i] + b[i]), _HALF * (a[i] - b[i])
-        wide, narrow = _NEAR * d[i] + _FAR * c[i], _FAR * d[i] - _NEAR * c[i]
-        a[i], b[i], c[i], d[i] = outer + wide, inner + narrow, inner - narrow, outer - wide
+        outer = _HALF * (a[i] + b[i])
+        inner = _HALF * (a[i] - b[i])
+        wide = _NEAR * d[i] + _FAR * c[i]
+        narrow = _FAR * d[i] - _NEAR * c[i]
+        a[i] = outer + wide
+        b[i] = inner + narrow
+        c[i] = inner - narrow
+        d[i] = outer - wide
 
 
 @compiled
 def _transform(blocks: np.ndarray, inverse: bool) -> None:
-    flat, step = blocks.ravel(), _LANES
+    flat = blocks.ravel()
+    step = _LANES
     while step < len(flat):
         for at in range(0, len(flat), 4 * step):
-            a, b, c, d = flat[at : at + step], flat[at + step :], flat[at + 2 * step :], flat[at + 3 * step :]
+            a = flat[at : at + step]
+            b = flat[at + step :]
+            c = flat[at + 2 * step :]
+            d = flat[at + 3 * step :]
             if inverse:
                 _inverse(a, b, c, d)
             else:
@@ -54,7 +68,8 @@ def shrink_blocks(
     """As in dct.cu, for the blocks from `start` to `stop`. The images are flat."""
     trusted, doubted, weight = constants
     size = len(gains)
-    kept, removed = np.zeros((size, _LANES), np.float32), np.zeros((size, _LANES), np.float32)
+    kept = np.zeros((size, _LANES), np.float32)
+    removed = np.zeros((size, _LANES), np.float32)
     local = np.ones(_LANES, np.float32)
     at = np.zeros((3, 4, 4, _LANES), np.int64)  # by array, axis, position in the block and block
     for batch in range(start, stop, _LANES):
@@ -71,16 +86,17 @@ def shrink_blocks(
                         at[array, axis, i, lane] = -(1 << 40) if place < 0 else place
         local.fill(0 if len(variance) else size)
         for row in range(size // 4):
-            t, z, y = row >> 4, row >> 2 & 3, row & 3
+            t = row >> 4
+            z = row >> 2 & 3
+            y = row & 3
             for lane in range(lanes):
                 in_image = at[0, 0, t, lane] + at[0, 1, z, lane] + at[0, 2, y, lane]
                 in_first = at[1, 0, t, lane] + at[1, 1, z, lane] + at[1, 2, y, lane]
                 for x in range(4):
-                    value, place = (
-                        first[np.uint64(in_first + at[1, 3, x, lane])],
-                        np.uint64(in_image + at[0, 3, x, lane]),
-                    )
-                    kept[4 * row + x, lane], removed[4 * row + x, lane] = value, image[place] - value
+                    value = first[np.uint64(in_first + at[1, 3, x, lane])]
+                    place = np.uint64(in_image + at[0, 3, x, lane])
+                    kept[4 * row + x, lane] = value
+                    removed[4 * row + x, lane] = image[place] - value
                     if len(variance):
                         local[lane] += variance[place]
         kept[:, lanes:] = 0
@@ -90,7 +106,9 @@ def shrink_blocks(
         _transform(kept, False)
         _transform(removed, False)
         for v in range(size):
-            own, rest, gain = kept[v], removed[v], gains[v]
+            own = kept[v]
+            rest = removed[v]
+            gain = gains[v]
             for lane in range(len(own)):
                 scaled = own[lane] * gain * local[lane]
                 power = min(scaled * scaled, np.float32(1e6))

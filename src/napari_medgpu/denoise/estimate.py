@@ -72,7 +72,10 @@ class _Estimate:
     def __init__(
         self, volume: Volume, axes: list[int], request: Request, channels: bool, warn: Callable[[str], None]
     ) -> None:
-        self.volume, self.request, self.channels, self.warn = volume, request, channels, warn
+        self.volume = volume
+        self.request = request
+        self.channels = channels
+        self.warn = warn
         self.axes = [axis for axis in axes if (1, 1, *volume.shape)[axis - 4] >= 3]
         self.is_quiet = channels or 0 in self.axes  # whether differences between frames remove most anatomy
         self.has_whole_numbers = False
@@ -115,7 +118,8 @@ class _Estimate:
         while True:
             sample = self._take(*_SMALL_BLOCK)
             values = sample.values
-            has_missing, background = bool(np.isnan(values.min())), find_background(values)
+            has_missing = bool(np.isnan(values.min()))
+            background = find_background(values)
             if background:
                 values[background.where(values)] = np.nan
             usable = values[~np.isnan(values)] if has_missing or background else values.ravel()
@@ -205,12 +209,14 @@ class _Estimate:
         self.noise = replace(self.noise, sigma=sigma, correlation={} if self.request.correlated is False else found)
 
     def _measure(self, sample: Sample) -> None:
-        name, request = self.volume.name, self.request
+        name = self.volume.name
+        request = self.request
         if not self.axes:
             raise MedGPUError(f"{name} is too small for its noise level to be estimated. Give sigma.")
         values = self._noisy_part(sample)
         if self.noise.has_missing and len(axes := axes_with_room(values, self.axes)) < len(self.axes):
-            self.axes, self.is_quiet = axes, self.channels or 0 in axes
+            self.axes = axes
+            self.is_quiet = self.channels or 0 in axes
             self.warn(
                 f"So few usable voxels of {name} lie together that its noise was measured along fewer axes, where "
                 "anatomy may raise it. If too much was removed, give sigma."
@@ -298,10 +304,12 @@ class _Estimate:
         return flattest > _NOT_FLAT
 
     def _measure_levels(self, differences: np.ndarray, means: np.ndarray, centres: tuple[np.ndarray, ...]) -> None:
-        model, varying = self.request.model, self.request.varying
+        model = self.request.model
+        varying = self.request.varying
         if self.request.sigma is not None or model == "poisson":
             varying = bool(varying)
-        ramp, level_map = None, None
+        ramp = None
+        level_map = None
         alike = math.prod(1 + float(row @ row) for row in self.noise.correlation.values())
         if model == "poisson":
             sigma = levels.poisson_sigma(differences, means)
@@ -320,11 +328,14 @@ class _Estimate:
             if ramp and variation > _VARYING:  # the level may only have seemed to follow the intensity
                 alone, _ = levels.fit_level_map(differences, centres, alike)
                 if alone and not levels.fit_ramp(differences / alone.factors.ravel().astype(np.float32), means):
-                    ramp, level_map, sigma = None, alone, spread(differences)
+                    ramp = None
+                    level_map = alone
+                    sigma = spread(differences)
             if model == "rician" and level_map:
                 for _ in range(3):  # the local level decides how far above the floor a mean is
                     relative = differences / np.sqrt(rician.variance(means / (sigma * level_map.factors.ravel())))
-                    level_map, sigma = levels.fit_level_map(relative, centres, alike)[0] or level_map, spread(relative)
+                    level_map = levels.fit_level_map(relative, centres, alike)[0] or level_map
+                    sigma = spread(relative)
             if not varying and variation <= _VARYING:
                 level_map = None
         self.noise = replace(self.noise, sigma=sigma, ramp=ramp, levels=level_map)

@@ -17,7 +17,8 @@ def filled(
 ) -> Array:
     """A copy with each skipped voxel set to the mean of the others beside it. `fields` are four arrays like it."""
     total, weight, spare, values = fields[:4]
-    taps, whole = gaussian_taps(FILL_SCALE, rates), tuple(slice(0, length) for length in image.shape)
+    taps = gaussian_taps(FILL_SCALE, rates)
+    whole = tuple(slice(0, length) for length in image.shape)
     xp.subtract(np.float32(1), skipped, out=values)
     blur(steps, values, weight, spare, taps, whole)
     copy = image.copy()

@@ -78,7 +78,8 @@ def fit_ramp(differences: np.ndarray, means: np.ndarray) -> Ramp | None:
     if bins < 4:
         return None
     order = np.argsort(means)[: len(means) // bins * bins].reshape(bins, -1)
-    mean, typical = means[order].mean(axis=1), spread(differences)
+    mean = means[order].mean(axis=1)
+    typical = spread(differences)
     variance = (spreads(differences[order].T)[0] / typical) ** 2
     if not variance.min() > 0 or mean[3] == mean[0]:
         return None
@@ -96,7 +97,8 @@ def fit_ramp(differences: np.ndarray, means: np.ndarray) -> Ramp | None:
 def _line(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
     """Slope and offset, with the least relative error."""
     weights = y**-2.0
-    x_mean, y_mean = np.average(x, weights=weights), np.average(y, weights=weights)
+    x_mean = np.average(x, weights=weights)
+    y_mean = np.average(y, weights=weights)
     slope = np.sum(weights * (x - x_mean) * (y - y_mean)) / np.sum(weights * (x - x_mean) ** 2)
     return float(slope), float(y_mean - slope * x_mean)
 

@@ -63,12 +63,25 @@ def _filter(
     n_taps = offsets.shape[2]
     for number in range(_count_runs(axis, height, width, n_taps // 2)):
         first, count, step, row = _run_along(number, axis, place, height, width, n_taps // 2)
-        own, c, into = weights[axis, row, n_taps], at + first, to + first
+        own = weights[axis, row, n_taps]
+        c = at + first
+        into = to + first
         for k in range(0, n_taps, 6):
             last = min(k + 5, n_taps - 1)
-            o, w = offsets[axis, row], weights[axis, row]
-            a0, a1, a2, a3, a4, a5 = c + o[k], c + o[k + 1], c + o[k + 2], c + o[k + 3], c + o[last - 1], c + o[last]
-            w0, w1, w2, w3, w4, w5 = w[k], w[k + 1], w[k + 2], w[k + 3], w[last - 1], w[last]
+            o = offsets[axis, row]
+            w = weights[axis, row]
+            a0 = c + o[k]
+            a1 = c + o[k + 1]
+            a2 = c + o[k + 2]
+            a3 = c + o[k + 3]
+            a4 = c + o[last - 1]
+            a5 = c + o[last]
+            w0 = w[k]
+            w1 = w[k + 1]
+            w2 = w[k + 2]
+            w3 = w[k + 3]
+            w4 = w[last - 1]
+            w5 = w[last]
             if step > 1 or k:  # a border column, or the second half of a wide blur
                 if n_taps == 4:
                     w4 = w5 = np.float32(0)
@@ -94,7 +107,8 @@ def _filter(
 @compiled
 def blur_along(slices: np.ndarray, source: np.ndarray, target: np.ndarray, axis: int, stencil: Stencil) -> None:
     _, depth, height, width = source.shape
-    field, out = source.ravel(), target.ravel()
+    field = source.ravel()
+    out = target.ravel()
     for t, z in slices:
         at = (t * depth + z) * height * width
         _filter(field, at, axis, z if axis else t, height, width, stencil, out, at)
@@ -103,7 +117,9 @@ def blur_along(slices: np.ndarray, source: np.ndarray, target: np.ndarray, axis:
 @compiled
 def blur_inner(slices: np.ndarray, source: np.ndarray, target: np.ndarray, stencil: Stencil) -> None:
     _, depth, height, width = source.shape
-    field, out, halfway = source.ravel(), target.ravel(), np.empty(height * width, np.float32)
+    field = source.ravel()
+    out = target.ravel()
+    halfway = np.empty(height * width, np.float32)
     for t, z in slices:
         at = (t * depth + z) * height * width
         _filter(field, at, _Y, _ZERO, height, width, stencil, halfway, _ZERO)
@@ -113,7 +129,8 @@ def blur_inner(slices: np.ndarray, source: np.ndarray, target: np.ndarray, stenc
 @compiled
 def gradient(slices: np.ndarray, image: np.ndarray, slopes: np.ndarray, first: Stencil) -> None:
     n, _, depth, height, width = slopes.shape
-    field, out = image.ravel(), slopes.ravel()
+    field = image.ravel()
+    out = slopes.ravel()
     for t, z in slices:
         at = (t * depth + z) * height * width
         for i in range(n):
@@ -123,7 +140,8 @@ def gradient(slices: np.ndarray, image: np.ndarray, slopes: np.ndarray, first: S
 @compiled
 def _slot(i: int, j: int, n: int) -> int:
     """The slot of (i, j) in a symmetric matrix that is stored as its upper triangle."""
-    row, column = min(i, j), max(i, j)
+    row = min(i, j)
+    column = max(i, j)
     return row * n - row * (row - 1) // 2 + column - row
 
 
@@ -152,11 +170,17 @@ def tensor(
     axis_gains: np.ndarray,
 ) -> None:
     n, _, depth, height, width = slopes.shape
-    size, (gradient_gain, hessian_gain, strongest) = height * width, gains
-    field, g, relative, out = image.ravel(), slopes.ravel(), variance.ravel(), components.ravel()
+    size = height * width
+    gradient_gain, hessian_gain, strongest = gains
+    field = image.ravel()
+    g = slopes.ravel()
+    relative = variance.ravel()
+    out = components.ravel()
     # Slices: the Hessian, the gradient, and zeros that stand for the Hessian along the axes that are not filtered.
-    terms, raw = np.zeros((len(components) + n + 1) * size, np.float32), np.empty(size, np.float32)
-    local, zeros = np.ones(size, np.float32), (len(components) + n) * size
+    terms = np.zeros((len(components) + n + 1) * size, np.float32)
+    raw = np.empty(size, np.float32)
+    local = np.ones(size, np.float32)
+    zeros = (len(components) + n) * size
     for t, z in slices:
         at = (t * depth + z) * size
         for v in range(size if len(relative) else 0):
@@ -171,14 +195,14 @@ def tensor(
                 _scale_and_clamp(raw, _ZERO, hessian_gain, strongest, terms, _slot(i, j, n) * size, size)
         for i in range(n):
             for j in range(i, n):
-                to, gain = _slot(i, j, n) * image.size + at, axis_gains[i] * axis_gains[j]
-                a, b = (len(components) + i) * size, (len(components) + j) * size
-                a0, b0, a1, b1 = (
-                    _slot(i, 0, n) * size,
-                    _slot(j, 0, n) * size,
-                    _slot(i, 1, n) * size,
-                    _slot(j, 1, n) * size,
-                )
+                to = _slot(i, j, n) * image.size + at
+                gain = axis_gains[i] * axis_gains[j]
+                a = (len(components) + i) * size
+                b = (len(components) + j) * size
+                a0 = _slot(i, 0, n) * size
+                b0 = _slot(j, 0, n) * size
+                a1 = _slot(i, 1, n) * size
+                b1 = _slot(j, 1, n) * size
                 a2, b2 = (_slot(i, 2, n) * size, _slot(j, 2, n) * size) if n > 2 else (zeros, zeros)
                 a3, b3 = (_slot(i, 3, n) * size, _slot(j, 3, n) * size) if n > 3 else (zeros, zeros)
                 for v in range(size):
@@ -196,24 +220,34 @@ def _sweep(work: np.ndarray, n: int) -> None:
     """
     if n == 2:
         for v in range(_LANES):
-            a, b, d = _get(work, 0, v), _get(work, 1, v), _get(work, 2, v)
+            a = _get(work, 0, v)
+            b = _get(work, 1, v)
+            d = _get(work, 2, v)
             p = _reciprocal(a)
             _put3(work, 0, v, d - b * p * b, b * p, -p)
     elif n == 3:
         for v in range(_LANES):
-            a, b, c = _get(work, 0, v), _get(work, 1, v), _get(work, 2, v)
-            bb, bc, cc = _get(work, 3, v), _get(work, 4, v), _get(work, 5, v)
+            a = _get(work, 0, v)
+            b = _get(work, 1, v)
+            c = _get(work, 2, v)
+            bb = _get(work, 3, v)
+            bc = _get(work, 4, v)
+            cc = _get(work, 5, v)
             p = _reciprocal(a)
             _put3(work, 0, v, bb - b * p * b, bc - b * p * c, b * p)
             _put3(work, 3, v, cc - c * p * c, c * p, -p)
     else:
         for v in range(_LANES):
-            a, b, c, d = _get(work, 0, v), _get(work, 1, v), _get(work, 2, v), _get(work, 3, v)
+            a = _get(work, 0, v)
+            b = _get(work, 1, v)
+            c = _get(work, 2, v)
+            d = _get(work, 3, v)
             p = _reciprocal(a)
             _put3(work, 0, v, _get(work, 4, v) - b * p * b, _get(work, 5, v) - b * p * c, _get(work, 6, v) - b * p * d)
             _put3(work, 3, v, b * p, _get(work, 7, v) - c * p * c, _get(work, 8, v) - c * p * d)
             _put3(work, 6, v, c * p, _get(work, 9, v) - d * p * d, d * p)
-            work[_u(9 * _LANES + v)], work[_u(19 * _LANES + v)] = -p.real, -p.imag
+            work[_u(9 * _LANES + v)] = -p.real
+            work[_u(19 * _LANES + v)] = -p.imag
 
 
 @compiled
@@ -223,9 +257,14 @@ def _get(work: np.ndarray, row: int, v: int) -> Any:
 
 @compiled
 def _put3(work: np.ndarray, row: int, v: int, a: Any, b: Any, c: Any) -> None:
-    at, apart = row * _LANES + v, 10 * _LANES
-    work[_u(at)], work[_u(at + _LANES)], work[_u(at + 2 * _LANES)] = a.real, b.real, c.real
-    work[_u(at + apart)], work[_u(at + apart + _LANES)], work[_u(at + apart + 2 * _LANES)] = a.imag, b.imag, c.imag
+    at = row * _LANES + v
+    apart = 10 * _LANES
+    work[_u(at)] = a.real
+    work[_u(at + _LANES)] = b.real
+    work[_u(at + 2 * _LANES)] = c.real
+    work[_u(at + apart)] = a.imag
+    work[_u(at + apart + _LANES)] = b.imag
+    work[_u(at + apart + 2 * _LANES)] = c.imag
 
 
 @compiled
@@ -246,10 +285,17 @@ def steer(
 ) -> None:
     """M is the real part of (I + iA)^-1; steps.cu says why."""
     n, frames, depth, height, width = slopes.shape
-    size, voxels, count = height * width, frames * depth * height * width, len(components)
-    field, flux, own = components.ravel(), slopes.ravel(), diagonal.ravel()
-    halfway, smoothed = np.empty(size, np.float32), np.zeros(count * size + _LANES, np.float32)
-    work, g, shift = np.empty(20 * _LANES, np.float32), np.zeros(4 * _LANES, np.float32), np.empty(_LANES, np.float32)
+    size = height * width
+    voxels = frames * depth * height * width
+    count = len(components)
+    field = components.ravel()
+    flux = slopes.ravel()
+    own = diagonal.ravel()
+    halfway = np.empty(size, np.float32)
+    smoothed = np.zeros(count * size + _LANES, np.float32)
+    work = np.empty(20 * _LANES, np.float32)
+    g = np.zeros(4 * _LANES, np.float32)
+    shift = np.empty(_LANES, np.float32)
     for t, z in slices:
         at = (t * depth + z) * size
         for c in range(count):
@@ -273,11 +319,13 @@ def steer(
             for _ in range(n):
                 _sweep(work, n)
             for i in range(n):
-                to, row = i * voxels + at + start, _slot(i, i, n) * _LANES
+                to = i * voxels + at + start
+                row = _slot(i, i, n) * _LANES
                 for v in range(lanes):
                     own[_u(to + v)] = -work[_u(row + v)]
                 work[row : row + _LANES] = 0
-                m0, m1 = _slot(i, 0, n) * _LANES, _slot(i, 1, n) * _LANES
+                m0 = _slot(i, 0, n) * _LANES
+                m1 = _slot(i, 1, n) * _LANES
                 m2, m3 = _slot(i, min(2, n - 1), n) * _LANES, _slot(i, n - 1, n) * _LANES  # g is 0 beyond n
                 for v in range(lanes):
                     total = work[_u(m0 + v)] * g[v] + work[_u(m1 + v)] * g[_u(_LANES + v)]
@@ -287,7 +335,8 @@ def steer(
 
 @compiled
 def _inflow(p: np.ndarray, at: int, m: np.ndarray, there: int, before: int, after: int) -> Any:
-    centre, own = p[_u(at)], m[_u(there)]
+    centre = p[_u(at)]
+    own = m[_u(there)]
     from_before = (own + m[_u(there + before)]) * (p[_u(at + before)] - centre)
     return from_before + (own + m[_u(there + after)]) * (p[_u(at + after)] - centre)
 
@@ -305,17 +354,25 @@ def diffuse(
     corner: np.ndarray,
 ) -> None:
     n, _, depth, height, width = flux.shape
-    size, p, f, m = height * width, image.ravel(), flux.ravel(), diagonal.ravel()
-    change, across, along = np.empty(size, np.float32), np.empty(size, np.float32), np.empty(size, np.float32)
+    size = height * width
+    p = image.ravel()
+    f = flux.ravel()
+    m = diagonal.ravel()
+    change = np.empty(size, np.float32)
+    across = np.empty(size, np.float32)
+    along = np.empty(size, np.float32)
     for t, z in slices:
         at = (t * depth + z) * size
         change[:] = 0
         for i in range(n):
-            axis, place, there = 4 - n + i, t if n - i == 4 else z, i * image.size + at
+            axis = 4 - n + i
+            place = t if n - i == 4 else z
+            there = i * image.size + at
             _filter(f, there, axis, place, height, width, first, across, _ZERO)
             for number in range(_count_runs(axis, height, width, _ONE)):
                 start, count, step, row = _run_along(number, axis, place, height, width, _ONE)
-                before, after = first[0][axis, row, 1], first[0][axis, row, 2]
+                before = first[0][axis, row, 1]
+                after = first[0][axis, row, 2]
                 if step == 1:
                     for v in range(start, start + count):
                         along[_u(v)] = _inflow(p, at + v, m, there + v, before, after)
@@ -324,7 +381,8 @@ def diffuse(
                         along[_u(v)] = _inflow(p, at + v, m, there + v, before, after)
             for v in range(size):
                 change[v] += across[v] + halves[i] * along[v]
-        out, columns = core[t - corner[0], z - corner[1]].ravel(), core.shape[3]
+        out = core[t - corner[0], z - corner[1]].ravel()
+        columns = core.shape[3]
         for y in range(core.shape[2]):
             start = (y + corner[2]) * width + corner[3]
             for x in range(columns):

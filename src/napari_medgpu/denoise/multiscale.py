@@ -75,7 +75,8 @@ class Multiscale:
     n_steps = len(SCALES)
 
     def __init__(self, task: Task) -> None:
-        self._backend, self._steps = task.backend, steps_for(task)
+        self._backend = task.backend
+        self._steps = steps_for(task)
         self._n = n = len(task.rates)
         self._bands = design_bands(task.rates, task.sigma, task.correlation)
         self._tensor_taps = gaussian_taps(TENSOR_SCALE, task.rates)
@@ -85,8 +86,11 @@ class Multiscale:
     def filter(
         self, image: Array, variance: Array | None, box: Box, core: Array, fields: Array, advance: Callable[[], None]
     ) -> None:
-        n, steps = self._n, self._steps
-        blurred, gradient, pool = fields[0], fields[1 : 1 + n], fields[1 + n :]
+        n = self._n
+        steps = self._steps
+        blurred = fields[0]
+        gradient = fields[1 : 1 + n]
+        pool = fields[1 + n :]
         # Each tensor component is smoothed into the slot `n` before its own, which frees the last `n` for M's diagonal.
         tensor, smoothed, diagonal = (pool[n:], pool[:-n], pool[-n:]) if n > 2 else (pool[:-n], pool[:-n], pool[-n:])
 

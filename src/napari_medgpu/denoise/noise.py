@@ -35,7 +35,8 @@ class LevelMap:
 
     def weights(self, axis: int, span: slice) -> np.ndarray:
         """Of each cell (columns) at each position (rows) along z, y or x."""
-        centres, positions = self.centres[axis], np.arange(span.start, span.stop)
+        centres = self.centres[axis]
+        positions = np.arange(span.start, span.stop)
         return np.stack([np.interp(positions, centres, one) for one in np.eye(len(centres))], axis=1)
 
 

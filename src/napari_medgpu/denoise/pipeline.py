@@ -68,9 +68,14 @@ def moved(box: Box, by: list[int]) -> Box:
 
 class _Run:
     def __init__(self, backend: Backend, job: Job, *, fills: bool) -> None:
-        self.backend, self.job, self.noise, self.fills = backend, job, job.noise, fills
-        axes, noise = job.axes, job.noise
-        self.n, self.n_missing = len(axes.filtered), 0
+        self.backend = backend
+        self.job = job
+        self.noise = job.noise
+        self.fills = fills
+        axes = job.axes
+        noise = job.noise
+        self.n = len(axes.filtered)
+        self.n_missing = 0
         self.progress = Progress(None, 1)
         sigma = job.strength * noise.sigma
         self.is_idle = sigma == 0
@@ -82,7 +87,8 @@ class _Run:
             noise.correlation_rows(axes.filtered),
             lambda: self.progress.advance(0),
         )
-        self.steps, self.method = steps_for(task), job.method(task)
+        self.steps = steps_for(task)
+        self.method = job.method(task)
         self.refiner = dct.Refiner(task) if job.refine else None
         self.leakage = None
         if noise.frame_levels is not None and 0 in axes.filtered:
@@ -96,7 +102,8 @@ class _Run:
         self.n_temporary = 2 * fills + 3 * bool(noise.levels) * (1 + (noise.frame_levels is not None))
 
     def over(self, source: Array, part: Box, target: Array, callback: ProgressCallback | None) -> int:
-        backend, method = self.backend, self.method
+        backend = self.backend
+        method = self.method
         n_fields = max(4, method.n_fields) + self.n_extra
         size = 4 * (n_fields + method.n_own_fields + self.n_temporary + TILE_BUFFERS)
         most = _MOST_GPU_VOXELS if backend.is_gpu else _MOST_CPU_BYTES // size
@@ -129,7 +136,8 @@ class _Run:
         halo = self.halo(shape)
         read = widened(part, halo, shape)
         lengths = [span.stop - span.start for span in read]
-        tiles, corner = [], [-span.start for span in part]
+        tiles = []
+        corner = [-span.start for span in part]
         for tile in compute.plan_tiles(lengths, halo, self.backend, bytes_per_voxel, most_voxels):
             spans = zip(moved(tile.core, [span.start for span in read]), part, strict=True)
             core = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in spans)
@@ -140,7 +148,9 @@ class _Run:
     def _tile(
         self, tile: Tile, image: Array, is_float: bool, core: Array, fields: Array, extra: Iterator[Array]
     ) -> None:
-        xp, noise, box = self.backend.xp, self.noise, tile.inner
+        xp = self.backend.xp
+        noise = self.noise
+        box = tile.inner
         skipped = self._skipped(tile, image, is_float)
         if noise.model == "poisson" and bool((image < 0 if skipped is None else (image < 0) & ~skipped).any()):
             raise MedGPUError(
@@ -160,7 +170,8 @@ class _Run:
         if self.rotation is None:
             self._stages(tile, filled, variance, core, fields, extra)
         else:
-            rotated, result = self.rotation.components(filled, next(extra)), _shaped(next(extra), core.shape)
+            rotated = self.rotation.components(filled, next(extra))
+            result = _shaped(next(extra), core.shape)
             variance = None if variance is None else self.rotation.variance(variance, next(extra))
             self._stages(tile, rotated, variance, result, fields, extra)
             self.rotation.channels(
@@ -193,7 +204,8 @@ class _Run:
 
     def _skipped(self, tile: Tile, image: Array, is_float: bool) -> Array | None:
         """The voxels that stay as they are: missing, background, or outside the mask. None if there are none."""
-        skipped, axes = None, self.job.axes
+        skipped = None
+        axes = self.job.axes
         if is_float and not largest_size(image) < LARGEST_VALUE:
             if not self.fills:
                 raise _FoundMissingError
@@ -226,7 +238,8 @@ class _Run:
     def _level_map(self, box: Box) -> Array | None:
         if (level_map := self.noise.levels) is None:
             return None
-        order, xp = self.job.axes.order, self.backend.xp
+        order = self.job.axes.order
+        xp = self.backend.xp
         factors = self.backend.upload(level_map.factors, np.float32)
         for axis in range(3):  # each product moves its axis to the end
             weights = self.backend.upload(level_map.weights(axis, box[order.index(axis + 1)]).T, np.float32)
@@ -234,7 +247,8 @@ class _Run:
         return self.job.axes.arrange(factors)
 
     def _variance(self, image: Array, levels: Array | None, variance: Array, spare: Array) -> Array:
-        xp, ramp = self.backend.xp, self.noise.ramp
+        xp = self.backend.xp
+        ramp = self.noise.ramp
         if ramp is None:
             variance.fill(1)
         else:

@@ -42,7 +42,8 @@ def _polynomial() -> list[float]:
 
 def remove_bias(means: Array, sigma: Array | float, spare: Array) -> None:
     """Replace mean magnitudes, in the image's units, by the signals that give them. `spare` is two arrays like it."""
-    xp, (t, factor) = array_module(means), spare
+    xp = array_module(means)
+    t, factor = spare
     xp.maximum(means, FLOOR * sigma, out=means)
     xp.divide(FLOOR * sigma, means, out=t)
     t *= t

@@ -79,7 +79,8 @@ def take_sample(
 
 def _share_out(limits: Sequence[int], product: int) -> list[int]:
     """Numbers as equal as their limits allow, with about that product."""
-    numbers, left = list(limits), float(product)
+    numbers = list(limits)
+    left = float(product)
     for remaining, axis in enumerate(np.argsort(limits, kind="stable"), -len(limits)):
         numbers[axis] = max(1, min(limits[axis], round(left ** (-1 / remaining))))
         left /= numbers[axis]
@@ -146,7 +147,8 @@ def normal_blocks(differences: np.ndarray, tolerance: float) -> tuple[np.ndarray
     columns = differences.reshape(-1, differences.shape[-1])
     sizes = np.sort(np.abs(columns[thinning(len(columns), 1000)].T, order="C"), axis=1)
     counts = np.count_nonzero(~np.isnan(sizes), axis=1)
-    large, middle = sizes[np.arange(len(sizes)), 9 * counts // 10] / _TAIL_OF_A_NORMAL, _middles(sizes, counts)
+    large = sizes[np.arange(len(sizes)), 9 * counts // 10] / _TAIL_OF_A_NORMAL
+    middle = _middles(sizes, counts)
     usable = (counts >= _LEAST_IN_A_BLOCK) & (middle > 0)
     if not usable.any():
         return ~usable, False

@@ -63,11 +63,13 @@ def design_bands(rates: Sequence[float], sigma: float, correlation: np.ndarray) 
     if correlation.shape[1] > 1:
         neighbours = np.sort(correlation[:, correlation.shape[1] // 2 + 1])[-2:].mean()
         sigma *= 1 + _CORRELATED_MARGIN * max(0.0, neighbours)
-    bands, is_finest = [], np.equal(rates, max(rates))
+    bands = []
+    is_finest = np.equal(rates, max(rates))
     for number, scale in enumerate(SCALES):
         taps = gaussian_taps(scale, rates)
         first, second = noise_variances(taps, rates, correlation)
-        a, b = GRADIENT_SHARE / first.mean(), (1 - GRADIENT_SHARE) / second.mean()
+        a = GRADIENT_SHARE / first.mean()
+        b = (1 - GRADIENT_SHARE) / second.mean()
         floors = a * first + b * second
         # A coarse axis's own floor is so low that it would turn the tensor, and M would smooth across slanted edges.
         floors = np.where(is_finest, floors, np.maximum(floors, floors[is_finest][-1]))
@@ -91,7 +93,8 @@ def noise_variances(taps: np.ndarray, rates: Sequence[float], correlation: np.nd
             [variance_after(np.convolve(row, kernel), own) for row, own in zip(taps, correlation, strict=True)]
         )
 
-    blurred, rate = power(np.ones(1)), np.asarray(rates)
+    blurred = power(np.ones(1))
+    rate = np.asarray(rates)
     slope = rate**2 * power(FIRST_DERIVATIVE) / blurred
     curvature = rate**4 * power(SECOND_DERIVATIVE) / blurred
     return blurred.prod() * slope, blurred.prod() * (curvature + slope * (slope.sum() - slope))

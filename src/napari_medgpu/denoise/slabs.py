@@ -17,11 +17,13 @@ def filter_in_slabs(
     executor: Executor, job: Job, source: Array, part: Box, target: Array, progress: ProgressCallback | None
 ) -> int:
     """As `filter_image`."""
-    halo, lengths = halo_of(executor.backend, job, source.shape), [span.stop - span.start for span in part]
+    halo = halo_of(executor.backend, job, source.shape)
+    lengths = [span.stop - span.start for span in part]
     n_bytes = math.prod(lengths) * max(4, source.dtype.itemsize)
 
     def slabs_along(axis: int) -> list[Box]:
-        first, whole = part[axis].start, halo[axis] >= 2 * source.shape[axis]
+        first = part[axis].start
+        whole = halo[axis] >= 2 * source.shape[axis]
         shares = [slice(0, lengths[axis])] if whole else executor.split(lengths[axis], n_bytes)
         return [(*part[:axis], slice(first + s.start, first + s.stop), *part[axis + 1 :]) for s in shares]
 
@@ -37,7 +39,8 @@ def filter_in_slabs(
     ]
 
     def keep(index: int, output: tuple[np.ndarray, int]) -> int:
-        (values, n_missing), box = output, moved(slabs[index], [-span.start for span in part])
+        values, n_missing = output
+        box = moved(slabs[index], [-span.start for span in part])
         executor.backend.place(values, target, box)
         return n_missing
 

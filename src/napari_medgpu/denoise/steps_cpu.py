@@ -21,7 +21,8 @@ class CpuSteps:
     """See `multiscale.Steps`."""
 
     def __init__(self, rates: list[float], cyclic_axis: int, may_cancel: Callable[[], None]) -> None:
-        self._cyclic_axis, self._may_cancel = cyclic_axis, may_cancel
+        self._cyclic_axis = cyclic_axis
+        self._may_cancel = may_cancel
         self._halfway = np.empty(0, np.float32)
         self._first = np.outer(rates, scales.FIRST_DERIVATIVE)
         self._second = np.outer(np.square(rates), -np.pad(scales.SECOND_DERIVATIVE, 1))
@@ -31,7 +32,8 @@ class CpuSteps:
         if len(taps) == 4:
             if self._halfway.size < source.size:
                 self._halfway = np.empty(source.size, np.float32)
-            halfway, reach = self._halfway[: source.size].reshape(source.shape), taps.shape[1] // 2
+            halfway = self._halfway[: source.size].reshape(source.shape)
+            reach = taps.shape[1] // 2
             deeper = slice(max(0, box[1].start - reach), min(source.shape[1], box[1].stop + reach))
             self._run(loops.blur_along, (box[0], deeper), source, halfway, 0, stencil)
             source = halfway
@@ -78,7 +80,8 @@ class CpuSteps:
     ) -> None:
         if start is not None:
             core[...] = start[box]
-        stencil, corner = self._stencil(image, self._first, is_flux=True), np.array([span.start for span in box])
+        stencil = self._stencil(image, self._first, is_flux=True)
+        corner = np.array([span.start for span in box])
         halves = _single(self._second[:, 1] / 2)
         self._run(loops.diffuse, box, image, flux, diagonal, stencil, halves, np.float32(weight), core, corner)
 
@@ -105,7 +108,8 @@ def _stencil(
     offsets = np.zeros((4, max(shape), 2 * radius), np.int64)
     weights = np.zeros((4, max(shape), 2 * radius + 1), np.float32)
     for axis, row in enumerate(taps, 4 - len(taps)):
-        length, others = shape[axis], np.delete(row, radius)
+        length = shape[axis]
+        others = np.delete(row, radius)
         positions = np.arange(length)[:, None]
         laps, folded = np.divmod(positions + shifts, length)
         mirrored = (laps % 2 == 1) & (axis != cyclic_axis)

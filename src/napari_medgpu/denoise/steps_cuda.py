@@ -28,12 +28,15 @@ class CudaSteps:
     """See `multiscale.Steps`."""
 
     def __init__(self, backend: Backend, rates: list[float], cyclic_axis: int) -> None:
-        self._backend, self._n, self._cyclic_axis = backend, len(rates), cyclic_axis
+        self._backend = backend
+        self._n = len(rates)
+        self._cyclic_axis = cyclic_axis
         self._kernels = self._load("steps.cu", RADIUS=scales.radius_of(scales.TENSOR_SCALE), WIDTH=_WIDTH)
         self._constants = constants = np.zeros(1, _CONSTANTS)
         constants["rate"][0, : self._n] = rates
         constants["near_tap"], constants["far_tap"] = scales.FIRST_DERIVATIVE[3:]
-        constants["strongest"], constants["rounding"] = scales.STRONGEST, scales.ROUNDING
+        constants["strongest"] = scales.STRONGEST
+        constants["rounding"] = scales.ROUNDING
         constants["noise_floor"] = 1 / scales.THRESHOLD
 
     def blur_outer(self, source: Array, target: Array, taps: np.ndarray, box: Box) -> None:
@@ -53,7 +56,8 @@ class CudaSteps:
         self, image: Array, gradient: Array, variance: Array | None, tensor: Array, band: Band, box: Box
     ) -> None:
         constants = self._constants.copy()
-        constants["gradient_gain"], constants["hessian_gain"] = band.gradient_gain, band.hessian_gain
+        constants["gradient_gain"] = band.gradient_gain
+        constants["hessian_gain"] = band.hessian_gain
         constants["axis_gain"][0, : self._n] = band.axis_gains
         self._each_voxel("tensor", box, image, gradient, variance, tensor, constants)
 
@@ -81,7 +85,8 @@ class CudaSteps:
         return self._load("blur.cu", RADIUS=radius, RUN=_RUN[radius])
 
     def _region(self, field: Array, box: Box) -> np.ndarray:
-        starts, stops = [span.start for span in box], [span.stop for span in box]
+        starts = [span.start for span in box]
+        stops = [span.stop for span in box]
         return np.array([(field.shape[-4:], starts, stops, self._cyclic_axis)], _REGION)
 
 

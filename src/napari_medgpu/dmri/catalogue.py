@@ -78,7 +78,8 @@ def highest_noddi_b(preset: str) -> float:
 
 
 def noddi(protocol: Protocol, scan: str, fixed: Collection[str], preset: str, *, bingham: bool) -> Entry:
-    highest, (parallel, isotropic, dot) = protocol.b.max() / UNIT, PRESETS[preset]
+    highest = protocol.b.max() / UNIT
+    parallel, isotropic, dot = PRESETS[preset]
     if protocol.is_single_shell and not (needed := {"fiso", "fdot"} if dot else {"fiso"}) <= set(fixed):
         raise MedGPUError(
             f"{scan} has a single shell (b = {highest:g}), which cannot tell neurite density from free water. "
@@ -97,7 +98,7 @@ def noddi(protocol: Protocol, scan: str, fixed: Collection[str], preset: str, *,
         "With a single shell, ndi rests on the fiso that was assumed: it is too low where there is more free water."
     )
     code = noddi_code(None if bingham else order, preset)
-    warnings = [warning] * protocol.is_single_shell
+    warnings = [warning] if protocol.is_single_shell else []
     settings = {"preset": preset, **held}
     return Entry(code, settings, warnings, FREE_WATER, essential=("ndi", "fiso", "fdot"), spare="fdot" if dot else None)
 
@@ -107,7 +108,7 @@ def ball_sticks(protocol: Protocol, fixed: Collection[str], sticks: int, gamma: 
         gamma = not protocol.is_single_shell
     options = {"sticks": sticks, "gamma": bool(gamma)}
     is_doubtful = options["gamma"] and protocol.is_single_shell and "d_std" not in fixed
-    warnings = [f"{GAMMA_WARNING} Prefer gamma=False."] * is_doubtful
+    warnings = [f"{GAMMA_WARNING} Prefer gamma=False."] if is_doubtful else []
     return Entry(code_for("sticks_model", **options), options, warnings, essential=())
 
 

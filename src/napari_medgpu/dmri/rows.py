@@ -29,7 +29,8 @@ def fit_rows(
     progress: Progress,
 ) -> np.ndarray:
     """Fit (measurements, voxels) `signals`, a share of the voxels for each of the executor."""
-    blank, parts = Status.NOT_FITTED if is_masked else Status.OUTSIDE, []
+    blank = Status.NOT_FITTED if is_masked else Status.OUTSIDE
+    parts = []
     for share in executor.split(signals.shape[1], signals.nbytes):
         work = partial(_fit_share, estimator.of_voxels(share), to_scanner, blank)
         parts.append(Part(work, [signals[:, share]], share.stop - share.start))
@@ -57,8 +58,10 @@ def _rows(
 ) -> Array:
     """A batch's maps and status as one array. `blank` is the status of a voxel that is all zeros."""
     with np.errstate(all="ignore"):  # voxels that cannot be fitted, and branches not taken, may hold anything
-        estimate, values = job(batch), []
-        xp, fitted = compute.array_module(estimate.peak), estimate.peak > 0
+        estimate = job(batch)
+        values = []
+        xp = compute.array_module(estimate.peak)
+        fitted = estimate.peak > 0
         for quantity in estimator.quantities:
             value = estimate.maps[quantity.name]
             value = _directions(value.reshape(-1, 3, batch.voxels), to_scanner) if quantity.holds_axes else value

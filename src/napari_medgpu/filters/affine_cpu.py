@@ -20,7 +20,8 @@ def _cubic_taps(place: Any, length: int, stride: int) -> Any:
         np.uint64(min(below + 1, length - 1) * stride),
         np.uint64(min(below + 2, length - 1) * stride),
     )
-    inner, outer = _TWO_THIRDS - t * t * (_ONE - _HALF * t), _TWO_THIRDS - s * s * (_ONE - _HALF * s)
+    inner = _TWO_THIRDS - t * t * (_ONE - _HALF * t)
+    outer = _TWO_THIRDS - s * s * (_ONE - _HALF * s)
     return offsets, (s * s * s * _SIXTH, inner, outer, t * t * t * _SIXTH)
 
 
@@ -34,11 +35,19 @@ def _linear_taps(place: Any, length: int, stride: int) -> Any:
 @compiled
 def sample(volumes: Any, jobs: Any, order: int, fill: Any, where: Any, out: Any) -> None:
     depth, height, width = volumes.shape[1:]
-    last_z, last_y, last_x, zero = np.float32(depth - 1), np.float32(height - 1), np.float32(width - 1), np.float32(0)
+    last_z = np.float32(depth - 1)
+    last_y = np.float32(height - 1)
+    last_x = np.float32(width - 1)
+    zero = np.float32(0)
     for number in range(len(jobs)):
         job = jobs[number]
         volume = volumes[int(job[15])].reshape(-1)
-        step_z, step_y, step_x, reach_z, reach_y, reach_x = job[2], job[6], job[10], job[12], job[13], job[14]
+        step_z = job[2]
+        step_y = job[6]
+        step_x = job[10]
+        reach_z = job[12]
+        reach_y = job[13]
+        reach_x = job[14]
         for k in range(out.shape[1]):
             for j in range(out.shape[2]):
                 first_z = job[0] * np.float32(k) + job[1] * np.float32(j) + job[3]
@@ -49,12 +58,16 @@ def sample(volumes: Any, jobs: Any, order: int, fill: Any, where: Any, out: Any)
                     if not where[k, j, i]:
                         continue
                     along = np.float32(i)
-                    z, y, x = first_z + step_z * along, first_y + step_y * along, first_x + step_x * along
+                    z = first_z + step_z * along
+                    y = first_y + step_y * along
+                    x = first_x + step_x * along
                     if not (-reach_z <= z <= last_z + reach_z and -reach_y <= y <= last_y + reach_y):
                         continue
                     if not -reach_x <= x <= last_x + reach_x:
                         continue
-                    z, y, x = min(max(z, zero), last_z), min(max(y, zero), last_y), min(max(x, zero), last_x)
+                    z = min(max(z, zero), last_z)
+                    y = min(max(y, zero), last_y)
+                    x = min(max(x, zero), last_x)
                     value = zero
                     if order == 3:
                         planes, plane_weights = _cubic_taps(z, depth, height * width)
@@ -63,7 +76,8 @@ def sample(volumes: Any, jobs: Any, order: int, fill: Any, where: Any, out: Any)
                         s0 = s1 = s2 = s3 = zero
                         for plane in range(4):
                             for row in range(4):
-                                at, weight = planes[plane] + rows[row], plane_weights[plane] * row_weights[row]
+                                at = planes[plane] + rows[row]
+                                weight = plane_weights[plane] * row_weights[row]
                                 s0 += weight * volume[at + x0]
                                 s1 += weight * volume[at + x1]
                                 s2 += weight * volume[at + x2]

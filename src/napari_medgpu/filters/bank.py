@@ -50,7 +50,8 @@ class Bank:
         self, backend: Backend, kernels: np.ndarray, modes: Sequence[Mode], may_cancel: Callable[[], None]
     ) -> None:
         self._weights = np.ascontiguousarray(kernels[:, ::-1, ::-1, ::-1, ::-1], np.float32)
-        self._taps, self._modes = kernels.shape[1:], modes
+        self._taps = kernels.shape[1:]
+        self._modes = modes
         if backend.is_gpu:
             from napari_medgpu.filters.bank_cuda import CudaLoops
 
@@ -105,8 +106,10 @@ class Bank:
         return 4 * slices * height * (width + 2)
 
     def _fourier_is_faster(self, lengths: Sequence[int], shape: Sequence[int]) -> bool:
-        loops, count = self._loops, len(self._weights)
-        slices, outer_taps = lengths[0] * lengths[1], self._taps[0] * self._taps[1]
+        loops = self._loops
+        count = len(self._weights)
+        slices = lengths[0] * lengths[1]
+        outer_taps = self._taps[0] * self._taps[1]
         transforms = self._slices_read(lengths, shape) + count * (slices + outer_taps)
         each = transforms * loops.transform_cost + count * slices * outer_taps * loops.product_cost
         cost = each * math.prod(self._plane(lengths, True)) + loops.setup_cost
@@ -128,6 +131,7 @@ def folded(places: np.ndarray, length: int, mode: Mode) -> np.ndarray:
 
 
 def _halves(box: Box, axis: int) -> list[Box]:
-    start, stop = box[axis].start, box[axis].stop
+    start = box[axis].start
+    stop = box[axis].stop
     middle = start + (stop - start) // 2
     return [(*box[:axis], half, *box[axis + 1 :]) for half in (slice(start, middle), slice(middle, stop))]

@@ -22,7 +22,9 @@ _Complex: TypeAlias = tuple[float, float]
 class CpuLoops:
     """See `bank.Loops`."""
 
-    transform_cost, product_cost, setup_cost = 100.0, 4.0, 1e7
+    transform_cost = 100.0
+    product_cost = 4.0
+    setup_cost = 1e7
 
     def __init__(self, may_cancel: Callable[[], None]) -> None:
         self._may_cancel = may_cancel
@@ -34,14 +36,16 @@ class CpuLoops:
         return planes
 
     def direct(self, planes: Planes, weights: np.ndarray, out: np.ndarray, box: Box) -> None:
-        start, size = np.array([span.start for span in box]), np.array([span.stop - span.start for span in box])
+        start = np.array([span.start for span in box])
+        size = np.array([span.stop - span.start for span in box])
         rows = max(1, _BAND // planes.values.shape[3])
         bands = _combinations(range(size[0]), range(size[1]), range(0, size[2], rows))
         arguments = rows, planes.values, planes.at_t, planes.at_z, weights, out, start, size
         self._share(lambda part: _direct(bands[part], *arguments), len(bands), weights.size * rows * size[3])
 
     def fourier(self, planes: Planes, weights: np.ndarray, out: np.ndarray, box: Box) -> None:
-        shape, workers = planes.values.shape[2:], thread_count()
+        shape = planes.values.shape[2:]
+        workers = thread_count()
         frames, slices, height, width = (span.stop - span.start for span in box)
         spectra = _in_lanes(fft.rfft2(planes.values, workers=workers))
         products = np.empty((frames, slices, shape[0], shape[1] // 2 + 1), np.complex64)
@@ -81,9 +85,11 @@ def _in_lanes(spectra: np.ndarray, multiple: int = 1) -> np.ndarray:
 def _split(spectra: np.ndarray, lanes: np.ndarray) -> None:
     for t, z in np.ndindex(spectra.shape[:2]):
         for group in range(len(lanes)):
-            values, into = spectra[t, z, group * _LANES : (group + 1) * _LANES], lanes[group, t, z]
+            values = spectra[t, z, group * _LANES : (group + 1) * _LANES]
+            into = lanes[group, t, z]
             for i in range(len(values)):
-                into[0, i], into[1, i] = values[i].real, values[i].imag
+                into[0, i] = values[i].real
+                into[1, i] = values[i].imag
 
 
 @compiled
@@ -112,16 +118,26 @@ def _gather(
 def _add_row(sums: np.ndarray, values: np.ndarray, weights: np.ndarray) -> None:
     """Correlate with one row of a kernel, taking as many taps in each pass over `sums` as is left of 7, 3 and 1."""
     while len(weights) >= 7:
-        a, b, c, d, e, f, g = weights[0], weights[1], weights[2], weights[3], weights[4], weights[5], weights[6]
+        a = weights[0]
+        b = weights[1]
+        c = weights[2]
+        d = weights[3]
+        e = weights[4]
+        f = weights[5]
+        g = weights[6]
         for i in range(len(sums)):
             first = sums[i] + a * values[i] + b * values[i + 1] + c * values[i + 2]
             sums[i] = first + (d * values[i + 3] + e * values[i + 4] + f * values[i + 5] + g * values[i + 6])
-        values, weights = values[7:], weights[7:]
+        values = values[7:]
+        weights = weights[7:]
     while len(weights) >= 3:
-        a, b, c = weights[0], weights[1], weights[2]
+        a = weights[0]
+        b = weights[1]
+        c = weights[2]
         for i in range(len(sums)):
             sums[i] = sums[i] + a * values[i] + b * values[i + 1] + c * values[i + 2]
-        values, weights = values[3:], weights[3:]
+        values = values[3:]
+        weights = weights[3:]
     for a in weights:
         for i in range(len(sums)):
             sums[i] += a * values[i]
@@ -153,7 +169,8 @@ def _direct(
                 for c in range(weights.shape[3]):
                     _add_row(sums, plane[(top + c) * pitch :], weights[k, a, b, c])
             for y in range(height):
-                into, row = out[k, start[0] + t, start[1] + z, start[2] + top + y, start[3] :], sums[y * pitch :]
+                into = out[k, start[0] + t, start[1] + z, start[2] + top + y, start[3] :]
+                row = sums[y * pitch :]
                 for x in range(size[3]):
                     into[x] = row[x]
 
@@ -181,27 +198,41 @@ def _multiply(
 ) -> None:
     """Convolve groups of frequencies along t and z with the conjugate weights. `products` hold complex pairs."""
     frames, slices = products.shape[:2]
-    real, imaginary = np.empty(2 * _LANES, np.float32), np.empty(2 * _LANES, np.float32)
+    real = np.empty(2 * _LANES, np.float32)
+    imaginary = np.empty(2 * _LANES, np.float32)
     for group in range(first, stop):
-        v, w = spectra[group], weights[group]
+        v = spectra[group]
+        w = weights[group]
         for z in range(0, slices, 2):  # two slices at a time, since they share most of their loads
             for t in range(frames):
                 real.fill(0)
                 imaginary.fill(0)
                 for a in range(w.shape[0]):
                     for b in range(0, w.shape[1], _TAPS):
-                        p, q = at_t[t + a], z + b
-                        z0, z1, z2, z3, z4 = at_z[q], at_z[q + 1], at_z[q + 2], at_z[q + 3], at_z[q + 4]
+                        p = at_t[t + a]
+                        q = z + b
+                        z0 = at_z[q]
+                        z1 = at_z[q + 1]
+                        z2 = at_z[q + 2]
+                        z3 = at_z[q + 3]
+                        z4 = at_z[q + 4]
                         for i in range(_LANES):
-                            x0, x1, x2 = _at(v, p, z0, i), _at(v, p, z1, i), _at(v, p, z2, i)
-                            x3, x4 = _at(v, p, z3, i), _at(v, p, z4, i)
-                            w0, w1 = _at(w, a, b, i), _at(w, a, b + 1, i)
-                            w2, w3 = _at(w, a, b + 2, i), _at(w, a, b + 3, i)
+                            x0 = _at(v, p, z0, i)
+                            x1 = _at(v, p, z1, i)
+                            x2 = _at(v, p, z2, i)
+                            x3 = _at(v, p, z3, i)
+                            x4 = _at(v, p, z4, i)
+                            w0 = _at(w, a, b, i)
+                            w1 = _at(w, a, b + 1, i)
+                            w2 = _at(w, a, b + 2, i)
+                            w3 = _at(w, a, b + 3, i)
                             j = i + _LANES
-                            one, two = (real[i], imaginary[i]), (real[j], imaginary[j])
+                            one = (real[i], imaginary[i])
+                            two = (real[j], imaginary[j])
                             real[i], imaginary[i] = _plus(_plus(_plus(_plus(one, w0, x0), w1, x1), w2, x2), w3, x3)
                             real[j], imaginary[j] = _plus(_plus(_plus(_plus(two, w0, x1), w1, x2), w2, x3), w3, x4)
                 for j in range(min(2, slices - z)):
                     into = products[t, z + j, 2 * group * _LANES : 2 * (group + 1) * _LANES]
                     for i in range(len(into) // 2):
-                        into[2 * i], into[2 * i + 1] = real[j * _LANES + i], imaginary[j * _LANES + i]
+                        into[2 * i] = real[j * _LANES + i]
+                        into[2 * i + 1] = imaginary[j * _LANES + i]

@@ -21,10 +21,13 @@ _PRODUCTS_PER_LAUNCH = 2e11  # a tenth of a second on a small card, which may dr
 class CudaLoops:
     """See `bank.Loops`."""
 
-    transform_cost, product_cost, setup_cost = 280.0, 4.0, 1e11
+    transform_cost = 280.0
+    product_cost = 4.0
+    setup_cost = 1e11
 
     def __init__(self, backend: Backend, may_cancel: Callable[[], None]) -> None:
-        self._backend, self._may_cancel = backend, may_cancel
+        self._backend = backend
+        self._may_cancel = may_cancel
         self._copies = self._load("planes", ROWS=_ROWS)
 
     def gather(self, image: Array, places: Sequence[np.ndarray], outside: float) -> Array:
@@ -36,7 +39,8 @@ class CudaLoops:
 
     def direct(self, planes: Planes, weights: np.ndarray, out: Array, box: Box) -> None:
         count, frames, slices, height, width = weights.shape
-        group, rows = _share(count, _MOST_KERNELS), _share(height, _MOST_TAPS)
+        group = _share(count, _MOST_KERNELS)
+        rows = _share(height, _MOST_TAPS)
         taps = width if width <= _MOST_TAPS else 4 * blocks(_share(width, _MOST_TAPS), 4)  # chunks start on 16 bytes
         weights = _filled(weights, (group, 1, 1, rows, taps))
         groups = len(weights) // group
@@ -56,7 +60,8 @@ class CudaLoops:
                 self._may_cancel()
 
     def fourier(self, planes: Planes, weights: np.ndarray, out: Array, box: Box) -> None:
-        backend, (height, width) = self._backend, planes.values.shape[2:]
+        backend = self._backend
+        height, width = planes.values.shape[2:]
         taps = _share(weights.shape[2], _MOST_TAPS)
         run = _RUN if taps > 1 else 1
         weights = backend.upload(_filled(weights / np.float32(height * width), (1, 1, taps, 1, 1)))
@@ -72,9 +77,11 @@ class CudaLoops:
         spectra = spectra_of(len(values))
         _transform(values, spectra)()
         kernel = backend.xp.zeros((weights.shape[1] * weights.shape[2], height, width), np.float32)
-        response, products = spectra_of(len(kernel)), spectra_of(size[0] * size[1])
+        response = spectra_of(len(kernel))
+        products = spectra_of(size[0] * size[1])
         convolved = values[: len(products)]
-        forward, back = _transform(kernel, response), _transform(products, convolved)
+        forward = _transform(kernel, response)
+        back = _transform(products, convolved)
         multiply = self._load("spectra", TAPS=taps, RUN=run)
         grid = blocks(math.prod(spectra.shape[1:]), _WARPS[0]) * blocks(size[0] * blocks(size[1], run), _WARPS[1])
         for number, own in enumerate(weights):
@@ -95,7 +102,8 @@ def _transform(source: Array, target: Array) -> Callable[[], object]:
 
     The plan is kept out of CuPy's cache, where its workspace would outlive the job.
     """
-    forward, shape = source.dtype == np.float32, (source if source.dtype == np.float32 else target).shape[1:]
+    forward = source.dtype == np.float32
+    shape = (source if source.dtype == np.float32 else target).shape[1:]
     if not is_cupy(source):  # kernels that run on the host, in tests
         if forward:
             return lambda: np.copyto(target, np.fft.rfft2(source))
@@ -121,5 +129,6 @@ def _bands(shape: Sequence[int]) -> int:
 
 
 def _layout(planes: Sequence[int], taps: Sequence[int], out: Sequence[int], box: Box) -> np.ndarray:
-    starts, sizes = [span.start for span in box], [span.stop - span.start for span in box]
+    starts = [span.start for span in box]
+    sizes = [span.stop - span.start for span in box]
     return np.array([(planes, taps, out, starts, sizes)], _LAYOUT)

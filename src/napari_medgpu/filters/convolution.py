@@ -85,7 +85,8 @@ def convolve(
         source = dask.array.from_array(source, name=False)
     data = compute.empty_beside(np.broadcast_to(source, (len(bank), *volume.shape)), np.float32)
     with compute.on(device) as backend:
-        source, target = source[(None,) * (4 - volume.ndim)], data[(slice(None),) + (None,) * (4 - volume.ndim)]
+        source = source[(None,) * (4 - volume.ndim)]
+        target = data[(slice(None),) + (None,) * (4 - volume.ndim)]
         n_missing = _convolve_tiles(backend, source, target, bank, method, modes, float(cval), progress)
     if n_missing:
         message = f"{n_missing:,} voxels of {volume.name} are NaN or infinite; they were left as they are."
@@ -171,7 +172,9 @@ def _convolve_tiles(
     callback: ProgressCallback | None,
 ) -> int:
     """Returns the number of voxels that had no usable value."""
-    xp, count, n_missing = backend.xp, len(kernels), 0
+    xp = backend.xp
+    count = len(kernels)
+    n_missing = 0
     floats = 5 + 3 * count  # two inputs and outputs in transit, and the copies that missing voxels call for
     bytes_each = 4 * (floats + SCRATCH_FIELDS)
     halo = [taps // 2 for taps in kernels.shape[1:]]
@@ -184,9 +187,11 @@ def _convolve_tiles(
 
     def work(tile: Tile, image: Array, core: Array) -> None:
         nonlocal n_missing
-        whole, missing = tuple(slice(0, length) for length in tile.core_shape), None
+        whole = tuple(slice(0, length) for length in tile.core_shape)
+        missing = None
         if not largest_size(image) < LARGEST_VALUE:
-            missing, given = ~(abs(image) < LARGEST_VALUE), image[tile.inner].copy()
+            missing = ~(abs(image) < LARGEST_VALUE)
+            given = image[tile.inner].copy()
             xp.copyto(image, np.float32(0), where=missing)
         way = "spatial" if method == "auto" and _has_extreme_contrast(image, cval) else method
         bank.apply(image, tile.inner, core, whole, way, room=room, outside=cval)

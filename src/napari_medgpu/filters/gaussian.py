@@ -24,7 +24,8 @@ class MaskedGaussian:
         box = mask[bounding_box(mask)]
         self._shape = box.shape
         self._places = backend.upload(np.flatnonzero(box))
-        self._sources, self._inside = backend.upload((np.cumsum(box) - 1).clip(0)), backend.upload(box.ravel())
+        self._sources = backend.upload((np.cumsum(box) - 1).clip(0))
+        self._inside = backend.upload(box.ravel())
         self._bands = Separable(backend, [_band(n, sigma) for n, sigma in zip(box.shape, sigma_voxels, strict=True)])
         self._weight = self._blur(backend.xp.ones((1, len(self._places)), np.float32))
         self.bytes_per_map = 4 * (3 * box.size + len(self._places))

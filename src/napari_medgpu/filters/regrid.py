@@ -20,7 +20,8 @@ _BOX_VOXELS = {False: 1 << 21, True: 1 << 26}  # by whether the device is a GPU
 _MOST_READ = 1 << 30
 _SMALLEST_BOX = 8**3
 _HALO = {0: 1, 1: 6, 3: 16}  # how far the taps, the filling of gaps and the spline's prefilter reach
-_BYTES_READ, _BYTES_WRITTEN = 12 + Gaussian.BYTES_PER_VOXEL, 20
+_BYTES_READ = 12 + Gaussian.BYTES_PER_VOXEL
+_BYTES_WRITTEN = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +76,16 @@ class Regrid:
         if _voxels(written) <= _SMALLEST_BOX:
             raise backend.too_little_memory(needed)
         axis = int(np.argmax([span.stop - span.start for span in written]))
-        start, stop = written[axis].start, written[axis].stop
+        start = written[axis].start
+        stop = written[axis].stop
         for half in (slice(start, (start + stop) // 2), slice((start + stop) // 2, stop)):
             yield from self._boxes(backend, (*written[:axis], half, *written[axis + 1 :]), shape)
 
     def _resampled(self, backend: Backend, values: Array, written: Box, read: Box) -> Array:
         matrix = self.matrix.copy()
         matrix[:3, 3] += matrix[:3, :3] @ [span.start for span in written] - np.array([span.start for span in read])
-        matrices, shape = np.broadcast_to(matrix, (len(values), 4, 4)), [span.stop - span.start for span in written]
+        matrices = np.broadcast_to(matrix, (len(values), 4, 4))
+        shape = [span.stop - span.start for span in written]
 
         def at(volumes: Array, order: Literal[0, 1, 3]) -> Array:
             return sample(backend, volumes, matrices, shape, order=order, fill=self.outside)
@@ -109,7 +112,8 @@ class Regrid:
 
 def _filled(backend: Backend, values: Array, known: Array, rounds: int) -> Array:
     """Each round gives the next four voxels of a gap the mean of their known neighbours."""
-    xp, gaussian = backend.xp, Gaussian(backend, values.shape[1:], np.ones(3))
+    xp = backend.xp
+    gaussian = Gaussian(backend, values.shape[1:], np.ones(3))
     values = xp.where(known, values, np.float32(0))
     for _ in range(rounds):
         weight = gaussian(known.astype(np.float32))

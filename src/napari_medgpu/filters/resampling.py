@@ -100,7 +100,8 @@ def resample(
     sigma = (np.linalg.norm(matrix[:3, :3], axis=1) - 1) / 2
     sigma = np.where(antialias and order > 0, np.minimum(sigma, 1e6) * (sigma >= _LEAST_SIGMA), 0)
     regrid = Regrid(matrix, order, sigma, float(outside))
-    source, shape = volume.data[(None,) * (4 - volume.ndim)], (1, *grid.shape)[-3:]
+    source = volume.data[(None,) * (4 - volume.ndim)]
+    shape = (1, *grid.shape)[-3:]
     if any(span.start == span.stop for span in regrid.box_read(tuple(slice(0, n) for n in shape), source.shape[1:])):
         raise MedGPUError(f"{volume.name} lies wholly outside {grid.name}. Register the two first.")
 
@@ -133,13 +134,16 @@ def _grid(volume: Volume, target: Image | float) -> Volume:
         if lost := next((item for item in (volume, other) if not item.placed), None):
             raise MedGPUError(f"{lost.name} has no affine, so its place is unknown. Pass mg.Volume(array, affine).")
         return other.map_of(np.broadcast_to(False, other.grid_shape), other.name)
-    size, n = check_amount("target", target, zero=False), len(volume.grid_shape)
-    old, steps = np.array(volume.grid_shape[::-1]), size / volume.spacing_mm[::-1]
+    size = check_amount("target", target, zero=False)
+    n = len(volume.grid_shape)
+    old = np.array(volume.grid_shape[::-1])
+    steps = size / volume.spacing_mm[::-1]
     new = np.maximum(1, np.ceil(old / steps - 1e-3))
     if new.prod() > _MOST_VOXELS:
         raise MedGPUError(f"At {size:g} mm, {volume.name} would have {new.prod():.3g} voxels. Choose larger ones.")
     change = np.eye(4)
-    change[range(n), range(n)], change[:n, 3] = steps, (old - 1 - steps * (new - 1)) / 2
+    change[range(n), range(n)] = steps
+    change[:n, 3] = (old - 1 - steps * (new - 1)) / 2
     header = Header(volume.header.sform_code or volume.header.qform_code)
     return Volume(np.broadcast_to(False, new[::-1].astype(int).tolist()), volume.affine @ change, header=header)
 

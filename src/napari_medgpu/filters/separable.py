@@ -43,7 +43,8 @@ class Separable:
         is_small = len(volumes) == 1 and volumes.size <= MOST_WITHOUT_BLAS
         if self._kernels is None or not is_small or volumes.dtype != np.float32:
             return along_axes(volumes, [matrix.astype(volumes.dtype, copy=False) for matrix in self._matrices])
-        values, shape = self._backend.upload(volumes), list(volumes.shape)
+        values = self._backend.upload(volumes)
+        shape = list(volumes.shape)
         for axis in 3, 2, 1:
             matrix = self._transposed[axis - 1]
             shape[axis] = matrix.shape[1]

@@ -63,7 +63,8 @@ def smooth(
     """
     volume = as_volume(image)
     shape = (1, 1, *volume.shape)[-4:]
-    given, known = as_mask(mask, volume), known_coverage(volume)
+    given = as_mask(mask, volume)
+    known = known_coverage(volume)
     inside = given if known is None else known if given is None else known & given
     if inside is not None:
         inside = np.broadcast_to(inside.reshape(-1, *shape[1:]), shape)
@@ -71,7 +72,8 @@ def smooth(
     sigma = np.r_[0, np.minimum(fwhm / FWHM_PER_SIGMA / volume.spacing_mm, 1e9)][-3:]
     halo = [0, *np.minimum(4 * sigma + 0.5, shape[1:]).astype(int).tolist()]
     data = compute.empty_beside(volume.data, np.float32)
-    source, target = volume.data[(None,) * (4 - volume.ndim)], data.reshape(shape)
+    source = volume.data[(None,) * (4 - volume.ndim)]
+    target = data.reshape(shape)
 
     with compute.on(device) as backend:
         xp = backend.xp

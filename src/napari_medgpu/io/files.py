@@ -15,7 +15,8 @@ from napari_medgpu.io.tables.text import as_path
 
 def load(path: str | os.PathLike[str], allocate: Allocate | None = None, *, series: str | int | None = None) -> Volume:
     """The one image in a file or folder, or the one that `series` names. Warnings about it are in its `notes`."""
-    volumes, path = load_all(path, allocate), checked_path(path)
+    volumes = load_all(path, allocate)
+    path = checked_path(path)
     # DICOM folders are often named after patients.
     return choose(volumes, series, "The DICOM folder" if holds_dicom(path) else str(path))
 

@@ -71,7 +71,8 @@ def holds_dicom(path: Path) -> bool:
 
 def check_image_name(path: Path) -> Format:
     """Refuse a name that `save` cannot write an image under."""
-    kind, remedy = format_of(path), "End it with .nii.gz, .nii, .mgz, .nrrd, .mif or .mif.gz."
+    kind = format_of(path)
+    remedy = "End it with .nii.gz, .nii, .mgz, .nrrd, .mif or .mif.gz."
     if kind is None:
         raise MedGPUError(f"Cannot tell the format of {path} from its name. {remedy}")
     if image_suffix(path) not in kind.written:

@@ -64,7 +64,8 @@ def beside(path: Path, suffix: str) -> Path:
 
 def halves(path: Path) -> tuple[Path, Path]:
     """The files that should hold the header and the voxels of the image `path`. Either may be compressed alone."""
-    kind, suffix = format_of(path), image_suffix(path)
+    kind = format_of(path)
+    suffix = image_suffix(path)
     if kind is None or not kind.voxels:
         return path, path
     is_header = suffix in kind.headers
@@ -89,6 +90,7 @@ def safe_names(texts: Iterable[str], fallback: str) -> list[str]:
         plain = re.sub(r"[^\w+-]+", "_", unicodedata.normalize("NFC", text)).strip("_-")
         name = wanted = plain.encode()[:_LONGEST_NAME].decode(errors="ignore") or fallback
         while name.casefold() in names or _WINDOWS_DEVICE.fullmatch(name):
-            name, number = f"{wanted}_{number}", number + 1
+            name = f"{wanted}_{number}"
+            number = number + 1
         names[name.casefold()] = name
     return list(names.values())

@@ -16,7 +16,8 @@ def brain_of(scan: Volume, bvals: np.ndarray | None, progress: ProgressCallback 
         raise MedGPUError(f"There are {len(bvals)} b-values, but {scan.name} has {scan.n_frames} volumes.")
     weights = np.zeros(scan.n_frames) if bvals is None else bvals
     frames = np.flatnonzero(weights <= weights.min() + HIGHEST_REFERENCE_B).tolist()
-    counter, total = Progress(progress, 2 * len(frames)), np.zeros(scan.grid_shape, np.float32)
+    counter = Progress(progress, 2 * len(frames))
+    total = np.zeros(scan.grid_shape, np.float32)
     for frame in frames:
         total += np.nan_to_num(to_host(scan.data[frame]), posinf=0, neginf=0)
         counter.advance()

@@ -55,7 +55,8 @@ def run_cohort(
 
     `at_once` is how many scans a new worker holds at once. `on_failure` is given each failed scan's file and fault.
     """
-    output, at_once = output.absolute(), check_count("at_once", at_once, most=_MOST_AT_ONCE)
+    output = output.absolute()
+    at_once = check_count("at_once", at_once, most=_MOST_AT_ONCE)
     check_writable(output, is_folder=True)
     check_ours(output)
     suffix = next((suffix for step in chain if (suffix := step.declaration.suffix)), "")
@@ -117,7 +118,8 @@ def _share_out(
     """Run the jobs. Dask repeats those of a worker that dies; returns those that it has given up for that."""
     from distributed import KilledWorker
 
-    jobs, killed = iter(jobs), list[tuple[int, Job]]()
+    jobs = iter(jobs)
+    killed = list[tuple[int, Job]]()
     running: dict[Any, tuple[int, Job]] = {}
     ended = queue.SimpleQueue[Any]()
     while True:

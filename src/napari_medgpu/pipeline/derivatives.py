@@ -50,7 +50,8 @@ def check_ours(output: Path) -> None:
 
 def describe(output: Path, chain: Sequence[Step]) -> None:
     """What a user has added to the description, such as its authors, is kept."""
-    path, names = output / _DESCRIPTION, ", then ".join(step.operator for step in chain)
+    path = output / _DESCRIPTION
+    names = ", then ".join(step.operator for step in chain)
     try:
         earlier = dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):

@@ -54,8 +54,10 @@ def pattern_for(scan: Path | None, file: str) -> str:
     """The reverse of `file_for`: a pattern for the file that is to other scans what `file` is to this one."""
     if scan is None:
         return file
-    path, values = Path(file), _fields_of(scan)
-    folder, name = str(path.parent), path.name
+    path = Path(file)
+    values = _fields_of(scan)
+    folder = str(path.parent)
+    name = path.name
     if path.parent.is_relative_to(scan.parent):
         folder = str("{folder}" / path.parent.relative_to(scan.parent))
     for field in ("stem", "base"):

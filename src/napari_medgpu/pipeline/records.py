@@ -119,7 +119,8 @@ def scratch_for(job: Job) -> Iterator[Path]:
 
 def commit(job: Job, files: Mapping[str, Path], record: Mapping[str, Any]) -> None:
     """Put the files in the place of the scan's earlier ones. Killed at any point, it leaves no complete record."""
-    folder, earlier = record_path(job).parent, read_record(job).get("files", {})
+    folder = record_path(job).parent
+    earlier = read_record(job).get("files", {})
     stale = [name for name in earlier if name not in files and name == Path(name).name]
     for path in (folder / name for name in (*files, *stale)):
         if path.exists() and any(map(path.samefile, job.inputs)):

@@ -149,7 +149,8 @@ def _named_apart(
     """Two scans never share their outputs, even where the letter case is not told apart."""
     nameless = [file for file, fault in faults.items() if not fault and "sub" not in entities_of(Path(file))]
     labels = _labels(nameless, stand_ins, earlier()) if nameless else {}
-    scans, owners = [], dict[str, str]()
+    scans = []
+    owners = dict[str, str]()
     for file, fault in faults.items():
         scan = Scan(file, labels.get(file, label(Path(file).name)), fault)
         owner = owners.setdefault(str(scan.name.folder / scan.name.prefix).casefold(), file)

@@ -31,13 +31,14 @@ class Outcome:
 
 def failure(error: Exception, *, seconds: float = 0.0, has_older: bool = False) -> Outcome:
     text = str(error) if isinstance(error, MedGPUError) else f"{type(error).__name__}: {error}"
-    older = " The files of an earlier batch were left as they are." * has_older
+    older = " The files of an earlier batch were left as they are." if has_older else ""
     return Outcome({"status": "failed", "seconds": seconds, "error": " ".join(text.split()) + older})
 
 
 class Summary:
     def __init__(self, path: Path, scans: Sequence[Scan]) -> None:
-        self.path, self._scans = path, scans
+        self.path = path
+        self._scans = scans
         self.counts = Counter[str]()
         """Of the scans that are "ok" or "failed", and of the former those "reused" and those "warned" of."""
         self._rows = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
@@ -46,7 +47,8 @@ class Summary:
         self._due = time.monotonic() + _LEAST_PAUSE
 
     def add(self, index: int, outcome: Outcome) -> None:
-        scan, row = self._scans[index], outcome.row
+        scan = self._scans[index]
+        row = outcome.row
         self._places[index] = self._rows.seek(0, 2)
         own = {"subject": (name := scan.name).subject, "scan": name.prefix, "input": scan.file}
         self._rows.write(json.dumps({**row, **own}).encode() + b"\n")

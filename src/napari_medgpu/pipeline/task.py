@@ -43,7 +43,8 @@ def _is_lost(device: str) -> bool:
 def _process(job: Job, device: str) -> Outcome:
     started = time.perf_counter()
     stamps = records.stamps(job.inputs)
-    sources, record = records.with_digests(stamps), records.read_record(job)
+    sources = records.with_digests(stamps)
+    record = records.read_record(job)
     if records.is_result(record, job, sources):
         were_touched = record["sources"] != sources  # or else a worker finished it in this batch, just before it died
         records.write_record(job, record | {"scan": str(job.scan), "sources": sources})

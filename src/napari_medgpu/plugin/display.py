@@ -6,7 +6,8 @@ import sys
 
 from napari_medgpu.errors import MedGPUError
 
-_NO_BINDING, _NO_OPENGL = 3, 4
+_NO_BINDING = 3
+_NO_OPENGL = 4
 _TRIAL = f"""
 import sys
 if sys.platform != "win32":

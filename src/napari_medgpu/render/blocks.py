@@ -18,7 +18,8 @@ def any_in_block(mask: Array) -> Array:
 def grown(mask: Array, steps: int) -> Array:
     """True within `steps` places of a true one along every axis."""
     for axis in range(3):
-        before, mask = mask.swapaxes(0, axis), mask.copy()
+        before = mask.swapaxes(0, axis)
+        mask = mask.copy()
         after = mask.swapaxes(0, axis)
         for step in range(1, steps + 1):
             after[step:] |= before[:-step]

@@ -39,7 +39,8 @@ class Camera:
         """The camera whose picture holds these (n, 3) points, with a little room around them."""
         axes = np.array([up, np.cross(forward, up), forward])
         places = points @ axes.T
-        low, high = places.min(axis=0), places.max(axis=0)
+        low = places.min(axis=0)
+        high = places.max(axis=0)
         return cls((low + high) / 2 @ axes, forward, up, 1.08 * float(((high - low)[:2] / shape).max()), shape)
 
 
@@ -55,7 +56,8 @@ def directions(view: View) -> tuple[np.ndarray, np.ndarray]:
     if angles.shape != (2,) or not np.isfinite(angles).all():
         raise MedGPUError(f"view must be a name such as 'left', or (azimuth, elevation) in degrees, not {view!r}.")
     azimuth, elevation = angles
-    level, above = np.array([np.sin(azimuth), np.cos(azimuth), 0]), np.array([0, 0, 1])
+    level = np.array([np.sin(azimuth), np.cos(azimuth), 0])
+    above = np.array([0, 0, 1])
     return -np.cos(elevation) * level - np.sin(elevation) * above, np.cos(elevation) * above - np.sin(elevation) * level
 
 

@@ -28,7 +28,9 @@ SHOT = np.dtype([*((name, np.float32, 3) for name in _VECTORS), *((name, np.floa
 _MATERIAL = {"fill": 0.035, "key": 0.4, "gloss": 0.3, "shininess": 30, "rim": 0.35, "face_glow": 0.75}
 _LAMP = (-0.55, 0.65, 0.5)  # to the right, up, and towards the camera
 _HAZE_PER_MM = (0.025, 0.055)  # at no opacity, when a ray passes through whole clusters, and at full opacity
-_WHITE, _WARM, _COOL = (0.72, 0.83, 1.0), (1.0, 0.11, 0.012), (0.018, 0.17, 1.0)
+_WHITE = (0.72, 0.83, 1.0)
+_WARM = (1.0, 0.11, 0.012)
+_COOL = (0.018, 0.17, 1.0)
 _BRIGHTNESS = 4.5
 _HEAT = 1.2  # strong light grows faster, so that a cluster's core stands out from its glow
 _DIMMING = 5.0  # white light gives way to the activity's, whose colours it would wash out
@@ -70,7 +72,8 @@ def cast(
 
     `volumes` are the ambient and the emitted light, and the blocks that are near a surface and that are lit.
     """
-    shot, (rows, columns) = _shot(tissue, camera, look), camera.shape
+    shot = _shot(tissue, camera, look)
+    rows, columns = camera.shape
     out = backend.empty((4, rows, columns))
     if backend.is_gpu:
         kernels = backend.load(read_source(Path(__file__).with_name("cast.cu")), BLOCK=BLOCK, FINE_STEPS=_FINE_STEPS)
@@ -86,12 +89,17 @@ def cast(
 
 
 def _shot(tissue: Tissue, camera: Camera, look: Look) -> np.ndarray:
-    forward, up, right = camera.forward[::-1], camera.up[::-1], camera.right[::-1]
-    across, down = right * camera.pixel_mm / tissue.voxel_mm, -up * camera.pixel_mm / tissue.voxel_mm
+    forward = camera.forward[::-1]
+    up = camera.up[::-1]
+    right = camera.right[::-1]
+    across = right * camera.pixel_mm / tissue.voxel_mm
+    down = -up * camera.pixel_mm / tissue.voxel_mm
     centre = (camera.centre - tissue.origin_mm)[::-1] / tissue.voxel_mm
     centre -= forward * (forward @ (centre - np.array(tissue.shape) / 2))  # float32 is precise only near the grid
     lamp = _LAMP @ np.array([right, up, -forward]) / np.linalg.norm(_LAMP)
-    low, high, cut_axis = np.full(3, _BORDER), np.array(tissue.shape) - 1 - _BORDER, -2
+    low = np.full(3, _BORDER)
+    high = np.array(tissue.shape) - 1 - _BORDER
+    cut_axis = -2
     if look.cut is not None:
         cut_axis = "zyx".index(look.cut[0])
         place = np.clip((look.cut[1] - tissue.origin_mm[2 - cut_axis]) / tissue.voxel_mm, low[cut_axis], high[cut_axis])
@@ -116,10 +124,13 @@ def _shot(tissue: Tissue, camera: Camera, look: Look) -> np.ndarray:
 
 def develop(rays: Array, glow: float, background: str | None, samples: int) -> Array:
     """RGBA bytes, with `samples` x `samples` rays a pixel. Like film, a colour saturates: strong red turns yellow."""
-    xp, gain = array_module(rays), np.float32(glow * _BRIGHTNESS)
-    warm, cool = rays[1] * gain, rays[2] * gain
+    xp = array_module(rays)
+    gain = np.float32(glow * _BRIGHTNESS)
+    warm = rays[1] * gain
+    cool = rays[2] * gain
     white = rays[0] / (1 + _DIMMING * (warm + cool))
-    warm, cool = warm * (1 + _HEAT * warm), cool * (1 + _HEAT * cool)
+    warm = warm * (1 + _HEAT * warm)
+    cool = cool * (1 + _HEAT * cool)
     exposures = (abs(a * white + b * warm + c * cool) for a, b, c in zip(_WHITE, _WARM, _COOL, strict=True))
     planes = [xp.sqrt(1 - xp.exp(-exposure)) for exposure in exposures]
     planes.append(xp.maximum(xp.maximum(rays[3], planes[0]), xp.maximum(planes[1], planes[2])))
@@ -127,7 +138,8 @@ def develop(rays: Array, glow: float, background: str | None, samples: int) -> A
         places = [(row, column) for row in range(samples) for column in range(samples)]
         planes = [sum(plane[row::samples, column::samples] for row, column in places) / samples**2 for plane in planes]
     *colours, alpha = planes
-    picture, behind = xp.empty((*alpha.shape, 4), np.uint8), BACKGROUNDS[background]
+    picture = xp.empty((*alpha.shape, 4), np.uint8)
+    behind = BACKGROUNDS[background]
     for channel, colour in enumerate(colours):
         shown = colour / xp.maximum(alpha, 1e-6) if behind is None else colour + behind * (1 - alpha)
         picture[..., channel] = shown * 255 + 0.5

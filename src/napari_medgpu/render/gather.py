@@ -30,7 +30,8 @@ class Sphere:
     def offsets(self, shape: tuple[int, ...]) -> np.ndarray:
         """(rays, steps) differences of flat index. Half of the rays form a Fibonacci spiral, and half oppose them."""
         turn = np.arange(self.rays // 2) + 0.5
-        z, angle = turn / len(turn), turn * math.pi * (3 - math.sqrt(5))
+        z = turn / len(turn)
+        angle = turn * math.pi * (3 - math.sqrt(5))
         directions = np.column_stack([z, np.sqrt(1 - z**2) * np.sin(angle), np.sqrt(1 - z**2) * np.cos(angle)])
         # Rays are staggered, or the steps would show as shells around a small source.
         distances = (np.arange(self.steps) + (turn[:, None] * math.sqrt(2)) % 1) * self.radius / self.steps
@@ -72,7 +73,8 @@ def _gather(
     out: Array,
     progress: Progress,
 ) -> None:
-    offsets, shape = backend.upload(sphere.offsets(density.shape)), density.shape
+    offsets = backend.upload(sphere.offsets(density.shape))
+    shape = density.shape
     if backend.is_gpu:
         text = read_source(Path(__file__).with_name("gather.cu"))
         kernels = backend.load(text, SOURCES=source is not None, STEPS=sphere.steps, BLOCK=BLOCK)

@@ -4,7 +4,8 @@ import numpy as np
 
 from napari_medgpu.compute.jit import compiled
 
-_ONE, _HALF = np.float32(1), np.float32(0.5)
+_ONE = np.float32(1)
+_HALF = np.float32(0.5)
 
 
 @compiled
@@ -22,16 +23,20 @@ def gather(
     """Fill planes `first` to `last` of `out`, which is (z, y, x, channels). An empty `source` means ambient light."""
     height, width = density.shape[1:]
     block = width // needed.shape[2]
-    tissue, sums = density.reshape(-1), np.empty((3, width), np.float32)
+    tissue = density.reshape(-1)
+    sums = np.empty((3, width), np.float32)
     share = _ONE / np.float32(offsets.size if len(source) else len(offsets))
     out[first:last] = 0
     for z in range(first, last):
         for y in range(height):
-            wanted, start = needed[z // block, y // block], 0
+            wanted = needed[z // block, y // block]
+            start = 0
             for stop in range(len(wanted) + 1):
                 if stop < len(wanted) and wanted[stop]:
                     continue
-                x, count, start = start * block, (stop - start) * block, stop + 1
+                x = start * block
+                count = (stop - start) * block
+                start = stop + 1
                 if count == 0:
                     continue
                 voxel = (z * height + y) * width + x
@@ -61,7 +66,9 @@ def _along_rays(
 ) -> None:
     run = np.uint64(count)  # unsigned indices need no check for counting from the end
     for i in range(run):
-        total[i], magnitude[i], clear[i] = 0, 0, 1
+        total[i] = 0
+        magnitude[i] = 0
+        clear[i] = 1
     for ray in range(len(offsets)):
         for step in range(offsets.shape[1]):
             start = voxel + offsets[ray, step]

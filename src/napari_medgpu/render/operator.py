@@ -100,10 +100,12 @@ def light(
     >>> picture = mg.render.light("T1w.nii.gz", "z.nii.gz", threshold=3.1, view="left")  # doctest: +SKIP
     >>> PIL.Image.fromarray(picture).save("left.png")  # doctest: +SKIP
     """
-    look, (forward, up) = Look(glow, opacity, cut), directions(view)
+    look = Look(glow, opacity, cut)
+    forward, up = directions(view)
     sides = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
     columns, rows = (check_count("size", side, most=LARGEST) for side in sides)
-    anatomy, activity = as_volume(anatomy, "anatomy"), as_volume(activity, "activity")
+    anatomy = as_volume(anatomy, "anatomy")
+    activity = as_volume(activity, "activity")
     counter = Progress(progress, 3)
 
     def waiting(done: int, total: int) -> None:

@@ -77,7 +77,8 @@ class Scene:
         device: str = "auto",
         progress: ProgressCallback | None = None,
     ) -> None:
-        self.anatomy, self.lock = anatomy, threading.Lock()
+        self.anatomy = anatomy
+        self.lock = threading.Lock()
         self.lit_by: tuple[Volume, float | None, float | None] | None = None
         """The activity, threshold and peak."""
         self.shining = 0
@@ -85,7 +86,8 @@ class Scene:
         surface = None if surface is None else check_amount("surface", surface, zero=False)
         counter = Progress(progress, 1)
         with compute.on(device) as backend:
-            self.description, self.is_gpu = backend.description, backend.is_gpu
+            self.description = backend.description
+            self.is_gpu = backend.is_gpu
             self._device = backend.description.split()[0]
             self.tissue = tissue = prepare(backend, anatomy, mask, strip_skull, surface)
             counter.advance(0)
@@ -110,17 +112,21 @@ class Scene:
         """Replace the light."""
         _check_activity(activity, self.anatomy)
         least = own_threshold(activity) if threshold is None else threshold
-        strength, affine = emission(finite_values(activity, "activity"), least, peak), activity.affine
+        strength = emission(finite_values(activity, "activity"), least, peak)
+        affine = activity.affine
         if not (activity.placed and self.anatomy.placed):
             strength = activity.with_data(strength).data_on_grid_of(self.anatomy).reshape(self.anatomy.grid_shape)
             affine = affine_of(self.anatomy)
         if self._box_of(strength.shape, affine) is None:
             raise MedGPUError(f"{activity.name} lies outside {self.anatomy.name}. Register the two to one space.")
-        tissue, shining, self.lit_by = self.tissue, strength != 0, None
+        tissue = self.tissue
+        shining = strength != 0
+        self.lit_by = None
         with compute.on(self._device) as backend:
             source = backend.xp.zeros(tissue.shape, np.float32)
             if shining.any():
-                active, shift = bounding_box(shining), np.eye(4)
+                active = bounding_box(shining)
+                shift = np.eye(4)
                 shift[:3, 3] = [part.start - 0.5 for part in active[::-1]]
                 if box := self._box_of(tuple(part.stop - part.start + 1 for part in active), affine @ shift):
                     origin = tissue.origin_mm + tissue.voxel_mm * np.array([part.start for part in box[::-1]])
@@ -130,7 +136,8 @@ class Scene:
             sphere = self._sphere(_GLOW)
             self._lit = gather.emitted(backend, self._density, source, sphere, _OWN_LIGHT, self._light, counter)
             del source  # before the job's memory is given back
-        self.lit_by, self.shining = (activity, threshold, peak), int(shining.sum())
+        self.lit_by = (activity, threshold, peak)
+        self.shining = int(shining.sum())
 
     def picture(
         self,
@@ -142,7 +149,8 @@ class Scene:
         progress: ProgressCallback | None = None,
     ) -> np.ndarray:
         """(rows, columns, 4) RGBA bytes, from `samples` x `samples` rays a pixel."""
-        (rows, columns), counter = camera.shape, Progress(progress, 1)
+        rows, columns = camera.shape
+        counter = Progress(progress, 1)
         picture = np.empty((rows, columns, 4), np.uint8)
         volumes = self._ambient, self._light, self._near_surface, self._lit
         with compute.on(self._device) as backend:

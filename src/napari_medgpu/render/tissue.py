@@ -19,7 +19,8 @@ REACH = 12
 MARGIN = REACH + 1
 
 _FEWEST, _MOST = 176, 256  # voxels along the anatomy's longest side
-_SURVEY_MM, _SURVEY_SIDE = 2.0, 100
+_SURVEY_MM = 2.0
+_SURVEY_SIDE = 100
 _BYTES_PER_VOXEL = 40
 _AS_NAPARI_SHOWS = np.diag([-1.0, -1.0, -1.0, 1.0])
 
@@ -64,14 +65,16 @@ def finite_values(volume: Volume, role: str) -> np.ndarray:
 
 
 def prepare(backend: Backend, anatomy: Volume, mask: np.ndarray | None, strip: bool, level: float | None) -> Tissue:
-    values, affine = finite_values(anatomy, "anatomy"), affine_of(anatomy)
+    values = finite_values(anatomy, "anatomy")
+    affine = affine_of(anatomy)
     backend.how_many_fit(12 * values.size)
     floor = max(float(values.min()), -1000.0) if (values[::4, ::4, ::4] < -500).mean() > 0.1 else 0.0  # CT's air
     values = backend.upload((values - floor if floor else values) if mask is None else (values - floor) * mask)
 
     # A coarse copy shows where the brain is and how bright.
     corners = corners_mm(values.shape, affine)
-    extent, finest = np.ptp(corners, axis=0), float(anatomy.spacing_mm.min())
+    extent = np.ptp(corners, axis=0)
+    finest = float(anatomy.spacing_mm.min())
     coarse_mm = max(min(finest, _SURVEY_MM), extent.max() / _SURVEY_SIDE)
     first = corners.min(axis=0) + coarse_mm / 2
     coarse = backend.download(resampled(backend, values, affine, first, coarse_mm, _sides(extent / coarse_mm)))

@@ -17,7 +17,9 @@ from napari_medgpu.samples.grid import Grid
 _GRID = Grid((5, 91, 75), 2.0)
 _SHELLS = {0: 6, 1000: 24, 2500: 36}  # b in s/mm^2, and its number of volumes
 _D_PARALLEL, _D_FREE = 1.7e-3, 3.0e-3  # mm^2/s
-_S0_FLUID, _S0_GREY, _S0_WHITE = 1500.0, 1000.0, 750.0
+_S0_FLUID = 1500.0
+_S0_GREY = 1000.0
+_S0_WHITE = 750.0
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ def diffusion_scan(*, snr: float = 50.0, seed: int = 0) -> DiffusionScan:
 def _fibres() -> tuple[np.ndarray, np.ndarray]:
     """Each voxel's direction, and from 0 to 1 how much it belongs to a bundle. Other fibres fan out to the cortex."""
     x, y, _ = np.broadcast_arrays(*_GRID.position)
-    side, zero = np.abs(x), np.zeros_like(x)
+    side = np.abs(x)
+    zero = np.zeros_like(x)
     from_pole = y - 58 * np.sign(y)
     bundles = (  # the distance in mm from its core, and its direction
         (np.hypot(x, from_pole) - 27, (from_pole, -x, zero)),  # the two arcs of the corpus callosum

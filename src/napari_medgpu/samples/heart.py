@@ -42,9 +42,11 @@ def _frame(contraction: float) -> np.ndarray:
     paint(depth_in(position, (-16, -39, 0), (8, 8, 400)), 0.85)  # the aorta
 
     # The long axis points forward and to the patient's left.
-    across, along = 0.8 * x + 0.6 * (y - 16), -0.6 * x + 0.8 * (y - 16)
+    across = 0.8 * x + 0.6 * (y - 16)
+    along = -0.6 * x + 0.8 * (y - 16)
     heart = (across, along, z)
-    outer, inner = 1 - 0.08 * contraction, 1 - 0.32 * contraction
+    outer = 1 - 0.08 * contraction
+    inner = 1 - 0.32 * contraction
     paint(depth_in(heart, (12, -2, 0), (32 * outer, 38 * outer, 34)), 0.48)
     paint(depth_in(heart, (15, -3, 0), (23 * (outer + inner) / 2, 31 * outer, 27)), 0.72)  # the right ventricle
     paint(depth_in(heart, (-13, 3, 0), (28 * outer, 42 * outer, 32)), 0.48)

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _GRID = Grid((38, 54, 46), 3.5)
-_TR, _VOLUMES, _BLOCK_SECONDS, _BLOCK_EVERY = 2.0, 120, 16.0, 28.0
+_TR = 2.0
+_VOLUMES = 120
+_BLOCK_SECONDS = 16.0
+_BLOCK_EVERY = 28.0
 _EPI_SIGNAL = np.array([1250, 950, 700], np.float32)  # fluid, grey matter, white matter
 _REGIONS = (  # centre and radii in mm, and the signal change at the centre for faces and for houses
     ((0, -70, -2), (28, 16, 20), (0.04, 0.04)),
@@ -53,7 +56,8 @@ def task_run(*, noise: float = 14.0, seed: int = 0) -> TaskRun:
     responses = np.stack([_response(times, onsets[first::2]) for first in (0, 1)], axis=1).astype(np.float32)
     # The head is drawn on a finer grid, and blurred to the size of a voxel.
     fine = ndimage.gaussian_filter(np.einsum("t,t...->...", _EPI_SIGNAL, head.tissues()), 0.9)
-    motion, bold = _motion(), np.empty((_VOLUMES, *_GRID.shape), np.float32)
+    motion = _motion()
+    bold = np.empty((_VOLUMES, *_GRID.shape), np.float32)
     position = np.stack(np.broadcast_arrays(*_GRID.position)).reshape(3, -1).astype(np.float32)
     inside = head.tissues(_GRID).sum(axis=0) > 0.5
     activity = _activity(_GRID.position)

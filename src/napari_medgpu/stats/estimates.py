@@ -29,7 +29,8 @@ def least_squares(matrix: np.ndarray, df: int, values: np.ndarray) -> Estimates:
     left, singular, right = np.linalg.svd(matrix, full_matrices=False)
     rank = len(matrix) - df
     inverse = right[:rank].T / singular[:rank] @ left[:, :rank].T
-    coefficients, variance = np.empty((len(inverse), values.shape[1])), np.empty(values.shape[1])
+    coefficients = np.empty((len(inverse), values.shape[1]))
+    variance = np.empty(values.shape[1])
     for part in spans(values.shape[1], max(1, _VALUES_AT_ONCE // len(matrix))):
         coefficients[:, part] = inverse @ values[:, part]
         variance[part] = np.square(values[:, part] - matrix @ coefficients[:, part]).sum(axis=0) / df

@@ -37,7 +37,8 @@ def with_block_means(design: Design, analysis: Analysis, blocks: np.ndarray) -> 
 
 def refuse_if_unmoved(orbits: np.ndarray, design: Design, analysis: Analysis) -> None:
     """Refuse permutations within `orbits` that leave the tested regressors as they are."""
-    regressors, constant = design.matrix @ np.linalg.pinv(analysis.contrast.weights), indicators(orbits)
+    regressors = design.matrix @ np.linalg.pinv(analysis.contrast.weights)
+    constant = indicators(orbits)
     if np.abs(regressors - constant @ (constant.T @ regressors)).max() > 1e-9 * np.abs(regressors).max():
         return
     tested = f"what the contrast {analysis.contrast.name} tests"
@@ -59,7 +60,8 @@ def restoration(blocks: np.ndarray, nuisance: np.ndarray, moving: np.ndarray) ->
     too small, and the family-wise error too large: 9% with 12 pairs and two covariates. So each part is scaled up for
     its own loss. `moving` is the part of the nuisance's basis that the shuffles turn.
     """
-    between, n = indicators(blocks), len(blocks)
+    between = indicators(blocks)
+    n = len(blocks)
     all_between, moving_between = (float(((between.T @ basis) ** 2).sum()) for basis in (nuisance, moving))
     left = np.array([between.shape[1] - all_between, n - between.shape[1] - (nuisance.shape[1] - all_between)])
     if left.min() < 0.5:  # only one part is left, and a common scale changes nothing
@@ -72,7 +74,8 @@ def restoration(blocks: np.ndarray, nuisance: np.ndarray, moving: np.ndarray) ->
 
 def check_blocks(blocks: np.ndarray, model: Model, analysis: Analysis, *, flips: bool) -> list[str]:
     """Refuse a use of blocks that would find far too much, and return warnings about one that is only approximate."""
-    n_blocks, name = blocks.max() + 1, analysis.contrast.name
+    n_blocks = blocks.max() + 1
+    name = analysis.contrast.name
     if n_blocks in (1, len(blocks)):
         return []
     between = indicators(blocks)

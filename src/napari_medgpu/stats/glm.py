@@ -86,10 +86,13 @@ def model_for(design: Design, contrast: Contrast) -> Model:
     """Split `design` for `contrast`. Redundant columns are harmless as long as the contrast can be estimated."""
     lengths = np.linalg.norm(design.matrix, axis=0)
     lengths[lengths == 0] = 1
-    matrix, weights = design.matrix / lengths, contrast.weights / lengths
+    matrix = design.matrix / lengths
+    weights = contrast.weights / lengths
     left, singular, right = np.linalg.svd(matrix, full_matrices=False)
     rank = int((singular > _RANK_TOLERANCE * singular[0]).sum())
-    left, singular, right = left[:, :rank], singular[:rank], right[:rank]
+    left = left[:, :rank]
+    singular = singular[:rank]
+    right = right[:rank]
     if not weights.any():
         raise MedGPUError(f"The contrast {contrast.name} is all zeros. Give some column a weight.")
     if np.abs(weights - weights @ right.T @ right).max() > 1e-5 * np.abs(weights).max():

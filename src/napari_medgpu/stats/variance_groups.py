@@ -26,7 +26,8 @@ def with_variance_groups(design: Design, analysis: Analysis, *, find: bool) -> t
     if not find or analysis.shuffle == "permute":
         return design, analysis
     analysis = replace(analysis, equal_variances=False)
-    fitted, tested = design, analysis
+    fitted = design
+    tested = analysis
     if design.blocks is not None and not analysis.whole_blocks:
         if _are_small(design.blocks):  # shuffling within such blocks keeps each one's variance
             return design, analysis

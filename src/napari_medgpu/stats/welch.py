@@ -58,7 +58,8 @@ class Welch:
 
     def statistic(self, a: Array, components: Array) -> Array:
         """t or F in float64, from the (rank, voxels) products with the tested basis and the components."""
-        model, xp = self.model, array_module(a)
+        model = self.model
+        xp = array_module(a)
         if not model.is_f:
             return model.statistic(a, components[0])
         variances = xp.maximum(components, LEAST_RSS[8]) / model.df

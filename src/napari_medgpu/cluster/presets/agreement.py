@@ -14,7 +14,9 @@ def adjusted_rand(first: np.ndarray, second: np.ndarray) -> float:
         sizes = np.unique(labels, return_counts=True)[1]
         return int(sizes @ (sizes - 1)) // 2
 
-    both, one, other = pairs(first.astype(np.int64) << 32 | second), pairs(first), pairs(second)
+    both = pairs(first.astype(np.int64) << 32 | second)
+    one = pairs(first)
+    other = pairs(second)
     chance = one * other / max(1, len(first) * (len(first) - 1) // 2)
     return 1.0 if both == one == other else (both - chance) / ((one + other) / 2 - chance)
 
@@ -34,11 +36,13 @@ def as_points(values: np.ndarray, metric: str) -> np.ndarray:
 def silhouette(backend: Backend, points: np.ndarray, labels: np.ndarray) -> float:
     """The mean of (b - a) / max(a, b), where a is a point's mean distance from the others in its cluster, and b is that
     from the points of the nearest other cluster (Rousseeuw 1987). A point that is alone counts as 0."""
-    xp, order = backend.xp, np.argsort(labels, kind="stable")
+    xp = backend.xp
+    order = np.argsort(labels, kind="stable")
     _, starts, own, sizes = np.unique(labels[order], return_index=True, return_inverse=True, return_counts=True)
     if len(sizes) < 2:
         return np.nan
-    rows, starts = backend.upload(points[order] - points.mean(axis=0)), backend.upload(starts)
+    rows = backend.upload(points[order] - points.mean(axis=0))
+    starts = backend.upload(starts)
     lengths = (rows * rows).sum(axis=1)
 
     def widths(part: slice) -> np.ndarray:
@@ -57,7 +61,8 @@ def subspace_silhouette(
     """The same with a point's distances from the clusters' subspaces, since two points of one may lie far apart."""
     if len(means) < 2:
         return np.nan
-    rows, distances = backend.upload(points), []
+    rows = backend.upload(points)
+    distances = []
     for mean, basis in zip(backend.upload(means), backend.upload(bases), strict=True):
         residuals = rows - mean
         residuals -= residuals @ basis.T @ basis
@@ -67,5 +72,6 @@ def subspace_silhouette(
 
 def _contrast(distances: np.ndarray, own: np.ndarray) -> np.ndarray:
     is_own = own[:, None] == np.arange(distances.shape[1])
-    near, other = distances[is_own], np.where(is_own, np.inf, distances).min(axis=1)
+    near = distances[is_own]
+    other = np.where(is_own, np.inf, distances).min(axis=1)
     return (other - near) / np.maximum(np.maximum(near, other), np.finfo(float).tiny)

@@ -108,7 +108,8 @@ def sweep(
     options |= {"max_iter": max_iter, "tol": tol, "restarts": restarts, "auto_mask": False, "device": device}
     counter = Progress(progress, STEPS * len(choices))
     rows: list[tuple[float, ...]] = []
-    best, rng = None, np.random.default_rng(seed)
+    best = None
+    rng = np.random.default_rng(seed)
 
     with compute.on(device) as backend:
         resident = volume
@@ -119,7 +120,8 @@ def sweep(
             whole = fit(resident, mask=inside, seed=seed, progress=stage(counter, STEPS // 2))
             if best is None:
                 usable = whole["labels"].data > 0
-                half, sample = _drawn(usable, (usable.sum() + 1) // 2, rng), _drawn(usable, samples, rng)
+                half = _drawn(usable, (usable.sum() + 1) // 2, rng)
+                sample = _drawn(usable, samples, rng)
                 points = agreement.as_points(compute.to_host(resident.gather(sample, np.float64)).T, metric)
                 if position_weight:
                     points = np.hstack([points, position_weight * positions_mm(volume, np.flatnonzero(sample)).T])
@@ -173,7 +175,8 @@ def _choices(k: object) -> list[int]:
 
 def _drawn(inside: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """A mask of `count` random voxels of those `inside`, or of all if there are no more."""
-    voxels, drawn = np.flatnonzero(inside), np.zeros(inside.shape, bool)
+    voxels = np.flatnonzero(inside)
+    drawn = np.zeros(inside.shape, bool)
     drawn.flat[rng.choice(voxels, min(count, len(voxels)), replace=False, shuffle=False)] = True
     return drawn
 
@@ -193,6 +196,7 @@ def _stability(
         device = fit.keywords["device"]
         one = predict(volume, learnt, mask=rest, auto_mask=False, device=device, progress=stage(counter, STEPS // 20))
         other = fit(volume, mask=rest, seed=seed + 2, progress=stage(counter, STEPS // 5))
-    first, second = one["labels"].data, other["labels"].data
+    first = one["labels"].data
+    second = other["labels"].data
     both = (first > 0) & (second > 0)
     return agreement.adjusted_rand(first[both], second[both])

@@ -95,9 +95,12 @@ def compress(
         progress=stage(counter, STEPS * 9 // 10),
     )
     record.warnings += fit.warnings
-    table, inside = fit.tables["clusters"].copy(), fit["labels"].data > 0
-    own, means = fit["labels"].data[inside] - 1, centres_in(table)
-    k, count = len(means), len(own)
+    table = fit.tables["clusters"].copy()
+    inside = fit["labels"].data > 0
+    own = fit["labels"].data[inside] - 1
+    means = centres_in(table)
+    k = len(means)
+    count = len(own)
     bases = centres_in(fit.tables["components"], "value_") if components else np.empty(0)
     with compute.on(device) as backend:
         rebuilt, weights, errors, scatter = _rebuild(
@@ -144,22 +147,28 @@ def _rebuild(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
     """The (features, voxels) reconstruction, the (components, voxels) weights, each voxel's squared error, and the
     data's summed squared distance from their mean."""
-    xp, (features, count), (k, components) = backend.xp, values.shape, bases.shape[:2]
+    xp = backend.xp
+    features, count = values.shape
+    k, components = bases.shape[:2]
     middle = backend.upload(np.bincount(labels, minlength=k) @ means / count, np.float32)
-    means, bases = backend.upload(means, np.float32), backend.upload(bases, np.float32)
-    rebuilt, weights = np.empty(values.shape, np.float32), np.empty((components, count), np.float32)
+    means = backend.upload(means, np.float32)
+    bases = backend.upload(bases, np.float32)
+    rebuilt = np.empty(values.shape, np.float32)
+    weights = np.empty((components, count), np.float32)
     errors, spreads = np.empty((2, count))
 
     def work(part: slice) -> None:
         order = np.argsort(labels[part], kind="stable")  # so that each cluster's voxels make one matrix
-        own, order = labels[part][order], backend.upload(order)
+        own = labels[part][order]
+        order = backend.upload(order)
         rows = xp.ascontiguousarray(backend.upload(values[:, part]).T).take(order, axis=0)
         guesses = means.take(backend.upload(own), axis=0)
         loads = backend.empty((len(own), components))
         if components:
             residuals = rows - guesses
             for label, start, size in zip(*np.unique(own, return_index=True, return_counts=True), strict=True):
-                run, basis = slice(int(start), int(start + size)), bases[int(label)]
+                run = slice(int(start), int(start + size))
+                basis = bases[int(label)]
                 loads[run] = residuals[run] @ basis.T
                 guesses[run] += loads[run] @ basis
         back = xp.argsort(order)

@@ -80,10 +80,13 @@ def directions(
         progress=progress,
     )
     record.warnings += fit.warnings
-    table, inside = fit.tables["clusters"].copy(), fit["labels"].data > 0
+    table = fit.tables["clusters"].copy()
+    inside = fit["labels"].data > 0
     own = fit["labels"].data[inside] - 1
-    vectors, axes = to_host(volume.gather(inside, np.float64)), centres_in(table).T.take(own, axis=1)
-    across, along = np.linalg.norm(np.cross(vectors, axes, axis=0), axis=0), np.einsum("iv,iv->v", vectors, axes)
+    vectors = to_host(volume.gather(inside, np.float64))
+    axes = centres_in(table).T.take(own, axis=1)
+    across = np.linalg.norm(np.cross(vectors, axes, axis=0), axis=0)
+    along = np.einsum("iv,iv->v", vectors, axes)
     angles = np.degrees(np.arctan2(across, abs(along)))
     table.insert(3, "mean_angle_deg", np.bincount(own, angles, len(table)) / table["voxels"])
     maps = [

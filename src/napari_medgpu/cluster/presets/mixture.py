@@ -34,8 +34,11 @@ class Field:
         self, backend: Backend, values: Array, inside: np.ndarray, spacing_mm: np.ndarray, k: int, progress: Progress
     ) -> None:
         """`values` are the scaled (features, voxels) values of the voxels `inside`, on the device."""
-        xp, (features, count) = backend.xp, values.shape
-        self._backend, self._progress, self._k = backend, progress, k
+        xp = backend.xp
+        features, count = values.shape
+        self._backend = backend
+        self._progress = progress
+        self._k = k
         axes = [axis for axis, length in enumerate(inside.shape) if length > 1]
         # With odd lengths every stride is odd, so the parity of a voxel's flat index is its colour.
         rim = [(1, 1 + (length + 1) % 2) if length > 1 else (0, 0) for length in inside.shape]
@@ -59,15 +62,19 @@ class Field:
 
     def update(self, classes: Classes, smoothness: float, scatter: np.ndarray) -> tuple[Classes, float]:
         """One round of EM, given the values' mean outer product. Also the mean share of a voxel that changed class."""
-        backend, xp, features = self._backend, self._backend.xp, classes.means.shape[1]
+        backend = self._backend
+        xp = self._backend.xp
+        features = classes.means.shape[1]
         slopes = np.linalg.solve(classes.covariance + _LEAST_VARIANCE * np.eye(features), classes.means.T).T
         offsets = backend.upload(-0.5 * (slopes * classes.means).sum(axis=1, keepdims=True), np.float32)
-        slopes, log_priors = backend.upload(slopes, np.float32), backend.upload(classes.log_priors[:, None], np.float32)
+        slopes = backend.upload(slopes, np.float32)
+        log_priors = backend.upload(classes.log_priors[:, None], np.float32)
         totals: dict[tuple[int, int], Array] = {}
 
         def work(job: tuple[int, slice]) -> None:
             colour, part = job
-            places, values = self._colours[colour][0][part], self._colours[colour][1][:, part]
+            places = self._colours[colour][0][part]
+            values = self._colours[colour][1][:, part]
             scores = xp.repeat(log_priors, len(places), axis=1)
             for stride, weight in self._neighbours:
                 around = self._memberships.take(places - stride, axis=1)

@@ -120,13 +120,15 @@ def parcels(
     )
     del compared
     record.warnings += fit.warnings
-    labels, summary = fit["labels"].data, {"iterations": fit.summary["iterations"]}
+    labels = fit["labels"].data
+    summary = {"iterations": fit.summary["iterations"]}
     if inside is None and share_of_border(labels > 0) > 0.5:
         record.warn("No mask was given and no air was left out, so any that there is gets parcels. Give a brain mask.")
     with compute.on(device) as backend:
         sizes, means = means_by_label(backend, volume, labels, k, counter)
         if connected:
-            before, labels = labels, connect(backend, volume, labels, means, counter)
+            before = labels
+            labels = connect(backend, volume, labels, means, counter)
             summary["moved_voxels"] = int(np.count_nonzero((labels != before) & (labels > 0)))
             if lost := np.count_nonzero(before) - np.count_nonzero(labels):
                 record.warn(f"{lost:,} voxels lie in islands that touch no parcel, and have the label 0.")

@@ -28,7 +28,8 @@ from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.filters.zeros import judged_by_zeros
 from napari_medgpu.io import as_mask, as_stack
 
-_MOST_CLASSES, _MOST_FEATURES = 32, 64
+_MOST_CLASSES = 32
+_MOST_FEATURES = 64
 _SAMPLE = 1 << 16  # voxels, from which the scales and the start are taken
 _STARTS = 3
 
@@ -96,13 +97,16 @@ def tissues(
         backend.how_many_fit(1, reserved=Field.resident_bytes(inside.shape, volume.n_frames, count, k))
         values, inside = _usable_values(backend, volume, inside, k, record)
         scaled, sample = _scaled(backend, values, volume.name, np.random.default_rng(seed), record)
-        points, report = Volume(sample[:, None, None], name=volume.name), stage(counter, STEPS // 10)
+        points = Volume(sample[:, None, None], name=volume.name)
+        report = stage(counter, STEPS // 10)
         start = kmeans(points, k, restarts=_STARTS, seed=seed, device=device, progress=report).tables["clusters"]
         classes = classes_of(start["voxels"].to_numpy(float), centres_in(start), _scatter(backend, sample))
         scatter = _scatter(backend, scaled)
         field = Field(backend, scaled, inside, volume.spacing_mm, k, counter)
         del scaled
-        report, iterations, moved = stage(counter, STEPS - counter.done - 1), 0, np.inf
+        report = stage(counter, STEPS - counter.done - 1)
+        iterations = 0
+        moved = np.inf
         while iterations < max_iter and moved > tol:
             classes, moved = field.update(classes, smoothness, scatter)
             iterations += 1
@@ -188,7 +192,8 @@ def _scaled(
     backend: Backend, values: Array, name: str, rng: np.random.Generator, record: Record
 ) -> tuple[Array, Array]:
     """The features that vary, with mean 0 and variance 1 and their far outliers drawn in; and a sample of them."""
-    xp, count = backend.xp, values.shape[1]
+    xp = backend.xp
+    count = values.shape[1]
     least, most = backend.download(xp.stack([values.min(axis=1), values.max(axis=1)]))
     if (least == most).all():
         raise MedGPUError(f"{name} is constant in the voxels to classify, so it shows no tissues. Check the image.")
@@ -196,7 +201,9 @@ def _scaled(
         constant = ", ".join(map(str, np.flatnonzero(least == most)))
         record.warn(f"Frame(s) {constant} of {name}, counted from 0, are constant and played no part.")
     varying = np.flatnonzero(least < most)
-    values, least, most = values.take(backend.upload(varying), axis=0), least[varying], most[varying]
+    values = values.take(backend.upload(varying), axis=0)
+    least = least[varying]
+    most = most[varying]
     extremes = xp.concatenate([values.argmin(axis=1), values.argmax(axis=1)])  # so that the sample varies too
     chosen = xp.arange(count)
     if count > _SAMPLE:

@@ -39,8 +39,11 @@ def _score_strip(typing: Any, x: Any, x_terms: Any, c: Any, c_terms: Any, scores
         ]
         x, x_terms, c, c_terms, scores, ranks = (array.data for array in arrays)
         groups, pairs = cgutils.unpack_tuple(build, arrays[2].shape)[:2]
-        word, single, index = ir.IntType(32), ir.FloatType(), groups.type
-        words, floats = ir.VectorType(word, LANES), ir.VectorType(single, LANES)
+        word = ir.IntType(32)
+        single = ir.FloatType()
+        index = groups.type
+        words = ir.VectorType(word, LANES)
+        floats = ir.VectorType(single, LANES)
 
         def at(data: Any, kind: Any, place: Any, times: int = 1, plus: int = 0) -> Any:
             return build.gep(
@@ -51,7 +54,8 @@ def _score_strip(typing: Any, x: Any, x_terms: Any, c: Any, c_terms: Any, scores
             vector = build.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, word(0))
             return build.shuffle_vector(vector, vector, words([0] * LANES))
 
-        eight, shorts = ir.VectorType(word, 8), ir.VectorType(ir.IntType(16), 16)
+        eight = ir.VectorType(word, 8)
+        shorts = ir.VectorType(ir.IntType(16), 16)
         multiply = cgutils.get_or_insert_function(
             build.module, ir.FunctionType(eight, [shorts] * 2), "llvm.x86.avx2.pmadd.wd"
         )
@@ -86,7 +90,8 @@ def _score_strip(typing: Any, x: Any, x_terms: Any, c: Any, c_terms: Any, scores
                 product = build.fmul(build.fmul(build.sitofp(build.load(total), floats), step), terms[STEP])
                 score = build.fsub(build.fsub(terms[BIAS], product), build.fmul(weight, terms[WEIGHT]))
                 build.store(score, at(scores, floats, group.index, GROUP, n), align=4)
-                so_far, runner_up = build.load(best), build.load(second)
+                so_far = build.load(best)
+                runner_up = build.load(second)
                 wins = build.fcmp_ordered("<", score, so_far)
                 loser = build.select(build.fcmp_ordered(">", so_far, score), so_far, score)
                 build.store(build.select(build.fcmp_ordered("<", loser, runner_up), loser, runner_up), second)

@@ -12,7 +12,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-_FLOAT, _INTEGER = ir.FloatType(), ir.IntType(32)
+_FLOAT = ir.FloatType()
+_INTEGER = ir.IntType(32)
 _LOG_2 = math.log(2)
 
 
@@ -28,7 +29,9 @@ class Value:
     """A float32, or a pointer to some, in the function that is being compiled."""
 
     def __init__(self, context: Any, builder: Any, held: Any) -> None:
-        self.context, self.builder, self.held = context, builder, held
+        self.context = context
+        self.builder = builder
+        self.held = held
 
     def like(self, other: Any) -> "Value":
         """A number or an instruction's result, in the same function."""
@@ -38,8 +41,10 @@ class Value:
 
     __add__ = __radd__ = _arithmetic("fadd")
     __mul__ = __rmul__ = _arithmetic("fmul")
-    __sub__, __rsub__ = _arithmetic("fsub"), _arithmetic("fsub", is_reflected=True)
-    __truediv__, __rtruediv__ = _arithmetic("fdiv"), _arithmetic("fdiv", is_reflected=True)
+    __sub__ = _arithmetic("fsub")
+    __rsub__ = _arithmetic("fsub", is_reflected=True)
+    __truediv__ = _arithmetic("fdiv")
+    __rtruediv__ = _arithmetic("fdiv", is_reflected=True)
 
     def __neg__(self) -> "Value":
         return self.like(self.builder.fneg(self.held))

@@ -10,7 +10,8 @@ from functools import lru_cache, reduce
 
 import numpy as np
 
-TENSOR_TAPS, RECONSTRUCTION_TAPS = 7, 11
+TENSOR_TAPS = 7
+RECONSTRUCTION_TAPS = 11
 CENTRE_FREQUENCY, BANDWIDTH = 3 * math.pi / 5, 2.5
 """Of the lognormal band-pass, in radians a voxel and in octaves."""
 LOW_PASS_SCALE = 1.0
@@ -60,7 +61,8 @@ def noise_floor(rates: Sequence[float], correlation: np.ndarray) -> float:
     """The largest eigenvalue of the expected structure tensor of noise with variance 1 and this autocorrelation."""
     from scipy import ndimage
 
-    n, kernels = len(rates), monomial_kernels(tuple(rates))
+    n = len(rates)
+    kernels = monomial_kernels(tuple(rates))
     coloured = kernels
     for axis, row in enumerate(correlation, 1):
         coloured = ndimage.convolve1d(coloured, row, axis, mode="constant")

@@ -14,7 +14,8 @@ from napari_medgpu.denoise.scales import gaussian_taps, radius_of
 from napari_medgpu.filters.bank import HIGHEST_CONTRAST, SCRATCH_FIELDS, Bank, Mode, Way
 from napari_medgpu.filters.values import largest_size, sample_of
 
-_TENSOR_REACH, _MEAN_REACH = radius_of(design.TENSOR_SCALE), radius_of(design.MEAN_SCALE)
+_TENSOR_REACH = radius_of(design.TENSOR_SCALE)
+_MEAN_REACH = radius_of(design.MEAN_SCALE)
 _OTHERS_FIELDS = 16  # more than the tile loop holds beside a method
 
 
@@ -38,7 +39,9 @@ class Monomial:
     halo = _MEAN_REACH + max(tensor_halo, design.RECONSTRUCTION_TAPS // 2)
 
     def __init__(self, task: Task, convolution: Way = "auto") -> None:
-        self._task, self._convolution, self._n = task, convolution, len(task.rates)
+        self._task = task
+        self._convolution = convolution
+        self._n = len(task.rates)
         self.n_components = len(design.pairs(self._n))
         self.n_fields = 3 + 2 * self.n_components
         self._sigma = max(task.sigma, 1e-30)  # keeps the gain finite in float32
@@ -46,19 +49,23 @@ class Monomial:
         """The structure tensor is in units of the square of this."""
         self._monomials = self._bank(design.monomial_kernels(tuple(task.rates)))
         self._reconstruction = self._bank(design.reconstruction_kernels(tuple(task.rates)))
-        self._steps, self._voxelwise = steps_for(task), _voxelwise(task)
+        self._steps = steps_for(task)
+        self._voxelwise = _voxelwise(task)
 
     def filter(
         self, image: Array, variance: Array | None, box: Box, core: Array, fields: Array, advance: Callable[[], None]
     ) -> None:
-        centred, spare, parts = fields[0], fields[1], fields[2 + self.n_components : self.n_fields]
+        centred = fields[0]
+        spare = fields[1]
+        parts = fields[2 + self.n_components : self.n_fields]
         around = self._widened(box, _MEAN_REACH, image)
         tensor = self.structure_tensor(image, variance, around, fields)
         advance()
         self._convolve(self._reconstruction, centred, around, parts)
         self._voxelwise.remove(centred, tensor, parts, design.MOST_REMOVED * self._sigma, variance, around)
         # Steering shifts the local mean, so the local mean of what was removed is given back.
-        removed, restored = parts[0], parts[1]
+        removed = parts[0]
+        restored = parts[1]
         self._blur(removed, restored, spare, design.MEAN_SCALE, box)
         self._task.backend.xp.subtract(restored[box], removed[box], out=core)
         core += image[box]
@@ -66,7 +73,9 @@ class Monomial:
 
     def structure_tensor(self, image: Array, variance: Array | None, box: Box, fields: Array) -> Array:
         """The smoothed tensor in `box`, as a view of `fields`, whose first becomes the image less a typical value."""
-        centred, spare, responses = fields[0], fields[1], fields[3 : 3 + self._n + self.n_components]
+        centred = fields[0]
+        spare = fields[1]
+        responses = fields[3 : 3 + self._n + self.n_components]
         self._task.backend.xp.subtract(
             image, np.median(sample_of(image)), out=centred
         )  # rounding grows with a baseline

@@ -35,7 +35,8 @@ def structure_tensor(
     progress: ProgressCallback | None = None,
 ) -> Result:
     """The maps of docs/monomial.md. The options are those of `denoise.adaptive`."""
-    record, volume = Record("denoise.structure_tensor"), as_volume(image)
+    record = Record("denoise.structure_tensor")
+    volume = as_volume(image)
     axes = choose_axes(volume, dimensions, fourth_axis)
     magnitude = np.empty(volume.shape, np.float32)
     mean = np.zeros((4, *(1, *volume.grid_shape)[-3:]), np.float32)  # its magnitude, then its direction in (z, y, x)
@@ -77,7 +78,10 @@ def _fill_maps(
     mean: np.ndarray,
     callback: ProgressCallback | None,
 ) -> None:
-    xp, n, time, source = backend.xp, len(axes.filtered), axes.order.index(0), axes.arrange(data)
+    xp = backend.xp
+    n = len(axes.filtered)
+    time = axes.order.index(0)
+    source = axes.arrange(data)
     cyclic_axis = time if axes.fourth == "cyclic" else -1
     task = Task(backend, axes.rates, cyclic_axis, 1.0, np.ones((n, 1)), lambda: progress.advance(0))
     method = Monomial(task)
@@ -119,7 +123,8 @@ def _root_norm(tensor: list[Array], n: int) -> Array:
 
 def _main_direction(tensor: list[Array], n: int) -> list[Array]:
     """The eigenvector of the largest eigenvalue, of any length: a column of a high power of the tensor."""
-    xp, matrix = compute.array_module(tensor[0]), dict(zip(pairs(n), tensor, strict=True))
+    xp = compute.array_module(tensor[0])
+    matrix = dict(zip(pairs(n), tensor, strict=True))
 
     def at(i: int, j: int) -> Array:
         return matrix[min(i, j), max(i, j)]
@@ -128,7 +133,8 @@ def _main_direction(tensor: list[Array], n: int) -> list[Array]:
         scale = 1 / xp.maximum(sum(at(i, i) for i in range(n)), 1e-30)
         matrix = {pair: values * scale for pair, values in matrix.items()}
         matrix = {(i, j): sum(at(i, k) * at(k, j) for k in range(n)) for i, j in matrix}
-    direction, longest = [at(i, 0) for i in range(n)], at(0, 0)
+    direction = [at(i, 0) for i in range(n)]
+    longest = at(0, 0)
     for j in range(1, n):
         direction = [xp.where(at(j, j) > longest, at(i, j), direction[i]) for i in range(n)]
         longest = xp.maximum(longest, at(j, j))

@@ -74,7 +74,9 @@ def _product(a: np.ndarray, b: np.ndarray, slots: np.ndarray, out: np.ndarray) -
     for i in range(len(slots)):
         for j in range(i, len(slots)):
             for k in range(len(slots)):
-                into, left, right = slots[i, j], slots[i, k], slots[k, j]
+                into = slots[i, j]
+                left = slots[i, k]
+                right = slots[k, j]
                 for v in range(_LANES):
                     out[into, v] += a[left, v] * b[right, v]
 
@@ -84,7 +86,8 @@ def _affine(offset: float, factor: float, a: np.ndarray, slots: np.ndarray, out:
     """offset I + factor A"""
     for i in range(len(slots)):
         for j in range(i, len(slots)):
-            slot, added = slots[i, j], np.float32(offset * (i == j))
+            slot = slots[i, j]
+            added = np.float32(offset * (i == j))
             for v in range(_LANES):
                 out[slot, v] = np.float32(factor) * a[slot, v] + added
 
@@ -115,8 +118,10 @@ def _inner(a: np.ndarray, b: np.ndarray, slots: np.ndarray, out: np.ndarray) -> 
 def _tensor(
     runs: np.ndarray, slots: np.ndarray, variance: np.ndarray, numbers: np.ndarray, responses: np.ndarray
 ) -> None:
-    n, (gain, strongest) = len(slots), numbers
-    q, gains = np.zeros((len(responses), _LANES), np.float32), np.full(_LANES, gain)
+    n = len(slots)
+    gain, strongest = numbers
+    q = np.zeros((len(responses), _LANES), np.float32)
+    gains = np.full(_LANES, gain)
     square = np.empty((len(responses) - n, _LANES), np.float32)
     for start, stop in runs:
         _load(responses, start, stop, q)
@@ -128,7 +133,8 @@ def _tensor(
         _product(q[n:], q[n:], slots, square)
         for i in range(n):
             for j in range(i, n):
-                into, even = responses[slots[i, j], start:stop], square[slots[i, j]]
+                into = responses[slots[i, j], start:stop]
+                even = square[slots[i, j]]
                 for v in range(len(into)):
                     into[v] = q[i, v] * q[j, v] + even[v]
 
@@ -144,9 +150,17 @@ def _remove(
     parts: np.ndarray,
 ) -> None:
     most, strongest, threshold, steepness, untouched = numbers
-    matrices, values = np.zeros((5, len(tensor), _LANES), np.float32), np.empty((3, _LANES), np.float32)
-    a, b, f, power, spare = matrices[0], matrices[1], matrices[2], matrices[3], matrices[4]
-    trace, share, detail, one = values[0], values[1], values[2], np.float32(1)
+    matrices = np.zeros((5, len(tensor), _LANES), np.float32)
+    values = np.empty((3, _LANES), np.float32)
+    a = matrices[0]
+    b = matrices[1]
+    f = matrices[2]
+    power = matrices[3]
+    spare = matrices[4]
+    trace = values[0]
+    share = values[1]
+    detail = values[2]
+    one = np.float32(1)
     for start, stop in runs:
         b.fill(0)
         _load(tensor, start, stop, b)
@@ -173,7 +187,8 @@ def _remove(
         _load(parts[1:], start, stop, b)
         _inner(a, b, slots, detail)
 
-        given, low = image[start:stop], parts[0, start:stop]
+        given = image[start:stop]
+        low = parts[0, start:stop]
         for v in range(len(low)):
             largest = share[v] * trace[v]
             m = one - one / (one + (largest / (threshold * threshold)) ** (steepness / np.float32(2)))

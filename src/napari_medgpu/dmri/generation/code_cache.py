@@ -82,7 +82,8 @@ def import_text(text: str) -> ModuleType:
     name = f"medgpu_generated_{digest(text)}"
     with _importing:
         if name not in sys.modules:
-            module, path = ModuleType(name), folder() / f"{name}.py"
+            module = ModuleType(name)
+            path = folder() / f"{name}.py"
             if not os.path.exists(path):  # noqa: PTH110 - unlike Path.exists, it never raises
                 announce(COMPILING)
             if keep(path, text):

@@ -90,7 +90,9 @@ def generate(layout: Layout, signal: Expr, limits: list[Expr], derived: list[Exp
     alone = Program([*parameters, *vectors], measurement, dict(zip(cosines, vectors * gradient, strict=True)))
     signal_functions = _stages(alone, ("prepare_signal", "signal_at"), limits, [signal], is_fast=True)
 
-    state, projections, turns = list(parameters), {}, []
+    state = list(parameters)
+    projections = {}
+    turns = []
     for index in range(0, len(cosines), 1 + layout.twists):
         frame = sympy.Matrix(3, 3, sympy.symbols(f"t{index}_:9"))
         frame[: 1 + layout.twists, :] = vectors[index : index + 1 + layout.twists, :]

@@ -45,11 +45,13 @@ class Printer(StrPrinter):
         return " * ".join(self.parenthesize(factor, precedence(expr), strict=True) for factor in expr.args)
 
     def _print_Pow(self, expr: Expr, rational: bool = False) -> str:
-        base, power = self.parenthesize(expr.base, precedence(expr)), float(expr.exp)
+        base = self.parenthesize(expr.base, precedence(expr))
+        power = float(expr.exp)
         if not power.is_integer():
             if not (2 * power).is_integer():
                 return self._called("exp", f"{self.literal.format(power)} * {self._called('log', base)}")
-            base, power = self._called("sqrt", base), 2 * power
+            base = self._called("sqrt", base)
+            power = 2 * power
         if abs(power) > _LONGEST_PRODUCT:
             return self._called("pow", base, self.literal.format(power))
         product = f"({' * '.join([base] * abs(int(power)))})"

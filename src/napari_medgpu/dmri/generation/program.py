@@ -26,8 +26,10 @@ class Program:
         self.hoisted: list[Expr] = []
         self.per_step: list[tuple[Symbol, Expr]] = []
         self.per_measurement: list[tuple[Symbol, Expr]] = []
-        self._unknowns, self._measurement = set(state), set(measurement)
-        self._meanings, self._aliases = dict(cosines or {}), dict[Expr, Symbol]()
+        self._unknowns = set(state)
+        self._measurement = set(measurement)
+        self._meanings = dict(cosines or {})
+        self._aliases = dict[Expr, Symbol]()
         self._names = {symbol: Symbol(f"state[{index}]") for index, symbol in enumerate(state)}
         self._symbols: dict[Expr, frozenset[Symbol]] = {}
 

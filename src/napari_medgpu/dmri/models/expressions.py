@@ -22,7 +22,8 @@ _REWRITTEN = (sympy.tan, sympy.cot, sympy.Abs, sympy.Min, sympy.Max, sympy.Piece
 
 def unsupported_part(expr: Expr) -> str | None:
     """The name of something in `expr` that no code can be made for."""
-    seen, waiting = set(), [expr]
+    seen = set()
+    waiting = [expr]
     while waiting:
         if (part := waiting.pop()) in seen:
             continue
@@ -113,7 +114,8 @@ def _chain_rule(expr: Expr, slopes: dict[int, Expr]) -> Expr:
 def difference_quotient(expr: Expr, unknown: Symbol, lower: float, upper: float) -> Expr:
     """A central difference that stays within the bounds, for an unknown that is about 1."""
     step = (Select(unknown, unknown, -unknown) + 1 / 16) / 256  # balances truncation against float32's rounding
-    above, below = unknown + step, unknown - step
+    above = unknown + step
+    below = unknown - step
     if upper < sympy.oo:
         above = Select(above - upper, upper, above)
     if lower > -sympy.oo:

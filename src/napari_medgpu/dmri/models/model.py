@@ -100,7 +100,8 @@ class Model:
             raise MedGPUError(f"{name} lacks a bound, so its size is unknown. Give a typical value as start=...")
         if start is None:
             start = sorted(points)[len(points) // 2] if points else (lower + upper) / 2
-        start, energy = bounded.checked(start, "start"), prior_from(prior, name, bounded.lower, bounded.upper)
+        start = bounded.checked(start, "start")
+        energy = prior_from(prior, name, bounded.lower, bounded.upper)
         symbol = self._declare(name)
         self._layout.parameters.append(
             Parameter(name, bounded.lower, bounded.upper, start, points, energy, str(unit), str(description or name))
@@ -252,5 +253,6 @@ class Model:
         for axis in layout.axes:
             maps = [None, *layout.unknown_names, *(item.name for item in layout.derived)]
             check_choice(f"The weight of {axis.name}", axis.weight, maps)
-        layout.uses_b, layout.uses_gradient = "b" in used, bool(layout.axes or used & set(GRADIENT_NAMES))
+        layout.uses_b = "b" in used
+        layout.uses_gradient = bool(layout.axes or used & set(GRADIENT_NAMES))
         return layout, self._signal, self._limits, self._derived

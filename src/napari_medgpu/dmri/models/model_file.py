@@ -16,7 +16,8 @@ _REMEDIES = {
 
 def load_model(path: Path) -> Model:
     """Run the file, and return its one model or the one that it calls `model`. A mistake is given with its line."""
-    source, names = read_text(path), {"__name__": path.stem, "__file__": str(path)}
+    source = read_text(path)
+    names = {"__name__": path.stem, "__file__": str(path)}
     try:
         exec(compile(source, path, "exec"), names)
     except (Exception, SystemExit) as error:
@@ -36,7 +37,8 @@ def _described(error: BaseException, path: Path) -> str:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
     cause = " ".join(str(error).split())
     if isinstance(error, SyntaxError) and not lines:
-        lines, cause = [error.lineno], error.msg
+        lines = [error.lineno]
+        cause = error.msg
     if not isinstance(error, MedGPUError):
         remedy = next((text for sign, text in _REMEDIES.items() if sign in cause), "Correct that line.")
         cause = f"{type(error).__name__}: {cause.rstrip('.')}. {remedy}"

@@ -37,7 +37,8 @@ def build(order: int | None, parallel: float, isotropic: float, highest_kappa: f
     ndi = model.parameter(
         "ndi", 0, 1, description="Neurite density index: the neurites' share of the tissue, free water left out"
     )
-    attenuation, least_odi = model.b * parallel, 2 / math.pi * math.atan(1 / highest_kappa)
+    attenuation = model.b * parallel
+    least_odi = 2 / math.pi * math.atan(1 / highest_kappa)
     if order is None:
         inside, alignment = _bingham(model, attenuation, least_odi)
     else:
@@ -49,10 +50,13 @@ def build(order: int | None, parallel: float, isotropic: float, highest_kappa: f
     perpendicular = parallel * (1 - ndi)
     outside = sympy.exp(-model.b * (perpendicular + (parallel - perpendicular) * alignment))
     decay = (1 - fiso) * (ndi * inside + (1 - ndi) * outside) + fiso * sympy.exp(-model.b * isotropic)
-    share, formula = ndi * (1 - fiso), "ndi times (1 - fiso)"
+    share = ndi * (1 - fiso)
+    formula = "ndi times (1 - fiso)"
     if dot:
         still = model.parameter("fdot", 0, 1, start=0.1, description="The share of the signal that does not decay")
-        decay, share, formula = still + (1 - still) * decay, share * (1 - still), f"{formula} times (1 - fdot)"
+        decay = still + (1 - still) * decay
+        share = share * (1 - still)
+        formula = f"{formula} times (1 - fdot)"
     model.signal = model.s0 * decay
     description = f"The neurites' share of the whole voxel: {formula}"
     model.derive("neurite_fraction", share, kind="fraction", description=description)
@@ -82,7 +86,8 @@ def _bingham(model: Model, attenuation: Expr, least_odi: float) -> tuple[Expr, E
     descriptions = (_MEAN_AXIS, "The axis towards which the neurites fan out most")
     along, across = model.frame("direction", "fan_direction", weight="neurite_fraction", descriptions=descriptions)
     odi_p = odi_s + fanning * (1 - odi_s)
-    primary, secondary = _concentration(odi_p), _concentration(odi_s)
+    primary = _concentration(odi_p)
+    secondary = _concentration(odi_s)
     total = 2 / sympy.pi * sympy.atan2(1, sympy.sqrt(sympy.Max(primary * secondary, 0)), evaluate=False)
     for name, value, description in (
         ("odi", total, "Total dispersion: (2/pi) atan(1/sqrt(kappa (kappa - beta)))"),

@@ -104,7 +104,8 @@ class ComplexRoot(Recurrence):
     def definition(self) -> Expr:
         n, part, x, y = self.args
         if n == 3:
-            real, imaginary = ComplexRoot(1, 0, x, y), ComplexRoot(1, 1, x, y)
+            real = ComplexRoot(1, 0, x, y)
+            imaginary = ComplexRoot(1, 1, x, y)
             return imaginary * (3 * real**2 - imaginary**2) if part else real * (real**2 - 3 * imaginary**2)
         inverse_length = InverseRoot(x**2 + y**2)
         half = ((x**2 + y**2) * inverse_length + x) / 2
@@ -134,7 +135,8 @@ def log_scaled_bessel(x: Expr) -> Expr:
 
 def rician_misfit(measured: Expr, signal: Expr, precision: Expr) -> Expr:
     """-log of the Rician density, without -log(measured precision). A measured value below 0 counts as 0."""
-    measured, signal = Select(measured, measured, 0), Select(signal, signal, -signal)
+    measured = Select(measured, measured, 0)
+    signal = Select(signal, signal, -signal)
     return (measured - signal) ** 2 * precision / 2 - log_scaled_bessel(measured * signal * precision)
 
 
@@ -143,7 +145,8 @@ def rician_expectation(measured: Expr, signal: Expr, precision: Expr) -> list[Ex
 
     Here z is y times the signal and the precision. The rational function was fitted for all z from 0 up.
     """
-    measured, signal = Select(measured, measured, 0), Select(signal, signal, -signal)
+    measured = Select(measured, measured, 0)
+    signal = Select(signal, signal, -signal)
     z = measured * signal * precision
     near = Select(z - _FAR, _FAR, z)
     above = polynomial(near, [1, 0.06947316, 0.09964547, 0.03258682, 0.0008515811, 0.003194516])

@@ -26,7 +26,8 @@ def build(sticks: int, gamma: bool, *, floor: bool = False, zeppelins: bool = Fa
     """The last three are bedpostx's: a share that does not decay, zeppelins for sticks, and gradient non-linearity."""
     model = Model("ball-sticks")
     groups = [(f"f{n}", "direction" if n == 1 else f"direction{n}") for n in range(1, sticks + 1)]
-    fractions, cosines = [], []
+    fractions = []
+    cosines = []
     for n, (fraction, axis) in enumerate(groups, 1):
         description = f"The share of stick {n} in the unweighted signal"
         fractions.append(model.parameter(fraction, 0, 1, prior="ard" if n > 1 else "uniform", description=description))
@@ -49,7 +50,8 @@ def build(sticks: int, gamma: bool, *, floor: bool = False, zeppelins: bool = Fa
         """For gamma it is (1 + weighting spread^2 / d)^(-d^2 / spread^2), in a form that holds as the spread falls."""
         return sympy.exp(-weighting * d * (LogRatio(weighting * spread**2 / d) if gamma else 1))
 
-    still, strength = sympy.S.Zero, sympy.S.One
+    still = sympy.S.Zero
+    strength = sympy.S.One
     if floor:
         still = model.parameter("f0", 0, 1, start=0.02, description="The share of the signal that does not decay")
     if zeppelins:

@@ -75,7 +75,9 @@ def lost_in_noise(
 
 def _states(code: ModelCode, fixed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     """Each row of a state with tangents, as (points, 1). The start itself may be special, as when two are equal."""
-    layout, rng, rows = code.layout, np.random.default_rng(0), []
+    layout = code.layout
+    rng = np.random.default_rng(0)
+    rows = []
     for item in layout.parameters:
         if item.name == "s0":
             rows.append(np.ones(_POINTS))
@@ -85,7 +87,8 @@ def _states(code: ModelCode, fixed: Mapping[str, np.ndarray]) -> list[np.ndarray
             rows.append(typical[rng.integers(len(typical), size=_POINTS)])
         else:
             reach = abs(item.start) / 2 or item.size / 4
-            lowest, highest = max(item.lower, item.start - reach), min(item.upper, item.start + reach)
+            lowest = max(item.lower, item.start - reach)
+            highest = min(item.upper, item.start + reach)
             rows.append(rng.uniform(lowest, highest, _POINTS) / item.size)
     for _ in layout.axes[:: 1 + layout.twists]:
         rows += list(np.linalg.qr(rng.normal(size=(_POINTS, 3, 3)))[0].reshape(_POINTS, 9).T)

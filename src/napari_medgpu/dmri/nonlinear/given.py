@@ -36,7 +36,7 @@ def measurement_values(
     """What is known of each measurement, by name. A model that has no use for directions may be given "b" alone."""
     takes_b = layout.uses_b and not layout.uses_gradient
     needed = [*layout.per_measurement, *(item.name for item in layout.parameters if item.is_constant)]
-    if unknown := [name for name in constants if name not in needed + ["b"] * takes_b]:
+    if unknown := [name for name in constants if name not in needed + (["b"] if takes_b else [])]:
         raise MedGPUError(f"{layout.name} has no constant {unknown[0]!r}. It takes {', '.join(needed) or 'none'}.")
     if missing := [name for name in needed if name not in constants]:
         raise MedGPUError(f"{layout.name} needs the values of {missing[0]}. Give them as a constant of the fit.")
@@ -147,7 +147,8 @@ class Voxels:
                 vectors = self._gathered(name, given, 3)
             with np.errstate(all="ignore"):
                 vectors = np.linalg.inv(self.to_scanner) @ vectors
-                values, wanted = vectors / np.linalg.norm(vectors, axis=0), "a vector other than 0"
+                values = vectors / np.linalg.norm(vectors, axis=0)
+                wanted = "a vector other than 0"
         else:
             item = Parameter(name, _LEAST_S0, np.inf) if name == "s0" else layout.parameter(name)
             if isinstance(given, Real):

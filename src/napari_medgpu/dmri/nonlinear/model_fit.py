@@ -54,9 +54,13 @@ class ModelFit(Estimator):
         protocol: Protocol | None,
         noise: Noise,
     ) -> None:
-        layout, chain, volume = given.narrowed(entry.code.layout, request.bounds), request.chain, voxels.volume
+        layout = given.narrowed(entry.code.layout, request.bounds)
+        chain = request.chain
+        volume = voxels.volume
         code = replace(entry.code, layout=layout)
-        self.entry, self.request, self.protocol = replace(entry, code=code), request, protocol
+        self.entry = replace(entry, code=code)
+        self.request = request
+        self.protocol = protocol
         self.own_code = entry.code
         """With the model's own bounds."""
         self.noise = noise
@@ -91,7 +95,9 @@ class ModelFit(Estimator):
             entry.code.layout, self.fixed, samples, request.keep, volume.n_frames, has_sigma=request.has_sigma
         )
         self.quantities = sorted(listed, key=lambda item: item.name != entry.shown)
-        self.statuses, self.settings, self.warnings = self._statuses(), self._settings(), list(entry.warnings)
+        self.statuses = self._statuses()
+        self.settings = self._settings()
+        self.warnings = list(entry.warnings)
         if self.lost:
             self.warnings.append(
                 f"These shells cannot determine {', '.join(self.lost)} while {entry.spare} is free. Their maps, and "
@@ -113,7 +119,9 @@ class ModelFit(Estimator):
 
     def _lost(self, slopes: np.ndarray, relative_sigma: float, scan: str) -> list[str]:
         """Refuse a protocol that loses an essential parameter, unless it does so only for the spare one."""
-        layout, essential, spare = self.own_code.layout, self.entry.essential, self.entry.spare
+        layout = self.own_code.layout
+        essential = self.entry.essential
+        spare = self.entry.spare
         lost_with = partial(determinacy.lost_in_noise, layout, slopes, self.fixed, relative_sigma=relative_sigma)
         lost = lost_with(self._assumed())
         if not (needed := {name: sd for name, sd in lost.items() if essential is None or name in essential}):
@@ -181,7 +189,8 @@ class ModelFit(Estimator):
     def build(self, is_gpu: bool) -> None:
         if is_gpu:
             return
-        code, chain = self.entry.code, self.request.chain
+        code = self.entry.code
+        chain = self.request.chain
         if code.layout.axes:
             tensor.compile_for_cpu()
         cpu_kernels(code, "forward")
@@ -203,8 +212,12 @@ class _Job:
     """A `ModelFit` on one device."""
 
     def __init__(self, fit: ModelFit, backend: Backend) -> None:
-        self._fit, self._backend, self._code, self._layout = fit, backend, fit.entry.code, fit.entry.code.layout
-        problem, chain = Problem(backend, self._code, fit.table, fit.fixed), fit.request.chain
+        self._fit = fit
+        self._backend = backend
+        self._code = fit.entry.code
+        self._layout = fit.entry.code.layout
+        problem = Problem(backend, self._code, fit.table, fit.fixed)
+        chain = fit.request.chain
         self._tensors = tensor.TensorSolver(backend, fit.protocol) if fit.protocol and self._layout.axes else None
         self._solver = levenberg.Solver(problem, refines=fit.refines) if "lm" in fit.request.search else None
         self._sampler = mcmc.Sampler(problem, chain, fit.priors, fit.is_rician) if chain else None
@@ -215,7 +228,10 @@ class _Job:
             self._whole = forward.Forward(Problem(backend, self._code, fit.whole_table, fit.fixed))
 
     def __call__(self, batch: Batch) -> Estimate:
-        fit, backend, layout, xp = self._fit, self._backend, self._layout, self._backend.xp
+        fit = self._fit
+        backend = self._backend
+        layout = self._layout
+        xp = self._backend.xp
         tensors = self._tensors(batch) if self._tensors else None
         peak = tensors.peak if tensors else peaks(backend, batch)
         known = {
@@ -226,7 +242,9 @@ class _Job:
             peak = xp.where(xp.isfinite(known[name]).all(axis=0), peak, -abs(peak))
 
         best = self._best_of(batch, peak, states.starts(backend, layout, peak, tensors, known))
-        state, cost, sigma = best[:-2], best[-2], None
+        state = best[:-2]
+        cost = best[-2]
+        sigma = None
         adjusted = batch
         if fit.refines and self._solver:
             adjusted, sigma = rician.refine(self._solver, batch, peak, best, fit.noise.floor_sigma)

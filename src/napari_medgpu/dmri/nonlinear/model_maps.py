@@ -37,7 +37,8 @@ def quantities(
         more.append(Quantity("sigma_samples", "scalar", "Posterior samples of sigma", frames=samples))
     if samples:
         for item in (item for item in (*scalars, *axes) if item.name not in fixed):
-            name, about = item.name, f"Posterior samples of {item.name}"
+            name = item.name
+            about = f"Posterior samples of {item.name}"
             if item.holds_axes:
                 text = f"The uncertainty of {name}: its samples' mean squared sine about it, from 0 to 2/3"
                 more.append(Quantity(f"{name}_dispersion", "fraction", text))
@@ -56,7 +57,8 @@ def quantities(
 
 def values_of(code: ModelCode, states: Array, peak: Array) -> dict[str, Array]:
     """Parameters, derived maps and axes, in the user's units, from (..., rows, voxels)."""
-    layout, xp = code.layout, array_module(states)
+    layout = code.layout
+    xp = array_module(states)
     numbers = [states[..., row, :] * (item.size if row else peak) for row, item in enumerate(layout.parameters)]
     values = {
         item.name: number for item, number in zip(layout.parameters, numbers, strict=True) if not item.is_constant

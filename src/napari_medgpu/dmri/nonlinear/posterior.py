@@ -16,11 +16,13 @@ def spread(samples: Array) -> tuple[Array, Array]:
 
     That size is at most the number of samples, and is 1 for a chain that never moved.
     """
-    xp, count = array_module(samples), len(samples)
+    xp = array_module(samples)
+    count = len(samples)
     centred = samples - samples.mean(axis=0, dtype=np.float64)
     squares = (centred * centred).sum(axis=0)
     centred /= xp.sqrt(xp.maximum(squares, 1e-300))
-    pair, time = xp.full(squares.shape, 2.0), xp.full(squares.shape, -1.0)
+    pair = xp.full(squares.shape, 2.0)
+    time = xp.full(squares.shape, -1.0)
     for lag in range(0, count - 1, 2):
         both = sum((centred[: count - k] * centred[k:]).sum(axis=0) for k in (lag, lag + 1))
         pair = xp.maximum(xp.minimum(both, pair), 0)

@@ -46,7 +46,7 @@ class Noise:
     @property
     def described(self) -> str:
         floor = "" if self.floor_sigma is None else f" above a floor of sigma {self.floor_sigma:.4g}"
-        return f"{self.likelihood.capitalize()}{floor}" + f" ({self.reason})" * bool(self.reason)
+        return f"{self.likelihood.capitalize()}{floor}" + (f" ({self.reason})" if self.reason else "")
 
 
 class _Floor(NamedTuple):

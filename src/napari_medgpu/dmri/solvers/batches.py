@@ -40,7 +40,8 @@ def in_batches(
 ) -> np.ndarray:
     """Collect `job(batch)`, a (rows, voxels) array on the device, over `signals`, which are (measurement, voxel)."""
     measurements, voxels = signals.shape
-    workers, values = backend.workers, _GPU_VALUES if backend.is_gpu else int(_CPU_VALUES / max(1, effort / 4))
+    workers = backend.workers
+    values = _GPU_VALUES if backend.is_gpu else int(_CPU_VALUES / max(1, effort / 4))
     size = backend.how_many_fit(
         workers * (4 * measurements + _WORKING_BYTES + working_bytes),
         reserved=_TABLE_BYTES * measurements,
@@ -69,8 +70,10 @@ def in_batches(
 
 def peaks(backend: Backend, batch: Batch) -> Array:
     """As `Tensors.peak`, without a tensor. A voxel must be finite, with two different positive values."""
-    xp, signals = backend.xp, batch.signals if backend.is_gpu else batch.signals.T
-    top, is_finite = signals.max(axis=0), xp.isfinite(signals).all(axis=0)
+    xp = backend.xp
+    signals = batch.signals if backend.is_gpu else batch.signals.T
+    top = signals.max(axis=0)
+    is_finite = xp.isfinite(signals).all(axis=0)
     peak = xp.where(is_finite, xp.maximum(top, -signals.min(axis=0)), np.float32(1))
     return xp.where(is_finite & ((signals > 0) & (signals < top)).any(axis=0), peak, -peak)
 

@@ -12,7 +12,8 @@ from napari_medgpu.compute.numba_internals.stack import Floats, packed
 _SMALLEST_PIVOT = 1e-6  # as a share of the diagonal; below this a float32 pivot is rounding error
 
 
-exp, log = traced.traced(traced.exp), traced.traced(traced.log)
+exp = traced.traced(traced.exp)
+log = traced.traced(traced.log)
 
 
 @inlined
@@ -26,7 +27,9 @@ def is_allowed(hoisted: Floats, limits: int) -> bool:
 
 @inlined
 def normalise(state: Floats, at: int) -> None:
-    x, y, z = state[at], state[at + 1], state[at + 2]
+    x = state[at]
+    y = state[at + 1]
+    z = state[at + 2]
     scale = 1.0 / math.sqrt(x * x + y * y + z * z)
     for i in range(at, at + 3):
         state[i] *= scale

@@ -24,7 +24,8 @@ _MOST_POINTS = 100_000
 def unsolved(start: Array) -> Array:
     """A best that anything finite improves on."""
     best = compute.array_module(start).zeros((len(start) + 2, start.shape[1]), np.float32)
-    best[:-2], best[-2] = start, np.inf
+    best[:-2] = start
+    best[-2] = np.inf
     return best
 
 
@@ -41,7 +42,8 @@ def grid_of(layout: Layout, given: Collection[str]) -> np.ndarray | None:
 
 class Forward:
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._backend = problem, problem.backend
+        self._problem = problem
+        self._backend = problem.backend
         if self._backend.is_gpu:
             self._gpu = self._backend.load(cuda_source(problem.code, "forward"))
         else:
@@ -49,7 +51,8 @@ class Forward:
 
     def predict(self, states: Array) -> Array:
         """(measurements, voxels), in units of the voxels' scales."""
-        problem, voxels = self._problem, states.shape[1]
+        problem = self._problem
+        voxels = states.shape[1]
         signals = self._backend.empty((problem.measurements, voxels))
         if self._backend.is_gpu:
             grid = compute.blocks(voxels, BLOCK)
@@ -59,7 +62,8 @@ class Forward:
         return signals
 
     def cost(self, batch: Batch, scales: Array, states: Array) -> Array:
-        best, own = unsolved(states), self._backend.xp.full((1, len(states)), np.nan, np.float32)
+        best = unsolved(states)
+        own = self._backend.xp.full((1, len(states)), np.nan, np.float32)
         self._search(batch, scales, own, False, False, states, best)
         return best[-2]
 

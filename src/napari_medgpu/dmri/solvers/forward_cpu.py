@@ -18,7 +18,9 @@ if TYPE_CHECKING:  # what the generated code defines
 @shared
 def signals_of(state: Floats, table: np.ndarray, signals: np.ndarray) -> bool:
     """Fill `signals`, which is as long as the padded table, and say whether the state meets the constraints."""
-    hoisted, row, out = scratch(N_SIGNAL_HOISTED), scratch(N_SIGNAL_COLUMNS), scratch(1)
+    hoisted = scratch(N_SIGNAL_HOISTED)
+    row = scratch(N_SIGNAL_COLUMNS)
+    out = scratch(1)
     prepare_signal(state, hoisted)
     for m in range(len(signals)):
         for i in range(N_SIGNAL_COLUMNS):
@@ -31,7 +33,8 @@ def signals_of(state: Floats, table: np.ndarray, signals: np.ndarray) -> bool:
 @kernel("void(float32[:, ::1], float32[:, ::1], float32[:, ::1])")
 def predict(table: np.ndarray, states: np.ndarray, signals: np.ndarray) -> None:
     """`signals` are (measurement, voxel)."""
-    state, values = scratch(N_STORED), np.empty(table.shape[1], float32)
+    state = scratch(N_STORED)
+    values = np.empty(table.shape[1], float32)
     for voxel in range(states.shape[1]):
         for i in range(N_STORED):
             state[i] = states[i, voxel]
@@ -55,7 +58,8 @@ def search(
     best: np.ndarray,
 ) -> None:
     """`signals` are (voxel, measurement)."""
-    state, values = scratch(N_STORED), np.empty(table.shape[1], float32)
+    state = scratch(N_STORED)
+    values = np.empty(table.shape[1], float32)
     for voxel in range(len(signals)):
         if scales[voxel] <= 0:
             continue
@@ -77,4 +81,5 @@ def search(
             if cost < best[N_STORED, voxel]:
                 for i in range(N_STORED):
                     best[i, voxel] = state[i]
-                best[N_STORED, voxel], best[N_STORED + 1, voxel] = max(cost, float32(0)), 1
+                best[N_STORED, voxel] = max(cost, float32(0))
+                best[N_STORED + 1, voxel] = 1

@@ -70,7 +70,7 @@ class Kurtosis(Estimator):
         self._design = _design_of(protocol)
         self._wanted = _design_of(predicted) if predicted else None
         frames = len(predicted.b) if predicted else 0
-        self.quantities = [*_QUANTITIES, *[criteria.predicted(frames)] * bool(frames)]
+        self.quantities = [*_QUANTITIES, *([criteria.predicted(frames)] if frames else [])]
         self.working_bytes = 8 * (4 * _UNKNOWNS**2 + 9 * len(protocol.b) + 3 * frames)
         self.effort = 16  # for the processor's cache
         self.statuses = {
@@ -93,7 +93,8 @@ class Kurtosis(Estimator):
 def _estimate(
     backend: Backend, design: Array, inverse: Array, products: Array, wanted: Array | None, batch: Batch
 ) -> Estimate:
-    xp, peak = backend.xp, peaks(backend, batch)
+    xp = backend.xp
+    peak = peaks(backend, batch)
     signals = xp.where(peak[:, None] > 0, batch.signals.T if backend.is_gpu else batch.signals, np.float32(1))
     signals = signals.astype(np.float64) / xp.where(peak > 0, peak, np.float32(1))[:, None]
     logs = xp.log(xp.maximum(signals, xp.where(signals > 0, signals, 1).min(axis=1, keepdims=True)))
@@ -131,7 +132,8 @@ def _eigensystem(elements: Array) -> tuple[Array, Array]:
     for p, q in _PAIRS * tensor.SWEEPS:
         gap = matrix[p, p] - matrix[q, q]
         angle = xp.arctan2(2 * matrix[p, q] * xp.copysign(1.0, gap), abs(gap)) / 2
-        cosine, sine = xp.cos(angle), xp.sin(angle)
+        cosine = xp.cos(angle)
+        sine = xp.sin(angle)
         for rows in (matrix, matrix.swapaxes(0, 1), axes):
             rows[p], rows[q] = cosine * rows[p] + sine * rows[q], cosine * rows[q] - sine * rows[p]
     values = xp.stack([matrix[i, i] for i in range(3)])
@@ -162,7 +164,8 @@ def _kurtoses(values: Array, axes: Array, coefficients: Array) -> dict[str, Arra
     for t in map(math.exp, _LOG_NODES):
         variances = 1 / (1 + 2 * t * values)
         mean = mean + t * t * xp.sqrt(variances[0] * variances[1] * variances[2]) * gaussian_mean(variances)
-    a, b = xp.sqrt(values[1]), xp.sqrt(values[2])
+    a = xp.sqrt(values[1])
+    b = xp.sqrt(values[2])
     across = pure[1] * (2 * a + b) / a**3 + pure[2] * (2 * b + a) / b**3 + mixed[1, 2] / (a * b)
     return {
         "mk": mean,

@@ -50,7 +50,9 @@ def lanes_for(measurements: int) -> int:
 
 class Solver:
     def __init__(self, problem: Problem, *, refines: bool = False) -> None:
-        self._backend, self._table, self._code = problem.backend, problem.table, problem.code
+        self._backend = problem.backend
+        self._table = problem.table
+        self._code = problem.code
         freedoms = problem.layout.freedoms
         bounds = np.tile([[-np.inf], [np.inf]], len(freedoms))
         bounds[:, : problem.bounds.shape[1]] = problem.bounds
@@ -76,7 +78,8 @@ class Solver:
             limits = self._code.on_arrays.limits(xp, best)
             if not limits or not (is_outside := (xp.stack(limits) < 0).any(axis=0) & (scales > 0)).any():
                 return
-            found, rules = unsolved(best[:-2]), RULES._replace(stiffness=factor * RULES.stiffness)
+            found = unsolved(best[:-2])
+            rules = RULES._replace(stiffness=factor * RULES.stiffness)
             self._descend(batch, xp.where(is_outside, scales, np.float32(-1)), best[:-2], found, rules)
             best[...] = xp.where(is_outside, found, best)
 

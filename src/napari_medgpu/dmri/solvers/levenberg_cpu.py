@@ -28,17 +28,26 @@ N_STATE = N_PARAMETERS + 9 * N_AXES
 N_OUTPUTS = 1 + N_FREE
 TRIANGLE = N_FREE * (N_FREE + 1) // 2
 # The sum of squares about a state is cost - 2 slope.step + step.curvature.step. The three are kept in a row.
-COST, SLOPE, CURVATURE, N_SUMS = 0, 1, 1 + N_FREE, 1 + N_FREE + TRIANGLE
+COST = 0
+SLOPE = 1
+CURVATURE = 1 + N_FREE
+N_SUMS = 1 + N_FREE + TRIANGLE
 
 
 @inlined
 def complete_frame(state: Floats, at: int) -> None:
     """Make an axis a unit vector and put two tangents after it (Duff et al. 2017). A pair has the first already."""
     straighten(state, at, TWISTS)
-    x, y, z = np.float64(state[at]), np.float64(state[at + 1]), np.float64(state[at + 2])
+    x = np.float64(state[at])
+    y = np.float64(state[at + 1])
+    z = np.float64(state[at + 2])
     if TWISTS:
-        u, v, w = state[at + 3], state[at + 4], state[at + 5]
-        state[at + 6], state[at + 7], state[at + 8] = y * w - z * v, z * u - x * w, x * v - y * u
+        u = state[at + 3]
+        v = state[at + 4]
+        w = state[at + 5]
+        state[at + 6] = y * w - z * v
+        state[at + 7] = z * u - x * w
+        state[at + 8] = x * v - y * u
         return
     sign = math.copysign(1.0, z)
     a = -1 / (sign + z)
@@ -58,7 +67,10 @@ def linearise(
     result: Floats,
 ) -> float:
     """Fill `result`, and return the part of its cost that is the constraints' penalty."""
-    hoisted, row, out, sums = scratch(N_HOISTED), scratch(N_COLUMNS), scratch(N_OUTPUTS), scratch(N_SUMS)
+    hoisted = scratch(N_HOISTED)
+    row = scratch(N_COLUMNS)
+    out = scratch(N_OUTPUTS)
+    sums = scratch(N_SUMS)
     prepare(state, hoisted)
     for i in range(N_SUMS):
         sums[i] = 0
@@ -79,7 +91,8 @@ def linearise(
         result[i] = sums[i]
     penalty = 0.0
     for limit in range(N_LIMITS):
-        normal, square = limit * (1 + N_PARAMETERS) + 1, 1e-30
+        normal = limit * (1 + N_PARAMETERS) + 1
+        square = 1e-30
         for i in range(N_PARAMETERS):
             square += hoisted[normal + i] * hoisted[normal + i]
         depth = margin * math.sqrt(square) - hoisted[normal - 1]
@@ -97,9 +110,13 @@ def linearise(
 @inlined
 def propose(state: Floats, here: Floats, damping: float, bounds: np.ndarray, trial: Floats) -> float:
     """Fill `trial` with the damped step from `state`, within the bounds. Return the fall in cost that it promises."""
-    held, step, matrix, vector = scratch(N_FREE), scratch(N_FREE), scratch(TRIANGLE), scratch(N_FREE)
+    held = scratch(N_FREE)
+    step = scratch(N_FREE)
+    matrix = scratch(TRIANGLE)
+    vector = scratch(N_FREE)
     for i in range(N_FREE):
-        held[i], step[i] = bounds[0, i] > bounds[1, i], 0
+        held[i] = bounds[0, i] > bounds[1, i]
+        step[i] = 0
     for i in range(N_PARAMETERS):
         held[i] = state[i] <= bounds[0, i] if here[SLOPE + i] < 0 else state[i] >= bounds[1, i]
         trial[i] = state[i]
@@ -125,7 +142,8 @@ def propose(state: Floats, here: Floats, damping: float, bounds: np.ndarray, tri
                         step[i] = trial[i] - state[i]
                         held[i] = crossed = True
     for axis in range(N_AXES):
-        at, along = N_PARAMETERS + 9 * axis, N_PARAMETERS + (2 + TWISTS) * axis
+        at = N_PARAMETERS + 9 * axis
+        along = N_PARAMETERS + (2 + TWISTS) * axis
         for i in range(at, at + 3):
             trial[i] = state[i] + step[along] * state[i + 3] + step[along + 1] * state[i + 6]
             if TWISTS:
@@ -157,18 +175,25 @@ def minimise(
 ) -> tuple[float, int]:
     """Descend from `state`, and leave the end there. Return its sum of squares, and how it ended, as in `best`."""
     first_damping, least_damping, relative_gain, absolute_gain, most_steps, margin, stiffness = rules
-    trial, here, there = scratch(N_STATE), scratch(N_SUMS), scratch(N_SUMS)
+    trial = scratch(N_STATE)
+    here = scratch(N_SUMS)
+    there = scratch(N_SUMS)
     for i in range(N_STATE):
         trial[i] = state[i]
     here[COST] = math.inf
-    damping, growth, promised, penalty, done = first_damping * measurements, 2.0, 0.0, 0.0, False
+    damping = first_damping * measurements
+    growth = 2.0
+    promised = 0.0
+    penalty = 0.0
+    done = False
     for _ in range(int(most_steps)):
         penalty_there = linearise(trial, values, table, measurements, margin, stiffness, there)
         if there[COST] < here[COST]:
             if promised > 0:
                 trust = 2 * min((here[COST] - there[COST]) / promised, 1.0) - 1
                 damping = max(damping * max(0.2, 1 - trust * trust * trust), least_damping * measurements)
-            growth, penalty = 2.0, penalty_there
+            growth = 2.0
+            penalty = penalty_there
             for i in range(N_SUMS):
                 here[i] = there[i]
             for i in range(N_STATE):
@@ -238,8 +263,12 @@ def adjust(
     values: np.ndarray,
 ) -> tuple[Any, Any, Any]:
     """Fill `values` for the next round. Return the means of the squared residual, the spread and the squared change."""
-    stored, hoisted, row = scratch(N_STORED), scratch(N_SIGNAL_HOISTED), scratch(N_SIGNAL_COLUMNS)
-    three, out, above = scratch(3), scratch(2), scratch(1)
+    stored = scratch(N_STORED)
+    hoisted = scratch(N_SIGNAL_HOISTED)
+    row = scratch(N_SIGNAL_COLUMNS)
+    three = scratch(3)
+    out = scratch(2)
+    above = scratch(1)
     for i in range(N_STORED):
         stored[i] = state[place(i)]
     prepare_signal(stored, hoisted)
@@ -249,9 +278,12 @@ def adjust(
             row[i] = table[i, m]
         signal_at(hoisted, row, out)
         signal = out[0]
-        three[0], three[1], three[2] = measured[m], signal, precision
+        three[0] = measured[m]
+        three[1] = signal
+        three[2] = precision
         expectation(three, out)
-        three[0], three[1] = signal, max(floor_sigma, float32(1e-30))
+        three[0] = signal
+        three[1] = max(floor_sigma, float32(1e-30))
         excess(three, above)
         value = measured[m] - above[0] if floor_sigma > 0 else out[0]
         value = -value if signal < 0 else value

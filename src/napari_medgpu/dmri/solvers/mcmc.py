@@ -79,10 +79,16 @@ def lanes_for(measurements: int) -> int:
 
 class Sampler:
     def __init__(self, problem: Problem, chain: Chain, priors: list[Prior], is_rician: bool) -> None:
-        backend, layout = problem.backend, problem.layout
-        self._problem, self._backend, self._chain, self._is_rician = problem, backend, chain, is_rician
+        backend = problem.backend
+        layout = problem.layout
+        self._problem = problem
+        self._backend = backend
+        self._chain = chain
+        self._is_rician = is_rician
         names = [*layout.names, *layout.axis_names]
-        moves = [move for move, name in enumerate(names) if name not in problem.fixed] + [len(names)] * is_rician
+        moves = [move for move, name in enumerate(names) if name not in problem.fixed] + (
+            [len(names)] if is_rician else []
+        )
         leaders = [names.index(group[0]) for group in layout.ranked if group[0] not in problem.fixed]
         moves += [len(names) + 1 + up * len(priors) + down for up, down in itertools.combinations(leaders, 2)]
         self._moves = backend.upload(np.array(moves, np.int32))
@@ -102,10 +108,13 @@ class Sampler:
 
         That last is infinite in a sample from before the chain found a state that is allowed.
         """
-        xp, chain, rows = self._backend.xp, self._chain, len(start)
+        xp = self._backend.xp
+        chain = self._chain
+        rows = len(start)
         # A state, the noise level, the misfit, and the widths. With an infinite misfit, the first allowed move is made.
         state = xp.full((rows + 2 + len(self._moves), batch.voxels), _FIRST_WIDTH, np.float32)
-        state[:rows], state[rows + 1] = start, np.inf
+        state[:rows] = start
+        state[rows + 1] = np.inf
         state[rows] = xp.clip(xp.sqrt(cost / np.float32(batch.measurements)), 1e-5, 1)
         for row in self._positive:
             state[row] = xp.maximum(state[row], min(_LEAST_START, float(self._problem.bounds[1, row])))
@@ -120,7 +129,8 @@ class Sampler:
         return samples
 
     def _launch(self, batch: Batch, inputs: tuple[Array, ...], state: Array, samples: Array) -> None:
-        chain, moves = self._chain, len(self._moves)
+        chain = self._chain
+        moves = len(self._moves)
         tuning = np.array([tuple(TUNING)], [(name, np.float32) for name in Tuning._fields])
         # Few voxels take as long as those that fill a card.
         sweeps = max(1, self._problem.repeats_per_launch(max(batch.voxels, 8192)) // moves)

@@ -17,7 +17,8 @@ if TYPE_CHECKING:  # what the generated code and mcmc.py define
     signal_at: Any = None
     rician: Any = None
 
-AXIS_STORED, AXIS_MOVES = 3 + 3 * TWISTS, 1 + TWISTS
+AXIS_STORED = 3 + 3 * TWISTS
+AXIS_MOVES = 1 + TWISTS
 NOISE_MOVE = N_PARAMETERS + AXIS_MOVES * N_AXES
 SIGMA, MISFIT, WIDTHS = N_STORED, N_STORED + 1, N_STORED + 2  # rows of a chain
 LOWER, UPPER, LOGARITHMIC, LINEAR, QUADRATIC, CENTRE = range(6)  # columns of the rules
@@ -26,8 +27,12 @@ LOWER, UPPER, LOGARITHMIC, LINEAR, QUADRATIC, CENTRE = range(6)  # columns of th
 @inlined
 def turn(x: float, y: float, z: float, state: Floats, at: int) -> None:
     """Turn a vector about (x, y, z), whose length is the tangent of half the angle."""
-    a, b, c = state[at], state[at + 1], state[at + 2]
-    p, q, r = y * c - z * b, z * a - x * c, x * b - y * a
+    a = state[at]
+    b = state[at + 1]
+    c = state[at + 2]
+    p = y * c - z * b
+    q = z * a - x * c
+    r = x * b - y * a
     scale = 2 / (1 + x * x + y * y + z * z)
     state[at] = a + scale * (p + y * r - z * q)
     state[at + 1] = b + scale * (q + z * p - x * r)
@@ -48,17 +53,22 @@ def shift(rules: np.ndarray, row: int, step: float, state: Floats) -> Any:
 @inlined
 def misfit_of(state: Floats, sigma: float, values: np.ndarray, table: np.ndarray, measurements: int) -> Any:
     """Infinite where the state breaks a constraint."""
-    hoisted, row, out, three = scratch(N_SIGNAL_HOISTED), scratch(N_SIGNAL_COLUMNS), scratch(1), scratch(3)
+    hoisted = scratch(N_SIGNAL_HOISTED)
+    row = scratch(N_SIGNAL_COLUMNS)
+    out = scratch(1)
+    three = scratch(3)
     prepare_signal(state, hoisted)
     if not is_allowed(hoisted, N_LIMITS):
         return float32(np.inf)
-    total, three[2] = float32(0), 1 / (sigma * sigma)
+    total = float32(0)
+    three[2] = 1 / (sigma * sigma)
     for m in range(len(values)):
         for i in range(N_SIGNAL_COLUMNS):
             row[i] = table[i, m]
         signal_at(hoisted, row, out)
         if RICIAN:
-            three[0], three[1] = values[m], out[0]
+            three[0] = values[m]
+            three[1] = out[0]
             rician(three, out)
         else:
             out[0] = (values[m] - out[0]) * (values[m] - out[0])
@@ -88,8 +98,10 @@ def walk(
     """`signals` are (voxel, measurement). The table is padded to whole vectors."""
     acceptance, settling, widest, least_cost = tuning
     measurements = signals.shape[1]
-    values, widths = np.zeros(table.shape[1], float32), np.empty(len(moves))
-    state, trial = scratch(N_STORED), scratch(N_STORED)
+    values = np.zeros(table.shape[1], float32)
+    widths = np.empty(len(moves))
+    state = scratch(N_STORED)
+    trial = scratch(N_STORED)
     for voxel in range(len(signals)):
         if scales[voxel] <= 0:
             continue
@@ -99,15 +111,18 @@ def walk(
             widths[k] = chain[WIDTHS + k, voxel]
         for i in range(N_STORED):
             state[i] = chain[i, voxel]
-        sigma, misfit = float(chain[SIGMA, voxel]), float(chain[MISFIT, voxel])
+        sigma = float(chain[SIGMA, voxel])
+        misfit = float(chain[MISFIT, voxel])
 
         for sweep in range(sweeps):
             for k in range(len(moves)):
                 move = moves[k]
                 u = uniforms(places[voxel], sweep, move, seed)
-                radius, angle = widths[k] * math.sqrt(-2 * math.log(u[0])), float32(2 * math.pi) * u[1]
+                radius = widths[k] * math.sqrt(-2 * math.log(u[0]))
+                angle = float32(2 * math.pi) * u[1]
                 step = radius * math.cos(angle)
-                new_sigma, rise = sigma, 0.0
+                new_sigma = sigma
+                rise = 0.0
                 for i in range(N_STORED):
                     trial[i] = state[i]
 
@@ -121,18 +136,27 @@ def walk(
                     if (move - N_PARAMETERS) % AXIS_MOVES == 0:
                         height = 2.0 * u[2] - 1
                         ring = math.sqrt(1 - height * height)
-                        x, y, z = ring * step, ring * radius * math.sin(angle), radius * height
+                        x = ring * step
+                        y = ring * radius * math.sin(angle)
+                        z = radius * height
                         along = -(x * state[at] + y * state[at + 1] + z * state[at + 2])
                     else:
-                        x, y, z, along = 0.0, 0.0, 0.0, step
-                    x, y, z = x + along * state[at], y + along * state[at + 1], z + along * state[at + 2]
+                        x = 0.0
+                        y = 0.0
+                        z = 0.0
+                        along = step
+                    x = x + along * state[at]
+                    y = y + along * state[at + 1]
+                    z = z + along * state[at + 2]
                     for vector in range(at, at + AXIS_STORED, 3):
                         turn(x, y, z, trial, vector)
                     straighten(trial, at, TWISTS)
                 else:
-                    new_sigma, rise = sigma * math.exp(step), 2 * measurements * step
+                    new_sigma = sigma * math.exp(step)
+                    rise = 2 * measurements * step
 
-                total, accepted = math.inf, rise < math.inf
+                total = math.inf
+                accepted = rise < math.inf
                 if accepted:
                     total = misfit_of(trial, new_sigma, values, table, measurements)
                     if not RICIAN:
@@ -143,7 +167,8 @@ def walk(
                     change = (accepted - acceptance) / math.sqrt(1 + sweep / settling)
                     widths[k] = min(widths[k] * math.exp(change), widest)
                 if accepted:
-                    sigma, misfit = new_sigma, total
+                    sigma = new_sigma
+                    misfit = total
                     for i in range(N_STORED):
                         state[i] = trial[i]
 

@@ -32,7 +32,10 @@ def cpu_kernels(code: ModelCode, method: str, **defines: int) -> Any:
 
 class Problem:
     def __init__(self, backend: Backend, code: ModelCode, table: np.ndarray, fixed: Collection[str]) -> None:
-        self.backend, self.code, self.layout, self.fixed = backend, code, code.layout, fixed
+        self.backend = backend
+        self.code = code
+        self.layout = code.layout
+        self.fixed = fixed
         self.measurements = table.shape[1]
         self.bounds = np.array([(item.lower / item.size, item.upper / item.size) for item in self.layout.parameters]).T
         """(2, parameters), in a state's units."""

@@ -52,7 +52,9 @@ def refine(solver: Solver, batch: Batch, scales: Array, best: Array, floor_sigma
 
 def deviance(measured: Array, signal: Array, sigma: Array) -> Array:
     """-2 log likelihood. The density at 0 is 0 whatever the fit, so its factor y takes the least positive y there."""
-    xp, signal, variance = array_module(measured), abs(signal), sigma * sigma
+    xp = array_module(measured)
+    signal = abs(signal)
+    variance = sigma * sigma
     least = xp.where(measured > 0, measured, np.float32(1)).min(axis=0)
     density = _scaled_bessel(measured * signal / variance) * (xp.maximum(measured, least) / variance)
     return _sum(xp.square(measured - signal) / variance - 2 * xp.log(density))

@@ -37,8 +37,11 @@ def square_pairs(layout: Layout, state: Array) -> None:
     """Make the second axis of each pair perpendicular to the first."""
     xp = array_module(state)
     for row in range(len(layout.parameters), layout.stored, 6) if layout.twists else ():
-        first, second = state[row : row + 3], state[row + 3 : row + 6]
-        x, y, z = first[0], first[1], first[2]
+        first = state[row : row + 3]
+        second = state[row + 3 : row + 6]
+        x = first[0]
+        y = first[1]
+        z = first[2]
         spare = xp.where(abs(x) > abs(z), xp.stack([-y, x, 0 * z]), xp.stack([0 * x, -z, y]))
         across = second - _dot(first, second) * first
         across = xp.where(_dot(across, across) > 1e-4, across, spare)
@@ -68,8 +71,11 @@ def rank(layout: Layout, fixed: Collection[str], samples: Array) -> None:
         swaps = first < second
         for one, other in (*zip(upper, lower, strict=True), *zip(lower, upper, strict=True)):
             if one in layout.names:
-                values, place = samples[:, layout.rows(one)] * size(one), layout.parameter(other)
+                values = samples[:, layout.rows(one)] * size(one)
+                place = layout.parameter(other)
                 swaps &= ((values >= np.float32(place.lower)) & (values <= np.float32(place.upper))).all(axis=0)
         for one, other in zip(upper, lower, strict=True):
-            a, b, ratio = samples[:, layout.rows(one)], samples[:, layout.rows(other)], size(other) / size(one)
+            a = samples[:, layout.rows(one)]
+            b = samples[:, layout.rows(other)]
+            ratio = size(other) / size(one)
             a[...], b[...] = xp.where(swaps, b * ratio, a), xp.where(swaps, a / ratio, b)

@@ -73,7 +73,8 @@ class TensorSolver:
             self._cpu = code_cache.cpu_kernels("tensor_cpu")
 
     def __call__(self, batch: Batch) -> Tensors:
-        xp, out = self._backend.xp, self._backend.empty((DEFINES["ROWS"], batch.voxels))
+        xp = self._backend.xp
+        out = self._backend.empty((DEFINES["ROWS"], batch.voxels))
         if self._backend.is_gpu:
             grid = compute.blocks(batch.voxels, BLOCK)
             self._gpu.launch(
@@ -103,7 +104,8 @@ class Tensor(Estimator):
             compile_for_cpu()
 
     def on(self, backend: Backend) -> Callable[[Batch], Estimate]:
-        solver, xp = TensorSolver(backend, self.protocol), backend.xp
+        solver = TensorSolver(backend, self.protocol)
+        xp = backend.xp
         wanted = self.predicted or self.protocol
         scaled = backend.upload((np.sqrt(wanted.b) * wanted.vectors.T)[:, :, None], np.float32)
 
@@ -131,7 +133,9 @@ def diffusivity_maps(eigenvalues: Array) -> dict[str, Array]:
     """From (3, voxels) in um^2/ms, largest first. A negative one counts as 0."""
     xp = compute.array_module(eigenvalues)
     values = xp.maximum(eigenvalues, 0)
-    first, second, third = values[0], values[1], values[2]
+    first = values[0]
+    second = values[1]
+    third = values[2]
     differences = xp.square(first - second) + xp.square(second - third) + xp.square(third - first)
     size = 2 * (first * first + second * second + third * third)
     return {

@@ -17,7 +17,8 @@ LARGEST = float32(1e30)  # a value beyond it counts as infinite, and one below i
 @inlined
 def rotate(tensor: Floats, axes: Floats, p: int, q: int, r: int) -> None:
     """One Jacobi rotation, which zeroes element (q, p) of the packed tensor. `r` is the third axis."""
-    off, half = float(tensor[packed(q, p)]), 0.5 * (tensor[packed(q, q)] - tensor[packed(p, p)])
+    off = float(tensor[packed(q, p)])
+    half = 0.5 * (tensor[packed(q, q)] - tensor[packed(p, p)])
     if abs(off) <= 1e-9 * abs(half):
         return
     tangent = off / (half + math.copysign(math.sqrt(half * half + off * off) + 1e-18, half))
@@ -26,21 +27,26 @@ def rotate(tensor: Floats, axes: Floats, p: int, q: int, r: int) -> None:
     tensor[packed(p, p)] -= tangent * off
     tensor[packed(q, q)] += tangent * off
     tensor[packed(q, p)] = 0
-    i, j = packed(max(r, p), min(r, p)), packed(max(r, q), min(r, q))
+    i = packed(max(r, p), min(r, p))
+    j = packed(max(r, q), min(r, q))
     tensor[i], tensor[j] = cosine * tensor[i] - sine * tensor[j], sine * tensor[i] + cosine * tensor[j]
     for k in range(3):
-        i, j = 3 * p + k, 3 * q + k
+        i = 3 * p + k
+        j = 3 * q + k
         axes[i], axes[j] = cosine * axes[i] - sine * axes[j], sine * axes[i] + cosine * axes[j]
 
 
 @inlined
 def weighted_fit(logs: np.ndarray, table: np.ndarray, fit: Floats) -> None:
-    matrix, change, design = scratch(TRIANGLE), scratch(UNKNOWNS), scratch(UNKNOWNS)
+    matrix = scratch(TRIANGLE)
+    change = scratch(UNKNOWNS)
+    design = scratch(UNKNOWNS)
     for i in range(UNKNOWNS):
         total = float32(0)
         for m in range(len(logs)):
             total += table[UNKNOWNS + i, m] * logs[m]
-        fit[i], change[i] = total, 0
+        fit[i] = total
+        change[i] = 0
     for i in range(TRIANGLE):
         matrix[i] = 0
 
@@ -65,14 +71,16 @@ def weighted_fit(logs: np.ndarray, table: np.ndarray, fit: Floats) -> None:
 def fit_tensors(signals: np.ndarray, table: np.ndarray, sweeps: int, highest_log: int, out: np.ndarray) -> None:
     """`signals` are (voxel, measurement). The table is padded with zeros to whole vectors."""
     logs = np.zeros(table.shape[1], float32)
-    fit, axes = scratch(UNKNOWNS), scratch(9)
+    fit = scratch(UNKNOWNS)
+    axes = scratch(9)
     for voxel in range(len(signals)):
         peak, lowest, highest = float32(0), LARGEST, float32(0)  # the last two are of the positive values
         for m in range(signals.shape[1]):
             value = logs[m] = signals[voxel, m]
             peak = max(peak, abs(value) if abs(value) < LARGEST else LARGEST)
             if value > float32(1) / LARGEST:
-                lowest, highest = min(lowest, value), max(highest, value)
+                lowest = min(lowest, value)
+                highest = max(highest, value)
         if peak == LARGEST or highest <= lowest:
             for row in range(len(out)):
                 out[row, voxel] = 0 if row else -peak
@@ -95,9 +103,11 @@ def fit_tensors(signals: np.ndarray, table: np.ndarray, sweeps: int, highest_log
             for pair in range(3):
                 rotate(fit, axes, pair // 2, (pair + 3) // 2, 2 - pair)
 
-        out[0, voxel], out[1, voxel] = peak, fit[UNKNOWNS - 1]
+        out[0, voxel] = peak
+        out[1, voxel] = fit[UNKNOWNS - 1]
         for i in range(3):
-            value, rank = fit[packed(i, i)], 0
+            value = fit[packed(i, i)]
+            rank = 0
             for j in range(3):
                 rank += fit[packed(j, j)] > value or (fit[packed(j, j)] == value and j < i)
             out[2 + rank, voxel] = value

@@ -160,9 +160,11 @@ def preprocess(
             usable &= volume.covered
         if "motion" in steps:  # measured first, since interpolating in time would blur a sudden movement
             if other is None:
-                still, name = series.volume(number or 0), f"Volume {number} of {volume.name}"
+                still = series.volume(number or 0)
+                name = f"Volume {number} of {volume.name}"
             else:
-                still, name = other.data, f"The reference {other.name}"
+                still = other.data
+                name = f"The reference {other.name}"
             cleared = cleared_by_mask([series.volume(at) for at in (volume.n_frames // 2, 0, volume.n_frames - 1)])
             corrector = MotionCorrector(backend, still, volume.affine, name, cleared)
             series.reserved += corrector.nbytes

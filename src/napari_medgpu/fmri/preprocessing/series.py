@@ -22,9 +22,12 @@ class Series:
     """Reads `source`, and ends in `target`. In between, the run stays on a GPU if it fits, or else in `target`."""
 
     def __init__(self, backend: Backend, source: Array, target: Array, progress: Progress) -> None:
-        self.backend, self._target, self._progress = backend, target, progress
+        self.backend = backend
+        self._target = target
+        self._progress = progress
         self.frames, *grid = target.shape
-        self.grid_shape, self.voxels = tuple(grid), math.prod(grid)
+        self.grid_shape = tuple(grid)
+        self.voxels = math.prod(grid)
         resident = backend.is_gpu and target.nbytes + _ROOM_PER_VOXEL * self.voxels <= backend.budget
         self._store = backend.empty(target.shape) if resident else target
         self.reserved = target.nbytes * resident
@@ -79,7 +82,8 @@ class Series:
         return spans(self.frames, min(_MOST_VOLUMES, self._how_many(bytes_each, self.voxels)))
 
     def _pass(self, source: Array, parts: Sequence[Any], work: Callable[[Array, Any], Array | None]) -> None:
-        backend, shares = self.backend, iter(np.diff(np.linspace(0, PASS, len(parts) + 1).astype(int)))
+        backend = self.backend
+        shares = iter(np.diff(np.linspace(0, PASS, len(parts) + 1).astype(int)))
 
         def on_part(part: Any) -> None:
             with np.errstate(over="ignore"):  # what float32 cannot hold becomes infinite, and counts as missing

@@ -42,7 +42,8 @@ def named_times(order: str, multiband: int, slices: int, tr: float) -> np.ndarra
 
 def checked_times(volume: Volume, tr: float) -> np.ndarray:
     """The volume's own slice times, if they can be right."""
-    times, axis = np.array(volume.slice_times), slice_axis(volume)
+    times = np.array(volume.slice_times)
+    axis = slice_axis(volume)
     remedy = "Correct SliceTiming in its sidecar, or name the slice order."
     if len(times) != volume.grid_shape[axis]:
         raise MedGPUError(
@@ -71,7 +72,8 @@ class Shift:
         rows = np.arange(min(frames, _BLOCK))[:, None]
         band = np.zeros((len(rows), len(rows) + 2 * _RADIUS), np.float32)
         band[rows, rows + np.arange(len(taps))] = taps / taps.sum()
-        self._backend, self._band = backend, backend.upload(band)
+        self._backend = backend
+        self._band = backend.upload(band)
         self._padded = backend.upload(np.pad(np.arange(frames), _RADIUS, "symmetric"))
 
     def __call__(self, courses: Array) -> Array:

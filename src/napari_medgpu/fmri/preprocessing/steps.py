@@ -14,7 +14,8 @@ from napari_medgpu.register.rigid.motion import MotionCorrector
 
 def fill_missing(series: Series) -> np.ndarray:
     """Give NaN and infinite values their voxel's mean, or 0 if it has none. Returns the voxels that have one."""
-    backend, xp = series.backend, series.backend.xp
+    backend = series.backend
+    xp = series.backend.xp
     measured = np.empty(series.grid_shape, bool)
 
     def work(courses: Array, box: tuple[slice, ...]) -> Array:
@@ -33,17 +34,20 @@ def estimate_motion(series: Series, corrector: MotionCorrector, reference: int |
 
     `reference` is the number of the corrector's reference, if that is one of the volumes.
     """
-    poses, trusted = np.empty((series.frames, 4, 4)), np.empty(series.frames, bool)
+    poses = np.empty((series.frames, 4, 4))
+    trusted = np.empty(series.frames, bool)
 
     def work(volumes: Array, numbers: slice) -> None:
         poses[numbers], trusted[numbers] = corrector.estimate(volumes)
 
     series.each_volumes(work, corrector.bytes_per_volume)
     if reference is not None:
-        poses[reference], trusted[reference] = np.eye(4), True
+        poses[reference] = np.eye(4)
+        trusted[reference] = True
     if not trusted.any():
         raise MedGPUError("No volume could be aligned with the reference. Give an EPI image of the same head.")
-    good, failed = np.flatnonzero(trusted), np.flatnonzero(~trusted)
+    good = np.flatnonzero(trusted)
+    failed = np.flatnonzero(~trusted)
     poses[failed] = poses[good[np.searchsorted((good[:-1] + good[1:]) / 2, failed)]]
     return poses, failed
 

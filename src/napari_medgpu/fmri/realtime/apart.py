@@ -73,7 +73,8 @@ class _Outbox:
     """Sending never waits for the reader. Of pictures, only the latest is kept for it."""
 
     def __init__(self, pipe: IO[bytes]) -> None:
-        self._pipe, self._is_ready = pipe, threading.Event()
+        self._pipe = pipe
+        self._is_ready = threading.Event()
         self._news: deque[tuple[str, Any]] = deque()
         self._pictures: deque[tuple[str, Any]] = deque(maxlen=1)
         self._thread = threading.Thread(target=self._deliver)
@@ -101,7 +102,8 @@ def serve() -> None:
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not get among the news
     arguments = pickle.load(sys.stdin.buffer)
-    outbox, stop = _Outbox(pipe), threading.Event()
+    outbox = _Outbox(pipe)
+    stop = threading.Event()
 
     def listen() -> None:
         os.read(0, 1)  # until the other end is closed
@@ -112,7 +114,8 @@ def serve() -> None:
 
     def show() -> None:
         assert runner.session is not None and runner.latest is not None
-        session, contrast = runner.session, next(iter(runner.session.contrasts), None)
+        session = runner.session
+        contrast = next(iter(runner.session.contrasts), None)
         outbox.send("picture", Picture(runner.name, runner.latest, session.statistic(), session.threshold(), contrast))
 
     progress.note = lambda text: outbox.send("note", text)  # type: ignore[attr-defined]
@@ -120,7 +123,8 @@ def serve() -> None:
     ours: dict[str, Any] = {"callback": lambda line: outbox.send("line", line), "stop": stop, "progress": progress}
     try:
         runner = Runner(**declaration_of(follow_scan).checked(**arguments | ours))
-        runner.when_idle, runner.when_opened = show, lambda lines: outbox.send("earlier", lines)
+        runner.when_idle = show
+        runner.when_opened = lambda lines: outbox.send("earlier", lines)
         outbox.send("result", runner.run())
     except BaseException as error:
         outbox.send("error", error if isinstance(error, MedGPUError) else RuntimeError(repr(error)))

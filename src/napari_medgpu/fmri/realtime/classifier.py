@@ -42,13 +42,15 @@ class Detrender:
     """
 
     def __init__(self, tr: float) -> None:
-        self._least_weight, self._count = tr / _MEMORY_SECONDS, 0
+        self._least_weight = tr / _MEMORY_SECONDS
+        self._count = 0
         self.lag = math.ceil(_LAG_SECONDS / tr)
         self._means: deque[Array] = deque(maxlen=self.lag + 1)
 
     def __call__(self, values: Array) -> Array:
         self._count += 1
-        weight, last = max(1 / self._count, self._least_weight), self._means[-1] if self._means else values
+        weight = max(1 / self._count, self._least_weight)
+        last = self._means[-1] if self._means else values
         if self._count <= self.lag // 2 + 1:  # until there are older ones, the mean of the run's start serves
             self._means.clear()
         self._means.append(last + np.float32(weight) * (values - last))
@@ -70,8 +72,10 @@ class Classifier:
     """
 
     def __init__(self, backend: Backend, classes: Sequence[str], voxels: int) -> None:
-        self._backend, self.classes = backend, tuple(classes)
-        self._ranking, self._lessons = Ranking(backend, self.classes, voxels), [_Lesson()]
+        self._backend = backend
+        self.classes = tuple(classes)
+        self._ranking = Ranking(backend, self.classes, voxels)
+        self._lessons = [_Lesson()]
         self.places: Array | None = None
         """The voxels that it looks at, once it is trained."""
 
@@ -119,7 +123,8 @@ def _fitted(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each class's weights and offset. All classes count as equally likely."""
     runs = [np.array([example.take(places) for example in lesson.examples], np.float64) for lesson in lessons]
-    features, means = np.vstack([run - run.mean(axis=0) for run in runs]), {}
+    features = np.vstack([run - run.mean(axis=0) for run in runs])
+    means = {}
     conditions = np.concatenate([lesson.conditions for lesson in lessons])
     for name in set(conditions):
         means[name] = features[conditions == name].mean(axis=0)

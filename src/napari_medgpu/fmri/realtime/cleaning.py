@@ -33,8 +33,10 @@ class Cleaner:
     """
 
     def __init__(self, backend: Backend, plan: Plan) -> None:
-        steps, self._still = _Steps(backend, plan), plan.reference.volume.data[None]
-        self._corrector, self.smooth = steps.corrector, steps.smooth
+        steps = _Steps(backend, plan)
+        self._still = plan.reference.volume.data[None]
+        self._corrector = steps.corrector
+        self.smooth = steps.smooth
         self.level = steps.level
         """What has been taken off the smoothed values."""
 
@@ -68,11 +70,14 @@ class _Steps:
     """The work on the device, from a (1, z, y, x) array to the arrays of a `Cleaned`."""
 
     def __init__(self, backend: Backend, plan: Plan) -> None:
-        reference, mask = plan.reference.volume, plan.mask
-        name, sigmas = f"The reference {reference.name}", plan.fwhm / FWHM_PER_SIGMA / reference.spacing_mm
+        reference = plan.reference.volume
+        mask = plan.mask
+        name = f"The reference {reference.name}"
+        sigmas = plan.fwhm / FWHM_PER_SIGMA / reference.spacing_mm
         self.corrector = MotionCorrector(backend, reference.data, reference.affine, name) if plan.motion else None
         self._gaussian = MaskedGaussian(backend, mask, sigmas) if plan.fwhm else None
-        self._places, self._reference = backend.upload(np.flatnonzero(mask)), backend.upload(reference.data[mask])
+        self._places = backend.upload(np.flatnonzero(mask))
+        self._reference = backend.upload(reference.data[mask])
         self.level = backend.download(self.smooth(self._reference))
         self._features = _Features(backend, reference.data, self.level) if plan.classes else None
 
@@ -97,7 +102,8 @@ class _Features:
     """For a classifier: each voxel's change, less its share of the whole image's, over the image's brightness."""
 
     def __init__(self, backend: Backend, reference: np.ndarray, level: np.ndarray) -> None:
-        self._xp, self._mean = backend.xp, np.float32(reference.mean(dtype=np.float64))
+        self._xp = backend.xp
+        self._mean = np.float32(reference.mean(dtype=np.float64))
         self._scale = np.float32(1 / (np.abs(level).mean(dtype=np.float64) or 1))
         has_brightness = self._mean > np.abs(reference).mean(dtype=np.float64) / 2  # not if its mean was removed
         self._share = backend.upload(level / self._mean if has_brightness else 0 * level)

@@ -48,7 +48,9 @@ def is_of_interest(name: str) -> bool:
 
 class ExportedFile:
     def __init__(self, path: Path, root: Path, *, is_old: bool) -> None:
-        self.path, self._root, self.is_old = path, root, is_old
+        self.path = path
+        self._root = root
+        self.is_old = is_old
         self.label: Label | None = None
         self.fault = ""
         """Why it could not be used as it was when last looked at."""
@@ -85,7 +87,11 @@ class ExportedFile:
         if state == self._state:
             return False
         self.is_old &= self._state is None
-        self._state, self.changed, self.fault, self.is_noted, self.unpacked = state, self.looked, "", False, None
+        self._state = state
+        self.changed = self.looked
+        self.fault = ""
+        self.is_noted = False
+        self.unpacked = None
         self.written = max((written for _, written in state), default=0)
         return True
 
@@ -104,7 +110,8 @@ class ExportedFile:
     def read(self) -> Volume:
         """With the run's timing, and no tie to the file."""
         if image_suffix(self.path) not in _NIFTI:
-            volume, self.unpacked = self.unpacked or self._read_dicom()[1], None
+            volume = self.unpacked or self._read_dicom()[1]
+            self.unpacked = None
             return volume
         self._check_size()
         volume = load(self.path)
@@ -127,7 +134,8 @@ class ExportedFile:
             raise Foreign("It is gone, or is no ordinary file.")
         self._check_size()
         found = read_exported(self.path)
-        (echo_time, component), number = found.kind, found.instance or found.acquisition
+        echo_time, component = found.kind
+        number = found.instance or found.acquisition
         if component or not number:
             raise Foreign(f"It is a {component} image." if component else "The DICOM file has no number.")
         # With several echoes, each has an instance of its own. Some scanners leave the acquisition at 1 throughout.

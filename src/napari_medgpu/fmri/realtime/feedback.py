@@ -46,8 +46,11 @@ class Regions:
         places = np.flatnonzero(labels)
         names, self._owners, self._sizes = np.unique(labels[places], return_inverse=True, return_counts=True)
         self.names = tuple(map(str, names))
-        self._backend, self._places, self._level = backend, backend.upload(places), level[places].astype(np.float64)
-        self._at_rest, self._span = paradigm.at_rest, math.ceil(BASELINE_SECONDS / paradigm.timing.tr)
+        self._backend = backend
+        self._places = backend.upload(places)
+        self._level = level[places].astype(np.float64)
+        self._at_rest = paradigm.at_rest
+        self._span = math.ceil(BASELINE_SECONDS / paradigm.timing.tr)
         self._means = np.full((len(self._at_rest), len(names)), np.nan)
         self._in_baseline = np.zeros(len(self._at_rest), bool)
 

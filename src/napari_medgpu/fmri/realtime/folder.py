@@ -37,15 +37,25 @@ class WatchedFolder:
         wait: bool,
         earlier: EarlierSession,
     ) -> None:
-        self.name, self.n_volumes, self.ended, self.notes = "the export folder", n_volumes, False, listing.notes
+        self.name = "the export folder"
+        self.n_volumes = n_volumes
+        self.ended = False
+        self.notes = listing.notes
         self.series: str | None = None
         self.duplicates = 0
-        self._listing, self._timeout, self._wait = listing, timeout, wait
-        self._wanted, self._earlier, self._given_first = series, earlier.series, first
+        self._listing = listing
+        self._timeout = timeout
+        self._wait = wait
+        self._wanted = series
+        self._earlier = earlier.series
+        self._given_first = first
         self._rank = {index: place for place, index in enumerate(earlier.order)}
         self._waiting: list[ExportedFile] = []
         self._taken: set[int] = set()
-        self._first, self._highest, self._blank, self._last_arrival = 0, -1, 0.0, 0.0
+        self._first = 0
+        self._highest = -1
+        self._blank = 0.0
+        self._last_arrival = 0.0
         self._last: Volume | None = None
         listing.look(is_start=True)
         listing.identify()
@@ -130,8 +140,10 @@ class WatchedFolder:
         open_to = [key for key, files in listed.items() if is_any or self._wanted == label_of(files[0]).title]
 
         def merit(key: str) -> tuple[float, ...]:
-            label, numbers = label_of(listed[key][0]), set(map(number_of, listed[key]))
-            is_long, has_start = len(numbers) >= _SHORTEST_RUN, min(numbers) <= 1
+            label = label_of(listed[key][0])
+            numbers = set(map(number_of, listed[key]))
+            is_long = len(numbers) >= _SHORTEST_RUN
+            has_start = min(numbers) <= 1
             likeness = len(numbers) > 1, is_long and not self._wait, len(numbers) > 1 and (is_long or has_start)
             echoes = [files for files in listed.values() if label_of(files[0]).title == label.title]
             written = max(file.written for files in (echoes if label.is_dicom else [listed[key]]) for file in files)
@@ -152,12 +164,18 @@ class WatchedFolder:
             self._follow(self.series)
 
     def _follow(self, series: str) -> None:
-        files, was_begun = self._listing.series[series], bool(self._taken)
-        self.series, self._waiting, self._taken, self._highest, self._last = series, list(files), set(), -1, None
+        files = self._listing.series[series]
+        was_begun = bool(self._taken)
+        self.series = series
+        self._waiting = list(files)
+        self._taken = set()
+        self._highest = -1
+        self._last = None
         self._first = self._first_of(files)
         self._fresh = 0
         self.name = f"series {label_of(files[0]).title}"
-        how, old = "Starting again, with" if was_begun else "Following", sum(file.is_old for file in files)
+        how = "Starting again, with" if was_begun else "Following"
+        old = sum(file.is_old for file in files)
         held = f" {old} of its files were there already." if old and self._wait else ""
         self.notes.append(f"{how} {self.name}, in which number {self._first} is at time 0.{held}")
         age = time.time() - max(file.written for file in files) / 1e9
@@ -182,7 +200,8 @@ class WatchedFolder:
 
         for file in sorted(self._waiting, key=turn):
             number = number_of(file)
-            index, is_alone = number - self._first, not {number - 1, number + 1} & numbers
+            index = number - self._first
+            is_alone = not {number - 1, number + 1} & numbers
             if self._taken and index > self._highest + _LONGEST_LEAP and is_alone and index not in self._rank:
                 if not file.is_noted:
                     self._listing.note(file, "is far ahead of the others, and is skipped unless they reach it.")
@@ -205,7 +224,8 @@ class WatchedFolder:
         arrival = Arrival(index, volume, file.name, file.changed, stale, opens=not self._taken)
         self._taken.add(index)
         self._fresh += not file.is_old
-        self._highest, self._last = max(self._highest, index), volume
+        self._highest = max(self._highest, index)
+        self._last = volume
         return arrival
 
     def _read(self, file: ExportedFile, index: int) -> Volume | None:
@@ -220,7 +240,8 @@ class WatchedFolder:
         if not is_worth_a_look(file):
             return None
         try:
-            blank, volume = file.blank_share(), file.read()
+            blank = file.blank_share()
+            volume = file.read()
         except Foreign:
             raise
         except (MedGPUError, OSError):
@@ -250,7 +271,8 @@ def _is_settled(file: ExportedFile) -> bool:
 
 def _on_grid(volume: Volume, earlier: Volume) -> Volume:
     """A scanner that follows the head gives each volume a slightly different place, for the same voxels of it."""
-    moved, voxel_mm = np.abs(volume.affine - earlier.affine)[:3], earlier.spacing_mm.min()
+    moved = np.abs(volume.affine - earlier.affine)[:3]
+    voxel_mm = earlier.spacing_mm.min()
     if volume.shape == earlier.shape and moved[:, :3].max() < 0.1 * voxel_mm and moved[:, 3].max() < 3 * voxel_mm:
         return earlier.with_data(volume.data, name=volume.name, notes=())
     try:

@@ -12,7 +12,11 @@ from napari_medgpu.register.rigid.poses import COLUMNS, framewise_displacement
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-MISSING, OK, LATE, UNALIGNED, DUPLICATE = "missing", "ok", "late", "unaligned", "duplicate"
+MISSING = "missing"
+OK = "ok"
+LATE = "late"
+UNALIGNED = "unaligned"
+DUPLICATE = "duplicate"
 
 
 class History:
@@ -21,14 +25,19 @@ class History:
     def __init__(self, paradigm: Paradigm, regions: Sequence[str], classes: Sequence[str], head_radius: float) -> None:
         self._head_radius = head_radius
         count = paradigm.timing.volumes
-        self._paradigm, self._regions, self._classes = paradigm, regions, classes
+        self._paradigm = paradigm
+        self._regions = regions
+        self._classes = classes
         self.status = np.full(count, MISSING, object)
         self.used = np.zeros(count, bool)
-        self.motion, self.displacement = np.full((count, 6), np.nan), np.full(count, np.nan)
+        self.motion = np.full((count, 6), np.nan)
+        self.displacement = np.full(count, np.nan)
         self.percent_change = np.full((count, len(regions)), np.nan)
         self.probabilities = np.full((count, len(classes)), np.nan)
         self.latency_ms = np.full(count, np.nan)
-        self.highest, self.duplicates, self.repaired = -1, 0, 0
+        self.highest = -1
+        self.duplicates = 0
+        self.repaired = 0
 
     def note_motion(self, index: int, motion: np.ndarray) -> None:
         self.motion[index] = motion
@@ -42,7 +51,8 @@ class History:
             listed = zip(names, row.tolist(), strict=True)
             return {name: value if status != DUPLICATE and math.isfinite(value) else None for name, value in listed}
 
-        motion, chances = named(COLUMNS, self.motion[index]), named(self._classes, self.probabilities[index])
+        motion = named(COLUMNS, self.motion[index])
+        chances = named(self._classes, self.probabilities[index])
         classified = bool(chances) and None not in chances.values()
         return {
             "index": index,
@@ -59,7 +69,8 @@ class History:
 
     def columns(self) -> dict[str, Any]:
         """A copy of the rows up to the highest index."""
-        rows, classes = slice(self.highest + 1), np.array([*self._classes, None], object)
+        rows = slice(self.highest + 1)
+        classes = np.array([*self._classes, None], object)
         chances = self.probabilities[rows]
         columns = {
             "index": np.arange(rows.stop),

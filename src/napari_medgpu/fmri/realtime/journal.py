@@ -18,7 +18,8 @@ from napari_medgpu.io.atomic import writing
 from napari_medgpu.io.names import image_suffix
 from napari_medgpu.io.results.folder import check_result_folder, write_result
 
-LOG, STATE = "volumes.jsonl", "realtime.json"
+LOG = "volumes.jsonl"
+STATE = "realtime.json"
 LOG_FORMAT = 1
 """The version of a line's fields (docs/realtime.md)."""
 
@@ -52,7 +53,9 @@ class Journal:
         self.earlier, self._intact = self._read()
         self._is_failing = False
         self._latest: Result | None = None
-        self._is_closing, self._changed, self._saving = False, threading.Condition(), threading.Lock()
+        self._is_closing = False
+        self._changed = threading.Condition()
+        self._saving = threading.Lock()
         self._saver = threading.Thread(target=self._keep_saving, name="medgpu saving", daemon=True)
         self._saver.start()
 
@@ -80,7 +83,9 @@ class Journal:
             try:
                 if self.state != identity:
                     self._set_aside()
-                    self.earlier, self._intact, self.state = [], 0, dict(identity)
+                    self.earlier = []
+                    self._intact = 0
+                    self.state = dict(identity)
                 self._log.truncate(self._intact)  # a crash may have left half a line
             except OSError as error:
                 raise MedGPUError(f"Cannot write in {self.folder}: {error.strerror}. Choose another place.") from error
@@ -129,7 +134,8 @@ class Journal:
                     return
             with self._saving:
                 with self._changed:
-                    result, self._latest = self._latest, None
+                    result = self._latest
+                    self._latest = None
                 try:
                     with suppress(OSError):
                         os.fsync(self._log.fileno())
@@ -166,7 +172,8 @@ class Journal:
 
     def _read(self) -> tuple[list[dict[str, Any]], int]:
         self._log.seek(0)
-        lines, size = [], 0
+        lines = []
+        size = 0
         for line in self._log.read().split(b"\n")[:-1]:
             try:
                 values = json.loads(line)

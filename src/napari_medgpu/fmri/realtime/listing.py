@@ -27,10 +27,12 @@ class Listing:
         self.unknown: list[ExportedFile] = []
         """Those that do not yet say what they are."""
         self.notes: list[str] = []
-        self._root, self._ignored = folder, ignored and ignored.resolve()
+        self._root = folder
+        self._ignored = ignored and ignored.resolve()
         self._pattern = None if pattern is None else compile_pattern(pattern)
         self._names: dict[Path, set[str]] = {folder: set()}
-        self._is_lost, self._last_note = False, ""
+        self._is_lost = False
+        self._last_note = ""
         self._aside: dict[str, deque[ExportedFile]] = {}
         """By series, in the order of their numbers."""
         self._in_turn: deque[ExportedFile] = deque()
@@ -68,7 +70,9 @@ class Listing:
 
     def identify(self) -> list[ExportedFile]:
         """Return the files that have just got their label."""
-        unknown, self.unknown, known = self.unknown, [], list[ExportedFile]()
+        unknown = self.unknown
+        self.unknown = []
+        known = list[ExportedFile]()
         for file in unknown:
             try:
                 if is_worth_a_look(file):
@@ -88,7 +92,8 @@ class Listing:
         return known
 
     def note(self, file: ExportedFile, text: str) -> None:
-        file.is_noted, file.unpacked = True, None
+        file.is_noted = True
+        file.unpacked = None
         if (note := f"{file.name} {text}") != self._last_note:  # an anatomy may have hundreds of files
             self.notes.append(note)
         self._last_note = note

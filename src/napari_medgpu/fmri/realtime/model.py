@@ -25,13 +25,16 @@ class RunningModel:
     """With `cubic`, powers of the time since its first volume join the design. At any length they span all cubics."""
 
     def __init__(self, backend: Backend, design: Design, cubic: bool, voxels: int) -> None:
-        self._backend, self._design, self._powers = backend, design, _POWERS[: 3 * cubic]
+        self._backend = backend
+        self._design = design
+        self._powers = _POWERS[: 3 * cubic]
         self.columns = (*design.columns, *(f"drift_{power}" for power in self._powers))
         count = len(self.columns)
         self._triangle = np.zeros((count, count))
         self._products = backend.xp.zeros((count, voxels), np.float64)
         self._rss = backend.xp.zeros(voxels, np.float64)
-        self._first_values, self._varying = backend.xp.zeros(voxels, np.float32), backend.xp.zeros(voxels, bool)
+        self._first_values = backend.xp.zeros(voxels, np.float32)
+        self._varying = backend.xp.zeros(voxels, bool)
         self._origin = self.count = 0
         if backend.is_gpu:
             self._kernels = backend.load(read_source(Path(__file__).with_name("model.cu")))
@@ -59,7 +62,8 @@ class RunningModel:
             from napari_medgpu.fmri.realtime.model_cpu import fold_in
 
             fold_in(*arrays)
-        self._triangle, self.count = triangle, self.count + 1
+        self._triangle = triangle
+        self.count = self.count + 1
 
     def varying(self) -> Array:
         """The voxels whose raw values have changed. The others hold only what aligning and smoothing spread there."""
@@ -75,16 +79,20 @@ class RunningModel:
         except MedGPUError:
             return None
         df = self.count - model.rank - model.nuisance.shape[1]
-        tested, nuisance, estimator = model.tested[:-1], model.nuisance[:-1], model.estimator[:, :-1]
+        tested = model.tested[:-1]
+        nuisance = model.nuisance[:-1]
+        estimator = model.estimator[:, :-1]
         return replace(model, tested=tested, nuisance=nuisance, estimator=estimator, df=df) if df > 0 else None
 
     def estimates(self, model: Model, contrast: Contrast) -> tuple[Array, Array]:
         """t or F, and the effect of the contrast's first row."""
-        xp, fitted = self._backend.xp, np.hstack([model.tested, model.nuisance])
+        xp = self._backend.xp
+        fitted = np.hstack([model.tested, model.nuisance])
         # While columns are redundant, some of Q'y lies outside the design, and belongs to the residuals.
         outside = np.linalg.svd(fitted)[0][:, fitted.shape[1] :]
         found = self._backend.upload(np.vstack([model.estimator[:1], model.tested.T, outside.T])) @ self._products
-        tested, rss = found[1 : 1 + model.rank], self._rss
+        tested = found[1 : 1 + model.rank]
+        rss = self._rss
         for row in found[1 + model.rank :]:
             rss = rss + row * row
         total = xp.maximum(rss + (tested * tested).sum(axis=0), 1e-300)

@@ -11,7 +11,9 @@ from napari_medgpu.compute.jit import compiled
 def fold_in(smoothed: Any, raw: Any, first_values: Any, rotations: Any, products: Any, rss: Any, varying: Any) -> None:
     rest = smoothed.astype(np.float64)
     for column in range(len(rotations)):
-        cosine, sine, own = rotations[column, 0], rotations[column, 1], products[column]
+        cosine = rotations[column, 0]
+        sine = rotations[column, 1]
+        own = products[column]
         for voxel in range(len(rest)):
             old = own[voxel]
             own[voxel] = cosine * old + sine * rest[voxel]

@@ -39,7 +39,9 @@ class Pipeline:
     """To be used in the device's thread only. What a volume's values do not need is left to its `idle_tasks`."""
 
     def __init__(self, backend: Backend, plan: Plan, idle_tasks: IdleTasks) -> None:
-        self._backend, self._plan, self._voxels = backend, plan, int(plan.mask.sum())
+        self._backend = backend
+        self._plan = plan
+        self._voxels = int(plan.mask.sum())
         self._detrend = Detrender(plan.paradigm.timing.tr)
         maps = Ranking.maps(len(plan.classes)) + self._detrend.lag + 10 if plan.classes else 0
         each = RunningModel.bytes_per_voxel(plan.design) + 4 * maps
@@ -53,7 +55,8 @@ class Pipeline:
         self._regions = Regions(backend, plan.labels, self._cleaner.level, plan.paradigm)
         self.history = History(plan.paradigm, self._regions.names, plan.classes, plan.head_radius)
         self.regions = self._regions.names
-        self._examples, self._later = Counter[str | None](), idle_tasks.append
+        self._examples = Counter[str | None]()
+        self._later = idle_tasks.append
         self._pooling = Pooling(backend, plan.reference.volume, plan.mask) if plan.is_prewhitened else None
         self._estimates: dict[str, tuple[int, Estimate]] = {}
         self.model: RunningModel
@@ -74,7 +77,9 @@ class Pipeline:
 
     def _rehearse(self) -> None:
         """Go through every step on throwaway state, so that nothing is left to compile, import or allocate."""
-        backend, voxels, reference = self._backend, self._voxels, self._plan.reference.volume.data
+        backend = self._backend
+        voxels = self._voxels
+        reference = self._plan.reference.volume.data
         self._cleaner(reference)
         self._cleaner(reference / 2)
         noise = backend.upload(np.random.default_rng(0).standard_normal((2 * FEWEST_EXAMPLES, voxels), np.float32))
@@ -88,7 +93,8 @@ class Pipeline:
             self.estimate(Contrast("tF"[is_f], np.eye(1 + is_f, 3), is_f))
         self.tested()
         if self._plan.classes:
-            classifier, detrend = Classifier(backend, "ab", voxels), Detrender(1.0)
+            classifier = Classifier(backend, "ab", voxels)
+            detrend = Detrender(1.0)
             for index, values in enumerate(noise):
                 classifier.learn(detrend(values), "ab"[index % 2])
             classifier.train()
@@ -114,7 +120,8 @@ class Pipeline:
             history.duplicates += 1
             notes[:] = [f"Volume {index} has been added already, so this one was skipped."]
             return DUPLICATE
-        cleaned, first_missing = self._cleaner(values), history.highest + 1
+        cleaned = self._cleaner(values)
+        first_missing = history.highest + 1
         history.repaired += bool(notes)
         if index > first_missing:
             several = f"Volumes {first_missing} to {index - 1} are"
@@ -138,7 +145,9 @@ class Pipeline:
 
     def _classify(self, features: Array, index: int, notes: list[str]) -> None:
         """A volume is either learnt from or labelled. Learning goes on for longer if examples have gone missing."""
-        classifier, detrended, last = self.classifier, self._detrend(features), self._plan.train_volumes - 1
+        classifier = self.classifier
+        detrended = self._detrend(features)
+        last = self._plan.train_volumes - 1
         if not classifier.is_trained and index > last and self._may_train(notes):
             classifier.train()
         if classifier.is_trained:
@@ -173,7 +182,8 @@ class Pipeline:
             return kept
         if (model := self.model.split(contrast)) is None:
             return None
-        backend, varying = self._backend, self.model.varying().astype(np.float32)
+        backend = self._backend
+        varying = self.model.varying().astype(np.float32)
         statistic, effect = self.model.estimates(model, contrast)
         # Constant voxels have diluted their neighbours' smoothed values, which changes only the effect.
         effect /= backend.xp.maximum(self._cleaner.smooth(varying), np.float32(1e-30))

@@ -89,7 +89,8 @@ def make_plan(
 
     found: list[str] = []
     conditions = conditions_of(events, timing, found)
-    paradigm, design = Paradigm.of(conditions, timing, delay), design_of(conditions, contrast, timing, recipe)
+    paradigm = Paradigm.of(conditions, timing, delay)
+    design = design_of(conditions, contrast, timing, recipe)
     found += design.warnings
     warnings += [text for text in dict.fromkeys(found) if n_volumes or not text.endswith(_ENDS_EARLY)]
     labels = labels_in(region, volume, inside, warnings)

@@ -21,7 +21,8 @@ from napari_medgpu.stats.analysis import Contrast, Design
 from napari_medgpu.stats.glm import Model
 
 _SPAN_SECONDS = 8.0  # of the autoregressive model
-_FEWEST_LAGS, _MOST_LAGS = 4, 24
+_FEWEST_LAGS = 4
+_MOST_LAGS = 24
 _DF_PER_LAG = 5
 _POOLING_MM, _LEAST_POOLING_VOXELS = 8.0, 2.0  # full widths at half maximum
 _BOX_PER_FWHM = 1.5  # the side of a box that averages as many voxels as a Gaussian does
@@ -97,7 +98,8 @@ class PrewhitenedModel(RunningModel):
         return replace(model, df=self._noise.df)
 
     def estimates(self, model: Model, contrast: Contrast) -> tuple[Array, Array]:
-        backend, noise = self._backend, self._noise
+        backend = self._backend
+        noise = self._noise
         assert noise is not None
         weights = np.pad(contrast.weights, [(0, 0), (0, len(self.columns) - contrast.weights.shape[1])])
         weighting = noise.design.weighting(weights, model.rank, noise.shared_taps)
@@ -164,7 +166,8 @@ class PrewhitenedModel(RunningModel):
 
         Those are 0 for a voxel that is not tested.
         """
-        backend, sums = self._backend, self._sums
+        backend = self._backend
+        sums = self._sums
         to_coefficients, to_fitted = map(backend.upload, design.residual_terms())
         voxels = sums.squares.shape[1]
         rss = backend.empty(voxels, np.float64)

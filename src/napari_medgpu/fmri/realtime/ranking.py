@@ -14,7 +14,8 @@ class Ranking:
     """Each run loses its own mean, which is that of all its volumes, whatever their condition."""
 
     def __init__(self, backend: Backend, classes: Sequence[str], voxels: int) -> None:
-        self._backend, self._classes = backend, classes
+        self._backend = backend
+        self._classes = classes
         self._run = backend.xp.zeros((len(classes) + 2, voxels), np.float32)
         """Sums of each class, of the squares of all classes, and of all volumes."""
         self._ended = backend.xp.zeros((len(classes) + 1, voxels), np.float32)
@@ -59,7 +60,9 @@ def _centred(run: Array, counts: Array) -> tuple[Array, Array]:
 
 
 def _explained(run: Array, ended: Array, counts: Array, doubt: Array) -> tuple[Array]:
-    (sums, squares), xp, count = _centred(run, counts[0]), array_module(run), counts[1, :-1].sum()
+    sums, squares = _centred(run, counts[0])
+    xp = array_module(run)
+    count = counts[1, :-1].sum()
     sums += ended[:-1]
     mean_part = xp.square(sums.sum(axis=0)) / count
     between = (sums * sums / counts[1, :-1]).sum(axis=0) - mean_part

@@ -35,7 +35,8 @@ class Snapshot:
 
     @classmethod
     def of(cls, pipeline: Pipeline, plan: Plan) -> "Snapshot":
-        history, model = pipeline.history, pipeline.model
+        history = pipeline.history
+        model = pipeline.model
         estimates = {contrast.name: pipeline.estimate(contrast) for contrast in plan.design.contrasts}
         rows = np.arange(history.highest + 1)
         tables = history.columns(), history.motion[rows], model.rows(rows), model.columns
@@ -51,8 +52,10 @@ def threshold_for(plan: Plan, model: Model, voxels: int) -> float:
 def report(record: Record, plan: Plan, snapshot: Snapshot, device: str) -> Result:
     import pandas
 
-    record, volume = replace(record, warnings=list(record.warnings)), plan.reference.volume
-    volumes, voxels = pandas.DataFrame(snapshot.volumes), int(snapshot.tested.sum())
+    record = replace(record, warnings=list(record.warnings))
+    volume = plan.reference.volume
+    volumes = pandas.DataFrame(snapshot.volumes)
+    voxels = int(snapshot.tested.sum())
     tables = {"volumes": volumes, "design": pandas.DataFrame(snapshot.design, columns=list(snapshot.columns))}
     counts = {status: int((volumes["status"] == status).sum()) for status in (MISSING, UNALIGNED, LATE)}
     summary: dict[str, Any] = {"volumes": len(volumes) - counts[MISSING] - counts[UNALIGNED], "voxels": voxels}
@@ -71,7 +74,8 @@ def report(record: Record, plan: Plan, snapshot: Snapshot, device: str) -> Resul
         figures["largest_framewise_displacement_mm"] = displacement.max()
     if plan.classes:
         known = volumes[volumes["state"].notna() & volumes["condition"].isin(plan.classes)]
-        summary["classified"], figures["accuracy"] = len(known), (known["state"] == known["condition"]).mean()
+        summary["classified"] = len(known)
+        figures["accuracy"] = (known["state"] == known["condition"]).mean()
     summary |= {name: float(value) for name, value in figures.items() if np.isfinite(value)}
 
     maps: list[Map] = []

@@ -64,15 +64,19 @@ class Runner:
         self.when_opened: Callable[[list[dict[str, Any]]], object] = lambda lines: None
         """Called at a run's first volume, with the lines that an earlier session has logged for it."""
         self.latest: Volume | None = None
-        self._given, self._output = source, None if output is None else as_path(output)
+        self._given = source
+        self._output = None if output is None else as_path(output)
         self._given_limit = motion_limit
         self._speed = speed
         self._wait = wait
         self._pattern = pattern
         series = None if series is None else str(series)
         self._watching: dict[str, Any] = {"series": series, "first": first, "timeout": timeout}
-        self._callback, self._stop, self._progress = callback, stop or threading.Event(), progress
-        self._device, self._options = device, options
+        self._callback = callback
+        self._stop = stop or threading.Event()
+        self._progress = progress
+        self._device = device
+        self._options = options
         self._reference = None if reference is None else as_volume(reference, "reference")
         for name in ("mask", "region"):
             is_auto = name == "mask" and isinstance(options[name], str) and options[name] == "auto"
@@ -84,7 +88,8 @@ class Runner:
         self._unsent: list[str] = []
         self._start = 0.0
         self._refusal: MedGPUError | None = None
-        self._count, self._is_adding = 0, False
+        self._count = 0
+        self._is_adding = False
 
     @property
     def name(self) -> str:
@@ -114,7 +119,8 @@ class Runner:
             return self._result()
 
     def _open_source(self) -> Source:
-        n_volumes, journal = self._options["n_volumes"], self._journal
+        n_volumes = self._options["n_volumes"]
+        journal = self._journal
         if isinstance(self._given, str | os.PathLike) and os.path.isdir(folder := as_path(self._given)):  # noqa: PTH112
             if self._output is not None and self._output.resolve() == folder.resolve():
                 raise MedGPUError(f"{folder} is both watched and written to. Choose another folder for the output.")
@@ -147,7 +153,8 @@ class Runner:
     def _prepare(self) -> None:
         """Do before the scan all that can be done, and above all find what is wrong with the options."""
         self._say("Getting ready…")
-        options, reference = self._options, self._reference
+        options = self._options
+        reference = self._reference
         if isinstance(self._source, Replay):
             self._open_session(self._source.frame(0))
         elif reference is not None and (options["tr"] or reference.tr):
@@ -180,7 +187,8 @@ class Runner:
 
     def _open_session(self, first: Volume) -> None:
         """One that was made ahead is kept, unless the scan's timing turns out to be another."""
-        reference, tr = self._reference or first, self._options["tr"] or first.tr
+        reference = self._reference or first
+        tr = self._options["tr"] or first.tr
         if not (tr := tr or reference.tr):
             raise MedGPUError(f"The TR is not in {first.name}. Give it in seconds, as tr or --tr, and start again.")
         if first.slice_times or first.start_time is not None:
@@ -193,7 +201,9 @@ class Runner:
             if self._reference is not None:
                 self._note("The scan's TR or slice times are not the reference's, so the session is prepared again.")
         self._close_session()
-        self.session, self._count, self._start = None, 0, start
+        self.session = None
+        self._count = 0
+        self._start = start
         if self._reference is None:
             reference = replace(reference, name=self._source.name)
         options = dict(self._options)
@@ -215,7 +225,9 @@ class Runner:
 
     def _loop(self, source: Source) -> None:
         is_saved = is_shown = True
-        saved_at, taken_at, gap = time.perf_counter(), -math.inf, math.inf
+        saved_at = time.perf_counter()
+        taken_at = -math.inf
+        gap = math.inf
         while not source.ended and not self._stop.is_set():
             arrival = source.poll()
             for notes in (source.notes, self._journal.notes if self._journal else []):
@@ -225,7 +237,8 @@ class Runner:
             if arrival is not None:
                 self._take(arrival)
                 is_saved = is_shown = False
-                gap, taken_at = time.perf_counter() - taken_at, time.perf_counter()
+                gap = time.perf_counter() - taken_at
+                taken_at = time.perf_counter()
             now = time.perf_counter()
             is_overdue = now - saved_at > _SAVE_EVERY
             is_calm = arrival is None and max(gap, now - taken_at) > _PAUSE
@@ -235,7 +248,8 @@ class Runner:
             if self._count and not is_saved and (is_calm or is_overdue):
                 if self._journal is not None and (is_calm or not self._logged):
                     self._journal.save(self._result())
-                is_saved, saved_at = True, now
+                is_saved = True
+                saved_at = now
             if self._progress is not None:
                 self._progress(self._count, source.n_volumes or 0)
 
@@ -250,15 +264,19 @@ class Runner:
             self._is_adding = True
             values = self.session.add(arrival.volume, arrival.index)
         except MedGPUError as error:
-            self._is_adding, self._refusal = False, error if arrival.opens else None
+            self._is_adding = False
+            self._refusal = error if arrival.opens else None
             self._note(f"{arrival.file or f'Volume {arrival.index}'} is skipped: {error}")
             return
-        self._is_adding, self.latest = False, arrival.volume
+        self._is_adding = False
+        self.latest = arrival.volume
         self._count += 1
         if arrival.index in self._logged:
             self._logged.remove(arrival.index)
             return
-        notes, self._unsent, seconds = self._unsent, [], time.perf_counter() - arrival.seen
+        notes = self._unsent
+        self._unsent = []
+        seconds = time.perf_counter() - arrival.seen
         line = {
             "format": LOG_FORMAT,
             **values,

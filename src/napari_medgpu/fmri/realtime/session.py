@@ -106,7 +106,9 @@ class RealTimeSession:
     ) -> None:
         if not (callback is None or callable(callback)):
             raise MedGPUError(f"callback must be a function that takes a volume's values, not {callback!r}.")
-        self._record, self._callback, self._lock = Record("fmri.RealTimeSession"), callback, threading.Lock()
+        self._record = Record("fmri.RealTimeSession")
+        self._callback = callback
+        self._lock = threading.Lock()
         self._plan = plan = make_plan(
             *(reference, events, contrast, self._record.warnings),
             tr=tr,
@@ -132,17 +134,22 @@ class RealTimeSession:
             self._device.close()
             raise
         self._state: Pipeline | Snapshot = pipeline
-        self.tr, self.count = plan.paradigm.timing.tr, 0
+        self.tr = plan.paradigm.timing.tr
+        self.count = 0
         self.contrasts = tuple(each.name for each in plan.design.contrasts)
-        self.fwhm, self.head_radius = plan.fwhm, plan.head_radius
-        self.regions, self.classes = pipeline.regions, plan.classes
+        self.fwhm = plan.fwhm
+        self.head_radius = plan.head_radius
+        self.regions = pipeline.regions
+        self.classes = plan.classes
         self._release_collector = shorten_collections(self)
 
     def _learn_earlier_runs(self, pipeline: Pipeline, progress: ProgressCallback | None) -> None:
-        plan, run = self._plan, self._device.run
+        plan = self._plan
+        run = self._device.run
         counter = Progress(progress, sum(bold.n_frames for bold, _ in plan.train_runs) + 1)
         while plan.train_runs:
-            (bold, paradigm), lost = plan.train_runs.pop(0), 0
+            bold, paradigm = plan.train_runs.pop(0)
+            lost = 0
             for frame, condition in zip(bold.data, paradigm.conditions, strict=True):
                 lost += not run(pipeline.learn, plan.reference.conformed(bold.with_data(frame), []), condition)
                 counter.advance(1)
@@ -185,7 +192,8 @@ class RealTimeSession:
             history = pipeline.history
             index = self._checked(history.highest + 1 if index is None else index)
             status = self._device.run(pipeline.add, data, index, notes)
-            self.count, values = int(np.count_nonzero(history.used)), history.values(index, status, notes)
+            self.count = int(np.count_nonzero(history.used))
+            values = history.values(index, status, notes)
             values["latency_ms"] = round(1000 * (time.perf_counter() - started), 3)
             if status != DUPLICATE:
                 history.latency_ms[index] = values["latency_ms"]
@@ -194,7 +202,8 @@ class RealTimeSession:
         return values
 
     def _checked(self, index: object) -> int:
-        number, planned = check_count("index", index, least=0), self._plan.paradigm.timing.volumes
+        number = check_count("index", index, least=0)
+        planned = self._plan.paradigm.timing.volumes
         if number >= planned:
             raise MedGPUError(f"Volume {number} lies beyond the run's {planned:,} volumes. Give a larger n_volumes.")
         return number
@@ -221,9 +230,11 @@ class RealTimeSession:
         with self._lock:
             if isinstance(state := self._state, Snapshot):
                 found = state.estimates[chosen.name]
-                model, tested = None if found is None else found.model, state.tested
+                model = None if found is None else found.model
+                tested = state.tested
             else:
-                tested, model = self._device.run(state.tested), self._device.run(state.model.split, chosen)
+                tested = self._device.run(state.tested)
+                model = self._device.run(state.model.split, chosen)
         return None if model is None else threshold_for(self._plan, model, int(np.count_nonzero(tested)))
 
     def _contrast(self, name: str | None) -> Contrast | None:

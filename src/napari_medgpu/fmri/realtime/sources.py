@@ -54,13 +54,16 @@ class Replay:
         run.require_frames(2, "a replay", "Give a whole run, or the folder that its volumes are written to.")
         if (tr := tr or run.tr) is None:
             raise MedGPUError(f"The TR of {run.name} is not known. Give it in seconds, as tr or --tr.")
-        self.name, self.notes, self.ended = run.name, list(run.notes), False
+        self.name = run.name
+        self.notes = list(run.notes)
+        self.ended = False
         self.series: str | None = None
         self.duplicates = 0
         self.n_volumes: int | None = min(run.n_frames, n_volumes or run.n_frames)
         self.length = run.n_frames
         """What its events are meant for, even if the replay ends sooner."""
-        self._run, self._step = run, tr / speed if speed else 0.0
+        self._run = run
+        self._step = tr / speed if speed else 0.0
         self._left = deque(range(self.n_volumes))
         self._done_before = 0
         self._zero: float | None = None
@@ -75,7 +78,9 @@ class Replay:
         if not self._left:
             self.ended = True
             return None
-        index, due, stale = self._left[0], time.perf_counter(), False
+        index = self._left[0]
+        due = time.perf_counter()
+        stale = False
         if self._step and index >= self._done_before:
             if self._zero is None:
                 self._zero = due - index * self._step

@@ -82,7 +82,8 @@ def design_from_matrix(runs: Sequence[Timing], given: Any, contrasts: Any, recip
     if (recipe.hrf, recipe.derivative) != (Recipe.hrf, False) or recipe.drift == "cosine":
         raise MedGPUError("A ready design is used as it is. Leave out hrf, derivative and drift, or give the events.")
     warnings: list[str] = []
-    source, volumes = read_design(given), sum(run.volumes for run in runs)
+    source = read_design(given)
+    volumes = sum(run.volumes for run in runs)
     if isinstance(source, Table):
         names = [name for name in source.columns if name not in (ROW_LABELS, "time")]
         matrix = np.array([source.numbers(name) for name in names]).reshape(len(names), len(source)).T
@@ -123,7 +124,9 @@ def _joined(
     warnings: Sequence[str],
 ) -> Design:
     """The columns that the runs share, to which the contrasts refer, and then each run's own."""
-    columns, parts, start = list(names), [shared], 0
+    columns = list(names)
+    parts = [shared]
+    start = 0
     for number, (run, listed) in enumerate(zip(runs, own, strict=True), 1):
         for name, values in listed:
             name = f"run{number}_{name}" if len(runs) > 1 else name
@@ -166,12 +169,15 @@ def _lost_to_cosines(
     task: np.ndarray, names: Sequence[str], contrasts: Sequence[Contrast], drifts: Sequence[Columns], high_pass: float
 ) -> list[str]:
     """Warn of the tested conditions that are so slow that the drift takes most of them."""
-    whole, lost, start = np.zeros(len(names)), np.zeros(len(names)), 0
+    whole = np.zeros(len(names))
+    lost = np.zeros(len(names))
+    start = 0
     for drift in drifts:
         shapes = np.array([values / np.linalg.norm(values) for _, values in drift])  # orthonormal
         own = task[start : start + shapes.shape[1]]
         own, start = own - own.mean(axis=0), start + len(own)
-        whole, lost = whole + (own**2).sum(axis=0), lost + ((shapes @ own) ** 2).sum(axis=0)
+        whole = whole + (own**2).sum(axis=0)
+        lost = lost + ((shapes @ own) ** 2).sum(axis=0)
     tested = np.vstack([contrast.weights for contrast in contrasts]).any(axis=0)
     return [
         f"The cosines up to {high_pass:g} Hz remove {lost[i] / whole[i]:.0%} of {names[i]}. Lower high_pass."

@@ -16,11 +16,13 @@ from napari_medgpu.fmri.subject.prewhitening import orthonormal
 _SOUGHT_IN, _CHECKED_IN = 0.65, 0.2  # shares of the voxels; those between keep smoothing from joining the two
 _EMPTY = 0.03  # of the variance along a direction of the upper quartile; the slowest AR(1) noise leaves 0.15
 _STOPPED = 0.01  # of the power in the pass band; from one band to that two octaves up, AR(1) noise keeps 0.06
-_LOWEST_PASS_HZ, _HIGHEST_STOP_HZ = 0.04, 0.035
+_LOWEST_PASS_HZ = 0.04
+_HIGHEST_STOP_HZ = 0.035
 _WEAKENED, _MUCH_WEAKENED = 0.6, 0.3  # of the power in the cosines just above
 _COSINES_ABOVE = 8
 _TRANSITION = 1.25  # how far a filter reaches beyond the last cosine that it clearly weakens
-_FEWEST_VOXELS, _VOXELS_FOR_SPECTRUM = 20, 256
+_FEWEST_VOXELS = 20
+_VOXELS_FOR_SPECTRUM = 256
 _DOMINANT = 0.15  # of the variance
 _NEW = 0.02  # the share of a direction that must lie outside the design
 _MOSTLY_NEW = 0.2  # the same, where the direction was only weakened

@@ -16,7 +16,8 @@ _TILE = 512
 @compiled
 def _place(frame: np.ndarray, rows: np.ndarray, shift: int, box: np.ndarray) -> None:
     for row in range(len(rows)):
-        voxel, cell = uint64(rows[row, 0]), uint64(rows[row, 1] + shift)
+        voxel = uint64(rows[row, 0])
+        cell = uint64(rows[row, 1] + shift)
         for i in range(uint64(rows[row, 2])):
             box[cell + i] = frame[voxel + i]
 
@@ -24,16 +25,25 @@ def _place(frame: np.ndarray, rows: np.ndarray, shift: int, box: np.ndarray) -> 
 @compiled
 def _smooth(source: np.ndarray, starts: np.ndarray, taps: np.ndarray, out: np.ndarray) -> None:
     """The weighted sum of the stretches of `source` that begin at `starts`, three pairs of taps at a time."""
-    reach, zero, count = len(taps) - 1, float32(0), uint64(len(out))
+    reach = len(taps) - 1
+    zero = float32(0)
+    count = uint64(len(out))
     for near in range(1, max(reach, 1) + 1, 3):
-        one, two, three = min(near, reach), min(near + 1, reach), min(near + 2, reach)
+        one = min(near, reach)
+        two = min(near + 1, reach)
+        three = min(near + 2, reach)
         u = taps[one] if one == near else zero
         v = taps[two] if two > one else zero
         w = taps[three] if three > two else zero
-        a, b, c = uint64(starts[reach - one]), uint64(starts[reach - two]), uint64(starts[reach - three])
-        d, e, f = uint64(starts[reach + one]), uint64(starts[reach + two]), uint64(starts[reach + three])
+        a = uint64(starts[reach - one])
+        b = uint64(starts[reach - two])
+        c = uint64(starts[reach - three])
+        d = uint64(starts[reach + one])
+        e = uint64(starts[reach + two])
+        f = uint64(starts[reach + three])
         if near == 1:
-            centre, middle = taps[0], uint64(starts[reach])
+            centre = taps[0]
+            middle = uint64(starts[reach])
             for i in range(count):
                 inner = centre * source[middle + i] + u * (source[a + i] + source[d + i])
                 out[i] = inner + v * (source[b + i] + source[e + i]) + w * (source[c + i] + source[f + i])
@@ -61,12 +71,19 @@ def gaussian(
 
     Planes are smoothed within themselves into a ring of as many as the filter is deep, which stays in the cache.
     """
-    size, depth = strides[0], len(planes)
-    reach_z, reach_y, reach_x = len(taps_z) - 1, len(taps_y) - 1, len(taps_x) - 1
-    slots, halo = 2 * reach_z + 1, reach_y * strides[1]
-    placed, wide = np.zeros(size + 2 * reach_x, float32), np.zeros(size + halo, float32)
+    size = strides[0]
+    depth = len(planes)
+    reach_z = len(taps_z) - 1
+    reach_y = len(taps_y) - 1
+    reach_x = len(taps_x) - 1
+    slots = 2 * reach_z + 1
+    halo = reach_y * strides[1]
+    placed = np.zeros(size + 2 * reach_x, float32)
+    wide = np.zeros(size + halo, float32)
     ring, line = np.zeros((slots + 1) * size, float32), np.zeros(size, float32)  # the ring's last plane stays 0
-    along_x, along_y, along_z = np.arange(2 * reach_x + 1), np.arange(2 * reach_y + 1) * strides[1], np.arange(slots)
+    along_x = np.arange(2 * reach_x + 1)
+    along_y = np.arange(2 * reach_y + 1) * strides[1]
+    along_z = np.arange(slots)
     for t in range(len(frames)):
         for ahead in range(depth + reach_z):
             z = ahead - reach_z
@@ -77,7 +94,8 @@ def gaussian(
                 _smooth(wide, along_y, taps_y, ring[ahead % slots * size :][: size - halo])
             if z < 0:
                 continue
-            start, stop = planes[z, 2], planes[z, 3]
+            start = planes[z, 2]
+            stop = planes[z, 3]
             for slot in range(slots):
                 other = z + slot - reach_z
                 along_z[slot] = (other % slots if 0 <= other < depth else slots) * size + start - z * size
@@ -88,7 +106,9 @@ def gaussian(
             for i in range(len(squares)):
                 squares[i] += line[i] * line[i]
             if len(sums) == 3:
-                steps, last, link = sums[1, start:stop], sums[2, start:stop], float32(linked or t > 0)
+                steps = sums[1, start:stop]
+                last = sums[2, start:stop]
+                link = float32(linked or t > 0)
                 for i in range(len(steps)):
                     step = line[i] - last[i]
                     steps[i] += link * step * step
@@ -107,8 +127,10 @@ def basis(
     out: np.ndarray,
 ) -> None:
     """The same for a basis, whose `sums` are of the products of each two outputs. `box` has a margin on both sides."""
-    (pairs, filters), margin = weights.shape, (len(box) - sums.shape[1]) // 2
-    filtered, w = np.empty((filters + 3, _TILE + 16), float32), np.zeros((pairs + 2, filters + 3), float32)
+    pairs, filters = weights.shape
+    margin = (len(box) - sums.shape[1]) // 2
+    filtered = np.empty((filters + 3, _TILE + 16), float32)
+    w = np.zeros((pairs + 2, filters + 3), float32)
     for pair in range(pairs):
         for f in range(filters):
             w[pair, f] = weights[pair, f]
@@ -116,19 +138,41 @@ def basis(
         _place(frames[t], rows, margin, box)
         for z in range(len(planes)):
             for start in range(planes[z, 2], planes[z, 3], _TILE):
-                first, count, here = uint64(start), uint64(min(_TILE, planes[z, 3] - start)), start + margin
+                first = uint64(start)
+                count = uint64(min(_TILE, planes[z, 3] - start))
+                here = start + margin
                 filtered.fill(0)
                 for k in range(0, pairs, 3):  # three pairs and four filters at a time
-                    one, two, three = offsets[k], offsets[min(k + 1, pairs - 1)], offsets[min(k + 2, pairs - 1)]
-                    a, b, c = uint64(here - one), uint64(here - two), uint64(here - three)
-                    d, e, g = uint64(here + one), uint64(here + two), uint64(here + three)
+                    one = offsets[k]
+                    two = offsets[min(k + 1, pairs - 1)]
+                    three = offsets[min(k + 2, pairs - 1)]
+                    a = uint64(here - one)
+                    b = uint64(here - two)
+                    c = uint64(here - three)
+                    d = uint64(here + one)
+                    e = uint64(here + two)
+                    g = uint64(here + three)
                     for f in range(0, filters, 4):
-                        p0, p1, p2, p3 = w[k, f], w[k, f + 1], w[k, f + 2], w[k, f + 3]
-                        q0, q1, q2, q3 = w[k + 1, f], w[k + 1, f + 1], w[k + 1, f + 2], w[k + 1, f + 3]
-                        r0, r1, r2, r3 = w[k + 2, f], w[k + 2, f + 1], w[k + 2, f + 2], w[k + 2, f + 3]
-                        f0, f1, f2, f3 = filtered[f], filtered[f + 1], filtered[f + 2], filtered[f + 3]
+                        p0 = w[k, f]
+                        p1 = w[k, f + 1]
+                        p2 = w[k, f + 2]
+                        p3 = w[k, f + 3]
+                        q0 = w[k + 1, f]
+                        q1 = w[k + 1, f + 1]
+                        q2 = w[k + 1, f + 2]
+                        q3 = w[k + 1, f + 3]
+                        r0 = w[k + 2, f]
+                        r1 = w[k + 2, f + 1]
+                        r2 = w[k + 2, f + 2]
+                        r3 = w[k + 2, f + 3]
+                        f0 = filtered[f]
+                        f1 = filtered[f + 1]
+                        f2 = filtered[f + 2]
+                        f3 = filtered[f + 3]
                         for i in range(count):
-                            p, q, r = box[a + i] + box[d + i], box[b + i] + box[e + i], box[c + i] + box[g + i]
+                            p = box[a + i] + box[d + i]
+                            q = box[b + i] + box[e + i]
+                            r = box[c + i] + box[g + i]
                             f0[i] = f0[i] + p0 * p + q0 * q + r0 * r
                             f1[i] = f1[i] + p1 * p + q1 * q + r1 * r
                             f2[i] = f2[i] + p2 * p + q2 * q + r2 * r
@@ -139,6 +183,8 @@ def basis(
                             out[t, f, first + i] = filtered[f, i]
                         continue
                     for other in range(f + 1):
-                        total, left, right = sums[f * (f + 1) // 2 + other], filtered[f], filtered[other]
+                        total = sums[f * (f + 1) // 2 + other]
+                        left = filtered[f]
+                        right = filtered[other]
                         for i in range(count):
                             total[first + i] += left[i] * right[i]

@@ -12,7 +12,8 @@ from napari_medgpu.fmri.subject.spatial_filters import NoSmoothing, Smoother
 
 _WINDOW_SECONDS = 24.0  # a Hann window this long passes the frequencies of a haemodynamic response
 _BANDS_HZ = (1 / 32, 1 / 16)  # each passed by a window twice as long
-_FEWEST_WINDOWS, _MOST_WINDOWS = 8, 40
+_FEWEST_WINDOWS = 8
+_MOST_WINDOWS = 40
 _SIGMAS = np.geomspace(0.2, 8, 64)  # voxels
 _VARIANCES = [2 * taps @ np.arange(len(taps)) ** 2 for taps in (gaussian_taps(sigma, 100) for sigma in _SIGMAS)]
 """Of the sampled Gaussians, which is far below sigma squared for narrow ones."""

@@ -16,7 +16,8 @@ from napari_medgpu.fmri.subject.tested_voxels import sample_of
 from napari_medgpu.stats.analysis import Design
 
 _SAMPLED_VOXELS = 2048
-_VOXELS_PER_VOLUME, _FEWEST_PER_VOLUME = 5, 3
+_VOXELS_PER_VOLUME = 5
+_FEWEST_PER_VOLUME = 3
 _NOISELESS = 1e-3  # the share of a voxel's variance that the design leaves
 _LEFT_BY_STRONG_ACTIVITY = 0.25  # the same, of what the drift and confounds leave
 _MOST_LISTED = 10
@@ -49,7 +50,9 @@ def inspect_runs(
 ) -> Inspected:
     partition = Partition.of(design, spans_of(timings))
     added: list[Columns] = []
-    removed_counts, outliers, all_residuals = [], [], []
+    removed_counts = []
+    outliers = []
+    all_residuals = []
     for number, (run, timing, sample) in enumerate(zip(runs, timings, samples, strict=True)):
         basis = orthonormal(partition.of_run(number))
         residuals = sample - basis @ (basis.T @ sample)

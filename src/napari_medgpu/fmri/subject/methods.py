@@ -27,7 +27,8 @@ _DRIFTS = {
 
 class SubjectMethods(Methods):
     def model(self) -> list[str]:
-        summary, settings = self._result.summary, self._settings
+        summary = self._result.summary
+        settings = self._settings
         runs = f"{summary['runs']} runs with {summary['volumes']:,} volumes in all"
         runs = runs if summary["runs"] > 1 else f"One run of {summary['volumes']:,} volumes"
         tr = ", ".join(f"{tr:g}" for tr in dict.fromkeys(settings["tr"]))
@@ -38,14 +39,15 @@ class SubjectMethods(Methods):
         if settings["ready_design"]:
             sentences.append(f"The design matrix had {self._result.tables['design'].shape[1]} columns.")
         else:
-            response = _RESPONSES[settings["hrf"]] + " and its temporal derivative" * bool(settings["derivative"])
+            response = _RESPONSES[settings["hrf"]] + (" and its temporal derivative" if settings["derivative"] else "")
             drift = _DRIFTS[settings["drift"]].format(high_pass=settings["high_pass"])
             sentences.append(f"Each condition was modelled {response}, and each run had {drift}.")
         if settings["confounds"]:
             sentences.append(f"The confounds were {', '.join(settings['confounds'])}.")
         sentences += self._preparation()
         fwhm = settings.get("added_fwhm", settings["fwhm"])
-        contrast, df = f'The contrast "{self._own["contrast"]}"', self._own["df"]
+        contrast = f'The contrast "{self._own["contrast"]}"'
+        df = self._own["df"]
         sides = "two-sided" if self._two_sided else "one-sided"
         if self._letter == "correlation":
             filters = "4 filters within each slice" if settings["basis"] == "2d" else "7 three-dimensional filters"

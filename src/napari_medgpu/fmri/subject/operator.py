@@ -222,7 +222,8 @@ def subject_test(
     null = noise.NullModel.of(null_model, timings)
 
     def analysis_of(each: Contrast, model: Model) -> Analysis:
-        both_sides, threshold = two_sided and not each.is_f, cluster_threshold
+        both_sides = two_sided and not each.is_f
+        threshold = cluster_threshold
         if threshold is None and {"extent", "mass"} & set(inference):
             threshold = model.statistic_at(CLUSTER_FORMING_P / (1 + both_sides))
             if is_rcca:

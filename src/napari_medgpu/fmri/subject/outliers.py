@@ -7,7 +7,8 @@ import numpy as np
 
 from napari_medgpu.errors import MedGPUError
 
-_SAMPLED_VOXELS, _FEWEST_VOXELS = 512, 20
+_SAMPLED_VOXELS = 512
+_FEWEST_VOXELS = 20
 _WILD = 10  # times the variance of a usual volume
 _MOST_WILD = 0.1  # of the volumes
 _SHARED = 0.8  # the correlation between two runs

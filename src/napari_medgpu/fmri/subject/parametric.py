@@ -23,14 +23,16 @@ def smoothness(
 
     If the voxels are `standardised` to one variance, their sums are pooled, which spares a few frames from bias.
     """
-    xp, sample = backend.xp, residuals[:: math.ceil(len(residuals) / _SAMPLED_FRAMES)]
+    xp = backend.xp
+    sample = residuals[:: math.ceil(len(residuals) / _SAMPLED_FRAMES)]
     numbers = np.where(mask, np.cumsum(mask).reshape(mask.shape) - 1, -1)
     pairs = []
     for axis in range(3):
         along = np.moveaxis(numbers, axis, 0)
         both = (along[:-1] >= 0) & (along[1:] >= 0)
         pairs.append((backend.upload(along[:-1][both]), backend.upload(along[1:][both])))
-    squares, products = xp.zeros(sample.shape[1]), [xp.zeros(len(left)) for left, _ in pairs]
+    squares = xp.zeros(sample.shape[1])
+    products = [xp.zeros(len(left)) for left, _ in pairs]
     size = backend.how_many_fit(2 * smooth.bytes_per_map, reserved=held + 80 * mask.size, most=_SAMPLED_FRAMES // 4)
     for part in spans(len(sample), size):
         frames = smooth(sample[part])
@@ -54,7 +56,8 @@ def resels(mask: np.ndarray, fwhm_voxels: np.ndarray) -> np.ndarray:
         for axes in itertools.combinations(range(3), size):
             along = np.moveaxis(cells[axes[:-1]], axes[-1], 0)
             cells[axes] = np.moveaxis(along[:-1] & along[1:], 0, axes[-1])
-    counts, found = {axes: np.count_nonzero(cell) for axes, cell in cells.items()}, np.zeros(4)
+    counts = {axes: np.count_nonzero(cell) for axes, cell in cells.items()}
+    found = np.zeros(4)
     for axes in counts:
         open_cells = sum((-1) ** (len(more) - len(axes)) * n for more, n in counts.items() if set(axes) <= set(more))
         found[len(axes)] += open_cells / np.prod(fwhm_voxels[list(axes)])
@@ -75,7 +78,8 @@ def corrections(
     df = model.df if effective_df is None else effective_df
     values = np.abs(statistic, dtype=np.float64) if two_sided else statistic.astype(np.float64)
     order = np.argsort(-values)
-    values, sides = values[order], 1 + two_sided
+    values = values[order]
+    sides = 1 + two_sided
 
     def tails(part: slice) -> np.ndarray:
         own = values[part]
@@ -106,7 +110,8 @@ def _densities(height: np.ndarray, model: Model, df: float) -> np.ndarray:
         (df - 1) * x - (k - 1),
         (df - 1) * (df - 2) * x**2 - (2 * df * k - df - k - 1) * x + (k - 1) * (k - 2),
     )
-    common, log_x = -(df + k - 2) / 2 * np.log1p(x) - math.lgamma(df / 2) - math.lgamma(k / 2), np.log(x)
+    common = -(df + k - 2) / 2 * np.log1p(x) - math.lgamma(df / 2) - math.lgamma(k / 2)
+    log_x = np.log(x)
     densities = [
         (_ROUGHNESS / (2 * math.pi)) ** (d / 2)
         * 2 ** (1 - d / 2)

@@ -59,7 +59,8 @@ class Tested:
 
 def draw_orders(runs: Sequence[slice], seed: int, part: slice) -> np.ndarray:
     """The time orders of these permutations. Frames stay within their run."""
-    first, drawn = part.start // _BLOCK, []
+    first = part.start // _BLOCK
+    drawn = []
     for block in range(first, (part.stop - 1) // _BLOCK + 1):
         rng = np.random.default_rng([seed, block])
         frames = (np.tile(np.arange(run.start, run.stop), (_BLOCK, 1)) for run in runs)
@@ -69,17 +70,24 @@ def draw_orders(runs: Sequence[slice], seed: int, part: slice) -> np.ndarray:
 
 def run_tests(executor: Executor, plan: Plan, runs: Sequence[Volume], progress: Progress) -> Tested:
     """Each of the executor fits the design and the noise for itself, and takes a share of the permutations."""
-    arrays, shares = [run.data for run in runs], executor.split(plan.tests[0][0].n_permutations)
+    arrays = [run.data for run in runs]
+    shares = executor.split(plan.tests[0][0].n_permutations)
     found = executor.run([Part(partial(_run_share, plan, s), arrays, s.stop - s.start) for s in shares], progress)
     return replace(found[0], outcomes=[joined(each) for each in zip(*(own.outcomes for own in found), strict=True)])
 
 
 def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *arrays: Array) -> Tested:
-    space, box, filters, tests, prewhiten = plan.space, plan.box, plan.filters, plan.tests, plan.prewhiten
+    space = plan.space
+    box = plan.box
+    filters = plan.filters
+    tests = plan.tests
+    prewhiten = plan.prewhiten
     fit = fit_design(
         backend, [Volume(array) for array in arrays], plan.tested, plan.scale, plan.factors, space, progress
     )
-    xp, (frames, voxels), columns = backend.xp, fit.residuals.shape, space.basis.shape[1]
+    xp = backend.xp
+    frames, voxels = fit.residuals.shape
+    columns = space.basis.shape[1]
     regressors = Prewhitened.regressors(space) if prewhiten else space.basis
     colourless = xp.zeros((noise.LOWEST_ORDER, voxels), np.float32)
     shared = plan.partition.shared.shape[1]
@@ -162,7 +170,8 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
             own.whiten(fit.residuals[run])
     colours = [own.coefficients for own in noises]
 
-    stop, seed = share.stop, tests[0][0].seed
+    stop = share.stop
+    seed = tests[0][0].seed
     needs = MemoryNeeds(held, max(tally.bytes_per_map for tally in tallies), stop - share.start)
     summer = summer_for(
         backend, box, filters, Series(fit.residuals, space.runs, colours, regressors), needs, steps=prewhiten
@@ -222,8 +231,12 @@ class _Tally:
         observed: Outcome,
         share: slice,
     ) -> None:
-        self._backend, self._statistic, self._ceiling = backend, statistic, model.ceiling
-        self._two_sided, self._observed, self._loops = analysis.two_sided, observed, loops_for(backend)
+        self._backend = backend
+        self._statistic = statistic
+        self._ceiling = model.ceiling
+        self._two_sided = analysis.two_sided
+        self._observed = observed
+        self._loops = loops_for(backend)
         self._clusters = self._enhancer = None
         values = observed.statistic.astype(np.float64)
         self._scores = {"voxel": np.abs(values) if analysis.two_sided else values}
@@ -237,12 +250,15 @@ class _Tally:
         self._maxima = {kind: np.full(share.stop - share.start, score.max()) for kind, score in self._scores.items()}
         self._first = share.start
         self._bar = backend.upload(self._scores["voxel"], np.float32)
-        self._counts, self._adding = backend.xp.full(len(values), share.start == 0, np.int32), threading.Lock()
+        self._counts = backend.xp.full(len(values), share.start == 0, np.int32)
+        self._adding = threading.Lock()
         spatial = max(part.bytes_per_map if part else 0 for part in (self._clusters, self._enhancer))
         self.bytes_per_map = 4 * len(values) * (statistic.maps_needed + 2) + spatial
 
     def add(self, sums: Sums, part: slice) -> None:
-        backend, xp, maps = self._backend, self._backend.xp, self._statistic(sums)
+        backend = self._backend
+        xp = self._backend.xp
+        maps = self._statistic(sums)
         scores = xp.abs(maps) if self._two_sided else maps
         reached = (scores >= self._bar).sum(axis=0, dtype=np.int32)
         with self._adding:

@@ -12,10 +12,18 @@ _TILE = 128
 def correlate(residual: np.ndarray, tested: np.ndarray, two_sided: bool, least_pivot: float32, out: np.ndarray) -> None:
     """`residual` is (the lower triangle by rows, count), and `tested` is (rank, filters, count)."""
     rank, filters, count = tested.shape
-    lower, z = np.empty((filters, filters, _TILE), float32), np.zeros((2, filters, _TILE), float32)
-    moments, weights = np.empty((3, _TILE), float32), np.empty((filters, _TILE), float32)
-    flags, used = np.empty((3, _TILE), np.int32), np.empty(filters, np.int64)
-    a, b, c, unsound, above, below = moments[0], moments[1], moments[2], flags[0], flags[1], flags[2]
+    lower = np.empty((filters, filters, _TILE), float32)
+    z = np.zeros((2, filters, _TILE), float32)
+    moments = np.empty((3, _TILE), float32)
+    weights = np.empty((filters, _TILE), float32)
+    flags = np.empty((3, _TILE), np.int32)
+    used = np.empty(filters, np.int64)
+    a = moments[0]
+    b = moments[1]
+    c = moments[2]
+    unsound = flags[0]
+    above = flags[1]
+    below = flags[2]
     for start in range(0, count, _TILE):
         n = min(_TILE, count - start)
         best = out[start : start + n]
@@ -29,7 +37,8 @@ def correlate(residual: np.ndarray, tested: np.ndarray, two_sided: bool, least_p
             moments.fill(0)
             for i in range(size):
                 for j in range(i + 1):
-                    given, row = residual[used[i] * (used[i] + 1) // 2 + used[j], start : start + n], lower[i, j]
+                    given = residual[used[i] * (used[i] + 1) // 2 + used[j], start : start + n]
+                    row = lower[i, j]
                     _eliminate(given, lower[i], lower[j], j, row)
                     if j < i:
                         _scale(row, lower[j, j], n)
@@ -40,7 +49,8 @@ def correlate(residual: np.ndarray, tested: np.ndarray, two_sided: bool, least_p
                 for r in range(rank):
                     _eliminate(tested[r, used[i], start : start + n], lower[i], z[r], i, z[r, i])
                     _scale(z[r, i], lower[i, i], n)
-                p, q = z[0, i], z[1, i]
+                p = z[0, i]
+                q = z[1, i]
                 for v in range(n):
                     a[v] += p[v] * p[v]
                     b[v] += p[v] * q[v]
@@ -49,9 +59,13 @@ def correlate(residual: np.ndarray, tested: np.ndarray, two_sided: bool, least_p
                 half = float32(0.5) * (a[v] - c[v])
                 root = np.sqrt(half * half + b[v] * b[v])
                 first, second = (root + half, b[v]) if half >= 0 else (b[v], root - half)
-                a[v], b[v], c[v] = c[v] + half + root, first, second
+                a[v] = c[v] + half + root
+                b[v] = first
+                c[v] = second
             for i in range(size - 1, -1, -1):
-                row, p, q = weights[i], z[0, i], z[1, i]
+                row = weights[i]
+                p = z[0, i]
+                q = z[1, i]
                 for v in range(n):
                     row[v] = b[v] * p[v] + c[v] * q[v]
                 for k in range(i + 1, size):

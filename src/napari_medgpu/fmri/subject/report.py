@@ -46,7 +46,8 @@ def report(
 ) -> Result:
     import pandas
 
-    is_rcca, count = settings["statistic"] == "rcca", settings["n_permutations"]
+    is_rcca = settings["statistic"] == "rcca"
+    count = settings["n_permutations"]
     maps: list[Map] = []
     tables = {"design": pandas.DataFrame(design.matrix, columns=list(design.columns))}
     summary: dict[str, Any] = {
@@ -59,7 +60,8 @@ def report(
             f"With {count} permutations no p can be below {1 / count:.3g}. Raise n_permutations to reach {ALPHA}."
         )
     if not is_rcca:
-        counts, extended = resels(box.mask, found.fwhm_voxels), np.array(box.mask.shape) > 1
+        counts = resels(box.mask, found.fwhm_voxels)
+        extended = np.array(box.mask.shape) > 1
         widths = (found.fwhm_voxels * box.spacing_mm)[extended]
         summary["smoothness_mm"] = float(np.exp(np.log(widths).mean())) if len(widths) else 0.0
         summary["effect_unit"] = "%" if in_percent else "the data's"
@@ -111,14 +113,18 @@ def _effect_maps(
 ) -> dict[str, Map]:
     """In percent of the `baseline`, if one is given. Voxels that have none are then not covered."""
     covered = tested
-    scale, unit, squared_unit = "the data's units", "", ""
+    scale = "the data's units"
+    unit = ""
+    squared_unit = ""
     if baseline is not None:
         has_baseline = np.isfinite(baseline)
         covered = volume.scatter(has_baseline, tested, "covered").data
         percent = 100 / baseline[has_baseline].astype(np.float64)
         effect = effect[has_baseline] * percent
         variance = variance[has_baseline] * percent**2
-        scale, unit, squared_unit = "percent of the voxel's mean", "%", "%²"
+        scale = "percent of the voxel's mean"
+        unit = "%"
+        squared_unit = "%²"
     variance = np.minimum(variance, np.finfo(np.float32).max)
     return {
         name: Map(volume.scatter(values.astype(np.float32), covered, name), "scalar", description, own_unit)

@@ -18,7 +18,8 @@ from napari_medgpu.io import as_mask, as_volume
 from napari_medgpu.io.formats.headers import LONGEST_TR
 
 FEWEST_VOLUMES = 20
-_VALUES_PER_TASK, _VALUES_PER_COPY = 1 << 21, 1 << 25
+_VALUES_PER_TASK = 1 << 21
+_VALUES_PER_COPY = 1 << 25
 
 
 def as_runs(bold: Image | Sequence[Image]) -> list[Volume]:
@@ -109,11 +110,13 @@ def fit_design(
     space: Space,
     progress: Progress,
 ) -> Fit:
-    (frames, columns), voxels = space.basis.shape, int(tested.sum())
+    frames, columns = space.basis.shape
+    voxels = int(tested.sum())
     held = 4 * (frames + columns) * voxels
     width = backend.how_many_fit(32 * frames * backend.workers, reserved=held, most=voxels)
     width = min(width, max(1, (_VALUES_PER_COPY if backend.is_gpu else _VALUES_PER_TASK // 16) // frames))
-    values, coefficients = backend.empty((frames, voxels)), backend.empty((columns, voxels))
+    values = backend.empty((frames, voxels))
+    coefficients = backend.empty((columns, voxels))
     at_once = max(1, min(_VALUES_PER_COPY, (backend.budget - held) // 8) // tested.size)
     backend.synchronise()
     for run, place in zip(runs, space.runs, strict=True):

@@ -36,7 +36,9 @@ class Space:
 
     def expected_lagged(self, run: slice, lag: int, longest: int = LONGEST_LAG) -> np.ndarray:
         """The mean of the residuals' sum of r[t] r[t + lag] over a run, as weights on the noise's autocovariances."""
-        applied, own, length = np.zeros_like(self.basis), self.basis[run], run.stop - run.start
+        applied = np.zeros_like(self.basis)
+        own = self.basis[run]
+        length = run.stop - run.start
         applied[run][lag:] += own[: length - lag] / 2
         applied[run][: length - lag] += own[lag:] / 2
         return np.asarray((length - lag) * np.eye(1, longest + 1, lag)[0] - self._lost(applied, longest))
@@ -53,7 +55,8 @@ class Space:
         other = applied - self.basis @ (self.basis.T @ applied) / 2
         sums = np.zeros(longest + 1)
         for run in self.runs:
-            q, u = self.basis[run], other[run]
+            q = self.basis[run]
+            u = other[run]
             for lag in range(min(longest + 1, len(q))):
                 sums[lag] += (np.vdot(q[lag:], u[: len(q) - lag]) + np.vdot(u[lag:], q[: len(q) - lag])) * (
                     1 + (lag > 0)

@@ -103,9 +103,11 @@ class Basis:
         steps = steps[len(steps) // 2 :]
         places = steps * box.spacing_mm / (fwhm / FWHM_PER_SIGMA)
         near = (places**2).sum(axis=1) <= _BASIS_REACH**2
-        steps, places = steps[near], places[near]
+        steps = steps[near]
+        places = places[near]
         squared = (places**2).sum(axis=1, keepdims=True)
-        wide, small = np.exp(-squared / 2), np.exp(-squared / 2 / _CENTRE_WIDTH**2)
+        wide = np.exp(-squared / 2)
+        small = np.exp(-squared / 2 / _CENTRE_WIDTH**2)
         axes = _orientations(dimensions)
         shares = (places @ axes.T) ** _SHARPNESS[dimensions]
         shares /= np.maximum(shares.sum(axis=1, keepdims=True), 1e-30)

@@ -17,7 +17,8 @@ from napari_medgpu.stats.glm import Model
 _LEAST_RSS = 1e-12  # of the explained sum of squares: a perfect fit's statistic is huge, but finite
 _TINY = 1e-30
 _RHO = np.linspace(-0.7, 0.9, 33)
-_LEAST_PIVOT, _RIDGE = 1e-5, 1e-7
+_LEAST_PIVOT = 1e-5
+_RIDGE = 1e-7
 _THREADS = 128
 
 
@@ -33,7 +34,9 @@ class LeastSquares:
     """t or F by ordinary least squares."""
 
     def __init__(self, backend: Backend, space: Space, model: Model) -> None:
-        self._xp, self._model, self._columns = backend.xp, model, space.basis.shape[1]
+        self._xp = backend.xp
+        self._model = model
+        self._columns = space.basis.shape[1]
         self._contrast = backend.upload(model.tested.T @ space.basis, np.float32)
         self._estimator = backend.upload(model.estimator @ space.basis, np.float32)
         self.maps_needed = self._columns + 2 * model.rank + 5
@@ -43,7 +46,8 @@ class LeastSquares:
         tested = self._contrast @ (coefficients if fitted is None else coefficients + _flat(fitted))
         if variances is not None:
             tested = self._standardised(tested, variances)
-        xp, model = self._xp, self._model
+        xp = self._xp
+        model = self._model
         explained = sum_of_products(tested, tested)
         rss = xp.maximum(rss, _LEAST_RSS * explained + _TINY)
         values = explained / rss * (model.df / model.rank) if model.is_f else tested[0] * xp.sqrt(model.df / rss)
@@ -84,7 +88,8 @@ class Prewhitened(LeastSquares):
         correlations = _RHO ** np.arange(LONGEST_LAG + 1)[:, None]
         squares = sum(space.expected_lagged(run, 0) for run in space.runs) @ correlations
         ratios = space.expected_steps() @ correlations / squares
-        self._limits, self._polynomial = (ratios.min(), ratios.max()), np.polyfit(ratios, _RHO, 3).tolist()
+        self._limits = (ratios.min(), ratios.max())
+        self._polynomial = np.polyfit(ratios, _RHO, 3).tolist()
         self.maps_needed = 5 * self._columns + 2 * model.rank**2 + 10
 
     @staticmethod
@@ -93,8 +98,10 @@ class Prewhitened(LeastSquares):
         return np.hstack([space.basis, space.second_differences - space.basis * space.roughness])
 
     def _fit(self, sums: Sums) -> tuple[Array, Array, Array]:
-        xp, both = self._xp, _flat(sums.products)
-        products, outside = both[: self._columns], both[self._columns :]
+        xp = self._xp
+        both = _flat(sums.products)
+        products = both[: self._columns]
+        outside = both[self._columns :]
         rss = sums.squares[0].ravel() - sum_of_products(products, products)
         steps = sums.squares[1].ravel() - sum_of_products(products, self._roughness * products + 2 * outside)
         ratio = xp.clip(steps / xp.maximum(rss, _TINY), *map(float, self._limits))
@@ -110,13 +117,16 @@ class RestrictedCorrelation:
     """The largest partial correlation of the contrast with a mixture of the filters that has no negative weight."""
 
     def __init__(self, backend: Backend, space: Space, model: Model, filters: int, two_sided: bool) -> None:
-        self._backend, self._two_sided = backend, two_sided or model.is_f
-        self._unsigned, self._shape = model.is_f, {"FILTERS": filters, "RANK": model.rank}
+        self._backend = backend
+        self._two_sided = two_sided or model.is_f
+        self._unsigned = model.is_f
+        self._shape = {"FILTERS": filters, "RANK": model.rank}
         self._contrast = backend.upload(model.tested.T @ space.basis, np.float32)
         self.maps_needed = 2 if backend.is_gpu else filters * (filters + 2 * model.rank) + 2
 
     def __call__(self, sums: Sums, fitted: Array | None = None) -> Array:
-        backend, (columns, filters, _, voxels) = self._backend, sums.products.shape
+        backend = self._backend
+        columns, filters, _, voxels = sums.products.shape
         shift = None if fitted is None else (self._contrast @ _flat(fitted)).reshape(-1, filters, voxels)
         out = backend.empty(sums.squares.shape[1:])
         if backend.is_gpu:

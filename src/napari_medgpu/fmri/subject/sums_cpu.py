@@ -21,7 +21,9 @@ class CpuSummer:
     def __init__(
         self, backend: Backend, box: Box, filters: Gaussian | Basis, series: Series, needs: MemoryNeeds, steps: bool
     ) -> None:
-        self._series, self._filters, self._steps = series, filters, steps
+        self._series = series
+        self._filters = filters
+        self._steps = steps
         self._regressors = [
             np.pad(series.regressors[run], [(0, 3), (0, 0)]).astype(np.float32, order="C") for run in series.runs
         ]
@@ -31,7 +33,8 @@ class CpuSummer:
         reach = np.array(filters.reach)
         padded = np.pad(box.mask, [(0, 0), (0, reach[1]), (0, reach[2])])
         self._strides = np.array([padded[0].size, padded.shape[2], 1])
-        self._places, self._cells = np.flatnonzero(padded), padded.size
+        self._places = np.flatnonzero(padded)
+        self._cells = padded.size
         self._margin = int(reach @ self._strides) if isinstance(filters, Basis) else 0
         self._rows, self._planes = _layout(self._places, len(padded), padded[0].size)
         self._count = count_squares(filters, steps)
@@ -47,14 +50,16 @@ class CpuSummer:
 
     def __call__(self, orders: np.ndarray) -> Sums:
         series = self._series
-        voxels, columns = series.values.shape[1], series.regressors.shape[1]
+        voxels = series.values.shape[1]
+        columns = series.regressors.shape[1]
         sums = Sums(
             np.empty((self._count, len(orders), voxels), np.float32),
             np.empty((columns, self._filters.count, len(orders), voxels), np.float32),
         )
         width = voxels + (_SKEW - voxels) % 1024
         recent = np.empty((self._ring, width), np.float32)
-        box, nothing = np.zeros(self._cells + 2 * self._margin, np.float32), np.empty((0, 0, 0), np.float32)
+        box = np.zeros(self._cells + 2 * self._margin, np.float32)
+        nothing = np.empty((0, 0, 0), np.float32)
         filtered = np.empty((1, self._filters.count, self._cells), np.float32)
         for number, order in enumerate(orders):
             squares = np.zeros((self._count + self._steps, self._cells), np.float32)
@@ -74,7 +79,8 @@ class CpuSummer:
 
     def _filter(self, frames: np.ndarray, box: np.ndarray, linked: bool, sums: np.ndarray, out: np.ndarray) -> None:
         """Filter the frames into `out` or, if that is empty, add their squares to `sums`."""
-        filters, layout = self._filters, (self._rows, self._planes)
+        filters = self._filters
+        layout = (self._rows, self._planes)
         if isinstance(filters, Gaussian):
             filtering_cpu.gaussian(frames, *layout, self._strides, *filters.taps, linked, sums, out)
         else:
@@ -86,7 +92,8 @@ def _layout(places: np.ndarray, depth: int, plane_size: int) -> tuple[np.ndarray
     starts = np.flatnonzero((np.diff(places, prepend=-2) > 1) | (places % plane_size == 0))
     rows = np.column_stack([starts, places[starts], np.diff(starts, append=len(places))])
     edges = np.searchsorted(rows[:, 1], plane_size * np.arange(depth + 1))
-    first, last = edges[:-1], edges[1:]
+    first = edges[:-1]
+    last = edges[1:]
     stops = np.where(last > first, rows[last - 1, 1] + rows[last - 1, 2], rows[first, 1])
     return rows, np.column_stack([first, last, rows[first, 1], stops])
 
@@ -105,33 +112,50 @@ def _recolour(
 
     Frames and lags are taken four at a time. Beyond the end of `times`, the regressors are 0.
     """
-    voxels, end = white.shape[1], len(times) - 1
-    a, b, c, d = colours[0], colours[1], colours[2], colours[3]
+    voxels = white.shape[1]
+    end = len(times) - 1
+    a = colours[0]
+    b = colours[1]
+    c = colours[2]
+    d = colours[3]
     driven = np.empty((4, recent.shape[1] if len(colours) > 4 else 0), np.float32)
     for start in range(0, voxels, _TILE):
-        first, last = uint64(start), uint64(min(start + _TILE, voxels))
+        first = uint64(start)
+        last = uint64(min(start + _TILE, voxels))
         for t in range(0, len(times), 4):
-            w0, w1 = white[times[t]], white[times[min(t + 1, end)]]
-            w2, w3 = white[times[min(t + 2, end)]], white[times[min(t + 3, end)]]
+            w0 = white[times[t]]
+            w1 = white[times[min(t + 1, end)]]
+            w2 = white[times[min(t + 2, end)]]
+            w3 = white[times[min(t + 3, end)]]
             now = row + t
             if len(colours) > 4:
                 _add_far_lags(w0, w1, w2, w3, colours, recent, now, first, last, driven)
-                w0, w1, w2, w3 = driven[0], driven[1], driven[2], driven[3]
-            p0, p1, p2, p3 = recent[now - 4], recent[now - 3], recent[now - 2], recent[now - 1]
-            n0, n1, n2, n3 = recent[now], recent[now + 1], recent[now + 2], recent[now + 3]
+                w0 = driven[0]
+                w1 = driven[1]
+                w2 = driven[2]
+                w3 = driven[3]
+            p0 = recent[now - 4]
+            p1 = recent[now - 3]
+            p2 = recent[now - 2]
+            p3 = recent[now - 1]
+            n0 = recent[now]
+            n1 = recent[now + 1]
+            n2 = recent[now + 2]
+            n3 = recent[now + 3]
             for v in range(first, last):
                 y0 = w0[v] + d[v] * p0[v] + c[v] * p1[v] + b[v] * p2[v] + a[v] * p3[v]
                 y1 = w1[v] + d[v] * p1[v] + c[v] * p2[v] + b[v] * p3[v] + a[v] * y0
                 y2 = w2[v] + d[v] * p2[v] + c[v] * p3[v] + b[v] * y0 + a[v] * y1
                 y3 = w3[v] + d[v] * p3[v] + c[v] * y0 + b[v] * y1 + a[v] * y2
-                n0[v], n1[v], n2[v], n3[v] = y0, y1, y2, y3
+                n0[v] = y0
+                n1[v] = y1
+                n2[v] = y2
+                n3[v] = y3
             for column in range(len(products)):
-                r0, r1, r2, r3 = (
-                    regressors[t, column],
-                    regressors[t + 1, column],
-                    regressors[t + 2, column],
-                    regressors[t + 3, column],
-                )
+                r0 = regressors[t, column]
+                r1 = regressors[t + 1, column]
+                r2 = regressors[t + 2, column]
+                r3 = regressors[t + 3, column]
                 total = products[column]
                 for v in range(first, last):
                     total[v] = total[v] + r0 * n0[v] + r1 * n1[v] + r2 * n2[v] + r3 * n3[v]
@@ -156,8 +180,14 @@ def _add_far_lags(
         for v in range(first, last):
             out[v] = white[v]
         for lag in range(4, len(colours), 4):
-            a, b, c, d = colours[lag], colours[lag + 1], colours[lag + 2], colours[lag + 3]
+            a = colours[lag]
+            b = colours[lag + 1]
+            c = colours[lag + 2]
+            d = colours[lag + 3]
             then = now + step - lag
-            p0, p1, p2, p3 = recent[then - 4], recent[then - 3], recent[then - 2], recent[then - 1]
+            p0 = recent[then - 4]
+            p1 = recent[then - 3]
+            p2 = recent[then - 2]
+            p3 = recent[then - 1]
             for v in range(first, last):
                 out[v] = out[v] + d[v] * p0[v] + c[v] * p1[v] + b[v] * p2[v] + a[v] * p3[v]

@@ -10,9 +10,11 @@ from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source, 
 from napari_medgpu.fmri.subject.series import MemoryNeeds, Series, Sums, count_squares
 from napari_medgpu.fmri.subject.spatial_filters import Basis, Box, Gaussian
 
-_THREADS, _PATCH_THREADS = 128, 128
+_THREADS = 128
+_PATCH_THREADS = 128
 _AHEAD, _TOGETHER = 2, 16  # quads that are read early, and permutations that run side by side
-_DEEPEST_PATCH, _PATCH_ROWS = 12, 2
+_DEEPEST_PATCH = 12
+_PATCH_ROWS = 2
 _LONGEST_STRETCH = 256  # frames
 _LAUNCH = (
     1 << 24
@@ -45,14 +47,20 @@ class CudaSummer:
     def __init__(
         self, backend: Backend, box: Box, filters: Gaussian | Basis, series: Series, needs: MemoryNeeds, steps: bool
     ) -> None:
-        self._backend, self._series, self._filters = backend, series, filters.count
-        self._voxels, lags = series.values.shape[1], len(series.colours[0])
+        self._backend = backend
+        self._series = series
+        self._filters = filters.count
+        self._voxels = series.values.shape[1]
+        lags = len(series.colours[0])
         self._spatial: _Patches | _Neighbours
         if isinstance(filters, Gaussian):
-            self._spatial, row_taps = _Patches(backend, box, filters, steps), filters.taps[2]
+            self._spatial = _Patches(backend, box, filters, steps)
+            row_taps = filters.taps[2]
         else:
-            self._spatial, row_taps = _Neighbours(backend, box, filters), np.ones(1, np.float32)
-        self._cells, reach = self._spatial.padded.size, len(row_taps) - 1
+            self._spatial = _Neighbours(backend, box, filters)
+            row_taps = np.ones(1, np.float32)
+        self._cells = self._spatial.padded.size
+        reach = len(row_taps) - 1
         self._taps = np.array((row_taps,), [("at", np.float32, len(row_taps))])
         slots = _slots(self._spatial.padded, reach)
         self._blocks = (slots.shape[1] - 2 * reach) // (_THREADS - 2 * reach)
@@ -89,7 +97,8 @@ class CudaSummer:
         return _Stretch(run.start + part.start, len(rows), colours, part.start > 0, ends_run, *on_device)
 
     def __call__(self, orders: np.ndarray) -> Sums:
-        backend, count = self._backend, len(orders)
+        backend = self._backend
+        count = len(orders)
         on_device = backend.upload(orders, np.int32)
         squares = backend.empty((self._count, count, self._voxels))
         for part in self._stretches:
@@ -135,7 +144,8 @@ class _Patches:
     """gaussian.cu"""
 
     def __init__(self, backend: Backend, box: Box, gaussian: Gaussian, steps: bool) -> None:
-        (planes, height, width), (reach_z, reach_y, _) = box.mask.shape, gaussian.reach
+        planes, height, width = box.mask.shape
+        reach_z, reach_y, _ = gaussian.reach
         rows = 1 if steps or reach_z > 4 else _PATCH_ROWS  # what the registers hold
         depth = blocks(planes, blocks(planes, _DEEPEST_PATCH))
         self.padded = np.pad(box.mask, [(0, 0), (reach_y, reach_y + -height % rows), (0, 0)])
@@ -147,7 +157,8 @@ class _Patches:
         smoothing = np.array(((planes, whole[0].size, width), gaussian.taps[1], gaussian.taps[0]), fields)
         self.arguments = backend.upload(corners, np.int32), len(corners), backend.upload(_numbered(whole)), smoothing
         self.effort = blocks(reach_y + reach_z + 1, 16)
-        self.threads, self.blocks = _PATCH_THREADS, blocks(len(corners), _PATCH_THREADS)
+        self.threads = _PATCH_THREADS
+        self.blocks = blocks(len(corners), _PATCH_THREADS)
         shape = {"DEPTH": depth, "ROWS": rows, "REACH_Y": reach_y, "REACH_Z": reach_z}
         self.kernels = load(backend, "gaussian.cu", THREADS=self.threads, STEPS=steps, **shape)
 
@@ -166,7 +177,8 @@ class _Neighbours:
         weights = backend.upload(np.pad(basis.weights, [(0, 0), (0, -basis.count % 4)]))
         self.arguments = backend.upload(cells, np.int32), backend.upload(offsets, np.int32), weights, len(offsets)
         self.effort = blocks(basis.weights.size, 128)
-        self.threads, self.blocks = _THREADS, blocks(len(cells), _THREADS)
+        self.threads = _THREADS
+        self.blocks = blocks(len(cells), _THREADS)
         self.kernels = load(backend, "basis.cu", THREADS=_THREADS, FILTERS=basis.count)
 
     def sum_squares(self, stretch: tuple[Any, ...], links: Array, adds: bool, squares: Array) -> None:

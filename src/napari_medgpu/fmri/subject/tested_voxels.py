@@ -13,7 +13,8 @@ from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.fmri.subject.scaling import has_baseline
 from napari_medgpu.io import as_mask
 
-BRAIN, EVERY_VOXEL = "auto", "all"
+BRAIN = "auto"
+EVERY_VOXEL = "all"
 _SAMPLED_FRAMES = 32
 _VALUES_PER_TASK = 1 << 21
 # A run whose skull was stripped keeps the dim parts of its brain, such as those near the sinuses.

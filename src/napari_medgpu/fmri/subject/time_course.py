@@ -29,14 +29,17 @@ def time_course(
     """
     import pandas
 
-    runs, settings, mask = as_runs(bold), result.settings, to_host(result["mask"].data) > 0
+    runs = as_runs(bold)
+    settings = result.settings
+    mask = to_host(result["mask"].data) > 0
     if [run.n_frames for run in runs] != settings["volumes"] or runs[0].grid_shape != mask.shape:
         raise MedGPUError(f"{runs[0].name} is not the scan that was tested. Run the test again.")
     if not all(0 <= index < length for index, length in zip(voxel, mask.shape, strict=True)) or not mask[tuple(voxel)]:
         return None
     fwhm = settings.get("added_fwhm", settings["fwhm"])
     factors = np.repeat(settings.get("run_factors", [1.0] * len(runs)), settings["volumes"])
-    near, profiles = [], []
+    near = []
+    profiles = []
     for index, length, size in zip(voxel, mask.shape, runs[0].spacing_mm, strict=True):
         taps = gaussian_taps(fwhm / FWHM_PER_SIGMA / size, length)
         near.append(slice(max(0, index - len(taps) + 1), min(length, index + len(taps))))

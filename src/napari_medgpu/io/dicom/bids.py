@@ -37,7 +37,7 @@ def harmless(fields: Mapping[str, Any], private: frozenset[str] = frozenset()) -
 
     words = [key for key in _WORDS.split() if all(isinstance(x, str) and not reveals(x, private) for x in items(key))]
     numbers = [key for key in _NUMBERS.split() if all(map(_is_number, items(key)))]
-    direction = ["PhaseEncodingDirection"] * (fields.get("PhaseEncodingDirection") in DIRECTIONS)
+    direction = ["PhaseEncodingDirection"] if fields.get("PhaseEncodingDirection") in DIRECTIONS else []
     return {key: fields[key] for key in (*words, *numbers, *direction)}
 
 

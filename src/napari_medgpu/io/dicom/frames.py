@@ -34,13 +34,18 @@ SIEMENS_TIME = "TimeAfterStart"
 
 _WANTED = {(int(Tag(group)), int(Tag(keyword))): keyword for group in GROUPS for keyword in GROUPS[group]}
 _WANTED |= {(0x002111FE, 0x00211104): SIEMENS_TIME, (0x002111FE, 0x00210011): "creator"}
-_PER_FRAME, _PIXELS = Tag("PerFrameFunctionalGroupsSequence"), Tag("PixelData")
-_ITEM, _ITEM_END, _SEQUENCE_END = 0xFFFEE000, 0xFFFEE00D, 0xFFFEE0DD
+_PER_FRAME = Tag("PerFrameFunctionalGroupsSequence")
+_PIXELS = Tag("PixelData")
+_ITEM = 0xFFFEE000
+_ITEM_END = 0xFFFEE00D
+_SEQUENCE_END = 0xFFFEE0DD
 _END_BEFORE_PIXELS = struct.pack("<HHIHH", 0xFFFE, 0xE0DD, 0, 0x7FE0, 0x0010)
 LONG_TYPES = {str(name.value).encode() for name in EXPLICIT_VR_LENGTH_32}
 _BINARY = {b"FD": "d", b"FL": "f", b"UL": "I", b"US": "H"}
-_ELEMENT, _LENGTH = struct.Struct("<HH2sH").unpack_from, struct.Struct("<I").unpack_from
-_CHUNK, _MOST_SEARCHED = 1 << 19, 1 << 26
+_ELEMENT = struct.Struct("<HH2sH").unpack_from
+_LENGTH = struct.Struct("<I").unpack_from
+_CHUNK = 1 << 19
+_MOST_SEARCHED = 1 << 26
 
 
 def read_file(file: IO[bytes], defer_size: int) -> pydicom.FileDataset:
@@ -60,7 +65,8 @@ def read_file(file: IO[bytes], defer_size: int) -> pydicom.FileDataset:
             file.seek(stored.value_tell)
             dataset[_PER_FRAME] = stored._replace(value=file.read(stored.length))
         return dataset
-    start, text = file.tell() + 12, b""
+    start = file.tell() + 12
+    text = b""
     file.seek(start)
     while (end := text.find(_END_BEFORE_PIXELS)) < 0 and len(text) < _MOST_SEARCHED:
         if not (more := file.read(len(text) + _CHUNK)):
@@ -84,7 +90,8 @@ def fields_of(dataset: pydicom.Dataset, keyword: str) -> list[dict[str, Any]]:
     if isinstance(element, RawDataElement) and element.VR == "SQ" and element.is_little_endian:
         return pick(element.value or b"")
     encoded = DicomBytesIO()
-    encoded.is_little_endian, encoded.is_implicit_VR = True, False
+    encoded.is_little_endian = True
+    encoded.is_implicit_VR = False
     write_sequence(encoded, dataset[keyword], ["UTF8"])
     return pick(encoded.getvalue())
 
@@ -93,11 +100,14 @@ def pick(sequence: bytes, *, only_first: bool = False) -> list[dict[str, Any]]:
     """One pass over a sequence's items, which are in explicit little-endian form. Damage raises a ValueError."""
     items: list[dict[str, Any]] = []
     ends: list[int] = []  # of the items and sequences that are open; -1 where a delimiter will tell
-    place, group, size = 0, 0, len(sequence)
+    place = 0
+    group = 0
+    size = len(sequence)
     try:
         while place < size:
             high, low, kind, length = _ELEMENT(sequence, place)
-            tag, place = high << 16 | low, place + 8
+            tag = high << 16 | low
+            place = place + 8
             if tag in (_ITEM_END, _SEQUENCE_END):
                 ends.pop()
             elif tag == _ITEM:
@@ -107,7 +117,8 @@ def pick(sequence: bytes, *, only_first: bool = False) -> list[dict[str, Any]]:
                 ends.append(-1 if length == UNDEFINED_LENGTH else place + length)
             else:
                 if kind in LONG_TYPES:
-                    (length,), place = _LENGTH(sequence, place), place + 4
+                    (length,) = _LENGTH(sequence, place)
+                    place = place + 4
                 if len(ends) == 1:
                     group = tag
                 if length == UNDEFINED_LENGTH and kind == b"UN":  # a private sequence, whose content has no types

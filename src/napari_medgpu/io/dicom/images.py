@@ -226,7 +226,8 @@ def _checked_frame_count(dataset: pydicom.FileDataset, path: Path) -> int:
     tag = next((tag for tag in _PIXEL_TAGS if tag in dataset), None)
     if tag is None:
         raise Damaged("is truncated: it has no pixels")
-    pixels, size = dataset.get_item(tag, keep_deferred=True), path.stat().st_size
+    pixels = dataset.get_item(tag, keep_deferred=True)
+    size = path.stat().st_size
     assert isinstance(pixels, RawDataElement)
     count = int(dataset.get("NumberOfFrames") or 1)
     needed = count * dataset.Rows * dataset.Columns * dataset.BitsAllocated // 8  # at least, if it has colours
@@ -255,7 +256,8 @@ def _add_tiles(image: Image, whole: Plane, dataset: pydicom.FileDataset) -> None
         raise Damaged(
             "is a mosaic that does not say how many slices it holds, as happens when private fields are removed"
         )
-    image.tiles_across, image.shape = across, (dataset.Rows // across, dataset.Columns // across)
+    image.tiles_across = across
+    image.shape = (dataset.Rows // across, dataset.Columns // across)
     margin = (np.array([dataset.Columns, dataset.Rows]) - image.shape[::-1]) / 2
     through = normal_of(whole)
     if normal is None and np.abs(through).argmax() == 0:

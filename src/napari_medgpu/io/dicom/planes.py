@@ -64,13 +64,15 @@ def plane_of(index: int, own: Mapping[str, Any], overall: Callable[[str], Any], 
     def seconds(keyword: str, other: str | None = None) -> float | None:
         return None if (milliseconds := as_number(value(keyword, other))) is None else milliseconds / 1000
 
-    corner, directions = value("ImagePositionPatient"), value("ImageOrientationPatient")
+    corner = value("ImagePositionPatient")
+    directions = value("ImageOrientationPatient")
     spacing = _pixel_size(value("PixelSpacing")) or _pixel_size(value("ImagerPixelSpacing"))
     steps = _steps(tuple(directions or (1, 0, 0, 0, 1, 0)), spacing or (1, 1))
     corner = tuple(map(float, corner)) if corner and directions else None
     if steps is None or (corner is not None and not (len(corner) == 3 and math.hypot(*corner) < 1e6)):
         raise Damaged("gives an impossible orientation, position or pixel size")
-    slope, intercept = float(value("RescaleSlope", "DoseGridScaling") or 1), float(value("RescaleIntercept") or 0)
+    slope = float(value("RescaleSlope", "DoseGridScaling") or 1)
+    intercept = float(value("RescaleIntercept") or 0)
     if not math.isfinite(slope + intercept):
         raise Damaged("gives an impossible scale for its values")
     percent = as_number(value("NominalPercentageOfCardiacPhase"))

@@ -21,7 +21,8 @@ def mosaic_layout(dataset: pydicom.Dataset) -> tuple[int, np.ndarray | None, lis
 
     counts = listed("NumberOfImagesInMosaic") or private_numbers(dataset, 0x0019, "SIEMENS MR HEADER", 0x0A, "<u2")
     times = listed("MosaicRefAcqTimes") or private_numbers(dataset, 0x0019, "SIEMENS MR HEADER", 0x29, "<f8")
-    count, normal = int(counts[0]) if counts else 0, listed("SliceNormalVector")
+    count = int(counts[0]) if counts else 0
+    normal = listed("SliceNormalVector")
     return (
         count,
         np.array(normal) if len(normal) == 3 else None,

@@ -71,9 +71,9 @@ def parts_of(images: Sequence[Image]) -> list[tuple[str, list[Slice]]]:
     echoes = sorted({key[2] for key in parts})
     named = []
     for (clip, kind, echo, component, derived), slices in sorted(parts.items(), key=lambda part: part[0]):
-        words = [f"clip {clip}"] if clip else [f"view {kind + 1}"] * (len(kinds) > 1)
-        words += [f"echo {echoes.index(echo) + 1}"] * (len(echoes) > 1)
-        words += [component] * bool(component) + ["derived"] * (derived and not all(key[4] for key in parts))
+        words = [f"clip {clip}"] if clip else ([f"view {kind + 1}"] if len(kinds) > 1 else [])
+        words += [f"echo {echoes.index(echo) + 1}"] if len(echoes) > 1 else []
+        words += ([component] if component else []) + ["derived"] * (derived and not all(key[4] for key in parts))
         named.append((" ".join(words), slices))
     return named
 
@@ -106,7 +106,8 @@ def stacks_of(slices: list[Slice], name: str) -> list[Stack]:
     corners = _corners([item.plane for place in places for item in place]).reshape(len(places), -1, 3)
     if np.abs(corners - corners[:, :1]).max() > max(_ROUNDING_MM, _OFF_GRID * np.abs(first.plane.steps).max()):
         raise MedGPUError(f"The slices of DICOM series {name} move from one image to the next. Open them separately.")
-    slabs, stacks = _slabs(corners[:, 0], normal, name), []
+    slabs = _slabs(corners[:, 0], normal, name)
+    stacks = []
     thickness = min(first.plane.thickness, _THICKEST_LOCALISER_MM if first.image.is_localiser else np.inf)
     for number, slab in enumerate(slabs, 1):
         own = corners[slab, 0]
@@ -171,7 +172,8 @@ def _slabs(corners: np.ndarray, normal: np.ndarray, name: str) -> list[slice]:
     usual = np.sort(gaps)[(len(gaps) - 1) // 2]
     multiples = np.round(gaps / usual)
     if np.abs(gaps / usual - multiples).max() < 0.1 and multiples.min() == 1 and multiples.max() > 1:
-        missing, after = int((multiples - 1).sum()), int(np.argmax(multiples > 1))
+        missing = int((multiples - 1).sum())
+        after = int(np.argmax(multiples > 1))
         raise MedGPUError(
             f"DICOM series {name} is missing {missing} slice{'s' * (missing > 1)}: its slices are {usual:.3g} mm "
             f"apart, but a gap of {gaps[after]:.3g} mm follows slice {after + 1}. {AGAIN}"

@@ -41,15 +41,18 @@ def read(path: Path, allocator: voxels.Allocator) -> Contents:
             values = _bricks(data_path, shape, [np.dtype(order + _TYPES[code]) for code in codes], allocator)
             factors = numbers.get("BRICK_FLOAT_FACS", np.zeros(1))[:count]
             data = voxels.scaled(values, allocator, np.where(factors == 0, 1, factors).reshape(-1, 1, 1, 1))
-        affine, header = _affine(numbers), _header(numbers, texts, count)
+        affine = _affine(numbers)
+        header = _header(numbers, texts, count)
         first = step = 0.0
-        unit, slice_times = "sec", None
+        unit = "sec"
+        slice_times = None
         if count > 1 and "TAXIS_FLOATS" in numbers and (code := int(numbers["TAXIS_NUMS"][2])) in _TIME_UNITS:
             first, step = numbers["TAXIS_FLOATS"][:2].tolist()
             unit = _TIME_UNITS[code]
             offsets = numbers.get("TAXIS_OFFSETS", np.zeros(0))
             if numbers["TAXIS_NUMS"][1] == len(offsets) == shape[1] and np.isfinite(offsets).all():
-                slice_times, header = (offsets / (1000 if unit == "msec" else 1)).tolist(), header.with_slice_axis(2)
+                slice_times = (offsets / (1000 if unit == "msec" else 1)).tolist()
+                header = header.with_slice_axis(2)
 
     def make(part: Array, name: str) -> Volume:
         tr, notes = repetition_time(step, unit, name)
@@ -92,7 +95,8 @@ def _affine(numbers: dict[str, np.ndarray]) -> np.ndarray:
         affine[:3] = numbers["IJK_TO_DICOM_REAL"].reshape(3, 4)
     else:
         rows = numbers["ORIENT_SPECIFIC"][:3].astype(int) // 2
-        affine[rows, range(3)], affine[rows, 3] = numbers["DELTA"][:3], numbers["ORIGIN"][:3]
+        affine[rows, range(3)] = numbers["DELTA"][:3]
+        affine[rows, 3] = numbers["ORIGIN"][:3]
     return LPS_TO_RAS @ affine
 
 

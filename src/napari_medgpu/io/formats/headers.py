@@ -63,7 +63,8 @@ def volume_from(image: Any, data: Array, name: str) -> Volume:
             notes += _disagreement(affine, kept.qform, data.shape, name)
         else:
             notes.append(f"The sform of {name} is singular, so its qform is used.")
-            affine, kept = kept.qform, replace(kept, sform_code=0)
+            affine = kept.qform
+            kept = replace(kept, sform_code=0)
     placed = header["descrip"] != _UNPLACED or not np.array_equal(image.affine, np.eye(4))
     known = told_by_description(header["descrip"].item())
     volume = Volume(data, affine, tr=tr, name=name, placed=bool(placed), header=kept, known=known, notes=notes)
@@ -110,7 +111,8 @@ def header_for(volume: Volume, dtype: np.dtype, *, pair: bool = False) -> Any:
     kinds: tuple[Any, ...] = (nibabel.Nifti1Header, nibabel.nifti1.Nifti1PairHeader)
     if max(volume.shape) > _NIFTI1_LONGEST_AXIS:
         kinds = (nibabel.Nifti2Header, nibabel.nifti2.Nifti2PairHeader)
-    header, kept = kinds[pair](), volume.header
+    header = kinds[pair]()
+    kept = volume.header
     shape = volume.shape[::-1]
     if dtype.names:  # a colour's channels lie within a voxel
         shape = shape[:3]

@@ -6,7 +6,8 @@ from napari_medgpu.core.volume import Volume
 
 STATISTICS = range(2, 25)
 P = 22
-LABELS, NEURONAMES = 1002, 1003
+LABELS = 1002
+NEURONAMES = 1003
 COLOURS = {3: 2003, 4: 2004}
 """By the number of channels."""
 COMPONENTS = (1004, 1005, 1006, 1007, 1010, *COLOURS.values())

@@ -66,7 +66,12 @@ def read(path: Path, allocator: voxels.Allocator) -> Contents:
     def make(data: Array, name: str) -> Volume:
         tr, notes = repetition_time(spacing[3], "unknown", name) if data.ndim == 4 and count > 3 else (None, [])
         return Volume(
-            data, affine, tr=tr, name=name, header=header, notes=notes + [no_orientation(name)] * (not oriented)
+            data,
+            affine,
+            tr=tr,
+            name=name,
+            header=header,
+            notes=notes + ([no_orientation(name)] if not oriented else []),
         )
 
     volumes = split(voxels.scaled(values, allocator), stem(path), make, allocator, colour=channels > 1 and kind == "u1")

@@ -30,7 +30,8 @@ def read(path: Path, allocator: voxels.Allocator) -> Contents:
     with parsing(path, "MGH"):
         fields = np.frombuffer(start, header_dtype, 1)[0]
         header = MGHHeader(start[: header_dtype.itemsize], check=False)
-        dtype, affine = header.get_data_dtype(), header.get_affine()
+        dtype = header.get_data_dtype()
+        affine = header.get_affine()
     values, footer = voxels.stored(path, fields["dims"][::-1], dtype, allocator, packing, skip=DATA_OFFSET)
     step = float(np.frombuffer(footer, ">f4", 1)[0]) if len(footer) >= 4 and len(values) > 1 else 0.0
     oriented = fields["goodRASFlag"] > 0
@@ -39,7 +40,8 @@ def read(path: Path, allocator: voxels.Allocator) -> Contents:
     def make(data: Array, name: str) -> Volume:
         tr, notes = repetition_time(step, "msec", name)
         if 0 < step < _SHORTEST_TR_MS:
-            tr, notes = None, [f"The header of {name} gives a TR of {step:g} ms, which is ignored: is it in s?"]
+            tr = None
+            notes = [f"The header of {name} gives a TR of {step:g} ms, which is ignored: is it in s?"]
         return Volume(
             data, affine, tr=tr, name=name, header=kept, notes=notes + [no_orientation(name)] * int(not oriented)
         )
@@ -48,7 +50,8 @@ def read(path: Path, allocator: voxels.Allocator) -> Contents:
 
 
 def write(volume: Volume, path: Path, stage: Stage) -> None:
-    header, dtype = MGHHeader(), _exact_type(volume, path)
+    header = MGHHeader()
+    dtype = _exact_type(volume, path)
     header.set_data_shape(volume.shape[::-1])
     header.set_data_dtype(dtype)
     header["delta"] = spacing = np.linalg.norm(volume.affine[:3, :3], axis=0)

@@ -112,7 +112,10 @@ class _Checked:
     closed = True  # or SciPy would close it
 
     def __init__(self, file: Any, path: Path, packing: voxels.Packing) -> None:
-        self._file, self._path, self.seek, self.tell = file, path, file.seek, file.tell
+        self._file = file
+        self._path = path
+        self.seek = file.seek
+        self.tell = file.tell
         self._most = path.stat().st_size * voxels.BEST_COMPRESSION[packing]
 
     def read(self, size: int) -> bytes:

@@ -27,7 +27,8 @@ def read(path: Path, allocator: voxels.Allocator) -> Contents:
     if isinstance(image, nibabel.Nifti1Pair) and int(image.header["intent_code"]) in intents.SURFACES:
         raise MedGPUError(f"{path} is a CIFTI file, whose values are on no grid. Take its volume out with wb_command.")
     proxy = image.dataobj
-    shape, packing = tuple(proxy.shape[::-1]), voxels.packing_of(data_path)
+    shape = tuple(proxy.shape[::-1])
+    packing = voxels.packing_of(data_path)
     if colour := proxy.dtype.names:
         values, _ = voxels.stored(
             data_path, (*shape, len(colour)), np.dtype("u1"), allocator, packing, skip=proxy.offset
@@ -69,8 +70,10 @@ def _open(path: Path, *, single: bool) -> Any:
 def write(volume: Volume, path: Path, stage: Stage) -> None:
     """Write `volume` as the NIfTI file or pair that the suffix of `path` asks for."""
     suffix = image_suffix(path)
-    pair, create = not suffix.startswith(".nii"), partial(voxels.created, compress=suffix.endswith(".gz"))
-    data, dtype = volume.data, voxels.stored_type(volume.data)
+    pair = not suffix.startswith(".nii")
+    create = partial(voxels.created, compress=suffix.endswith(".gz"))
+    data = volume.data
+    dtype = voxels.stored_type(volume.data)
     if intents.holds_colour(volume) and dtype == np.uint8:
         data = data.transpose(1, 2, 3, 0)
         header = header_for(volume, np.dtype([(channel, "u1") for channel in "RGBA"[: volume.n_frames]]), pair=pair)

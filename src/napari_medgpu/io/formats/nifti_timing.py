@@ -71,7 +71,8 @@ def set_timing(header: Any, volume: Volume) -> None:
 
 def _fields_for(volume: Volume) -> SliceFields | None:
     """The source's fields while they hold, or else those that give the slice times exactly, if any do."""
-    kept, times = volume.header.slice_fields, volume.slice_times
+    kept = volume.header.slice_fields
+    times = volume.slice_times
     if times:
         candidates = [
             SliceFields(code, 0, len(times) - 1, _rounded(max(times) / max(len(times) - 1, 1))) for code in range(1, 7)

@@ -80,7 +80,7 @@ def read(path: Path, allocator: voxels.Allocator) -> Contents:
 
     def make(part: Array, name: str) -> Volume:
         tr, notes = repetition_time(step, unit, name) if part.ndim == 4 else (None, [])
-        notes += [no_orientation(name)] * (not oriented)
+        notes += [no_orientation(name)] if not oriented else []
         volume = Volume(part, to_ras @ affine, tr=tr, name=name, header=header, notes=notes)
         if pairs.get("medgpu_place") == "none" and np.array_equal(volume.affine, np.eye(4)):
             volume = replace(volume, placed=False)
@@ -167,7 +167,8 @@ def _layout(fields: dict[str, Any], kinds: list[str], path: Path) -> _Layout:
     else:
         space = [axis for axis in range(count) if kinds[axis] in _SPATIAL_KINDS][:3]
         columns = np.diag(np.nan_to_num(spacings[space], nan=1))
-        origin, unit = np.zeros(3), units[space[0]]
+        origin = np.zeros(3)
+        unit = units[space[0]]
     if len(space) not in (2, 3):
         raise MedGPUError(f"{path} has {len(space)} spatial axes, but an image has 2 or 3.")
     to_mm = _MILLIMETRES.get(unit, 1.0)
@@ -176,9 +177,12 @@ def _layout(fields: dict[str, Any], kinds: list[str], path: Path) -> _Layout:
 
 def write(volume: Volume, path: Path, stage: Stage) -> None:
     """In LPS space, with the frames as a list along the slowest axis, which is how ITK and 3D Slicer take them."""
-    data, dtype = volume.data[None] if volume.ndim == 2 else volume.data, voxels.stored_type(volume.data)
-    affine, kept = LPS_TO_RAS @ volume.affine + 0.0, volume.header
-    directions, kinds = [_vector(column) for column in affine[:3, :3].T], ["domain"] * 3
+    data = volume.data[None] if volume.ndim == 2 else volume.data
+    dtype = voxels.stored_type(volume.data)
+    affine = LPS_TO_RAS @ volume.affine + 0.0
+    kept = volume.header
+    directions = [_vector(column) for column in affine[:3, :3].T]
+    kinds = ["domain"] * 3
     if volume.ndim == 4:
         directions.append("none")
         kinds.append({3: "RGB-color", 4: "RGBA-color"}[volume.n_frames] if intents.holds_colour(volume) else "list")

@@ -55,7 +55,8 @@ def lines(volume: Volume) -> list[str]:
         return []
     check_length(gradients, volume)
     vectors = gradients.bvecs if gradients.frame == "scanner" else gradients.bvecs @ fsl_to_scanner(volume.affine).T
-    highest, lengths = float(gradients.bvals.max()), np.linalg.norm(vectors, axis=1)
+    highest = float(gradients.bvals.max())
+    lengths = np.linalg.norm(vectors, axis=1)
     if not lengths[gradients.bvals > HIGHEST_REFERENCE_B].all():
         raise MedGPUError(f"NRRD cannot hold the b-values of {volume.name}, which has no directions. Save it as NIfTI.")
     vectors = (

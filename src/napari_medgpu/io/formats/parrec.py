@@ -35,7 +35,9 @@ def read(path: Path, allocator: voxels.Allocator) -> Contents:
         if np.ptp(rows["image angulation"], axis=0).max() > 0.1 or np.ptp(rows["slice orientation"]):
             raise MedGPUError(f"{path} holds stacks of slices at several angles. Export each stack on its own.")
         header = PARRECHeader(general, rows, permit_truncated=True)
-        shape, dtype, affine = header.get_rec_shape()[::-1], header.get_data_dtype(), header.get_affine()
+        shape = header.get_rec_shape()[::-1]
+        dtype = header.get_data_dtype()
+        affine = header.get_affine()
         images = {ending: _frames(rows, chosen, general, header_path) for ending, chosen in _parts(rows).items()}
         if len(set(rows["dynamic scan number"])) < general["max_dynamics"]:
             notes = [f"{header_path.name} lists fewer than the {general['max_dynamics']} volumes that were planned."]
@@ -66,7 +68,7 @@ def _parts(rows: np.ndarray) -> dict[str, np.ndarray]:
     endings = ["".join(parts) for parts in zip(*words, np.where(trace, "_trace", ""), strict=True)]
     sequences = {ending: set(rows["scanning sequence"][np.equal(endings, ending)]) for ending in set(endings)}
     endings = [
-        f"_sequence{sequence}" * (len(sequences[ending]) > 1) + ending
+        (f"_sequence{sequence}" if len(sequences[ending]) > 1 else "") + ending
         for ending, sequence in zip(endings, rows["scanning sequence"], strict=True)
     ]
     return {ending: np.flatnonzero(np.equal(endings, ending)) for ending in dict.fromkeys(endings)}
@@ -96,13 +98,16 @@ def _volume(
     name: str,
     allocator: voxels.Allocator,
 ) -> Volume:
-    own, places = rows[frames], rows["index in REC file"]
+    own = rows[frames]
+    places = rows["index in REC file"]
     places = places[frames] if np.array_equal(np.sort(places), np.arange(len(rows))) else frames
-    slope, intercept = own["rescale slope"], own["rescale intercept"]
+    slope = own["rescale slope"]
+    intercept = own["rescale intercept"]
     tr, notes = repetition_time(_frame_step(own[:, 0], general), "sec", name)
     gain = slope * own["scale slope"]
     if gain.min() > 0 and np.ptp(gain) > 1e-3 * gain.min():
-        slope, intercept = slope / gain, intercept / gain
+        slope = slope / gain
+        intercept = intercept / gain
         notes.append(f"The console's scale varies within {name}, so it has Philips's floating-point values instead.")
     plain = (slope == 1).all() and not intercept.any()
 
@@ -121,7 +126,8 @@ def _volume(
             gradients = Gradients(own["diffusion_b_factor"][:, 0], directions, frame="scanner")
         elif own["diffusion_b_factor"].any():
             notes.append(f"The header of {name} gives b-values but no gradient directions.")
-    data, header = data if len(frames) > 1 else data[0], Header(sform_code=1).with_slice_axis(2)
+    data = data if len(frames) > 1 else data[0]
+    header = Header(sform_code=1).with_slice_axis(2)
     return Volume(data, affine, tr=tr, gradients=gradients, name=name, header=header, notes=notes)
 
 
@@ -132,5 +138,6 @@ def _frame_step(frames: np.ndarray, general: dict[str, Any]) -> float:
         return 0.0
     if len(frames) == phases:
         return float(np.median(np.diff(frames["trigger_time"]))) / 1000
-    stated, timed = general["repetition_time"][0] / 1000, float(np.median(np.diff(frames["dyn_scan_begin_time"])))
+    stated = general["repetition_time"][0] / 1000
+    timed = float(np.median(np.diff(frames["dyn_scan_begin_time"])))
     return timed if timed > 1.05 * stated + 0.01 else float(stated)

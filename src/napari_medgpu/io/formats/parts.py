@@ -40,7 +40,8 @@ def split(
         phase = converted(data.shape, real, lambda part: np.angle(data[part]), allocator)
         phases = [replace(volume, secondary=True) for volume in split(phase, f"{name}_phase", make, allocator)]
         return split(magnitude, f"{name}_magnitude", make, allocator) + phases
-    grid, count = data.shape[-3:], math.prod(data.shape[:-4])
+    grid = data.shape[-3:]
+    count = math.prod(data.shape[:-4])
     frames = data.shape[-4] if data.ndim > 3 else 1
     colour = colour and count in (3, 4)
     if count == 1:  # SPM writes 3D images with a fourth axis of 1

@@ -111,7 +111,8 @@ def values_in(
 def completed(columns: np.ndarray, origin: np.ndarray) -> np.ndarray:
     """The affine of an image with these two or three axes. A lone slice is 1 mm thick."""
     affine = np.eye(4)
-    affine[: len(columns), : columns.shape[1]], affine[: len(origin), 3] = columns, origin
+    affine[: len(columns), : columns.shape[1]] = columns
+    affine[: len(origin), 3] = origin
     if columns.shape[1] == 2:
         normal = np.cross(affine[:3, 0], affine[:3, 1])
         affine[:3, 2] = normal / (np.linalg.norm(normal) or 1)

@@ -82,7 +82,8 @@ class _Inflated:
     """A zlib stream, or a gzip stream that is passed off as one."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._stream = file, isal_zlib.decompressobj(32 + isal_zlib.MAX_WBITS)
+        self._file = file
+        self._stream = isal_zlib.decompressobj(32 + isal_zlib.MAX_WBITS)
 
     def read(self, size: int) -> bytes:
         parts = []
@@ -172,7 +173,8 @@ def converted(
 
         sizes = (*[1] * len(shape), "auto", -1, -1)[-len(shape) :]
         chunks = dask.array.core.normalize_chunks(sizes, shape, CHUNK_BYTES, dtype)
-        name, meta = f"medgpu-read-{uuid.uuid4().hex}", np.empty((0,) * len(shape), dtype)
+        name = f"medgpu-read-{uuid.uuid4().hex}"
+        meta = np.empty((0,) * len(shape), dtype)
         return dask.array.map_blocks(block, chunks=chunks, dtype=dtype, name=name, meta=meta)
     made = (allocator.allocate or np.empty)(shape, dtype)
     for part in pieces(shape, CHUNK_BYTES // 64):

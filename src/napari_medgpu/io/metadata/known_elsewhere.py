@@ -32,7 +32,8 @@ def entities_of(scan: Path) -> dict[str, str]:
 
 def with_name_and_sidecar(volume: Volume, path: Path, sidecar: Mapping[str, Any]) -> Volume:
     """Add what the name and the sidecar of the image `path` tell. Its own history, if it has one, is the whole."""
-    known, suffix = volume.known, stem(path).rpartition("_")[2].lower()
+    known = volume.known
+    suffix = stem(path).rpartition("_")[2].lower()
     entities = {**known.entities, **entities_of(path)}
     frames = known.frames or (_FRAMES_BY_SUFFIX.get(suffix) if volume.ndim == 4 else None)
     history = known.history

@@ -43,7 +43,8 @@ def identifiers(values: Iterable[Any]) -> frozenset[str]:
 def reveals(text: str, private: frozenset[str]) -> bool:
     """Whether `text` holds one of the words. A short one, such as Li, counts only where it stands alone."""
     words = _words(re.sub("(?<=[a-z])(?=[A-Z])", " ", text).casefold())
-    joined, alone = "".join(words), {*words, *re.findall(r"\d+|[^\d ]+", " ".join(words))}
+    joined = "".join(words)
+    alone = {*words, *re.findall(r"\d+|[^\d ]+", " ".join(words))}
     return any(
         word in joined if len(word) >= _SHORTEST_INSIDE_A_WORD or not word.isascii() else word in alone
         for word in private
@@ -62,7 +63,8 @@ def patient_in(fields: Mapping[str, Any]) -> list[Any]:
 
 def unnamed(volume: Volume, path: Path, patient: Iterable[Any]) -> Volume:
     """An image of the file `path`, with no word of `patient` in its name or notes, and no folder in its notes."""
-    private, own = identifiers(filter(None, patient)), stem(path)
+    private = identifiers(filter(None, patient))
+    own = stem(path)
     kept = re.sub(r"[^\W_]+[\W_]*", lambda word: "" if reveals(word[0], private) else word[0], own)
     if reveals(own, private):
         kept = "image" if reveals(kept, private) else kept.strip(" ._-") or "image"

@@ -48,7 +48,8 @@ def lies_in_mni_space(volume: Volume) -> bool:
     directions = np.abs(volume.affine[:3, :3]) / volume.spacing_mm[::-1]
     if not np.allclose(directions, directions.round(), atol=1e-3):
         return False
-    box, template = box_mm(volume), _STANDARD_BOXES_MM[0]
+    box = box_mm(volume)
+    template = _STANDARD_BOXES_MM[0]
     if _code(volume) == _MNI:
         return bool((box[0] >= template[0] - _PADDING_MM).all() and (box[1] <= template[1] + _PADDING_MM).all())
     voxel_mm = np.abs(volume.affine[:3, :3]).max(axis=1)

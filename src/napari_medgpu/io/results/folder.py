@@ -27,7 +27,8 @@ RESULT_FORMAT = 1
 """The version of a result folder's layout (docs/files.md)."""
 
 _LARGEST_DESCRIPTION = 1 << 26  # bytes
-_NUMBER, _NOTHING = (int, float), type(None)
+_NUMBER = (int, float)
+_NOTHING = type(None)
 _MAKING: dict[str, Any] = {"operator": str, "source": str, "version": str, "device": str, "seconds": _NUMBER}
 _CONTENTS: dict[str, Any] = {"warnings": list, "settings": dict, "summary": dict, "maps": dict, "tables": list}
 _MEANING: dict[str, Any] = {
@@ -151,7 +152,8 @@ def read_result(path: Path, *, only: Collection[str] | None = None) -> Result:
     for name, item in maps.items():
         if item.weight in maps and maps[item.weight].volume.shape != item.volume.grid_shape:
             raise MedGPUError(f"The maps {name} and {item.weight} in {folder} differ in shape. Save the result again.")
-    layouts, tables = made.get("layouts", {}), filter(is_wanted, made["tables"])
+    layouts = made.get("layouts", {})
+    tables = filter(is_wanted, made["tables"])
     others = made.get("outputs", {}).items()
     return Result(
         maps=ReadOnly(maps),

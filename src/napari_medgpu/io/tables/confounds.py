@@ -47,7 +47,8 @@ def _as_table(given: Any) -> Table:
     if isinstance(given, str | os.PathLike):
         if (table := read_table(as_path(given))) is not None:
             return table
-        name, given = str(given), read_numbers(as_path(given))
+        name = str(given)
+        given = read_numbers(as_path(given))
     if hasattr(given, "to_frame"):
         given = given.to_frame()
     if not hasattr(given, "columns"):
@@ -73,7 +74,7 @@ def _chosen(table: Table, wanted: Sequence[str] | None, warnings: list[str]) -> 
             [pattern] if pattern in names else [name for name in names if fnmatchcase(name.lower(), pattern.lower())]
         )
         if not matches:
-            shown = ", ".join(names[:24]) + f" and {len(names) - 24} more" * (len(names) > 24)
+            shown = ", ".join(names[:24]) + (f" and {len(names) - 24} more" if len(names) > 24 else "")
             raise MedGPUError(f"{table.name} has no column {pattern!r}. Choose from {shown}.")
         chosen |= dict.fromkeys(matches)
     return list(chosen)

@@ -150,7 +150,8 @@ def _from_table(table: Table, warnings: list[str]) -> list[tuple[str, Events]]:
     typed = [row for row, kind in enumerate(kinds) if not is_gap(kind)]
     if len(typed) < len(table):
         warnings.append(f"{len(table) - len(typed)} events of {table.name} have no trial_type, and were left out.")
-    table, labels = table.take(typed), np.array([kinds[row] for row in typed])
+    table = table.take(typed)
+    labels = np.array([kinds[row] for row in typed])
     columns = [
         table.numbers(named[name], remedy="Fill it in.")
         for name in ("onset", "duration", "modulation")

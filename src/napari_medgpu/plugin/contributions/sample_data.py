@@ -32,7 +32,8 @@ def task_with_regions() -> list[LayerData]:
 
 
 def _task_layers(sample: TaskRun) -> list[LayerData]:
-    anatomy, run = _hidden(replace(sample.anatomy, name="task anatomy")), layer_data(sample.bold)
+    anatomy = _hidden(replace(sample.anatomy, name="task anatomy"))
+    run = layer_data(sample.bold)
     anatomy.settings["contrast_limits"] = _DIM_ANATOMY
     run.settings["metadata"][SUGGESTED_KEY] = {
         "events": "rest 12, faces 16, rest 12, houses 16",

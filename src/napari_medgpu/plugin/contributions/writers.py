@@ -47,7 +47,8 @@ def _write_one(path: Path, layer: FullLayerData) -> list[str]:
 
 def _edit_saved_result(path: Path, labels: Volume) -> bool:
     """If `path` is a saved result's labels, save the result again with these, so that its tables follow them."""
-    folder, name = path.parent, stem(path)
+    folder = path.parent
+    name = stem(path)
     if not (path == map_path(folder, name) and path.exists() and is_result(folder / "result.json")):
         return False
     result = read_result(folder)

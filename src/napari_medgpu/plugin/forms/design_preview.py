@@ -26,8 +26,10 @@ class DesignPreview(QWidget):
 
     def __init__(self, prepare: Callable[[], Build | None], contrasts: Field, picture: DesignPicture) -> None:
         super().__init__()
-        self._prepare, self._contrasts = prepare, contrasts
-        self.picture, self.report = picture, Report()
+        self._prepare = prepare
+        self._contrasts = contrasts
+        self.picture = picture
+        self.report = Report()
         column = QVBoxLayout(self)
         column.setContentsMargins(0, 0, 0, 0)
         column.addWidget(self.picture)

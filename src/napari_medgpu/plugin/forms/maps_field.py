@@ -109,7 +109,8 @@ class Maps(Scan):
 
     def names(self) -> Callable[[], list[str]]:
         """What gives each map's name, as the test will see it. It may read files, so call it in the background."""
-        layers, chosen = self.layers(), self.widget.value
+        layers = self.layers()
+        chosen = self.widget.value
         images = [
             (layer.name, origin_of(layer), int(layer.level_shapes[0][0]) if layer.ndim == 4 else 1) for layer in layers
         ]

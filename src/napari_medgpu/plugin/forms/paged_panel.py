@@ -8,7 +8,8 @@ from qtpy.QtWidgets import QTabBar, QWidget
 
 from napari_medgpu.plugin.forms.panel import Panel
 
-_SET_UP, _RESULTS = 0, 1
+_SET_UP = 0
+_RESULTS = 1
 
 
 class PagedPanel(Panel):
@@ -43,7 +44,8 @@ class PagedPanel(Panel):
         self._offer_pages()
 
     def _offer_pages(self) -> None:
-        has_result, had_result = self.result is not None, self.tabs.isTabEnabled(_RESULTS)
+        has_result = self.result is not None
+        had_result = self.tabs.isTabEnabled(_RESULTS)
         if not has_result:  # an earlier run's findings must not pass for those of the present settings
             self.tabs.setCurrentIndex(_SET_UP)
         for number in range(_RESULTS, self.tabs.count()):

@@ -185,10 +185,11 @@ class Panel(Runner):
 
         if not self.declaration.in_batch:
             self.export_button.hide()
-        introduction, folded = QtWidgets.QLabel(about), form(rare)
+        introduction = QtWidgets.QLabel(about)
+        folded = form(rare)
         introduction.setWordWrap(True)
         self.more_button = unfolder(folded)
-        self._inputs = column(*[introduction] * bool(about), form(usual), self.more_button, folded)
+        self._inputs = column(*([introduction] if about else []), form(usual), self.more_button, folded)
 
         # Only the page scrolls, so Run, the progress and an error are always in sight.
         page = QtWidgets.QWidget()

@@ -43,7 +43,8 @@ def worked_out(code: Code) -> str:
 def layer_code(layer: Layer, like: Layer | None = None) -> Callable[[], str]:
     """Code for a layer's volume: from its file if that still holds the same, since that runs without napari."""
     volume, placement = locate(layer, like)
-    path, scan = placement.scan.path, "" if like is None else f", like=viewer.layers[{like.name!r}]"
+    path = placement.scan.path
+    scan = "" if like is None else f", like=viewer.layers[{like.name!r}]"
     from_layer = f"{_FROM_LAYER}viewer.layers[{layer.name!r}]{scan})"
     return lambda: f"mg.load({str(path)!r})" if path is not None and _file_holds(path, volume) else from_layer
 

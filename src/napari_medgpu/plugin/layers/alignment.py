@@ -40,7 +40,8 @@ def line_up(viewer: ViewerModel, result: Layer | None) -> None:
     watch(viewer)
     if result is None or not result.visible or viewer.canvas.grid.enabled or (place := place_of(result)) is None:
         return
-    is_covered, others = False, []
+    is_covered = False
+    others = []
     for layer in list(reversed(viewer.layers)):
         if not layer.visible or layer is result or _on(layer, place):
             continue
@@ -62,7 +63,8 @@ def line_up(viewer: ViewerModel, result: Layer | None) -> None:
 
 def stand_in(anatomy: Layer, place: Placement, viewer: ViewerModel) -> Layer | None:
     """The anatomy, or a copy of it, whichever lines up with `place`. Results that do not are hidden."""
-    own, forms = place_of(anatomy), [anatomy, *copies_of(anatomy, viewer)]
+    own = place_of(anatomy)
+    forms = [anatomy, *copies_of(anatomy, viewer)]
     if own is None or not place.is_anatomical:
         return anatomy
     chosen = next((layer for layer in forms if not _misplaced(layer, place)), None)
@@ -121,7 +123,8 @@ def _on(layer: Layer, place: Placement) -> bool:
 
 
 def _warn(layer: Layer, result: Layer, viewer: ViewerModel) -> None:
-    pair, place = frozenset((layer.unique_id, result.unique_id)), place_of(result)
+    pair = frozenset((layer.unique_id, result.unique_id))
+    place = place_of(result)
     is_seen = layer.visible and isinstance(layer, Image | Labels) and not viewer.canvas.grid.enabled
     if is_seen and place is not None and pair not in _watched[viewer] and _misplaced(layer, place):
         _watched[viewer].add(pair)

@@ -59,5 +59,6 @@ def is_anatomy(layer: Layer, placement: Placement) -> bool:
 
 def _covers(scan: Volume, statistic: Volume) -> bool:
     """Most of it, that is: an anatomy is often cropped more tightly than the maps are."""
-    (low, high), (first, last) = box_mm(scan), box_mm(statistic)
+    low, high = box_mm(scan)
+    first, last = box_mm(statistic)
     return bool((np.minimum(high, last) - np.maximum(low, first) >= 0.6 * (last - first)).all())

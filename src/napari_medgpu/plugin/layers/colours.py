@@ -19,8 +19,10 @@ OVERLAY = {"blending": "translucent_no_depth", "interpolation3d": "nearest"}
 
 _USUAL_CUT = 3.1  # a one-sided p of 0.001 for z
 _WELL_LABELLED = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7)
-_SAMPLES, _HUGE = 1 << 20, 1 << 28
-_COLD, _HOT = [(0.4, 1, 1, 1), (0, 0.25, 1, 1)], [(0.9, 0, 0, 1), (1, 1, 0.3, 1)]
+_SAMPLES = 1 << 20
+_HUGE = 1 << 28
+_COLD = [(0.4, 1, 1, 1), (0, 0.25, 1, 1)]
+_HOT = [(0.9, 0, 0, 1), (1, 1, 0.3, 1)]
 _CLEAR = (0, 0, 0, 0)
 _EDGE = 1e-6
 _numbers = itertools.count(1)
@@ -68,9 +70,11 @@ def contrast_limits(volume: Volume) -> tuple[float, float]:
         return 0.0, 1.0
     low, high = np.percentile(values[values != 0], (0.2, 99.8))
     if low == high:  # the few others are all that there is to see, such as a phantom's point source
-        low, high = values.min(), values.max()
+        low = values.min()
+        high = values.max()
     if low == high or not values.all():  # an empty background stays black
-        low, high = min(low, 0), max(high, 0)
+        low = min(low, 0)
+        high = max(high, 0)
     return float(low), float(high)
 
 

@@ -38,7 +38,8 @@ def with_layer_edits(result: Result, layers: Iterable[Layer]) -> Result:
 
 def with_edit(result: Result, name: str, edited: Volume) -> Result:
     """The result with other values in one map. The map as it was computed stays, with `UNEDITED` after its name."""
-    item, maps = result.maps[name], dict(result.maps)
+    item = result.maps[name]
+    maps = dict(result.maps)
     volume = item.volume.with_data(to_host(edited.data_on_grid_of(item.volume)))
     if item.kind == "labels" and (covered := volume.known.covered) is not None:
         volume = volume.knowing(covered=to_host(covered) | (volume.data != 0))
@@ -47,7 +48,8 @@ def with_edit(result: Result, name: str, edited: Volume) -> Result:
     if not np.array_equal(volume.data, to_host(item.volume.data), equal_nan=True):  # an image's layer shares its array
         computed = replace(item.volume, name=name + UNEDITED)
         maps.setdefault(computed.name, replace(item, volume=computed, primary=False))
-    tables, summary = dict(result.tables), dict(result.summary)
+    tables = dict(result.tables)
+    summary = dict(result.summary)
     if name == "labels" and "clusters" in tables:
         tables["clusters"] = _recounted(tables["clusters"], volume)
         if "time_courses" in tables:

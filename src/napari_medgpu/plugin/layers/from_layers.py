@@ -63,7 +63,8 @@ def place_of(layer: Layer) -> Placement | None:
 
 def locate_data(data: Any, state: Mapping[str, Any], like: Placement | None = None) -> tuple[Volume, Placement]:
     """`locate` for the data and settings that napari hands to a writer."""
-    name, array = state["name"], _as_array(data[0] if state["multiscale"] else data)
+    name = state["name"]
+    array = _as_array(data[0] if state["multiscale"] else data)
     colour = bool(state.get("rgb"))
     shape = tuple(array.shape[: -1 if colour else None])
     if len(shape) + colour > 4:

@@ -47,7 +47,9 @@ class Geometry:
         """From the shape and the settings of a layer, as napari hands them to a writer."""
         own = Affine(state["scale"], state["translate"], rotate=np.array(state["rotate"]), shear=state["shear"])
         matrix = np.asarray(state["affine"]) @ own.affine_matrix
-        units, labels, frames = state["units"], state["axis_labels"], None
+        units = state["units"]
+        labels = state["axis_labels"]
+        frames = None
         second = _size_of(units[0], "s")
         if len(shape) == 4 or (len(shape) == 3 and second):
             if not (np.allclose(matrix[0, 1:-1], 0) and np.allclose(matrix[1:, 0], 0)):
@@ -55,7 +57,10 @@ class Geometry:
             step = float(matrix[0, 0])
             seconds = abs(step) * second if second and labels[0] != "volume" else None
             frames = FrameAxis(step, float(matrix[0, -1]), str(units[0]), labels[0], seconds)
-            shape, matrix, units, labels = shape[1:], matrix[1:, 1:], units[1:], labels[1:]
+            shape = shape[1:]
+            matrix = matrix[1:, 1:]
+            units = units[1:]
+            labels = labels[1:]
         mm_per_unit = tuple(_size_of(unit, "mm") or 1.0 for unit in units)
         return cls(tuple(shape), matrix, tuple(map(str, units)), mm_per_unit, tuple(labels), frames)
 
@@ -66,7 +71,8 @@ class Geometry:
     @property
     def matrix_mm(self) -> np.ndarray:
         """`matrix` in millimetres, for three axes. A pixel counts as 1 mm."""
-        matrix, n = np.eye(4), len(self.matrix)
+        matrix = np.eye(4)
+        n = len(self.matrix)
         matrix[-n:, -n:] = np.diag([*self.mm_per_unit, 1]) @ self.matrix
         return matrix
 
@@ -83,16 +89,22 @@ class Geometry:
 
     def settings(self) -> dict[str, Any]:
         """The keyword arguments that put a layer here."""
-        matrix, units, labels = self.matrix, self.units, self.labels
+        matrix = self.matrix
+        units = self.units
+        labels = self.labels
         if self.frames is not None:
             matrix = np.pad(matrix, (1, 0))
             matrix[0, [0, -1]] = self.frames.step, self.frames.start
-            units, labels = (self.frames.unit, *units), (self.frames.label, *labels)
+            units = (self.frames.unit, *units)
+            labels = (self.frames.label, *labels)
         linear = matrix[:-1, :-1]
         if np.array_equal(linear, np.diag(np.diag(linear))):
-            scale, translate, affine = np.diag(linear), matrix[:-1, -1], np.eye(len(matrix))
+            scale = np.diag(linear)
+            translate = matrix[:-1, -1]
+            affine = np.eye(len(matrix))
         else:
-            scale, translate = np.linalg.norm(linear, axis=0), np.zeros(len(linear))
+            scale = np.linalg.norm(linear, axis=0)
+            translate = np.zeros(len(linear))
             affine = matrix / [*scale, 1]
         return dict(scale=tuple(scale), translate=tuple(translate), affine=affine, units=units, axis_labels=labels)
 

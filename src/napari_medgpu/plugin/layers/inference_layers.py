@@ -25,7 +25,8 @@ def show_inference(
     inference: Inference, alpha: float, viewer: ViewerModel, placement: Placement, source: Layer | None
 ) -> list[Layer]:
     """Show one test of a result over the anatomy. The last layer is the corrected map; another test replaces them."""
-    result, statistic = inference.result, inference.statistic
+    result = inference.result
+    statistic = inference.statistic
     placement = placement if placement.holds(statistic.volume) else Placement.of(statistic.volume)
     layers = _layers_of(inference, alpha, placement)
     before = list(viewer.layers)
@@ -47,7 +48,8 @@ def show_inference(
 
 def inference_data(inference: Inference, alpha: float, placement: Placement) -> list[LayerData]:
     """The layers of `show_inference`, for a reader."""
-    layers, statistic = _layers_of(inference, alpha, placement), inference.statistic.volume
+    layers = _layers_of(inference, alpha, placement)
+    statistic = inference.statistic.volume
     for layer in layers.values():
         add_on_arrival(layer.settings["metadata"])
     viewer = napari.current_viewer()
@@ -96,7 +98,9 @@ def is_corrected(layer: Layer) -> bool:
 
 
 def _layers_of(inference: Inference, alpha: float, placement: Placement) -> dict[str, LayerData]:
-    result, statistic, name = inference.result, inference.statistic, inference.figure("statistic")
+    result = inference.result
+    statistic = inference.statistic
+    name = inference.figure("statistic")
     hidden = {
         "effect": ("effect", inference.effect),
         "p": (inference.p_name, inference.p),

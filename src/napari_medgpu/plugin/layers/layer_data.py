@@ -33,7 +33,8 @@ def layer_data(volume: Volume, placement: Placement | None = None, *, owned: boo
 
     Labels are copied, unless the volume is `owned`: nobody else holds its array.
     """
-    placement, data = placement or Placement.of(volume), volume.data
+    placement = placement or Placement.of(volume)
+    data = volume.data
     is_ready = owned and isinstance(data, np.ndarray) and data.dtype.kind in "iu" and data.flags.writeable
     if holds_labels(volume) and (labels := volume if is_ready else whole_numbers(volume)) is not None:
         return placed_layer(labels, placement, "labels")

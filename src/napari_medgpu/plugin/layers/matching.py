@@ -32,7 +32,8 @@ class _Origin(NamedTuple):
 def apart_mm(one: Placement, other: Placement) -> float:
     """How far apart in the scanner two voxels can be that are shown at one place. It is 0 if that cannot be seen."""
     boxes = np.array([one.geometry.box_mm, other.geometry.box_mm])
-    low, high = boxes[:, 0].max(axis=0), boxes[:, 1].min(axis=0)
+    low = boxes[:, 0].max(axis=0)
+    high = boxes[:, 1].min(axis=0)
     if (low >= high).any():
         return 0.0
     distance = np.linalg.norm(corners(low, high) @ (one.world_to_ras - other.world_to_ras).T, axis=1).max()
@@ -54,9 +55,11 @@ def view_for(scan: Placement, other: Placement) -> Placement:
 
 def resampler(layer: Layer, place: Placement) -> Callable[[ProgressCallback | None], LayerData]:
     """The work that gives a copy of `layer` on the grid of `place`. It touches no layer, so any thread may do it."""
-    volume, own = from_layer(layer), locate(layer)[1]
+    volume = from_layer(layer)
+    own = locate(layer)[1]
     grid = place.scan.with_data(np.broadcast_to(False, place.shape[-3:]))
-    is_labels, is_colour = isinstance(layer, Labels), getattr(layer, "rgb", False)
+    is_labels = isinstance(layer, Labels)
+    is_colour = getattr(layer, "rgb", False)
     is_map = layer.metadata.get(KIND_KEY, "image") != "image"
     channels = own.to_volume(np.moveaxis(np.asarray(layer.data), -1, 0)) if is_colour else None
     look = {name: getattr(layer, name) for name in ("opacity", "blending", *(("features",) if is_labels else _LOOK))}
@@ -66,7 +69,8 @@ def resampler(layer: Layer, place: Placement) -> Callable[[ProgressCallback | No
     metadata[_COPY_KEY] = _Origin(layer.unique_id, volume.affine.tobytes())
     if not is_labels and (threshold := colours.threshold_of(layer)) is not None:
         look["colormap"], metadata[colours.THRESHOLD_KEY] = colours.own_copy(layer.colormap, threshold)
-    name, has_vectors = f"{layer.name} on {place.scan.name}", VECTORS_KEY in layer.metadata
+    name = f"{layer.name} on {place.scan.name}"
+    has_vectors = VECTORS_KEY in layer.metadata
 
     def work(progress: ProgressCallback | None) -> LayerData:
         def onto_grid(source: Volume, **options: Any) -> Volume:

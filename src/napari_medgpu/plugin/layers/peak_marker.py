@@ -24,7 +24,9 @@ def go_to(point_mm: Sequence[float], layer: Layer, viewer: ViewerModel) -> None:
 
 def show_index(index: Sequence[int], layer: Layer, viewer: ViewerModel, name: str) -> None:
     """Ring a place along a layer's spatial axes, and go there. The view pans only if it has to."""
-    placement, dims, camera = locate(layer)[1], viewer.dims, viewer.scene.camera
+    placement = locate(layer)[1]
+    dims = viewer.dims
+    camera = viewer.scene.camera
     mark(index, placement, viewer, _RING_MM / placement.scan.spacing_mm.mean(), name)
     place = layer.data_to_world([0] * (layer.ndim - len(index)) + list(index))[-len(index) :]
     point = (*dims.point[: -len(index)], *place)
@@ -47,7 +49,9 @@ def mark(index: Sequence[int], placement: Placement, viewer: ViewerModel, size: 
     for ring in _rings(viewer, name):
         if ring.metadata[BESIDE_KEY].geometry.coincides_with(placement.geometry):  # far quicker than a new layer
             ring.metadata[BESIDE_KEY] = placement
-            ring.data, ring.size, ring.visible = [index], size, is_seen
+            ring.data = [index]
+            ring.size = size
+            ring.visible = is_seen
             note_contents(ring)
             if ring is not viewer.layers[-1]:
                 viewer.layers.move(viewer.layers.index(ring), len(viewer.layers))

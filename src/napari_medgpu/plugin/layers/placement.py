@@ -47,7 +47,8 @@ class Placement:
     def of(cls, volume: Volume) -> "Placement":
         """The standard view of a volume, or napari's own if it has no place."""
         if not volume.placed:
-            n, plain = len(volume.grid_shape), Geometry.plain(volume.grid_shape)
+            n = len(volume.grid_shape)
+            plain = Geometry.plain(volume.grid_shape)
             return cls(volume, volume.shape, tuple(range(n)), (False,) * n, plain).carrying(volume)
         size = (*volume.grid_shape[::-1], 1)[:3]
         spacing = np.linalg.norm(volume.affine[:3, :3], axis=0)
@@ -57,7 +58,8 @@ class Placement:
         matrix = np.diag([*spacing[voxel_axes], 1])
         matrix[:, 3] += _WORLD_TO_RAS @ volume.affine @ _centre(size) - matrix @ _centre(shape)
         geometry = Geometry(shape, _exact(matrix), ("millimeter",) * 3, (1.0,) * 3, AXIS_LABELS)
-        axes, flipped = tuple((2 - voxel_axes).tolist()), tuple((sign[voxel_axes] > 0).tolist())
+        axes = tuple((2 - voxel_axes).tolist())
+        flipped = tuple((sign[voxel_axes] > 0).tolist())
         return cls(volume, volume.shape, axes, flipped, geometry).carrying(volume)
 
     @property
@@ -109,7 +111,8 @@ class Placement:
 
     def moved_to(self, geometry: Geometry, n_frames: int) -> "Placement":
         """The placement of this layer as it is now: it may have been moved, scaled or cropped since it was made."""
-        scan, before = self.scan, self.geometry
+        scan = self.scan
+        before = self.geometry
         grid = tuple(geometry.shape[axis] for axis in np.argsort(self.axes))
         if geometry.frames is not None:
             shape = (n_frames, *(1, *grid)[-3:])
@@ -167,14 +170,17 @@ class Placement:
     def _affine_as_shown(self) -> np.ndarray:
         missing = 3 - len(self.axes)
         axes = (0,) * missing + tuple(axis + missing for axis in self.axes)
-        lengths, flipped = (1, *self.geometry.shape)[-3:], (False, *self.flipped)[-3:]
+        lengths = (1, *self.geometry.shape)[-3:]
+        flipped = (False, *self.flipped)[-3:]
         voxel_to_index = np.diag([0, 0, 0, 1.0])
         for row, (axis, length, flip) in enumerate(zip(axes, lengths, flipped, strict=True)):
             voxel_to_index[row, [2 - axis, 3]] = (-1, length - 1) if flip else (1, 0)
         return _WORLD_TO_RAS @ self.geometry.matrix_mm @ voxel_to_index
 
     def _affine_after_move(self, now: "Placement") -> np.ndarray:
-        true, shown, shown_now = self.scan.affine, self._affine_as_shown(), now._affine_as_shown()
+        true = self.scan.affine
+        shown = self._affine_as_shown()
+        shown_now = now._affine_as_shown()
         affine = true @ np.linalg.solve(shown, shown_now)  # right for a crop, which moves along the voxel axes
         if now.geometry.shape == self.geometry.shape:  # the whole scan was moved, along the scanner's axes
             affine[:, 3] += (true + shown_now - shown - affine) @ _centre((*self.shape[::-1], 1)[:3])
@@ -209,7 +215,8 @@ def _frame_axis(volume: Volume, *, in_pixels: bool) -> FrameAxis:
 
 
 def _with_affine(scan: Volume, affine: np.ndarray) -> Volume:
-    gradients, old = scan.gradients, scan.header
+    gradients = scan.gradients
+    old = scan.header
     if gradients is not None and gradients.frame == "fsl" and np.linalg.det(affine) * np.linalg.det(scan.affine) < 0:
         mirrored = gradients.bvecs * gradients.lengths[:, None] * (-1, 1, 1)  # FSL's frame depends on the handedness
         gradients = Gradients(gradients.bvals, mirrored)

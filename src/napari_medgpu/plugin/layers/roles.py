@@ -99,6 +99,7 @@ def _update(layer: Any, new: LayerData) -> None:
     layer.data = new.data
     if isinstance(layer, Labels):
         forget_undo_history(layer)  # or Undo would paint the old labels over the new
-    layer.rotate, layer.shear = np.eye(layer.ndim), np.eye(layer.ndim)
+    layer.rotate = np.eye(layer.ndim)
+    layer.shear = np.eye(layer.ndim)
     for key in sorted(new.settings.keys() - {"name", "visible", "rgb", "metadata"}):  # colormap before contrast_limits
         setattr(layer, key, new.settings[key])

@@ -14,7 +14,8 @@ def arrange(viewer: ViewerModel, tiles: Sequence[Sequence[Layer]]) -> None:
 
     napari's grid deals out the list so many layers to a tile, so a tile with fewer is filled up with hidden ones.
     """
-    layers, grid = viewer.layers, viewer.canvas.grid
+    layers = viewer.layers
+    grid = viewer.canvas.grid
     seen = [layer for tile in tiles for layer in tile]
     hidden = [layer for layer in layers if layer not in seen]
     grid.enabled = False
@@ -62,14 +63,16 @@ class SideBySide:
     def end(self) -> None:
         if self._grid is None:
             return
-        layers, grid = self._viewer.layers, self._viewer.canvas.grid
+        layers = self._viewer.layers
+        grid = self._viewer.canvas.grid
         grid.enabled = False
         for layer in layers:
             layer.visible, layer.name_overlay.visible = self._before.get(layer, (layer.visible, False))
         for place, layer in enumerate(layer for layer in list(self._before) if layer in layers):
             if layers[place] is not layer:
                 layers.move(layers.index(layer), place)
-        grid.stride, grid.enabled = self._grid[1], self._grid[0]
+        grid.stride = self._grid[1]
+        grid.enabled = self._grid[0]
         self._grid = None
         self._before.clear()
         self._viewer.reset_view()

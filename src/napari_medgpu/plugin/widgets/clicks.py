@@ -18,7 +18,9 @@ def on_click(viewer: ViewerModel, widget: QWidget, method: Callable[[Sequence[fl
     owner = weakref.WeakMethod(method)  # napari's viewer outlives a panel, so its callback must not keep one alive
 
     def clicked(viewer: ViewerModel, event: Any) -> Iterator[None]:
-        position, start, moved = event.position, np.array(event.pos), 0.0
+        position = event.position
+        start = np.array(event.pos)
+        moved = 0.0
         is_editing = getattr(viewer.layers.selection.active, "mode", "pan_zoom") != "pan_zoom"
         if event.button != 1 or is_editing or viewer.dims.ndisplay != 2:
             return

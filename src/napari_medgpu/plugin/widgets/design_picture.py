@@ -11,7 +11,8 @@ from qtpy.QtWidgets import QToolTip, QWidget
 
 from napari_medgpu.stats.analysis import Design
 
-_MATRIX_HEIGHT, _GAP = 72, 5
+_MATRIX_HEIGHT = 72
+_GAP = 5
 _MOST_WEIGHT_ROWS = 3
 _LABEL_SHARE = 0.26  # of the width, for the names of maps and contrasts
 
@@ -38,20 +39,24 @@ class DesignPicture(QWidget):
 
     def caption(self) -> str:
         assert self.design is not None
-        (rows, columns), blocks = self.design.matrix.shape, self.design.blocks
+        rows, columns = self.design.matrix.shape
+        blocks = self.design.blocks
         in_blocks = "" if blocks is None else f" in {len(set(blocks.tolist()))} blocks"
         return f"{rows} maps{in_blocks}, {columns} column{'s' * (columns > 1)}."
 
     def shades(self) -> np.ndarray:
         matrix = np.zeros((1, 1)) if self.design is None else self.design.matrix
-        low, span = matrix.min(axis=0), np.ptp(matrix, axis=0)
+        low = matrix.min(axis=0)
+        span = np.ptp(matrix, axis=0)
         share = np.where(span > 0, (matrix - low) / np.where(span > 0, span, 1), matrix != 0)
         return np.ascontiguousarray(np.rint(255 * share), np.uint8)
 
     def paintEvent(self, event: Any) -> None:
         if self.design is None:
             return
-        area, line, shades = self._matrix_area(), self._line, self.shades()
+        area = self._matrix_area()
+        line = self._line
+        shades = self.shades()
         rows, columns = shades.shape
         painter = QPainter(self)
         painter.setPen(self.palette().color(self.foregroundRole()))
@@ -88,7 +93,8 @@ class DesignPicture(QWidget):
         """What lies at a point of the picture."""
         if self.design is None:
             return ""
-        area, (rows, columns) = self._matrix_area(), self.design.matrix.shape
+        area = self._matrix_area()
+        rows, columns = self.design.matrix.shape
         if y >= area.bottom():
             return "\n".join(f"{name}: {' '.join(f'{w:z.3g}' for w in weights)}" for name, weights in self._weights)
         column = int(np.clip((x - area.left()) / area.width() * columns, 0, columns - 1))

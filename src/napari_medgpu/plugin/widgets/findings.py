@@ -46,7 +46,8 @@ class Findings(QtWidgets.QWidget):
         self._source: Layer | None = None
         self._layer: Layer | None = None
 
-        self.contrast, self.kind = keep_narrow(QtWidgets.QComboBox()), keep_narrow(QtWidgets.QComboBox())
+        self.contrast = keep_narrow(QtWidgets.QComboBox())
+        self.kind = keep_narrow(QtWidgets.QComboBox())
         self.contrast.setToolTip("Each contrast is corrected over its voxels, but not for the other contrasts.")
         self.kind.setToolTip("Decide on one before you look: keeping the best of several raises the error rate.")
         self.slider = QtWidgets.QSlider(Qt.Orientation.Horizontal)
@@ -59,7 +60,10 @@ class Findings(QtWidgets.QWidget):
         self.level.setButtonSymbols(QtWidgets.QAbstractSpinBox.ButtonSymbols.NoButtons)
         self.level.setSingleStep(0.001)
         self.level.setToolTip("The family-wise error rate. Voxels are shown if their corrected p is at most this.")
-        self.histogram, self.outcome, self.clusters, self.note = NullHistogram(), Report(), ClusterList(), Report()
+        self.histogram = NullHistogram()
+        self.outcome = Report()
+        self.clusters = ClusterList()
+        self.note = Report()
         self.export_button = button("Export table…", "Save these clusters as a TSV file.", self._ask_and_export)
         self.methods_button = button("Copy methods", "Copy a paragraph on this test, with citations.", self._copy)
         self._table = Latest(self)
@@ -93,7 +97,9 @@ class Findings(QtWidgets.QWidget):
 
     def present(self, result: Result, placement: Placement, source: Layer | None) -> None:
         """Start on a new result, with the view that `mg.show` gives."""
-        self._inferences, self._placement, self._source = inferences_in(result), placement, source
+        self._inferences = inferences_in(result)
+        self._placement = placement
+        self._source = source
         first = first_shown(self._inferences)
         with QSignalBlocker(self.contrast), QSignalBlocker(self.kind), QSignalBlocker(self.level):
             _offer(self.contrast, {item.prefix: item.contrast for item in self._inferences}, first.prefix)
@@ -134,7 +140,8 @@ class Findings(QtWidgets.QWidget):
     def _show_level(self) -> None:
         if self._placement is None:
             return
-        inference, alpha = self.inference, self.alpha
+        inference = self.inference
+        alpha = self.alpha
         with QSignalBlocker(self.slider):
             self.slider.setValue(int(np.abs(np.log(np.array(_LEVELS) / alpha)).argmin()))
         self.clusters.fill(None)

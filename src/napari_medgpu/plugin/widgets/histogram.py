@@ -39,7 +39,8 @@ class NullHistogram(QWidget):
     def draw(self, maxima: np.ndarray, critical: float, title: str) -> None:
         """The first of `maxima` is the observed one. If it is far out, it would squeeze the rest into one bar."""
         finite = np.append(maxima[np.isfinite(maxima)], [] if np.isfinite(maxima).any() else [0])
-        observed, low = maxima[0], finite.min()
+        observed = maxima[0]
+        low = finite.min()
         high = np.clip(critical, np.quantile(finite, 0.99, method="lower"), finite.max())
         high = max(high, observed) if observed - low <= 3 * (high - low) else high
         span = 1.15 * (high - low) or 1.0

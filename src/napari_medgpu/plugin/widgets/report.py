@@ -8,7 +8,8 @@ from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QLabel, QSizePolicy
 
 # Tints that let the theme's own text be read, in the dark theme and the light one.
-_ERROR, _WARNING = "rgba(230, 60, 60, 0.3)", "rgba(235, 170, 0, 0.25)"
+_ERROR = "rgba(230, 60, 60, 0.3)"
+_WARNING = "rgba(235, 170, 0, 0.25)"
 
 
 class Report(QLabel):
@@ -32,7 +33,7 @@ class Report(QLabel):
         self.plain_text = "\n".join([status, *warnings, *(f"{name}: {text}" for name, text in rows)])
         boxes = "".join(_box(text, _WARNING) for text in warnings)
         self.setText(
-            f"<p>{escape(status)}</p>{boxes}" + f"<table style='margin-top: 6px'>{cells}</table>" * bool(cells)
+            f"<p>{escape(status)}</p>{boxes}" + (f"<table style='margin-top: 6px'>{cells}</table>" if cells else "")
         )
 
     def warn(self, *warnings: str | None) -> None:

@@ -8,7 +8,8 @@ from qtpy.QtCore import QAbstractTableModel, QModelIndex, Qt
 from qtpy.QtGui import QColor, QIcon, QPixmap
 from qtpy.QtWidgets import QHeaderView, QTableView
 
-ROW_HEIGHT, _SWATCH = 20, 12
+ROW_HEIGHT = 20
+_SWATCH = 12
 
 
 class Column(NamedTuple):
@@ -56,7 +57,8 @@ class RowTable(QTableView):
         self.setSelectionMode(QTableView.SelectionMode.SingleSelection)
         self.setShowGrid(False)
         self.setWordWrap(False)
-        side, top = self.verticalHeader(), self.horizontalHeader()
+        side = self.verticalHeader()
+        top = self.horizontalHeader()
         if side is not None and top is not None:
             side.hide()
             side.setMinimumSectionSize(ROW_HEIGHT)
@@ -69,7 +71,8 @@ class RowTable(QTableView):
 
     def _show(self, columns: Iterable[Column], colours: np.ndarray | None = None) -> None:
         self._rows.beginResetModel()
-        self._rows.columns, self._rows.colours = tuple(columns), colours
+        self._rows.columns = tuple(columns)
+        self._rows.colours = colours
         self._rows.endResetModel()
 
     def _pick(self, row: int) -> None:

@@ -90,14 +90,19 @@ class SlicePreview(QtWidgets.QWidget):
         figures: Callable[[Result], Mapping[str, Any]] = lambda result: {},
     ) -> None:
         super().__init__()
-        self._viewer, self._scan, self._prepare, self._figures = viewer, scan, prepare, figures
-        self.inputs, self.follows_frames = inputs, False
+        self._viewer = viewer
+        self._scan = scan
+        self._prepare = prepare
+        self._figures = figures
+        self.inputs = inputs
+        self.follows_frames = False
         self.result: Result | None = None
         self.layers: list[Layer] = []
         self._running: tuple[Job, Layer] | None = None
         self._seen: object = None
         self._is_due = False
-        self.switch, self.report = QtWidgets.QCheckBox("Preview the slice in view"), Report()
+        self.switch = QtWidgets.QCheckBox("Preview the slice in view")
+        self.report = Report()
         self.switch.setToolTip("Computes only this slice, and again whenever the slice or a setting changes.")
         self.switch.toggled.connect(self._switch)
         column = QtWidgets.QVBoxLayout(self)
@@ -139,7 +144,8 @@ class SlicePreview(QtWidgets.QWidget):
 
     def _poll(self) -> None:
         if (state := self._state()) != self._seen:  # work begins once nothing has changed for one turn
-            self._seen, self._is_due = state, True
+            self._seen = state
+            self._is_due = True
             self._abandon()
             return
         try:
@@ -159,10 +165,12 @@ class SlicePreview(QtWidgets.QWidget):
             doing = job.remark or (f"Previewing… {job.fraction:.0%}" if job.fraction or self.result else _FIRST)
             self.report.tell(doing if job.started else WAITING, self.result and self._figures(self.result))
             return
-        self._running, result = None, job.outcome.result()
+        self._running = None
+        result = job.outcome.result()
         preview = replace(result, source=f"{result.source} preview")
         self._replace_layers(show_over(preview, self._viewer, locate(layer)[1], layer, only=list(preview)))
-        self.result, status = result, f"This slice took {result.seconds:.2f} s on {result.device}."
+        self.result = result
+        status = f"This slice took {result.seconds:.2f} s on {result.device}."
         self.report.tell(status, self._figures(result), result.warnings)
         self.shown.emit()
 
@@ -171,7 +179,9 @@ class SlicePreview(QtWidgets.QWidget):
         self._running = None
 
     def _replace_layers(self, layers: list[Layer]) -> None:
-        earlier, self.layers, self.result = self.layers, layers, None
+        earlier = self.layers
+        self.layers = layers
+        self.result = None
         close_layers(self._viewer, [layer for layer in earlier if layer not in layers])
 
 

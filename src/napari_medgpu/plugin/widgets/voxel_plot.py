@@ -66,15 +66,20 @@ class VoxelPlot(QtWidgets.QWidget):
 
     def __init__(self, viewer: ViewerModel, curve_name: str) -> None:
         super().__init__()
-        self._viewer, self._curve_name = viewer, curve_name
+        self._viewer = viewer
+        self._curve_name = curve_name
         self._watched: tuple[Layer, Callable[[Voxel], Curve]] | None = None
         self.also_listens_in: QtWidgets.QWidget | None = None
         """Another page, during which clicks count too."""
         self._index: Sequence[int] | None = None
-        self._measured, self._where = np.zeros(0), ""
-        self._curve, self._frames = Curve(), Abscissa("", np.zeros(0))
+        self._measured = np.zeros(0)
+        self._where = ""
+        self._curve = Curve()
+        self._frames = Abscissa("", np.zeros(0))
 
-        self.plot, self.report, self.against = Plot(), Report(), keep_narrow(QtWidgets.QComboBox())
+        self.plot = Plot()
+        self.report = Report()
+        self.against = keep_narrow(QtWidgets.QComboBox())
         self.plot.setFixedHeight(_HEIGHT)
         self.dots = pg.ScatterPlotItem(size=4, pen=None, brush=BLUE)
         self.line = pg.PlotDataItem(antialias=True, connect="finite")
@@ -151,7 +156,8 @@ class VoxelPlot(QtWidgets.QWidget):
         shape = placement.geometry.shape
         if len(index) != len(shape) or not all(0 <= place < length for place, length in zip(index, shape, strict=True)):
             return
-        self._index, voxel = index, placement.voxel_at(index)
+        self._index = index
+        voxel = placement.voxel_at(index)
         mark(index, placement, self._viewer, _RING, _MARKER)
         self._where = "Voxel {}, {}, {}".format(*voxel[::-1])
         frames = np.arange(volume.n_frames)
@@ -183,11 +189,12 @@ class VoxelPlot(QtWidgets.QWidget):
         self.drawn.emit(self._curve)
 
     def _abscissas(self) -> list[Abscissa]:
-        return [*self._curve.against, *[self._frames] * (self._curve.measured is None)]
+        return [*self._curve.against, *([self._frames] if self._curve.measured is None else [])]
 
     def _draw(self) -> None:
         against = self._abscissas()[self.against.currentIndex()]
-        x, known = against.values, np.isfinite(self._measured)
+        x = against.values
+        known = np.isfinite(self._measured)
         self.dots.setData(x[known], self._measured[known], size=4 if len(x) <= _CROWDED else 2)
         order = np.argsort(x, kind="stable")
         if (curve := self._curve.values) is None:

@@ -49,8 +49,10 @@ class MotionCorrector:
         reference = _clipped(volumes, self.spike_limits(volumes))[0]
         if reference.min() == reference.max():
             raise MedGPUError(f"{name} is blank, so nothing can be aligned with it. Choose another reference.")
-        self._backend, self._shape = backend, reference.shape
-        axes_mm, flat = affine[:3, 2::-1], np.array(self._shape) < FEWEST_SLICES
+        self._backend = backend
+        self._shape = reference.shape
+        axes_mm = affine[:3, 2::-1]
+        flat = np.array(self._shape) < FEWEST_SLICES
         self.in_plane = bool(flat.any())
         self._to_mm = index_to_mm(axes_mm, self._shape)
         extent_mm = np.linalg.norm(axes_mm, axis=0) * self._shape
@@ -143,13 +145,15 @@ def _freedom(axes_mm: np.ndarray, flat: np.ndarray) -> np.ndarray:
         return np.eye(6)
     directions = np.linalg.qr(axes_mm[:, ~flat], mode="complete")[0]
     freedom = np.zeros((6, 6))
-    freedom[:3, :2], freedom[3:, 2] = directions[:, :2], directions[:, 2]
+    freedom[:3, :2] = directions[:, :2]
+    freedom[3:, 2] = directions[:, 2]
     return freedom
 
 
 def _pyramid(shape: tuple[int, ...], extent_mm: np.ndarray) -> list[tuple[int, ...]]:
     """Grids from coarse to fine. Each has voxels half the size of the last one's, as far as its axes allow."""
-    shapes, voxel_mm = [shape], (extent_mm / shape)[np.argmax(shape)]
+    shapes = [shape]
+    voxel_mm = (extent_mm / shape)[np.argmax(shape)]
     while max(shapes[0]) >= 1.5 * _COARSEST:
         voxel_mm *= 2
         lengths = np.minimum(np.maximum(np.rint(extent_mm / voxel_mm), _SHORTEST_COARSE), shape)

@@ -20,7 +20,8 @@ LONGEST_STEP = 1.5
 DAMPING = 1e-4
 """Keeps still what the image says nothing about, such as the turning of a ball."""
 RADIUS = 3  # of the band-pass, in voxels
-_CENTRE_FREQUENCY, _OCTAVES = np.pi / 3, 2.0
+_CENTRE_FREQUENCY = np.pi / 3
+_OCTAVES = 2.0
 _BLUR = 0.65  # the Gaussian's standard deviation, in voxels of the mean size
 _RIM = 1  # the voxels at each face that the blur has made unreliable
 _WEIGHT_KEPT = 0.99  # the responses that make up the rest are mostly in air, and most of the work
@@ -46,7 +47,8 @@ def _blur_matrix(length: int, new_length: int, sigma: float) -> np.ndarray:
     """Blurs an axis and samples it anew. As a cosine series, it is a true Gaussian even where `sigma` is small."""
     frequency = np.pi * np.arange(length) / length
     gain = np.exp(-0.5 * (sigma * frequency) ** 2) * np.where(frequency > 0, 2, 1) / length
-    old, new = np.arange(length) + 0.5, (np.arange(new_length) + 0.5) * length / new_length
+    old = np.arange(length) + 0.5
+    new = (np.arange(new_length) + 0.5) * length / new_length
     return (np.cos(np.outer(new, frequency)) * gain) @ np.cos(np.outer(frequency, old))
 
 
@@ -69,7 +71,9 @@ class Scale:
         tolerance: float,
         cleared: np.ndarray | None = None,
     ) -> None:
-        self.shape, self.freedom, self.tolerance = shape, freedom, tolerance
+        self.shape = shape
+        self.freedom = freedom
+        self.tolerance = tolerance
         self.to_mm = index_to_mm(axes_mm * np.divide(reference.shape, shape), shape)
         self.to_index = np.linalg.inv(self.to_mm)
         self.voxel_mm = float(np.exp(np.log(np.linalg.norm(self.to_mm[:3, :3], axis=0))[~flat].mean()))
@@ -110,7 +114,8 @@ def _strong_responses(
     responses = np.zeros((len(filtered), *image.shape), np.complex64)
     strength = np.zeros(responses.shape, np.float32)
     for response, energy, axis in zip(responses, strength, filtered, strict=True):
-        lines, length = np.moveaxis(image, axis, 0), image.shape[axis] - 2 * RADIUS
+        lines = np.moveaxis(image, axis, 0)
+        length = image.shape[axis] - 2 * RADIUS
         for first, tap in enumerate(taps):
             np.moveaxis(response, axis, 0)[RADIUS:-RADIUS] += tap * lines[first : first + length]
         rims = np.where(flat, 0, _RIM) + RADIUS * (np.arange(3) == axis)

@@ -19,8 +19,10 @@ def compare_phases(moved: Any, places: Any, strides: Any, reference: Any, taps: 
                 value = volume[np.uint64(places[response] + (tap - radius) * strides[response])]
                 even += taps[0, tap] * value
                 odd += taps[1, tap] * value
-            their_even, their_odd = reference[0, response], reference[1, response]
-            real, imaginary = their_even * even + their_odd * odd, their_odd * even - their_even * odd
+            their_even = reference[0, response]
+            their_odd = reference[1, response]
+            real = their_even * even + their_odd * odd
+            imaginary = their_odd * even - their_even * odd
             strength = np.sqrt(real * real + imaginary * imaginary)
             certainty = np.float32(0.5) * (strength + real)
             seen = np.isfinite(strength)

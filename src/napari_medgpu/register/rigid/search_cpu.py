@@ -14,7 +14,8 @@ _PAIRS = np.triu_indices(6)
 
 class CpuSearch:
     def __init__(self, backend: Backend, scales: Sequence[Scale]) -> None:
-        self._backend, self._scales = backend, scales
+        self._backend = backend
+        self._scales = scales
         self._terms = [_terms(scale.slopes) for scale in scales]
         self.nbytes = sum(terms.nbytes for terms in self._terms)
 
@@ -23,7 +24,8 @@ class CpuSearch:
         poses = np.tile(np.eye(4), (len(volumes), 1, 1))
         agreement, last_step = np.zeros((2, len(volumes)))
         for scale, terms in zip(self._scales, self._terms, strict=True):
-            splines, moving = scale.splines(volumes), np.arange(len(volumes))
+            splines = scale.splines(volumes)
+            moving = np.arange(len(volumes))
             for _ in range(MOST_ITERATIONS):
                 normal, right, agreement[moving] = self._equations(scale, terms, splines, moving, poses[moving])
                 normal += (DAMPING * np.trace(normal, axis1=1, axis2=2) + 1e-100)[:, None, None] * np.eye(6)
@@ -43,7 +45,9 @@ class CpuSearch:
         """For the chosen volumes at these poses: A and h of the normal equations A step = h, and the agreement."""
         from napari_medgpu.register.rigid.phase_cpu import compare_phases
 
-        count, responses, matrices = len(chosen), terms.shape[1], scale.to_index @ poses @ scale.to_mm
+        count = len(chosen)
+        responses = terms.shape[1]
+        matrices = scale.to_index @ poses @ scale.to_mm
         options = {"fill": np.nan, "reach": scale.reach, "where": scale.needed}
         moved = sample(self._backend, splines, matrices, scale.shape, order=3, sources=chosen, **options)
         compared = np.empty((count, 3, responses), np.float32)

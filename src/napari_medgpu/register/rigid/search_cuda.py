@@ -10,14 +10,18 @@ from napari_medgpu.compute import Array, Backend, blocks, read_source
 from napari_medgpu.filters import affine
 from napari_medgpu.register.rigid.phase import DAMPING, LONGEST_STEP, MOST_ITERATIONS, RADIUS, Scale
 
-_THREADS, _WARP, _SUMS = 256, 32, 29
-_RESPONSES_PER_BLOCK, _MOST_BLOCKS = 4 * _THREADS, 128
+_THREADS = 256
+_WARP = 32
+_SUMS = 29
+_RESPONSES_PER_BLOCK = 4 * _THREADS
+_MOST_BLOCKS = 128
 _START = np.r_[np.eye(4).ravel(), 0, 0, 0]  # a `Search`
 
 
 class CudaSearch:
     def __init__(self, backend: Backend, scales: Sequence[Scale]) -> None:
-        self._backend, self._scales = backend, scales
+        self._backend = backend
+        self._scales = scales
         self._kernels = backend.load(read_source(Path(__file__).with_name("phase.cu")), RADIUS=RADIUS, THREADS=_THREADS)
         self._resampling = backend.load(read_source(Path(affine.__file__).with_suffix(".cu")), ORDER=3)
         self._settings = [backend.upload(_settings(scale, scale.reach)) for scale in scales]
@@ -39,15 +43,20 @@ class CudaSearch:
 
     def undo(self, splines: Array, searches: Array) -> Array:
         """As `MotionCorrector.undo`, for poses that are still on the device."""
-        count, shape = len(splines), splines.shape[1:]
-        jobs, moved = self._backend.empty((count, 16)), self._backend.empty(splines.shape)
+        count = len(splines)
+        shape = splines.shape[1:]
+        jobs = self._backend.empty((count, 16))
+        moved = self._backend.empty(splines.shape)
         self._kernels.launch("take_step", count, _WARP, searches, self._without_rim, None, 0, jobs)
         sampling = splines, *shape, jobs, 0.0, None, moved, *shape
         self._resampling.launch("sample", (blocks(math.prod(shape), _THREADS), count), _THREADS, *sampling)
         return moved
 
     def _refine(self, searches: Array, scale: Scale, settings: Array, splines: Array, watch: bool) -> None:
-        backend, launch, count, voxels = self._backend, self._kernels.launch, len(splines), math.prod(scale.shape)
+        backend = self._backend
+        launch = self._kernels.launch
+        count = len(splines)
+        voxels = math.prod(scale.shape)
         responses = scale.slopes.shape[1]
         n_parts = min(blocks(responses, _RESPONSES_PER_BLOCK), _MOST_BLOCKS)
         jobs, moved, parts = (backend.empty((count, size)) for size in (16, voxels, n_parts * _SUMS))

@@ -35,7 +35,8 @@ def build_contrasts(contrasts: Any, f_tests: Any, model: Model) -> tuple[Contras
         found += _f_tests(f_tests, [contrast for contrast in found if not contrast.is_f])
     taken: set[str] = set()
     for index, contrast in enumerate(found):
-        name, copy = contrast.name, 1
+        name = contrast.name
+        copy = 1
         while name.casefold() in taken:
             copy += 1
             name = f"{contrast.name} ({copy})"

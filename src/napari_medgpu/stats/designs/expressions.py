@@ -15,7 +15,8 @@ def weights_of(text: str, model: Model) -> tuple[np.ndarray, bool]:
     """The rows of weights, and whether they make an F test."""
     what = f"The contrast {text!r}"
     tokens = tokenise(text, model.names, _SIGNS, what)
-    names, joints = tokens[::2], tokens[1::2]
+    names = tokens[::2]
+    joints = tokens[1::2]
     if all(name.kind == "name" for name in names) and joints == [Token("sign", ":")] * (len(names) - 1):
         return model.weights([name.text for name in names])
     with np.errstate(all="ignore"):
@@ -26,7 +27,9 @@ class _Parser:
     """Recursive descent. Each value is a number (no axes) or a vector of weights, and must stay linear in the names."""
 
     def __init__(self, tokens: list[Token], model: Model, what: str) -> None:
-        self._left, self._model, self._what = [_END, *reversed(tokens)], model, what
+        self._left = [_END, *reversed(tokens)]
+        self._model = model
+        self._what = what
 
     def contrast(self) -> np.ndarray:
         value = self._sum(0)

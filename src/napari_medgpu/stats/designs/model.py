@@ -65,7 +65,8 @@ class Part:
 
     @property
     def columns(self) -> list[str]:
-        name, levels = self.variable.name, self.variable.levels
+        name = self.variable.name
+        levels = self.variable.levels
         if self.every_level:
             return [f"{name}[{level}]" for level in levels] or [name]
         return [f"{name}[{level} vs {levels[-1]}]" for level in levels[:-1]] or [name]
@@ -138,7 +139,8 @@ class FormulaModel:
                     raise MedGPUError(f"{':'.join(parts)} has {variable.name} twice. Join different variables by ':'.")
                 identity = np.eye(len(variable.levels) or 1)
                 if level is None and variable.levels:
-                    picks[variable], is_f = identity[:-1] - identity[-1], True
+                    picks[variable] = identity[:-1] - identity[-1]
+                    is_f = True
                 else:
                     picks[variable] = identity[[level or 0]]
         rows = [self._row(dict(zip(picks, pick, strict=True))) for pick in itertools.product(*picks.values())]

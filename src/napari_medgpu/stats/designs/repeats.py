@@ -11,7 +11,8 @@ from napari_medgpu.stats.exchangeability import indicators, shares_in, with_bloc
 from napari_medgpu.stats.glm import model_for
 
 # Shares of the tested regressors' sum of squares that lie between subjects.
-_MOSTLY_WITHIN, _MOSTLY_BETWEEN = 0.25, 0.75
+_MOSTLY_WITHIN = 0.25
+_MOSTLY_BETWEEN = 0.75
 
 
 def numbered(labels: Sequence[Hashable]) -> np.ndarray:
@@ -25,7 +26,8 @@ def by_subject(design: Design, analysis: Analysis, *, are_sure: bool) -> tuple[D
 
     Unless the subjects `are_sure`, maps of one label may be two people's, and are not compared as pairs.
     """
-    subjects, blocks = design.subjects, design.blocks
+    subjects = design.subjects
+    blocks = design.blocks
     if subjects is None or subjects.max() + 1 in (1, len(subjects)):
         return design, analysis
     if blocks is not None and _lies_within(blocks, subjects):  # the user has said how to shuffle a subject's maps

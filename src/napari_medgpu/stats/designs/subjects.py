@@ -127,7 +127,8 @@ def _subjects(names: Sequence[str], table: Table, column: str) -> list[str] | No
             spellings[_id_key(cell)].add(cell)
     # A number that every name has in the same place, as in cope1_07, tells no subject from another.
     keys = [_key(name) for name in names]
-    shared_start, shared_end = _shared_length(keys), _shared_length([key[::-1] for key in keys])
+    shared_start = _shared_length(keys)
+    shared_end = _shared_length([key[::-1] for key in keys])
     found = []
     for name, whole in zip(names, keys, strict=True):
         label = _BIDS_SUBJECT.search(name)
@@ -158,7 +159,8 @@ def _subjects(names: Sequence[str], table: Table, column: str) -> list[str] | No
 
 
 def _rows(names: Sequence[str], subjects: list[str], table: Table, column: str, warnings: list[str]) -> list[int]:
-    rows_of, maps_of = defaultdict(list), defaultdict(list)
+    rows_of = defaultdict(list)
+    maps_of = defaultdict(list)
     for row, subject in enumerate(table.columns[column]):
         rows_of[subject].append(row)
     for index, subject in enumerate(subjects):

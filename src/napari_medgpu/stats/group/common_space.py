@@ -16,7 +16,8 @@ _REMEDY = "Register each subject to one template first."
 _OVERRULE = "If they are registered, say so with registered=True or --registered."
 # The share of a brain that sticks out of another while that one sticks out of it. A shift of 6 mm gives about 8%,
 # and real heads as they lay in a scanner 30%.
-_MOST_MISMATCH, _MOST_MISMATCH_IN_SCANNER = 0.08, 0.06
+_MOST_MISMATCH = 0.08
+_MOST_MISMATCH_IN_SCANNER = 0.06
 _NO_HEADS = 0.8  # regions that overlap less are lesions or the like
 _MOST_MAPS, _MOST_VOXELS = 32, 40_000  # that are compared
 

@@ -20,7 +20,8 @@ REFERENCES = {
 class GroupMethods(Methods):
     def __init__(self, result: Result, prefix: str) -> None:
         super().__init__(result, prefix)
-        is_f, table = self._letter == "F", result.tables["design"]
+        is_f = self._letter == "F"
+        table = result.tables["design"]
         self._design = Design(table.to_numpy(np.float64), tuple(table.columns), ())
         self._contrast = Contrast(self._own["contrast"], self._weights, is_f)
         self._model = model_for(self._design, self._contrast)
@@ -28,7 +29,9 @@ class GroupMethods(Methods):
         self._letter = "pseudo-t" if self._smoothed else self._letter
 
     def model(self) -> list[str]:
-        summary, matrix, contrast = self._result.summary, self._design.matrix, self._contrast
+        summary = self._result.summary
+        matrix = self._design.matrix
+        contrast = self._contrast
         maps = f"{summary['subjects']} maps"
         if "maps" in summary:
             maps = f"{summary['maps']} maps of {summary['subjects']} subject{'s' * (summary['subjects'] > 1)}"
@@ -71,7 +74,8 @@ class GroupMethods(Methods):
         return sentences
 
     def shuffling(self) -> list[str]:
-        count, name = self._own["shuffles"], self._own["shuffling"]
+        count = self._own["shuffles"]
+        name = self._own["shuffling"]
         drawn = (
             f"{count:,} {name} (the unshuffled data and {count - 1:,} drawn at random, seed {self._settings['seed']})"
         )

@@ -24,7 +24,7 @@ def check_same_settings(members: Sequence[Known], names: Sequence[str], subjects
             by_count = sorted(holders, key=lambda value: len(holders[value]))
             rare, usual = (
                 f"{value} for {names[holders[value][0]] or f'map {holders[value][0] + 1}'}"
-                + f" and {len(holders[value]) - 1:,} more" * (len(holders[value]) > 1)
+                + (f" and {len(holders[value]) - 1:,} more" if len(holders[value]) > 1 else "")
                 for value in (by_count[0], by_count[-1])
             )
             raise MedGPUError(

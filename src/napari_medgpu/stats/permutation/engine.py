@@ -16,7 +16,8 @@ from napari_medgpu.stats.permutation.shuffles import Shuffles
 
 # Voxels times shuffles in one batch. On the CPU that takes well under a second. On a GPU it is for each multiprocessor,
 # which keeps several maps in flight on each, and a launch short on a small card.
-_CPU_BATCH, _GPU_BATCH = 1 << 24, 1 << 21
+_CPU_BATCH = 1 << 24
+_GPU_BATCH = 1 << 21
 _MOST_IN_CPU_BATCH = 256
 _TIE = 1e-6
 
@@ -37,7 +38,8 @@ class Outcome:
 
 def joined(shares: Sequence[Outcome]) -> Outcome:
     """The outcome of all shuffles, from those of consecutive shares of them."""
-    first, maxima = shares[0], {}
+    first = shares[0]
+    maxima = {}
     for kind, score in first.scores.items():
         # What ties with the observed maximum goes on doing so, though unlike devices may round that maximum apart.
         ties = [(share.maxima[kind], share.scores[kind].max()) for share in shares]
@@ -75,7 +77,9 @@ def run_test(
     values: Array,
 ) -> Outcome:
     """Test with a share of the shuffles. `values` are (maps, the voxels of the 3D `mask`), and none is missing."""
-    loops, model, two_sided = loops_for(backend), shuffles.model, analysis.two_sided
+    loops = loops_for(backend)
+    model = shuffles.model
+    two_sided = analysis.two_sided
     smooth = clusters = enhancer = None
     if analysis.variance_fwhm and not model.is_f:
         smooth = MaskedGaussian(backend, mask, analysis.variance_fwhm / FWHM_PER_SIGMA / spacing_mm)

@@ -31,7 +31,9 @@ class Clusters:
     """The extent and mass of the clusters above a threshold. Two-sided, positive and negative ones never join."""
 
     def __init__(self, backend: Backend, loops: Loops, mask: np.ndarray, analysis: Analysis) -> None:
-        self._loops, self._mask, self._connectivity = loops, mask, analysis.cluster_connectivity
+        self._loops = loops
+        self._mask = mask
+        self._connectivity = analysis.cluster_connectivity
         self._sides = (1, -1) if analysis.two_sided else (1,)
         wanted = {"extent": analysis.extent_threshold, "mass": analysis.mass_threshold}
         self._thresholds = {kind: threshold for kind, threshold in wanted.items() if threshold is not None}
@@ -65,7 +67,10 @@ class Enhancer:
     def __init__(
         self, backend: Backend, loops: Loops, mask: np.ndarray, model: Model, two_sided: bool, options: Tfce
     ) -> None:
-        self._backend, self._loops, self._model, self._options = backend, loops, model, options
+        self._backend = backend
+        self._loops = loops
+        self._model = model
+        self._options = options
         self._sides = (1, -1) if two_sided else (1,)
         self._on_z = model.is_f or options.convention == "palm"
         self._step = options.step
@@ -75,7 +80,8 @@ class Enhancer:
             if min(mask.shape) < 3:
                 raise MedGPUError("randomise's TFCE skips the image's outermost voxels, so each axis needs 3 or more.")
             self._kept = backend.upload(np.pad(np.ones(np.subtract(mask.shape, 2), np.float32), 1)[mask])
-        heights, power = np.arange(float(LEVELS)), options.height_power
+        heights = np.arange(float(LEVELS))
+        power = options.height_power
         weights = heights**power * (heights > 0)
         exact = options.convention == "exact"
         self._below = backend.upload(heights ** (power + 1) / (power + 1) if exact else np.cumsum(weights))
@@ -107,7 +113,8 @@ class Enhancer:
 
     def _steps(self, tops: Array) -> tuple[Array, float, Array]:
         """For maps with these maxima: the step between levels, how values round to levels, and the scores' unit."""
-        xp, power = self._backend.xp, self._options.height_power + 1
+        xp = self._backend.xp
+        power = self._options.height_power + 1
         if self._options.convention == "exact":  # the exact integral, of the map rounded to the nearest level
             step = tops / xp.clip(xp.ceil(tops / _WIDEST_STEP), _FEWEST_LEVELS, LEVELS - 1)
             return step, 0.5, step**power

@@ -37,7 +37,9 @@ class CpuLoops:
     def peaks(self, maps: np.ndarray, side: int) -> np.ndarray:
         if side:
             return np.asarray(maps.argmax(axis=1) if side > 0 else maps.argmin(axis=1))
-        highest, lowest, rows = maps.argmax(axis=1), maps.argmin(axis=1), np.arange(len(maps))
+        highest = maps.argmax(axis=1)
+        lowest = maps.argmin(axis=1)
+        rows = np.arange(len(maps))
         return np.where(maps[rows, highest] >= -maps[rows, lowest], highest, lowest)
 
     def cluster_maxima(self, maps: np.ndarray, side: int, threshold: float, grid: Grid) -> np.ndarray:
@@ -48,7 +50,8 @@ class CpuLoops:
 
     def tfce(self, maps: np.ndarray, side: int, levels: Levels, grid: Grid, *, whole: bool) -> np.ndarray:
         out = np.zeros(maps.shape if whole else (len(maps), 1), np.float32)
-        ranks, scales = np.full(grid.cells, NO_RANK, np.int32), np.float32(side) * levels.per_step
+        ranks = np.full(grid.cells, NO_RANK, np.int32)
+        scales = np.float32(side) * levels.per_step
         extents = np.arange(maps.shape[1] + 1.0) ** levels.extent_power
         _tfce(
             maps,
@@ -83,7 +86,8 @@ def _statistics(
     explained = np.empty(width, np.float32)
     mirror = np.float32(-1 if two_sided else 1)
     for s in range(shuffles):
-        out, a = maps[s, first : first + width], products[s, 0]
+        out = maps[s, first : first + width]
+        a = products[s, 0]
         total = totals[min(s, len(totals) - 1), 0]
         explained.fill(0)
         for k in range(vectors):
@@ -116,17 +120,24 @@ def _root_of(parent: np.ndarray, node: int) -> int:
 def _cluster_maxima(
     maps: np.ndarray, side: float, threshold: float, places: np.ndarray, offsets: np.ndarray, ranks: np.ndarray
 ) -> np.ndarray:
-    maxima, voxels = np.zeros((len(maps), 2)), maps.shape[1]
-    place, parent, size = np.empty(voxels, np.int32), np.empty(voxels, np.int32), np.empty(voxels, np.int32)
+    maxima = np.zeros((len(maps), 2))
+    voxels = maps.shape[1]
+    place = np.empty(voxels, np.int32)
+    parent = np.empty(voxels, np.int32)
+    size = np.empty(voxels, np.int32)
     mass = np.empty(voxels)
     for s in range(len(maps)):
-        values, count = maps[s], 0
+        values = maps[s]
+        count = 0
         for v in range(voxels):
             if side * values[v] <= threshold:
                 continue
             own = count
             count += 1
-            place[own], parent[own], size[own], mass[own] = places[v], own, 1, side * values[v]
+            place[own] = places[v]
+            parent[own] = own
+            size[own] = 1
+            mass[own] = side * values[v]
             ranks[places[v]] = own
             for offset in offsets[: len(offsets) // 2]:  # those that come earlier in the grid
                 if ranks[places[v] + offset] == NO_RANK:
@@ -157,12 +168,19 @@ def _tfce(
     whole: bool,
     out: np.ndarray,
 ) -> None:
-    voxels, top = maps.shape[1], np.float32(len(below) - 1)
-    levels, place, parent = np.empty(voxels, np.int32), np.empty(voxels, np.int32), np.empty(voxels, np.int32)
-    size, since, score = np.empty(voxels, np.int32), np.empty(voxels, np.int32), np.empty(voxels)
+    voxels = maps.shape[1]
+    top = np.float32(len(below) - 1)
+    levels = np.empty(voxels, np.int32)
+    place = np.empty(voxels, np.int32)
+    parent = np.empty(voxels, np.int32)
+    size = np.empty(voxels, np.int32)
+    since = np.empty(voxels, np.int32)
+    score = np.empty(voxels)
     earlier = np.empty(len(offsets) + 1, np.int64)
     for s in range(len(maps)):
-        values, scale, stop_of = maps[s], scales[s], np.zeros(len(below) + 1, np.int64)
+        values = maps[s]
+        scale = scales[s]
+        stop_of = np.zeros(len(below) + 1, np.int64)
         for v in range(voxels):
             levels[v] = np.int32(min(max(values[v] * scale + rounding, np.float32(0)), top))
         for v in range(voxels):
@@ -173,12 +191,17 @@ def _tfce(
         for v in range(voxels):  # level 0 is ranked too, last, and never visited
             r = stop_of[levels[v]]
             stop_of[levels[v]] = r + 1
-            ranks[places[v]], place[r] = r, places[v]
+            ranks[places[v]] = r
+            place[r] = places[v]
 
         for level in range(len(below) - 1, 0, -1):
             for r in range(stop_of[level + 1], stop_of[level]):
-                own, count = r, 0
-                parent[r], size[r], since[r], score[r] = r, 1, level, 0
+                own = r
+                count = 0
+                parent[r] = r
+                size[r] = 1
+                since[r] = level
+                score[r] = 0
                 for offset in offsets:  # gathered without a branch, since which ones count is unpredictable
                     earlier[count] = ranks[place[r] + offset]
                     count += earlier[count] < r
@@ -195,7 +218,8 @@ def _tfce(
                     parent[lost] = own
                     size[own] += size[lost]
                     if whole:
-                        size[lost], score[lost] = own, score[lost] - score[own]
+                        size[lost] = own
+                        score[lost] = score[lost] - score[own]
                     else:
                         score[own] = max(score[own], score[lost])
 

@@ -8,7 +8,8 @@ from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source
 from napari_medgpu.stats.glm import LEAST_RSS
 from napari_medgpu.stats.permutation.grid import LEVELS, NO_RANK, Grid, Levels, Residual
 
-_THREADS, _RUN = 256, 16
+_THREADS = 256
+_RUN = 16
 _SPATIAL_THREADS = 512
 _WORK_INTS = 7  # for each voxel of each map: a node of up to 16 bytes, and three lists
 _MASS_UNIT = 2.0**-20

@@ -18,7 +18,8 @@ from napari_medgpu.stats.welch import residual_shares
 _SKEW_MATTERS = 0.04  # the share of the errors' skew that the effect has: 0.032 with like groups of 19 and 21
 _ENOUGH_FOR_FLIPS = 10  # maps in each group
 _MOST_VALUES = 1 << 20  # from which the maps' variances are estimated
-_FEWEST_FOR_A_TREND, _FEWEST_VOXELS = 12, 100
+_FEWEST_FOR_A_TREND = 12
+_FEWEST_VOXELS = 100
 _UNDERSTATED = 1.05  # the ratio of a slope's variance to what equal variances would give
 _MOST_UNMIXED = 4  # the factor by which undoing the fit's mixing may change a map's variance
 _LEAST_SCALE = 1e-3  # of the largest, for a group without any noise
@@ -26,7 +27,8 @@ _LEAST_SCALE = 1e-3  # of the largest, for a group without any noise
 
 def nulls_for(design: Design, analysis: Analysis, first: Shuffles, values: Array) -> list[Shuffles]:
     """`first` and, where it is needed too, the other kind of shuffle. `values` are (maps, voxels)."""
-    model, groups = first.model, design.variance_groups
+    model = first.model
+    groups = design.variance_groups
     if analysis.shuffle != "auto" or depends_on_mean(model):
         return [first]
     if groups is None:

@@ -34,9 +34,14 @@ class Residuals:
         smooth: MaskedGaussian | None,
         progress: Progress,
     ) -> None:
-        model, self._restoration = shuffles.model, shuffles.restoration
-        self._backend, self._loops, self._values, self._model = backend, loops, values, model
-        self._two_sided, self._smooth = two_sided, smooth
+        model = shuffles.model
+        self._restoration = shuffles.restoration
+        self._backend = backend
+        self._loops = loops
+        self._values = values
+        self._model = model
+        self._two_sided = two_sided
+        self._smooth = smooth
         self._welch = welch = shuffles.welch
         n, self.voxels = values.shape
         self._totals = backend.xp.ones((1 if welch is None else len(welch.weights), self.voxels), np.float32)
@@ -66,14 +71,17 @@ class Residuals:
 
     def _fit(self, progress: Progress) -> tuple[np.ndarray, np.ndarray, Array]:
         """Fills the tiles. Returns the effect and statistic in float64, and each voxel's relative sum of squares."""
-        backend, model, xp = self._backend, self._model, self._backend.xp
+        backend = self._backend
+        model = self._model
+        xp = self._backend.xp
         tested, nuisance, estimator = (backend.upload(m) for m in (model.tested, model.nuisance, model.estimator[0]))
         restoration = None if self._restoration is None else backend.upload(self._restoration)
         weights = None if self._welch is None else backend.upload(self._welch.weights)
         effect, energy, rss, statistic, gain = backend.empty((5, self.voxels), np.float64)
 
         def fit(number: int) -> None:
-            part, tile = self._parts[number], self._tiles[number]
+            part = self._parts[number]
+            tile = self._tiles[number]
             data = backend.upload(self._values[:, part]).astype(np.float64)
             effect[part] = estimator @ data
             unit, energy[part] = _unit_residuals(data, nuisance)
@@ -103,7 +111,9 @@ class Residuals:
 
         `weights` are Welch's, as (shuffles, components, maps), if the shuffles move them.
         """
-        backend, xp, (shuffles, vectors, n) = self._backend, self._backend.xp, rows.shape
+        backend = self._backend
+        xp = self._backend.xp
+        shuffles, vectors, n = rows.shape
         model = self._model
         bases = backend.upload(rows, np.float32)
         moved = None if weights is None else backend.upload(weights, np.float32)

@@ -77,7 +77,8 @@ class Shuffles:
         arrangements = self._arrangements()
         for number, part in enumerate(spans(len(self), _BLOCK)):
             shape = part.stop - part.start, len(self.unit_of)
-            order, signs = np.broadcast_to(np.arange(shape[1]), shape), np.broadcast_to(np.int8(1), shape)
+            order = np.broadcast_to(np.arange(shape[1]), shape)
+            signs = np.broadcast_to(np.int8(1), shape)
             draws = np.random.default_rng([self.seed, number]).random((shape[0], len(self.pools)))
             if number == 0:
                 draws[0] = np.linspace(0.5, 1, len(self.pools), endpoint=False)  # no flip, and already in order
@@ -87,10 +88,13 @@ class Shuffles:
                 signs = np.where(draws < 0.5, np.int8(-1), np.int8(1))[:, self.unit_of]
             else:
                 # Sorting by keys that keep the pools apart, or by kinds, pairs each unit with one that may replace it.
-                keys, own = draws + self.pools, self.pools
+                keys = draws + self.pools
+                own = self.pools
                 if self.exhaustive:
-                    keys, own = np.array([next(arrangements) for _ in draws]), self._kinds
-                units, order = np.empty(keys.shape, np.intp), np.empty(shape, np.intp)
+                    keys = np.array([next(arrangements) for _ in draws])
+                    own = self._kinds
+                units = np.empty(keys.shape, np.intp)
+                order = np.empty(shape, np.intp)
                 np.put_along_axis(units, keys.argsort(axis=1, kind="stable"), own.argsort(kind="stable")[None], axis=1)
                 order[:, self._members] = self._members[units]
             yield part, order, signs
@@ -98,7 +102,8 @@ class Shuffles:
     def within(self, share: slice) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """The blocks of a share of the shuffles, each with the place of its first in that share."""
         for part, order, signs in self:
-            first, stop = max(part.start, share.start), min(part.stop, share.stop)
+            first = max(part.start, share.start)
+            stop = min(part.stop, share.stop)
             if first < stop:
                 own = slice(first - part.start, stop - part.start)
                 yield first - share.start, order[own], signs[own]
@@ -109,7 +114,8 @@ class Shuffles:
         """Every distinct arrangement of the kinds within their pools, starting from their own, like an odometer."""
         places = [np.flatnonzero(self.pools == pool) for pool in range(self.pools.max() + 1)]
         starts = [self._kinds[place].tolist() for place in places]
-        wheels, arrangement = [start.copy() for start in starts], self._kinds.copy()
+        wheels = [start.copy() for start in starts]
+        arrangement = self._kinds.copy()
         while True:
             yield arrangement.copy()
             for place, wheel, start in zip(places, wheels, starts, strict=True):
@@ -137,7 +143,8 @@ class Shuffles:
             turned = rows[same] * overlap[same, None, None]
             same[same] = np.abs(turned - self.basis.T).max(axis=(1, 2), initial=0) < 1e-9
             return np.asarray(same)
-        rank, overlap = self.model.rank, rows[:, : self.model.rank] @ self.model.tested
+        rank = self.model.rank
+        overlap = rows[:, : self.model.rank] @ self.model.tested
         same = ((overlap**2).sum(axis=(1, 2)) > rank - 1e-9) & (up_to_sign | (overlap[:, 0, 0] > 0))
         nuisance = rows[same, rank:] @ self.basis[:, rank:]
         same[same] = (nuisance**2).sum(axis=(1, 2)) > nuisance.shape[1] - 1e-9
@@ -164,7 +171,8 @@ def shuffles_for(design: Design, analysis: Analysis) -> Shuffles:
 
     So does any contrast with variance groups, whose maps cannot be exchanged.
     """
-    model, n = model_for(design, analysis.contrast), len(design.matrix)
+    model = model_for(design, analysis.contrast)
+    n = len(design.matrix)
     needs_flips = depends_on_mean(model) or design.variance_groups is not None
     welch = None if design.variance_groups is None else Welch.of(model, design.variance_groups)
     flips = bool(needs_flips if analysis.shuffle == "auto" else analysis.shuffle == "flip")

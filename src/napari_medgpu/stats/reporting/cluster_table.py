@@ -18,17 +18,22 @@ def cluster_table(statistic: Volume, p: Volume, alpha: float, connectivity: int 
     """
     import pandas
 
-    values, p_values = np.asarray(statistic.data), np.asarray(p.data)
+    values = np.asarray(statistic.data)
+    p_values = np.asarray(p.data)
     significant = (p_values <= np.float32(alpha)) & (p_values < 1)
     places = np.flatnonzero(significant)
-    heights, regions, found = values.flat[places], np.zeros(len(places), np.intp), 0
+    heights = values.flat[places]
+    regions = np.zeros(len(places), np.intp)
+    found = 0
     for side in (heights >= 0, heights < 0):
         if side.any():
             significant.flat[places] = side
             labels, count = label_clusters(significant, connectivity)
-            regions[side], found = labels.flat[places[side]] + (found - 1), found + count
+            regions[side] = labels.flat[places[side]] + (found - 1)
+            found = found + count
 
-    sizes, least_p = np.bincount(regions), np.ones(found)
+    sizes = np.bincount(regions)
+    least_p = np.ones(found)
     np.minimum.at(least_p, regions, p_values.flat[places])
     peaks = np.lexsort((-np.abs(heights), regions))[np.cumsum(sizes) - sizes]
     order = np.lexsort((-np.abs(heights[peaks]), -sizes, least_p))

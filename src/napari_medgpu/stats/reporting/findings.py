@@ -55,7 +55,8 @@ def output_names(analyses: Sequence[Analysis], own_maps: Sequence[Sequence[str]]
 
 
 def warnings_about(analysis: Analysis, model: Model, outcome: Outcome) -> list[str]:
-    name, warnings = analysis.contrast.name, []
+    name = analysis.contrast.name
+    warnings = []
     if model.inflation > _NEARLY_REDUNDANT:
         warnings.append(
             f"The contrast {name} can barely be estimated: the design's columns are nearly redundant, which makes its "
@@ -75,7 +76,9 @@ def maps_of(
 
     If `shown`, the one that sums up its last kind of inference is primary.
     """
-    contrast, n, last = analysis.contrast, len(outcome.maxima["voxel"]), list(outcome.maxima)[-1]
+    contrast = analysis.contrast
+    n = len(outcome.maxima["voxel"])
+    last = list(outcome.maxima)[-1]
     threshold = float(np.nextafter(np.float32(critical_value(outcome.maxima["voxel"])), np.float32(np.inf)))
     pseudo = "pseudo-" if analysis.variance_fwhm and not contrast.is_f else ""
     flat: dict[str, tuple[np.ndarray, dict[str, Any]]] = {}
@@ -98,7 +101,8 @@ def maps_of(
         stem = "" if kind == "voxel" else f"{kind}_"
         if stem:
             add(kind, outcome.scores[kind], "scalar", _SCORES[kind])
-        p, primary = corrected_p(outcome.scores[kind], maxima), shown and kind == last != "voxel"
+        p = corrected_p(outcome.scores[kind], maxima)
+        primary = shown and kind == last != "voxel"
         add(f"{stem}p_fwe", p, "p", f"p, family-wise corrected by {_BY[kind]}", threshold=ALPHA, primary=primary)
         if kind in outcome.counts:
             add(f"{stem}p_uncorrected", outcome.counts[kind] / n, "p", f"Uncorrected p of {_BY[kind]}", threshold=ALPHA)

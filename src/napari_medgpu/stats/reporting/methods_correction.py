@@ -24,7 +24,9 @@ _TFCE_CONVENTIONS = {
 
 class Methods:
     def __init__(self, result: Result, prefix: str) -> None:
-        self._result, self._prefix, self._settings = result, prefix, result.settings
+        self._result = result
+        self._prefix = prefix
+        self._settings = result.settings
         self._own = {key.removeprefix(prefix): value for key, value in result.summary.items() if key.startswith(prefix)}
         self._letter = self._own["statistic"]
         self._two_sided = result.maps[prefix + self._letter].two_sided
@@ -35,7 +37,8 @@ class Methods:
         return f"|{self._letter}|" if self._two_sided else self._letter
 
     def correction(self, kind: str, alpha: float) -> list[str]:
-        sentences, connectivity = [], self._settings["connectivity"]
+        sentences = []
+        connectivity = self._settings["connectivity"]
         score = {"voxel": self._height, "extent": "cluster extent", "mass": "cluster mass", "tfce": "TFCE"}[kind]
         if kind in ("extent", "mass"):
             chosen = self._settings["cluster_threshold"] is not None or self._letter not in ("t", "F")  # no such p

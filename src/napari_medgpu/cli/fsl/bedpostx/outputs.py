@@ -24,7 +24,9 @@ def images(result: Result, sticks: int, *, rician: bool) -> Iterator[tuple[str, 
 
     for n in range(1, sticks + 1):
         axis = "direction" if n == 1 else f"direction{n}"
-        share, dyad, samples = values(f"f{n}"), values(axis), values(f"{axis}_samples")
+        share = values(f"f{n}")
+        dyad = values(axis)
+        samples = values(f"{axis}_samples")
         for name, of_samples, of_dyad in zip(
             ("th", "ph"), _angles(samples[0::3], samples[1::3], samples[2::3]), _angles(*dyad), strict=True
         ):

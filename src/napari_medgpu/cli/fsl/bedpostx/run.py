@@ -28,7 +28,9 @@ _OTHER_OUTPUTS = ("mean_*samples.*", "dyads[0-9]*", "nodif_brain_mask.*", "bvals
 
 
 def run_bedpostx(flags: Flags) -> None:
-    folder, suffix, priors = flags.folder, output_suffix(), _priors(flags)
+    folder = flags.folder
+    suffix = output_suffix()
+    priors = _priors(flags)
     destination = _destination(folder)
     gradients = read_gradients(_table(folder, "bvals"), _table(folder, "bvecs"))
     scan_path, mask_path = (find_image(str(folder / name)) for name in ("data", "nodif_brain_mask"))

@@ -17,7 +17,8 @@ from napari_medgpu.stats.permutation.shuffles import Shuffles
 
 def endings(flags: Flags, analyses: Mapping[str, Analysis], suffix: str) -> list[str]:
     """Of all the files that a run will write, with `suffix` for the images."""
-    maps, text = [], []
+    maps = []
+    text = []
     for label, analysis in analyses.items():
         maps += [label, *_inference_endings(flags, label, analysis)]
         if flags.glm_output and not analysis.contrast.is_f:
@@ -75,10 +76,12 @@ def glm_maps(
         return volume.scatter(rows.astype(np.float32), inside, "glm")
 
     coefficients = fit.coefficients[:-1] if flags.demean else fit.coefficients
-    pe, sigmasqr = placed(coefficients[0] if len(coefficients) == 1 else coefficients), placed(fit.residual_variance)
+    pe = placed(coefficients[0] if len(coefficients) == 1 else coefficients)
+    sigmasqr = placed(fit.residual_variance)
     maps = {}
     for label, contrast in contrasts.items():
-        maps[f"glm_pe_{label}"], maps[f"glm_sigmasqr_{label}"] = pe, sigmasqr
+        maps[f"glm_pe_{label}"] = pe
+        maps[f"glm_sigmasqr_{label}"] = sigmasqr
         maps[f"glm_cope_{label}"] = placed(fit.effect(contrast.weights[0]))
         maps[f"glm_varcope_{label}"] = placed(fit.effect_variance(contrast.weights[0]))
     return maps

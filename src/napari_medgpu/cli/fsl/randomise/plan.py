@@ -32,7 +32,8 @@ def check_flags(flags: Flags) -> list[str]:
     check_count("-n", flags.n_permutations, least=0, most=MOST_PERMUTATIONS)
     check_count("--seed", flags.seed, least=0)
     check_amount("-v", flags.variance_sigma)
-    for_t, for_f = {"-c": flags.t_extent, "-C": flags.t_mass}, {"-F": flags.f_extent, "-S": flags.f_mass}
+    for_t = {"-c": flags.t_extent, "-C": flags.t_mass}
+    for_f = {"-F": flags.f_extent, "-S": flags.f_mass}
     shape = {"--tfce_H": flags.tfce_height, "--tfce_E": flags.tfce_extent, "--tfce_C": flags.tfce_connectivity}
     step = {"--tfce_D": flags.tfce_step}
     for name, value in (for_t | for_f | shape | step).items():
@@ -72,7 +73,8 @@ def design_for(flags: Flags, maps: int) -> Design:
         if NO_MEAN in design.warnings:
             warnings.append("The design cannot fit the maps' mean. Unless that is known to be zero, add -D.")
         return replace(design, warnings=tuple(warnings))
-    means, constant = design.matrix.mean(axis=0), np.ptp(design.matrix, axis=0) == 0
+    means = design.matrix.mean(axis=0)
+    constant = np.ptp(design.matrix, axis=0) == 0
     if (np.abs(means) > 1e-4 * np.abs(design.matrix).max(axis=0)).any():
         warnings.append("-D has removed the means of the design's columns too, as some were not zero.")
     for contrast in design.contrasts:

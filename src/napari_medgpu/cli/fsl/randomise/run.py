@@ -20,9 +20,12 @@ from napari_medgpu.stats.reporting.findings import prefixes
 
 
 def run_randomise(flags: Flags) -> None:
-    warnings, suffix = check_flags(flags), output_suffix()
-    image, mask_image = find_image(flags.image), find_image(flags.mask) if flags.mask else None
-    volume, mask_volume = read(image), read(mask_image)
+    warnings = check_flags(flags)
+    suffix = output_suffix()
+    image = find_image(flags.image)
+    mask_image = find_image(flags.mask) if flags.mask else None
+    volume = read(image)
+    mask_volume = read(mask_image)
     volume.require_frames(2, "a group test", "Merge the subjects' maps into one image.")
     mask = volume.mask_from(mask_volume)
     if mask_volume is not None and ((mask_volume.data != 0) & (mask_volume.data <= 0.5)).any():

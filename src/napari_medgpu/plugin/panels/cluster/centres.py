@@ -42,7 +42,8 @@ class Centres:
     def of(cls, result: Result, images: Sequence[Volume | str]) -> "Centres":
         """`images` are the volumes or the files that were clustered."""
         values = centres_in(result.tables["clusters"])
-        places, metric = np.arange(values.shape[1]), result.settings.get("metric")
+        places = np.arange(values.shape[1])
+        metric = result.settings.get("metric")
         if result.operator == "cluster.directions" or metric == "axial":
             return cls(values, "The axis of label {}", places, ("right", "front", "up"))
         is_parcel = "time_courses" in result.tables
@@ -51,11 +52,14 @@ class Centres:
                 return cls(values, "Means, with label {} marked", places, ["mean"])
             names = [image.name if isinstance(image, Volume) else stem(Path(image)) for image in images]
             return cls(values, "Label {}'s means, as shares of the largest", places, names, differ_in_units=True)
-        scan, along = images[0], "frame"
+        scan = images[0]
+        along = "frame"
         if is_parcel and "time_s" in (courses := result.tables["time_courses"]):
-            places, along = courses["time_s"].to_numpy(), "time (s)"
+            places = courses["time_s"].to_numpy()
+            along = "time (s)"
         elif len(images) == 1 and isinstance(scan, Volume) and scan.tr and scan.gradients is None:
-            places, along = (scan.start_time or 0) + scan.tr * places, "time (s)"
+            places = (scan.start_time or 0) + scan.tr * places
+            along = "time (s)"
         title = f"Label {{}}'s {'centre (z)' if metric == 'correlation' else 'mean'} against {along}"
         return cls(values, title, places, are_comparable=along == "frame" and not is_parcel)
 
@@ -86,7 +90,8 @@ class CentresPlot(Plot):
         (self._bars if len(centres.places) == 1 else self._curves)(centres, inks, label - 1)
 
     def _bars(self, centres: Centres, inks: list[QColor], chosen: int) -> None:
-        heights, labels = np.nan_to_num(centres.values[:, 0]), np.arange(1, len(inks) + 1)
+        heights = np.nan_to_num(centres.values[:, 0])
+        labels = np.arange(1, len(inks) + 1)
         few = len(inks) <= _MOST_DRAWN
         if few:
             self.addItem(
@@ -103,7 +108,8 @@ class CentresPlot(Plot):
         self.getAxis("bottom").setTicks([[(label, str(label)) for label in labels]] if few else None)
 
     def _curves(self, centres: Centres, inks: list[QColor], chosen: int) -> None:
-        values, places = centres.values, centres.places
+        values = centres.values
+        places = centres.places
         if centres.differ_in_units:
             largest = np.abs(np.nan_to_num(values)).max(axis=0)
             values = values / np.where(largest, largest, 1)
@@ -125,7 +131,9 @@ class CentresPlot(Plot):
     def _legible(self, ink: QColor) -> QColor:
         """Some of napari's label colours are nearly those of the panel."""
         is_dark_theme = self.palette().color(self.foregroundRole()).lightnessF() > 0.5
-        hue, saturation, lightness = ink.hslHueF(), ink.hslSaturationF(), ink.lightnessF()
+        hue = ink.hslHueF()
+        saturation = ink.hslSaturationF()
+        lightness = ink.lightnessF()
         return QColor.fromHslF(hue, saturation, max(lightness, 0.6) if is_dark_theme else min(lightness, 0.4))
 
 

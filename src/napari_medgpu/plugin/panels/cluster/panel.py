@@ -30,7 +30,8 @@ from napari_medgpu.plugin.panels.cluster.results import Clusters
 from napari_medgpu.plugin.panels.cluster.sweep import SweepPlots
 from napari_medgpu.plugin.widgets.report import Report
 
-_CLUSTERS, _SWEEP = 1, 2
+_CLUSTERS = 1
+_SWEEP = 2
 _SHARED = ("data", "mask", "auto_mask", "device")
 _ANISOTROPIC = 0.25  # FA
 _FIGURES = {"ratio": "compression ratio", "rms_error": "RMS error", "moved_voxels": "voxels moved to connect"}
@@ -47,7 +48,8 @@ class ClusterPanel(PagedPanel):
         self._images = Images("data", self._suits)
         self._mask = MaskAbove("mask")
         self._forms: dict[str, dict[str, Field]] = {}
-        self.clusters, self.sweep = Clusters(viewer, self._ask_and_export), SweepPlots(self._ask_and_export)
+        self.clusters = Clusters(viewer, self._ask_and_export)
+        self.sweep = SweepPlots(self._ask_and_export)
         self._swept: dict[str, Any] = {}
         """The inputs of the sweep that is plotted, as k-means takes them."""
         self._suggested_mask: tuple[Layer | None, str] | None = None
@@ -78,7 +80,8 @@ class ClusterPanel(PagedPanel):
         """Run k-means as the sweep did for `k`, so that the labels, the script and Save result are those of `k`."""
         if self._task is not None and self._task.needs is None:  # it is saving
             return
-        data, (mask, _) = self._swept["data"], self._swept["mask"]
+        data = self._swept["data"]
+        mask, _ = self._swept["mask"]
         used = [*(data if isinstance(data, list) else [data]), mask]
         if closed := [item.name for item in used if isinstance(item, Layer) and item not in self.viewer.layers]:
             self.report.fail(f"{closed[0]} was closed. Open it and run the sweep again.")
@@ -146,7 +149,8 @@ class ClusterPanel(PagedPanel):
         """Directions are noise where anisotropy is low, so a fit's directions come with its FA."""
         if self._mask.chosen() == self._suggested_mask:
             self._mask.set(None)
-        self._suggested_mask, layer = None, self._images.widget.value
+        self._suggested_mask = None
+        layer = self._images.widget.value
         if isinstance(layer, Image) and holds_directions(layer) and self._mask.widget.value is None:
             name = f"fa ({layer.name.partition(' (')[2]}"
             if name in self.viewer.layers and self.viewer.layers[name] in self._mask.widget.choices:
@@ -158,7 +162,8 @@ class ClusterPanel(PagedPanel):
         return super()._work(arguments, layer)
 
     def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
-        images, self._clustered = self._clustered, []
+        images = self._clustered
+        self._clustered = []
         if result.operator == "cluster.sweep":
             self.sweep.draw(result.tables["sweep"], result.summary["best_k"])
         elif self.sweep.table is not None:
@@ -170,7 +175,8 @@ class ClusterPanel(PagedPanel):
 
     def _show_state(self) -> None:
         """The sweep stays in view while one of its k is taken."""
-        was_sweep, had_result = self.tabs.currentIndex() == _SWEEP, self.tabs.isTabEnabled(_CLUSTERS)
+        was_sweep = self.tabs.currentIndex() == _SWEEP
+        had_result = self.tabs.isTabEnabled(_CLUSTERS)
         super()._show_state()
         has_sweep = self.sweep.table is not None
         self.tabs.setTabEnabled(_SWEEP, has_sweep)

@@ -39,8 +39,10 @@ class Clusters(QtWidgets.QWidget):
         self._labels: Labels | None = None
         self._colours = np.zeros((0, 4))
 
-        self.map, self.caption = keep_narrow(QtWidgets.QComboBox()), Report()
-        self.plot, self.table = CentresPlot(), ClusterTable()
+        self.map = keep_narrow(QtWidgets.QComboBox())
+        self.caption = Report()
+        self.plot = CentresPlot()
+        self.table = ClusterTable()
         self.map.setToolTip("Put one of the result's maps in view. Save result writes them all.")
         self.map.setSizePolicy(QtWidgets.QSizePolicy.Policy.Expanding, QtWidgets.QSizePolicy.Policy.Fixed)
         self.plot.setToolTip("Click a cluster in the image or in the list, or set the label in the layer's controls.")
@@ -126,7 +128,8 @@ class Clusters(QtWidgets.QWidget):
 
     def _draw(self) -> None:
         assert self._shown is not None and self._labels is not None
-        label, centres = int(self._labels.selected_label), self._shown.centres
+        label = int(self._labels.selected_label)
+        centres = self._shown.centres
         self.plot.draw(centres, self._colours, label)
         self.table.point_at(label)
         if 1 <= label <= len(centres.values):
@@ -137,7 +140,9 @@ class Clusters(QtWidgets.QWidget):
     def _go_to(self, label: int) -> None:
         """Select a cluster and, if its centroid is known, move to the slice of that."""
         assert self._shown is not None and self._labels is not None
-        labels, table, dims = self._labels, self._shown.result.tables["clusters"], self._viewer.dims
+        labels = self._labels
+        table = self._shown.result.tables["clusters"]
+        dims = self._viewer.dims
         labels.selected_label = label
         if POSITION[0] in table and labels in self._viewer.layers:
             centroid = table[POSITION].to_numpy()[label - 1]

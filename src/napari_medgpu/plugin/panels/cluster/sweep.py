@@ -20,7 +20,8 @@ _MEASURES = {  # the heading and the tip
     "silhouette": ("Silhouette", "From -1 to 1: how much nearer voxels are to their own cluster than to the next."),
     "stability": ("Stability", "The adjusted Rand index between fits to two halves. At 1 they agree fully."),
 }
-_HEIGHT, _AXIS_WIDTH = 104, 38
+_HEIGHT = 104
+_AXIS_WIDTH = 38
 _MOST_TICKS = 10
 
 
@@ -41,7 +42,8 @@ class SweepPlots(QWidget):
         column.setSpacing(2)
         column.addWidget(self.caption)
         for name, (_, tip) in _MEASURES.items():
-            plot, cursor = Plot(), pg.InfiniteLine(pen=pg.mkPen(ORANGE, width=2))
+            plot = Plot()
+            cursor = pg.InfiniteLine(pen=pg.mkPen(ORANGE, width=2))
             curve = pg.PlotDataItem(
                 pen=pg.mkPen(BLUE), symbol="o", symbolSize=6, symbolPen=None, symbolBrush=BLUE, antialias=True
             )
@@ -52,14 +54,17 @@ class SweepPlots(QWidget):
             plot.setToolTip(tip)
             plot.setCursor(Qt.CursorShape.PointingHandCursor)
             plot.scene().sigMouseClicked.connect(self._click)
-            self.plots[name], self.curves[name], self._headings[name] = plot, curve, QLabel()
+            self.plots[name] = plot
+            self.curves[name] = curve
+            self._headings[name] = QLabel()
             self._cursors.append(cursor)
             column.addWidget(self._headings[name])
             column.addWidget(plot)
         column.addWidget(self.export_button)
 
     def draw(self, table: "DataFrame", k: int) -> None:
-        self.table, counts = table, table["k"].to_numpy()
+        self.table = table
+        counts = table["k"].to_numpy()
         ticks = [(count, str(count)) for count in counts[:: -(-len(counts) // _MOST_TICKS)].tolist()]
         for name, plot in self.plots.items():
             values = self._values(name)

@@ -35,8 +35,11 @@ _FRAMES = {"time": "time", "cyclic": "a cycle", "channels": "channels"}
 class DenoisePanel(PagedPanel):
     def __init__(self, napari_viewer: ViewerModel) -> None:
         viewer = unwrapped(napari_viewer)
-        self.strength, self.region = inputs.Strength("strength"), inputs.NoiseRegion(self.draw_region)
-        self.caution, self.results, self._previews = Report(), Results(viewer, self._start), Previews()
+        self.strength = inputs.Strength("strength")
+        self.region = inputs.NoiseRegion(self.draw_region)
+        self.caution = Report()
+        self.results = Results(viewer, self._start)
+        self._previews = Previews()
         scan = Scan("image")
         self.preview = SlicePreview(viewer, lambda: scan.layers()[0], self._prepare_preview, [], _noise_figures)
         top = [scan, self.strength, self.preview, "refine", "noise", "dimensions", "fourth_axis", self.caution]
@@ -83,7 +86,9 @@ class DenoisePanel(PagedPanel):
         return {}
 
     def _prepare_preview(self, layer: Layer, view: Slice) -> Callable[[ProgressCallback], Result]:
-        arguments, previews, caution = self._arguments(layer), self._previews, self.caution.plain_text
+        arguments = self._arguments(layer)
+        previews = self._previews
+        caution = self.caution.plain_text
         frames = slice(view.frame, view.frame + 1) if self.preview.follows_frames else slice(None)
         part = (frames, *view.region())[-arguments["image"].ndim :]
         identity = layer.unique_id, id(layer.data), arguments["image"].affine.tolist()
@@ -120,7 +125,8 @@ class DenoisePanel(PagedPanel):
             self.preview.renew()
 
     def _follow_choices(self) -> None:
-        idle, caution = self._idle(), None
+        idle = self._idle()
+        caution = None
         with suppress(MedGPUError):  # Run says what is wrong
             volume = locate(self._scan.layers()[0])[0]
             choice = self.fields["fourth_axis"].widget
@@ -156,7 +162,8 @@ def _frames_at_a_glance(volume: Volume) -> Frames | None:
 
 
 def _noise_figures(result: Result) -> dict[str, Any]:
-    sigma, kind = result.summary["sigma"], result.summary["noise"]
+    sigma = result.summary["sigma"]
+    kind = result.summary["noise"]
     where = " at a mean of 1" * kind.startswith("Poisson")
     origin = "estimated" if result.settings["sigma"] is None else "as given"
     return {"noise SD": f"{sigma:.3g}{where}, {origin}", "noise": kind}

@@ -70,12 +70,16 @@ class Results(QWidget):
 
     def __init__(self, viewer: ViewerModel, start: Start) -> None:
         super().__init__()
-        self._viewer, self._start, self._tiles = viewer, start, SideBySide(viewer)
+        self._viewer = viewer
+        self._start = start
+        self._tiles = SideBySide(viewer)
         self.run: Run | None = None
         self._layers: list[Layer] = []
         self._shown = 0
         self._warnings: dict[object, tuple[str, ...]] = {}
-        self.view, self.about, self.voxel = keep_narrow(QComboBox()), Report(), VoxelPlot(viewer, "denoised")
+        self.view = keep_narrow(QComboBox())
+        self.about = Report()
+        self.voxel = VoxelPlot(viewer, "denoised")
         self.figures = Report()
         self.view.addItems(list(_VIEWS))
         choice = QFormLayout()
@@ -94,7 +98,8 @@ class Results(QWidget):
         self._shown = 0
         self.about.hide()
         close_layers(self._viewer, [layer for role, layer in self._ours().items() if role != "denoised"])
-        self.run, self._warnings = run, {}
+        self.run = run
+        self._warnings = {}
         self._layers = show_over(run.result, self._viewer, run.placement, run.scan)
         self._layers[-1].visible = True
         self.voxel.setVisible(run.scan.ndim == 4)
@@ -104,7 +109,8 @@ class Results(QWidget):
             self.voxel.clear()
 
     def forget(self) -> None:
-        self.run, self._layers = None, []
+        self.run = None
+        self._layers = []
         self.figures.tell("The scan was closed.")
         self.voxel.clear()
 
@@ -138,7 +144,8 @@ class Results(QWidget):
         self._show(view, run)
 
     def _show(self, view: _View, run: Run) -> None:
-        names, layers = self._names(view, run), self._viewer.layers
+        names = self._names(view, run)
+        layers = self._viewer.layers
         if "denoised" in names and "denoised" not in self._ours():
             self._layers += show_over(run.result, self._viewer, run.placement, run.scan)
         ours = self._ours()
@@ -171,7 +178,9 @@ def show_as_noise(layers: list[Layer], result: Result) -> None:
             top = _NOISE_RANGE * result.summary["sigma"]
             is_even = top > 0 and not result.summary["noise"].startswith("Poisson")
             top = top if is_even else max(map(abs, layer.contrast_limits))
-            layer.colormap, layer.contrast_limits_range, layer.contrast_limits = "gray", (-top, top), (-top, top)
+            layer.colormap = "gray"
+            layer.contrast_limits_range = (-top, top)
+            layer.contrast_limits = (-top, top)
             layer.colorbar.size = (10, 130)  # or its seven ticks overlap
 
 

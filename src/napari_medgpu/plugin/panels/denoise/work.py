@@ -29,7 +29,8 @@ class Previews:
         self, identity: object, arguments: Mapping[str, Any], part: tuple[slice, ...], progress: ProgressCallback
     ) -> Result:
         """The maps lie on the whole scan, and are NaN outside `part`. `identity` tells scans apart."""
-        scan, last = arguments["image"], self._last
+        scan = arguments["image"]
+        last = self._last
         options = {name: value for name, value in arguments.items() if name not in _NOT_OF_THE_NOISE}
         first = last[2] if last is not None and last[0] == identity and _are_equal(last[1], options) else None
         found = adaptive_result(
@@ -44,7 +45,8 @@ class Previews:
 
 
 def removed(arguments: Mapping[str, Any], result: Result, progress: ProgressCallback) -> Result:
-    scan, after = arguments["image"], result["denoised"].data
+    scan = arguments["image"]
+    after = result["denoised"].data
     difference = np.empty(scan.shape, np.float32)
     for index in range(len(difference)):
         difference[index] = _less(to_host(scan.data[index]), to_host(after[index]))
@@ -67,7 +69,9 @@ def _dimensions_run(arguments: Mapping[str, Any], result: Result) -> int:
 
 def in_each_dimension(arguments: Mapping[str, Any], result: Result, progress: ProgressCallback) -> Result:
     """A map for 2D, 3D and 4D filtering, as far as the scan has them. The run's own is not computed again."""
-    scan, maps, warnings = arguments["image"], [], list[str]()
+    scan = arguments["image"]
+    maps = []
+    warnings = list[str]()
     counts = dimensions_of(scan)
     for place, count in enumerate(counts):
 

@@ -40,13 +40,17 @@ class Fit:
 
     @property
     def title(self) -> str:
-        given, model = self.arguments, self.arguments["model"]
+        given = self.arguments
+        model = self.arguments["model"]
         settings = self.result.settings
         parts = [MODELS.get(model) or Path(model).name]
         if model == "ball-sticks":
             parts = [f"ball and {given['sticks']} stick{'s' * (given['sticks'] > 1)}", "gamma" * settings["gamma"]]
-        parts += ["ex vivo" * (given.get("preset") == "ex-vivo"), "Rician" * (settings["noise"] == "rician")]
-        parts += ["MCMC" * bool(given.get("sampler")), *(f"{name} fixed" for name in given.get("fixed") or ())]
+        parts += [
+            ("ex vivo" if given.get("preset") == "ex-vivo" else ""),
+            ("Rician" if settings["noise"] == "rician" else ""),
+        ]
+        parts += [("MCMC" if given.get("sampler") else ""), *(f"{name} fixed" for name in given.get("fixed") or ())]
         return f"{self.number}: {', '.join(filter(None, parts))}"
 
     @property
@@ -122,7 +126,8 @@ def compare(first: Fit, second: Fit) -> tuple[Result, str]:
                 f"Fit {fit.number} takes {', '.join(maps)} from a layer. BIC does not count that as an unknown, "
                 "so it flatters this fit if the layer was fitted to the same scan."
             )
-    for_first, for_second = np.mean(gain > STRONG), np.mean(gain < -STRONG)
+    for_first = np.mean(gain > STRONG)
+    for_second = np.mean(gain < -STRONG)
     median = float(np.median(gain))
     typical = f"favours fit {(first if median > 0 else second).number} by {abs(median):.3g}" if median else "is even"
     words = (
@@ -139,7 +144,8 @@ def compare(first: Fit, second: Fit) -> tuple[Result, str]:
 def _check_comparable(first: Fit, second: Fit) -> None:
     if first is second:
         raise MedGPUError("That is the same fit twice. Choose two different ones.")
-    one, other = first.arguments["dwi"], second.arguments["dwi"]
+    one = first.arguments["dwi"]
+    other = second.arguments["dwi"]
     is_alike = one.shape == other.shape and np.allclose(one.affine, other.affine)
     frames = zip(one.data, other.data, strict=False)
     if not (is_alike and all(np.array_equal(to_host(a), to_host(b), equal_nan=True) for a, b in frames)):

@@ -34,9 +34,12 @@ class Results(QWidget):
         self._result: Result | None = None
         self._picked = ""
         self._layers: list[Layer] = []
-        self.map, self.vectors = keep_narrow(QComboBox()), QCheckBox("Fibre vectors")
+        self.map = keep_narrow(QComboBox())
+        self.vectors = QCheckBox("Fibre vectors")
         self.vectors.setToolTip("A line for each axis in each voxel, over the map in grey. Zoom in to see them.")
-        self.about, self.voxel, self.posterior = Report(), VoxelPlot(viewer, "predicted"), Posterior()
+        self.about = Report()
+        self.voxel = VoxelPlot(viewer, "predicted")
+        self.posterior = Posterior()
         column = QVBoxLayout(self)
         column.setContentsMargins(0, 0, 0, 0)
         for widget in (row(self.map, self.vectors), self.about, self.voxel, self.posterior):
@@ -52,7 +55,8 @@ class Results(QWidget):
         napari is slow to add a layer and a fit can have 40 maps, so the lesser ones get theirs when they are chosen.
         """
         self.hide_maps()
-        self.fit, self._result = fit, result
+        self.fit = fit
+        self._result = result
         first = [*main_maps(result), *fibre_axes(result)]
         self._layers = show_over(result, self._viewer, fit.placement, fit.scan, only=first)
         usual = next(name for name, item in result.maps.items() if item.primary)
@@ -68,7 +72,9 @@ class Results(QWidget):
         self.voxel.watch(fit.scan, partial(explain, fit))
 
     def forget(self) -> None:
-        self.fit, self._result, self._layers = None, None, []
+        self.fit = None
+        self._result = None
+        self._layers = []
         self.voxel.clear()
 
     def hide_maps(self) -> None:
@@ -79,7 +85,9 @@ class Results(QWidget):
     def show_map(self) -> None:
         if (fit := self.fit) is None or (result := self._result) is None:
             return
-        name, layers, ours = self.map.currentText(), self._viewer.layers, self._ours()
+        name = self.map.currentText()
+        layers = self._viewer.layers
+        ours = self._ours()
         roles = [name, *(axis + VECTORS for axis in fibre_axes(result) if self.vectors.isChecked())]
         for role in roles:
             if role not in ours:
@@ -116,7 +124,9 @@ class Comparison(QWidget):
         self._viewer = viewer
         self._fits: list[Fit] = []
         self._layer: Layer | None = None
-        self.first, self.second, self.report = keep_narrow(QComboBox()), keep_narrow(QComboBox()), Report()
+        self.first = keep_narrow(QComboBox())
+        self.second = keep_narrow(QComboBox())
+        self.report = Report()
         self.button = button("Compare by BIC", "BIC weighs a closer fit against more unknowns.", self._compare)
         rows = QFormLayout()
         rows.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)

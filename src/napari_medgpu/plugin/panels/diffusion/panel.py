@@ -38,7 +38,9 @@ from napari_medgpu.plugin.widgets.latest import Latest
 from napari_medgpu.plugin.widgets.report import Report
 from napari_medgpu.plugin.widgets.slice_preview import Slice, SlicePreview
 
-_SET_UP, _RESULTS, _COMPARE = 0, 2, 3
+_SET_UP = 0
+_RESULTS = 2
+_COMPARE = 3
 _OF_THE_MODEL = ("sticks", "gamma", "preset")
 _FITS_KEPT = 6
 _MAPS_PREVIEWED = 3
@@ -56,8 +58,12 @@ class DiffusionPanel(PagedPanel):
         self.gradients = GradientFiles("gradients")
         self.mask_field = BrainMask(self.make_mask)
         self.earlier = EarlierFit("start")
-        self.table, self.results, self.comparison = ParameterTable(viewer), Results(viewer), Comparison(viewer)
-        self.shells, self.model_report, self.hint = Report(), Report(), Report()
+        self.table = ParameterTable(viewer)
+        self.results = Results(viewer)
+        self.comparison = Comparison(viewer)
+        self.shells = Report()
+        self.model_report = Report()
+        self.hint = Report()
         self.hint.tell("With one shell, NODDI needs fiso fixed, such as at 0. Do that on the Parameters page.")
         scan = Scan("dwi", suits=lambda layer: has_gradients(layer) + (layer.ndim == 4))
         super().__init__(
@@ -70,7 +76,9 @@ class DiffusionPanel(PagedPanel):
         self.preview = SlicePreview(viewer, lambda: scan.layers()[0], self._prepare_preview, [self._inputs, self.table])
         self._page.insertWidget(len(self._pages), self.preview)
 
-        self._describing, self._reading, self._watcher = Latest(self), Latest(self), QFileSystemWatcher(self)
+        self._describing = Latest(self)
+        self._reading = Latest(self)
+        self._watcher = QFileSystemWatcher(self)
         self._describing.answered.connect(self._show_model)
         self._describing.failed.connect(self._refuse_model)
         self._reading.answered.connect(self._show_shells)
@@ -108,7 +116,9 @@ class DiffusionPanel(PagedPanel):
         if self.busy:
             return
         with self._errors_in_place():
-            layer, paths, is_weighted = self._scan.layers()[0], self.gradients.paths(), "gradients" not in self._idle()
+            layer = self._scan.layers()[0]
+            paths = self.gradients.paths()
+            is_weighted = "gradients" not in self._idle()
             volume, placement = locate(layer)
 
             def work(progress: ProgressCallback) -> Result:
@@ -116,7 +126,8 @@ class DiffusionPanel(PagedPanel):
 
             def show(result: Result) -> None:
                 (mask,) = show_over(result, self.viewer, placement, layer)
-                mask.opacity, mask.visible = 0.35, True
+                mask.opacity = 0.35
+                mask.visible = True
                 self.mask_field.set(mask)
                 self._aside(f"The mask has {result.summary['voxels']:,} voxels. Check it, and paint to correct it.")
 
@@ -212,7 +223,8 @@ class DiffusionPanel(PagedPanel):
         self._reading.forget()
         self._shell_count = 0
         try:
-            volume, paths = locate(self._scan.layers()[0])[0], self.gradients.paths()
+            volume = locate(self._scan.layers()[0])[0]
+            paths = self.gradients.paths()
         except mg.MedGPUError as error:
             self.shells.tell(str(error))
         else:
@@ -238,7 +250,8 @@ class DiffusionPanel(PagedPanel):
             self.table.report.tell("This model is fitted by linear least squares, so it has no parameters to set.")
             return
         try:
-            model, idle = self.model.value(None), self._idle()
+            model = self.model.value(None)
+            idle = self._idle()
         except mg.MedGPUError as error:
             self.table.report.tell(str(error))
             return

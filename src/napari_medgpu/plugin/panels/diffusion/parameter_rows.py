@@ -20,7 +20,8 @@ from napari_medgpu.plugin.forms.fields import (
 )
 
 HEADINGS = ("", "", "From", "To", "Prior")
-_FIT, _FIX = 0, 1
+_FIT = 0
+_FIX = 1
 _PRIORS = ("uniform", "ard", "gaussian MEAN SD", "gamma SHAPE RATE")
 _TIGHT = "QComboBox { padding: 3px 0 3px 4px } QComboBox::drop-down { width: 16px } QLineEdit { padding: 0 }"
 _LONGEST_NAME = 90  # pixels
@@ -30,14 +31,18 @@ class Row:
     """A parameter, an axis, or a constant for each voxel. It can be filled in before the model has been read."""
 
     def __init__(self, name: str, viewer: ViewerModel) -> None:
-        self.name, self._layers = name, viewer.layers
+        self.name = name
+        self._layers = viewer.layers
         self.item: Parameter | Axis | None = None
         self._offered: list[Layer] = []
         self._has_priors = False
         self._place: tuple[QGridLayout, int] | None = None
         self.label = _label(name)
-        self.mode, self.prior = _tight_box(), _tight_box()
-        self.fixed, self.lower, self.upper = QLineEdit(), QLineEdit(), QLineEdit()
+        self.mode = _tight_box()
+        self.prior = _tight_box()
+        self.fixed = QLineEdit()
+        self.lower = QLineEdit()
+        self.upper = QLineEdit()
         self.mode.setToolTip("Fit it, or fix it to a value or to a layer.")
         self.prior.setEditable(True)
         self.prior.setInsertPolicy(QComboBox.InsertPolicy.NoInsert)
@@ -74,7 +79,8 @@ class Row:
 
     def place(self, grid: QGridLayout, line: int, has_priors: bool) -> None:
         """It takes `line` and the next."""
-        self._has_priors, self._place = has_priors, (grid, line)
+        self._has_priors = has_priors
+        self._place = (grid, line)
         for column, widget in enumerate((self.label, self.mode, self.lower, self.upper)):
             grid.addWidget(widget, line, column)
         grid.addWidget(self.fixed, line, 2, 1, 2 + has_priors)
@@ -83,7 +89,8 @@ class Row:
 
     def refresh(self) -> None:
         """Follow the list of layers. If its layer is closed, it asks for a value rather than be fitted unasked."""
-        chosen, mode = self._layer(), self.mode.currentIndex()
+        chosen = self._layer()
+        mode = self.mode.currentIndex()
         self._offered = [layer for layer in self._layers if layer is chosen or self._suits(layer)]
         with QSignalBlocker(self.mode):
             self.mode.clear()
@@ -172,7 +179,8 @@ class SeriesRow:
     is_constant = True
 
     def __init__(self, name: str, viewer: ViewerModel) -> None:
-        self.name, self.label = name, _label(name)
+        self.name = name
+        self.label = _label(name)
         hint = "from the gradients" if name == "b" else "10 20 30 …, or a file"
         tip = "A number for each volume, or a text file of them."
         self.text = file_field(name, tip, hint, "Text (*.txt *.bval)", viewer)

@@ -29,7 +29,8 @@ class ParameterTable(QWidget):
         self.rows: dict[str, Row] = {}
         self.series: dict[str, SeriesRow] = {}
         self._has_priors = False
-        self.report, self._grid = Report(), QGridLayout()
+        self.report = Report()
+        self._grid = QGridLayout()
         self._grid.setSpacing(4)
         column = QVBoxLayout(self)
         column.setContentsMargins(0, 0, 0, 0)
@@ -44,7 +45,7 @@ class ParameterTable(QWidget):
         """Show a model. What was typed for a name that it also has is kept."""
         items: list[Any] = [] if layout is None else [*layout.parameters[1:], *layout.axes, layout.parameters[0]]
         takes_b = layout is not None and layout.uses_b and not layout.uses_gradient
-        series = [] if layout is None else [*layout.per_measurement, *["b"] * takes_b]
+        series = [] if layout is None else [*layout.per_measurement, *(["b"] if takes_b else [])]
         before = self._all_rows()
         self.rows = {item.name: self.rows.get(item.name) or Row(item.name, self._viewer) for item in items}
         self.series = {name: self.series.get(name) or SeriesRow(name, self._viewer) for name in series}

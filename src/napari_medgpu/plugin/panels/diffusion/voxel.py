@@ -36,11 +36,12 @@ def explain(fit: Fit, voxel: Voxel) -> Curve:
     if left_out := fit.result.settings.get("volumes_left_out"):
         predicted = np.minimum(predicted, np.delete(predicted, left_out).max())  # kurtosis soars beyond its shells
         text += f". {len(left_out)} of the volumes were not fitted"
-    return Curve(predicted, _abscissas(fit, axis), text, [_CHANGED] * (not is_same), values)
+    return Curve(predicted, _abscissas(fit, axis), text, [_CHANGED] if not is_same else [], values)
 
 
 def _abscissas(fit: Fit, axis: np.ndarray | None) -> list[Abscissa]:
-    scan, constants = fit.arguments["dwi"], fit.arguments.get("constants") or {}
+    scan = fit.arguments["dwi"]
+    constants = fit.arguments.get("constants") or {}
     found = [Abscissa(name, np.array(values)) for name, values in constants.items() if isinstance(values, list)]
     given = fit.arguments.get("gradients") or scan.gradients
     if given is None or "gradients" not in fit.arguments or "b" in constants:
@@ -68,7 +69,9 @@ class Posterior(QWidget):
     def __init__(self) -> None:
         super().__init__()
         self._values: Mapping[str, np.ndarray] = {}
-        self.unknown, self.plot, self.report = keep_narrow(QComboBox()), Plot(), Report()
+        self.unknown = keep_narrow(QComboBox())
+        self.plot = Plot()
+        self.report = Report()
         self.plot.hideAxis("left")
         self.plot.setFixedHeight(_HEIGHT)
         self.bars = pg.BarGraphItem(x0=[0], x1=[1], height=[0], brush=GREY, pen=pg.mkPen(None))
@@ -96,7 +99,8 @@ class Posterior(QWidget):
 
     def _draw(self) -> None:
         name = self.unknown.currentText()
-        samples, mean = self._values[name + _SAMPLES].astype(float).ravel(), self._values[name]
+        samples = self._values[name + _SAMPLES].astype(float).ravel()
+        mean = self._values[name]
         if mean.ndim:
             samples = np.degrees(np.arccos(np.minimum(np.abs(samples.reshape(-1, 3) @ mean), 1)))
             words = f"Degrees from the mean axis: 90% of the samples are within {np.quantile(samples, 0.9):.3g}°."

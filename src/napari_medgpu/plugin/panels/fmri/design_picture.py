@@ -21,7 +21,8 @@ class TimeDesignPicture(DesignPicture):
 
     def draw(self, design: Design, names: Sequence[str]) -> None:
         """`names` are those of the first columns, which stand for the conditions."""
-        self.design, self._names = design, names[:_MOST_TRACES]
+        self.design = design
+        self._names = names[:_MOST_TRACES]
         self._has_more = len(names) > _MOST_TRACES
         self._band = min(3 * (len(design.columns) - len(self._names)), 2 * self._line)
         self._band = self._band and max(self._band, self._line)
@@ -36,8 +37,11 @@ class TimeDesignPicture(DesignPicture):
     def paintEvent(self, event: Any) -> None:
         if self.design is None:
             return
-        area, shades, painter = self._matrix_area(), self.shades(), QPainter(self)
-        weights, ink = self.design.contrasts[0].weights, self.palette().color(self.foregroundRole())
+        area = self._matrix_area()
+        shades = self.shades()
+        painter = QPainter(self)
+        weights = self.design.contrasts[0].weights
+        ink = self.palette().color(self.foregroundRole())
         painter.setRenderHint(QPainter.RenderHint.Antialiasing)
 
         def write(text: str, box: QRectF, align: Any) -> None:
@@ -47,7 +51,8 @@ class TimeDesignPicture(DesignPicture):
 
         times = np.linspace(area.left(), area.right(), len(shades))
         for place, name in enumerate(self._names):
-            top, own = place * self._row, weights[:, place]
+            top = place * self._row
+            own = weights[:, place]
             weight = "F" if len(own) > 1 else f"{own[0]:+.2g}"
             write(name, QRectF(0, top, area.left(), self._row), Qt.AlignmentFlag.AlignLeft)
             at_right = QRectF(area.right(), top, self.width() - area.right(), self._row)
@@ -56,7 +61,8 @@ class TimeDesignPicture(DesignPicture):
             heights = top + 1 + (self._row - 3) * (1 - shades[:, place] / 255)
             painter.drawPolyline(QPolygonF([QPointF(x, y) for x, y in zip(times, heights, strict=True)]))
         if self._band:
-            rest, top = shades[:, len(self._names) :].T, self.height() - self._band
+            rest = shades[:, len(self._names) :].T
+            top = self.height() - self._band
             pixels = rest.tobytes()  # the image does not copy them
             image = QImage(pixels, rest.shape[1], len(rest), rest.shape[1], QImage.Format.Format_Grayscale8)
             painter.drawImage(QRectF(area.left(), top, area.width(), self._band), image)
@@ -67,7 +73,9 @@ class TimeDesignPicture(DesignPicture):
     def describe(self, x: float, y: float) -> str:
         if self.design is None:
             return ""
-        area, (rows, columns), traces = self._matrix_area(), self.design.matrix.shape, len(self._names)
+        area = self._matrix_area()
+        rows, columns = self.design.matrix.shape
+        traces = len(self._names)
         in_band = (y - self.height() + self._band) / max(self._band, 1)
         column = traces + in_band * (columns - traces) if in_band >= 0 else min(y / self._row, traces - 1)
         column = int(np.clip(column, 0, columns - 1))

@@ -33,7 +33,8 @@ class _ForEachRun(Lines):
 
     def take(self, names: list[str]) -> None:
         """As many files as there are runs are dealt out to them. Any other number make up the next run's line."""
-        paths, count = [str(path) for path in in_order(names)], self.runs.count()
+        paths = [str(path) for path in in_order(names)]
+        count = self.runs.count()
         earlier = [line for line in self.widget.value.splitlines() if line.strip()]
         self.set(paths if count in (1, len(paths)) else [*(earlier if len(earlier) < count else ()), "; ".join(paths)])
 

@@ -12,7 +12,8 @@ from napari_medgpu.plugin.widgets.plot import BLUE, GREY, ORANGE, Plot
 from napari_medgpu.plugin.widgets.report import Report
 
 _AXES = {"x": "#e5484d", "y": "#2fa84f", "z": BLUE}  # as in maps of directions
-_HEIGHT, _AXIS_WIDTH = 104, 38
+_HEIGHT = 104
+_AXIS_WIDTH = 38
 
 
 class MotionPlots(QWidget):
@@ -25,7 +26,8 @@ class MotionPlots(QWidget):
         self.plots: list[Plot] = []
         self._cursors: list[pg.InfiniteLine] = []
         self._volumes = 0
-        self.report, self._all = Report(), QWidget()
+        self.report = Report()
+        self._all = QWidget()
         self._column = QVBoxLayout(self._all)
         self._column.setContentsMargins(0, 0, 0, 0)
         self._column.setSpacing(0)
@@ -67,7 +69,8 @@ class MotionPlots(QWidget):
             cursor.setPos(volume)
 
     def _add(self, title: str, colours: dict[str, str]) -> None:
-        plot, cursor = Plot(), pg.InfiniteLine(pen=pg.mkPen(GREY))
+        plot = Plot()
+        cursor = pg.InfiniteLine(pen=pg.mkPen(GREY))
         plot.setFixedHeight(_HEIGHT)
         plot.getAxis("left").setWidth(_AXIS_WIDTH)
         plot.addItem(cursor, ignoreBounds=True)

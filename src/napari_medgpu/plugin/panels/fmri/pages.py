@@ -36,7 +36,8 @@ _ABOUT_PARAMETRIC = (
 class TimeCourse(QWidget):
     def __init__(self, viewer: ViewerModel) -> None:
         super().__init__()
-        self.voxel, self.adjusted = VoxelPlot(viewer, "fitted"), QCheckBox("Leave out what is not in the contrast")
+        self.voxel = VoxelPlot(viewer, "fitted")
+        self.adjusted = QCheckBox("Leave out what is not in the contrast")
         self.voxel.plot.setFixedHeight(230)
         self.adjusted.setToolTip("Subtract the fit of the drift, the confounds and the other conditions.")
         self.adjusted.setChecked(True)
@@ -68,14 +69,18 @@ class Comparison(QWidget):
 
     def __init__(self, viewer: ViewerModel, start: Start) -> None:
         super().__init__()
-        self._viewer, self._start, self._tiles = viewer, start, SideBySide(viewer)
+        self._viewer = viewer
+        self._start = start
+        self._tiles = SideBySide(viewer)
         self._arguments: Mapping[str, Any] = {}
         self._needs: list[Layer] = []
         self.results: dict[str, Result] = {}
         """By their statistic. The run's own is first."""
         self._layers: list[Layer] = []
         self._shown = 0
-        self.beside, self.table, self.note = keep_narrow(QComboBox()), Report(), Report()
+        self.beside = keep_narrow(QComboBox())
+        self.table = Report()
+        self.note = Report()
         self.beside.setToolTip("The other statistic is computed when it is first chosen, with the run's settings.")
         choice = QFormLayout()
         choice.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
@@ -88,9 +93,12 @@ class Comparison(QWidget):
         self.beside.currentIndexChanged.connect(self._choose)
 
     def present(self, findings: Findings, arguments: Mapping[str, Any], needs: list[Layer]) -> None:
-        self._findings, result = findings, findings.inference.result
+        self._findings = findings
+        result = findings.inference.result
         own = result.settings["statistic"]
-        self.results, self._arguments, self._needs = {own: result}, arguments, needs
+        self.results = {own: result}
+        self._arguments = arguments
+        self._needs = needs
         with QSignalBlocker(self.beside):
             self.beside.clear()
             self.beside.addItems(["nothing", _STATISTICS[self._other], *(_PARAMETRIC if own == "t" else ())])
@@ -98,12 +106,15 @@ class Comparison(QWidget):
     def leave(self) -> None:
         close_layers(self._viewer, self._layers)
         self._tiles.end()
-        self._layers, self._shown = [], 0
+        self._layers = []
+        self._shown = 0
         self.settle()
 
     def forget(self) -> None:
         self.leave()
-        self.results, self._arguments, self._needs = {}, {}, []
+        self.results = {}
+        self._arguments = {}
+        self._needs = []
 
     def settle(self) -> None:
         """Name what is shown, since the other statistic's run may have failed or been cancelled."""
@@ -114,18 +125,22 @@ class Comparison(QWidget):
         """The contrast, the kind of inference or the level has changed."""
         if not self.results:
             return
-        tests, alpha, own = self._tests(), self._findings.alpha, self._findings.inference
+        tests = self._tests()
+        alpha = self._findings.alpha
+        own = self._findings.inference
         figures = {name: _outcome(test, alpha) for name, test in tests.items()}
         warnings = [text for result in list(self.results.values())[1:] for text in result.warnings]
         status = f"{own.contrast}, at a corrected p of {alpha:g}. Permutation tests are {KINDS[own.kind]}."
         self.table.tell(status, figures, [text for text in warnings if text not in own.result.warnings])
         self.note.tell(_ABOUT_PARAMETRIC if "t" in self.results else "")
         if self._shown and (main := self._findings.layer) is not None:
-            name, layers = self.beside.itemText(self._shown), self._viewer.layers
+            name = self.beside.itemText(self._shown)
+            layers = self._viewer.layers
             under = [layer for layer in layers[: layers.index(main)] if layer.visible and isinstance(layer, Image)]
             beneath = [layer for layer in under if layer not in self._layers][-1:]
             self._tiles.begin()
-            before, self._layers = self._layers, show_beside(tests[name], alpha, name, main, beneath, self._viewer)
+            before = self._layers
+            self._layers = show_beside(tests[name], alpha, name, main, beneath, self._viewer)
             if self._layers != before or not self._viewer.canvas.grid.enabled:
                 self._tiles.show([[*beneath, main], self._layers])
 

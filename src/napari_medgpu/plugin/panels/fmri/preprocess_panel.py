@@ -23,7 +23,8 @@ from napari_medgpu.plugin.widgets.report import Report
 
 class PreprocessPanel(PagedPanel):
     def __init__(self, napari_viewer: ViewerModel) -> None:
-        self.motion, self.hint = MotionPlots(), Report()
+        self.motion = MotionPlots()
+        self.hint = Report()
         self._run: Callable[[], Layer | None] = lambda: None
         self.test_button = button(
             "Only what the subject test needs",
@@ -62,7 +63,8 @@ class PreprocessPanel(PagedPanel):
         self._follow_choices()
 
     def _follow_choices(self) -> None:
-        idle, layer = self._idle(), self._scan.widget.value
+        idle = self._idle()
+        layer = self._scan.widget.value
         show_own_tr(self.fields["tr"], layer)
         place = None if layer is None else layer.metadata.get(METADATA_KEY)
         is_known = place is not None and (place.scan.slice_times is not None or place.scan.start_time is not None)

@@ -41,8 +41,10 @@ class SubjectPanel(InferencePanel):
         self.events = inputs.Events("events", self.runs)
         self.confounds = inputs.Confounds(self.runs)
         contrasts = Lines("contrast")
-        self.preview, self.caution = DesignPreview(self._prepare_design, contrasts, TimeDesignPicture()), Report()
-        self.course, self.comparison = TimeCourse(viewer), Comparison(viewer, self._start)
+        self.preview = DesignPreview(self._prepare_design, contrasts, TimeDesignPicture())
+        self.caution = Report()
+        self.course = TimeCourse(viewer)
+        self.comparison = Comparison(viewer, self._start)
         self._suggested: Mapping[str, Any] = {}
         self._filled: dict[str, Any] = {}
         self._tested: list[Volume] = []
@@ -75,7 +77,8 @@ class SubjectPanel(InferencePanel):
 
     def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
         super()._present(result, placement, layer)
-        self._tested, self._watched = self._asked["bold"], layer or self.findings.layer
+        self._tested = self._asked["bold"]
+        self._watched = layer or self.findings.layer
         self.comparison.present(self.findings, self._asked, [] if layer is None else [layer])
         self._asked = {}
         self._follow_findings()
@@ -90,7 +93,8 @@ class SubjectPanel(InferencePanel):
         self.turn_to(self.course)
 
     def _forget(self) -> None:
-        self._tested, self._watched = [], None
+        self._tested = []
+        self._watched = None
         self.course.voxel.clear()
         self.comparison.forget()
 
@@ -130,9 +134,12 @@ class SubjectPanel(InferencePanel):
         """Fill in what comes with the runs. What the user has typed stays, but what came with other runs goes."""
         if values == self._suggested:
             return
-        earlier, self._suggested, self._filled = self._filled, values, {}
+        earlier = self._filled
+        self._suggested = values
+        self._filled = {}
         for name in {*earlier, *values}:
-            field, default = self.fields[name], self.fields[name].option.default
+            field = self.fields[name]
+            default = self.fields[name].option.default
             if (field.widget.value or None) in (earlier.get(name), default or None):
                 field.set(values.get(name, default))
                 self._filled[name] = field.widget.value
@@ -142,7 +149,8 @@ class SubjectPanel(InferencePanel):
         model = {name: self.fields[name].value(None) for name in _MODEL if name not in idle}
         if self.runs.widget.value is None or not (model.get("events") or model["design"]):
             return None
-        bold, files = self.runs.value(None), self.runs.files()
+        bold = self.runs.value(None)
+        files = self.runs.files()
 
         def build() -> tuple[Design, Sequence[str]]:
             if files and self._files[0] != files:  # only their timing is kept

@@ -93,7 +93,8 @@ class Slide(Amount):
         return row(self.slider, self.widget.native)
 
     def span(self, least: float, most: float) -> None:
-        self.least, self.most = least, most if most > least else least + 1
+        self.least = least
+        self.most = most if most > least else least + 1
         self._follow_text()
 
     def _follow_slider(self, step: int) -> None:

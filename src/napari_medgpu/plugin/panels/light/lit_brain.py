@@ -69,11 +69,16 @@ class LitBrain(QObject):
         super().__init__(parent)
         self.scene: Scene | None = None
         self.is_closed = False
-        self._viewer, self._name, self._first_view = unwrapped(viewer), name, view
+        self._viewer = unwrapped(viewer)
+        self._name = name
+        self._first_view = view
         self._screen: Screen | None = None
-        self._look, self._wishes = Look(), _Wishes()
+        self._look = Look()
+        self._wishes = _Wishes()
         self._light: dict[str, Any] | None = None
-        self._asked, self._is_fine, self._is_hurried = -1, False, True
+        self._asked = -1
+        self._is_fine = False
+        self._is_hurried = True
         self._worker = Latest(self)
         self._worker.answered.connect(self._take)
         self._worker.failed.connect(self._fail)
@@ -122,7 +127,9 @@ class LitBrain(QObject):
         assert self.scene is not None and self._screen is not None
         facing = self._screen.directions() if self._screen.is_shown else directions(self._first_view)
         camera = Camera.framing(self.scene.tissue.outline_mm, *facing, (size, size))
-        scene, look, light = self.scene, self._look, self._light
+        scene = self.scene
+        look = self._look
+        light = self._light
 
         def work(progress: ProgressCallback) -> Any:
             with scene.lock:
@@ -147,7 +154,8 @@ class LitBrain(QObject):
         self.closed.emit()
 
     def _connections(self, screen: Screen) -> list[tuple[Any, Callable[[], None]]]:
-        viewer, camera = self._viewer, self._viewer.scene.camera.events
+        viewer = self._viewer
+        camera = self._viewer.scene.camera.events
         moves = camera.angles, camera.zoom, camera.center, camera.orientation, viewer.canvas.events.size
         displays = viewer.dims.events.ndisplay, viewer.dims.events.order, screen.layer.events.visible
         return [
@@ -192,7 +200,9 @@ class LitBrain(QObject):
         if self.scene is None or self._screen is None or self._worker.busy or not self._screen.is_shown:
             return
         self._screen.straighten()
-        self._asked, self._is_fine, self._is_hurried = self._wishes.number, fine, True
+        self._asked = self._wishes.number
+        self._is_fine = fine
+        self._is_hurried = True
         display = QGuiApplication.primaryScreen()
         camera = self._screen.camera(1.0 if display is None else display.devicePixelRatio())
         work = partial(_frame, self.scene, self._light, camera, self._look, self._wishes, self._asked if fine else None)
@@ -200,7 +210,8 @@ class LitBrain(QObject):
 
     def _take(self, answer: Scene | Frame | None) -> None:
         if isinstance(answer, Scene):
-            self.scene, tissue = answer, answer.tissue
+            self.scene = answer
+            tissue = answer.tissue
             self._screen = Screen(self._viewer, self._name, tissue.box_mm, in_mm=answer.anatomy.placed)
             self._screen.look(*directions(self._first_view), tissue.outline_mm)
             for event, action in self._connections(self._screen):
@@ -232,7 +243,9 @@ def _frame(
         if fine_for is not None and fine_for != wishes.number:
             raise _Outdated
 
-    pixels, samples, coarseness = math.prod(camera.shape), 1, 1
+    pixels = math.prod(camera.shape)
+    samples = 1
+    coarseness = 1
     if fine_for is None:
         coarseness = math.ceil(math.sqrt(pixels / max(_MOVING_SECONDS / wishes.seconds_per_ray, _FEWEST_RAYS)))
         rows, columns = (math.ceil(side / coarseness) for side in camera.shape)

@@ -76,12 +76,15 @@ class LightPanel(Panel):
         if self.busy:
             return
         with self._errors_in_place():
-            (layer,), beneath = self._scan.layers(), self._anatomy.widget.value
+            (layer,) = self._scan.layers()
+            beneath = self._anatomy.widget.value
             self.choose(activity=layer)  # so that new layers do not take their places
             if isinstance(beneath, Layer):  # but the template gives way to a scan
                 self.choose(anatomy=beneath)
             given = self._arguments(beneath if isinstance(beneath, Layer) else None)
-            look, anatomy, activity = self._look(), given["anatomy"], given["activity"]
+            look = self._look()
+            anatomy = given["anatomy"]
+            activity = given["activity"]
             notes = [*anatomy.notes, *activity.notes]
             if beneath == TEMPLATE and not lies_in_mni_space(activity):
                 notes.append(_NOT_MNI.format(activity.name))
@@ -175,12 +178,12 @@ class LightPanel(Panel):
         codes = self._codes(beneath if isinstance(beneath, Layer) else None)
         if self.brain is not None and (view := self.brain.view) is not None:
             codes["view"] = repr((round(view[0], 1), round(view[1], 1)))
-        template = "from nilearn.datasets import load_mni152_template\n" * (beneath == TEMPLATE)
+        template = "from nilearn.datasets import load_mni152_template\n" if beneath == TEMPLATE else ""
 
         def write() -> str:
             call = call_code("render.light", codes, positional=2)
             return (
-                "# This reads layers, so run it in napari's console.\n" * ("mg.from_layer(" in call)
+                ("# This reads layers, so run it in napari's console.\n" if "mg.from_layer(" in call else "")
                 + f"import napari_medgpu as mg\n{template}from PIL import Image\n\npicture = {call}\n"
                 + '# Image.fromarray(picture).save("light.png")\n'
             )

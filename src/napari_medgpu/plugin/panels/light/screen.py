@@ -46,7 +46,8 @@ class Screen:
     """Owns the layer, and the viewer's state for as long as that is shown: scans are hidden in the 3D view."""
 
     def __init__(self, viewer: ViewerModel, name: str, box_mm: np.ndarray, *, in_mm: bool) -> None:
-        self._viewer, self._camera = viewer, viewer.scene.camera
+        self._viewer = viewer
+        self._camera = viewer.scene.camera
         self._corners = np.array(list(itertools.product(*box_mm.T)))
         self._frame: Frame | None = None
         self._hidden: list[Layer] = []
@@ -76,7 +77,8 @@ class Screen:
 
     def straighten(self) -> None:
         """In 3D, napari ignores the order of the axes when it draws a Surface layer, so no other order will do."""
-        dims, camera = self._viewer.dims, self._camera
+        dims = self._viewer.dims
+        camera = self._camera
         if self.is_shown and dims.order != (straight := tuple(range(dims.ndim))):
             facing = np.array([camera.view_direction, camera.up_direction, camera.center])
             forward, up, centre = map(tuple, facing[:, np.argsort(dims.displayed)])
@@ -100,9 +102,12 @@ class Screen:
     def camera(self, pixel_ratio: float) -> Camera:
         """For the part of the canvas that the box takes up, with the display's own pixels."""
         forward, up = self.directions()
-        axes, centre = np.array([up, np.cross(forward, up)]), _swapped(self._camera.center)
-        places, half = (self._corners - centre) @ axes.T, np.array(self._viewer.canvas.size) / 2 / self._camera.zoom
-        low, high = places.min(axis=0).clip(-half, half), places.max(axis=0).clip(-half, half)
+        axes = np.array([up, np.cross(forward, up)])
+        centre = _swapped(self._camera.center)
+        places = (self._corners - centre) @ axes.T
+        half = np.array(self._viewer.canvas.size) / 2 / self._camera.zoom
+        low = places.min(axis=0).clip(-half, half)
+        high = places.max(axis=0).clip(-half, half)
         pixel_mm = max(1 / (self._camera.zoom * pixel_ratio), float((high - low).max()) / _LONGEST_SIDE)
         rows, columns = np.ceil((high - low) / pixel_mm).astype(int) + 2
         return Camera(centre + (low + high) / 2 @ axes, forward, up, pixel_mm, (int(rows), int(columns)))
@@ -116,7 +121,9 @@ class Screen:
         """Until the next picture is ready, the last one stays flat on the canvas."""
         if self._frame is None or not self.is_shown:
             return
-        taken, (forward, up), pivot = self._frame.camera, self.directions(), self._corners.mean(axis=0)
+        taken = self._frame.camera
+        forward, up = self.directions()
+        pivot = self._corners.mean(axis=0)
         # If the user mirrors napari's scene, the picture still is not.
         right = np.cross(forward, up) * (-1 if self._camera.handedness == "left" else 1)
         places = (self._corners - pivot) @ np.array([right, up]).T
@@ -131,12 +138,14 @@ class Screen:
             self._show_scans()
 
     def close(self) -> None:
-        viewer, (ndisplay, order, orientation, perspective) = self._viewer, self._before
+        viewer = self._viewer
+        ndisplay, order, orientation, perspective = self._before
         if self.layer in viewer.layers:
             viewer.layers.remove(self.layer)
         if viewer.dims.ndisplay == 3:
             viewer.dims.ndisplay = ndisplay
-            self._camera.orientation, self._camera.perspective = orientation, perspective
+            self._camera.orientation = orientation
+            self._camera.perspective = perspective
             if len(order) == viewer.dims.ndim:
                 viewer.dims.order = order
             viewer.reset_view()

@@ -46,7 +46,8 @@ class Source(Scan):
         self._is_picked = True
 
     def refresh(self) -> None:
-        runs, chosen = self._runs(), self.widget.value
+        runs = self._runs()
+        chosen = self.widget.value
         if chosen not in runs:
             chosen = None if self._is_picked or self.folder.path() else max(runs, key=likeness_to_a_run, default=None)
         offer(self.widget, [("watch a folder", None), *((f"replay {run.name}", run) for run in runs)], chosen)

@@ -53,7 +53,9 @@ class LiveLayers:
                 layer.contrast_limits_range = layer.contrast_limits = (-self._top, self._top)
 
     def _make(self, name: str, volumes: dict[str, Volume]) -> None:
-        viewer, scan, self._top = self._viewer, volumes["volume"], _LEAST_TOP
+        viewer = self._viewer
+        scan = volumes["volume"]
+        self._top = _LEAST_TOP
         place = self._placement = layer_beneath(scan, name, viewer)[0]
         beneath = anatomy.open_anatomy(viewer, scan, place)
         look = colours.significant_appearance(Map(volumes["activation"], "statistic", "", two_sided=True))
@@ -68,7 +70,8 @@ class LiveLayers:
             visible = role == "activation" or (role == "volume" and beneath is None)
             layer.settings.update(name=f"live {role} ({name})", visible=visible)
             layer.settings["metadata"]["description"] = f"The latest {role} of {name}"
-        before, active = list(viewer.layers), viewer.layers.selection.active
+        before = list(viewer.layers)
+        active = viewer.layers.selection.active
         self.shown = dict(zip(new, put(viewer, ("fmri.follow_scan", name), new), strict=True))
         if (activation := self.shown["activation"]) in before:
             return
@@ -86,5 +89,6 @@ def new_region(viewer: ViewerModel, scan: Volume, placement: Placement) -> Layer
     """An empty 3D Labels layer on the grid of `scan`, with the brush in hand."""
     empty = scan.map_of(np.zeros(scan.grid_shape, np.uint8), "region")
     layer = viewer.add_layer(Layer.create(*placed_layer(empty, placement, "labels")))
-    layer.brush_size, layer.mode = 3, "paint"
+    layer.brush_size = 3
+    layer.mode = "paint"
     return layer

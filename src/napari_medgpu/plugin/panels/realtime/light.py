@@ -38,7 +38,8 @@ class LiveLight(QCheckBox):
 
     def _put_out(self) -> None:
         self.setText(_TEXT)
-        brain, self.brain = self.brain, None
+        brain = self.brain
+        self.brain = None
         if brain is not None:
             brain.blockSignals(True)
             brain.close()

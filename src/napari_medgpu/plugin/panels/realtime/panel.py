@@ -40,8 +40,11 @@ _LEGIBLE = 0.5, 0.6  # the lightness at which a thin line shows on either theme
 class RealTimePanel(PagedPanel):
     def __init__(self, napari_viewer: ViewerModel) -> None:
         viewer = unwrapped(napari_viewer)
-        self.source, self.region, self.caution = inputs.Source("source"), inputs.Region("region"), Report()
-        self.layers, self.light = LiveLayers(viewer), LiveLight(viewer)
+        self.source = inputs.Source("source")
+        self.region = inputs.Region("region")
+        self.caution = Report()
+        self.layers = LiveLayers(viewer)
+        self.light = LiveLight(viewer)
         self.live = LivePage(self.light)
         self.sample_button = button(
             "Try it: replay the sample",
@@ -50,7 +53,8 @@ class RealTimePanel(PagedPanel):
         )
         self._news: deque[tuple[str, Any]] = deque()
         self._pictures: deque[Any] = deque(maxlen=1)
-        self._stop, self._is_live = threading.Event(), False
+        self._stop = threading.Event()
+        self._is_live = False
         self._suggested_by: Layer | None = None
         model = [self.source, "speed", Events("events", self.source), Text("contrast"), "mask", self.region]
         training = ["classify", "train_seconds", inputs.ShortLines("train_runs"), inputs.ShortLines("train_events")]
@@ -82,11 +86,13 @@ class RealTimePanel(PagedPanel):
         if not ("task run" in layers and "feedback regions" in layers):
             new = [self.viewer.add_layer(Layer.create(*data)) for data in sample_data.task_with_regions()]
             run, regions = new[1:]
-            regions.contour, regions.opacity = 1, 0.6
+            regions.contour = 1
+            regions.opacity = 0.6
             regions.colormap = {None: "transparent", 1: "#2fc85f", 2: "#d070f0"}
             self.viewer.dims.set_point(range(self.viewer.dims.ndim), [0] * self.viewer.dims.ndim)
         else:
-            run, regions = layers["task run"], layers["feedback regions"]
+            run = layers["task run"]
+            regions = layers["feedback regions"]
         unused = dict.fromkeys(("train_runs", "train_events", "reference", "n_volumes"))
         self.choose(source=run, region=regions, **unused, **_SAMPLE, **self._suggestions(run))
 
@@ -104,12 +110,17 @@ class RealTimePanel(PagedPanel):
 
     def _work(self, arguments: Mapping[str, Any], layer: Layer | None) -> Callable[[ProgressCallback], Result]:
         # Each session has its own, since an abandoned one may have something left to say.
-        self._news, self._pictures, self._stop = deque(), deque(maxlen=1), threading.Event()
-        news, pictures, stop = self._news, self._pictures, self._stop
+        self._news = deque()
+        self._pictures = deque(maxlen=1)
+        self._stop = threading.Event()
+        news = self._news
+        pictures = self._pictures
+        stop = self._stop
         self.layers.forget()
         self.light.forget()
         self.live.begin(self._region_colours(arguments["region"]))
-        self._is_live, self.light.device = True, arguments["device"]
+        self._is_live = True
+        self.light.device = arguments["device"]
 
         def work(progress: ProgressCallback) -> Result:
             def receive(kind: str, content: Any) -> None:
@@ -192,7 +203,7 @@ class RealTimePanel(PagedPanel):
         show_own_tr(self.fields["tr"], layer)
         is_unsaved = layer is None and not self.fields["output"].value(None)
         self.caution.warn(
-            "Without a folder to write to, there is no log, and no feedback leaves this window." * is_unsaved
+            "Without a folder to write to, there is no log, and no feedback leaves this window." if is_unsaved else ""
         )
         if layer is not None and layer is not self._suggested_by:
             self._suggested_by = layer

@@ -16,7 +16,8 @@ from napari_medgpu.plugin.widgets.plot import BLUE, GREY, ORANGE, Plot
 from napari_medgpu.plugin.widgets.report import Report
 
 _COLOURS = (ORANGE, BLUE, "#2fa84f", "#b05cd6", "#e5484d", "#c9a400", "#17a8a8", "#d66ba0")
-_HEIGHT, _AXIS_WIDTH = 96, 34
+_HEIGHT = 96
+_AXIS_WIDTH = 34
 _SHOWN = 300  # volumes
 _ALERT_VOLUMES = 5  # for which an alert stays
 _ALERT_STYLE = "background-color: #c62828; color: white"
@@ -28,7 +29,9 @@ Line = Mapping[str, Any]
 class Trace(QWidget):
     def __init__(self, title: str) -> None:
         super().__init__()
-        self.title, self.heading, self.plot = title, QLabel(), Plot()
+        self.title = title
+        self.heading = QLabel()
+        self.plot = Plot()
         self.curves: dict[str, pg.PlotDataItem] = {}
         self._blocks: dict[str, pg.PlotDataItem] = {}
         self.heading.setWordWrap(True)
@@ -52,7 +55,8 @@ class Trace(QWidget):
         """The axis covers at least `span`. `blocks` says, for each colour, which volumes to shade in it."""
         self.setVisible(bool(values))
         known = np.concatenate([span, *values.values()])
-        low, high = np.nanmin(known), np.nanmax(known)
+        low = np.nanmin(known)
+        high = np.nanmax(known)
         for items, wanted in (self.curves, values), (self._blocks, blocks):
             for name in items.keys() - wanted.keys():
                 self.plot.removeItem(items.pop(name))
@@ -77,8 +81,12 @@ class Trace(QWidget):
 class LivePage(QWidget):
     def __init__(self, controls: QWidget) -> None:
         super().__init__()
-        self.status, self.latency, self.mapped, self.notes = QLabel(), QLabel(), QLabel(), Report()
-        self.motion, self.region = Trace("Head motion (mm)"), Trace("Signal change (%)")
+        self.status = QLabel()
+        self.latency = QLabel()
+        self.mapped = QLabel()
+        self.notes = Report()
+        self.motion = Trace("Head motion (mm)")
+        self.region = Trace("Signal change (%)")
         self.classifier = Trace("Probability")
         self._limit = pg.InfiniteLine(angle=0, pen=pg.mkPen(GREY, style=Qt.PenStyle.DashLine))
         self.motion.plot.addItem(self._limit, ignoreBounds=True)
@@ -98,7 +106,8 @@ class LivePage(QWidget):
         self.begin({})
 
     def begin(self, region_colours: Mapping[str, str]) -> None:
-        self._region_colours, self._notes = region_colours, list[str]()
+        self._region_colours = region_colours
+        self._notes = list[str]()
         self.notes.warn()
         self.status.setText("No volume yet.")
         self.restart(())
@@ -120,7 +129,8 @@ class LivePage(QWidget):
     def draw(self) -> None:
         if not (lines := self.lines[-_SHOWN:]):
             return
-        last, times = lines[-1], np.array([line["time"] for line in lines])
+        last = lines[-1]
+        times = np.array([line["time"] for line in lines])
         parts = [f"Volume {last['index']} at {last['time']:g} s", last["condition"]]
         parts.append(last["state"] and f"classified as {last['state']}")
         self.status.setText(", ".join(filter(None, parts)))

@@ -7,13 +7,15 @@ PLUGIN = "napari-medgpu"
 
 
 def is_default() -> bool:
-    chosen, patterns = get_settings().plugins.extension2reader, _patterns()
+    chosen = get_settings().plugins.extension2reader
+    patterns = _patterns()
     return bool(patterns) and all(chosen.get(pattern) == PLUGIN for pattern in patterns)
 
 
 def set_default(wanted: bool) -> None:
     """napari saves the choice in its settings."""
-    plugins, ours = get_settings().plugins, dict.fromkeys(_patterns(), PLUGIN)
+    plugins = get_settings().plugins
+    ours = dict.fromkeys(_patterns(), PLUGIN)
     chosen = plugins.extension2reader
     if wanted:  # ours come first, since napari takes the first of "*.gz" and "*.nii.gz"
         plugins.extension2reader = ours | {pattern: name for pattern, name in chosen.items() if pattern not in ours}

@@ -15,7 +15,8 @@ def header_text(layer: Layer) -> str:
         volume, place = locate(layer)
     except MedGPUError as error:
         return str(error)
-    header, rows = volume.header, {}
+    header = volume.header
+    rows = {}
     rows["Size"] = " x ".join(map(str, volume.shape[::-1]))
     rows["Voxel"] = " x ".join(f"{size:.4g}" for size in volume.spacing_mm[::-1]) + " mm"
     rows["Type"] = volume.data.dtype.name

@@ -23,7 +23,8 @@ class Match(QtWidgets.QWidget):
         self._running: tuple[Job, Layer, Layer] | None = None
         self._offered: list[object] = []
         self._suggested: list[object] = []
-        self.warning, self.report = Report(), Report()
+        self.warning = Report()
+        self.report = Report()
         self.moving, self.target = (keep_narrow(QtWidgets.QComboBox()) for _ in range(2))
         self._is_picked = False
         for box in (self.moving, self.target):
@@ -50,14 +51,16 @@ class Match(QtWidgets.QWidget):
         self.setVisible(len(placed) > 1)
         distance, pair = self._worst_pair()
         self.warning.warn(_warning(distance, *pair) if pair else None)
-        chosen, layers = self._chosen(), list(placed)
+        chosen = self._chosen()
+        layers = list(placed)
         suggested = [layer.unique_id for layer in pair]
         self._is_picked &= None not in chosen and suggested in ([], self._suggested)
         self._suggested = suggested
         if not self._is_picked:
             by_size = sorted(layers, key=lambda layer: -placed[layer].scan.voxel_mm3)
             chosen = [*(pair or by_size[:1] + by_size[-1:])]
-        self._offered, names = [layer.unique_id for layer in layers], [layer.name for layer in layers]
+        self._offered = [layer.unique_id for layer in layers]
+        names = [layer.name for layer in layers]
         for box, layer in itertools.zip_longest((self.moving, self.target), chosen):
             if names != [box.itemText(number) for number in range(box.count())]:  # or an open list would close
                 box.clear()

@@ -48,13 +48,15 @@ def is_neurological(viewer: ViewerModel) -> bool | None:
 
 def edge_letters(viewer: ViewerModel) -> tuple[str, ...]:
     """For the right, left, top and bottom of the canvas. A direction between axes gets several, the nearest first."""
-    camera, shown = viewer.scene.camera, _spatial(viewer, viewer.dims.displayed)
+    camera = viewer.scene.camera
+    shown = _spatial(viewer, viewer.dims.displayed)
     _, vertical, horizontal = map(str, camera.orientation)
     if len(shown) == 3:
         up = np.array(camera.up_direction)
         right = np.cross(camera.view_direction, up) * (1 if str(camera.handedness) == "right" else -1)
     else:
-        up, right = np.array([-1 if vertical == "down" else 1, 0]), np.array([0, 1 if horizontal == "right" else -1])
+        up = np.array([-1 if vertical == "down" else 1, 0])
+        right = np.array([0, 1 if horizontal == "right" else -1])
     return tuple(_name_of(direction, shown) for direction in (right, -right, up, -up))
 
 

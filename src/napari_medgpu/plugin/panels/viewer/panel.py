@@ -35,8 +35,10 @@ class ViewerPanel(Docked):
         self.viewer = viewer = unwrapped(napari_viewer)
         self._is_open = True
         self._scene = scene = Scene(viewer, self)
-        self.position, self.time_course = Position(scene), TimeCourse(scene)
-        self.contrast, self.match = Contrast(scene), Match(scene)
+        self.position = Position(scene)
+        self.time_course = TimeCourse(scene)
+        self.contrast = Contrast(scene)
+        self.match = Match(scene)
         self._lay_out()
         self.position.pointed.connect(self.time_course.point_at)
         scene.changed.connect(self.refresh)
@@ -83,7 +85,9 @@ class ViewerPanel(Docked):
             orientation.show_letters(self.viewer)
 
     def _connections(self) -> list[tuple[Any, Callable[..., None]]]:
-        viewer, dims, camera = self.viewer, self.viewer.dims.events, self.viewer.scene.camera.events
+        viewer = self.viewer
+        dims = self.viewer.dims.events
+        camera = self.viewer.scene.camera.events
         return [
             (viewer.layers.events, self._scene.note),
             (viewer.layers.selection.events.active, self._scene.note),
@@ -110,7 +114,8 @@ class ViewerPanel(Docked):
         self.letters.setToolTip("R, L, A, P, S and I at the edges of the canvas.")
         self.letters.setChecked(True)
         self.letters.toggled.connect(self._show_letters)
-        self.doubt, self.selected = Report(), Report()
+        self.doubt = Report()
+        self.selected = Report()
         self.mask_button = button("New 3D mask", "Add a layer to paint on the selected layer's grid.", self.new_mask)
         self.header_button = button("Header", "Show the selected layer's size, timing and affine.", self.refresh)
         self.header_button.setCheckable(True)
@@ -163,7 +168,8 @@ class ViewerPanel(Docked):
 
     def _show_letters(self) -> None:
         """Wrong letters are worse than none, so some layer in sight must know its right from its left."""
-        placed, seen = self._scene.placed, [layer for layer in self.viewer.layers if layer.visible]
+        placed = self._scene.placed
+        seen = [layer for layer in self.viewer.layers if layer.visible]
         images = [layer for layer in seen if isinstance(layer, Image | Labels)]
         unknown = [layer for layer in images if layer not in placed or not placed[layer].scan.header.has_orientation]
         is_known = len(unknown) < len(images) or (not images and any(x.axis_labels[-3:] == AXIS_LABELS for x in seen))

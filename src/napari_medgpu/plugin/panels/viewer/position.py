@@ -36,7 +36,9 @@ class Position(QtWidgets.QWidget):
     def __init__(self, scene: Scene) -> None:
         super().__init__()
         self._scene = scene
-        self.readout, self.entry, self.report = QtWidgets.QLabel(), QtWidgets.QLineEdit(), Report()
+        self.readout = QtWidgets.QLabel()
+        self.entry = QtWidgets.QLineEdit()
+        self.report = Report()
         self.readout.setTextFormat(Qt.TextFormat.PlainText)
         self.readout.setSizePolicy(QtWidgets.QSizePolicy.Policy.Ignored, QtWidgets.QSizePolicy.Policy.Fixed)
         self.readout.setToolTip("x runs to the patient's right, y to the front and z up. Voxels are as in the file.")
@@ -50,7 +52,8 @@ class Position(QtWidgets.QWidget):
         self.report.hide()
 
     def follow_cursor(self) -> None:
-        viewer, in_sight = self._scene.viewer, self._scene.in_sight
+        viewer = self._scene.viewer
+        in_sight = self._scene.in_sight
         if not in_sight:
             self.readout.setText("No layer in sight has a\nknown place in the scanner.")
         elif viewer.dims.ndisplay == 3:

@@ -24,7 +24,8 @@ class TimeCourse(QtWidgets.QWidget):
         self._scene = scene
         self._asked: tuple[int, list[int] | None] | None = None
         self._point: Sequence[float] | None = None
-        self.caption, self.plot = Report(), Plot()
+        self.caption = Report()
+        self.plot = Plot()
         self.plot.setFixedHeight(_HEIGHT)
         self.plot.setSizePolicy(QtWidgets.QSizePolicy.Policy.Ignored, QtWidgets.QSizePolicy.Policy.Fixed)
         self.line = pg.PlotDataItem(pen=pg.mkPen(BLUE), antialias=True, connect="finite")
@@ -64,7 +65,8 @@ class TimeCourse(QtWidgets.QWidget):
             self.line.clear()
             self.caption.tell(f"Point at {layer.name} to plot a voxel.")
             return
-        data, times = layer.data[0] if layer.multiscale else layer.data, np.arange(place.shape[0]) * frames.step
+        data = layer.data[0] if layer.multiscale else layer.data
+        times = np.arange(place.shape[0]) * frames.step
         where = "{}, voxel {}, {}, {}".format(layer.name, *place.voxel_at(index)[::-1])
         caption = f"{where}, by {'second' if frames.seconds else 'volume'}"
         column = (slice(None), *index)
@@ -72,7 +74,8 @@ class TimeCourse(QtWidgets.QWidget):
 
     def _scan(self) -> Layer | None:
         """A resampled run is read from its original, where a voxel does not cost the resampling of every frame."""
-        viewer, placed = self._scene.viewer, self._scene.placed
+        viewer = self._scene.viewer
+        placed = self._scene.placed
         runs = [layer for layer, place in placed.items() if place.geometry.frames is not None]
         best = max(runs, key=lambda layer: (layer is viewer.layers.selection.active, layer.visible), default=None)
         original = None if best is None else original_of(best, viewer)
