@@ -1,6 +1,7 @@
-"""The manual: its links lead somewhere, and its commands exist."""
+"""The manual: its links lead somewhere, its commands exist, and its generated parts are current."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -8,8 +9,11 @@ import pytest
 import typer.main
 from support.commands import app
 
+import napari_medgpu as mg
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MANUAL = runpy.run_path(str(ROOT / "scripts/manual.py"))
 
 
 def prose(page):
@@ -26,7 +30,7 @@ def anchors(page):
     }
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_to_a_file_and_its_heading(page):
     for link in links(page):
         name, _, anchor = link.partition("#")
@@ -36,7 +40,8 @@ def test_links_lead_to_a_file_and_its_heading(page):
 
 def test_the_readme_lists_every_page_and_every_picture_is_shown():
     assert {ROOT / link.partition("#")[0] for link in links(PAGES[0])} >= set(PAGES[1:])
-    assert {page.parent / link for page in PAGES for link in links(page)} >= set((ROOT / "docs/images").iterdir())
+    shown = {(page.parent / link).resolve() for page in PAGES for link in links(page)}
+    assert shown >= set((ROOT.resolve() / "docs/images").iterdir())
 
 
 def test_the_commands_in_the_manual_have_those_flags():
@@ -48,3 +53,17 @@ def test_the_commands_in_the_manual_have_those_flags():
         _, name, *words = shlex.split(line.partition(" | ")[0], comments=True)
         known = {flag for option in commands[name].params for flag in (*option.opts, *option.secondary_opts)}
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= known, line
+
+
+def test_the_generated_parts_are_current():
+    stale = [page.name for page, text in MANUAL["generated_pages"]().items() if page.read_text("utf-8") != text]
+    assert not stale, "Run scripts/manual.py."
+
+
+def test_each_operator_has_one_table_of_options_and_each_public_name_an_entry():
+    names = MANUAL["public_names"]()
+    operators = [name for name, member in names.items() if hasattr(member, "declaration")]
+    tables = [name for page in PAGES for name in MANUAL["OPTIONS"].findall(page.read_text(encoding="utf-8"))]
+    assert sorted(tables) == sorted(operators)
+    assert {name.partition(".")[0] for name in names} == set(mg.__all__)
+    assert {"mg" + name.replace(".", "").lower() for name in names} <= anchors(ROOT / "docs/reference.md")

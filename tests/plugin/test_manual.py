@@ -13,8 +13,8 @@ from napari_medgpu.core.gradients import fsl_to_scanner
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
-    page.name: blocks
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    page.relative_to(ROOT).as_posix(): blocks
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
 }
 GRID, AFFINE = (6, 16, 16), np.diag([-3.0, 3, 3, 1])
