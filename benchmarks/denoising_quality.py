@@ -1,4 +1,4 @@
-"""Prints the quality tables in docs/denoising.md: `python -m benchmarks.denoising_quality [--device cpu]`.
+"""Prints the quality tables in docs/methods/denoising.md: `python -m benchmarks.denoising_quality [--device cpu]`.
 
 It needs scikit-image, DIPY and the real data in MEDGPU_TEST_DATA. Total variation is tuned against the truth;
 `denoise.adaptive` sees only the noisy image.

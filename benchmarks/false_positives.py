@@ -1,4 +1,4 @@
-"""The family-wise error of `fmri.group_test` on simulated studies with no effect: the table in docs/group.md.
+"""The family-wise error of `fmri.group_test` on simulated studies with no effect: the table in docs/methods/group.md.
 
 python -m benchmarks.false_positives [--studies 1000] [--device cpu] [--workers N]
 """

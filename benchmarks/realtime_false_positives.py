@@ -1,4 +1,4 @@
-"""The family-wise error of the live map in runs with no activity: the table in docs/realtime-method.md.
+"""The family-wise error of the live map in runs with no activity: the table in docs/methods/realtime.md.
 
 python -m benchmarks.realtime_false_positives [--runs 1000] [--processes N] [--noise-model ols] [--effect 1]
 

@@ -1,4 +1,4 @@
-"""The family-wise error of `fmri.subject_test` where there is no activity: the tables in docs/subject.md.
+"""The family-wise error of `fmri.subject_test` where there is no activity: the tables in docs/methods/subject.md.
 
 python -m benchmarks.subject_false_positives [--rest FOLDER] [--designs 125] [--runs 1000] [--processes N] [--only TEXT]
 

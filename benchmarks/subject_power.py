@@ -1,4 +1,6 @@
-"""How much of a simulated activation each statistic finds at a family-wise error of 5%: the tables in docs/subject.md.
+"""How much of a simulated activation each statistic finds at a family-wise error of 5%.
+
+See docs/methods/subject.md.
 
 python -m benchmarks.subject_power [--runs 20] [--processes N] [--device auto]
 """

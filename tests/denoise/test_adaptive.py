@@ -27,7 +27,7 @@ def ball(shape, noise=0.1, seed=0):
 
 
 def by_the_formulas(image, sigma, rates, cyclic=False):
-    """The method as docs/denoising.md states it, in float64 with SciPy's filters and NumPy's matrix inverse."""
+    """The method as docs/methods/denoising.md states it, in float64 with SciPy's filters and NumPy's matrix inverse."""
     image, axes = image.astype(float), range(image.ndim)
     modes = ["wrap" if cyclic and axis == 0 else "reflect" for axis in axes]
 

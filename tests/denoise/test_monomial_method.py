@@ -70,7 +70,7 @@ def test_the_noise_floor_is_the_tensor_of_simulated_noise(blur):
 
 
 def by_eigenvectors(image, sigma, variance, rates, modes):
-    """The method as docs/monomial.md gives it, with the matrix functions applied to eigenvalues."""
+    """The method as docs/methods/denoising.md gives it, with the matrix functions applied to eigenvalues."""
     n = image.ndim
 
     def blur(values, scale):

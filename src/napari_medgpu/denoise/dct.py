@@ -1,4 +1,7 @@
-"""The second stage: shrink the cosine transforms of small blocks, guided by the first result (docs/denoising.md)."""
+"""The second stage: shrink the cosine transforms of small blocks, guided by the first result.
+
+See docs/methods/denoising.md.
+"""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""Learning a scan's noise from the scan alone (docs/denoising.md)."""
+"""Learning a scan's noise from the scan alone (docs/methods/denoising.md)."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The multi-scale adaptive filter, in steps that each device provides (docs/denoising.md)."""
+"""The multi-scale adaptive filter, in steps that each device provides (docs/methods/denoising.md)."""
 
 from collections.abc import Callable
 from typing import Protocol

@@ -1,4 +1,4 @@
-"""The constants of the multi-scale filter, for a given voxel shape and noise level (docs/denoising.md)."""
+"""The constants of the multi-scale filter, for a given voxel shape and noise level (docs/methods/denoising.md)."""
 
 import math
 from collections.abc import Sequence

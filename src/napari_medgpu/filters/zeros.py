@@ -1,4 +1,4 @@
-"""Telling a map's zeros that are data from those outside its mask (docs/group.md)."""
+"""Telling a map's zeros that are data from those outside its mask (docs/methods/group.md)."""
 
 import re
 

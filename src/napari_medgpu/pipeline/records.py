@@ -16,7 +16,7 @@ from napari_medgpu.pipeline.plan import Job
 from napari_medgpu.pipeline.revisions import OLD_DEFAULTS, as_recorded, is_outdated
 
 RECORD_FORMAT = 1
-"""The version of a record's layout (docs/batch.md)."""
+"""The version of a record's layout (docs/formats.md)."""
 SCRATCH = Path(".medgpu", "unfinished")
 
 Source: TypeAlias = dict[str, Any]

@@ -11,7 +11,7 @@ from napari_medgpu.io.tables.text import read_text
 from napari_medgpu.pipeline.steps import Step, checked_step
 
 SETTINGS_FORMAT = 1
-"""The version of the file's layout (docs/batch.md)."""
+"""The version of the file's layout (docs/formats.md)."""
 
 _EXAMPLE = '{"format": 1, "steps": [{"operator": "dmri.fit", "options": {"model": "tensor"}}]}'
 

@@ -1,4 +1,4 @@
-"""The linear model in the form that shuffling needs (docs/group.md).
+"""The linear model in the form that shuffling needs (docs/methods/group.md).
 
 A contrast splits the design's space into what is tested and the nuisance, each with an orthonormal basis. With a
 voxel's nuisance removed and its length scaled to 1, its products `a` with the tested basis and `g` with the nuisance

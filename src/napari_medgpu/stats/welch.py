@@ -1,4 +1,6 @@
-"""Welch's t and F for any design: each variance group's residuals estimate that group's own variance (docs/group.md).
+"""Welch's t and F for any design: each variance group's residuals estimate that group's own variance.
+
+See docs/methods/group.md.
 
 The statistic needs a few weighted sums of squared residuals, its components. A sign flip leaves the weighted sum of the
 squared data as it is, and the fit takes from it a quadratic form of low rank. So each component of a flipped voxel is

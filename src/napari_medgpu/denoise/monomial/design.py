@@ -1,4 +1,4 @@
-"""The kernels and constants of the monomial method, for a given voxel shape (docs/monomial.md).
+"""The kernels and constants of the monomial method, for a given voxel shape (docs/methods/denoising.md).
 
 `rates` holds, for each axis, the finest voxel size over that axis's. Tensors hold their upper triangle row by row.
 """

@@ -21,7 +21,7 @@ from napari_medgpu.io.results.folder import check_result_folder, write_result
 LOG = "volumes.jsonl"
 STATE = "realtime.json"
 LOG_FORMAT = 1
-"""The version of a line's fields (docs/realtime.md)."""
+"""The version of a line's fields (docs/formats.md)."""
 
 _REST = 0.003  # seconds between a table's pieces, each of which takes about half of that
 

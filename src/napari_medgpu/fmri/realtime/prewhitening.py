@@ -1,4 +1,4 @@
-"""The live map from a prewhitened fit (docs/realtime-method.md).
+"""The live map from a prewhitened fit (docs/methods/realtime.md).
 
 All voxels are whitened by one autoregressive model, that of the head's average. Each voxel's standard error then
 comes from a model of its own. The degrees of freedom allow for the uncertainty of those models.

@@ -1,1 +1,1 @@
-"""The linear model of one subject's runs, and its permutation test (docs/subject.md)."""
+"""The linear model of one subject's runs, and its permutation test (docs/methods/subject.md)."""

@@ -1,4 +1,4 @@
-"""What is known of an image, as the JSON that its file carries (docs/files.md)."""
+"""What is known of an image, as the JSON that its file carries (docs/formats.md)."""
 
 import base64
 import json

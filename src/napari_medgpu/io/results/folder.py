@@ -24,7 +24,7 @@ from napari_medgpu.io.results.superseded import DESCRIPTION, file_names, files_l
 from napari_medgpu.io.tables.saved import layout_of, read_saved_table, write_table
 
 RESULT_FORMAT = 1
-"""The version of a result folder's layout (docs/files.md)."""
+"""The version of a result folder's layout (docs/formats.md)."""
 
 _LARGEST_DESCRIPTION = 1 << 26  # bytes
 _NUMBER = (int, float)

@@ -1,4 +1,7 @@
-"""Subjects with several maps, such as runs or sessions, which must not count as several people (docs/designs.md)."""
+"""Subjects with several maps, such as runs or sessions, which must not count as several people.
+
+See docs/methods/group.md.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace

@@ -1,4 +1,7 @@
-"""Whether the maps of a group lie in one space, so that a voxel is the same place in every brain (docs/group.md)."""
+"""Whether the maps of a group lie in one space, so that a voxel is the same place in every brain.
+
+See docs/methods/group.md.
+"""
 
 import math
 from collections.abc import Sequence

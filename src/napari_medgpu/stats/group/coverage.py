@@ -1,4 +1,4 @@
-"""Where each map of a group has data (docs/group.md)."""
+"""Where each map of a group has data (docs/methods/group.md)."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Inference that uses a voxel's neighbours: cluster extent, cluster mass and TFCE (docs/group.md)."""
+"""Inference that uses a voxel's neighbours: cluster extent, cluster mass and TFCE (docs/methods/group.md)."""
 
 import numpy as np
 

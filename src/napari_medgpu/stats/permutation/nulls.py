@@ -1,4 +1,4 @@
-"""The sets of shuffles against all of which a group test's result must hold (docs/group.md).
+"""The sets of shuffles against all of which a group test's result must hold (docs/methods/group.md).
 
 Sign flips allow each voxel its own variances. But they hide a skew of the errors, and a small group has few of them.
 Permutations keep the skew, and are valid once the groups are on one scale. So where either matters, both are used.
