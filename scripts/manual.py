@@ -38,7 +38,7 @@ inputs, results and errors that they share."""
 def generated_pages() -> dict[Path, str]:
     """What each page that has generated parts should hold."""
     pages = {}
-    page_of_operator = {}
+    page_of_operator: dict[str, Path] = {}
     for page in sorted(DOCS.rglob("*.md")):
         text = page.read_text(encoding="utf-8")
         if names := OPTIONS.findall(text):
