@@ -2,6 +2,7 @@
 
 import dataclasses
 import doctest
+import graphlib
 import importlib
 import pickle
 import re
@@ -27,6 +28,26 @@ def test_imports_point_only_downward(monkeypatch):
     linter = pytest.importorskip("importlinter.cli", reason="import-linter is not installed")
     monkeypatch.chdir(ROOT)
     assert linter.lint_imports(no_cache=True) == 0
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = pytest.importorskip("grimp", reason="import-linter is not installed").build_graph(
+        "napari_medgpu", cache_dir=None
+    )
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 500
+
+
+@pytest.mark.parametrize(
+    ("script", "unwanted"),
+    [
+        ("import napari_medgpu as mg; mg.fmri.group_test", {"pydicom", "napari_medgpu.fmri.realtime", "nilearn"}),
+        ("from napari_medgpu.cli import app_with; app_with([])", {"numpy", "napari_medgpu.core.operator"}),
+    ],
+)
+def test_a_group_test_and_the_list_of_commands_import_only_what_they_need(script, unwanted):
+    command = [sys.executable, "-c", f"import sys; {script}; print(*sys.modules)"]
+    assert not unwanted & set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
 
 
 @pytest.mark.parametrize(

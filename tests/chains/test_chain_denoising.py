@@ -107,7 +107,8 @@ def test_denoising_twice_does_no_harm_and_is_recorded(tmp_path, options):
     assert error(twice, clean) < 1.02 * error(once, clean)
     assert twice.data.mean() == pytest.approx(once.data.mean(), rel=1e-3)
     first, second = twice.known.steps("denoised")
-    assert first.details == {"sigma": pytest.approx(10, rel=0.15), "floor_removed": "rician" in options}
+    assert first.details["sigma"] == pytest.approx(10, rel=0.15)
+    assert first.details["floor_removed"] == ("rician" in options)
     assert not second.details["floor_removed"]
 
 

@@ -55,8 +55,8 @@ def test_saved_centres_label_new_data_inside_a_thresholded_mask(medgpu):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("t1.nii", "Give it with -k"),
-        ("t1.nii -k three", "one whole number"),
+        ("t1.nii", "-k is missing"),
+        ("t1.nii -k three", "a whole number"),
         ("t1.nii -k 2-5", "--method sweep"),
         ("t1.nii -k -1", "k must be"),
         ("t1.nii -k 5-2 --method sweep", "rising range"),

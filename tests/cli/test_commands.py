@@ -207,7 +207,7 @@ def test_the_defaults_in_the_help_are_those_of_the_operators(name, operators):
         if (found := re.search(r"By default (\S+)\.( |$)", option.help or "")) and found[1] != "all"
         if defaults.get(option.name) is not None
     }
-    assert stated and stated == {key: str(defaults[key]).removesuffix(".0") for key in stated}
+    assert stated and stated == {key: str(defaults[key]).removesuffix(".0").replace("True", "on") for key in stated}
 
 
 @pytest.mark.parametrize("name", typer.main.get_command(app).commands)
@@ -248,7 +248,7 @@ def test_ctrl_c_ends_a_command_quietly(medgpu, scan, monkeypatch, tmp_path, wrap
                 raise SystemError("from compiled code") from error
             raise
 
-    monkeypatch.setattr(mg.fmri, "group_test", interrupted)
+    monkeypatch.setattr("napari_medgpu.stats.group.operator.analyse", interrupted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         assert medgpu("group", "scan.nii.gz", "-o", "out") == (130, "", "")

@@ -49,7 +49,7 @@ def names_in(folder):
 def test_exactly_the_files_that_a_command_writes_are_checked_before_its_work(medgpu, scans, monkeypatch, command):
     announced, check = set(), result_folder.check_result_folder
 
-    def watching(folder, maps=(), tables=(), inputs=()):
+    def watching(folder, maps=(), tables=(), inputs=(), others=()):
         if isinstance(maps, list):  # and not yet a result's own
             announced.update([f"{name}.nii.gz" for name in maps], [f"{name}.tsv" for name in tables])
         check(folder, maps, tables, inputs)

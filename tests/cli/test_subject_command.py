@@ -84,7 +84,7 @@ def test_raw_runs_are_aligned_with_the_first_and_their_warnings_are_kept(medgpu,
     ("flags", "message"),
     [
         ("--events events.tsv --contrast cats", "Choose from faces, houses"),
-        ("--contrast faces", "--events"),
+        ("--contrast faces", "Give the events"),
         ("--events events.tsv --contrast faces --basis 3d", "--statistic rcca"),
         ("--events events.tsv --contrast faces --tr 0.5", "after its end"),
     ],

@@ -187,8 +187,8 @@ def test_splitting_gives_as_good_a_codebook_as_scikit_learn(real_device):
         (np.eye(3), {"position_weight": 1, "init": np.zeros((2, 3))}, "6 features, the last three"),
         (np.eye(4), {"metric": "subspace"}, "components must be a whole number from 1 to 3"),
         (np.eye(4)[:2], {"metric": "subspace", "components": 2}, "only 2 usable voxels. Ask for fewer components"),
-        (np.eye(4), {"components": 2}, "only of metric='subspace'"),
-        (np.eye(4), {"metric": "subspace", "components": 1, "init": "lbg"}, "of its own"),
+        (np.eye(4), {"components": 2}, "components needs metric='subspace'"),
+        (np.eye(4), {"metric": "subspace", "components": 1, "init": "lbg"}, "init does not go with metric='subspace'"),
         (np.eye(4), {"metric": "subspace", "components": 1, "position_weight": 1}, "no position_weight"),
     ],
 )

@@ -508,7 +508,7 @@ def test_negative_counts_are_refused_wherever_they_are(device):
         ({"strength": -1}, "strength must be"),
         ({"refine": "yes"}, "refine must be"),
         ({"correlated": "auto"}, "correlated must be"),
-        ({"convolution": "fft"}, "Only the monomial method"),
+        ({"convolution": "fft"}, "convolution needs method='monomial'"),
         ({"fourth_axis": "channels"}, "is 2D"),
         ({"noise_region": np.zeros((30, 30))}, "is empty"),
         ({"noise_region": np.ones((9, 9))}, "not on the grid"),

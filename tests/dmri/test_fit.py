@@ -230,7 +230,7 @@ def in_a_plane():
         ({"drop": "0-25"}, "fewer than two"),
         ({"sigma": 0}, "sigma must be a number above 0"),
         ({"sigma": 5, "noise": "gaussian"}, "Leave one of them out"),
-        ({"b_scaling": "yes"}, "b_scaling must be one of"),
+        ({"b_scaling": "yes"}, "b_scaling must be true or false"),
         ({"mask": np.zeros((2, 3, 4))}, "is empty"),
         ({"mask": np.ones((2, 3, 5))}, "not on the grid"),
     ],

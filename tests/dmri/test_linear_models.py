@@ -83,5 +83,5 @@ def test_an_axis_takes_three_numbers_in_any_sequence():
 
 
 def test_kurtosis_refuses_the_general_engines_options():
-    with pytest.raises(mg.MedGPUError, match="sampler is an option only of the models other than kurtosis"):
+    with pytest.raises(mg.MedGPUError, match="sampler does not go with model='kurtosis'"):
         fit("kurtosis", "cpu", sampler="mcmc")

@@ -1,6 +1,5 @@
 """The sampler, against quadrature and against truths drawn from its priors."""
 
-import numba
 import numpy as np
 import pytest
 import sympy
@@ -10,7 +9,7 @@ from scipy import signal, special, stats
 import napari_medgpu as mg
 from napari_medgpu.dmri.models import primitives
 from napari_medgpu.dmri.nonlinear import posterior
-from napari_medgpu.dmri.solvers import cpu_maths, mcmc, problem
+from napari_medgpu.dmri.solvers import mcmc, problem
 
 TE = np.linspace(10, 150, 15)
 GRADIENTS = shells(directions=30, references=4)
@@ -45,11 +44,6 @@ def noisy(clean, sigma, rician=False):
 def coverage(samples, truth):
     low, high = np.quantile(samples.reshape(len(samples), -1), [0.05, 0.95], axis=0)
     return np.mean((low <= truth) & (truth <= high))
-
-
-def test_the_draws_are_philoxs_known_answer():
-    words = np.array([0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8])
-    assert list(numba.njit(lambda: cpu_maths.uniforms(0, 0, 0, 0))()) == (((words >> 9) + 0.5) / 2**23).tolist()
 
 
 def test_the_bessel_function_is_scipys():

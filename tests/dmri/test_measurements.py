@@ -189,7 +189,7 @@ def test_real_scans_are_taken_as_they_are(data, name):
     one = np.zeros(scan.grid_shape, bool)
     one[tuple(size // 2 for size in scan.grid_shape)] = True
     settings = mg.dmri.fit(scan, "ball-sticks", sticks=1, mask=one, device="cpu").settings
-    assert settings["noise"] == "rician" and not {"gains", "b_scaling"} & set(settings)
+    assert settings["noise"] == "rician" and "gains" not in settings and not settings["b_scaling"]
 
 
 def free_water_model():

@@ -34,7 +34,7 @@ extern "C" __global__ void forward(const float* states, const float* stored, con
 """
 FORWARD_CPU = """
 import numba
-from napari_medgpu.dmri.solvers.cpu_maths import scratch
+from napari_medgpu.compute.numba_internals.stack import scratch
 N_STATE, N_OUT = N_PARAMETERS + 9 * N_AXES, 1 + N_FREE
 @numba.njit(error_model="numpy")
 def forward(states, stored, rows, out):
@@ -249,7 +249,8 @@ def test_a_second_process_neither_derives_nor_compiles():
 import sys
 import napari_medgpu.dmri
 assert not {"sympy", "numba"} & set(sys.modules)
-from napari_medgpu.dmri import catalogue, problem
+from napari_medgpu.dmri import catalogue
+from napari_medgpu.dmri.solvers import problem
 assert problem.cpu_kernels(catalogue.noddi_code(16), "levenberg").descend.stats.cache_hits
 assert "sympy" not in sys.modules
 """
@@ -275,7 +276,7 @@ def test_kernels_run_where_the_cache_cannot_be_written(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setattr(code_cache, "folder", lambda: tmp_path / "file" / "cache")
     module = code_cache.import_text(
-        "from napari_medgpu.dmri.solvers.cpu_maths import kernel\n@kernel('int64(int64)')\ndef twice(x): return 2 * x"
+        "from napari_medgpu.compute.jit import kernel\n@kernel('int64(int64)')\ndef twice(x): return 2 * x"
     )
     assert module.twice(21) == 42
 

@@ -10,7 +10,7 @@ import napari_medgpu as mg
 from napari_medgpu import compute
 from napari_medgpu.fmri.subject import innovations, noise, sums_cuda
 from napari_medgpu.fmri.subject.permutation import draw_orders
-from napari_medgpu.fmri.subject.series import Allocator, Series
+from napari_medgpu.fmri.subject.series import MemoryNeeds, Series
 from napari_medgpu.fmri.subject.spatial_filters import Basis, Box, Gaussian
 from napari_medgpu.fmri.subject.sums import summer_for
 
@@ -82,7 +82,7 @@ def test_the_hot_loop_reorders_recolours_filters_and_sums(device, monkeypatch, s
     colours, orders = rng.uniform(-0.2, 0.2, (2, lags, voxels)), draw_orders(runs, 0, slice(1, 3))
     with compute.on(device) as backend:
         series = Series(backend.upload(white, "f4"), runs, list(backend.upload(colours, "f4")), regressors)
-        sums = summer_for(backend, box, filters, series, Allocator(0, 0, 2), steps=steps)(orders)
+        sums = summer_for(backend, box, filters, series, MemoryNeeds(0, 0, 2), steps=steps)(orders)
         squares, products = backend.download(sums.squares), backend.download(sums.products)
     for number, order in enumerate(orders):
         data = np.zeros((25, *shape))

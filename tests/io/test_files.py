@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import napari_medgpu as mg
-from napari_medgpu.io import files
 
 AFFINE = np.array([[0, 1.9, 0.5, -30], [-2, 0, 0, 12], [0, -0.5, 1.9, 7], [0, 0, 0, 1]])
 VALUES = np.random.default_rng(0).integers(0, 100, (6, 5, 4, 3)).astype(np.int16)
@@ -192,7 +191,7 @@ def test_a_failed_save_leaves_the_old_files_whole(tmp_path, monkeypatch):
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(files, "write_sidecar", full)
+    monkeypatch.setattr("napari_medgpu.io.images.write_sidecar", full)
     for thing, path in ((np.eye(3), tmp_path / "labels.nii.gz"), (result, tmp_path / "result")):
         with pytest.raises(mg.MedGPUError, match="No space left"):
             mg.save(thing, path)

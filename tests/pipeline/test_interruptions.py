@@ -16,7 +16,7 @@ import pytest
 from support.cohorts import read_image, write_dwi
 
 from napari_medgpu import MedGPUError, compute
-from napari_medgpu.pipeline import cohort, derivatives, operators, task
+from napari_medgpu.pipeline import cohort, derivatives, task
 from napari_medgpu.pipeline.plan import job_for
 from napari_medgpu.pipeline.scans import find_scans
 from napari_medgpu.pipeline.steps import Step
@@ -148,8 +148,8 @@ def test_files_that_were_only_partly_replaced_are_no_result(monkeypatch, moves):
 
 
 def test_a_scan_that_changes_while_it_is_worked_on_gives_no_result(monkeypatch):
-    (job,), call = jobs_of(1), operators.call
-    monkeypatch.setattr(operators, "call", lambda *arguments: write_dwi(job.scan, noise=1) and call(*arguments))
+    (job,), call = jobs_of(1), task.run_chain
+    monkeypatch.setattr(task, "run_chain", lambda *arguments: write_dwi(job.scan, noise=1) and call(*arguments))
     assert "changed while" in task.process(job, "cpu").row["error"]
     assert not finished()
 
@@ -160,7 +160,7 @@ def test_a_worker_ends_only_if_its_device_no_longer_answers(monkeypatch):
 
     (job,) = jobs_of(1)
     monkeypatch.setattr(os, "_exit", sys.exit)
-    monkeypatch.setattr(operators, "call", fail)
+    monkeypatch.setattr(task, "run_chain", fail)
     assert "timed out" in task.process(job, "cpu").row["error"]
     monkeypatch.setattr(compute.Backend, "synchronise", fail)
     with pytest.raises(SystemExit):

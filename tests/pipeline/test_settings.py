@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from napari_medgpu import MedGPUError
 from napari_medgpu.cli.batch_steps import steps_in
+from napari_medgpu.core.kinds import MaskFile
+from napari_medgpu.core.options import Option
 from napari_medgpu.pipeline import bids, patterns, scans, summary
 from napari_medgpu.pipeline.settings import read_settings, write_settings
 from napari_medgpu.pipeline.steps import Step, chain_of
@@ -73,12 +75,12 @@ def test_a_commands_options_become_the_operators(text, expected, tmp_path):
         ("subject run.nii", "which the batch gives"),
         ("fit tensor --masks m.nii", "--masks"),
         ("fit tensor --device cpu", "outside --run"),
-        ("fit tensor --bvals b", "both --bvals and --bvecs"),
+        ("fit tensor --bvals b", "--bvals and --bvecs go together"),
         ("fit 'tensor", "no closing quotation"),
         ("denoise --method best", "method must be one of"),
         ("subject --high-pass 0.02", "needs --drift cosine"),
         ("subject --basis 3d", "needs --statistic rcca"),
-        ("cluster", "needs the option k"),
+        ("cluster", "-k is missing"),
         ("subject --confounds motion", "Put preprocess before"),
     ],
 )
@@ -112,7 +114,7 @@ def test_a_whole_number_may_have_a_point(tmp_path):
         ('{"format": 2, "steps": [], "more": 1}', "format is 2"),
         ('{"format": 1, "steps": []}', "Each of its steps"),
         (step("", "os.system"), "The operator must be"),
-        (step("", "fmri.group_test"), "The operator must be"),
+        (step("", "fmri.group_test"), "does not work on one scan"),
         (step('"strenght": 2'), "no option 'strenght'"),
         (step('"device": "cpu"'), "no option 'device'"),
         (step('"refine": "false"'), "true or false"),
@@ -153,13 +155,13 @@ def test_a_pattern_that_fits_two_files_is_refused(tmp_path):
     for name in ("a_mask.nii", "b_mask.nii"):
         (tmp_path / name).touch()
     with pytest.raises(MedGPUError, match="fits both"):
-        patterns.file_for(tmp_path / "a.nii", "mask", "{folder}/*_mask.nii")
+        patterns.file_for(tmp_path / "a.nii", Option("mask", MaskFile()), "{folder}/*_mask.nii")
 
 
 @given(st.sets(st.lists(st.text("aAe1_- .é张", min_size=1, max_size=3), min_size=1, max_size=2).map(tuple), min_size=1))
 def test_any_files_get_labels_that_differ(names):
     files = {str(Path("/data", *parts)) + "x.nii" for parts in names}
-    labels = scans._labels(sorted(files), {})
+    labels = scans._labels(sorted(files), {}, {})
     assert len({label.casefold() for label in labels.values()}) == len(files)
     assert all(re.fullmatch("[a-zA-Z0-9]+", label) for label in labels.values())
 

@@ -64,7 +64,7 @@ def test_each_method_has_the_options_and_defaults_of_its_function_and_fits_a_lap
 
 def test_a_run_is_offered_parcels_though_its_mask_was_opened_last(viewer, bold):
     viewer.add_labels(np.ones(bold.data.shape[1:], np.uint8))
-    assert ClusterPanel(viewer).operator is mg.cluster.parcels
+    assert ClusterPanel(viewer).declaration.name == "cluster.parcels"
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import re
 import threading
 import tracemalloc
+from dataclasses import replace
+from functools import wraps
 from types import SimpleNamespace
 
 import numpy as np
@@ -357,7 +359,7 @@ def test_compiling_is_announced_while_the_window_stays_free(qtbot, panel, scan):
         release.wait(20)
         return mg.dmri.fit(**arguments)
 
-    panel.operator = compiling
+    panel.declaration = replace(panel.declaration, function=wraps(panel.declaration.function)(compiling))
     panel.run_button.click()
     qtbot.waitUntil(lambda: panel._note.plain_text == "Compiling the model.")
     assert panel.bar.isVisible() and panel.bar.maximum() == 0

@@ -61,7 +61,10 @@ def test_a_later_run_is_aligned_with_the_file_of_the_first(viewer, run, tmp_path
     mg.show(first.with_data(np.roll(run_of(seed=1).data[:4], 1, axis=-1)), viewer)
     panel = PreprocessPanel(viewer)
     for wrong in ("-1", "1.5", tmp_path / "absent.nii"):
-        assert run(panel, steps=["motion"], reference=wrong) is None and "Reference must be" in panel.report.plain_text
+        assert (
+            run(panel, steps=["motion"], reference=wrong) is None
+            and "reference must be" in panel.report.plain_text.lower()
+        )
     table = run(panel, reference=tmp_path / "run-1.nii", device="cpu").tables["motion"]
     np.testing.assert_allclose(table["trans_x"], 3, atol=0.2)
     check_script(panel, viewer)

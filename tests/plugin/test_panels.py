@@ -147,7 +147,7 @@ def test_defaults_are_those_of_the_public_function(kind, function, viewer):
     assert {name: panel.fields[name].value(scan) for name in optional} == {
         name: parameters[name].default for name in optional
     }
-    for_scripts = {"progress", "client", "init", "method"}
+    for_scripts = {"progress", "client", "init", "method", "preprocess"}
     assert parameters.keys() - panel.fields.keys() <= for_scripts
 
 

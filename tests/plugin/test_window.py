@@ -175,8 +175,8 @@ def test_closing_the_window_during_a_run_ends_the_demo(qapp, tmp_path, monkeypat
 @pytest.mark.canvas
 def test_a_failed_run_fails_the_demo(qapp, tmp_path, monkeypatch):
     choose = Panel.choose
-    monkeypatch.setattr(Panel, "choose", lambda panel, **values: choose(panel, **values | {"k": 10**9}))
-    with pytest.raises(mg.MedGPUError, match="k must be"):
+    monkeypatch.setattr(Panel, "choose", lambda panel, **values: choose(panel, **values | {"smoothness": 11}))
+    with pytest.raises(mg.MedGPUError, match="smoothness must be"):
         demo.run_demo("cluster", screenshot=tmp_path / "cluster.png", device="cpu")
     assert not list(tmp_path.iterdir())
 

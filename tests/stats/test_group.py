@@ -128,7 +128,7 @@ def test_warns_when_no_p_value_can_be_significant(subjects, count, cause):
         (study(5), {"n_permutations": 0}, "n_permutations must be"),
         (study(5), {"n_permutations": 10**12}, "to 10,000,000"),
         (study(5), {"inference": ["voxel", "peak"]}, "inference must be"),
-        (study(5), {"cluster_threshold": 3}, "is for cluster inference"),
+        (study(5), {"cluster_threshold": 3}, "cluster_threshold needs inference='extent'"),
         (study(5), {"connectivity": 8}, "connectivity must be"),
         (study(5), {"seed": -1}, "seed must be"),
     ],

@@ -4,6 +4,7 @@ import inspect
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any
@@ -112,7 +113,7 @@ class OperatorCommand:
         options = {name: typed[name.upper()] for name, option in operator.settings.items() if Argument in option}
         for option in filter(lambda option: option.is_setting, _with_flags(operator)):
             if own := {flag.name: typed[flag.name] for flag in option.flags if flag.name in typed}:
-                options[option.name] = option.kind.parsed(own, inputs)
+                options[option.name] = self._parsed(option, own, inputs)
             elif option.default is REQUIRED:
                 raise MedGPUError(f"{option.flags[0].name} is missing. {option.help} Add it.")
         refuse_idle(operator.options, options, on_command_line)
@@ -124,6 +125,18 @@ class OperatorCommand:
         for operator in self.operators:
             methods.setdefault(operator.method, []).append(operator)
         return methods
+
+    def _parsed(self, option: Option, typed: Typed, inputs: int) -> Any:
+        try:
+            return option.kind.parsed(typed, inputs)
+        except MedGPUError as error:
+            for other in (operator for operator in self.operators if option.name in operator.options):
+                with suppress(MedGPUError):
+                    other.options[option.name].kind.parsed(typed, inputs)
+                    break
+            else:
+                raise
+            raise MedGPUError(f"{error} That goes with {METHOD} {other.method}.") from None
 
     def _entry(self, takers: Sequence[tuple[Operator, Option, Flag]]) -> Entry:
         """One flag, with the help of the first operator that takes it and of each whose default differs."""

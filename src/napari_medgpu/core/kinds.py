@@ -259,7 +259,11 @@ class TableFile(Kind):
     """A file that the operator reads itself. Scripts may give its contents instead."""
 
     suffixes: str = "*.tsv *.csv *.txt"
+    takes: str = "file or table"
     metavar = "FILE"
+
+    def described(self) -> str:
+        return self.takes
 
     def reading(self, text: str) -> Reading | None:
         return "name"

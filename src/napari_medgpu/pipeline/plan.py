@@ -30,6 +30,8 @@ class Job:
     """The folder of the whole cohort."""
     refusal: str = ""
     """Why the scan may not be computed, should its result not be there already."""
+    modules: tuple[str, ...] = ()
+    """Those that declare its operators, which a worker must import."""
 
     @property
     def settings(self) -> list[dict[str, Any]]:
@@ -50,7 +52,8 @@ def job_for(scan: Scan, chain: Sequence[Step], output: Path, refusal: str = "") 
         replace(step, options=dict(sorted(step.options.items()))).with_files(
             lambda _, file: inputs.extend(_holding(file))
         )
-    return Job(path, scan.name, steps, inputs, output, refusal)
+    modules = tuple(step.declaration.function.__module__ for step in steps)
+    return Job(path, scan.name, steps, inputs, output, refusal, modules)
 
 
 def _step_for(scan: Path, step: Step) -> Step:

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from importlib import import_module
 from typing import Any
 
 from napari_medgpu import compute
@@ -42,6 +43,8 @@ def _is_lost(device: str) -> bool:
 
 def _process(job: Job, device: str) -> Outcome:
     started = time.perf_counter()
+    for module in job.modules:
+        import_module(module)
     stamps = records.stamps(job.inputs)
     sources = records.with_digests(stamps)
     record = records.read_record(job)

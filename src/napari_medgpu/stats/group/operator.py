@@ -35,7 +35,7 @@ from napari_medgpu.stats.welch import Welch
 CLUSTER_FORMING_P = 0.001
 
 
-_Labels: TypeAlias = Annotated[TableForm, kinds.TableFile("*.grp *.csv *.txt"), MODEL, Rare]
+_Labels: TypeAlias = Annotated[TableForm, kinds.TableFile("*.grp *.csv *.txt", "column, file or labels"), MODEL, Rare]
 _CONVENTIONS = {"exact": "the exact integral", "palm": "PALM", "randomise": "FSL randomise"}
 _SHUFFLES = {"auto": "automatic", "permute": "permuting", "flip": "flipping signs"}
 
