@@ -41,7 +41,11 @@ def test_no_modules_import_each_other_in_a_circle():
 @pytest.mark.parametrize(
     ("script", "unwanted"),
     [
-        ("import napari_medgpu as mg; mg.fmri.group_test", {"pydicom", "napari_medgpu.fmri.realtime", "nilearn"}),
+        (
+            "import napari_medgpu as mg; mg.fmri.group_test",
+            {"napari_medgpu.io.dicom.images", "napari_medgpu.fmri.realtime"},
+        ),
+        ("from napari_medgpu.cli import app_with; app_with(['group'])", {"pydicom", "nilearn"}),
         ("from napari_medgpu.cli import app_with; app_with([])", {"numpy", "napari_medgpu.core.operator"}),
     ],
 )

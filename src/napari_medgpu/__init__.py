@@ -4,7 +4,6 @@ The public names are those in `__all__`, here and in each package named there. T
 this package imports neither Qt nor CuPy.
 """
 
-from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING
 
 from napari_medgpu.lazy import on_first_use
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from napari_medgpu.pipeline.workers import connect, jobqueue_options
     from napari_medgpu.plugin.layers.from_layers import from_layer
     from napari_medgpu.plugin.layers.to_layers import show
+    from napari_medgpu.version import __version__ as __version__
 
 __all__ = [
     "MedGPUError",
@@ -39,13 +39,9 @@ __all__ = [
     "show",
 ]
 
-try:
-    __version__ = version("napari-medgpu")
-except PackageNotFoundError:  # run from a source tree
-    __version__ = "unknown"
-
 __getattr__, __dir__ = on_first_use(
     __name__,
+    __version__="version",
     MedGPUError="errors",
     MedGPUWarning="errors",
     Result="core.result",

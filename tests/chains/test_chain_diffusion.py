@@ -74,7 +74,8 @@ def test_denoised_tissue_without_air_or_water_gives_the_true_density(tmp_path, k
     scan = as_fsl_has_it(tmp_path / "subject", data, gradients.bvals, gradients.bvecs)
     medgpu("denoise", scan, tmp_path / "clean.nii", *options)
     (step,) = mg.load(tmp_path / "clean.nii").known.history
-    assert step.details == {"sigma": pytest.approx(100, rel=0.03), "floor_removed": kind == "real" or bool(options)}
+    assert step.details["sigma"] == pytest.approx(100, rel=0.03)
+    assert step.details["floor_removed"] == (kind == "real" or bool(options))
     medgpu("fit", "noddi", tmp_path / "clean.nii", "-o", tmp_path / "out")
     assert np.median(mg.load(tmp_path / "out/ndi.nii.gz").data) == pytest.approx(NDI, abs=0.025)
 

@@ -128,6 +128,13 @@ def test_a_new_type_of_output_needs_one_saver_and_one_maker_of_layers(toy, monke
         mg.load("out")
 
 
+def test_a_script_is_warned_of_an_option_that_a_command_would_refuse():
+    result = mg.fmri.group_test(
+        np.random.default_rng(0).normal(size=(8, 3, 4, 5)), tfce_convention="palm", device="cpu"
+    )
+    assert "tfce_convention had no effect" in result.warnings[-1] and result.settings["tfce_convention"] is None
+
+
 @pytest.mark.parametrize("name", OWN)
 def test_every_option_has_help_that_restates_no_default(name):
     operator = operator_named(name)

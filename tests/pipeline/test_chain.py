@@ -17,7 +17,7 @@ def run(text, scan, device):
 
 def cropped(scan):
     middle = (slice(length // 2 - 8, length // 2 + 8) for length in scan.grid_shape)
-    return scan.with_data(np.ascontiguousarray(scan.data[(slice(None), *middle)]))
+    return scan.with_data(np.ascontiguousarray(scan.data[(slice(None), *middle)]), slice_times=None)
 
 
 @pytest.fixture(scope="module")

@@ -180,7 +180,7 @@ def test_scans_are_read_and_written_while_one_is_computed(monkeypatch):
 
         return wait
 
-    for number, (module, name) in enumerate([(derivatives, "save"), (operators, "call"), (task, "load")]):
+    for number, (module, name) in enumerate([(derivatives, "save"), (task, "run_chain"), (task, "load")]):
         monkeypatch.setattr(module, name, waiting(getattr(module, name), number))
     threads = [threading.Thread(target=task.process, args=(job, "cpu"), name=str(n)) for n, job in enumerate(jobs)]
     for thread, event in zip(threads, arrived, strict=True):

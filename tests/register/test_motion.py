@@ -144,7 +144,7 @@ def test_aligning_without_transfers_gives_the_same_as_estimating_and_undoing(dev
     with compute.on(device) as backend:
         corrector, volumes = MotionCorrector(backend, image, AFFINE), backend.upload(frames)
         aligned, found = corrector.align(volumes, backend.upload(corrector.spike_limits(frames)))
-        (poses, trusted), (expected, _) = corrector.judged(found), corrector.estimate(volumes)
+        (poses, trusted), (expected, _) = corrector.poses_and_validity(found), corrector.estimate(volumes)
         np.testing.assert_array_equal(poses, expected)
         assert trusted.tolist() == [True, True, False]
         undone = backend.download(corrector.undo(volumes, poses))

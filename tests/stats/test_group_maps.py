@@ -10,7 +10,7 @@ from scipy import stats
 
 import napari_medgpu as mg
 from napari_medgpu.core.known import Meaning
-from napari_medgpu.filters.zeros import judged_by_zeros
+from napari_medgpu.filters.zeros import coverage_by_zeros
 from napari_medgpu.io import as_stack
 
 AFFINE = np.diag([6.0, 6.0, 6.0, 1.0])
@@ -120,11 +120,11 @@ def test_another_tools_zeros_outside_its_mask_are_not_data(kind):
 def test_zeros_that_are_data_stay():
     values = 0.5 * head() * np.random.default_rng(0).uniform(0.5, 1, head().shape)
     values[9:15, 12:18, 10:16] = 0
-    assert np.array_equal(judged_by_zeros(values, "fiso"), head())
-    assert np.array_equal(judged_by_zeros(values, "dti_FA"), values != 0)
+    assert np.array_equal(coverage_by_zeros(values, "fiso"), head())
+    assert np.array_equal(coverage_by_zeros(values, "dti_FA"), values != 0)
     rounded = np.random.default_rng(0).normal(size=head().shape).round(2) * head()
-    assert judged_by_zeros(rounded)[head()].mean() > 0.998
-    assert judged_by_zeros(head().astype(np.float32)).all()  # a lesion
+    assert coverage_by_zeros(rounded)[head()].mean() > 0.998
+    assert coverage_by_zeros(head().astype(np.float32)).all()  # a lesion
 
 
 @pytest.mark.parametrize("is_ours", [True, False])

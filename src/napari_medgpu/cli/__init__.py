@@ -14,6 +14,7 @@ from napari_medgpu.cli import batch, convert, tools
 from napari_medgpu.cli.fsl import bedpostx, randomise
 from napari_medgpu.cli.help import Command
 from napari_medgpu.cli.running import printed_warnings
+from napari_medgpu.cli.start import import_nibabel_alone
 from napari_medgpu.core import catalogue
 from napari_medgpu.errors import MedGPUError
 
@@ -45,6 +46,7 @@ def app_with(wanted: Collection[str]) -> typer.Typer:
 
 
 def _from_operators(name: str) -> Callable[..., None]:
+    import_nibabel_alone()
     from napari_medgpu.cli import operator_run
     from napari_medgpu.cli.operator_command import OperatorCommand
 

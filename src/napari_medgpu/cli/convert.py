@@ -77,10 +77,10 @@ def _has_suffix(path: Path) -> bool:
 
 def _description(volume: "Volume", source: Path, path: Path) -> dict[str, Any]:
     """The BIDS fields for the sidecar of `path`."""
-    from napari_medgpu import __version__
     from napari_medgpu.io.dicom.bids import harmless
     from napari_medgpu.io.metadata.sidecars import inherited, sidecar_fields
     from napari_medgpu.io.names import beside, image_suffix
+    from napari_medgpu.version import __version__
 
     sidecar = beside(path, ".json")
     given = dict[str, Any]()

@@ -1,7 +1,6 @@
 """The commands that help with getting started."""
 
 import platform
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -47,4 +46,6 @@ def doctor(device: Device = "auto") -> None:
 
 
 def _installed(names: tuple[str, ...]) -> str:
+    from importlib import metadata
+
     return ", ".join(f"{name} {found.version}" for name in names for found in [*metadata.distributions(name=name)][:1])

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import distributed
@@ -22,6 +21,7 @@ from napari_medgpu.compute.executor import Executor, Output, Part
 from napari_medgpu.compute.progress import Progress, cancellable
 from napari_medgpu.compute.scheduler import turn
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.version import __version__
 
 _POLL_SECONDS = 0.1
 _REPORT_SECONDS = 0.25
@@ -149,7 +149,7 @@ class _Order:
     amount: int
     device: str
     line: str
-    version: str = import_module("napari_medgpu").__version__
+    version: str = __version__
 
 
 def _work(order: _Order, *arrays: np.ndarray) -> tuple[str, str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from napari_medgpu.core import kinds
-from napari_medgpu.core.markers import Argument, Needs, Not, When
+from napari_medgpu.core.markers import Argument, Expects, Needs, Not, When
 from napari_medgpu.core.options import Option
 from napari_medgpu.errors import MedGPUError
 
@@ -34,13 +34,18 @@ def idle_among(options: Mapping[str, Option], values: Mapping[str, Any]) -> set[
     return {name for name, option in options.items() if _unmet(option, options, values)}
 
 
-def refuse_idle(options: Mapping[str, Option], values: Mapping[str, Any], spell: Spelling = in_python) -> None:
+def refuse_idle(options: Mapping[str, Option], values: Mapping[str, Any], spell: Spelling = in_python) -> list[str]:
+    """Refuse an option that is set in vain. Returns a warning for each that only a command would refuse."""
+    warnings = []
     for name, value in values.items():
         if not _asks_for_something(options[name], value):
             continue
         for unmet in _unmet(options[name], options, values):
-            if isinstance(unmet.condition, Needs):
+            if isinstance(unmet.condition, Needs if spell is in_python else Expects):
                 raise MedGPUError(_refusal(options[name], unmet, spell))
+            if isinstance(unmet.condition, Expects):
+                warnings.append(f"{name} had no effect: {_refusal(options[name], unmet, spell)}")
+    return warnings
 
 
 def _refusal(option: Option, unmet: _Unmet, spell: Spelling) -> str:

@@ -82,8 +82,12 @@ class When:
         self.wanted = wanted
 
 
-class Needs(When):
-    """As `When`, and setting the option in vain is refused, since its result could pass for what was asked."""
+class Expects(When):
+    """As `When`. A command refuses the option if it is set in vain; a script, which may loop over others, is warned."""
+
+
+class Needs(Expects):
+    """As `Expects`, and a script is refused too."""
 
 
 @dataclass(frozen=True)

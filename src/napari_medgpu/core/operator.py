@@ -95,7 +95,8 @@ class Operator:
         output = self.function(**values)
         if not isinstance(output, Result):
             return output
-        return replace(output, settings=ReadOnly(self._recorded(values) | dict(output.settings)))
+        settings = ReadOnly(self._recorded(values) | dict(output.settings))
+        return replace(output, settings=settings, warnings=(*output.warnings, *refuse_idle(self.options, values)))
 
     def result(self, /, *arguments: Any, **named: Any) -> Result:
         """As `call`, for front ends: a bare image is given a `Result`. The input must be a `Volume`."""

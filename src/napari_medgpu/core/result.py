@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +11,7 @@ import numpy as np
 from napari_medgpu.core.gradients import Gradients
 from napari_medgpu.core.known import Kind, Meaning, Step
 from napari_medgpu.core.volume import Volume
+from napari_medgpu.version import __version__
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -180,7 +180,7 @@ class Record:
             operator=self.operator,
             source=source.name,
             settings=ReadOnly(settings or {}),
-            version=import_module("napari_medgpu").__version__,
+            version=__version__,
             device=device,
             seconds=time.perf_counter() - self.started,
             mask=None if mask is None else source.map_of(mask.astype(np.uint8), "mask"),

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from napari_medgpu.core.volume import Volume
-from napari_medgpu.filters.zeros import judged_by_zeros
+from napari_medgpu.filters.zeros import coverage_by_zeros
 
 _MOST_VOXELS_JUDGED = 1 << 23  # a 1 mm template has fewer
 
@@ -47,5 +47,5 @@ def _judged(values: object, name: str) -> np.ndarray | None:
         return None
     if values.size > _MOST_VOXELS_JUDGED:
         return None
-    covered = judged_by_zeros(values, name)
+    covered = coverage_by_zeros(values, name)
     return None if covered.all() or not covered.any() else covered

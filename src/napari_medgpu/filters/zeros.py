@@ -9,7 +9,7 @@ _FEW_ZEROS = 0.02  # of the other voxels. A map with more zeros scattered throug
 _FEWEST_TIES = 3  # values of the least size; a map with as many was rounded
 
 
-def judged_by_zeros(values: np.ndarray, name: str = "") -> np.ndarray:
+def coverage_by_zeros(values: np.ndarray, name: str = "") -> np.ndarray:
     """Where a 3D map has data, given that tools write 0 outside their mask and that 0 may be a value too."""
     from scipy import ndimage
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
 from napari_medgpu.core import kinds
-from napari_medgpu.core.markers import MODEL, Above, Flag, Help, Label, Needs, OfScan, Rare, Unit
+from napari_medgpu.core.markers import MODEL, Above, Expects, Flag, Help, Label, OfScan, Rare, Unit
 from napari_medgpu.core.types import (
     TableForm,
 )
@@ -107,5 +107,11 @@ Drift: TypeAlias = Annotated[
     Help("The slow change that is removed from each run."),
 ]
 HighPass: TypeAlias = Annotated[
-    float, Unit("Hz"), Needs(drift="cosine"), MODEL, Rare, Label("Up to"), Help("The cosine drift's highest frequency.")
+    float,
+    Unit("Hz"),
+    Expects(drift="cosine"),
+    MODEL,
+    Rare,
+    Label("Up to"),
+    Help("The cosine drift's highest frequency."),
 ]

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from napari_medgpu.pipeline.plan import Job, descriptions_of
 from napari_medgpu.pipeline.records import SCRATCH, scratch_for
 from napari_medgpu.pipeline.settings import write_settings
 from napari_medgpu.pipeline.steps import Step
+from napari_medgpu.version import __version__
 
 SUMMARY = "summary.tsv"
 SETTINGS = Path("code", "settings.json")
@@ -56,7 +56,7 @@ def describe(output: Path, chain: Sequence[Step]) -> None:
         earlier = dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         earlier = {}
-    version = import_module("napari_medgpu").__version__
+    version = __version__
     generator = {"Name": _GENERATOR, "Version": version, "Description": f"{names}; see {SETTINGS.as_posix()}"}
     description = {"Name": output.name, "BIDSVersion": _BIDS_VERSION, "DatasetType": "derivative"} | earlier
     with writing(path) as stage:

@@ -25,7 +25,7 @@ from napari_medgpu.core.types import Device, Reporter, Seed
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.brain_mask import brain_in
-from napari_medgpu.filters.zeros import judged_by_zeros
+from napari_medgpu.filters.zeros import coverage_by_zeros
 from napari_medgpu.io import as_mask, as_stack
 
 _MOST_CLASSES = 32
@@ -145,7 +145,7 @@ def _covered(backend: Backend, volume: Volume, inside: np.ndarray, has_mask: boo
     coverage = known_coverage(volume)
     if len(coverage) > 1 and volume.placed:
         coverage = [
-            judged_by_zeros(compute.to_host(frame)) if covered is None else covered
+            coverage_by_zeros(compute.to_host(frame)) if covered is None else covered
             for frame, covered in zip(frames, coverage, strict=True)
         ]
     covered = within_coverage(volume, inside, coverage, record)

@@ -13,6 +13,7 @@ from napari_medgpu.core import kinds
 from napari_medgpu.core.markers import (
     MODEL,
     AsStep,
+    Expects,
     Flag,
     FromStep,
     Label,
@@ -117,7 +118,7 @@ def subject_test(
         TableForm, kinds.TableFile("*.tsv *.csv *.txt *.mat"), OfScan, MODEL, Rare, Label(empty="from the events")
     ] = None,
     basis: Annotated[
-        Literal["2d", "3d"], Needs(statistic="rcca"), INFERENCE, Rare, Label("CCA filters", _BASES)
+        Literal["2d", "3d"], Expects(statistic="rcca"), INFERENCE, Rare, Label("CCA filters", _BASES)
     ] = "2d",
     cluster_threshold: ClusterThreshold = None,
     connectivity: Connectivity = None,

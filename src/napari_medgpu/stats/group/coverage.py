@@ -7,7 +7,7 @@ import numpy as np
 from napari_medgpu.compute import Array, array_module, in_threads, spans, to_host
 from napari_medgpu.core.known import Known
 from napari_medgpu.core.volume import Volume
-from napari_medgpu.filters.zeros import judged_by_zeros
+from napari_medgpu.filters.zeros import coverage_by_zeros
 
 _VOXELS_PER_TASK = 1 << 15
 
@@ -37,7 +37,7 @@ def gaps_in(
     def judge(index: int) -> None:
         covered = members[index].covered
         if covered is None and zeros_differ[index]:
-            covered = judged_by_zeros(to_host(stack.data[index]), names[index] or stack.name)
+            covered = coverage_by_zeros(to_host(stack.data[index]), names[index] or stack.name)
         lacking[index] |= is_zero[index] if covered is None else ~covered.ravel()[places[columns]]
 
     if len(columns):

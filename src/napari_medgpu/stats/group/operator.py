@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import numpy as np
 
 from napari_medgpu.core import kinds
-from napari_medgpu.core.markers import MODEL, Flag, Label, Needs, Rare, Unit
+from napari_medgpu.core.markers import MODEL, Expects, Flag, Label, Rare, Unit
 from napari_medgpu.core.operator import operator
 from napari_medgpu.core.result import Record, Result
 from napari_medgpu.core.types import Client, Device, Images, Mask, Reporter, Seed, TableForm
@@ -65,9 +65,13 @@ def group_test(
     shuffle: Annotated[Literal["auto", "permute", "flip"], MODEL, Rare, Label("Shuffle by", _SHUFFLES)] = "auto",
     cluster_threshold: ClusterThreshold = None,
     connectivity: Connectivity = None,
-    variance_fwhm: Annotated[float, Unit("mm"), INFERENCE, Rare, Label("Variance FWHM")] = 0.0,
+    variance_fwhm: Annotated[float, Unit("mm"), INFERENCE, Rare, Label("Var. FWHM")] = 0.0,
     tfce_convention: Annotated[
-        Literal["exact", "palm", "randomise"], Needs(inference="tfce"), INFERENCE, Rare, Label("TFCE as", _CONVENTIONS)
+        Literal["exact", "palm", "randomise"],
+        Expects(inference="tfce"),
+        INFERENCE,
+        Rare,
+        Label("TFCE as", _CONVENTIONS),
     ] = "exact",
     seed: Seed = 0,
     device: Device = "auto",
