@@ -8,6 +8,7 @@ from benchmarks import page
 from napari_medgpu import compute
 
 TITLES = {
+    "commands": "Whole commands, later and with empty caches",
     "denoising": "Denoising",
     "convolution": "Convolution, the monomial method, and denoising a file",
     "preprocessing": "Preprocessing fMRI",

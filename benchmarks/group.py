@@ -1,4 +1,4 @@
-"""Permutation tests of a whole brain. On the CPU, compare with the one-core peers by setting MEDGPU_THREADS=1."""
+"""Permutation tests of a whole brain. nilearn gets as many cores as the CPU path."""
 
 import os
 from functools import partial
@@ -8,11 +8,10 @@ from unittest import mock
 import nibabel
 import numpy as np
 from scipy import ndimage
-from threadpoolctl import threadpool_limits
 
 import napari_medgpu as mg
 from benchmarks.timing import Row, brain_mask, measure, noise, peer, seconds
-from napari_medgpu.compute import in_threads
+from napari_medgpu.compute import in_threads, thread_count
 
 SUBJECTS, VOXELS = 49, 230_000
 SMOOTHING = 1.5  # voxels, which is 7 mm FWHM on the 2 mm grid
@@ -34,13 +33,14 @@ def _nilearn(maps: np.ndarray, mask: np.ndarray, count: int, shuffles: int, **op
     masker = NiftiMasker(nibabel.Nifti1Image(mask.astype(np.uint8), np.eye(4))).fit()
     options = {"tested_vars": np.ones((len(maps), 1)), "model_intercept": False, "masker": masker} | options
     test = partial(nilearn.permuted_ols, target_vars=maps[:, mask], two_sided_test=False, random_state=0, **options)
-    with threadpool_limits(1):
-        test(n_perm=0, tfce=False, threshold=None)  # loads what it needs
-        few, many = (seconds(partial(test, n_perm=n)) for n in (2, 2 + count))  # the difference has no set-up in it
+    cores = thread_count()
+    test = partial(test, n_jobs=cores)
+    test(n_perm=cores, tfce=False, threshold=None)  # starts its workers
+    few, many = (seconds(partial(test, n_perm=n * cores)) for n in (1, 1 + count))  # the difference has no set-up in it
     return {
-        "peer": "nilearn, one core",
-        "peer_seconds": few + (many - few) * shuffles / count,
-        "note": f"peer scaled up from {count} shuffles",
+        "peer": f"nilearn, {cores} cores" if cores > 1 else "nilearn, one core",
+        "peer_seconds": few + (many - few) * shuffles / (count * cores),
+        "note": f"peer scaled up from {count * cores:,} shuffles",
     }
 
 
@@ -62,7 +62,14 @@ def run(device: str, quick: bool) -> list[Row]:
     covariates = np.random.default_rng(0).normal(size=(SUBJECTS, 4))
     covariates -= covariates.mean(axis=0)
 
-    def row(what: str, maps: np.ndarray = maps, mask: np.ndarray = mask, repeats: int = 5, **options: Any) -> Row:
+    def row(
+        what: str,
+        maps: np.ndarray = maps,
+        mask: np.ndarray = mask,
+        repeats: int = 5,
+        device: str = device,
+        **options: Any,
+    ) -> Row:
         test = partial(mg.fmri.group_test, maps, mask=mask, n_permutations=shuffles, device=device, **options)
         job = f"`fmri.group_test`, {len(maps):,} x {mask.sum():,}, {shuffles:,} shuffles: {what}"
         return {"job": job} | measure(test, 1 if device == "cpu" else repeats)
@@ -70,14 +77,16 @@ def run(device: str, quick: bool) -> list[Row]:
     design = {"design": np.column_stack([np.ones(SUBJECTS), covariates]), "contrasts": [1, 0, 0, 0, 0]}
     tfce = row("TFCE", inference="tfce")
     rows = [
-        row("voxelwise") | _nilearn(maps, mask, 50, shuffles),
+        row("voxelwise") | _nilearn(maps, mask, 25, shuffles),
         row("voxelwise, 4 nuisance columns", **design)
-        | _nilearn(maps, mask, 50, shuffles, confounding_vars=covariates),
+        | _nilearn(maps, mask, 25, shuffles, confounding_vars=covariates),
         row("cluster extent and mass", inference=("extent", "mass"))
-        | _nilearn(maps, mask, 25, shuffles, threshold=0.001),
-        tfce | _nilearn(maps, mask, 2, shuffles, tfce=True),
+        | _nilearn(maps, mask, 10, shuffles, threshold=0.001),
+        tfce | _nilearn(maps, mask, 1, shuffles, tfce=True),
         tfce | _tfce_package(maps, mask, shuffles),
     ]
+    if device != "cpu":
+        rows.insert(1, row(f"voxelwise, on {thread_count()} CPU cores", device="cpu"))
     groups = np.eye(2)[(np.arange(SUBJECTS) >= 19).astype(int)]
     two = {"design": np.column_stack([groups, covariates[:, :2]]), "contrasts": [1, -1, 0, 0]}
     rows += [

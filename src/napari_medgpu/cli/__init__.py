@@ -1,6 +1,9 @@
 """The `medgpu` command. Each command imports what it needs when it runs, so that help appears at once."""
 
+import atexit
+import gc
 import io
+import re
 import signal
 import sys
 import threading
@@ -10,13 +13,15 @@ from typing import Any
 
 import typer
 
-from napari_medgpu.cli import batch, convert, tools
+from napari_medgpu.cli import batch, compiling, convert, tools
 from napari_medgpu.cli.fsl import bedpostx, randomise
 from napari_medgpu.cli.help import Command
 from napari_medgpu.cli.running import printed_warnings
-from napari_medgpu.cli.start import import_nibabel_alone
+from napari_medgpu.cli.start import import_nibabel_alone, importing
 from napari_medgpu.core import catalogue
 from napari_medgpu.errors import MedGPUError
+
+_NO_OWN_GPU = re.compile(r" (-h|--help|--workers|--scheduler|--device[ =](cpu|cuda:\d*[1-9]\d*))\b")
 
 
 def app_with(wanted: Collection[str]) -> typer.Typer:
@@ -35,7 +40,7 @@ def app_with(wanted: Collection[str]) -> typer.Typer:
         summary = (function.__doc__ or "").partition("\n")[0]  # or the list of commands cuts it short
         app.command(cls=Command, short_help=summary, context_settings=settings)(function)
 
-    for function in (tools.demo, tools.doctor, convert.convert):
+    for function in (tools.demo, tools.doctor, compiling.compile, convert.convert):
         add(function)
     for name, (summary, _) in catalogue.commands().items():
         app.command(name, cls=Command, short_help=summary)(_from_operators(name) if name in wanted else lambda: None)
@@ -66,8 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     printed_warnings.clear()
     try:
-        words = sys.argv[1:] if arguments is None else arguments
-        app_with([word for word in words if word != "--"][:1])(arguments, prog_name="medgpu")
+        app = _app_of_this_process() if arguments is None else app_with(_first_word(arguments))
+        app(arguments, prog_name="medgpu")
     except MedGPUError as error:
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(2)
@@ -75,6 +80,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if not _is_interruption(error):
             raise
         sys.exit(130)
+
+
+def _app_of_this_process() -> typer.Typer:
+    words = sys.argv[1:]
+    with importing():
+        if set(_first_word(words)) <= catalogue.COMMANDS.keys() and words and not _NO_OWN_GPU.search(" ".join(words)):
+            from napari_medgpu.compute.devices import open_gpu_early
+
+            open_gpu_early()
+        app = app_with(_first_word(words))
+    atexit.register(gc.freeze)  # or Python would search all that was imported for garbage before it ends
+    return app
+
+
+def _first_word(words: Sequence[str]) -> list[str]:
+    return [word for word in words if word != "--"][:1]
 
 
 def _is_interruption(error: BaseException | None) -> bool:

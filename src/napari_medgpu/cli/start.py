@@ -1,7 +1,21 @@
-"""A quicker start for a command's own process."""
+"""A quicker start and end for a command's own process."""
 
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Imports make many objects and no garbage, so the collector need neither run meanwhile nor look at them later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def import_nibabel_alone() -> None:

@@ -1,7 +1,7 @@
 """`cluster.kmeans`: its options and checks, and its restarts."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,7 +28,7 @@ from napari_medgpu.cluster.seeding import seed_centres, split_centres
 from napari_medgpu.cluster.subspaces import fit_subspaces, seed_subspaces
 from napari_medgpu.cluster.voxels import LARGEST_VALUE, check_range, usable_points
 from napari_medgpu.compute import Progress
-from napari_medgpu.core import kinds
+from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.markers import Label, Needs, Not, Rare, When
 from napari_medgpu.core.operator import operator
 from napari_medgpu.core.result import Record, Result, announce
@@ -44,7 +44,11 @@ _NOT_SUBSPACES = Needs(metric=Not("subspace"))
 _WAYS = {"auto": "the faster way", "brute-force": "brute force"}
 
 
-@operator("cluster.kmeans", command="cluster", method="kmeans", revision=2)
+def _rehearsals() -> list[dict[str, Any]]:
+    return [{"data": phantom.head(frames), "k": k} for frames, k in ((None, 3), (40, 16))]
+
+
+@operator("cluster.kmeans", command="cluster", method="kmeans", revision=2, rehearsals=_rehearsals)
 def kmeans(
     data: Features,
     k: Annotated[Clusters, Label("Clusters", start=3)],

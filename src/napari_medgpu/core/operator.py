@@ -3,7 +3,7 @@
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, wraps
 from importlib import import_module
@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 from docstring_parser import Docstring, numpydoc
 
 from napari_medgpu import compute
+from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.core.conditions import idle_among, refuse_idle
 from napari_medgpu.core.markers import Internal
 from napari_medgpu.core.options import Option
@@ -48,6 +49,8 @@ class Operator:
     """Raised whenever the same settings give other numbers, so that no batch mixes the two."""
     figures: Callable[[Result], Mapping[str, float]] | None = None
     """What a batch's summary shows besides the result's own."""
+    rehearsals: Callable[[], Iterable[Mapping[str, Any]]] = tuple
+    """Gives the arguments of tiny jobs that use the loops of its usual ones, the most usual first."""
 
     @cached_property
     def docstring(self) -> Docstring:
@@ -112,6 +115,12 @@ class Operator:
         image = Map(replace(output, name=self.image), "image", f"The {self.image} scan", primary=True)
         device = compute.choose(values.get("device", "cpu")).backend.description
         return record.result(scan, [image], device=device, settings=self._recorded(values) | images)
+
+    def rehearse(self, device: str, progress: ProgressCallback | None = None, only: int | None = None) -> None:
+        """Import and compile what the usual jobs need, or `only` the one of that number."""
+        for number, arguments in enumerate(self.rehearsals()):
+            if only in (None, number):
+                self.call(**arguments, device=device, progress=progress)
 
     def _recorded(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """An option that had no effect is recorded as None."""

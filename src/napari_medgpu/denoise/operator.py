@@ -9,6 +9,7 @@ import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.compute import Array
+from napari_medgpu.core import phantom
 from napari_medgpu.core.markers import (
     Flag,
     Internal,
@@ -45,7 +46,14 @@ class Denoised(Result):
     axes: Axes
 
 
-@operator("denoise.adaptive", for_scripts=as_filter, command="denoise", image="denoised", revision=2)
+def _rehearsals() -> list[dict[str, Any]]:
+    scans = [phantom.head(8), phantom.head(), phantom.diffusion_scan()]
+    return [{"image": scan, "fourth_axis": "time" if number == 0 else "auto"} for number, scan in enumerate(scans)]
+
+
+@operator(
+    "denoise.adaptive", for_scripts=as_filter, command="denoise", image="denoised", revision=2, rehearsals=_rehearsals
+)
 def adaptive(
     image: Image,
     *,

@@ -9,7 +9,7 @@ import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.compute import Progress, cancellable
-from napari_medgpu.core import kinds
+from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.gradients import Gradients, fsl_to_scanner, in_fsl_frame
 from napari_medgpu.core.markers import (
     MODEL,
@@ -80,7 +80,11 @@ _NOISES = {"auto": "as the scan shows", "gaussian": "Gaussian", "rician": "Ricia
 _ESTIMATES = {None: "best fit", "mcmc": "posterior, by MCMC"}
 
 
-@operator("dmri.fit", command="fit", suffix="dwi", revision=2, figures=quality.medians)
+def _rehearsals() -> list[dict[str, Any]]:
+    return [{"dwi": phantom.diffusion_scan(), "model": model, "force": True} for model in catalogue.NAMES]
+
+
+@operator("dmri.fit", command="fit", suffix="dwi", revision=2, figures=quality.medians, rehearsals=_rehearsals)
 def fit(
     dwi: Annotated[Image, Label("Scan")],
     model: Annotated[Union[FileName, "Model"], ModelName(), Argument, Defining],

@@ -14,7 +14,7 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.compute import Array, ProgressCallback, array_module, is_cupy, is_dask, to_host
 from napari_medgpu.compute.memory import format_size
-from napari_medgpu.core import kinds
+from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.gradients import Gradients, fsl_to_scanner, in_fsl_frame
 from napari_medgpu.core.known import Meaning
 from napari_medgpu.core.markers import (
@@ -47,7 +47,11 @@ _NEGLIGIBLE_SHARE = 0.005
 _LEAST_SIGMA = 0.2  # voxels; a narrower Gaussian changes nothing
 
 
-@operator("filters.resample", command="resample", image="resampled", revision=2)
+def _rehearsals() -> list[dict[str, Any]]:
+    return [{"image": phantom.head(), "target": 6, "interpolation": kind} for kind in _ORDERS]
+
+
+@operator("filters.resample", command="resample", image="resampled", revision=2, rehearsals=_rehearsals)
 def resample(
     image: Image,
     target: Annotated[Image | float, kinds.ImageOrNumber(), Flag("--target", "FILE|MM")],

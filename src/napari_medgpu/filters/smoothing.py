@@ -1,11 +1,12 @@
 """`filters.smooth`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.compute import Progress, Tile
+from napari_medgpu.core import phantom
 from napari_medgpu.core.markers import (
     Label,
     Unit,
@@ -27,7 +28,11 @@ _OPERATOR = "filters.smooth"
 _TILE_VOXELS = {False: 1 << 21, True: 1 << 25}  # by whether the device is a GPU
 
 
-@operator(_OPERATOR, command="smooth", image="smoothed")
+def _rehearsals() -> list[dict[str, Any]]:
+    return [{"image": phantom.head(), "fwhm": 12}]
+
+
+@operator(_OPERATOR, command="smooth", image="smoothed", rehearsals=_rehearsals)
 def smooth(
     image: Image,
     fwhm: Annotated[float, Unit("mm"), Label("FWHM")],

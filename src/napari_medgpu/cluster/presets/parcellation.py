@@ -1,7 +1,7 @@
 """`cluster.parcels`."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from napari_medgpu.cluster.presets.runs import detrended, head_of, may_drift
 from napari_medgpu.cluster.presets.shared import STEPS, means_by_label, share_of_border, stage
 from napari_medgpu.cluster.voxels import positions_mm
 from napari_medgpu.compute import Progress
+from napari_medgpu.core import phantom
 from napari_medgpu.core.markers import (
     Label,
     Rare,
@@ -43,7 +44,11 @@ _COMPACTNESS = 0.7  # the default position weight, times the width of a parcel
 _DRIFTS = {None: "to suit the run", True: "ignore it", False: "keep it"}
 
 
-@operator("cluster.parcels", command="cluster", method="parcels", suffix="bold", revision=2)
+def _rehearsals() -> list[dict[str, Any]]:
+    return [{"data": phantom.head(40, tr=2), "k": 16}]
+
+
+@operator("cluster.parcels", command="cluster", method="parcels", suffix="bold", revision=2, rehearsals=_rehearsals)
 def parcels(
     data: Features,
     k: Annotated[Clusters, Label("Parcels", step=10, start=100)],

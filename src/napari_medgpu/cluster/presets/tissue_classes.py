@@ -1,6 +1,6 @@
 """`cluster.tissues`: its background, scaling, options and result."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from napari_medgpu.cluster.presets.scalp import has_scalp
 from napari_medgpu.cluster.presets.shared import STEPS, centres_in, share_of_border, stage, sums_by_label
 from napari_medgpu.cluster.voxels import LARGEST_VALUE
 from napari_medgpu.compute import Array, Backend, Progress
+from napari_medgpu.core import phantom
 from napari_medgpu.core.markers import (
     Between,
     Label,
@@ -34,7 +35,11 @@ _SAMPLE = 1 << 16  # voxels, from which the scales and the start are taken
 _STARTS = 3
 
 
-@operator("cluster.tissues", command="cluster", method="tissues", suffix="T1w", revision=2)
+def _rehearsals() -> list[dict[str, Any]]:
+    return [{"data": phantom.head()}]
+
+
+@operator("cluster.tissues", command="cluster", method="tissues", suffix="T1w", revision=2, rehearsals=_rehearsals)
 def tissues(
     data: Features,
     k: Annotated[int, Between(2, _MOST_CLASSES), Label("Tissues")] = 3,

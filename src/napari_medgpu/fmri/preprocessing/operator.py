@@ -9,7 +9,7 @@ import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.compute import Progress
-from napari_medgpu.core import kinds
+from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.markers import (
     Flag,
     Label,
@@ -58,7 +58,19 @@ _ORDER_TITLES = {
 }
 
 
-@operator(OPERATOR, command="preprocess", image="preproc", gives=("mask", "motion"), suffix="bold", revision=2)
+def _rehearsals() -> list[dict[str, Any]]:
+    return [{"bold": phantom.head(8, tr=2), "slice_order": "ascending"}]
+
+
+@operator(
+    OPERATOR,
+    command="preprocess",
+    image="preproc",
+    gives=("mask", "motion"),
+    suffix="bold",
+    revision=2,
+    rehearsals=_rehearsals,
+)
 def preprocess(
     bold: Annotated[Image, Label("Raw run")],
     *,

@@ -1,7 +1,6 @@
 """From events, drift and confounds to the design matrix of a subject's runs."""
 
 import math
-import warnings as python_warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -9,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.fmri.subject.response import RESPONSE_SECONDS, regressors
 from napari_medgpu.io.tables.confounds import read_confounds
 from napari_medgpu.io.tables.events import Events, events_of_runs
 from napari_medgpu.io.tables.table import ROW_LABELS, Table
@@ -19,7 +19,6 @@ from napari_medgpu.stats.designs.model import PlainModel
 
 DRIFTS = ("cubic", "cosine", "none")
 DERIVATIVE = "_derivative"
-_RESPONSE_SECONDS = 32.0
 _MOST_LOST = 2 / 3  # of a condition's variance
 
 Columns: TypeAlias = list[tuple[str, np.ndarray]]
@@ -142,15 +141,10 @@ def _joined(
 
 def _response(events: Events | None, run: Timing, recipe: Recipe) -> np.ndarray:
     """A condition's regressor, and its derivative if that is wanted."""
-    from nilearn.glm.first_level import compute_regressor
-
     if events is None:
         return np.zeros((run.volumes, 1 + recipe.derivative))
-    model = None if recipe.hrf == "none" else recipe.hrf + " + derivative" * recipe.derivative
-    earliest = max(min(-24.0, events[:, 0].min() - run.start), -2 * _RESPONSE_SECONDS)
-    with python_warnings.catch_warnings():
-        python_warnings.filterwarnings("ignore", "Some stimulus onsets are earlier")
-        return np.asarray(compute_regressor(events.T, model, run.times, min_onset=earliest)[0])
+    earliest = max(min(-24.0, events[:, 0].min() - run.start), -2 * RESPONSE_SECONDS)
+    return regressors(events, run.times, recipe.hrf, derivative=recipe.derivative, earliest=earliest)
 
 
 def drift_columns(run: Timing, recipe: Recipe) -> Columns:

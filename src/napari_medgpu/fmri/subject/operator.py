@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.compute import Progress
-from napari_medgpu.core import kinds
+from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.markers import (
     MODEL,
     AsStep,
@@ -75,7 +75,12 @@ _BASES = {"2d": "4 within each slice", "3d": "7 in space"}
 _NULL_MODELS = {"adaptive": "order by the TR", "ar4": "AR(4)"}
 
 
-@operator("fmri.subject_test", command="subject", suffix="bold", revision=2)
+def _rehearsals() -> list[dict[str, Any]]:
+    usual = {"bold": phantom.head(80, tr=2), "events": "rest 20, task 20", "n_permutations": 20, "fwhm": 16}
+    return [usual, usual | {"inference": ("extent", "mass", "tfce")}]
+
+
+@operator("fmri.subject_test", command="subject", suffix="bold", revision=2, rehearsals=_rehearsals)
 def subject_test(
     bold: Annotated[Images, Label("Runs")],
     events: Annotated[Events, _FROM_EVENTS] = None,

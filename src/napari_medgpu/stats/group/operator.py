@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
-from napari_medgpu.core import kinds
+from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.markers import MODEL, Expects, Flag, Label, Rare, Unit
 from napari_medgpu.core.operator import operator
 from napari_medgpu.core.result import Record, Result
@@ -40,7 +40,12 @@ _CONVENTIONS = {"exact": "the exact integral", "palm": "PALM", "randomise": "FSL
 _SHUFFLES = {"auto": "automatic", "permute": "permuting", "flip": "flipping signs"}
 
 
-@operator("fmri.group_test", command="group", in_batch=False)
+def _rehearsals() -> list[dict[str, Any]]:
+    usual = {"maps": phantom.head(24), "n_permutations": 20, "inference": ("extent", "mass", "tfce")}
+    return [usual, usual | {"design": np.eye(2).repeat([8, 16], axis=0), "contrasts": [1, -1]}]
+
+
+@operator("fmri.group_test", command="group", in_batch=False, rehearsals=_rehearsals)
 def group_test(
     maps: Images,
     design: Annotated[

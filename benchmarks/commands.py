@@ -1,0 +1,47 @@
+"""Whole commands on real scans, with empty caches and later, beside a bare start. They need `MEDGPU_TEST_DATA`."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from benchmarks.timing import Row, seconds
+
+COMMANDS = {
+    "`group --tfce`, 30 maps": "group {data}/fmri/group_emoreg/contrasts_30.nii.gz --tfce -o out",
+    "`subject`, one run": (
+        "subject {data}/fmri/task_av/bold.nii.gz --events {data}/fmri/task_av/events.tsv --contrast auditory -o out"
+    ),
+    "`preprocess`, the same run": "preprocess {data}/fmri/task_av/bold.nii.gz -o out",
+    "`fit tensor`, two shells": "fit tensor {data}/dmri/b1k_b2k/dwi.nii.gz -o out",
+    "`fit noddi`, the same scan": "fit noddi {data}/dmri/b1k_b2k/dwi.nii.gz -o out",
+    "`denoise`, 11 frames": "denoise {data}/files/itksnap/img4d_11f.nii.gz out.nii.gz",
+    "`cluster --method tissues`, a 2 mm T1": "cluster {data}/files/nifti/mniLR.nii.gz --method tissues -o out",
+}
+BARE_GPU = "import nibabel, cupy; cupy.RawKernel('extern \"C\" __global__ void empty() {}', 'empty')((1,), (1,), ())"
+BARE_CPU = "import numpy, nibabel, numba; numba.njit(lambda: None)()"
+_CACHES = ("XDG_CACHE_HOME", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH", "NUMBA_CACHE_DIR")
+
+
+def timed(arguments: Sequence[str], repeats: int = 3) -> Row:
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {name: str(Path(folder, "caches", name)) for name in _CACHES}
+
+        def start() -> None:
+            subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, check=True, capture_output=True)
+
+        first = seconds(start)
+        return {"first_call_seconds": first, "seconds": statistics.median(seconds(start) for _ in range(repeats))}
+
+
+def run(device: str, quick: bool) -> Iterator[Row]:
+    on_cpu = device == "cpu"
+    bare = "NumPy, nibabel, Numba and an empty function" if on_cpu else "nibabel, CuPy and an empty kernel"
+    yield {"job": f"A bare start: {bare}", **timed(["-c", BARE_CPU if on_cpu else BARE_GPU])}
+    if data := os.environ.get("MEDGPU_TEST_DATA"):
+        for job, command in COMMANDS.items():
+            words = [word.format(data=Path(data).absolute()) for word in command.split()]
+            yield {"job": job, **timed(["-m", "napari_medgpu.cli", *words, "--device", device], 1 if quick else 3)}
