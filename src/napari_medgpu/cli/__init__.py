@@ -17,7 +17,7 @@ from napari_medgpu.cli import batch, compiling, convert, tools
 from napari_medgpu.cli.fsl import bedpostx, randomise
 from napari_medgpu.cli.help import Command
 from napari_medgpu.cli.running import printed_warnings
-from napari_medgpu.cli.start import import_nibabel_alone, importing
+from napari_medgpu.cli.start import import_nibabel_alone, importing, start_gpu_driver
 from napari_medgpu.core import catalogue
 from napari_medgpu.errors import MedGPUError
 
@@ -84,11 +84,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _app_of_this_process() -> typer.Typer:
     words = sys.argv[1:]
+    is_operator = not catalogue.COMMANDS.keys().isdisjoint(_first_word(words))
+    if is_operator and not _NO_OWN_GPU.search(" ".join(words)):
+        start_gpu_driver()
     with importing():
-        if set(_first_word(words)) <= catalogue.COMMANDS.keys() and words and not _NO_OWN_GPU.search(" ".join(words)):
-            from napari_medgpu.compute.devices import open_gpu_early
-
-            open_gpu_early()
         app = app_with(_first_word(words))
     atexit.register(gc.freeze)  # or Python would search all that was imported for garbage before it ends
     return app

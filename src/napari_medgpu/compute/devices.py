@@ -2,7 +2,6 @@
 
 import re
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from napari_medgpu.compute.memory import shortage
 from napari_medgpu.errors import MedGPUError
 
 _proved: set[int] = set()  # failures are not kept: a card that was full may be free by the next job
-_proving = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -48,11 +46,6 @@ def on(device: str) -> Iterator[Backend]:
         raise shortage("the computer's memory ran out", is_gpu=False) from error
 
 
-def open_gpu_early() -> None:
-    """Start the first GPU's driver in the background, which takes about as long as a command's imports."""
-    threading.Thread(target=gpu_obstacle, args=(0,), name="medgpu driver").start()
-
-
 def open_gpu(index: int) -> Backend:
     from napari_medgpu.compute.cuda import CudaBackend
 
@@ -61,11 +54,8 @@ def open_gpu(index: int) -> Backend:
 
 def gpu_obstacle(index: int) -> str | None:
     """Why GPU `index` cannot be used, or None if it can. CuPy imports without a driver, so only a kernel proves it."""
-    with _proving:
-        return None if index in _proved else _obstacle_found(index)
-
-
-def _obstacle_found(index: int) -> str | None:
+    if index in _proved:
+        return None
     if sys.platform == "darwin":
         return "CUDA does not run on macOS"
     try:
