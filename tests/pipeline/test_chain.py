@@ -11,8 +11,8 @@ from napari_medgpu.pipeline.chain import run_chain, with_files_read
 from napari_medgpu.pipeline.steps import chain_of
 
 
-def run(text, scan, device):
-    return run_chain(scan, [with_files_read(step, scan, []) for step in chain_of(steps_in(text))], device)
+def run(text, scan, device, mask=None):
+    return run_chain(scan, [with_files_read(step, scan, []) for step in chain_of(steps_in(text), mask)], device)
 
 
 def cropped(scan):
@@ -35,6 +35,27 @@ def test_directions_take_the_fit_before_them_and_a_mask_from_its_fa(dwi, real_de
     assert 0 < steps[1]["summary"]["median_fa"] < 1
 
 
+def test_a_cohorts_mask_leaves_a_mask_from_an_earlier_step_in_place():
+    text = "fit tensor, cluster --method directions -k 3 --mask @fa --mask-above 0.25, smooth @md --fwhm 2 --mask @fa"
+    masks = [step.options["mask"] for step in chain_of(steps_in(text), "auto")]
+    assert masks == ["auto", {"image": "@fa", "above": 0.25}, "@fa"]
+
+
+def test_a_step_takes_several_maps(dwi):
+    result, _ = run("fit tensor, cluster @fa @s0 -k 3", dwi, "cpu")
+    fit = mg.dmri.fit(dwi, "tensor", device="cpu")
+    expected = mg.cluster.kmeans([fit["fa"], fit["s0"]], 3, device="cpu")
+    np.testing.assert_array_equal(result["labels"].data, expected["labels"].data)
+
+
+def test_the_brain_that_a_batch_finds_follows_a_scan_to_a_new_grid():
+    scan = samples.diffusion_scan().dwi
+    fine, _ = run("fit tensor", scan, "cpu", mask="auto")
+    coarse, _ = run("resample --target 6, fit tensor", scan, "cpu", mask="auto")
+    assert coarse["fa"].shape != fine["fa"].shape and not coarse.mask.data.all()
+    assert coarse.mask.data.mean() == pytest.approx(fine.mask.data.mean(), rel=0.2)
+
+
 def test_a_test_takes_the_mask_and_the_motion_of_the_preprocessing_before_it(real_device):
     bold = cropped(samples.task_run().bold)
     result, _ = run("preprocess, subject --events 'rest 20, task 20' --confounds motion -n 20", bold, real_device)
@@ -47,7 +68,11 @@ def test_a_test_takes_the_mask_and_the_motion_of_the_preprocessing_before_it(rea
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("fit tensor, smooth --fwhm 2", "cannot follow it unless it names one, as in: smooth @fa"),
+        ("fit tensor, smooth --fwhm 2", "cannot follow it unless it names one, as in .*smooth @fa"),
+        ("fit tensor, smoth @fa --fwhm 2", "Each step of --run must be one of .* not 'smoth'"),
+        ("fit tensor, smooth fa --fwhm 2", 'as in --run "smooth --fwhm MM".* written as @NAME'),
+        ("fit tensor, smooth @fa @md --fwhm 2", "filters.smooth takes one image"),
+        ("fit tensor, cluster @fa -k 2, smooth @clusters --fwhm 2", "@clusters, which is not an image.* fa"),
         ("fit tensor, smooth @ndi --fwhm 2", "the earlier steps gave only .*fa"),
         ("smooth --fwhm 2 --mask @fa", "filters.smooth is the first step"),
         ("smooth --fwhm 2, group", "Each step of --run must be one of"),

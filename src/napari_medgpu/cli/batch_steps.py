@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Collection
+from difflib import get_close_matches
 from pathlib import Path
 
 import typer
@@ -32,18 +33,25 @@ def steps_in(text: str) -> list[Step]:
 
 
 def _commands(words: list[str], known: Collection[str]) -> list[list[str]]:
-    """A mark parts two commands only before a command's name, since `--steps motion,smooth` is one option."""
+    """Split words into commands, at each separator that stands before a command's name or a misspelling of one.
+
+    Other commas belong to options, as in `--steps motion,smooth`.
+    """
     commands: list[list[str]] = [[]]
     for word, following in zip(words, [*words[1:], ""], strict=False):
         names = re.split("[,;|+]", word) if not commands[-1] else []
         if len(names) > 1 and all(name in known for name in names):
             commands[-1:] = [[name] for name in names]
-        elif following in (*known, "then") and (word in _BETWEEN or word.endswith((",", ";"))):
+        elif (word in _BETWEEN or word.endswith((",", ";"))) and _is_like_a_command(following, known):
             commands[-1] += [] if word in _BETWEEN else [word[:-1]]
             commands.append([])
         else:
             commands[-1].append(word)
     return [command for command in commands if command] or [[""]]
+
+
+def _is_like_a_command(word: str, known: Collection[str]) -> bool:
+    return word == "then" or (word.isalpha() and bool(get_close_matches(word, known, cutoff=0.8)))
 
 
 def _step(name: str, arguments: list[str]) -> Step:
@@ -53,13 +61,16 @@ def _step(name: str, arguments: list[str]) -> Step:
     command = OperatorCommand(name)
     typed = _typed(command, arguments)
     given = typed.get("INPUT", [])
-    if OUTPUT.name in typed or len(given) > 1 or not all(map(output_in, given)):
-        raise MedGPUError(f"--run {name} is given a scan or an output, which the batch gives. {_how(command)}")
+    if OUTPUT.name in typed or not all(map(output_in, given)):
+        raise MedGPUError(
+            f"--run {name} is given a scan or an output, which the batch gives. {_how(command)} "
+            "An earlier step's map is written as @NAME."
+        )
     if misplaced := [flag for flag in _OF_THE_BATCH if flag in typed]:
         raise MedGPUError(f"{misplaced[0]} is the whole batch's. Give it outside --run.")
     operator, options = command.chosen(typed, 1)
     if given:
-        options[operator.input.name] = given[0]
+        options[operator.input.name] = given if len(given) > 1 else given[0]
     return checked_step(operator.name, options, Path.cwd())
 
 
@@ -82,6 +93,7 @@ def _typed(command: OperatorCommand, arguments: list[str]) -> Typed:
 
 
 def _how(command: OperatorCommand) -> str:
-    own = [entry.flag for entry in command.entries if entry.flag not in (command.input, command.output)]
-    example = " ".join([command.name, *(flag.name for flag in own if not flag.name.startswith("-"))])
+    required = [entry.flag for entry in command.entries if entry.is_required]
+    own = [flag for flag in required if flag not in (command.input, command.output)]
+    example = " ".join([command.name, *(f"{flag.name} {flag.metavar or ''}".strip() for flag in own)])
     return f'Write it as in --run "{example}", with any of that command\'s options.'

@@ -85,7 +85,7 @@ class OperatorCommand:
         docstring = operator.docstring
         paragraphs = [docstring.short_description, docstring.long_description]
         if not operator.is_filter and docstring.returns and (writes := docstring.returns.description):
-            paragraphs.append(f"Writes {writes[0].lower()}{writes[1:]}")
+            paragraphs.append(f"Writes {_lower_first(writes)}")
         paragraphs += [part.description for part in docstring.meta if part.args == ["references"]]
         return _plain("\n\n".join(filter(None, paragraphs)))
 
@@ -115,7 +115,7 @@ class OperatorCommand:
             if own := {flag.name: typed[flag.name] for flag in option.flags if flag.name in typed}:
                 options[option.name] = self._parsed(option, own, inputs)
             elif option.default is REQUIRED:
-                raise MedGPUError(f"{option.flags[0].name} is missing. {option.help} Add it.")
+                raise MedGPUError(f"{option.flags[0].name} is missing. Add it: {_lower_first(option.help)}")
         refuse_idle(operator.options, options, on_command_line)
         return operator, options
 
@@ -145,7 +145,7 @@ class OperatorCommand:
         text = _with_default(flag.help, option)
         for operator, own, own_flag in takers[1:]:
             if own.default_in_words != option.default_in_words:
-                text += f" For {operator.method}: {_with_default(own_flag.help[0].lower() + own_flag.help[1:], own)}"
+                text += f" For {operator.method}: {_with_default(_lower_first(own_flag.help), own)}"
         if flag.repeats:
             text += " May be repeated."
         is_special = len(self._methods) > 1 and 2 * len(methods) < len(self._methods)
@@ -191,6 +191,10 @@ def _parameter(entry: Entry) -> inspect.Parameter:
     annotation: Any = Annotated[kind if entry.is_required else kind | None, declared]
     default = REQUIRED if entry.is_required else None
     return inspect.Parameter(_identifier(flag), inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _lower_first(text: str) -> str:
+    return text[:1].lower() + text[1:]
 
 
 def _plain(text: str) -> str:

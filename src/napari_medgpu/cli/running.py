@@ -86,7 +86,9 @@ def run(
         device = options.get("device", "auto")
         with connect(scheduler, device=device, workers=workers) as client:
             options["device"] = device if scheduler else device.partition(":")[0]  # a new worker sees only its own GPU
-            return run(operator, *arguments, quiet=quiet, into=into, **options, client=client)
+            return run(
+                operator, *arguments, quiet=quiet, has_progress=has_progress, into=into, **options, client=client
+            )
     console = Console(stderr=True)
     given = {name: value for name, value in options.items() if value is not None}
     with Progress(console=console, transient=True, disable=quiet or not console.is_terminal) as bar:

@@ -1,10 +1,12 @@
 """Running a chain on one scan. Any step may take an earlier one's outputs by name, and scans stay on the device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from napari_medgpu import compute
+import numpy as np
+
+from napari_medgpu import compute, filters
 from napari_medgpu.core import kinds
 from napari_medgpu.core.markers import FromStep
 from napari_medgpu.core.operator import Operator
@@ -21,6 +23,19 @@ from napari_medgpu.pipeline.steps import Step
 _DESCRIBED = ("operator", "version", "device", "seconds", "warnings")
 
 
+@dataclass(frozen=True)
+class _FoundMask:
+    """The brain of the scan as it was read. An earlier step may have put the scan on another grid since."""
+
+    volume: Volume
+
+    def on_grid_of(self, image: Volume) -> Volume:
+        if image.grid_shape == self.volume.grid_shape and np.allclose(image.affine, self.volume.affine):
+            return self.volume
+        mask: Volume = filters.resample(self.volume, image, interpolation="nearest", device="cpu")
+        return mask
+
+
 def with_files_read(step: Step, scan: Volume, notes: list[str]) -> Step:
     """Load a step's files, and find the brain for an operator that does not do so itself."""
     options = read_files(step.declaration, step.options, notes)
@@ -34,7 +49,7 @@ def with_files_read(step: Step, scan: Volume, notes: list[str]) -> Step:
             options[name] = None
         else:
             gradients = as_gradients(tables[0]) if any(tables) else scan.gradients
-            options[name] = brain_of(scan, None if gradients is None else gradients.bvals)
+            options[name] = _FoundMask(brain_of(scan, None if gradients is None else gradients.bvals))
     return replace(step, options=options)
 
 
@@ -53,14 +68,16 @@ def run_chain(scan: Volume, steps: Sequence[Step], device: str) -> tuple[Result,
                 raise MedGPUError(f"No earlier step gave a map for {operator.name}. They gave {', '.join(named)}.")
             if "device" in operator.options:
                 options["device"] = device
-            result = operator.result(replace(given, name=scan.name), **options)
+            first = given[0] if isinstance(given, list) else replace(given, name=scan.name)
+            options |= {name: own.on_grid_of(first) for name, own in options.items() if isinstance(own, _FoundMask)}
+            result = operator.result(given if isinstance(given, list) else first, **options)
             named |= {**result, **result.tables, **result.outputs}
             tables |= result.tables
             descriptions.append(_described(operator, result))
             latest = next(iter(result.values())) if operator.image else None
         maps = {name: replace(item, volume=_on_host(item.volume)) for name, item in result.maps.items()}
         result = replace(result, maps=ReadOnly(maps), tables=ReadOnly(tables))
-        del named, latest, given, options  # before the pool is emptied
+        del named, latest, given, first, options  # before the pool is emptied
     return result, descriptions
 
 
@@ -70,6 +87,9 @@ def _with_outputs(operator: Operator, options: Mapping[str, Any], named: Mapping
         name = text if taken and text == taken.output else option.kind.reading(text) and output_in(text)
         if name and name not in named:
             raise MedGPUError(f"{option.name} is given as {text}, but the earlier steps gave only {', '.join(named)}.")
+        if name and isinstance(option.kind, kinds.ImageFile) and not isinstance(named[name], Volume):
+            maps = ", ".join(key for key, output in named.items() if isinstance(output, Volume))
+            raise MedGPUError(f"{option.name} is given as {text}, which is not an image. Choose one of {maps}.")
         return named[name] if name else text
 
     options = with_texts(operator, options, output_for)

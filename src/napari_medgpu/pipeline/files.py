@@ -42,6 +42,11 @@ def output_in(text: object) -> str | None:
     return text[1:] if isinstance(text, str) and text.startswith("@") and "." not in text else None
 
 
+def are_outputs(value: object) -> bool:
+    """Whether an input is given as an earlier step's output, or as a list of them."""
+    return bool(value) and all(map(output_in, value if isinstance(value, list) else [value]))
+
+
 def read_files(operator: Operator, options: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
     """The options with their images and numbers loaded. The readers' warnings are added to `notes`."""
 

@@ -14,7 +14,7 @@ from napari_medgpu.core.operator import Operator, operator_named
 from napari_medgpu.core.options import REQUIRED, Option
 from napari_medgpu.errors import MedGPUError, check_choice
 from napari_medgpu.pipeline import patterns
-from napari_medgpu.pipeline.files import output_in, with_files, with_texts
+from napari_medgpu.pipeline.files import are_outputs, output_in, with_files, with_texts
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,10 @@ def checked_step(name: Any, options: Mapping[str, Any], folder: Path) -> Step:
         raise MedGPUError(f"The operator {name} does not work on one scan, so it cannot be a step.")
     takes = operator.settings
     for key, value in options.items():
-        if key not in takes and not (key == operator.input.name and output_in(value)):
+        if key not in takes and not (key == operator.input.name and are_outputs(value)):
             raise MedGPUError(f"{name} has no option {key!r} in a batch. It takes {', '.join(takes)}.")
+    if isinstance(options.get(operator.input.name), list) and not operator.input.kind.repeats:
+        raise MedGPUError(f"{name} takes one image. Name one output.")
     for option in takes.values():
         if option.default is REQUIRED and options.get(option.name) is None:
             raise MedGPUError(f"{name} needs the option {option.name}. Add it.")
@@ -61,7 +63,7 @@ def _checked_value(option: Option, value: Any) -> Any:
 def chain_of(steps: Sequence[Step], mask: str | None = None, seed: int | None = None) -> list[Step]:
     """The steps as they are run, without the options that are at their defaults.
 
-    `mask` and `seed` replace those of each step that takes one.
+    `mask` and `seed` replace those of each step that takes one, but a mask from an earlier step's output stays.
     """
     steps = [own for step in steps for own in _with_its_earlier_steps(step)]
     chain: list[Step] = []
@@ -69,7 +71,8 @@ def chain_of(steps: Sequence[Step], mask: str | None = None, seed: int | None = 
         operator = step.declaration
         gives = {name for earlier in chain for name in earlier.declaration.gives}
         options = _defaults_before(steps[place + 1 :], step) | dict(step.options)
-        if mask and isinstance(operator.options.get("mask", operator.input).kind, kinds.MaskFile):
+        takes_mask = isinstance(operator.options.get("mask", operator.input).kind, kinds.MaskFile)
+        if mask and takes_mask and not _is_from_an_output(options.get("mask")):
             options["mask"] = _cohort_mask(operator.options["mask"], mask, gives)
         if seed is not None and "seed" in operator.settings:
             options["seed"] = operator.options["seed"].checked(seed)
@@ -97,6 +100,10 @@ def _defaults_before(later: Sequence[Step], step: Step) -> dict[str, Any]:
     return next((dict(marker.options) for marker in markers if marker and marker.operator == step.operator), {})
 
 
+def _is_from_an_output(mask: Any) -> bool:
+    return are_outputs(mask.get("image") if isinstance(mask, dict) else mask)
+
+
 def _cohort_mask(option: Option, mask: str, gives: set[str]) -> str | None:
     assert isinstance(option.kind, kinds.MaskFile)
     if mask == kinds.ALL:
@@ -121,5 +128,5 @@ def _check_outputs_taken(
     if earlier and not earlier[-1].declaration.image and not has_input:
         raise MedGPUError(
             f"{earlier[-1].operator} gives maps and no scan, so {operator.name} cannot follow it unless it names one, "
-            f"as in: {operator.command} @fa"
+            'as in "fit tensor, smooth @fa --fwhm 4".'
         )
