@@ -6,6 +6,7 @@ import re
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ import napari_medgpu as mg
 from napari_medgpu.cli import main
 from napari_medgpu.cli.operator_command import OperatorCommand
 from napari_medgpu.core import catalogue
-from napari_medgpu.core.operator import DECLARED, operator_named
+from napari_medgpu.core.markers import Between, Needs, Not
+from napari_medgpu.core.operator import DECLARED, operator, operator_named
+from napari_medgpu.core.types import Image
 from napari_medgpu.io.results import outputs
 
 VALUES = np.linspace(0, 1, 60, dtype=np.float32).reshape(3, 4, 5)
@@ -94,6 +97,47 @@ def test_a_toy_operator_is_a_step_of_a_chain(toy):
     chain = chain_of(steps_in("threshold --level 0.25, smooth @marked --fwhm 2"))
     result, _ = run_chain(mg.load("scan.nii.gz"), chain, "cpu")
     np.testing.assert_allclose(result["smoothed"].data, mg.filters.smooth(np.float32(VALUES > 0.25), 2), atol=1e-6)
+
+
+@pytest.fixture
+def shift():
+    @operator("toy.shift", command="shift", image="shifted")
+    def shift(
+        image: Image,
+        *,
+        by: Annotated[float, Between(-1, 1)],
+        gain: "Annotated[float, Between(1), Needs(by=Not(0))]" = 1.0,
+    ):
+        """Add a number to each voxel."""
+        return image.with_data(image.data + gain * by)
+
+    yield shift
+    del DECLARED["toy.shift"]
+
+
+def test_a_real_number_keeps_both_ends_of_its_range_and_can_be_a_condition(shift):
+    scan = mg.Volume(VALUES, np.eye(4))
+    np.testing.assert_allclose(shift(scan, by=-0.5, gain=2).data, VALUES - 1, atol=1e-6)
+    for options, message in [
+        ({"by": -2}, "by must be a number from -1 to 1"),
+        ({"by": float("nan")}, "by must be a number from -1 to 1"),
+        ({"by": 1, "gain": 0.5}, "gain must be a number of at least 1"),
+        ({"by": 0, "gain": 2}, "gain does not go with by=0"),
+    ]:
+        with pytest.raises(mg.MedGPUError, match=message):
+            shift(scan, **options)
+
+
+def test_a_panels_script_names_a_required_keyword(shift, qtbot):
+    from napari.components import ViewerModel
+
+    from napari_medgpu.plugin.forms.panel import Panel
+
+    viewer = ViewerModel()
+    mg.show(mg.Volume(VALUES, np.eye(4)), viewer)
+    panel = Panel(viewer, shift)
+    panel.choose(by=-0.5)
+    assert "    by=-0.5," in panel.script()
 
 
 class Landmarks(list):

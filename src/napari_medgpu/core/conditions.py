@@ -73,7 +73,7 @@ def _holds(option: Option, value: Any, wanted: Any) -> bool:
         return not _holds(option, value, wanted.values)
     if isinstance(option.kind, kinds.Several):  # for which None stands for all
         return value is None or not set(option.checked(value)).isdisjoint(_choices(wanted))
-    return isinstance(value, str | int | None) and value in _choices(wanted)
+    return isinstance(value, str | int | float | None) and value in _choices(wanted)
 
 
 def _choices(wanted: Any) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 Front ends go by these, never by an option's name. A field may add kinds of its own.
 """
 
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -26,7 +27,7 @@ WORKBOOKS = "*.xlsx *.xls *.ods"
 
 @dataclass(frozen=True, eq=False)
 class Kind:
-    """This class is for values that the operator judges itself, and that a command takes as text."""
+    """This class is for values that the operator checks itself, and that a command takes as text."""
 
     metavar: ClassVar[str] = "TEXT"
     repeats: ClassVar[bool] = False
@@ -114,18 +115,22 @@ class Count(Kind):
 
 @dataclass(frozen=True, eq=False)
 class Amount(Kind):
-    """A finite real number from 0."""
+    """A finite real number, by default from 0."""
 
     zero: bool = True
+    least: float = 0
     most: float | None = None
     metavar = "X"
     is_recorded = True
 
     def checked(self, name: str, value: Any) -> float:
-        amount = check_amount(name, value, zero=self.zero)
-        if self.most is not None and amount > self.most:
-            raise MedGPUError(f"{name} must be a number from 0 to {self.most:g}, not {value!r}.")
-        return amount
+        if self.least == 0:
+            check_amount(name, value, zero=self.zero)
+        is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+        if not is_number or value < self.least or (self.most is not None and value > self.most):
+            span = f"of at least {self.least:g}" if self.most is None else f"from {self.least:g} to {self.most:g}"
+            raise MedGPUError(f"{name} must be a number {span}, not {value!r}.")
+        return float(value)
 
     def described(self) -> str:
         return "number"
@@ -217,7 +222,7 @@ class ImageOrNumber(ImageFile):
     def from_text(self, flag: str, text: str) -> Any:
         if is_whole_number(text):
             return int(text)
-        return float(text) if re.fullmatch(r"\d*\.\d+", text) else text
+        return float(text) if re.fullmatch(r"\d*\.\d+|\d+\.", text) else text
 
 
 class ImageFiles(ImageFile):
@@ -313,7 +318,7 @@ class NamedTexts(TableFile):
         return "expression or file"
 
     def flags(self, own: Flag) -> list[Flag]:
-        return super().flags(replace(own, help=f"{own.help} NAME= before it names it."))
+        return super().flags(replace(own, help=f"{own.help} Write NAME=EXPR to name it."))
 
     def from_text(self, flag: str, text: str) -> str | dict[str, str]:
         named = re.fullmatch(r"(\w[\w -]*)=(.+)", text)

@@ -58,7 +58,7 @@ class Operator:
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        return inspect.signature(self.function, eval_str=True)
 
     @cached_property
     def options(self) -> dict[str, Option]:

@@ -109,7 +109,8 @@ def _kind_of(types: Sequence[Any], option: Option) -> Kind:
             most = None if between is None or between.most is None else int(between.most)
             return kinds.Count(int(between.least) if between else 1, most)
         case [only] if only is float:
-            return kinds.Amount(zero=option.marker(Above) is None, most=between.most if between else None)
+            between = between or Between(0)
+            return kinds.Amount(zero=option.marker(Above) is None, least=between.least, most=between.most)
         case [only] if only is str:
             return kinds.Text()
         case [only] if get_origin(only) is Literal:

@@ -106,7 +106,7 @@ class Choice(Field):
         return titles | dict(self.option.label.titles)
 
     def set(self, value: Any) -> None:
-        if value not in self.widget.choices:  # such as "cuda:1"; the operator is the judge of it
+        if value not in self.widget.choices:  # such as "cuda:1"; the operator checks it
             self.widget.set_choice(str(value), value)
         self.widget.native.setCurrentIndex(self.widget.choices.index(value))
 
@@ -142,8 +142,9 @@ class Amount(Field):
             number = float(text or "")
         except ValueError:
             raise MedGPUError(f"{self.label} must be a number such as 0.5 or 1e-4, not {text or ''!r}.") from None
-        is_signed = isinstance(self.option.kind, kinds.AnyNumber) and math.isfinite(number)
-        return number if is_signed else check_amount(self.label, number)
+        kind = self.option.kind
+        is_signed = isinstance(kind, kinds.AnyNumber) or (isinstance(kind, kinds.Amount) and kind.least < 0)
+        return number if is_signed and math.isfinite(number) else check_amount(self.label, number)
 
 
 class Index(Amount):

@@ -155,7 +155,8 @@ class Panel(Runner):
     def _script_writer(self) -> Callable[[], str]:
         arguments = self._codes(next(iter(self._scan.layers()), None))
         operator = self.declaration
-        positional = sum(operator.options[name].default is REQUIRED for name in arguments)
+        required = [own for own in operator.signature.parameters.values() if own.default is REQUIRED]
+        positional = sum(own.kind is not own.KEYWORD_ONLY for own in required)
         destination = f"{operator.image}.nii.gz" if operator.is_filter else operator.method or "result"
         return partial(script, operator.name, arguments, positional=positional, destination=destination)
 
