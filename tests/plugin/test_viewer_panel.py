@@ -101,7 +101,7 @@ def test_the_convention_outlasts_the_layers(qapp, viewer, panel, add):
 @pytest.mark.parametrize("options", [{"affine": None}, {"affine": STRAIGHT, "header": Header(sform_code=0)}])
 def test_no_letters_are_made_up(viewer, panel, add, options):
     add(noise(5, 6, 7), **options)
-    assert not letters(viewer) and "Nothing is known of left and right" in panel.doubt.plain_text
+    assert not letters(viewer) and "Nothing is known of left and right" in panel.orientation_warning.plain_text
 
 
 def test_the_cursor_is_given_in_true_millimetres_and_a_coordinate_is_found(viewer, panel, add, oblique):

@@ -32,8 +32,8 @@ class _Outdated(BaseException):
 
 
 @dataclass
-class _Wishes:
-    """What the worker may read. It holds nothing of Qt's, which must not end its life in another thread."""
+class _Requests:
+    """The state shared with the worker. It holds no Qt object, since those must not be destroyed in another thread."""
 
     number: int = 0
     """Counts the changes."""
@@ -74,7 +74,7 @@ class LitBrain(QObject):
         self._first_view = view
         self._screen: Screen | None = None
         self._look = Look()
-        self._wishes = _Wishes()
+        self._requests = _Requests()
         self._light: dict[str, Any] | None = None
         self._asked = -1
         self._is_fine = False
@@ -143,7 +143,7 @@ class LitBrain(QObject):
         if self.is_closed:
             return
         self.is_closed = True
-        self._wishes.number += 1
+        self._requests.number += 1
         for stop in (self._worker.forget, self._rest.stop, self._soon.stop):
             stop()
         if self._screen is not None:
@@ -181,14 +181,14 @@ class LitBrain(QObject):
 
     def _change(self) -> None:
         if not self.is_closed:
-            self._wishes.number += 1
+            self._requests.number += 1
             self._rest.stop()
             self._soon.start(0)
 
     def _go_on(self) -> None:
         if self._screen is not None and self._screen.layer not in self._viewer.layers:
             self.close()
-        elif self._asked != self._wishes.number:
+        elif self._asked != self._requests.number:
             self._draw(fine=not self._is_hurried)
         elif not self._is_fine and not self._worker.busy:
             self._rest.start(_REST_MS)
@@ -200,12 +200,14 @@ class LitBrain(QObject):
         if self.scene is None or self._screen is None or self._worker.busy or not self._screen.is_shown:
             return
         self._screen.straighten()
-        self._asked = self._wishes.number
+        self._asked = self._requests.number
         self._is_fine = fine
         self._is_hurried = True
         display = QGuiApplication.primaryScreen()
         camera = self._screen.camera(1.0 if display is None else display.devicePixelRatio())
-        work = partial(_frame, self.scene, self._light, camera, self._look, self._wishes, self._asked if fine else None)
+        work = partial(
+            _frame, self.scene, self._light, camera, self._look, self._requests, self._asked if fine else None
+        )
         self._worker.ask(work, patience=_GPU_PATIENCE if self.scene.is_gpu else 0)
 
     def _take(self, answer: Scene | Frame | None) -> None:
@@ -218,7 +220,7 @@ class LitBrain(QObject):
                 event.connect(action)
         elif answer is not None and self._screen is not None:
             self._screen.show(answer)
-            self._is_hurried = not self._is_fine or self._asked != self._wishes.number
+            self._is_hurried = not self._is_fine or self._asked != self._requests.number
             self.drawn.emit()
         if not self.is_closed:
             self._soon.start(0)
@@ -235,22 +237,22 @@ def _relight(scene: Scene, light: dict[str, Any] | None) -> None:
 
 
 def _frame(
-    scene: Scene, light: dict[str, Any] | None, camera: Camera, look: Look, wishes: _Wishes, fine_for: int | None
+    scene: Scene, light: dict[str, Any] | None, camera: Camera, look: Look, requests: _Requests, fine_for: int | None
 ) -> Frame | None:
-    """As many rays as there is time for. A fine frame is dropped as soon as the wishes are no longer `fine_for`."""
+    """Render as many rays as time allows. A fine frame is dropped once a request later than `fine_for` comes."""
 
     def check(done: int, total: int) -> None:
-        if fine_for is not None and fine_for != wishes.number:
+        if fine_for is not None and fine_for != requests.number:
             raise _Outdated
 
     pixels = math.prod(camera.shape)
     samples = 1
     coarseness = 1
     if fine_for is None:
-        coarseness = math.ceil(math.sqrt(pixels / max(_MOVING_SECONDS / wishes.seconds_per_ray, _FEWEST_RAYS)))
+        coarseness = math.ceil(math.sqrt(pixels / max(_MOVING_SECONDS / requests.seconds_per_ray, _FEWEST_RAYS)))
         rows, columns = (math.ceil(side / coarseness) for side in camera.shape)
         camera = replace(camera, pixel_mm=camera.pixel_mm * coarseness, shape=(rows, columns))
-    elif 4 * pixels * wishes.seconds_per_ray < _RESTING_SECONDS:
+    elif 4 * pixels * requests.seconds_per_ray < _RESTING_SECONDS:
         samples = 2
     with scene.lock:
         _relight(scene, light)
@@ -260,5 +262,5 @@ def _frame(
         except _Outdated:
             return None
     if (rays := math.prod(camera.shape) * samples**2) > _FEWEST_RAYS / 4:
-        wishes.seconds_per_ray = (time.perf_counter() - start) / rays
+        requests.seconds_per_ray = (time.perf_counter() - start) / rays
     return Frame.of(camera, picture, min(coarseness, 3))

@@ -114,7 +114,7 @@ class ViewerPanel(Docked):
         self.letters.setToolTip("R, L, A, P, S and I at the edges of the canvas.")
         self.letters.setChecked(True)
         self.letters.toggled.connect(self._show_letters)
-        self.doubt = Report()
+        self.orientation_warning = Report()
         self.selected = Report()
         self.mask_button = button("New 3D mask", "Add a layer to paint on the selected layer's grid.", self.new_mask)
         self.header_button = button("Header", "Show the selected layer's size, timing and affine.", self.refresh)
@@ -129,7 +129,7 @@ class ViewerPanel(Docked):
 
         content = QtWidgets.QWidget()
         column = QtWidgets.QVBoxLayout(content)
-        view = (row(*self.planes.values()), row(self.convention, self.letters), self.doubt, self.position)
+        view = (row(*self.planes.values()), row(self.convention, self.letters), self.orientation_warning, self.position)
         selected = (self.selected, self.contrast, row(self.mask_button, self.header_button), self.header)
         for group in (view, (self.time_course,), (self.match,), selected):
             for widget in group:
@@ -173,7 +173,7 @@ class ViewerPanel(Docked):
         images = [layer for layer in seen if isinstance(layer, Image | Labels)]
         unknown = [layer for layer in images if layer not in placed or not placed[layer].scan.header.has_orientation]
         is_known = len(unknown) < len(images) or (not images and any(x.axis_labels[-3:] == AXIS_LABELS for x in seen))
-        self.doubt.warn(f"Nothing is known of left and right in {unknown[0].name}." if unknown else None)
+        self.orientation_warning.warn(f"Nothing is known of left and right in {unknown[0].name}." if unknown else None)
         if self.letters.isChecked() and is_known:
             orientation.show_letters(self.viewer, orientation.edge_letters(self.viewer))
         else:
