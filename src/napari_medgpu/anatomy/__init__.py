@@ -1,0 +1,1 @@
+"""Brain masks, bias fields and templates."""
