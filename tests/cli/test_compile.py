@@ -1,0 +1,27 @@
+"""`medgpu compile`."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+
+import napari_medgpu as mg
+
+
+def test_a_first_run_compiles_nothing_after_it(tmp_path):
+    cache = tmp_path / "cache"
+    mg.save(mg.Volume(np.random.default_rng(0).normal(size=(5, 6, 7)), np.eye(4)), tmp_path / "scan.nii")
+
+    def medgpu(line):
+        command = [sys.executable, "-m", "napari_medgpu.cli", *line.split(), "--device", "cpu"]
+        subprocess.run(command, cwd=tmp_path, env=os.environ | {"NUMBA_CACHE_DIR": str(cache)}, check=True)
+        return set(cache.rglob("*.nbc"))
+
+    compiled = medgpu("compile resample")
+    assert compiled and medgpu("resample scan.nii fine.nii --target 0.5") == compiled
+
+
+def test_an_unknown_command_is_refused(medgpu):
+    code, _, error = medgpu("compile smoothen")
+    assert code == 2 and "'smoothen'" in error
