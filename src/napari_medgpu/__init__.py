@@ -11,6 +11,7 @@ from napari_medgpu.lazy import on_first_use
 if TYPE_CHECKING:
     from napari_medgpu import cluster, denoise, dmri, filters, fmri, render
     from napari_medgpu.core.result import Result
+    from napari_medgpu.core.transform import Transform
     from napari_medgpu.core.volume import Volume
     from napari_medgpu.errors import MedGPUError, MedGPUWarning
     from napari_medgpu.io import save
@@ -24,6 +25,7 @@ __all__ = [
     "MedGPUError",
     "MedGPUWarning",
     "Result",
+    "Transform",
     "Volume",
     "cluster",
     "connect",
@@ -45,6 +47,7 @@ __getattr__, __dir__ = on_first_use(
     MedGPUError="errors",
     MedGPUWarning="errors",
     Result="core.result",
+    Transform="core.transform",
     Volume="core.volume",
     connect="pipeline.workers",
     from_layer="plugin.layers.from_layers",

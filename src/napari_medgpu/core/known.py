@@ -18,6 +18,7 @@ Action: TypeAlias = Literal[
     "denoised",  # details: sigma; floor_removed, whether the Rician floor is gone
     "convolved",
     "resampled",
+    "registered",  # it was carried into the space of another image
     "masked",  # the voxels outside the brain were cleared
     "motion-corrected",
     "slice-time-corrected",
@@ -100,9 +101,9 @@ class Known:
         return tuple(step for step in self.history if step.action in actions)
 
     def after(self, action: Action, by: str, **details: Any) -> "Known":
-        """Add a step to the history. A map keeps its kind. Only resampling leaves its threshold valid."""
+        """Add a step to the history. A map keeps its kind. Only moving it leaves its threshold valid."""
         meaning = self.meaning
-        if meaning is not None and action != "resampled":
+        if meaning is not None and action not in ("resampled", "registered"):
             meaning = replace(meaning, threshold=None)
         return replace(self, meaning=meaning, history=(*self.history, Step(action, by, details)))
 

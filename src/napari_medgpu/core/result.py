@@ -16,6 +16,8 @@ from napari_medgpu.version import __version__
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+    from napari_medgpu.core.transform import Transform
+
 Value = TypeVar("Value")
 
 
@@ -112,6 +114,14 @@ class Result(Mapping[str, Volume]):
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
+
+    @property
+    def transform(self) -> "Transform":
+        """The transform that a registration found."""
+        if "transform" not in self.outputs:
+            raise AttributeError(f"A result of {self.operator} has no transform.")
+        transform: Transform = self.outputs["transform"]
+        return transform
 
     def __getitem__(self, name: str) -> Volume:
         return self.maps[name].volume

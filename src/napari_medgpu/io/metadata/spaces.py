@@ -4,11 +4,10 @@ import itertools
 
 import numpy as np
 
+from napari_medgpu.core.grid import is_own_space
 from napari_medgpu.core.volume import Volume
 
 _SCANNER, _TALAIRACH, _MNI, _OTHER_TEMPLATE = 1, 3, 4, 5  # NIfTI's codes
-_OWN_SPACES = {"acpc", "anat", "boldref", "dwi", "fsnative", "func", "individual", "native", "orig", "scanner"}
-_OWN_SPACES |= {"run", "session", "subject", "t1", "t1w", "t2w"}
 _STANDARD_BOXES_MM = np.array(  # the centres of the first and last voxels
     [
         [(-98, -134, -72), (98, 98, 116)],  # ICBM 2009a, the template itself
@@ -19,11 +18,6 @@ _STANDARD_BOXES_MM = np.array(  # the centres of the first and last voxels
     ]
 )
 _PADDING_MM = 40
-
-
-def is_own_space(label: str) -> bool:
-    """Whether a BIDS `space` is one that each subject has for itself."""
-    return label.casefold() in _OWN_SPACES
 
 
 def names_a_template(volume: Volume) -> bool:

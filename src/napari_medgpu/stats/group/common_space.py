@@ -9,11 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from napari_medgpu.compute import to_host
+from napari_medgpu.core.grid import is_own_space
 from napari_medgpu.core.known import Known
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.zeros import axes_enclosing
-from napari_medgpu.io.metadata.spaces import is_own_space, is_scanner_coded, lies_in_mni_space, names_a_template
+from napari_medgpu.io.metadata.spaces import is_scanner_coded, lies_in_mni_space, names_a_template
 
 _REMEDY = "Register each subject to one template first."
 _OVERRULE = "If they are registered, say so with registered=True or --registered."
