@@ -1,0 +1,148 @@
+"""Greedy diffeomorphic registration: many small smooth steps up the local correlation, composed from coarse to fine."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from napari_medgpu.compute import Array, Backend, Progress
+from napari_medgpu.register.deformable.loops import Loops, box_taps, gaussian_taps
+from napari_medgpu.register.deformable.pyramid import Grid, Scan, regridded
+
+_BOX_RADIUS = 2
+_WIDEST_SIGMA = 1.3
+_FIRST_DECAY = 0.9  # as in the loops
+_SECOND_DECAY = 0.99
+_COARSEST_LENGTH = 16
+
+BYTES_PER_VOXEL = 80
+"""The most that `solve` takes for each voxel of its finest level."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How the solver works. Lengths are in the voxels of each level."""
+
+    iterations: Sequence[int] = (40, 70, 100, 100)
+    """For each level, from the finest. Each has half the resolution of the one before; small images have fewer."""
+    rate: float = 0.4
+    """About the length of a step."""
+    force_sigma: float = 1.0
+    field_sigma: float = 0.85
+
+
+@dataclass(frozen=True)
+class Level:
+    grid: Grid
+    detail_mm: float
+    iterations: int
+
+
+def plan_levels(fixed: Grid, finest_mm: float, schedule: Schedule) -> list[Level]:
+    """The levels from coarse to fine."""
+    levels: list[Level] = []
+    for number, iterations in enumerate(schedule.iterations):
+        detail_mm = finest_mm * 2**number
+        grid = fixed.coarsened(detail_mm)
+        if levels and max(grid.shape) < _COARSEST_LENGTH:
+            break
+        levels.insert(0, Level(grid, detail_mm, iterations))
+    return levels
+
+
+def work_of(levels: Sequence[Level]) -> int:
+    """What `solve` adds to its counter."""
+    return sum(level.iterations * math.prod(level.grid.shape) for level in levels)
+
+
+class Pair:
+    """Two images at one level. `matrix` takes fixed points to moving points in mm."""
+
+    def __init__(self, backend: Backend, moving: Scan, fixed: Scan, matrix: np.ndarray, level: Level) -> None:
+        self._backend = backend
+        self._level = level
+        shape = level.grid.shape
+        self._loops = Loops(backend, shape)
+        fixed = fixed.reduced(backend, level.grid, level.detail_mm)
+        self._fixed = fixed.values
+        self._fixed_weight = backend.xp.ones(shape, np.float32) if fixed.weight is None else fixed.weight
+        # The moving image stays twice as fine, so that interpolation blurs it little.
+        moving_mm = level.detail_mm * magnification(matrix, moving.grid)
+        self._moving = moving.reduced(backend, moving.grid.coarsened(moving_mm / 2), moving_mm)
+        to_moving = np.linalg.solve(self._moving.grid.affine, matrix @ level.grid.affine)
+        self._matrix = backend.upload(to_moving[:3], np.float32)
+        self._voxels_per_unit = voxels_per_unit(level.grid)
+        self._box = backend.upload(box_taps(_BOX_RADIUS * self._voxels_per_unit))
+        self._warped = backend.empty(shape)
+        self._weight = backend.empty(shape)
+        self._terms = backend.empty((3, *shape))
+
+    def _correlate(self, field: Array, *, is_measuring: bool) -> None:
+        moving = self._moving
+        is_masked = moving.weight is not None
+        source = (moving.values, moving.weight if is_masked else moving.values, *moving.grid.shape, is_masked)
+        self._loops("warp", field, self._matrix, *source, self._fixed_weight, self._warped, self._weight)
+        self._loops("correlate", self._fixed, self._warped, self._weight, self._box, is_measuring, self._terms)
+
+    def correlation(self, field: Array) -> float:
+        """The mean size of the local correlation, over the places where the fixed image has structure."""
+        self._correlate(field, is_measuring=True)
+        agreement, structure = (float(self._terms[channel].sum()) for channel in range(2))
+        return agreement / structure if structure > 0 else 0.0
+
+    def improve(self, field: Array, schedule: Schedule, counter: Progress) -> None:
+        """Run the level's iterations on `field`, in place. None of them allocates, or waits for the device."""
+        backend = self._backend
+        loops = self._loops
+        scale = backend.upload(self._voxels_per_unit, np.float32)
+        force_taps = backend.upload(gaussian_taps(schedule.force_sigma * self._voxels_per_unit))
+        # A wider Gaussian is several narrow ones. An odd number of them ends in `field`.
+        passes = math.ceil((schedule.field_sigma / _WIDEST_SIGMA) ** 2) | 1
+        field_taps = backend.upload(gaussian_taps(schedule.field_sigma / math.sqrt(passes) * self._voxels_per_unit))
+        first = backend.xp.zeros(field.shape, np.float32)
+        second = backend.xp.zeros(field.shape[1:], np.float32)
+        force = composed = backend.empty(field.shape)
+        step = self._terms
+        for number in range(1, self._level.iterations + 1):
+            self._correlate(field, is_measuring=False)
+            loops("pull", self._terms, self._fixed, self._warped, self._weight, self._box, scale, force)
+            gains = (1 / (1 - _FIRST_DECAY**number), 1 / (1 - _SECOND_DECAY**number))
+            loops("adam", force, force_taps, scale, first, second, *gains, schedule.rate, step)
+            loops("compose", step, field, composed)
+            loops("smooth", composed, field_taps, field)
+            for _ in range(passes // 2):
+                loops("smooth", field, field_taps, composed)
+                loops("smooth", composed, field_taps, field)
+            counter.advance(second.size)
+
+
+def voxels_per_unit(grid: Grid) -> np.ndarray:
+    """How many voxels along x, y and z make the grid's finest spacing. An axis of one voxel has none."""
+    return np.where(grid.lengths > 1, grid.finest_mm / grid.spacing_mm, 0)
+
+
+def magnification(matrix: np.ndarray, moving: Grid) -> float:
+    """How many mm in the moving image a mm in the fixed one is."""
+    return float(abs(np.linalg.det(matrix[:3, :3])) ** (1 / np.count_nonzero(moving.lengths > 1)))
+
+
+def solve(
+    backend: Backend,
+    moving: Scan,
+    fixed: Scan,
+    matrix: np.ndarray,
+    levels: Sequence[Level],
+    schedule: Schedule,
+    counter: Progress,
+    start: Array | None = None,
+) -> tuple[Array, Pair]:
+    """The field in the voxels of the finest level, and the images there. `start` is such a field, and is used up."""
+    grid = levels[0 if start is None else -1].grid
+    field = backend.xp.zeros((3, *grid.shape), np.float32) if start is None else start
+    for level in levels:
+        field = regridded(backend, field, grid, level.grid)
+        grid = level.grid
+        pair = Pair(backend, moving, fixed, matrix, level)
+        pair.improve(field, schedule, counter)
+    return field, pair

@@ -1,0 +1,125 @@
+"""`find_warp`: the deformable stage of a registration."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.register.deformable import fields, solver
+from napari_medgpu.register.deformable.pyramid import Grid, Scan, prepare, regridded, sampling_stride
+from napari_medgpu.register.deformable.solver import Schedule
+
+_FOREGROUND = 0.1  # of the intensity window
+_BYTES_PER_IMAGE_VOXEL = 12
+_BYTES_PER_RESULT_VOXEL = 48
+_MOST_VOXELS = (1 << 31) // 3
+
+
+@dataclass(frozen=True)
+class WarpQuality:
+    correlation_before: float
+    correlation: float
+    """The mean size of the local correlation, from 0 to 1, where the fixed image has structure."""
+    least_jacobian: float
+    """Of the warp without the matrix, over the whole grid. It is always above 0."""
+    sd_log_jacobian: float
+    """Over the fixed image's foreground."""
+    inverse_error_voxels: float
+    """99% of the foreground's voxels come back this near after the warp and then its inverse."""
+
+
+class Warp(NamedTuple):
+    displacement: np.ndarray
+    """u in y = matrix @ (x + u(x)): float32 (3, z, y, x) in RAS mm on the fixed grid. A 2D image has one plane."""
+    inverse_displacement: np.ndarray
+    """w in x = p + w(p), where p = x + u(x), on the same grid."""
+    quality: WarpQuality
+
+
+def find_warp(
+    backend: Backend,
+    moving: Volume,
+    fixed: Volume,
+    matrix: np.ndarray,
+    *,
+    moving_mask: np.ndarray | None = None,
+    fixed_mask: np.ndarray | None = None,
+    smoothness: float = 1.0,
+    schedule: Schedule | None = None,
+    progress: ProgressCallback | None = None,
+) -> Warp:
+    """Find the warp, without folds, that best matches two 2D or 3D images of any contrasts.
+
+    Parameters
+    ----------
+    matrix
+        The linear fit, from fixed points to moving points in RAS mm.
+    moving_mask, fixed_mask
+        Booleans on each image's grid, true where it counts. What lies outside, such as a lesion, has no influence.
+    smoothness
+        A factor on the width by which the field is smoothed at each step.
+    """
+    for volume in (moving, fixed):
+        _check_shape(volume)
+    schedule = schedule or Schedule()
+    schedule = replace(schedule, field_sigma=smoothness * schedule.field_sigma)
+    grid = Grid.of(fixed)
+    moving_grid = Grid.of(moving)
+    # Detail that only one image has cannot be matched.
+    moving_mm = moving_grid.finest_mm / solver.magnification(matrix, moving_grid)
+    finest_mm = moving_mm if moving_mm > 1.4 * grid.finest_mm else grid.finest_mm
+    levels = solver.plan_levels(grid, finest_mm, schedule)
+    _check_memory(backend, moving_grid, grid, levels[-1].grid)
+    counter = Progress(progress, solver.work_of(levels))
+
+    fixed_scan = prepare(backend, fixed.data, grid, fixed_mask, fixed.name)
+    moving_scan = prepare(backend, moving.data, moving_grid, moving_mask, moving.name)
+    field, pair = solver.solve(backend, moving_scan, fixed_scan, matrix, levels, schedule, counter)
+    before = pair.correlation(backend.xp.zeros_like(field))
+    if before == 0:
+        raise MedGPUError(f"{moving.name} and {fixed.name} do not overlap. Check their positions and their masks.")
+    after = pair.correlation(field)
+    del pair, moving_scan
+
+    field = regridded(backend, field, levels[-1].grid, grid)
+    fields.unfold(backend, field)
+    inverse = fields.invert(backend, field)
+    quality = WarpQuality(before, after, *_regularity(backend, field, inverse, fixed_scan))
+    return Warp(_in_mm(backend, field, grid), _in_mm(backend, inverse, grid), quality)
+
+
+def _check_shape(volume: Volume) -> None:
+    if volume.n_frames > 1:
+        raise MedGPUError(f"{volume.name} is 4D, but a warp needs a 2D or 3D image. Choose a frame, or their mean.")
+    if sum(length > 1 for length in volume.grid_shape) < 2:
+        raise MedGPUError(f"{volume.name} is a single line of voxels. Give a 2D or 3D image.")
+    if math.prod(volume.grid_shape) > _MOST_VOXELS:
+        raise MedGPUError(f"{volume.name} has over {_MOST_VOXELS:,} voxels. Crop it, or resample it to larger ones.")
+
+
+def _check_memory(backend: Backend, moving: Grid, fixed: Grid, finest: Grid) -> None:
+    images = _BYTES_PER_IMAGE_VOXEL * (math.prod(moving.shape) + math.prod(fixed.shape))
+    solving = solver.BYTES_PER_VOXEL * math.prod(finest.shape)
+    backend.how_many_fit(max(solving, _BYTES_PER_RESULT_VOXEL * math.prod(fixed.shape)), reserved=images)
+
+
+def _regularity(backend: Backend, field: Array, inverse: Array, fixed: Scan) -> tuple[float, float, float]:
+    """The least Jacobian, the SD of its logarithm and the inverse's error. The last two are from an even sample."""
+    stride = sampling_stride(fixed.values.size)
+    foreground = backend.download(fixed.values.ravel()[::stride]) > _FOREGROUND
+    if fixed.weight is not None:
+        foreground &= backend.download(fixed.weight.ravel()[::stride]) > 0
+    foreground |= not foreground.any()
+    jacobian = fields.jacobians(backend, field)[0]
+    spread = np.log(backend.download(jacobian.ravel()[::stride])[foreground]).std()
+    misses = backend.download(fields.compose(backend, field, inverse).reshape(3, -1)[:, ::stride])[:, foreground]
+    return float(jacobian.min()), float(spread), float(np.percentile(np.linalg.norm(misses, axis=0), 99))
+
+
+def _in_mm(backend: Backend, field: Array, grid: Grid) -> np.ndarray:
+    axes = backend.upload(grid.affine[:3, :3], np.float32)
+    return backend.download(axes @ field.reshape(3, -1)).reshape(field.shape)
