@@ -1,0 +1,206 @@
+"""Finds the rigid or affine matrix between two images: search, refine from coarse to fine, and judge the result."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from napari_medgpu.compute import Backend, Progress, ProgressCallback
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.register.linear.frames import dimensions_of, frames_of, grid_of
+from napari_medgpu.register.linear.patches import Model, Patches
+from napari_medgpu.register.linear.pyramid import Grid, Pyramid
+from napari_medgpu.register.linear.search import best_starts, rotations
+
+LEAST_QUALITY = 0.0
+"""Below this a registration has failed."""
+GOOD_QUALITY = 0.0
+"""Below this it is in doubt."""
+
+_LEAST_OVERLAP = 0.2
+_MOST_STRETCH = 2.0
+_STEPS_PER_RADIUS = 4.0  # the coarsest step is 10 mm for a human brain
+_MOST_CELLS = 2e6  # of the finest step, in the smaller image
+_COARSE_PATCHES, _MIDDLE_PATCHES, _FINE_PATCHES = 400, 2500, 24_000
+_STARTS, _FINALISTS = 48, 6
+_USUAL_SEARCH = (75, 15)  # the largest rotation and the step, in degrees
+_FULL_SEARCH = (180, 18)
+_CHANCE = 0.1  # a usual squared correlation of unrelated patches
+
+
+class LinearFit(NamedTuple):
+    matrix: np.ndarray
+    """Takes points of the fixed image to points of the moving one, in RAS mm."""
+    quality: float
+    """0 where the images agree no better than by chance, and near 1 where they agree perfectly."""
+
+
+def find_linear(
+    backend: Backend,
+    moving: Volume,
+    fixed: Volume,
+    *,
+    model: Model = "affine",
+    moving_mask: np.ndarray | None = None,
+    fixed_mask: np.ndarray | None = None,
+    start: np.ndarray | None = None,
+    search: bool = True,
+    progress: ProgressCallback | None = None,
+) -> LinearFit:
+    """Align two 3D images, or two 2D ones. Raises a `MedGPUError` if that fails.
+
+    The masks are NumPy booleans on their images' grids, and true where voxels count; NaN never does. `start` is a
+    matrix like the result. If it leads to a good fit, or without `search`, no other start is tried.
+    """
+    counter = Progress(progress, 4)
+    pair = _Pair(backend, moving, fixed, moving_mask, fixed_mask, counter)
+    counter.advance()
+    given = pair.from_ras(np.eye(4) if start is None else start, model)
+    attempts: list[tuple[int, int] | None] = [None] if start is not None or not search else []
+    if search:
+        attempts += [_USUAL_SEARCH, _FULL_SEARCH]
+    candidates = given[None]
+    for attempt in attempts:
+        if attempt is not None:
+            candidates = np.concatenate([candidates, pair.search(given, *attempt)])
+        best = pair.choose(candidates, model)
+        candidates = best[None]
+        if pair.quality(best) >= GOOD_QUALITY:
+            break
+    counter.advance(2)
+    best = pair.finish(best, model)
+    quality = pair.quality(best)
+    _refuse_failure(moving, fixed, best, quality, pair.overlap(best), search)
+    counter.finish()
+    return LinearFit(pair.to_ras(best), quality)
+
+
+class _Pair:
+    """Two images, of which the one that shows less is the source of the patches. Matrices take it to the other."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        moving: Volume,
+        fixed: Volume,
+        moving_mask: np.ndarray | None,
+        fixed_mask: np.ndarray | None,
+        progress: Progress,
+    ) -> None:
+        self._backend = backend
+        self._progress = progress
+        self._dimensions = dimensions_of(moving, fixed)
+        self._frames = frames_of(moving, fixed, self._dimensions)
+        grids = [grid_of(image, frame) for image, frame in zip((moving, fixed), self._frames, strict=True)]
+        finest = _finest_step(grids, self._dimensions)
+        pyramids = [
+            Pyramid(backend, grid, None if mask is None else mask.reshape(grid.values.shape), finest, image.name)
+            for grid, mask, image in zip(grids, (moving_mask, fixed_mask), (moving, fixed), strict=True)
+        ]
+        self._is_swapped = pyramids[0].size < pyramids[1].size
+        self._source, self._target = pyramids if self._is_swapped else pyramids[::-1]
+        # A slice has fewer edges than a volume, and needs finer steps to tell its poses apart.
+        radius = max(self._source.radius_mm, self._target.radius_mm / 2) / (4 - self._dimensions)
+        coarsest = max(radius / _STEPS_PER_RADIUS, finest)
+        middle = max(coarsest / 2, finest)
+        self._coarse = self._patches(coarsest, _COARSE_PATCHES)
+        self._middle = self._patches(middle, _MIDDLE_PATCHES)
+        between = np.geomspace(middle, finest, math.ceil(math.log(middle / finest, 2.3)) + 1)[1:-1]
+        self._fine_steps = [*between.tolist(), finest]
+
+    def from_ras(self, matrix: np.ndarray, model: Model) -> np.ndarray:
+        """The nearest matrix that the model allows."""
+        own = np.linalg.solve(self._frames[0], matrix @ self._frames[1])
+        if self._dimensions == 2:
+            own[2] = own[:, 2] = (0, 0, 1, 0)
+        own = np.linalg.inv(own) if self._is_swapped else own
+        if model == "rigid":
+            left, _, right = np.linalg.svd(own[:3, :3])
+            own[:3, 3] += (own[:3, :3] - left @ right) @ self._source.centre
+            own[:3, :3] = left @ right
+        return own
+
+    def to_ras(self, matrix: np.ndarray) -> np.ndarray:
+        own = np.linalg.inv(matrix) if self._is_swapped else matrix
+        return np.asarray(self._frames[0] @ own @ np.linalg.inv(self._frames[1]))
+
+    def search(self, about: np.ndarray, most_degrees: float, step_degrees: float) -> np.ndarray:
+        """Some good starts that differ from one another."""
+        turns = about[:3, :3] @ rotations(self._dimensions, most_degrees, step_degrees / (4 - self._dimensions))
+        arguments = self._coarse.centres, turns, self._coarse.step_mm, self._dimensions, self._progress
+        starts = best_starts(self._backend, self._source, self._target, *arguments)[:_STARTS]
+        starts = self._coarse.refine(starts, "rigid", 12, 0.03, self._progress)
+        kept: list[np.ndarray] = []
+        for matrix in _ranked(self._coarse, starts):
+            if len(kept) < _FINALISTS and all(self._apart(matrix, other) > self._coarse.step_mm / 2 for other in kept):
+                kept.append(matrix)
+        return np.array(kept)
+
+    def choose(self, candidates: np.ndarray, model: Model) -> np.ndarray:
+        """The best after refining each. The first is refined from the coarsest level too."""
+        first = self._coarse.refine(candidates[:1], "rigid", 20, 0.03, self._progress)
+        candidates = self._middle.refine(np.concatenate([candidates, first]), "rigid", 12, 0.02, self._progress)
+        if model == "affine":
+            candidates = self._middle.refine(candidates, model, 20, 0.02, self._progress)
+        return np.asarray(_ranked(self._middle, candidates)[0])
+
+    def finish(self, matrix: np.ndarray, model: Model) -> np.ndarray:
+        for step_mm in self._fine_steps:
+            is_last = step_mm == self._fine_steps[-1]
+            patches = self._patches(step_mm, _FINE_PATCHES if is_last else _FINE_PATCHES // 3)
+            matrix = patches.refine(matrix[None], model, 40, 0.002 if is_last else 0.01, self._progress)[0]
+        return matrix
+
+    def quality(self, matrix: np.ndarray) -> float:
+        """How far the patches' squared correlation has come towards 1, from what it is three steps away."""
+        shifts = np.tile(np.eye(4), (1 + 2 * self._dimensions, 1, 1))
+        along = 3 * self._middle.step_mm * self._source.finest.to_mm[:3, :3] / self._source.finest.spacing_mm
+        along = along.T[np.array(self._source.finest.values.shape) > 1]
+        shifts[1:, :3, 3] = np.concatenate([along, -along])
+        correlation, overlap = self._middle.match(matrix @ shifts)
+        chance = correlation[1:].sum() / max(overlap[1:].sum(), 1e-6)
+        return max(0.0, float((correlation[0] / max(overlap[0], 1e-6) - chance) / (1 - chance)))
+
+    def overlap(self, matrix: np.ndarray) -> float:
+        return float(self._middle.match(matrix[None]).overlap[0])
+
+    def _patches(self, step_mm: float, count: int) -> Patches:
+        return Patches(self._backend, self._source, self._target, step_mm, count, self._dimensions)
+
+    def _apart(self, first: np.ndarray, second: np.ndarray) -> float:
+        """The root mean square distance in mm between where two matrices put the source."""
+        change = (first - second)[:3]
+        at_centre = change[:, :3] @ self._source.centre + change[:, 3]
+        return math.sqrt(at_centre @ at_centre + np.trace(change[:, :3] @ self._source.covariance @ change[:, :3].T))
+
+
+def _finest_step(grids: list[Grid], dimensions: int) -> float:
+    """The voxel size of the coarser image, or more for large images."""
+    voxels = [grid.spacing_mm[np.array(grid.values.shape) > 1].prod() for grid in grids]
+    smaller, larger = sorted(voxel * math.prod(grid.values.shape) for voxel, grid in zip(voxels, grids, strict=True))
+    return float(max(*voxels, smaller / _MOST_CELLS, larger / (8 * _MOST_CELLS)) ** (1 / dimensions))
+
+
+def _ranked(patches: Patches, matrices: np.ndarray) -> np.ndarray:
+    correlation, overlap = patches.match(matrices)
+    return matrices[np.argsort(_CHANCE * overlap - correlation, kind="stable")]
+
+
+def _refuse_failure(
+    moving: Volume, fixed: Volume, matrix: np.ndarray, quality: float, overlap: float, has_searched: bool
+) -> None:
+    stretches = np.linalg.svd(matrix[:3, :3], compute_uv=False)
+    if overlap < _LEAST_OVERLAP:
+        cause = "they hardly overlap" if overlap else "they do not overlap"
+    elif quality < LEAST_QUALITY:
+        cause = f"the best fit has a quality of {quality:.2f}, and {LEAST_QUALITY} is the least that is trusted"
+    elif max(stretches[0], 1 / stretches[-1]) > _MOST_STRETCH:
+        cause = f"the best fit changes lengths by more than a factor of {_MOST_STRETCH:g}"
+    else:
+        return
+    remedy = "give a start, or masks of what both show" if has_searched else "allow the search for a start"
+    raise MedGPUError(
+        f"The registration of {moving.name} to {fixed.name} failed: {cause}. "
+        f"Check that they show the same thing and that their voxel sizes are right, or {remedy}."
+    )
