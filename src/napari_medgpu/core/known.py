@@ -20,6 +20,7 @@ Action: TypeAlias = Literal[
     "resampled",
     "registered",  # it was carried into the space of another image
     "masked",  # the voxels outside the brain were cleared
+    "unwarped",  # the distortion along the phase-encoding axis was corrected
     "motion-corrected",
     "slice-time-corrected",
     "detrended",  # slow drift was removed
