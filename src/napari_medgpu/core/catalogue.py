@@ -7,6 +7,8 @@ COMMANDS = {
     "denoise": ("Remove noise, keeping edges, vessels and motion.", ["denoise.adaptive"]),
     "smooth": ("Smooth each volume with a Gaussian.", ["filters.smooth"]),
     "resample": ("Put an image on another grid.", ["filters.resample"]),
+    "apply": ("Carry an image through a transform.", ["register.apply"]),
+    "jacobian": ("Map the change of volume under a transform.", ["register.jacobian"]),
     "preprocess": ("Correct fMRI for slice timing and motion; smooth and detrend.", ["fmri.preprocess"]),
     "subject": ("Find task activity in one subject's fMRI, by permutation.", ["fmri.subject_test"]),
     "realtime": ("Analyse each fMRI volume as the scanner writes it.", ["fmri.follow_scan"]),

@@ -61,10 +61,18 @@ class Grid:
 
     def contains(self, points: np.ndarray) -> np.ndarray:
         """Whether each of (n, 3) points in RAS mm lies within a voxel."""
-        to_index = np.linalg.inv(self.affine)
-        index = points @ to_index[:3, :3].T + to_index[:3, 3]
+        index = self._in_voxels(points)
         inside: np.ndarray = ((index >= -0.5) & (index <= np.array(self.shape_3d[::-1]) - 0.5)).all(axis=1)
         return inside
+
+    def meets_box_of(self, points: np.ndarray) -> bool:
+        """Whether the box around (n, 3) points, along this grid's axes, meets the grid."""
+        index = self._in_voxels(points)
+        return bool(((index.max(axis=0) >= -0.5) & (index.min(axis=0) <= np.array(self.shape_3d[::-1]) - 0.5)).all())
+
+    def _in_voxels(self, points: np.ndarray) -> np.ndarray:
+        to_index = np.linalg.inv(self.affine)
+        return np.asarray(points @ to_index[:3, :3].T + to_index[:3, 3])
 
     def conflict_with(self, other: "Grid") -> str | None:
         """What shows that the two lie in different spaces, or None if nothing does."""

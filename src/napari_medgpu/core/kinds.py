@@ -308,6 +308,15 @@ class Folder(Kind):
         return "name"
 
 
+@dataclass(frozen=True, eq=False)
+class TransformFiles(TableFile):
+    """Transforms, their files, or the folders of registrations."""
+
+    suffixes: str = "*.h5 *.mat *.tfm *.txt *.fsl *.lta *.nii *.nii.gz"
+    takes: str = "one transform or several"
+    repeats = True
+
+
 class NamedTexts(TableFile):
     """Expressions or files. A command takes each as `NAME=TEXT` or bare."""
 

@@ -105,6 +105,8 @@ class Operator:
         """As `call`, for front ends: a bare image is given a `Result`. The input must be a `Volume`."""
         record = Record(self.name)
         values = self.checked(*arguments, **named)
+        if values.get("caution", record.warn) is None:  # a bare image cannot carry its warnings
+            values["caution"] = record.warn
         output = self.call(**values)
         if isinstance(output, Result):
             return output

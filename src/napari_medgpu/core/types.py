@@ -9,6 +9,8 @@ from nibabel.spatialimages import SpatialImage
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.core import kinds
 from napari_medgpu.core.markers import COMPUTING, Between, Flag, Help, Label, Rare, Supplied
+from napari_medgpu.core.result import Result
+from napari_medgpu.core.transform import Transform
 from napari_medgpu.core.volume import Volume
 
 if TYPE_CHECKING:
@@ -38,6 +40,9 @@ Filtered: TypeAlias = Any
 
 TableForm: TypeAlias = Union[FileName, "DataFrame", Mapping[str, Any], Sequence[Any], Sliceable, None]
 Table: TypeAlias = Annotated[TableForm, kinds.TableFile()]
+
+_TransformForm: TypeAlias = Transform | Result | FileName
+Transforms: TypeAlias = Annotated[_TransformForm | Sequence[_TransformForm], kinds.TransformFiles()]
 
 Seed: TypeAlias = Annotated[int, Between(0), Rare, COMPUTING, Help("The same seed gives the same result.")]
 Device: TypeAlias = Annotated[

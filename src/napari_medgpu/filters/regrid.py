@@ -104,13 +104,13 @@ class Regrid:
         if self.sigma.any():
             values = Gaussian(backend, shape, self.sigma)(values, known)
         if known is not None:
-            values = _filled(backend, values, known, rounds=1 if self.order == 1 else 2)
+            values = filled(backend, values, known, rounds=1 if self.order == 1 else 2)
         if self.order == 3:
             values = along_axes(values, [backend.upload(spline_matrix(length)) for length in shape])
         return values
 
 
-def _filled(backend: Backend, values: Array, known: Array, rounds: int) -> Array:
+def filled(backend: Backend, values: Array, known: Array, rounds: int) -> Array:
     """Each round gives the next four voxels of a gap the mean of their known neighbours."""
     xp = backend.xp
     gaussian = Gaussian(backend, values.shape[1:], np.ones(3))

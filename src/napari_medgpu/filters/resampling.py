@@ -109,7 +109,7 @@ def resample(
     if any(span.start == span.stop for span in regrid.box_read(tuple(slice(0, n) for n in shape), source.shape[1:])):
         raise MedGPUError(f"{volume.name} lies wholly outside {grid.name}. Register the two first.")
 
-    dtype = _type_of_output(volume, order, float(outside))
+    dtype = type_of_output(volume, order, float(outside))
     if lazy or is_dask(source):
         compute.choose(device)  # a wrong one is refused now, and not when a frame is read
         data = _lazily(source, regrid, shape, dtype, device)
@@ -121,7 +121,7 @@ def resample(
         output = output.knowing(meaning=Meaning("p"))
     if order and holds_labels(output):
         output = replace(output, header=replace(output.header, intent_code=0)).knowing(meaning=None)
-    return _in_form_of(image, as_labels(output) if labels else output)
+    return in_form_of(image, as_labels(output) if labels else output)
 
 
 def _covered(regrid: Regrid, grid: Volume, device: str, covered: np.ndarray) -> np.ndarray:
@@ -152,7 +152,7 @@ def _grid(volume: Volume, target: Image | float) -> Volume:
     return Volume(np.broadcast_to(False, new[::-1].astype(int).tolist()), volume.affine @ change, header=header)
 
 
-def _type_of_output(volume: Volume, order: int, outside: float) -> np.dtype:
+def type_of_output(volume: Volume, order: int, outside: float) -> np.dtype:
     dtype = volume.data.dtype.newbyteorder("=")
     if order or dtype.kind == "f":
         return np.dtype(np.float32)
@@ -233,7 +233,7 @@ def _on_grid(volume: Volume, data: Array, grid: Volume) -> Volume:
     )
 
 
-def _in_form_of(image: Image, output: Volume) -> Image:
+def in_form_of(image: Image, output: Volume) -> Image:
     if isinstance(image, Volume | str | os.PathLike):
         return output
     if not isinstance(image, nibabel.spatialimages.SpatialImage):

@@ -1,1 +1,16 @@
 """Aligning images, for any field."""
+
+from typing import TYPE_CHECKING
+
+from napari_medgpu.lazy import on_first_use
+
+if TYPE_CHECKING:
+    from napari_medgpu.register.applying import apply, jacobian
+
+__all__ = ["apply", "jacobian"]
+
+__getattr__, __dir__ = on_first_use(
+    __name__,
+    apply="register.applying",
+    jacobian="register.applying",
+)

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from napari_medgpu.core.transform import Transform
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.transforms import itk_hdf5
+from napari_medgpu.io.transforms.files import read_transforms
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,9 @@ class Saver:
     read: Callable[[Path], Any]
 
 
-SAVERS: dict[str, Saver] = {}
+SAVERS: dict[str, Saver] = {
+    "transform": Saver(Transform, ".h5", itk_hdf5.write, lambda path: read_transforms(path)[0]),
+}
 """By the name that result.json gives the type."""
 
 

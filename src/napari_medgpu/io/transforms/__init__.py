@@ -1,0 +1,1 @@
+"""Transform files: ITK's and ANTs's, FSL's and FreeSurfer's."""
