@@ -27,6 +27,8 @@ class Grid:
     """The `Known.identity` of the person whose anatomy the space is."""
     code: int = 2
     """NIfTI's code of the space."""
+    placed: bool = True
+    """False for a plain array's."""
 
     @classmethod
     def of(cls, image: "Volume | Grid") -> "Grid":
@@ -35,7 +37,7 @@ class Grid:
         known = image.known
         subject = None if known.steps("registered") else known.identity("sub")  # it may lie on another's anatomy
         code = image.header.sform_code or image.header.qform_code
-        return cls(image.grid_shape, image.affine, known.space, subject, code)
+        return cls(image.grid_shape, image.affine, known.space, subject, code, image.placed)
 
     @property
     def shape_3d(self) -> tuple[int, ...]:
@@ -43,7 +45,8 @@ class Grid:
 
     def blank(self, name: str) -> Volume:
         """An image on this grid that takes no memory."""
-        volume = Volume(np.broadcast_to(False, self.shape), self.affine, name=name, header=Header(self.code))
+        nothing = np.broadcast_to(False, self.shape)
+        volume = Volume(nothing, self.affine, name=name, placed=self.placed, header=Header(self.code))
         return volume.knowing(entities={"space": self.space}) if self.space else volume
 
     def has_voxels_of(self, other: "Grid") -> bool:

@@ -51,7 +51,7 @@ def apply(
     image: Image,
     transform: Transforms,
     *,
-    like: Annotated[Image | None, Label("Onto the grid of", empty="the fixed image")] = None,
+    like: Annotated[Image | None, Label("Onto the grid of", {None: "the fixed image"})] = None,
     inverse: Inverse = False,
     interpolation: Literal["auto", "nearest", "linear", "cubic"] = "auto",
     outside: Annotated[float | None, kinds.AnyNumber(), Rare] = None,

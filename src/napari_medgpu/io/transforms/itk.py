@@ -44,15 +44,27 @@ def entry_of(part: Part) -> Entry:
     if isinstance(part, np.ndarray):
         matrix = _LPS @ part @ _LPS
         return Entry("AffineTransform_double_3_3", np.append(matrix[:3, :3], matrix[:3, 3]), np.zeros(3))
-    displacement = part.displacement
-    if part.inverted:
-        displacement = _displacement_on(Transform.of_parts([part]), Grid(displacement.shape[1:], part.affine))
-    affine = _LPS @ part.affine
+    field = _tabulated(part) if part.inverted else part
+    displacement = field.displacement
+    affine = _LPS @ field.affine
     spacing = np.linalg.norm(affine[:3, :3], axis=0)
     geometry = displacement.shape[:0:-1], affine[:3, 3], spacing, (affine[:3, :3] / spacing).ravel()
     vectors = np.empty((*displacement.shape[1:], 3), np.float32)
     np.multiply(np.moveaxis(displacement, 0, -1), _SIGNS, out=vectors)
     return Entry("DisplacementFieldTransform_double_3_3", vectors.ravel(), np.concatenate(geometry))
+
+
+def _tabulated(inverse: Field) -> Field:
+    """An inverse as plain displacements, on a grid that is widened to hold all that the field moves out of its own."""
+    shape = np.array(inverse.displacement.shape[:0:-1])
+    to_voxels = np.linalg.inv(inverse.affine[:3, :3])
+    margins = np.zeros(3, int)
+    for axis in np.flatnonzero(shape > 1):
+        faces = inverse.displacement.take([0, -1], axis=3 - axis)
+        margins[axis] = min(np.ceil(np.abs(np.tensordot(to_voxels[axis], faces, 1)).max()), shape[axis])
+    affine = inverse.affine @ _padded(np.eye(3), -margins)
+    grid = Grid(tuple((shape + 2 * margins)[::-1].tolist()), affine)
+    return Field(_displacement_on(Transform.of_parts([inverse]), grid), affine)
 
 
 def _transform_of(entry: Entry) -> Transform:

@@ -58,4 +58,4 @@ def _numbers(group: Any, name: str) -> np.ndarray:
 def _grid(fields: dict[str, Any]) -> Grid:
     blank = Volume(np.broadcast_to(False, fields["shape"]), fields["affine"], name="its grid")
     space, subject = (fields[key] and str(fields[key]) for key in ("space", "subject"))
-    return Grid(blank.grid_shape, blank.affine, space, subject, int(fields["code"]))
+    return Grid(blank.grid_shape, blank.affine, space, subject, int(fields["code"]), bool(fields["placed"]))

@@ -82,6 +82,11 @@ class Placement:
         return self.scan.affine @ np.linalg.inv(self._affine_as_shown()) @ _WORLD_TO_RAS
 
     @property
+    def index_to_ras(self) -> np.ndarray:
+        """Takes an index along the layer's spatial axes, after a 0 if there are two, to the point in the scanner."""
+        return self.world_to_ras @ self.geometry.matrix_mm
+
+    @property
     def is_anatomical(self) -> bool:
         """Whether it is laid out in our world, unlike a plain array or a layer from another reader."""
         return self.scan.placed and self.geometry.labels == AXIS_LABELS
