@@ -1,0 +1,1 @@
+"""Correcting the distortion of echo-planar images along their phase-encoding axis."""
