@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from napari_medgpu.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from napari_medgpu import cluster, denoise, dmri, filters, fmri, register, render
+    from napari_medgpu import anatomy, cluster, denoise, dmri, filters, fmri, register, render
     from napari_medgpu.core.result import Result
     from napari_medgpu.core.transform import Transform
     from napari_medgpu.core.volume import Volume
@@ -27,6 +27,7 @@ __all__ = [
     "Result",
     "Transform",
     "Volume",
+    "anatomy",
     "cluster",
     "connect",
     "denoise",

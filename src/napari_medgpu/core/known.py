@@ -21,6 +21,7 @@ Action: TypeAlias = Literal[
     "registered",  # it was carried into the space of another image
     "masked",  # the voxels outside the brain were cleared
     "unwarped",  # the distortion along the phase-encoding axis was corrected
+    "bias-corrected",  # the coils' shading was divided out
     "motion-corrected",
     "slice-time-corrected",
     "detrended",  # slow drift was removed
