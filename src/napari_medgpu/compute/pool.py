@@ -47,6 +47,8 @@ class JobPool:
             return shared.malloc(size)
         fits_in_shared = shared.total_bytes() + size <= self._limit // SHARED_PART
         pool = shared if fits_in_shared else self._pools[int(math.log2(size) * _CLASSES_PER_DOUBLING)]
+        if pool.free_bytes() < size and sum(own.total_bytes() for own in self._pools.values()) + size > self._limit:
+            self.release()  # a pool that meets its limit would first run Python's garbage collector, which is slow
         try:
             return self._within_limit(pool, size)
         except cupy.cuda.memory.OutOfMemoryError:
