@@ -226,7 +226,7 @@ def test_progress_counts_to_the_end_and_can_cancel():
     run(progress=lambda done, total: seen.append((done, total)))
     assert seen == sorted(seen) and seen[0] == (0, 20) and seen[-1] == (20, 20)
     with pytest.raises(ZeroDivisionError):
-        run(n_permutations=10_000_000, progress=lambda done, total: 1 / (done < 2))
+        run(n_permutations=1_000_000, progress=lambda done, total: 1 / (done < 2))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import ndimage, optimize, signal, stats
+from scipy import linalg, ndimage, optimize, signal, stats
 
 import napari_medgpu as mg
 from napari_medgpu import compute
@@ -69,14 +69,21 @@ def weights_in(result, prefix=""):
 
 
 @pytest.mark.parametrize(
-    ("shape", "fwhm", "dimensions", "lags"),
-    [((14, 5, 37), 6, 0, 4), ((3, 17, 9), 13, 0, 6), ((1, 6, 5), 0, 0, 13), ((4, 5, 7), 7, 2, 8), ((4, 5, 7), 7, 3, 4)],
+    ("shape", "fwhm", "dimensions", "lags", "steps"),
+    [
+        ((14, 5, 37), 6, 0, 4, False),
+        ((3, 17, 9), 13, 0, 6, True),
+        ((1, 6, 5), 0, 0, 13, False),
+        ((3, 17, 19), 0, 0, 4, True),
+        ((4, 5, 7), 7, 2, 8, False),
+        ((4, 5, 7), 7, 3, 4, False),
+    ],
 )
-def test_the_hot_loop_reorders_recolours_filters_and_sums(device, monkeypatch, shape, fwhm, dimensions, lags):
+def test_the_hot_loop_reorders_recolours_filters_and_sums(device, monkeypatch, shape, fwhm, dimensions, lags, steps):
     monkeypatch.setattr(sums_cuda, "_LONGEST_STRETCH", 8)
 
     rng, mask, runs = np.random.default_rng(0), ragged(shape), [slice(0, 19), slice(19, 25)]
-    box, voxels, steps = Box(mask, SPACING), mask.sum(), fwhm == 13
+    box, voxels = Box(mask, SPACING), mask.sum()
     filters = Basis.of(box, fwhm, dimensions) if dimensions else Gaussian.of(box, fwhm)
     white, regressors = rng.normal(size=(25, voxels)), rng.normal(size=(25, 5))
     colours, orders = rng.uniform(-0.2, 0.2, (2, lags, voxels)), draw_orders(runs, 0, slice(1, 3))
@@ -258,8 +265,33 @@ def test_each_null_maximum_is_that_of_a_whitened_reordered_and_recoloured_run(de
 
 @given(st.lists(st.floats(-1.5, 1.5), min_size=4, max_size=4))
 def test_any_autocorrelations_give_a_stable_model(correlations):
-    model = noise._levinson(np.array([1, *correlations], np.float32)[:, None])[0]
+    model = noise._levinson(compute.Backend(), np.array([1, *correlations], np.float32)[:, None])[0]
     assert np.abs(np.roots([1, *-model[:, 0].astype(float)])).max() < 1
+
+
+@pytest.mark.parametrize("order", [4, 7])
+def test_a_model_solves_the_yule_walker_equations_and_continues_its_autocorrelations(device, order):
+    series = signal.lfilter([1], [1, -0.6, 0.3], np.random.default_rng(0).normal(size=(60, 150)), axis=0)
+    covariances = np.array([(series[lag:] * series[: 60 - lag]).sum(axis=0) for lag in range(order + 1)])
+    with compute.on(device) as backend:
+        found = noise._levinson(backend, backend.upload(covariances, "f4"))
+        extended = backend.download(noise._extended(backend, found[1], found[0]))
+        predictors, _, errors = map(backend.download, found)
+    for voxel, own in enumerate((covariances / covariances[0]).T):
+        expected = linalg.solve_toeplitz(own[:-1], own[1:])
+        response = signal.lfilter([1], [1, *-expected], np.eye(1, 500)[0])
+        np.testing.assert_allclose(predictors[:, voxel], expected, atol=1e-5)
+        assert errors[voxel] == pytest.approx(1 - expected @ own[1:], abs=1e-5)
+        lagged = np.correlate(np.pad(response, (0, len(extended) - 1)), response)
+        np.testing.assert_allclose(extended[:, voxel], lagged / lagged[0], atol=1e-5)
+
+
+def test_the_devices_tame_impossible_autocorrelations_alike(emulated):
+    covariances = np.random.default_rng(0).uniform(-1, 1, (9, 200)).astype(np.float32)
+    covariances[0] = 1
+    with compute.on(emulated) as backend:
+        found = noise._levinson(backend, covariances)[0]
+    np.testing.assert_allclose(found, noise._levinson(compute.Backend(), covariances)[0], atol=1e-4)
 
 
 def test_the_noise_model_is_free_of_the_bias_that_the_design_causes(models):
@@ -348,5 +380,5 @@ def test_visual_and_auditory_cortex_survive_correction(real_device, data):
 @given(st.lists(st.floats(-1, 1), min_size=20, max_size=20))
 def test_a_long_model_stays_stable_whatever_the_autocorrelations(correlations):
     """At a short TR, a few voxels of every brain get estimates that no noise could give."""
-    model = noise._levinson(np.array([1, *correlations], np.float32)[:, None])[0][:, 0]
+    model = noise._levinson(compute.Backend(), np.array([1, *correlations], np.float32)[:, None])[0][:, 0]
     assert np.abs(np.roots([1, *-model.astype(float)])).max(initial=0) < 1 + 1e-3

@@ -35,6 +35,8 @@ class MaskedGaussian:
         return self._blur(maps) / self._weight
 
     def _blur(self, maps: Array) -> Array:
+        if len(self._places) == len(self._sources):  # the mask fills its box
+            return self._bands(maps.reshape(-1, *self._shape)).reshape(len(maps), -1)
         grid = maps.take(self._sources, axis=1)
         grid *= self._inside
         return self._bands(grid.reshape(-1, *self._shape)).reshape(len(maps), -1).take(self._places, axis=1)

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from napari_medgpu.compute import in_threads, spans
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.fmri.subject.design import DRIFTS, Recipe, Timing, drift_columns
@@ -23,6 +24,8 @@ _COSINES_ABOVE = 8
 _TRANSITION = 1.25  # how far a filter reaches beyond the last cosine that it clearly weakens
 _FEWEST_VOXELS = 20
 _VOXELS_FOR_SPECTRUM = 256
+_FRAMES_PER_TASK = 128
+_VALUES_PER_TASK = 1 << 17
 _DOMINANT = 0.15  # of the variance
 _NEW = 0.02  # the share of a direction that must lie outside the design
 _MOSTLY_NEW = 0.2  # the same, where the direction was only weakened
@@ -46,8 +49,14 @@ def refuse_low_pass(run: Volume, timing: Timing, series: np.ndarray) -> None:
 def _lacks_high_frequencies(series: np.ndarray, tr: float) -> bool:
     frames = len(series)
     trends = orthonormal(np.polynomial.legendre.legvander(np.linspace(-1, 1, frames), 3))
-    tapered = _unit(series - trends @ (trends.T @ series)) * np.hanning(frames)[:, None]
-    power = (np.abs(np.fft.rfft(tapered, axis=0)) ** 2).sum(axis=1)
+
+    def power_of(part: slice) -> np.ndarray:
+        own = series[:, part]
+        tapered = _unit(own - trends @ (trends.T @ own)) * np.hanning(frames)[:, None]
+        spectra = np.fft.rfft(tapered, axis=0)
+        return np.asarray((spectra.real**2 + spectra.imag**2).sum(axis=1))
+
+    power = np.sum(in_threads(power_of, spans(series.shape[1], max(1, _VALUES_PER_TASK // frames))), axis=0)
     fifth = len(power) // 5
     if power[-fifth:].mean() < _STOPPED * np.median(power[: 2 * fifth]):
         return True
@@ -107,8 +116,16 @@ def _empty_directions(series: np.ndarray) -> np.ndarray:
     last = series[:, voxels - round(_CHECKED_IN * voxels) :]
     if first.shape[1] < frames:
         return np.empty((frames, 0))
-    directions = np.linalg.eigh(first @ first.T)[1]
-    variances = ((directions.T @ last) ** 2).sum(axis=1)
+    blocks = spans(frames, _FRAMES_PER_TASK)
+    products = np.zeros((frames, frames))
+
+    def multiply(rows: slice) -> None:  # only the lower triangle is read
+        products[rows, : rows.stop] = first[rows] @ first[: rows.stop].T
+
+    in_threads(multiply, reversed(blocks))
+    directions = np.linalg.eigh(products, "L")[1]
+    along = in_threads(lambda part: directions[:, part].T @ last, blocks)
+    variances = np.concatenate([(own**2).sum(axis=1) for own in along])
     usual = np.quantile(variances, 0.75)
     if usual < _EXACT * variances.mean():  # a few time courses and no noise
         return np.empty((frames, 0))
@@ -144,4 +161,4 @@ def _weakened_cosines(series: np.ndarray, timing: Timing, gone: np.ndarray) -> n
 
 
 def _unit(columns: np.ndarray) -> np.ndarray:
-    return np.asarray(columns / np.maximum(np.linalg.norm(columns, axis=0), math.ulp(0)))
+    return np.asarray(columns / np.maximum(np.sqrt(np.einsum("tv,tv->v", columns, columns)), math.ulp(0)))

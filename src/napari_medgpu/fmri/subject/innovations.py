@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Progress, spans
+from napari_medgpu.compute import Array, Backend, Progress, array_module, spans
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, MaskedGaussian, gaussian_taps
-from napari_medgpu.fmri.subject.noise import Noise
-from napari_medgpu.fmri.subject.parametric import smoothness
-from napari_medgpu.fmri.subject.spatial_filters import NoSmoothing, Smoother
+from napari_medgpu.fmri.subject.noise import Noise, sum_of_products
+from napari_medgpu.fmri.subject.parametric import Neighbours
+from napari_medgpu.fmri.subject.passes import over_voxels, smooth_in_place
+from napari_medgpu.fmri.subject.spatial_filters import NoSmoothing
 
 _WINDOW_SECONDS = 24.0  # a Hann window this long passes the frequencies of a haemodynamic response
 _BANDS_HZ = (1 / 32, 1 / 16)  # each passed by a window twice as long
@@ -17,14 +18,7 @@ _MOST_WINDOWS = 40
 _SIGMAS = np.geomspace(0.2, 8, 64)  # voxels
 _VARIANCES = [2 * taps @ np.arange(len(taps)) ** 2 for taps in (gaussian_taps(sigma, 100) for sigma in _SIGMAS)]
 """Of the sampled Gaussians, which is far below sigma squared for narrow ones."""
-_FRAMES_AT_ONCE = 32
-
-
-def smooth_in_place(backend: Backend, frames: Array, smooth: Smoother, held: int, progress: Progress) -> None:
-    most = _FRAMES_AT_ONCE * (8 if backend.is_gpu else 1)
-    for part in spans(len(frames), backend.how_many_fit(2 * smooth.bytes_per_map, reserved=held, most=most)):
-        frames[part] = smooth(frames[part])
-        progress.advance(0)
+_FRAMES_AT_ONCE = 16
 
 
 def whiten_to_slow_smoothness(
@@ -39,21 +33,29 @@ def whiten_to_slow_smoothness(
     length = max(3, round(_WINDOW_SECONDS / tr))
     starts = range(0, len(frames) - length + 1, max(1, length // 4))
     if len(starts) < _FEWEST_WINDOWS:
-        noise.whiten(frames)
+        noise.whiten(backend, frames)
         return
     starts = starts[:: math.ceil(len(starts) / _MOST_WINDOWS)]
+    voxels = frames.shape[1]
     lengths = xp.maximum(_lengths(frames), 1e-30)
-    maps = backend.empty((len(starts), frames.shape[1]))
+    neighbours = Neighbours(backend, mask)
+    maps = backend.empty((len(starts), voxels))
 
     def variances() -> np.ndarray:
         """Of the Gaussian that has the maps' smoothness, in voxels squared."""
-        widths = smoothness(backend, maps, mask, NoSmoothing(2 * lengths.nbytes), held + maps.nbytes, standardised=True)
+        widths = neighbours.smoothness(maps, NoSmoothing(2 * lengths.nbytes), held + maps.nbytes, standardised=True)
         return (widths / FWHM_PER_SIGMA) ** 2
 
     def variances_through(weights: np.ndarray) -> np.ndarray:
         window = backend.upload(weights, np.float32)
-        for number, start in enumerate(np.linspace(0, len(frames) - len(weights), len(starts)).astype(int).tolist()):
-            maps[number] = window @ frames[start : start + len(weights)] / lengths
+        firsts = np.linspace(0, len(frames) - len(weights), len(starts)).astype(int).tolist()
+
+        def average(part: slice) -> None:
+            for number, first in enumerate(firsts):
+                maps[number, part] = window @ frames[first : first + len(weights), part]
+            maps[:, part] /= lengths[part]
+
+        over_voxels(backend, average, voxels)
         return variances()
 
     # Breathing that the TR aliases into one band is smoother than the rest, and a task may lie in any band.
@@ -61,18 +63,20 @@ def whiten_to_slow_smoothness(
     bands = [np.hanning(2 * length + 2)[1:-1] * np.cos(2 * np.pi * hertz * times) for hertz in _BANDS_HZ]
     wanted = np.max([variances_through(weights) for weights in (np.hanning(length + 2)[1:-1], *bands)], axis=0)
 
-    noise.whiten(frames)
+    noise.whiten(backend, frames)
     real, imaginary = noise.response(tr)
     divisor = xp.maximum((real * real + imaginary * imaginary) * lengths, 1e-30)
     for number, start in enumerate(starts):  # what recolouring makes of two frames at a task's frequency
         maps[number] = (real * frames[start] + imaginary * frames[(start + len(frames) // 2) % len(frames)]) / divisor
     missing = np.clip(wanted - variances(), 0, None)
-    if missing.any():
-        smooth = MaskedGaussian(backend, mask, np.interp(missing, _VARIANCES, _SIGMAS))
-        before = _lengths(frames)
-        smooth_in_place(backend, frames, smooth, held + maps.nbytes, progress)
-        frames *= before / xp.maximum(_lengths(frames), 1e-30)
+    if not missing.any():
+        return
+    smooth = MaskedGaussian(backend, mask, np.interp(missing, _VARIANCES, _SIGMAS))
+    before = _lengths(frames)
+    smooth_in_place(backend, frames, smooth, held + maps.nbytes + neighbours.nbytes, progress)
+    frames *= before / xp.maximum(_lengths(frames), 1e-30)
 
 
 def _lengths(frames: Array) -> Array:
-    return sum((frames[part] ** 2).sum(axis=0) for part in spans(len(frames), 4)) ** 0.5
+    parts = (frames[part] for part in spans(len(frames), _FRAMES_AT_ONCE))
+    return array_module(frames).sqrt(sum(sum_of_products(own, own) for own in parts))

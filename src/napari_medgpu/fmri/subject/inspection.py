@@ -1,11 +1,13 @@
 """Looks at each run's history and values before the test, and adds to the design what they call for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from napari_medgpu.compute import Progress, to_host
+from napari_medgpu.compute import Progress, in_threads, to_host
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.fmri.subject.design import Columns, Timing, with_columns
 from napari_medgpu.fmri.subject.earlier_filtering import refuse_low_pass, removed_columns
@@ -56,18 +58,12 @@ def inspect_runs(
     for number, (run, timing, sample) in enumerate(zip(runs, timings, samples, strict=True)):
         basis = orthonormal(partition.of_run(number))
         residuals = sample - basis @ (basis.T @ sample)
-        is_noisy = residuals.var(axis=0) > _NOISELESS * sample.var(axis=0)
-        has_noise = is_noisy | (residuals.std(axis=0) > 1e-5 * np.abs(sample).max(axis=0))
-        refuse_low_pass(run, timing, _without_strong_activity(sample, residuals, partition.own[number])[:, is_noisy])
-        series = sample[:, has_noise]
-        if sample.shape[1] < _FEWEST_PER_VOLUME * run.n_frames:
-            series = _beyond_the_mask(run)
-        removed = removed_columns(run, timing, series, partition.own[number], has_confounds)
+        removed, has_noise = _check_filtering(run, timing, sample, residuals, partition.own[number], has_confounds)
         if removed.size:
             warnings.append(_about_removed(run.name, removed, partition.shared[partition.runs[number]]))
             basis = orthonormal(np.hstack([basis, removed]))
             residuals = sample - basis @ (basis.T @ sample)
-        wild = wild_volumes(residuals[:, has_noise], basis)
+        wild = wild_volumes(residuals.compress(has_noise, axis=1), basis)
         if wild:
             listed = ", ".join(map(str, wild[:_MOST_LISTED])) + (" and more" if len(wild) > _MOST_LISTED else "")
             warnings.append(
@@ -86,10 +82,29 @@ def inspect_runs(
     return Inspected(with_columns(design, timings, added), removed_counts, outliers)
 
 
-def _without_strong_activity(sample: np.ndarray, residuals: np.ndarray, nuisance: np.ndarray) -> np.ndarray:
-    """A response is slow, so a voxel that holds little else would look filtered. Its residuals stand in for it."""
-    with_task = sample - nuisance @ (nuisance.T @ sample)
-    return np.where(residuals.var(axis=0) < _LEFT_BY_STRONG_ACTIVITY * with_task.var(axis=0), residuals, sample)
+def _check_filtering(
+    run: Volume, timing: Timing, sample: np.ndarray, residuals: np.ndarray, nuisance: np.ndarray, has_confounds: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Refuse a low-passed run. Returns the columns that were removed from it, and which sampled voxels have noise."""
+    left = residuals.var(axis=0)
+    is_noisy = left > _NOISELESS * sample.var(axis=0)
+    has_noise = is_noisy | (np.sqrt(left) > 1e-5 * np.maximum(sample.max(axis=0), -sample.min(axis=0)))
+    if sample.shape[1] < _FEWEST_PER_VOLUME * run.n_frames:
+        series = _beyond_the_mask(run)
+    else:
+        series = sample.compress(has_noise, axis=1)
+
+    def check_low_pass() -> None:
+        # A response is slow, so a voxel that holds little else would look filtered. Its residuals stand in for it.
+        with_task = sample - nuisance @ (nuisance.T @ sample)
+        is_active = left < _LEFT_BY_STRONG_ACTIVITY * with_task.var(axis=0)
+        refuse_low_pass(run, timing, np.where(is_active, residuals, sample)[:, is_noisy])
+
+    checks: list[Callable[[], Any]] = [
+        check_low_pass,
+        partial(removed_columns, run, timing, series, nuisance, has_confounds),
+    ]
+    return in_threads(lambda check: check(), checks)[1], has_noise
 
 
 def _beyond_the_mask(run: Volume) -> np.ndarray:

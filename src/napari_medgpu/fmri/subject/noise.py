@@ -8,12 +8,15 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Progress, array_module, spans
+from napari_medgpu.compute import Array, Backend, Progress, array_module, blocks, read_source, spans
 from napari_medgpu.filters.gaussian import MaskedGaussian
 from napari_medgpu.fmri.subject.design import Timing
+from napari_medgpu.fmri.subject.passes import VOXELS_IN_CACHE, over_voxels, smoothed_stretches
 from napari_medgpu.fmri.subject.space import LONGEST_LAG, Space
 from napari_medgpu.fmri.subject.spatial_filters import Smoother
 
@@ -31,8 +34,8 @@ _TASK_HZ = 0.02
 _LARGEST_REFLECTION = 0.97
 _CHANCE_SHARE = 0.1  # of the variance between neighbours: the halves of a run may agree on this much by chance
 _CORRECTIONS = 3
-_FRAMES_AT_ONCE = 32
-_VOXELS_IN_CACHE = 1 << 13
+_FRAMES_AT_ONCE = 8
+_THREADS = 128
 
 
 @dataclass(frozen=True)
@@ -92,20 +95,25 @@ class Noise:
         is_slower = other.slowness(tr) > self.slowness(tr)
         return Noise(array_module(is_slower).where(is_slower, other.coefficients, self.coefficients))
 
-    def whiten(self, frames: Array) -> None:
+    def whiten(self, backend: Backend, frames: Array) -> None:
         """Replace a run's frames by their prediction errors, which have one variance."""
-        xp = array_module(frames)
-        lags = len(self.coefficients)
-        for stop in range(len(frames), lags, -_FRAMES_AT_ONCE // 4):  # backwards, so the past is still there
-            start = max(lags, stop - _FRAMES_AT_ONCE // 4)
-            frames[start:stop] -= sum(
-                coefficient * frames[start - lag : stop - lag] for lag, coefficient in enumerate(self.coefficients, 1)
-            )
-        for predictor, excess in _lower_orders(self.coefficients):
-            t = len(predictor)
-            if t < lags:
-                frames[t] -= (predictor * frames[:t][::-1]).sum(axis=0)
-                frames[t] /= xp.sqrt(excess)
+        over_voxels(backend, lambda part: _whiten(frames[:, part], self.coefficients[:, part]), frames.shape[1])
+
+
+def _whiten(frames: Array, coefficients: Array) -> None:
+    xp = array_module(frames)
+    lags = len(coefficients)
+    for stop in range(len(frames), lags, -_FRAMES_AT_ONCE):  # backwards, so the past is still there
+        start = max(lags, stop - _FRAMES_AT_ONCE)
+        predicted = coefficients[0] * frames[start - 1 : stop - 1]
+        for lag, coefficient in enumerate(coefficients[1:], 2):
+            predicted += coefficient * frames[start - lag : stop - lag]
+        frames[start:stop] -= predicted
+    for predictor, excess in _lower_orders(coefficients):
+        t = len(predictor)
+        if t < lags:
+            frames[t] -= (predictor * frames[:t][::-1]).sum(axis=0)
+            frames[t] /= xp.sqrt(excess)
 
 
 def _lower_orders(coefficients: Array) -> Iterator[tuple[Array, Array]]:
@@ -140,11 +148,11 @@ def fit_noise(
     halves = frames[: len(frames) // 2], frames[len(frames) // 2 :]
     lagged = backend.xp.zeros((2, order + 1, voxels), np.float32)
     for number, recent in smoothed_stretches(backend, halves, order, smooth, held + working // 2, progress):
-        for lag in range(order + 1):
-            lagged[number, lag] += sum_of_products(recent[order:], recent[order - lag : len(recent) - lag])
+        over_voxels(backend, partial(_add_lagged, recent, lagged[number]), voxels)
+    del recent
     has_peaks = order > LOWEST_ORDER  # fewer lags cannot resolve a narrow peak in the spectrum
     pooled = _pooled(backend, pool, lagged, has_peaks)
-    del lagged, recent
+    del lagged
 
     # The bias depends on all lags. Those beyond the model's order follow from the model, and so are found in turns.
     expected = np.array([space.expected_lagged(run, lag, longest) for lag in range(order + 1)])
@@ -155,33 +163,26 @@ def fit_noise(
     from_tail = backend.upload(tail, np.float32)
     without_tail = backend.upload(undo, np.float32) @ pooled
     coefficients = backend.empty((order, voxels))
-    most = voxels if backend.is_gpu else _VOXELS_IN_CACHE
+    most = voxels if backend.is_gpu else VOXELS_IN_CACHE
     for part in spans(voxels, backend.how_many_fit(8 * (longest + 4 * order), reserved=held + working, most=most)):
         covariances = without_tail[:, part]
         plain = pooled[:, part] / float(expected[0, 0])
         for _ in range(_CORRECTIONS):
-            predictor, correlations, _ = _levinson(_tamed(covariances, plain) if has_peaks else covariances)
-            correlations = _extended(correlations, predictor)
+            usable = _tamed(backend, covariances, plain) if has_peaks else covariances
+            predictor, correlations, _ = _levinson(backend, usable)
+            correlations = _extended(backend, correlations, predictor)
             covariances = without_tail[:, part] - covariances[0] * (from_tail @ correlations[order + 1 :])
-        coefficients[:, part] = _levinson(_tamed(covariances, plain) if has_peaks else covariances)[0]
+        usable = _tamed(backend, covariances, plain) if has_peaks else covariances
+        coefficients[:, part] = _levinson(backend, usable)[0]
         progress.advance(0)
     return Noise(coefficients)
 
 
-def smoothed_stretches(
-    backend: Backend, stretches: Sequence[Array], past: int, smooth: Smoother, held: int, progress: Progress
-) -> Iterator[tuple[int, Array]]:
-    """A few smoothed frames at a time, after the `past` frames before them, with the number of their stretch."""
-    xp = backend.xp
-    voxels = stretches[0].shape[1]
-    most = _FRAMES_AT_ONCE * (8 if backend.is_gpu else 1)
-    size = backend.how_many_fit(2 * smooth.bytes_per_map, reserved=held + 8 * past * voxels, most=most)
-    recent = xp.zeros((past, voxels), np.float32)
-    for number, frames in enumerate(stretches):
-        for part in spans(len(frames), size):
-            recent = xp.concatenate([recent[-past:], smooth(frames[part])])
-            yield number, recent
-            progress.advance(0)
+def _add_lagged(recent: Array, lagged: Array, part: slice) -> None:
+    """Add these voxels' products of the frames with those before them, at each lag."""
+    order = len(lagged) - 1
+    for lag, total in enumerate(lagged[:, part]):
+        total += sum_of_products(recent[order:, part], recent[order - lag : len(recent) - lag, part])
 
 
 def _pooled(backend: Backend, pool: MaskedGaussian, halves: Array, by_pattern: bool) -> Array:
@@ -217,35 +218,41 @@ def _pooled(backend: Backend, pool: MaskedGaussian, halves: Array, by_pattern: b
         pooled[1:] += backend.upload(give_back, np.float32) @ own
         return pooled
     # A voxel's own autocorrelations are always those of some noise. A part of them need not be.
-    for part in spans(pooled.shape[1], _VOXELS_IN_CACHE * (8 if backend.is_gpu else 1)):
+    for part in spans(pooled.shape[1], VOXELS_IN_CACHE * (8 if backend.is_gpu else 1)):
         measured = pooled[:, part] + whole[:, part]
         pooled[1:, part] += backend.upload(give_back, np.float32) @ own[:, part]
-        pooled[:, part] = _tamed(pooled[:, part], measured)
+        pooled[:, part] = _tamed(backend, pooled[:, part], measured)
     return pooled
 
 
-def _tamed(corrected: Array, plain: Array) -> Array:
+def _tamed(backend: Backend, corrected: Array, plain: Array) -> Array:
     """The corrected autocovariances, drawn back towards the plain ones where they would make the noise predictable.
 
     Where the design has taken most of a peak, the correction can overshoot to what no noise could give.
     """
     xp = array_module(plain)
-    least = _LEAST_ERROR * plain[0] * _levinson(plain)[2]
+    least = _LEAST_ERROR * plain[0] * _levinson(backend, plain)[2]
     for kept in (0.5, 0.5, 0.5, 0):
-        overshoots = corrected[0] * _levinson(corrected)[2] < least
+        overshoots = corrected[0] * _levinson(backend, corrected)[2] < least
         if not overshoots.any():
             break
         corrected = xp.where(overshoots, plain + kept * (corrected - plain), corrected)
     return corrected
 
 
-def _levinson(covariances: Array) -> tuple[Array, Array, Array]:
+def _levinson(backend: Backend, covariances: Array) -> tuple[Array, Array, Array]:
     """The model with these autocovariances, or the nearest stable one; its autocorrelations; and the share of the
     variance that it leaves.
 
     A model is stable exactly if each reflection coefficient lies between -1 and 1.
     """
-    xp = array_module(covariances)
+    xp = backend.xp
+    if backend.is_gpu:
+        rows, voxels = covariances.shape
+        found = backend.empty((rows - 1, voxels)), backend.empty((rows, voxels)), backend.empty(voxels)
+        limits = _LARGEST_REFLECTION, LOWEST_ORDER, _LEAST_ERROR_SHARE
+        _launch(backend, "levinson", voxels, backend.upload(covariances), rows - 1, voxels, *limits, *found)
+        return found
     correlations = xp.ones(covariances.shape, np.float32)
     wanted = covariances / xp.maximum(covariances[0], 1e-30)
     predictor = correlations[:0].copy()
@@ -261,12 +268,20 @@ def _levinson(covariances: Array) -> tuple[Array, Array, Array]:
     return predictor, correlations, error
 
 
-def _extended(known: Array, coefficients: Array) -> Array:
+def _extended(backend: Backend, known: Array, coefficients: Array) -> Array:
     """The autocorrelations, with those beyond the model's order."""
-    order = len(coefficients)
-    correlations = array_module(known).empty((longest_lag(order) + 1, known.shape[1]), np.float32)
+    order, voxels = coefficients.shape
+    correlations = backend.empty((longest_lag(order) + 1, voxels))
     correlations[: order + 1] = known
+    if backend.is_gpu:
+        _launch(backend, "extend", voxels, coefficients, order, voxels, longest_lag(order), correlations)
+        return correlations
     backwards = coefficients[::-1].copy()
     for lag in range(order + 1, len(correlations)):
         correlations[lag] = sum_of_products(backwards, correlations[lag - order : lag])
     return correlations
+
+
+def _launch(backend: Backend, name: str, voxels: int, *arguments: object) -> None:
+    kernels = backend.load(read_source(Path(__file__).with_name("levinson.cu")))
+    kernels.launch(name, blocks(voxels, _THREADS), _THREADS, *arguments)

@@ -3,11 +3,14 @@
 import itertools
 import math
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, in_threads, spans
+from napari_medgpu.fmri.subject.noise import sum_of_products
+from napari_medgpu.fmri.subject.passes import over_voxels
 from napari_medgpu.fmri.subject.spatial_filters import Smoother
 from napari_medgpu.stats.glm import Model
 
@@ -16,37 +19,51 @@ _SAMPLED_FRAMES = 64
 _ROUGHNESS = 4 * math.log(2)  # the variance of a unit field's slope, per FWHM
 
 
-def smoothness(
-    backend: Backend, residuals: Array, mask: np.ndarray, smooth: Smoother, held: int, *, standardised: bool = False
-) -> np.ndarray:
-    """The FWHM in voxels along each axis of the smoothed residuals, from the correlation of neighbours.
+class Neighbours:
+    """The pairs of a mask's voxels that lie side by side along each axis, on the device."""
 
-    If the voxels are `standardised` to one variance, their sums are pooled, which spares a few frames from bias.
-    """
-    xp = backend.xp
-    sample = residuals[:: math.ceil(len(residuals) / _SAMPLED_FRAMES)]
-    numbers = np.where(mask, np.cumsum(mask).reshape(mask.shape) - 1, -1)
-    pairs = []
-    for axis in range(3):
-        along = np.moveaxis(numbers, axis, 0)
-        both = (along[:-1] >= 0) & (along[1:] >= 0)
-        pairs.append((backend.upload(along[:-1][both]), backend.upload(along[1:][both])))
-    squares = xp.zeros(sample.shape[1])
-    products = [xp.zeros(len(left)) for left, _ in pairs]
-    size = backend.how_many_fit(2 * smooth.bytes_per_map, reserved=held + 80 * mask.size, most=_SAMPLED_FRAMES // 4)
-    for part in spans(len(sample), size):
-        frames = smooth(sample[part])
-        squares += (frames * frames).sum(axis=0)
-        for total, (left, right) in zip(products, pairs, strict=True):
-            total += (frames.take(left, axis=1) * frames.take(right, axis=1)).sum(axis=0)
-    lengths = xp.sqrt(xp.maximum(squares, 1e-60))
-    correlations = [0.0] * 3
-    for axis, (total, (left, right)) in enumerate(zip(products, pairs, strict=True)):
-        if len(left) and standardised:
-            correlations[axis] = float(2 * total.sum() / (lengths[left] ** 2 + lengths[right] ** 2).sum())
-        elif len(left):
-            correlations[axis] = float((total / lengths[left] / lengths[right]).mean())
-    return np.sqrt(-_ROUGHNESS / 2 / np.log(np.clip(correlations, 1e-3, 1 - 1e-6)))
+    def __init__(self, backend: Backend, mask: np.ndarray) -> None:
+        self._backend = backend
+        numbers = np.full(mask.shape, -1)
+        numbers[mask] = np.arange(np.count_nonzero(mask))
+        self._pairs = []
+        for axis in range(3):
+            before = (slice(None),) * axis + (slice(None, -1),)
+            after = (slice(None),) * axis + (slice(1, None),)
+            both = mask[before] & mask[after]
+            self._pairs.append((backend.upload(numbers[before][both]), backend.upload(numbers[after][both])))
+        self.nbytes = sum(2 * left.nbytes for left, _ in self._pairs)
+
+    def smoothness(self, residuals: Array, smooth: Smoother, held: int, *, standardised: bool = False) -> np.ndarray:
+        """The FWHM in voxels along each axis of the smoothed residuals, from the correlation of neighbours.
+
+        If the voxels are `standardised` to one variance, their sums are pooled, which spares a few frames from bias.
+        """
+        backend = self._backend
+        xp = backend.xp
+        sample = residuals[:: math.ceil(len(residuals) / _SAMPLED_FRAMES)]
+        squares = xp.zeros(sample.shape[1])
+        products = [xp.zeros(len(left)) for left, _ in self._pairs]
+
+        def add(frames: Array, part: slice) -> None:
+            squares[part] += sum_of_products(frames[:, part], frames[:, part])
+            for total, (left, right) in zip(products, self._pairs, strict=True):
+                if part.start < len(left):
+                    total[part] += sum_of_products(frames.take(left[part], axis=1), frames.take(right[part], axis=1))
+
+        reserved = held + self.nbytes + 4 * squares.nbytes
+        size = backend.how_many_fit(2 * smooth.bytes_per_map, reserved=reserved, most=_SAMPLED_FRAMES // 2)
+        for part in spans(len(sample), size):
+            over_voxels(backend, partial(add, backend.upload(smooth(sample[part]))), len(squares))
+        squares = xp.maximum(squares, 1e-60)
+        correlations = [0.0] * 3
+        for axis, (total, (left, right)) in enumerate(zip(products, self._pairs, strict=True)):
+            if len(left) and standardised:
+                correlations[axis] = 2 * float(total.sum()) / float((squares.take(left) + squares.take(right)).sum())
+            elif len(left):
+                lengths = xp.sqrt(squares.take(left) * squares.take(right))
+                correlations[axis] = float((total / lengths).sum()) / len(left)
+        return np.asarray(np.sqrt(-_ROUGHNESS / 2 / np.log(np.clip(correlations, 1e-3, 1 - 1e-6))))
 
 
 def resels(mask: np.ndarray, fwhm_voxels: np.ndarray) -> np.ndarray:

@@ -12,7 +12,8 @@ from napari_medgpu.compute.memory import SHARED_PART
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.filters.gaussian import MaskedGaussian
 from napari_medgpu.fmri.subject import innovations, noise, prewhitening
-from napari_medgpu.fmri.subject.parametric import smoothness
+from napari_medgpu.fmri.subject.parametric import Neighbours
+from napari_medgpu.fmri.subject.passes import smooth_in_place
 from napari_medgpu.fmri.subject.prewhitening import Partition, WhitenedFit
 from napari_medgpu.fmri.subject.runs import Fit, fit_design
 from napari_medgpu.fmri.subject.series import MemoryNeeds, Series, Sums
@@ -133,14 +134,14 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
 
     smooth: Smoother = MaskedGaussian(backend, box.mask, filters.sigma_voxels)
     shared_fit = backend.upload(plan.partition.shared.T @ space.basis, np.float32) @ fit.coefficients
-    innovations.smooth_in_place(backend, shared_fit, smooth, held, progress)
+    smooth_in_place(backend, shared_fit, smooth, held, progress)
     smooth_once = plan.null_model.adaptive and isinstance(filters, Gaussian)
     if smooth_once:
         if filters.sigma_voxels.any():
-            innovations.smooth_in_place(backend, fit.residuals, smooth, held, progress)
+            smooth_in_place(backend, fit.residuals, smooth, held, progress)
         smooth = NoSmoothing(8 * voxels)
         filters = Gaussian.of(box, 0)
-    fwhm_voxels = smoothness(backend, fit.residuals, box.mask, smooth, held)
+    fwhm_voxels = Neighbours(backend, box.mask).smoothness(fit.residuals, smooth, held)
     null = plan.null_model
     pool = MaskedGaussian(backend, box.mask, box.sigma_voxels(noise.POOLING_FWHM * box.size_of_head))
 
@@ -167,7 +168,7 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
         if smooth_once:
             innovations.whiten_to_slow_smoothness(backend, fit.residuals[run], own, tr, box.mask, held, progress)
         else:
-            own.whiten(fit.residuals[run])
+            own.whiten(backend, fit.residuals[run])
     colours = [own.coefficients for own in noises]
 
     stop = share.stop

@@ -7,11 +7,13 @@ eliminated within the run, so the cost grows only in proportion to the number of
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Progress, array_module, spans
-from napari_medgpu.fmri.subject.noise import Noise, smoothed_stretches, sum_of_products
+from napari_medgpu.fmri.subject.noise import Noise, sum_of_products
+from napari_medgpu.fmri.subject.passes import over_voxels, smoothed_stretches
 from napari_medgpu.fmri.subject.spatial_filters import Smoother
 from napari_medgpu.stats.analysis import Design
 from napari_medgpu.stats.glm import Model
@@ -80,21 +82,27 @@ def whitened_sums(
     order = len(noise.coefficients)
     regressors = backend.upload(np.pad(columns, [(order, 0), (0, 0)]).T.copy(), np.float32)
     sums = backend.xp.zeros((columns.shape[1] + 1, frames.shape[1]), np.float32)
-    start = 0
-    for _, recent in smoothed_stretches(backend, [frames], order, smooth, held + 2 * sums.nbytes, progress):
+
+    def add(recent: Array, start: int, part: slice) -> None:
         count = len(recent) - order
-        white = recent[order:].copy()
-        for lag, coefficient in enumerate(noise.coefficients, 1):
-            white -= coefficient * recent[order - lag : order - lag + count]
+        coefficients = noise.coefficients[:, part]
+        white = recent[order:, part].copy()
+        for lag, coefficient in enumerate(coefficients, 1):
+            white -= coefficient * recent[order - lag : order - lag + count, part]
         white[: max(0, order - start)] = 0
-        sums[-1] += sum_of_products(white, white)
-        for lag in range(order + 1):
+        totals = sums[:-1, part]
+        totals += regressors[:, start + order : start + order + count] @ white
+        for lag, coefficient in enumerate(coefficients, 1):
             first = start + order - lag
             products = regressors[:, first : first + count] @ white
-            if lag:
-                products *= -noise.coefficients[lag - 1]
-            sums[:-1] += products
-        start += count
+            products *= coefficient
+            totals -= products
+        sums[-1, part] += sum_of_products(white, white)
+
+    start = 0
+    for _, recent in smoothed_stretches(backend, [frames], order, smooth, held + 2 * sums.nbytes, progress):
+        over_voxels(backend, partial(add, recent, start), frames.shape[1])
+        start += len(recent) - order
     return sums
 
 

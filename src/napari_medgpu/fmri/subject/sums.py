@@ -22,10 +22,15 @@ class Summer(Protocol):
 def summer_for(
     backend: Backend, box: Box, filters: Gaussian | Basis, series: Series, needs: MemoryNeeds, *, steps: bool
 ) -> Summer:
+    smooths = isinstance(filters, Basis) or any(filters.reach)
     if backend.is_gpu:
-        from napari_medgpu.fmri.subject.sums_cuda import CudaSummer
+        from napari_medgpu.fmri.subject.sums_cuda import CudaSummer, UnsmoothedCudaSummer
 
-        return CudaSummer(backend, box, filters, series, needs, steps)
-    from napari_medgpu.fmri.subject.sums_cpu import CpuSummer
+        if smooths:
+            return CudaSummer(backend, box, filters, series, needs, steps)
+        return UnsmoothedCudaSummer(backend, series, needs, steps)
+    from napari_medgpu.fmri.subject.sums_cpu import CpuSummer, UnsmoothedCpuSummer
 
-    return CpuSummer(backend, box, filters, series, needs, steps)
+    if smooths:
+        return CpuSummer(backend, box, filters, series, needs, steps)
+    return UnsmoothedCpuSummer(backend, series, needs, steps)

@@ -13,6 +13,7 @@ _STRETCH = 8
 _SKEW = 80  # floats; rows whose length is a multiple of 4 kB would all compete for the same few lines of the cache
 _BATCH_VALUES = 1 << 26  # a fraction of a second
 _TILE = 1024
+_STRIP = 512  # voxels whose frames stay in a core's own cache
 
 
 class CpuSummer:
@@ -24,10 +25,7 @@ class CpuSummer:
         self._series = series
         self._filters = filters
         self._steps = steps
-        self._regressors = [
-            np.pad(series.regressors[run], [(0, 3), (0, 0)]).astype(np.float32, order="C") for run in series.runs
-        ]
-        self._colours = [np.pad(own, [(0, -len(own) % 4), (0, 0)]) if len(own) % 4 else own for own in series.colours]
+        self._regressors, self._colours = _in_fours(series)
         self._ring = _STRETCH * blocks(len(self._colours[0]), _STRETCH)
         frames, voxels = series.values.shape
         reach = np.array(filters.reach)
@@ -87,6 +85,39 @@ class CpuSummer:
             filtering_cpu.basis(frames, *layout, filters.steps @ self._strides, filters.weights, box, sums, out)
 
 
+class UnsmoothedCpuSummer:
+    """See `sums.Summer`. Each voxel stands alone, so a strip of them is read once for all permutations of a call."""
+
+    def __init__(self, backend: Backend, series: Series, needs: MemoryNeeds, steps: bool) -> None:
+        self._series = series
+        self._count = 1 + steps
+        self._regressors, self._colours = _in_fours(series)
+        frames, voxels = series.values.shape
+        work = 4 * _STRIP * frames
+        each = 4 * voxels * (self._count + series.regressors.shape[1]) + needs.per_permutation
+        most = max(1, min(4 * _BATCH_VALUES // (frames * voxels), needs.permutations // backend.workers, 64))
+        self.calls = backend.how_many_fit(work + each, reserved=needs.held, most=backend.workers)
+        self.batch = backend.how_many_fit(each * self.calls, reserved=needs.held + work * self.calls, most=most)
+
+    def __call__(self, orders: np.ndarray) -> Sums:
+        series = self._series
+        columns = series.regressors.shape[1]
+        sums = np.zeros((self._count + columns, len(orders), series.values.shape[1]), np.float32)
+        for run, colours, regressors in zip(series.runs, self._colours, self._regressors, strict=True):
+            ring = _STRETCH * blocks(len(colours), _STRETCH)
+            rows = run.stop - run.start, len(colours), ring, len(sums)
+            strips = [np.zeros((count, min(_STRIP, sums.shape[2])), np.float32) for count in rows]
+            _sum_unsmoothed(series.values[run], orders[:, run] - run.start, colours, regressors, *strips, sums)
+        return Sums(sums[: self._count], sums[self._count :, None])
+
+
+def _in_fours(series: Series) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Each run's regressors and colours, filled up with 0 for `_recolour`."""
+    regressors = [np.pad(series.regressors[run], [(0, 3), (0, 0)]).astype(np.float32, order="C") for run in series.runs]
+    colours = [np.pad(own, [(0, -len(own) % 4), (0, 0)]) if len(own) % 4 else own for own in series.colours]
+    return regressors, colours
+
+
 def _layout(places: np.ndarray, depth: int, plane_size: int) -> tuple[np.ndarray, np.ndarray]:
     """The `rows` and `planes` of filtering_cpu, for voxels at these cells."""
     starts = np.flatnonzero((np.diff(places, prepend=-2) > 1) | (places % plane_size == 0))
@@ -96,6 +127,54 @@ def _layout(places: np.ndarray, depth: int, plane_size: int) -> tuple[np.ndarray
     last = edges[1:]
     stops = np.where(last > first, rows[last - 1, 1] + rows[last - 1, 2], rows[first, 1])
     return rows, np.column_stack([first, last, rows[first, 1], stops])
+
+
+@compiled
+def _sum_unsmoothed(
+    values: np.ndarray,
+    orders: np.ndarray,
+    all_colours: np.ndarray,
+    regressors: np.ndarray,
+    white: np.ndarray,
+    colours: np.ndarray,
+    recent: np.ndarray,
+    totals: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Add a run to `sums`: the squares, maybe the squared steps, and the products. The four before it hold a strip."""
+    frames, width = white.shape
+    count = len(totals) - regressors.shape[1]
+    for start in range(0, values.shape[1], width):
+        first = uint64(start)
+        used = uint64(min(width, values.shape[1] - start))
+        _copy_strip(values, first, used, white)
+        _copy_strip(all_colours, first, used, colours)
+        for number in range(len(orders)):
+            recent.fill(0)
+            totals.fill(0)
+            for t in range(0, frames, 4):
+                row = t % len(recent)
+                times = orders[number, t : t + 4]
+                _recolour(white, times, colours, regressors[t:], recent, row, totals[count:])
+                for step in range(len(times)):
+                    now = uint64(row + step)
+                    for v in range(uint64(width)):
+                        totals[0, v] += recent[now, v] * recent[now, v]
+                    if count > 1 and t + step > 0:
+                        last = recent[row + step - 1]
+                        for v in range(uint64(width)):
+                            change = recent[now, v] - last[v]
+                            totals[1, v] += change * change
+            for row in range(len(totals)):
+                for v in range(used):
+                    sums[row, number, first + v] += totals[row, v]
+
+
+@compiled
+def _copy_strip(rows: np.ndarray, first: int, count: int, strip: np.ndarray) -> None:
+    for row in range(len(rows)):
+        for v in range(count):
+            strip[row, v] = rows[row, first + v]
 
 
 @compiled

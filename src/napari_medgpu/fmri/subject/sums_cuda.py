@@ -1,4 +1,7 @@
-"""The hot loop on a GPU: recolour.cu writes a stretch of time, and gaussian.cu or basis.cu sums it."""
+"""The hot loop on a GPU: recolour.cu writes a stretch of time, and gaussian.cu or basis.cu sums it.
+
+Where nothing is filtered, unsmoothed.cu does both.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,10 +93,9 @@ class CudaSummer:
 
     def _stretch(self, run: slice, part: slice, colours: Array) -> _Stretch:
         rows = self._series.regressors[run][part]
-        regressors = np.pad(rows, [(0, -len(rows) % 4), (0, 0)]).reshape(-1, 4, rows.shape[1]).transpose(0, 2, 1)
         links = np.pad(part.start + np.arange(len(rows)) > 0, (0, -len(rows) % 4))
         ends_run = run.start + part.start + len(rows) == run.stop
-        on_device = (self._backend.upload(array, np.float32) for array in (regressors, links))
+        on_device = (self._backend.upload(array, np.float32) for array in (_in_quads(rows), links))
         return _Stretch(run.start + part.start, len(rows), colours, part.start > 0, ends_run, *on_device)
 
     def __call__(self, orders: np.ndarray) -> Sums:
@@ -118,6 +120,43 @@ class CudaSummer:
         arguments = self._products, self._cells, *self._spatial.arguments, products, self._voxels
         self._spatial.kernels.launch("filter_frames", grid, self._spatial.threads, *arguments)
         return Sums(squares, products[: self._series.regressors.shape[1]])
+
+
+class UnsmoothedCudaSummer:
+    """See `sums.Summer`."""
+
+    calls = 1
+
+    def __init__(self, backend: Backend, series: Series, needs: MemoryNeeds, steps: bool) -> None:
+        self._backend = backend
+        self._series = series
+        self._count = 1 + steps
+        self._regressors = [backend.upload(_in_quads(series.regressors[run]), np.float32) for run in series.runs]
+        frames, voxels = series.values.shape
+        columns = series.regressors.shape[1]
+        shape = {"LAGS": len(series.colours[0]), "COLUMNS": columns, "STEPS": steps}
+        self._kernels = load(backend, "unsmoothed.cu", THREADS=_THREADS, AHEAD=_AHEAD, **shape)
+        each = 4 * ((self._count + columns) * voxels + frames) + needs.per_permutation
+        most = min(max(1, _LAUNCH * backend.multiprocessors // (frames * voxels)), _MOST_AT_ONCE, needs.permutations)
+        self.batch = backend.how_many_fit(1.2 * each, reserved=needs.held, most=most)
+
+    def __call__(self, orders: np.ndarray) -> Sums:
+        backend = self._backend
+        series = self._series
+        voxels = series.values.shape[1]
+        squares = backend.empty((self._count, len(orders), voxels))
+        products = backend.empty((series.regressors.shape[1], 1, len(orders), voxels))
+        for run, colours, regressors in zip(series.runs, series.colours, self._regressors, strict=True):
+            frames = run.stop - run.start
+            padded = backend.upload(np.pad(orders[:, run], [(0, 0), (0, -frames % 4 + 4 * _AHEAD)]), np.int32)
+            arguments = series.values, colours, voxels, padded, regressors, frames, run.start > 0, squares, products
+            self._kernels.launch("sum_unsmoothed", (len(orders), blocks(voxels, _THREADS)), _THREADS, *arguments)
+        return Sums(squares, products)
+
+
+def _in_quads(rows: np.ndarray) -> np.ndarray:
+    """(frames, columns) as (quads, columns, 4), filled up with 0."""
+    return np.pad(rows, [(0, -len(rows) % 4), (0, 0)]).reshape(-1, 4, rows.shape[1]).transpose(0, 2, 1)
 
 
 def _numbered(mask: np.ndarray) -> np.ndarray:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
-from napari_medgpu.compute import in_threads, spans, to_host
+from napari_medgpu.compute import in_threads, is_cupy, spans, to_host
 from napari_medgpu.core.types import Image
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
@@ -81,12 +82,13 @@ def _brain(run: Volume, warnings: list[str]) -> np.ndarray | None:
 
 def _extremes(run: Volume, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     def of(part: slice) -> tuple[np.ndarray, np.ndarray]:
-        values = run.with_data(run.data[part]).gather(mask)
-        return to_host(values.min(axis=0)), to_host(values.max(axis=0))
+        frames = run.data[part] if is_cupy(run.data) else np.asarray(run.data[part])
+        return to_host(frames.min(axis=0)), to_host(frames.max(axis=0))
 
     size = max(_VALUES_PER_TASK // math.prod(run.grid_shape), run.n_frames // 32, 1)
     least, most = zip(*in_threads(of, spans(run.n_frames, size)), strict=True)
-    return np.min(least, axis=0), np.max(most, axis=0)
+    extremes = run.with_data(np.array([reduce(np.minimum, least), reduce(np.maximum, most)])).gather(mask)
+    return extremes[0], extremes[1]
 
 
 def sample_of(run: Volume, voxels: np.ndarray, count: int) -> np.ndarray:
