@@ -3,7 +3,7 @@
 // A block is a tile of 32 x 8 voxels, and walks through `planes` planes. Outputs are gathered, so no sum has atomics.
 
 constexpr int TILE_X = 32, TILE_Y = 8;
-constexpr float VARIANCE_FLOOR = 1e-4f, LEAST_SUPPORT = 1e-3f, FORCE_FLOOR = 1e-4f;
+constexpr float VARIANCE_FLOOR = 1e-4f, LEAST_SUPPORT = 1e-3f, FORCE_FLOOR = 1e-4f, JACOBIAN_FLOOR = 0.05f;
 constexpr float FIRST_DECAY = 0.9f, SECOND_DECAY = 0.99f;
 constexpr int NEWTON_STEPS = 60;
 constexpr float NEWTON_TOLERANCE = 1e-3f, SHORT_MOVE = 0.125f;
@@ -216,19 +216,33 @@ pull(const float* __restrict__ terms, const float* __restrict__ fixed, const flo
   });
 }
 
+// Half the difference between the logarithms of two Jacobians, where they are near, and never above 1.
+__device__ inline float log_slope(float ahead, float behind) {
+  ahead = fmaxf(ahead, JACOBIAN_FLOOR);
+  behind = fmaxf(behind, JACOBIAN_FLOOR);
+  return (ahead - behind) / (ahead + behind);
+}
+
 // Smooths the force and turns it into a step by Adam. The axes share one second moment, so that none is preferred.
+// To that it adds `stiffness` times the slope of the log Jacobian, which evens out changes of volume.
 extern "C" __global__ void __launch_bounds__(256)
 adam(const float* __restrict__ force, const float* __restrict__ taps, const float* __restrict__ scale,
      float* __restrict__ first, float* __restrict__ second, float first_gain, float second_gain, float rate,
-     float* __restrict__ step, int depth, int height, int width, int planes) {
+     const float* __restrict__ jacobians, float stiffness, float* __restrict__ step, int depth, int height, int width,
+     int planes) {
   const Grid grid{depth, height, width};
-  filter_field<3>(force, grid, planes, taps, [&](int, int, int, int at, const float* g) {
+  filter_field<3>(force, grid, planes, taps, [&](int x, int y, int z, int at, const float* g) {
     const float square = SECOND_DECAY * second[at] + (1.f - SECOND_DECAY) * (g[0] * g[0] + g[1] * g[1] + g[2] * g[2]);
     const Vector mean = FIRST_DECAY * vector_at(first, grid, at) + (1.f - FIRST_DECAY) * Vector{g[0], g[1], g[2]};
     const float size = rate * first_gain / (sqrtf(second_gain * square) + FORCE_FLOOR);
     second[at] = square;
     put(first, grid, at, mean);
-    put(step, grid, at, size * Vector{scale[0] * mean.x, scale[1] * mean.y, scale[2] * mean.z});
+    const Vector slope{
+        scale[0] * log_slope(jacobians[grid.nearest(x + 1, y, z)], jacobians[grid.nearest(x - 1, y, z)]),
+        scale[1] * log_slope(jacobians[grid.nearest(x, y + 1, z)], jacobians[grid.nearest(x, y - 1, z)]),
+        scale[2] * log_slope(jacobians[grid.nearest(x, y, z + 1)], jacobians[grid.nearest(x, y, z - 1)])};
+    const Vector move = size * mean + stiffness * slope;
+    put(step, grid, at, {scale[0] * move.x, scale[1] * move.y, scale[2] * move.z});
   });
 }
 

@@ -14,6 +14,7 @@ _RADIUS = 3
 _VARIANCE_FLOOR = np.float32(1e-4)
 _LEAST_SUPPORT = np.float32(1e-3)
 _FORCE_FLOOR = np.float32(1e-4)
+_JACOBIAN_FLOOR = np.float32(0.05)
 _FIRST_DECAY = np.float32(0.9)
 _SECOND_DECAY = np.float32(0.99)
 _NEWTON_STEPS = 60
@@ -280,6 +281,34 @@ def pull(
 
 
 @compiled
+def _add_log_slope(values: Floats, ahead: int, behind: int, factor: float, out: Floats, at: int, count: int) -> None:
+    for n in range(count):
+        first = max(values[uint64(ahead + n)], _JACOBIAN_FLOOR)
+        second = max(values[uint64(behind + n)], _JACOBIAN_FLOOR)
+        out[uint64(at + n)] += factor * (first - second) / (first + second)
+
+
+@compiled
+def _even_out(jacobians: Floats, z: int, factors: Floats, step: Floats) -> None:
+    """Add the slope of the log Jacobian to one plane of a step."""
+    depth, height, width = jacobians.shape
+    area = height * width
+    values = jacobians.ravel()
+    out = step.ravel()
+    for y in range(height):
+        row = (z * height + y) * width
+        _add_log_slope(values, row + 2, row, factors[0], out, row + 1, width - 2)
+        for x in (0, width - 1):
+            _add_log_slope(values, row + _clamp(x + 1, width), row + _clamp(x - 1, width), factors[0], out, row + x, 1)
+        ahead = z * area + _clamp(y + 1, height) * width
+        behind = z * area + _clamp(y - 1, height) * width
+        _add_log_slope(values, ahead, behind, factors[1], out, depth * area + row, width)
+    ahead = _clamp(z + 1, depth) * area
+    behind = _clamp(z - 1, depth) * area
+    _add_log_slope(values, ahead, behind, factors[2], out, (2 * depth + z) * area, area)
+
+
+@compiled
 def adam(
     force: Floats,
     taps: Floats,
@@ -289,6 +318,8 @@ def adam(
     first_gain: float,
     second_gain: float,
     rate: float,
+    jacobians: Floats,
+    stiffness: float,
     step: Floats,
     start: int,
     stop: int,
@@ -296,6 +327,7 @@ def adam(
     area = second[0].size
     pulls = np.empty((3, area), np.float32)
     sizes = np.empty(area, np.float32)
+    factors = float32(stiffness) * scale * scale
     for z in range(start, stop):
         for axis in range(3):
             _filter_volume(force[axis], z, taps, pulls[axis], sizes)
@@ -311,6 +343,7 @@ def adam(
             for n in range(area):
                 means[n] = _FIRST_DECAY * means[n] + (_ONE - _FIRST_DECAY) * pulls[axis, n]
                 out[n] = voxels_per_unit * sizes[n] * means[n]
+        _even_out(jacobians, z, factors, step)
 
 
 @compiled

@@ -17,13 +17,13 @@ _LEAST_WEIGHT = np.float32(1e-4)
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class Raster:
     shape: tuple[int, ...]
     """(z, y, x); a 2D image has one plane."""
     affine: np.ndarray
 
     @classmethod
-    def of(cls, volume: Volume) -> "Grid":
+    def of(cls, volume: Volume) -> "Raster":
         return cls((1, *volume.grid_shape)[-3:], volume.affine)
 
     @property
@@ -40,26 +40,26 @@ class Grid:
     def finest_mm(self) -> float:
         return float(self.spacing_mm[self.lengths > 1].min())
 
-    def coarsened(self, spacing_mm: float) -> "Grid":
+    def coarsened(self, spacing_mm: float) -> "Raster":
         """The same box, in voxels of about that size along the axes on which they are now smaller."""
         lengths = np.round(self.lengths * np.minimum(self.spacing_mm / spacing_mm, 1))
         lengths = np.maximum(lengths, np.minimum(self.lengths, 2)).astype(int)
         ratio = self.lengths / lengths
         to_own = np.diag([*ratio, 1])
         to_own[:3, 3] = (ratio - 1) / 2
-        return Grid(tuple(lengths[::-1].tolist()), self.affine @ to_own)
+        return Raster(tuple(lengths[::-1].tolist()), self.affine @ to_own)
 
 
 @dataclass(frozen=True, eq=False)
 class Scan:
     """An image on the device, with values from 0 to 1."""
 
-    grid: Grid
+    grid: Raster
     values: Array
     weight: Array | None
     """How much each voxel counts, from 0 to 1. None stands for 1 everywhere."""
 
-    def reduced(self, backend: Backend, grid: Grid, detail_mm: float) -> "Scan":
+    def reduced(self, backend: Backend, grid: Raster, detail_mm: float) -> "Scan":
         """Blur away what is finer than `detail_mm`, and sample on `grid`. Voxels without weight do not contribute."""
         sigma = _BLUR_PER_SPACING * np.sqrt(np.maximum((detail_mm / self.grid.spacing_mm) ** 2 - 1, 0))
         if grid.shape == self.grid.shape and sigma[self.grid.lengths > 1].max() < 0.2:
@@ -76,7 +76,7 @@ class Scan:
 def prepare(
     backend: Backend,
     data: Array,
-    grid: Grid,
+    grid: Raster,
     mask: np.ndarray | None,
     name: str,
     window: tuple[float, float] | None = None,
@@ -96,12 +96,12 @@ def prepare(
     return Scan(grid, xp.where(valid, values, filled.values), scan.weight)
 
 
-def intensity_window(backend: Backend, data: Array, grid: Grid, name: str) -> tuple[float, float]:
+def intensity_window(backend: Backend, data: Array, grid: Raster, name: str) -> tuple[float, float]:
     """The window that `prepare` would choose, for frames that must share one."""
     return _window(backend, *_uploaded(backend, data, grid, None), name)
 
 
-def _uploaded(backend: Backend, data: Array, grid: Grid, mask: np.ndarray | None) -> tuple[Array, Array | None]:
+def _uploaded(backend: Backend, data: Array, grid: Raster, mask: np.ndarray | None) -> tuple[Array, Array | None]:
     """The values as float32, and which of them count, or None if all do."""
     values = backend.upload(data, np.float32).reshape(grid.shape)
     valid = backend.xp.isfinite(values)
@@ -131,7 +131,7 @@ def sampling_stride(voxels: int) -> int:
     return stride
 
 
-def regridded(backend: Backend, field: Array, old: Grid, new: Grid) -> Array:
+def regridded(backend: Backend, field: Array, old: Raster, new: Raster) -> Array:
     """A field in the voxels of one grid, interpolated to another grid of the same box and given in its voxels."""
     if old.shape == new.shape:
         return field

@@ -8,7 +8,7 @@ import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Progress
 from napari_medgpu.register.deformable.loops import Loops, box_taps, gaussian_taps
-from napari_medgpu.register.deformable.pyramid import Grid, Scan, regridded
+from napari_medgpu.register.deformable.pyramid import Raster, Scan, regridded
 
 _BOX_RADIUS = 2
 _WIDEST_SIGMA = 1.3
@@ -24,22 +24,24 @@ BYTES_PER_VOXEL = 80
 class Schedule:
     """How the solver works. Lengths are in the voxels of each level."""
 
-    iterations: Sequence[int] = (40, 70, 100, 100)
+    iterations: Sequence[int] = (30, 50, 100, 100)
     """For each level, from the finest. Each has half the resolution of the one before; small images have fewer."""
     rate: float = 0.4
     """About the length of a step."""
     force_sigma: float = 1.0
-    field_sigma: float = 0.85
+    field_sigma: float = 0.76
+    stiffness: float = 0.25
+    """The resistance to uneven changes of volume."""
 
 
 @dataclass(frozen=True)
 class Level:
-    grid: Grid
+    grid: Raster
     detail_mm: float
     iterations: int
 
 
-def plan_levels(fixed: Grid, finest_mm: float, schedule: Schedule) -> list[Level]:
+def plan_levels(fixed: Raster, finest_mm: float, schedule: Schedule) -> list[Level]:
     """The levels from coarse to fine."""
     levels: list[Level] = []
     for number, iterations in enumerate(schedule.iterations):
@@ -74,8 +76,9 @@ class Pair:
         self._matrix = backend.upload(to_moving[:3], np.float32)
         self._voxels_per_unit = voxels_per_unit(level.grid)
         self._box = backend.upload(box_taps(_BOX_RADIUS * self._voxels_per_unit))
-        self._warped = backend.empty(shape)
-        self._weight = backend.empty(shape)
+        self._sampled = backend.empty((2, *shape))
+        self._warped = self._sampled[0]
+        self._weight = self._sampled[1]
         self._terms = backend.empty((3, *shape))
 
     def _correlate(self, field: Array, *, is_measuring: bool) -> None:
@@ -100,15 +103,21 @@ class Pair:
         # A wider Gaussian is several narrow ones. An odd number of them ends in `field`.
         passes = math.ceil((schedule.field_sigma / _WIDEST_SIGMA) ** 2) | 1
         field_taps = backend.upload(gaussian_taps(schedule.field_sigma / math.sqrt(passes) * self._voxels_per_unit))
+        rate = float(schedule.rate)
+        stiffness = float(schedule.stiffness)
         first = backend.xp.zeros(field.shape, np.float32)
         second = backend.xp.zeros(field.shape[1:], np.float32)
+        # Arrays that are not needed at the same time share their memory.
         force = composed = backend.empty(field.shape)
         step = self._terms
+        jacobians = self._sampled
+        central = jacobians[0]
         for number in range(1, self._level.iterations + 1):
             self._correlate(field, is_measuring=False)
             loops("pull", self._terms, self._fixed, self._warped, self._weight, self._box, scale, force)
+            loops("jacobian", field, jacobians)
             gains = (1 / (1 - _FIRST_DECAY**number), 1 / (1 - _SECOND_DECAY**number))
-            loops("adam", force, force_taps, scale, first, second, *gains, schedule.rate, step)
+            loops("adam", force, force_taps, scale, first, second, *gains, rate, central, stiffness, step)
             loops("compose", step, field, composed)
             loops("smooth", composed, field_taps, field)
             for _ in range(passes // 2):
@@ -117,12 +126,12 @@ class Pair:
             counter.advance(second.size)
 
 
-def voxels_per_unit(grid: Grid) -> np.ndarray:
+def voxels_per_unit(grid: Raster) -> np.ndarray:
     """How many voxels along x, y and z make the grid's finest spacing. An axis of one voxel has none."""
     return np.where(grid.lengths > 1, grid.finest_mm / grid.spacing_mm, 0)
 
 
-def magnification(matrix: np.ndarray, moving: Grid) -> float:
+def magnification(matrix: np.ndarray, moving: Raster) -> float:
     """How many mm in the moving image a mm in the fixed one is."""
     return float(abs(np.linalg.det(matrix[:3, :3])) ** (1 / np.count_nonzero(moving.lengths > 1)))
 

@@ -10,7 +10,7 @@ from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.register.deformable import fields, solver
-from napari_medgpu.register.deformable.pyramid import Grid, Scan, prepare, regridded, sampling_stride
+from napari_medgpu.register.deformable.pyramid import Raster, Scan, prepare, regridded, sampling_stride
 from napari_medgpu.register.deformable.solver import Schedule
 
 _FOREGROUND = 0.1  # of the intensity window
@@ -67,8 +67,8 @@ def find_warp(
         _check_shape(volume)
     schedule = schedule or Schedule()
     schedule = replace(schedule, field_sigma=smoothness * schedule.field_sigma)
-    grid = Grid.of(fixed)
-    moving_grid = Grid.of(moving)
+    grid = Raster.of(fixed)
+    moving_grid = Raster.of(moving)
     # Detail that only one image has cannot be matched.
     moving_mm = moving_grid.finest_mm / solver.magnification(matrix, moving_grid)
     finest_mm = moving_mm if moving_mm > 1.4 * grid.finest_mm else grid.finest_mm
@@ -101,7 +101,7 @@ def _check_shape(volume: Volume) -> None:
         raise MedGPUError(f"{volume.name} has over {_MOST_VOXELS:,} voxels. Crop it, or resample it to larger ones.")
 
 
-def _check_memory(backend: Backend, moving: Grid, fixed: Grid, finest: Grid) -> None:
+def _check_memory(backend: Backend, moving: Raster, fixed: Raster, finest: Raster) -> None:
     images = _BYTES_PER_IMAGE_VOXEL * (math.prod(moving.shape) + math.prod(fixed.shape))
     solving = solver.BYTES_PER_VOXEL * math.prod(finest.shape)
     backend.how_many_fit(max(solving, _BYTES_PER_RESULT_VOXEL * math.prod(fixed.shape)), reserved=images)
@@ -120,6 +120,6 @@ def _regularity(backend: Backend, field: Array, inverse: Array, fixed: Scan) -> 
     return float(jacobian.min()), float(spread), float(np.percentile(np.linalg.norm(misses, axis=0), 99))
 
 
-def _in_mm(backend: Backend, field: Array, grid: Grid) -> np.ndarray:
+def _in_mm(backend: Backend, field: Array, grid: Raster) -> np.ndarray:
     axes = backend.upload(grid.affine[:3, :3], np.float32)
     return backend.download(axes @ field.reshape(3, -1)).reshape(field.shape)
