@@ -13,19 +13,26 @@ from napari_medgpu.register.linear.patches import Model, Patches
 from napari_medgpu.register.linear.pyramid import Grid, Pyramid
 from napari_medgpu.register.linear.search import best_starts, rotations
 
-LEAST_QUALITY = 0.0
+
+class _Search(NamedTuple):
+    most_degrees: float
+    step_degrees: float
+    enough: float
+    """The quality from which no wider search follows."""
+
+
+LEAST_QUALITY = 0.06
 """Below this a registration has failed."""
-GOOD_QUALITY = 0.0
+GOOD_QUALITY = 0.1
 """Below this it is in doubt."""
 
 _LEAST_OVERLAP = 0.2
 _MOST_STRETCH = 2.0
-_STEPS_PER_RADIUS = 4.0  # the coarsest step is 10 mm for a human brain
+_STEPS_PER_RADIUS = 5.5  # the coarsest step is 7.5 mm for a human brain
 _MOST_CELLS = 2e6  # of the finest step, in the smaller image
-_COARSE_PATCHES, _MIDDLE_PATCHES, _FINE_PATCHES = 400, 2500, 24_000
+_COARSE_PATCHES, _MIDDLE_PATCHES, _FINE_PATCHES = 600, 2500, 24_000
 _STARTS, _FINALISTS = 48, 6
-_USUAL_SEARCH = (75, 15)  # the largest rotation and the step, in degrees
-_FULL_SEARCH = (180, 18)
+_SEARCHES = (_Search(60, 15, 0.2), _Search(80, 12, GOOD_QUALITY), _Search(180, 18, 1))
 _CHANCE = 0.1  # a usual squared correlation of unrelated patches
 
 
@@ -57,17 +64,13 @@ def find_linear(
     pair = _Pair(backend, moving, fixed, moving_mask, fixed_mask, counter)
     counter.advance()
     given = pair.from_ras(np.eye(4) if start is None else start, model)
-    attempts: list[tuple[int, int] | None] = [None] if start is not None or not search else []
-    if search:
-        attempts += [_USUAL_SEARCH, _FULL_SEARCH]
-    candidates = given[None]
-    for attempt in attempts:
-        if attempt is not None:
-            candidates = np.concatenate([candidates, pair.search(given, *attempt)])
-        best = pair.choose(candidates, model)
-        candidates = best[None]
-        if pair.quality(best) >= GOOD_QUALITY:
+    best = pair.choose(given[None], model)
+    enough = math.inf if start is None else _SEARCHES[0].enough
+    for attempt in _SEARCHES if search else ():
+        if pair.quality(best) >= enough:
             break
+        best = pair.choose(pair.search(given, model, attempt.most_degrees, attempt.step_degrees), model, rival=best)
+        enough = attempt.enough
     counter.advance(2)
     best = pair.finish(best, model)
     quality = pair.quality(best)
@@ -125,25 +128,26 @@ class _Pair:
         own = np.linalg.inv(matrix) if self._is_swapped else matrix
         return np.asarray(self._frames[0] @ own @ np.linalg.inv(self._frames[1]))
 
-    def search(self, about: np.ndarray, most_degrees: float, step_degrees: float) -> np.ndarray:
+    def search(self, about: np.ndarray, model: Model, most_degrees: float, step_degrees: float) -> np.ndarray:
         """Some good starts that differ from one another."""
         turns = about[:3, :3] @ rotations(self._dimensions, most_degrees, step_degrees / (4 - self._dimensions))
         arguments = self._coarse.centres, turns, self._coarse.step_mm, self._dimensions, self._progress
         starts = best_starts(self._backend, self._source, self._target, *arguments)[:_STARTS]
         starts = self._coarse.refine(starts, "rigid", 12, 0.03, self._progress)
+        if model == "affine":
+            starts = self._coarse.refine(starts, model, 8, 0.03, self._progress)
         kept: list[np.ndarray] = []
         for matrix in _ranked(self._coarse, starts):
             if len(kept) < _FINALISTS and all(self._apart(matrix, other) > self._coarse.step_mm / 2 for other in kept):
                 kept.append(matrix)
         return np.array(kept)
 
-    def choose(self, candidates: np.ndarray, model: Model) -> np.ndarray:
-        """The best after refining each. The first is refined from the coarsest level too."""
-        first = self._coarse.refine(candidates[:1], "rigid", 20, 0.03, self._progress)
-        candidates = self._middle.refine(np.concatenate([candidates, first]), "rigid", 12, 0.02, self._progress)
-        if model == "affine":
-            candidates = self._middle.refine(candidates, model, 20, 0.02, self._progress)
-        return np.asarray(_ranked(self._middle, candidates)[0])
+    def choose(self, starts: np.ndarray, model: Model, rival: np.ndarray | None = None) -> np.ndarray:
+        """The best of the starts after refining each, or the `rival`, which is refined already."""
+        if rival is None:  # a start that no search has found may be far off
+            starts = np.concatenate([starts, self._coarse.refine(starts, "rigid", 20, 0.03, self._progress)])
+        fits = self._middle.refine(starts, model, 20, 0.02, self._progress)
+        return np.asarray(_ranked(self._middle, fits if rival is None else np.concatenate([fits, rival[None]]))[0])
 
     def finish(self, matrix: np.ndarray, model: Model) -> np.ndarray:
         for step_mm in self._fine_steps:

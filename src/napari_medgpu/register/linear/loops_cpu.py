@@ -63,7 +63,7 @@ def probe(volume: Any, matrix: Any, points: Any, out: Any) -> None:
 def correlate(
     volume: Any, matrices: Any, centres: Any, offsets: Any, values: Any, floor: Any, first: int, last: int, out: Any
 ) -> None:
-    """For the patches from `first` to before `last`. f is a patch's own value, m the volume's, and z, y, x its slopes."""
+    """For patches `first` to `last` - 1. f is a patch's own value, m the volume's, and z, y, x its slopes."""
     flat = volume.reshape(-1)
     size = len(offsets)
     steps = np.empty((size, 3), np.float32)

@@ -15,7 +15,7 @@ from napari_medgpu.register.linear.pyramid import Pyramid
 
 Model: TypeAlias = Literal["rigid", "affine"]
 
-_FLOOR = 0.015**2  # a variance, for values from 0 to 1, below which a patch counts as flat
+_FLOOR = 0.003**2  # a variance, for values from 0 to 1, below which a patch counts as flat
 _DAMPING = 1e-3  # of the mean curvature; it holds still what the images do not decide
 _TRIANGLE = np.array([[0, 1, 3], [1, 2, 4], [3, 4, 5]])
 _LEAST_GAIN, _MOST_GAIN = 0.5, 6.0
@@ -62,19 +62,19 @@ class Movements:
 
 
 class Patches:
-    """Up to `count` patches of `source`, with samples `step_mm` apart. Matrices take its points to those of `target`."""
+    """Up to `count` patches of `source`, with samples `step_mm` apart. Matrices take its points to `target`."""
 
     def __init__(
         self, backend: Backend, source: Pyramid, target: Pyramid, step_mm: float, count: int, dimensions: int
     ) -> None:
         xp = backend.xp
         self._backend = backend
-        self._target = target.at(step_mm)
+        self._target = target.detail(step_mm)
         self.step_mm = step_mm
         self._movements = {
             model: Movements(model, dimensions, source.centre, 1.5 * source.radius_mm) for model in ("rigid", "affine")
         }
-        own = source.at(step_mm)
+        own = source.detail(step_mm)
         reach = 1 if dimensions == 3 else 2
         pattern = itertools.product(*(range(-reach, reach + 1) if length > 1 else [0] for length in own.values.shape))
         steps = np.minimum(step_mm, own.extent_mm / 4) / own.spacing_mm  # so that a patch fits into a thin slab

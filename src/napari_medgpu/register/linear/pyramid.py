@@ -15,6 +15,7 @@ from napari_medgpu.register.linear import loops
 
 _BLUR = 0.6  # a level's standard deviation, in its steps
 _OWN_BLUR = 0.4  # what a scan has already, in its voxels
+_LOCAL = 0.8  # the standard deviation of a local mean, in steps
 _GRID = 0.8  # a level's voxels, in its steps
 _VOXELS_PER_SLAB = 1 << 22
 _SAMPLE = 50_000  # voxels from which the range of values is taken
@@ -58,6 +59,7 @@ class Pyramid:
         sigma_mm = np.sqrt(np.maximum((_BLUR * finest_mm) ** 2 - (_OWN_BLUR * image.spacing_mm) ** 2, 0))
         self.finest = _shrunk(backend, image, mask, _value_range(image.values, mask, name), finest_mm, sigma_mm)
         self._levels = {finest_mm: self.finest}
+        self._details: dict[float, Grid] = {}
         self.survey = self.at(max(finest_mm, self.finest.extent_mm.max() / _SURVEY))
         self.foreground = _foreground(backend.download(self.survey.values), name)
         """The indices of the voxels of `survey` that lie in the object."""
@@ -74,6 +76,15 @@ class Pyramid:
             sigma_mm = np.full(3, _BLUR * math.sqrt(step_mm**2 - self._finest_mm**2))
             self._levels[step_mm] = _shrunk(self._backend, self.finest, None, (0, 1), step_mm, sigma_mm)
         return self._levels[step_mm]
+
+    def detail(self, step_mm: float) -> Grid:
+        """A level less its local mean. Any two slopes correlate, so a scalp would otherwise pass for a brain's edge."""
+        if step_mm not in self._details:
+            level = self.at(step_mm)
+            sigma_voxels = _LOCAL * step_mm / level.spacing_mm
+            mean = local_mean(self._backend, level.values, ~self._backend.xp.isnan(level.values), sigma_voxels)
+            self._details[step_mm] = Grid(level.values - mean, level.to_mm)
+        return self._details[step_mm]
 
 
 def _value_range(values: Array, mask: np.ndarray | None, name: str) -> tuple[float, float]:
@@ -139,10 +150,14 @@ def _shrunk(
     return Grid(values, image.to_mm @ to_old)
 
 
-def smoothed(backend: Backend, volumes: Array, sigma_voxels: np.ndarray) -> Array:
-    """Finite (n, z, y, x) volumes after a Gaussian."""
-    bands = [_band(length, length, sigma) for length, sigma in zip(volumes.shape[1:], sigma_voxels, strict=True)]
-    return along_axes(volumes, [backend.upload(band) for band in bands])
+def local_mean(backend: Backend, values: Array, inside: Array, sigma_voxels: np.ndarray) -> Array:
+    """The mean of the values `inside` under a Gaussian about each voxel of a volume."""
+    xp = backend.xp
+    bands = [backend.upload(_band(n, n, sigma)) for n, sigma in zip(values.shape, sigma_voxels, strict=True)]
+    if bool(inside.all()):
+        return along_axes(values[None], bands)[0]
+    sums, weights = along_axes(xp.stack([xp.where(inside, values, np.float32(0)), inside.astype(np.float32)]), bands)
+    return sums / xp.maximum(weights, np.float32(1e-12))
 
 
 def _band(old: int, new: int, sigma: float) -> np.ndarray:

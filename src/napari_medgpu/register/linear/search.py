@@ -9,8 +9,8 @@ from napari_medgpu.compute import Array, Backend, Progress, spans
 from napari_medgpu.register.linear import loops
 from napari_medgpu.register.linear.pyramid import Pyramid
 
-_REACH = 1.7  # of the shifts from the target's centre, in its standard deviations
-_WEAK_EDGE = 0.03  # a change of value over one step that counts half
+_REACH = 1.6  # of the shifts from the target's centre, in its standard deviations
+_WEAK_EDGE = 0.005  # a change of value over one step that counts half
 _ROTATIONS_AT_ONCE = 600
 
 
@@ -37,7 +37,7 @@ def best_starts(
     dimensions: int,
     progress: Progress,
 ) -> np.ndarray:
-    """For each of the (n, 3, 3) `turns` of the source's `points`, a 4x4 matrix with its best shift. The best come first."""
+    """For each of the (n, 3, 3) `turns` of the source's `points`, a 4x4 matrix with its best shift, best first."""
     xp = backend.xp
     normals = _normals(backend, source, points, step_mm)
     offsets = (points - backend.upload(source.centre, np.float32)) / np.float32(step_mm)
@@ -71,6 +71,6 @@ def best_starts(
 def _normals(backend: Backend, image: Pyramid, points: Array, step_mm: float) -> Array:
     """The directions of the gradient. They are shorter than 1 where it is weak, and 0 where there is no value."""
     xp = backend.xp
-    probed = image.at(step_mm).probe(backend, points)
+    probed = image.detail(step_mm).probe(backend, points)
     gradient = xp.where(xp.isnan(probed[:, :1]), np.float32(0), probed[:, 1:]) * np.float32(step_mm)
     return gradient / xp.sqrt((gradient**2).sum(axis=1, keepdims=True) + np.float32(_WEAK_EDGE**2))
