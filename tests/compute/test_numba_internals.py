@@ -1,12 +1,14 @@
 """Each use of Numba's internals, alone, so that an upgrade that breaks one says so here."""
 
+import gc
 from contextlib import contextmanager
 
 import numba
 import numpy as np
 import pytest
 
-from napari_medgpu.compute.numba_internals import integer_scores, stack, traced
+from napari_medgpu.compute import jit
+from napari_medgpu.compute.numba_internals import integer_scores, linking, stack, traced
 from napari_medgpu.compute.random_cpu import uniforms
 
 
@@ -57,3 +59,24 @@ def test_the_random_numbers_are_those_of_philox():
     """The known answer for a counter and key of zeros, from Salmon et al. 2011."""
     words = np.array([0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8])
     np.testing.assert_array_equal(numba.njit(lambda: uniforms(0, 0, 0, 0))(), ((words >> 9) + 0.5) * 2.0**-23)
+
+
+def test_a_kernel_holds_all_the_code_that_it_runs():
+    """A weak symbol could be bound to another kernel's copy, which rounds differently."""
+
+    def sums(values, power):
+        total = 0.0
+        for value in values:
+            total += np.sin(value) ** power + np.cos(value) ** power
+        return total
+
+    with relying_on(linking):
+        callee = jit.part(sums)
+        options = {"pipeline_class": linking.KernelCompiler}
+        caller = numba.njit(**options)(lambda values: callee(values, 2) + callee(values.copy(), 0))
+        assert caller(np.arange(5.0)) == pytest.approx(5 + 10)
+        assert len(callee.signatures) == 1
+        code = caller.inspect_llvm(caller.signatures[0])
+        assert "define internal" in code
+        assert "define linkonce_odr" not in code
+    assert gc.isenabled()

@@ -258,6 +258,26 @@ assert "sympy" not in sys.modules
     subprocess.run([sys.executable, "-c", script], check=True, env=environment)
 
 
+def test_a_fit_gives_the_same_numbers_when_it_compiles_as_from_the_cache(tmp_path):
+    """The protocol hardly determines this model, which magnifies any difference in rounding."""
+    script = """
+import hashlib
+import napari_medgpu as mg
+from napari_medgpu.core import phantom
+result = mg.dmri.fit(phantom.diffusion_scan(), "noddi-bingham", preset="ex-vivo", force=True, device="cpu")
+print(hashlib.sha256(result["ndi"].data.tobytes() + result["direction"].data.tobytes()).hexdigest())
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "NUMBA_CACHE_DIR": str(tmp_path)}
+
+    def digest():
+        return subprocess.run([sys.executable, "-c", script], check=True, env=environment, capture_output=True).stdout
+
+    compiled = digest()
+    if not any(tmp_path.rglob("*descend*")):
+        pytest.skip("needs a cache folder that can be written")
+    assert digest() == compiled
+
+
 def test_the_cache_is_keyed_on_constants_and_mends_damage(tmp_path, monkeypatch):
     monkeypatch.setattr(code_cache, "folder", lambda: tmp_path)
 

@@ -1,4 +1,8 @@
-"""Compiling CPU loops with Numba. Importing this module imports Numba, which takes a moment."""
+"""Compiling CPU loops with Numba. Importing this module imports Numba, which takes a moment.
+
+A kernel gives the same numbers whether it has just been compiled or comes from the cache. NaN and infinity behave as in
+NumPy. `compiled` and `part` keep the order of sums; `kernel`, `inlined` and `shared` may change it, to vectorise them.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,36 +10,39 @@ from typing import Any
 
 import numba
 
+from napari_medgpu.compute.numba_internals.linking import KernelCompiler, PartCompiler, for_any_constant
+
+_COMMON: dict[str, Any] = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
+_OF_KERNELS: dict[str, Any] = _COMMON | {"pipeline_class": KernelCompiler}
+_OF_PARTS: dict[str, Any] = _COMMON | {"pipeline_class": PartCompiler, "no_cpython_wrapper": True}
+_IN_ORDER = {"contract"}
+_IN_ANY_ORDER = {"reassoc", "contract", "nsz", "arcp"}
+
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a serial loop that releases the GIL, for `in_threads`. NaN and infinity behave as in NumPy.
+    """Compile a serial loop that releases the GIL, for `in_threads`.
 
     Numba's cache does not notice changes in other files, so such a function may call only those in its own file.
     """
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
     try:
-        return numba.njit(cache=True, **options)(function)
+        return numba.njit(cache=True, fastmath=_IN_ORDER, **_OF_KERNELS)(function)
     except RuntimeError:  # there is nowhere to write a cache
-        return numba.njit(**options)(function)
+        return numba.njit(fastmath=_IN_ORDER, **_OF_KERNELS)(function)
 
 
-_OPTIONS: dict[str, Any] = {
-    "fastmath": {"reassoc", "contract", "nsz", "arcp"},
-    "error_model": "numpy",
-    "nogil": True,
-    "no_cfunc_wrapper": True,
-}
-_OF_PARTS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
+def part(function: Callable[..., Any]) -> Any:
+    """Compile a part of `compiled` loops, which is quicker than compiling a loop. Python must not call it."""
+    return for_any_constant(numba.njit(fastmath=_IN_ORDER, **_OF_PARTS)(function))
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """Compile a part of a kernel."""
-    return numba.njit(forceinline=True, **_OF_PARTS)(function)
+    return numba.njit(forceinline=True, fastmath=_IN_ANY_ORDER, **_OF_PARTS)(function)
 
 
 def shared(function: Callable[..., Any]) -> Any:
     """Compile a large part of several kernels once."""
-    return numba.njit(**_OF_PARTS)(function)
+    return numba.njit(fastmath=_IN_ANY_ORDER, **_OF_PARTS)(function)
 
 
 def kernel(signature: str) -> Callable[[Callable[..., None]], Any]:
@@ -44,7 +51,7 @@ def kernel(signature: str) -> Callable[[Callable[..., None]], Any]:
     def compiled(function: Callable[..., None]) -> Any:
         if "__file__" in function.__globals__:
             with suppress(Exception):  # a cache that is full, read-only or damaged fails in many ways
-                return numba.njit(signature, cache=True, **_OPTIONS)(function)
-        return numba.njit(signature, **_OPTIONS)(function)
+                return numba.njit(signature, cache=True, fastmath=_IN_ANY_ORDER, **_OF_KERNELS)(function)
+        return numba.njit(signature, fastmath=_IN_ANY_ORDER, **_OF_KERNELS)(function)
 
     return compiled

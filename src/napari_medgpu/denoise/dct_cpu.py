@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from napari_medgpu.compute.jit import compiled
+from napari_medgpu.compute.jit import compiled, part
 
 _LANES = 64
 _HALF, _NEAR, _FAR = np.float32(0.5), np.float32(0.6532814824), np.float32(0.2705980501)  # the values in `dct.BASIS`
 
 
-@compiled
+@part
 def _forward(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> None:
     for i in range(len(a)):
         outer = a[i] + d[i]
@@ -21,7 +21,7 @@ def _forward(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> None
         d[i] = _NEAR * wide + _FAR * narrow
 
 
-@compiled
+@part
 def _inverse(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> None:
     for i in range(len(a)):
         outer = _HALF * (a[i] + b[i])
@@ -34,7 +34,7 @@ def _inverse(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> None
         d[i] = outer - wide
 
 
-@compiled
+@part
 def _transform(blocks: np.ndarray, inverse: bool) -> None:
     flat = blocks.ravel()
     step = _LANES

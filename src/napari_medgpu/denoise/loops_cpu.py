@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from napari_medgpu.compute.jit import compiled
+from napari_medgpu.compute.jit import compiled, part
 
 Stencil: TypeAlias = tuple[np.ndarray, np.ndarray]
 """By axis and position along it: the offsets of 4, 6 or 12 neighbours; and their weights, then the centre's.
@@ -17,10 +17,11 @@ A neighbour's weight multiplies its difference from the centre, which keeps cons
 
 _LANES = 256  # voxels whose matrices are inverted side by side
 _u = np.uint64
-_ZERO, _ONE, _Y, _X = np.arange(4)  # Numba would compile a function anew for each plain constant that it is given
+_Y = 2
+_X = 3
 
 
-@compiled
+@part
 def _run_along(number: int, axis: int, place: int, height: int, width: int, radius: int) -> tuple[int, int, int, int]:
     """The first voxel, count and step of a run in a slice, and its position in the stencil.
 
@@ -41,12 +42,12 @@ def _run_along(number: int, axis: int, place: int, height: int, width: int, radi
     return (line * width, width, 1, line) if axis == 2 else (line, height, width, line)
 
 
-@compiled
+@part
 def _count_runs(axis: int, height: int, width: int, radius: int) -> int:
     return 1 if axis < 2 else 1 + min(2 * radius, height if axis == 2 else width)
 
 
-@compiled
+@part
 def _filter(
     field: np.ndarray,
     at: int,
@@ -122,8 +123,8 @@ def blur_inner(slices: np.ndarray, source: np.ndarray, target: np.ndarray, stenc
     halfway = np.empty(height * width, np.float32)
     for t, z in slices:
         at = (t * depth + z) * height * width
-        _filter(field, at, _Y, _ZERO, height, width, stencil, halfway, _ZERO)
-        _filter(halfway, _ZERO, _X, _ZERO, height, width, stencil, out, at)
+        _filter(field, at, _Y, 0, height, width, stencil, halfway, 0)
+        _filter(halfway, 0, _X, 0, height, width, stencil, out, at)
 
 
 @compiled
@@ -137,7 +138,7 @@ def gradient(slices: np.ndarray, image: np.ndarray, slopes: np.ndarray, first: S
             _filter(field, at, 4 - n + i, t if n - i == 4 else z, height, width, first, out, i * image.size + at)
 
 
-@compiled
+@part
 def _slot(i: int, j: int, n: int) -> int:
     """The slot of (i, j) in a symmetric matrix that is stored as its upper triangle."""
     row = min(i, j)
@@ -145,13 +146,13 @@ def _slot(i: int, j: int, n: int) -> int:
     return row * n - row * (row - 1) // 2 + column - row
 
 
-@compiled
+@part
 def _copy(source: np.ndarray, at: int, out: np.ndarray, to: int, count: int) -> None:
     for i in range(count):
         out[_u(to + i)] = source[_u(at + i)]
 
 
-@compiled
+@part
 def _scale_and_clamp(source: np.ndarray, at: int, gain: Any, limit: Any, out: np.ndarray, to: int, count: int) -> None:
     for i in range(count):
         out[_u(to + i)] = min(max(gain * source[_u(at + i)], -limit), limit)
@@ -191,8 +192,8 @@ def tensor(
             )
             for j in range(i, n):
                 source, start, stencil = (field, at, second) if i == j else (g, i * image.size + at, first)
-                _filter(source, start, 4 - n + j, t if n - j == 4 else z, height, width, stencil, raw, _ZERO)
-                _scale_and_clamp(raw, _ZERO, hessian_gain, strongest, terms, _slot(i, j, n) * size, size)
+                _filter(source, start, 4 - n + j, t if n - j == 4 else z, height, width, stencil, raw, 0)
+                _scale_and_clamp(raw, 0, hessian_gain, strongest, terms, _slot(i, j, n) * size, size)
         for i in range(n):
             for j in range(i, n):
                 to = _slot(i, j, n) * image.size + at
@@ -212,7 +213,7 @@ def tensor(
                     out[_u(to + v)] = gain * local[v] * total
 
 
-@compiled
+@part
 def _sweep(work: np.ndarray, n: int) -> None:
     """Eliminate the first pivot of complex symmetric matrices, and move its row and column to the end.
 
@@ -250,12 +251,12 @@ def _sweep(work: np.ndarray, n: int) -> None:
             work[_u(19 * _LANES + v)] = -p.imag
 
 
-@compiled
+@part
 def _get(work: np.ndarray, row: int, v: int) -> Any:
     return np.complex64(complex(work[_u(row * _LANES + v)], work[_u((row + 10) * _LANES + v)]))
 
 
-@compiled
+@part
 def _put3(work: np.ndarray, row: int, v: int, a: Any, b: Any, c: Any) -> None:
     at = row * _LANES + v
     apart = 10 * _LANES
@@ -267,7 +268,7 @@ def _put3(work: np.ndarray, row: int, v: int, a: Any, b: Any, c: Any) -> None:
     work[_u(at + apart + 2 * _LANES)] = c.imag
 
 
-@compiled
+@part
 def _reciprocal(value: Any) -> Any:
     scale = np.float32(1) / (value.real * value.real + value.imag * value.imag)
     return np.complex64(complex(value.real * scale, -value.imag * scale))
@@ -299,8 +300,8 @@ def steer(
     for t, z in slices:
         at = (t * depth + z) * size
         for c in range(count):
-            _filter(field, c * voxels + at, _Y, _ZERO, height, width, stencil, halfway, _ZERO)
-            _filter(halfway, _ZERO, _X, _ZERO, height, width, stencil, smoothed, c * size)
+            _filter(field, c * voxels + at, _Y, 0, height, width, stencil, halfway, 0)
+            _filter(halfway, 0, _X, 0, height, width, stencil, smoothed, c * size)
         for start in range(0, size, _LANES):
             lanes = min(_LANES, size - start)
             work[: count * _LANES] = 0
@@ -333,7 +334,7 @@ def steer(
                     flux[_u(to + v)] = -total
 
 
-@compiled
+@part
 def _inflow(p: np.ndarray, at: int, m: np.ndarray, there: int, before: int, after: int) -> Any:
     centre = p[_u(at)]
     own = m[_u(there)]
@@ -368,9 +369,9 @@ def diffuse(
             axis = 4 - n + i
             place = t if n - i == 4 else z
             there = i * image.size + at
-            _filter(f, there, axis, place, height, width, first, across, _ZERO)
-            for number in range(_count_runs(axis, height, width, _ONE)):
-                start, count, step, row = _run_along(number, axis, place, height, width, _ONE)
+            _filter(f, there, axis, place, height, width, first, across, 0)
+            for number in range(_count_runs(axis, height, width, 1)):
+                start, count, step, row = _run_along(number, axis, place, height, width, 1)
                 before = first[0][axis, row, 1]
                 after = first[0][axis, row, 2]
                 if step == 1:

@@ -22,6 +22,7 @@ _HELPERS = (
     "dmri.solvers.cpu_maths",
     "compute.jit",
     "compute.random_cpu",
+    "compute.numba_internals.linking",
     "compute.numba_internals.traced",
     "compute.numba_internals.stack",
 )
