@@ -1,5 +1,7 @@
 """A bank of 4D kernels, the monomial denoiser that is built on it, and denoising from file to file."""
 
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -57,12 +59,27 @@ def monomial(device: str, quick: bool) -> Row:
     return row | measure(lambda: mg.denoise.adaptive(image, method="monomial", device=device), repeats=1)
 
 
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def _plain_copy(source: Path, copy: Path) -> Row:
+    """The time to copy a file as far as the disk, where the command's output also is when it ends."""
+    cached = seconds(lambda: shutil.copyfile(source, copy))
+    flushed = seconds(lambda: _flush(copy))
+    copy.unlink()
+    return {"peer": "a plain copy, flushed to the disk", "peer_seconds": cached + flushed}
+
+
 def streaming(device: str, quick: bool) -> Row:
     """The command's whole time, and its resident memory as seen every 10 ms."""
     shape, peak = (20, 112, 256, 256) if quick else (20, 448, 512, 512), 0
     with tempfile.TemporaryDirectory(dir=".") as folder:
         source, destination = Path(folder, "in.nii"), Path(folder, "out.nii")
         mg.save(beating_ball(shape), source)
+        _flush(source)
+        copy = _plain_copy(source, Path(folder, "copy.nii"))
         command = [sys.executable, "-m", "napari_medgpu.cli", "denoise", source, destination, "--device", device]
         start = time.perf_counter()
         with psutil.Popen(command, stdout=subprocess.DEVNULL) as process, suppress(psutil.NoSuchProcess):
@@ -70,7 +87,8 @@ def streaming(device: str, quick: bool) -> Row:
                 peak = max(peak, process.memory_info().rss)
                 time.sleep(0.01)
         note = f"{format_size(peak)} of memory for {format_size(destination.stat().st_size)} in and as much out"
-        return {"job": f"`medgpu denoise`, {_size(shape)} .nii", "seconds": time.perf_counter() - start, "note": note}
+        job = f"`medgpu denoise`, {_size(shape)} .nii"
+        return {"job": job, "seconds": time.perf_counter() - start, "note": note} | copy
 
 
 def run(device: str, quick: bool) -> list[Row]:

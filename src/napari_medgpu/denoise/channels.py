@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_medgpu.compute import Array
+from napari_medgpu.compute import Array, is_cupy
 from napari_medgpu.denoise.method import Task
+from napari_medgpu.denoise.pointwise import pointwise
 from napari_medgpu.denoise.scales import SCALES, gaussian_taps, variance_after
 
 _LEAST_CHANNELS = 8  # for the median component to be taken for noise
@@ -95,20 +96,25 @@ class Rotation:
 
     def channels(self, filtered: Array, variance: Array | None, spare: Array, out: Array) -> Array:
         """`filtered` is overwritten. `variance` and `spare` have its shape."""
+        weak = slice(self._n_signal, None)
+        pointwise(self._shrink, filtered[weak], self._means, None if variance is None else variance[weak], spare[weak])
+        return self._product(self._back, filtered, out)
+
+    def _shrink(self, weak: Array, means: Array, variance: Array | None, factor: Array) -> None:
         xp = self._xp
-        weak = filtered[self._n_signal :]
-        factor = spare[self._n_signal :]
-        weak -= self._means
+        weak -= means
         xp.clip(weak, -1e6 * self._threshold, 1e6 * self._threshold, out=factor)
         factor /= max(self._threshold, 1e-30)
         factor *= factor
         if variance is not None:
-            factor /= variance[self._n_signal :]
+            factor /= variance
         factor += 1
         weak -= xp.divide(weak, factor, out=factor)
-        weak += self._means
-        return self._product(self._back, filtered, out)
+        weak += means
 
     def _product(self, matrix: Array, fields: Array, out: Array) -> Array:
-        self._xp.dot(matrix, fields.reshape(len(fields), -1), out=out.reshape(len(out), -1))
+        # NumPy's `dot` cannot fill some columns of an array.
+        product = self._xp.dot if is_cupy(out) else np.matmul
+        columns = fields.reshape(len(fields), -1)
+        pointwise(lambda part, into: product(matrix, part, out=into), columns, out.reshape(len(out), -1), whole_axes=1)
         return out

@@ -12,6 +12,7 @@ import numpy as np
 
 from napari_medgpu.compute import Array, blocks, in_threads, read_source, spans
 from napari_medgpu.denoise.method import Box, Task
+from napari_medgpu.denoise.pointwise import assign
 from napari_medgpu.denoise.scales import variance_after
 
 SIDE = 4
@@ -60,7 +61,8 @@ class Refiner:
 
         `origin` is the tile's place in the whole image, to which the grids are fixed.
         """
-        core[...] = first[tuple(slice(b.start - w.start, b.stop - w.start) for b, w in zip(box, wide, strict=True))]
+        inner = tuple(slice(b.start - w.start, b.stop - w.start) for b, w in zip(box, wide, strict=True))
+        assign(core, first[inner])
         places = self._task.backend.upload(self._places(image.shape, wide, box))
         sides = np.array([1] * (4 - self._n) + [SIDE] * self._n)
         starts = np.add(origin, [span.start for span in box])

@@ -324,7 +324,8 @@ class _Estimate:
             relative = differences if ramp is None else differences / np.sqrt(ramp(means), dtype=np.float32)
             sigma = spread(relative)
         if varying is not False:
-            level_map, variation = levels.fit_level_map(relative, centres, alike)
+            above = -1.0 if varying or model == "rician" else _VARYING
+            level_map, variation = levels.fit_level_map(relative, centres, alike, above=above)
             if ramp and variation > _VARYING:  # the level may only have seemed to follow the intensity
                 alone, _ = levels.fit_level_map(differences, centres, alike)
                 if alone and not levels.fit_ramp(differences / alone.factors.ravel().astype(np.float32), means):

@@ -124,14 +124,13 @@ def rician_sigma(differences: np.ndarray, means: np.ndarray) -> float:
 
 
 def fit_level_map(
-    differences: np.ndarray, centres: tuple[np.ndarray, ...], alike: float
+    differences: np.ndarray, centres: tuple[np.ndarray, ...], alike: float, *, above: float = -1.0
 ) -> tuple[LevelMap | None, float]:
     """Each cell's level over that of all, and by how much its logarithm varies beyond chance.
 
-    `alike` differences tell as much as one would if the noise were white.
+    `alike` differences tell as much as one would if the noise were white. There is a map only if it varies by more than
+    `above`.
     """
-    from scipy import ndimage
-
     columns = differences.reshape(-1, differences.shape[-1])
     levels, counts = spreads(columns[thinning(len(columns), _MOST_IN_A_CELL // 3)])
     usable = (levels > 0) & normal_blocks(differences, TAIL)[0]
@@ -141,6 +140,10 @@ def fit_level_map(
     logs = np.log(np.where(usable, levels, 1) / spread(differences))
     chance = 2.5 * alike / np.mean(counts[usable])  # the variance of a median's logarithm, from overlapping differences
     variation = np.sqrt(max(0.0, np.average((logs - np.mean(logs[usable])) ** 2, weights=counts * usable) - chance))
+    if variation <= above:
+        return None, float(variation)
+    from scipy import ndimage
+
     weights = (counts * usable).reshape(grid).astype(float)
     width = 0.4 if chance < 0.05**2 else 0.7
     total, weight = (ndimage.gaussian_filter(a, width, mode="nearest") for a in (weights * logs.reshape(grid), weights))

@@ -19,6 +19,7 @@ from napari_medgpu.denoise.frame_levels import leakage
 from napari_medgpu.denoise.method import Box, Method, Task, widened
 from napari_medgpu.denoise.multiscale import blur, steps_for
 from napari_medgpu.denoise.noise import Noise
+from napari_medgpu.denoise.pointwise import pointwise
 from napari_medgpu.denoise.scales import gaussian_taps, radius_of
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.values import LARGEST_VALUE, largest_size
@@ -178,10 +179,10 @@ class _Run:
                 result, None if variance is None else variance[box], _shaped(fields, core.shape), core
             )
         if noise.model == "rician":
-            sigma = noise.sigma if levels is None else noise.sigma * xp.broadcast_to(levels, image.shape)[box]
+            sigma = noise.sigma if levels is None else xp.broadcast_to(noise.sigma * levels, image.shape)[box]
             rician.remove_bias(core, sigma, _shaped(fields, (2, *core.shape)))
         if skipped is not None:
-            xp.copyto(core, image[box], where=skipped[box])
+            pointwise(lambda into, kept, where: xp.copyto(into, kept, where=where), core, image[box], skipped[box])
 
     def _stages(
         self, tile: Tile, image: Array, variance: Array | None, core: Array, fields: Array, extra: Iterator[Array]
@@ -206,7 +207,7 @@ class _Run:
         """The voxels that stay as they are: missing, background, or outside the mask. None if there are none."""
         skipped = None
         axes = self.job.axes
-        if is_float and not largest_size(image) < LARGEST_VALUE:
+        if is_float and not all(size < LARGEST_VALUE for size in pointwise(largest_size, image)):
             if not self.fills:
                 raise _FoundMissingError
             skipped = ~(abs(image) < LARGEST_VALUE)
@@ -247,13 +248,18 @@ class _Run:
         return self.job.axes.arrange(factors)
 
     def _variance(self, image: Array, levels: Array | None, variance: Array, spare: Array) -> Array:
+        if self.noise.ramp is not None:
+            whole = tuple(slice(0, length) for length in image.shape)
+            blur(self.steps, image, variance, spare, gaussian_taps(_MEAN_SCALE, self.job.axes.rates), whole)
+        pointwise(self._mean_to_variance, variance, levels)
+        return variance
+
+    def _mean_to_variance(self, variance: Array, levels: Array | None) -> None:
         xp = self.backend.xp
         ramp = self.noise.ramp
         if ramp is None:
             variance.fill(1)
         else:
-            whole = tuple(slice(0, length) for length in image.shape)
-            blur(self.steps, image, variance, spare, gaussian_taps(_MEAN_SCALE, self.job.axes.rates), whole)
             is_rician = self.noise.model == "rician"
             variance *= ramp.slope / self.noise.sigma if is_rician else ramp.slope
             if is_rician and levels is not None:
@@ -262,7 +268,6 @@ class _Run:
             xp.clip(variance, ramp.least, min(ramp.most, LARGEST_VALUE), out=variance)
         if levels is not None:
             variance *= levels * levels
-        return variance
 
 
 def _shaped(memory: Array, shape: tuple[int, ...]) -> Array:

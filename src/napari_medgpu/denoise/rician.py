@@ -10,6 +10,7 @@ import numpy as np
 
 from napari_medgpu.compute import Array, array_module
 from napari_medgpu.denoise.noise import Ramp
+from napari_medgpu.denoise.pointwise import pointwise
 
 FLOOR = math.sqrt(math.pi / 2)
 """The mean where there is no signal."""
@@ -42,8 +43,12 @@ def _polynomial() -> list[float]:
 
 def remove_bias(means: Array, sigma: Array | float, spare: Array) -> None:
     """Replace mean magnitudes, in the image's units, by the signals that give them. `spare` is two arrays like it."""
+    _polynomial()  # once, and not in each thread
+    pointwise(_remove_bias, means, sigma, *spare)
+
+
+def _remove_bias(means: Array, sigma: Array | float, t: Array, factor: Array) -> None:
     xp = array_module(means)
-    t, factor = spare
     xp.maximum(means, FLOOR * sigma, out=means)
     xp.divide(FLOOR * sigma, means, out=t)
     t *= t

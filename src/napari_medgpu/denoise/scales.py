@@ -1,5 +1,6 @@
 """The constants of the multi-scale filter, for a given voxel shape and noise level (docs/methods/denoising.md)."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -103,8 +104,6 @@ def noise_variances(taps: np.ndarray, rates: Sequence[float], correlation: np.nd
 @lru_cache(maxsize=32)
 def band_weights(rates: tuple[float, ...]) -> tuple[float, ...]:
     """Weights, unblurred band first, with which the bands' Laplacians remove all but the lowest frequencies."""
-    from scipy.optimize import nnls
-
     count = _FREQUENCIES[len(rates)]
     frequencies = np.pi * (np.arange(count) + 0.5) / count
 
@@ -115,4 +114,16 @@ def band_weights(rates: tuple[float, ...]) -> tuple[float, ...]:
     laplacian = np.asarray(sum(np.ix_(*(4 * (rate * np.sin(frequencies / 2)) ** 2 for rate in rates))))
     removed = laplacian > _LOWEST_FREQUENCY
     bands = np.stack([laplacian[removed]] + [(laplacian * response(scale))[removed] for scale in SCALES], axis=1)
-    return tuple(nnls(bands, np.ones(len(bands)))[0].tolist())
+    return tuple(nonnegative_fit(bands, np.ones(len(bands))).tolist())
+
+
+def nonnegative_fit(columns: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Least squares with no weight below 0, by trying each set of a few columns. SciPy's is slow to import."""
+    count = columns.shape[1]
+    reduced = np.asarray(np.linalg.qr(np.column_stack([columns, target]), mode="r"))
+    fits = np.zeros((2**count, count))
+    for weights, chosen in zip(fits, itertools.product((False, True), repeat=count), strict=True):
+        if len(used := np.flatnonzero(chosen)):
+            weights[used] = np.linalg.lstsq(reduced[:, used], reduced[:, -1], rcond=None)[0]
+    fits = fits[(fits >= 0).all(axis=1)]
+    return np.asarray(fits[np.linalg.norm(fits @ reduced[:, :-1].T - reduced[:, -1], axis=1).argmin()])

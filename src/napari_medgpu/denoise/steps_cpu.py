@@ -4,17 +4,22 @@ The unit of work is a (y, x) slice. A box limits only which slices are computed.
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import numpy as np
 
-from napari_medgpu.compute import in_threads, spans
+from napari_medgpu.compute import blocks, spans
+from napari_medgpu.compute.threads import thread_count
 from napari_medgpu.denoise import loops_cpu as loops
 from napari_medgpu.denoise import scales
 from napari_medgpu.denoise.method import Box
+from napari_medgpu.denoise.pointwise import assign, pointwise
 from napari_medgpu.denoise.scales import Band
 
-_VOXELS_PER_TASK = 1 << 17
+_LEAST_VOXELS_PER_TASK = 1 << 17
+_MOST_VOXELS_PER_TASK = 1 << 21
+_TASKS_PER_THREAD = 2  # handing over a small task takes as long as blurring it
 
 
 class CpuSteps:
@@ -23,6 +28,8 @@ class CpuSteps:
     def __init__(self, rates: list[float], cyclic_axis: int, may_cancel: Callable[[], None]) -> None:
         self._cyclic_axis = cyclic_axis
         self._may_cancel = may_cancel
+        self._threads = thread_count()
+        self._pool = ThreadPoolExecutor(self._threads, "medgpu")  # kept, since starting threads takes as long as a step
         self._halfway = np.empty(0, np.float32)
         self._first = np.outer(rates, scales.FIRST_DERIVATIVE)
         self._second = np.outer(np.square(rates), -np.pad(scales.SECOND_DERIVATIVE, 1))
@@ -60,9 +67,11 @@ class CpuSteps:
         self._run(loops.tensor, box, image, gradient, relative, tensor, *stencils, *gains)
 
     def mix(self, image: np.ndarray, weight: float, other: np.ndarray, other_weight: float, box: Box) -> None:
-        for t in range(box[0].start, box[0].stop):
-            image[t, box[1]] *= weight
-            image[t, box[1]] += other_weight * other[t, box[1]]
+        def mix(image: np.ndarray, other: np.ndarray) -> None:
+            image *= weight
+            image += other_weight * other
+
+        pointwise(mix, image[box[:2]], other[box[:2]])
 
     def steer(self, tensor: np.ndarray, taps: np.ndarray, gradient: np.ndarray, diagonal: np.ndarray, box: Box) -> None:
         constants = _single([1 / scales.THRESHOLD, scales.ROUNDING])
@@ -79,7 +88,7 @@ class CpuSteps:
         box: Box,
     ) -> None:
         if start is not None:
-            core[...] = start[box]
+            assign(core, start[box])
         stencil = self._stencil(image, self._first, is_flux=True)
         corner = np.array([span.start for span in box])
         halves = _single(self._second[:, 1] / 2)
@@ -90,8 +99,13 @@ class CpuSteps:
 
     def _run(self, kernel: Callable[..., None], box: Box, field: np.ndarray, *arguments: object) -> None:
         slices = np.mgrid[box[:2]].reshape(2, -1).T.copy()
-        tasks = spans(len(slices), max(1, _VOXELS_PER_TASK // (field.shape[-2] * field.shape[-1])))
-        in_threads(lambda task: kernel(slices[task], field, *arguments), tasks, lambda _: self._may_cancel())
+        area = field.shape[-2] * field.shape[-1]
+        share = blocks(len(slices), _TASKS_PER_THREAD * self._threads)
+        size = min(max(share, _LEAST_VOXELS_PER_TASK // area), _MOST_VOXELS_PER_TASK // area)
+        tasks = spans(len(slices), max(1, size))
+        each = self._pool.map if min(self._threads, len(tasks)) > 1 else map
+        for _ in each(lambda task: kernel(slices[task], field, *arguments), tasks):
+            self._may_cancel()
 
 
 def _single(values: object) -> np.ndarray:

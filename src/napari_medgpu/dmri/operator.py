@@ -191,9 +191,10 @@ def fit(
     bounds
         Narrower bounds than the model's own. One that is left empty, or None, stays as it is.
     start
-        Where the fit begins: a number, a vector or a map for a parameter. Scripts may give an earlier fit.
+        Where the fit begins: a number, a vector or a map for a parameter.
     search
-        By default both: a grid search over the parameters that have a grid, and then Levenberg-Marquardt.
+        By default both: a grid search over the parameters that have a grid, and then Levenberg-Marquardt. The tensor's
+        default is weighted least squares.
     noise
         auto allows once for the noise floor of a magnitude image, as the scan's history and values show it. rician does
         the same, for the tensor too. gaussian is plain least squares. Weighted least squares allows for none.

@@ -98,14 +98,17 @@ def maps_from(
     fitted = is_fitted(status)
     flags = rows[len(rows) - 1 - _flag_rows(estimator) : -1].astype(np.uint32)
     usual = volume.scatter(fitted, inside, "covered").data
-    covered = dict.fromkeys(names[:-1], usual)
-    for index, name in enumerate(estimator.uncertain):
-        if (is_open := flags[index // _BITS] & (1 << index % _BITS)).any():
-            covered[name] = volume.scatter(fitted & (is_open == 0), inside, "covered").data
+
+    def covered(name: str) -> np.ndarray:
+        if name in estimator.uncertain:
+            row, bit = divmod(estimator.uncertain.index(name), _BITS)
+            if (is_open := flags[row] & (1 << bit)).any():
+                return np.asarray(volume.scatter(fitted & (is_open == 0), inside, "covered").data)
+        return np.asarray(usual)
 
     def image_of(index: int) -> Volume:
         image = volume.scatter(values[index], inside, names[index])
-        return image.knowing(covered=covered[names[index]]) if names[index] in covered else image
+        return image if values[index] is status else image.knowing(covered=covered(names[index]))
 
     *images, labels = compute.in_threads(image_of, range(len(names)))
     meanings = {

@@ -63,6 +63,10 @@ def in_batches(
     def done(part: slice) -> None:
         progress.advance(part.stop - progress.done)
 
+    if backend.is_gpu and len(parts) == 1:  # which saves copying all the rows
+        whole = run(parts[0]).astype(np.float32, copy=False)
+        done(parts[0])
+        return whole
     out = np.empty((rows, voxels), np.float32)
     backend.each(lambda part: np.copyto(out[:, part], run(part)), parts, done)
     return out

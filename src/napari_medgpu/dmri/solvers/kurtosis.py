@@ -72,7 +72,6 @@ class Kurtosis(Estimator):
         frames = len(predicted.b) if predicted else 0
         self.quantities = [*_QUANTITIES, *([criteria.predicted(frames)] if frames else [])]
         self.working_bytes = 8 * (4 * _UNKNOWNS**2 + 9 * len(protocol.b) + 3 * frames)
-        self.effort = 16  # for the processor's cache
         self.statuses = {
             Status.CONVERGED: "fitted",
             Status.AT_BOUND: "a kurtosis was held at -3/7 or 10, or set to 0 for want of positive eigenvalues",
