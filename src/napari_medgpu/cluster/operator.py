@@ -80,7 +80,7 @@ def kmeans(
     Parameters
     ----------
     init
-        How the centres start: drawn far apart, or grown by splitting. A script may give them, as a row for each.
+        How the centres start: drawn far apart, or grown by splitting.
     assignment
         How the nearest centres are found, which changes the speed but no label.
 
@@ -99,6 +99,8 @@ def kmeans(
 
     Examples
     --------
+    `init` may also be the centres themselves, as a row for each.
+
     >>> kmeans(np.array([[1, 2, 50], [1, 51, 52]]), 2, device="cpu")["labels"].data.tolist()
     [[1, 1, 2], [1, 2, 2]]
     """

@@ -1,6 +1,7 @@
 """Where the centres start: by k-means++, or by splitting."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +10,12 @@ from napari_medgpu.cluster.assignment import chooser_for
 from napari_medgpu.cluster.lloyd import TooFewValues, lloyd
 from napari_medgpu.cluster.metrics import Metric
 from napari_medgpu.cluster.points import Points
-from napari_medgpu.compute import Array, blocks, read_source
+from napari_medgpu.compute import Array, blocks, in_threads, read_source, spans
 
 _LEAST_SAMPLE = 1 << 15
 _SAMPLE_PER_CENTRE = 32
 _MOST_VALUES = 1 << 24
+_VALUES_PER_TASK = 1 << 20
 _ITERATIONS_PER_SPLIT = 10
 _WARP = 32
 _NUDGE = 0.01  # of a cluster's spread
@@ -43,11 +45,10 @@ def _chosen_on_cpu(points: Points, sample: np.ndarray, first: int, draws: np.nda
     chosen = []
     candidates = np.array([first])
     nearest = np.full(len(lengths), np.inf)
+    parts = spans(len(lengths), max(1, _VALUES_PER_TASK // len(sample)))
     for shares in np.roll(draws, -1, axis=0):
-        outcomes = -2 * sample[:, candidates].T @ sample
-        outcomes += lengths
-        outcomes += lengths[candidates, None]
-        np.maximum(np.minimum(outcomes, nearest, out=outcomes), 0, out=outcomes)
+        outcomes = np.empty((len(candidates), len(lengths)))
+        in_threads(partial(_try_candidates, sample, lengths, candidates, nearest, outcomes), parts)
         # Rounded, so that equally good candidates are not ranked by the order in which a device adds.
         best = (outcomes.sum(axis=1) / (points.variances.sum() or 1)).astype(np.float32).argmin()
         chosen.append(candidates[best])
@@ -57,6 +58,16 @@ def _chosen_on_cpu(points: Points, sample: np.ndarray, first: int, draws: np.nda
             return chosen + [candidates[0]] * (len(draws) - len(chosen))
         points.progress.advance(0)
     return chosen
+
+
+def _try_candidates(
+    sample: np.ndarray, lengths: np.ndarray, candidates: np.ndarray, nearest: np.ndarray, out: np.ndarray, part: slice
+) -> None:
+    """Write these points' squared distances from their nearest centre, if each candidate were added."""
+    distances = np.matmul(-2 * sample[:, candidates].T, sample[:, part], out=out[:, part])
+    distances += lengths[part]
+    distances += lengths[candidates, None]
+    np.maximum(np.minimum(distances, nearest[part], out=distances), 0, out=distances)
 
 
 def _chosen_on_gpu(points: Points, sample: Array, first: int, draws: np.ndarray) -> Array:

@@ -42,7 +42,7 @@ class Field:
         axes = [axis for axis, length in enumerate(inside.shape) if length > 1]
         # With odd lengths every stride is odd, so the parity of a voxel's flat index is its colour.
         rim = [(1, 1 + (length + 1) % 2) if length > 1 else (0, 0) for length in inside.shape]
-        grid = xp.pad(backend.upload(inside), rim)
+        grid = backend.upload(np.pad(inside, rim))
         self._shape = grid.shape
         self._crop = tuple(slice(before, before + n) for (before, _), n in zip(rim, inside.shape, strict=True))
         closest = min(spacing_mm[axis] for axis in axes)
@@ -106,9 +106,13 @@ class Field:
         """Each voxel's likeliest class, counted from 1, on the image's own grid."""
         xp = self._backend.xp
         labels = xp.zeros(self._memberships.shape[1], np.uint8)
+
+        def work(places: Array) -> None:
+            labels[places] = self._memberships.take(places, axis=1).argmax(axis=0) + 1
+
         for places, _ in self._colours:
-            for part in parts(self._backend, len(places), self._k, 64, self._reserved):
-                labels[places[part]] = self._memberships.take(places[part], axis=1).argmax(axis=0) + 1
+            jobs = [places[part] for part in parts(self._backend, len(places), self._k, 64, self._reserved)]
+            self._backend.each(work, jobs, lambda _: self._progress.advance(0))
         return labels.reshape(self._shape)[self._crop]
 
 

@@ -53,7 +53,7 @@ def tissues(
     device: Device = "auto",
     progress: Reporter = None,
 ) -> Result:
-    """Find soft tissue classes with a spatial prior, from a T1 or from several images such as FA and MD.
+    """Find soft tissue classes with a spatial prior, from a T1 or several images such as FA and MD; give a brain mask.
 
     Parameters
     ----------
@@ -199,7 +199,7 @@ def _scaled(
     """The features that vary, with mean 0 and variance 1 and their far outliers drawn in; and a sample of them."""
     xp = backend.xp
     count = values.shape[1]
-    least, most = backend.download(xp.stack([values.min(axis=1), values.max(axis=1)]))
+    least, most = (backend.download(extreme) for extreme in (values.min(axis=1), values.max(axis=1)))
     if (least == most).all():
         raise MedGPUError(f"{name} is constant in the voxels to classify, so it shows no tissues. Check the image.")
     if (least == most).any():
@@ -209,10 +209,11 @@ def _scaled(
     values = values.take(backend.upload(varying), axis=0)
     least = least[varying]
     most = most[varying]
-    extremes = xp.concatenate([values.argmin(axis=1), values.argmax(axis=1)])  # so that the sample varies too
-    chosen = xp.arange(count)
-    if count > _SAMPLE:
-        chosen = xp.concatenate([backend.upload(rng.choice(count, _SAMPLE, replace=False)), extremes])
+    drawn = np.arange(min(count, _SAMPLE))
+    if count > _SAMPLE:  # with the extremes, so that the sample varies too
+        extremes = map(backend.download, (values.argmin(axis=1), values.argmax(axis=1)))
+        drawn = np.concatenate([rng.choice(count, _SAMPLE, replace=False), *extremes])
+    chosen = backend.upload(drawn)
     sample = backend.download(values.take(chosen, axis=1)).astype(np.float64)
     low, high = np.quantile(sample, [0.005, 0.995], axis=1)
     low, high = np.where(low < high, [2 * low - high, 2 * high - low], [least, most])[..., None]
@@ -228,4 +229,4 @@ def _scaled(
 def _scatter(backend: Backend, values: Array) -> np.ndarray:
     """The mean outer product of (features, voxels) values."""
     pieces = (values[:, part].astype(np.float64) for part in compute.spans(values.shape[1], 4 * _SAMPLE))
-    return backend.download(sum(piece @ piece.T for piece in pieces)) / values.shape[1]
+    return np.asarray(sum(backend.download(piece @ piece.T) for piece in pieces) / values.shape[1])
