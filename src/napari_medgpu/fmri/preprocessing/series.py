@@ -12,7 +12,7 @@ from napari_medgpu.filters.values import LARGEST_VALUE
 PASS = 100
 """What each pass adds to the progress."""
 
-_VALUES_PER_PART = {False: 1 << 20, True: 1 << 26}  # by whether the device is a GPU
+_VALUES_PER_PART = {False: 1 << 19, True: 1 << 26}  # by whether the device is a GPU
 _MOST_VOLUMES = 4096
 _ROOM_PER_VOXEL = 800  # bytes: the most that a prepared reference and the work on a few volumes take
 _COURSE_COPIES = 6  # and slice timing pads each course by 32 values
