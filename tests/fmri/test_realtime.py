@@ -331,6 +331,7 @@ def test_the_values_do_not_wait_for_the_model_but_the_map_does(monkeypatch):
             held.add(frame), free.add(frame)
         free.add(frames[-1])
         expected = free.statistic().data
+        held.threshold()  # the model catches up, so that only the last volume is held back
         monkeypatch.setattr(RunningModel, "add", lambda *arguments: allowed.wait(20) and add(*arguments))
         assert held.add(frames[-1])["index"] == 39 and held.count == 40
         frames[-1] = np.nan  # a scanner's program uses its buffer again

@@ -71,6 +71,7 @@ def follow_scan(
 ) -> Result:
     """Analyse each fMRI volume as the scanner writes it, for live maps and neurofeedback; or replay a finished run.
 
+    Each volume adds a line to volumes.jsonl in the output folder. Ctrl-C ends the session well, and saves its result.
     A finished run that lies in the folder is passed over. An interrupted session that is started again with the same
     folders catches up, and repeats no line.
 
