@@ -15,7 +15,7 @@ def sample(
             for row in range(start, stop):
                 for x in range(width):
                     wanted = index + shifts[index, row, x]
-                    place = min(max(wanted, 0.0), length - 1.0)
+                    place = min(wanted, length - 1.0) if wanted > 0 else 0.0  # NaN too stays in the column
                     below = int(place)
                     t = place - below
                     s = 1 - t

@@ -28,7 +28,7 @@ def head_in(backend: Backend, image: Array, grid: ColumnGrid) -> Array:
 
 
 def weighted_mean(values: Array, weights: Array) -> float:
-    return float((values * weights).sum(dtype=np.float64)) / max(float(weights.sum(dtype=np.float64)), 1e-30)
+    return float((values * weights).sum()) / max(float(weights.sum()), 1e-30)
 
 
 def correlation(first: Array, second: Array, weights: Array) -> float:

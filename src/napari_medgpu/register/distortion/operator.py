@@ -106,7 +106,7 @@ def unwarp(
         method = FromReverse(
             scan,
             encoding,
-            _other_input(reverse, "reverse", record),
+            _other_input(reverse, "reverse", scan, record),
             direction=reverse_direction,
             has_own_readout=readout_time is None,
             smoothness=smoothness,
@@ -117,8 +117,8 @@ def unwarp(
     else:
         assert fieldmap is not None
         measured = read_fieldmap(
-            _other_input(fieldmap, "fieldmap", record),
-            None if magnitude is None else _other_input(magnitude, "magnitude", record),
+            _other_input(fieldmap, "fieldmap", scan, record),
+            None if magnitude is None else _other_input(magnitude, "magnitude", scan, record),
             fieldmap_unit,
             echo_gap,
             record.warn,
@@ -161,8 +161,14 @@ def _check_choice(reverse: Image | None, fieldmap: Image | None, magnitude: Imag
         raise MedGPUError("magnitude belongs to a field map. Leave it out with reverse.")
 
 
-def _other_input(image: Image, name: str, record: Record) -> Volume:
+def _other_input(image: Image, name: str, scan: Volume, record: Record) -> Volume:
     volume = with_its_file(image, name)
+    for entity, word in ("sub", "subjects"), ("ses", "sessions"):
+        if len({volume.known.identity(entity), scan.known.identity(entity)} - {None}) > 1:
+            raise MedGPUError(
+                f"{volume.name} and {scan.name} are of different {word}, and so are their fields. "
+                f"Give a {name} that was acquired with the scan."
+            )
     record.warnings += volume.notes
     if volume.origin is not None:
         record.inputs.append(volume.origin)

@@ -12,6 +12,7 @@ from napari_medgpu.register.distortion.pair_level import Level, Pair
 _COARSEST = 16  # voxels along the longest axis
 _BLUR = 0.5  # the sigma of a coarse level, in its voxels
 _FINEST_BLUR = 0.4
+_COARSE_SMOOTHNESS = 0.2  # a stiff field would leave its slope to be taken for a turn of the head
 _MOST_STEPS = 12
 _MOST_FINEST_STEPS = 6
 _SAMPLE_STRIDE = 7
@@ -51,7 +52,8 @@ def fit_pair(backend: Backend, pair: Pair, smoothness: float, progress: Progress
             reverse_grid,
             pair.ratio,
         )
-        level = Level(backend, images, movement, smoothness, fits_movement=not is_finest or len(sizes) == 1)
+        stiffness = smoothness * (1 if is_finest else _COARSE_SMOOTHNESS)
+        level = Level(backend, images, movement, stiffness, fits_movement=not is_finest or len(sizes) == 1)
         faces = _start(backend, previous, grid)
         faces, movement = level.fit(faces, _MOST_FINEST_STEPS if is_finest else _MOST_STEPS, progress)
         previous = faces, grid

@@ -4,6 +4,7 @@ The shifts d lie on the faces between a column's voxels. An image is corrected a
 squared difference of the corrected images, the squared gradient of d, and a penalty on slopes that come near a fold.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -169,13 +170,18 @@ class Level:
         places = xp.ones((4, *grid.shape), np.float32)
         places[:3] = xp.indices(grid.shape, dtype=np.float32)
         places[0] += shifts
-        # Each movement displaces a voxel by an affine function of its index.
-        velocities = [
-            (grid.reading(grid, self._small_movement(1e-3 * unit))[0] - np.eye(4))[:3].ravel() / 1e-3
-            for unit in np.eye(self._freedom.shape[1])
-        ]
         products = (gradients[:, None] * places[None]).reshape(12, -1)
-        return (self._backend.upload(np.array(velocities), np.float32) @ products).reshape(-1, *grid.shape)
+        return (self._velocities @ products).reshape(-1, *grid.shape)
+
+    @cached_property
+    def _velocities(self) -> Array:
+        """For each free movement, the 3x4 matrix that takes a voxel's index to its displacement."""
+        grid = self._pair.forward_grid
+        amount = 1e-3
+        matrices = [
+            grid.reading(grid, self._small_movement(amount * unit))[0] for unit in np.eye(self._freedom.shape[1])
+        ]
+        return self._backend.upload((np.array(matrices) - np.eye(4))[:, :3].reshape(-1, 12) / amount, np.float32)
 
     def _small_movement(self, amounts: np.ndarray) -> np.ndarray:
         """The rigid movement about the head's centre."""

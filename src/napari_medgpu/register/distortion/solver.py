@@ -7,7 +7,7 @@ import numpy as np
 from napari_medgpu.compute import Array, Backend
 from napari_medgpu.register.distortion.columns import Columns, SevenPoint
 
-_ITERATIONS = 20  # fixed, so that a GPU never waits for the host
+_ITERATIONS = 10  # fixed, so that a GPU never waits for the host
 _TINY = 1e-30
 
 
