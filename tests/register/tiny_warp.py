@@ -4,8 +4,7 @@ import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.core.volume import Volume
-from napari_medgpu.register.deformable import find_warp
-from napari_medgpu.register.deformable.loops import Loops
+from napari_medgpu.register.deformable import fields, find_warp
 from napari_medgpu.register.deformable.solver import Schedule
 
 
@@ -24,9 +23,7 @@ def jobs():
     def carry(device):
         with compute.on(device) as backend:
             field = backend.upload(np.sin([y + 0.1, z + 0.2, x + 0.3]))
-            carried = backend.empty(x.shape, np.int32)
-            Loops(backend, x.shape)("carry", field, backend.upload((x + y) // 3, np.int32), carried)
-            return backend.download(carried)
+            return backend.download(fields.carry(backend, field, backend.upload((x + y) // 3, np.int32)))
 
     yield warp
     yield carry

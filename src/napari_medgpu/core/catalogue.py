@@ -12,6 +12,7 @@ COMMANDS = {
     "brain-mask": ("Find the brain in a head of any contrast.", ["anatomy.brain_mask"]),
     "correct-bias": ("Remove the shading that coils leave in an MR image.", ["anatomy.correct_bias"]),
     "unwarp": ("Correct EPI distortion, from a reversed image or a field map.", ["register.unwarp"]),
+    "follow": ("Carry labels through a 4D scan; volumes and ejection fraction.", ["register.follow"]),
     "preprocess": ("Correct fMRI for slice timing and motion; smooth and detrend.", ["fmri.preprocess"]),
     "subject": ("Find task activity in one subject's fMRI, by permutation.", ["fmri.subject_test"]),
     "realtime": ("Analyse each fMRI volume as the scanner writes it.", ["fmri.follow_scan"]),

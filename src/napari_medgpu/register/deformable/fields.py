@@ -49,6 +49,13 @@ def invert(backend: Backend, field: Array) -> Array:
     return inverse
 
 
+def carry(backend: Backend, field: Array, labels: Array) -> Array:
+    """The int32 labels at x + field(x), by a vote of the eight voxels around that point."""
+    carried = backend.empty(labels.shape, np.int32)
+    Loops(backend, labels.shape)("carry", field, labels, carried)
+    return carried
+
+
 def compose(backend: Backend, first: Array, second: Array) -> Array:
     """The field that moves a point by `first`, and from there by `second`."""
     both = backend.empty(first.shape)

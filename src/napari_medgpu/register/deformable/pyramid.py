@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -141,6 +142,7 @@ def regridded(backend: Backend, field: Array, old: Raster, new: Raster) -> Array
     return field
 
 
+@lru_cache(64)
 def _resampling(old: int, new: int, sigma: float) -> np.ndarray:
     """The (new, old) matrix of a Gaussian blur and then linear interpolation along one axis."""
     index = np.arange(old)

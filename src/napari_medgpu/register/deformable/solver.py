@@ -115,7 +115,8 @@ class Pair:
         for number in range(1, self._level.iterations + 1):
             self._correlate(field, is_measuring=False)
             loops("pull", self._terms, self._fixed, self._warped, self._weight, self._box, scale, force)
-            loops("jacobian", field, jacobians)
+            if stiffness:
+                loops("jacobian", field, jacobians)
             gains = (1 / (1 - _FIRST_DECAY**number), 1 / (1 - _SECOND_DECAY**number))
             loops("adam", force, force_taps, scale, first, second, *gains, rate, central, stiffness, step)
             loops("compose", step, field, composed)

@@ -64,7 +64,9 @@ def find_warp(
         A factor on the width by which the field is smoothed at each step.
     """
     for volume in (moving, fixed):
-        _check_shape(volume)
+        if volume.n_frames > 1:
+            raise MedGPUError(f"{volume.name} is 4D, but a warp needs a 2D or 3D image. Choose a frame, or their mean.")
+        check_grid(volume)
     schedule = schedule or Schedule()
     schedule = replace(schedule, field_sigma=smoothness * schedule.field_sigma)
     grid = Raster.of(fixed)
@@ -92,9 +94,8 @@ def find_warp(
     return Warp(_in_mm(backend, field, grid), _in_mm(backend, inverse, grid), quality)
 
 
-def _check_shape(volume: Volume) -> None:
-    if volume.n_frames > 1:
-        raise MedGPUError(f"{volume.name} is 4D, but a warp needs a 2D or 3D image. Choose a frame, or their mean.")
+def check_grid(volume: Volume) -> None:
+    """Refuse a grid that cannot be warped."""
     if sum(length > 1 for length in volume.grid_shape) < 2:
         raise MedGPUError(f"{volume.name} is a single line of voxels. Give a 2D or 3D image.")
     if math.prod(volume.grid_shape) > _MOST_VOXELS:

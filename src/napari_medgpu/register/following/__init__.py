@@ -1,0 +1,1 @@
+"""Carrying labels through the frames of a 4D scan."""
