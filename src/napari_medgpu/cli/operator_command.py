@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from napari_medgpu.core import catalogue
+from napari_medgpu.core import catalogue, kinds
 from napari_medgpu.core.conditions import on_command_line, refuse_idle
 from napari_medgpu.core.markers import COMPUTING, Argument, Flag, NoFlag
 from napari_medgpu.core.operator import Operator, operator_named
@@ -62,8 +62,12 @@ class OperatorCommand:
     @cached_property
     def entries(self) -> list[Entry]:
         first = self.operators[0]
-        leading = [Flag(name.upper(), help=own.help) for name, own in first.settings.items() if Argument in own]
-        entries = [Entry(flag, is_required=True) for flag in (*leading, self.input, self.output)]
+        arguments = [self.input]
+        for name, own in first.settings.items():
+            if Argument in own:
+                place = len(arguments) if isinstance(own.kind, kinds.ImageFile) else arguments.index(self.input)
+                arguments.insert(place, Flag(name.upper(), help=own.help))
+        entries = [Entry(flag, is_required=True) for flag in (*arguments, self.output)]
         if len(self._methods) > 1:
             entries.append(
                 Entry(Flag(METHOD, "NAME", f"One of {', '.join(self._methods)}. By default {first.method}."))

@@ -7,6 +7,7 @@ COMMANDS = {
     "denoise": ("Remove noise, keeping edges, vessels and motion.", ["denoise.adaptive"]),
     "smooth": ("Smooth each volume with a Gaussian.", ["filters.smooth"]),
     "resample": ("Put an image on another grid.", ["filters.resample"]),
+    "register": ("Align an image with another, or with a template.", ["register.align"]),
     "apply": ("Carry an image through a transform.", ["register.apply"]),
     "jacobian": ("Map the change of volume under a transform.", ["register.jacobian"]),
     "brain-mask": ("Find the brain in a head of any contrast.", ["anatomy.brain_mask"]),

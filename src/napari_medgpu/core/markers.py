@@ -114,7 +114,7 @@ class Trait(Enum):
     RARE = auto()
     """Forms fold it away."""
     ARGUMENT = auto()
-    """A command takes it without a flag, before the input."""
+    """A command takes it without a flag: an image after the input, and anything else before it."""
     OF_SCAN = auto()
     """It states a fact of the scan, and so may differ within a cohort."""
     DEFINING = auto()

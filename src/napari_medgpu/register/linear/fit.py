@@ -14,17 +14,10 @@ from napari_medgpu.register.linear.pyramid import Grid, Pyramid
 from napari_medgpu.register.linear.search import best_starts, rotations
 
 
-class _Search(NamedTuple):
-    most_degrees: float
-    step_degrees: float
-    enough: float
-    """The quality from which no wider search follows."""
-
-
 LEAST_QUALITY = 0.06
 """Below this a registration has failed."""
-GOOD_QUALITY = 0.1
-"""Below this it is in doubt."""
+GOOD_QUALITY = 0.12
+"""Below this it is in doubt, and the search is widened."""
 
 _LEAST_OVERLAP = 0.2
 _MOST_STRETCH = 2.0
@@ -32,7 +25,8 @@ _STEPS_PER_RADIUS = 5.5  # the coarsest step is 7.5 mm for a human brain
 _MOST_CELLS = 2e6  # of the finest step, in the smaller image
 _COARSE_PATCHES, _MIDDLE_PATCHES, _FINE_PATCHES = 600, 2500, 24_000
 _STARTS, _FINALISTS = 48, 6
-_SEARCHES = (_Search(60, 15, 0.2), _Search(80, 12, GOOD_QUALITY), _Search(180, 18, 1))
+_SEARCHES = ((60, 15), (84, 12), (180, 18))  # the largest rotation and the step, in degrees
+_GOOD_START = 0.2  # the quality from which a start that was given spares the search
 _CHANCE = 0.1  # a usual squared correlation of unrelated patches
 
 
@@ -65,12 +59,12 @@ def find_linear(
     counter.advance()
     given = pair.from_ras(np.eye(4) if start is None else start, model)
     best = pair.choose(given[None], model)
-    enough = math.inf if start is None else _SEARCHES[0].enough
-    for attempt in _SEARCHES if search else ():
+    enough = math.inf if start is None else _GOOD_START
+    for most_degrees, step_degrees in _SEARCHES if search else ():
         if pair.quality(best) >= enough:
             break
-        best = pair.choose(pair.search(given, model, attempt.most_degrees, attempt.step_degrees), model, rival=best)
-        enough = attempt.enough
+        best = pair.choose(pair.search(given, model, most_degrees, step_degrees), model, rival=best)
+        enough = GOOD_QUALITY
     counter.advance(2)
     best = pair.finish(best, model)
     quality = pair.quality(best)
@@ -109,6 +103,7 @@ class _Pair:
         middle = max(coarsest / 2, finest)
         self._coarse = self._patches(coarsest, _COARSE_PATCHES)
         self._middle = self._patches(middle, _MIDDLE_PATCHES)
+        self._broad = self._patches(1.4 * middle, _MIDDLE_PATCHES)
         between = np.geomspace(middle, finest, math.ceil(math.log(middle / finest, 2.3)) + 1)[1:-1]
         self._fine_steps = [*between.tolist(), finest]
 
@@ -152,25 +147,28 @@ class _Pair:
     def finish(self, matrix: np.ndarray, model: Model) -> np.ndarray:
         for step_mm in self._fine_steps:
             is_last = step_mm == self._fine_steps[-1]
-            patches = self._patches(step_mm, _FINE_PATCHES if is_last else _FINE_PATCHES // 3)
+            patches = self._patches(step_mm, _FINE_PATCHES if is_last else _FINE_PATCHES // 3, is_detail=False)
             matrix = patches.refine(matrix[None], model, 40, 0.002 if is_last else 0.01, self._progress)[0]
         return matrix
 
     def quality(self, matrix: np.ndarray) -> float:
-        """How far the patches' squared correlation has come towards 1, from what it is three steps away."""
-        shifts = np.tile(np.eye(4), (1 + 2 * self._dimensions, 1, 1))
-        along = 3 * self._middle.step_mm * self._source.finest.to_mm[:3, :3] / self._source.finest.spacing_mm
-        along = along.T[np.array(self._source.finest.values.shape) > 1]
-        shifts[1:, :3, 3] = np.concatenate([along, -along])
-        correlation, overlap = self._middle.match(matrix @ shifts)
-        chance = correlation[1:].sum() / max(overlap[1:].sum(), 1e-6)
-        return max(0.0, float((correlation[0] / max(overlap[0], 1e-6) - chance) / (1 - chance)))
+        """How far the squared correlation has come towards 1 from what it is three steps away, at two scales."""
+        own = self._source.finest
+        axes = (own.to_mm[:3, :3] / own.spacing_mm).T[np.array(own.values.shape) > 1]
+        shifts = np.tile(np.eye(4), (1 + 2 * len(axes), 1, 1))
+        gains = []
+        for patches in self._middle, self._broad:
+            shifts[1:, :3, 3] = 3 * patches.step_mm * np.concatenate([axes, -axes])
+            correlation, overlap = patches.match(matrix @ shifts)
+            chance = correlation[1:].sum() / max(overlap[1:].sum(), 1e-6)
+            gains.append((correlation[0] / max(overlap[0], 1e-6) - chance) / (1 - chance))
+        return max(0.0, float(np.mean(gains)))
 
     def overlap(self, matrix: np.ndarray) -> float:
         return float(self._middle.match(matrix[None]).overlap[0])
 
-    def _patches(self, step_mm: float, count: int) -> Patches:
-        return Patches(self._backend, self._source, self._target, step_mm, count, self._dimensions)
+    def _patches(self, step_mm: float, count: int, *, is_detail: bool = True) -> Patches:
+        return Patches(self._backend, self._source, self._target, step_mm, count, self._dimensions, is_detail)
 
     def _apart(self, first: np.ndarray, second: np.ndarray) -> float:
         """The root mean square distance in mm between where two matrices put the source."""

@@ -65,16 +65,24 @@ class Patches:
     """Up to `count` patches of `source`, with samples `step_mm` apart. Matrices take its points to `target`."""
 
     def __init__(
-        self, backend: Backend, source: Pyramid, target: Pyramid, step_mm: float, count: int, dimensions: int
+        self,
+        backend: Backend,
+        source: Pyramid,
+        target: Pyramid,
+        step_mm: float,
+        count: int,
+        dimensions: int,
+        is_detail: bool,
     ) -> None:
         xp = backend.xp
         self._backend = backend
-        self._target = target.detail(step_mm)
+        level = Pyramid.detail if is_detail else Pyramid.at
+        self._target = level(target, step_mm)
         self.step_mm = step_mm
         self._movements = {
             model: Movements(model, dimensions, source.centre, 1.5 * source.radius_mm) for model in ("rigid", "affine")
         }
-        own = source.detail(step_mm)
+        own = level(source, step_mm)
         reach = 1 if dimensions == 3 else 2
         pattern = itertools.product(*(range(-reach, reach + 1) if length > 1 else [0] for length in own.values.shape))
         steps = np.minimum(step_mm, own.extent_mm / 4) / own.spacing_mm  # so that a patch fits into a thin slab

@@ -1,0 +1,287 @@
+"""`register.align`: its options, its checks and the order of its stages."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from napari_medgpu import compute
+from napari_medgpu.anatomy.brain import STEPS as BRAIN_STEPS
+from napari_medgpu.anatomy.brain import find_brain, rehearsal_brain
+from napari_medgpu.anatomy.templates import MNI, NAMES, is_template_name
+from napari_medgpu.compute import Backend, Progress, ProgressCallback
+from napari_medgpu.core import kinds
+from napari_medgpu.core.grid import Grid
+from napari_medgpu.core.markers import Above, Argument, Between, Flag, Label, Not, OfScan, Rare, When
+from napari_medgpu.core.operator import operator
+from napari_medgpu.core.result import Map, Record, Result, announce
+from napari_medgpu.core.transform import Transform
+from napari_medgpu.core.types import Device, FileName, Image, Mask, Reporter
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.errors import MedGPUError, check_count
+from napari_medgpu.io import as_mask, as_volume
+from napari_medgpu.io.transforms.chains import as_transforms
+from napari_medgpu.register import to_template
+from napari_medgpu.register.applying import apply
+from napari_medgpu.register.deformable import find_warp
+from napari_medgpu.register.linear import find_linear
+from napari_medgpu.register.linear.boundary import MOST_MOVE_MM, fit_boundary
+from napari_medgpu.register.linear.fit import GOOD_QUALITY
+from napari_medgpu.register.linear.frames import dimensions_of
+
+OPERATOR = "register.align"
+
+_EPI_VOXEL_MM = 2.2  # an image with larger voxels may be an EPI though nothing says so
+_T1_VOXEL_MM = 2.05  # larger ones do not show the cortex
+_SHARE = 100  # of the progress, for one stage
+
+
+@dataclass(frozen=True, eq=False)
+class _ImageOrTemplate(kinds.ImageFile):
+    def reading(self, text: str) -> kinds.Reading | None:
+        return None if is_template_name(text) else "image"
+
+
+_Region = Annotated[Mask, kinds.MaskFile((kinds.AUTO,)), Label(titles={kinds.AUTO: "the brain"}), Rare]
+
+
+def _rehearsals() -> list[dict[str, Any]]:
+    brain = rehearsal_brain()
+    return [{"moving": brain, "fixed": brain, "model": model} for model in ("rigid", "deformable")]
+
+
+@operator(OPERATOR, command="register", image="aligned", gives=("transform",), rehearsals=_rehearsals)
+def align(
+    moving: Annotated[Image, Label("Moving image")],
+    fixed: Annotated[Image, _ImageOrTemplate(NAMES), Argument, Label("Fixed image", {MNI: "the MNI template"})],
+    *,
+    model: Literal["auto", "rigid", "affine", "deformable"] = "auto",
+    lesion: Annotated[Mask, OfScan] = None,
+    moving_mask: Annotated[_Region, OfScan] = None,
+    fixed_mask: _Region = None,
+    frame: Annotated[int | None, Between(0), Rare, Label(empty="the image is 3D")] = None,
+    start: Annotated[
+        Transform | Result | FileName | None, kinds.TransformFiles(), OfScan, Rare, Flag("--start", "FILE")
+    ] = None,
+    search: Annotated[bool, Rare, Label("Search for the start")] = True,
+    boundary: Annotated[Literal["auto", "yes", "no"], When(model=("auto", "rigid")), Rare] = "auto",
+    extract_brain: Annotated[Literal["auto", "yes", "no"], Rare] = "auto",
+    smoothness: Annotated[float, Above(0), When(model=Not("rigid", "affine")), Rare] = 1.0,
+    space: Annotated[str | None, Rare, Label(empty="that of the fixed image")] = None,
+    device: Device = "auto",
+    progress: Reporter = None,
+) -> Result:
+    """Register one image to another, or to a template, within a contrast or across contrasts.
+
+    It searches for its start, so the headers need not agree. A registration that fails raises an error.
+
+    Parameters
+    ----------
+    moving
+        A 3D or 2D image.
+    fixed
+        The image to align it with, or a template's name. mni is ICBM 2009a symmetric, which needs no download.
+    model
+        auto is deformable to a template, rigid for a run or for two images of one subject, and otherwise affine.
+    lesion
+        The voxels of the moving image that must have no influence.
+    moving_mask
+        The only voxels of the moving image that count. auto is the brain.
+    fixed_mask
+        The same for the fixed image.
+    frame
+        Which volume of a 4D moving image to align, counted from 0. Apply the transform to carry them all.
+    start
+        A rigid or affine transform that takes the place of the headers' alignment. If it leads to a good fit, no other
+        start is tried.
+    search
+        Try other rotations and shifts too. Without it, the images must be within about a centimetre at the start.
+    boundary
+        End a rigid fit on the white matter's boundary. auto does so for an EPI image on a T1.
+    extract_brain
+        Estimate the transform from the moving image's brain, without its shading. auto does so for an affine or
+        deformable fit to a template that has no skull.
+    smoothness
+        Above 1, the warp is smoother and follows the images less closely.
+    space
+        A name for the fixed image's space, such as that of a study's own template.
+
+    Returns
+    -------
+    Result
+        The map ``aligned``, and the ``transform`` in ITK's format.
+
+    Examples
+    --------
+    >>> from scipy.ndimage import gaussian_filter
+    >>> scene = gaussian_filter(np.random.default_rng(0).normal(size=(80, 80)), 2)
+    >>> result = align(Volume(-scene[:, 7:], np.eye(4)), Volume(scene, np.eye(4)), model="rigid", device="cpu")
+    >>> round(result.transform.matrix[0, 3])
+    -7
+    """
+    record = Record(OPERATOR)
+    given = as_volume(moving, "moving")
+    source = _one_frame(given, frame)
+    target = _one_frame(to_template.as_fixed(fixed, space), None, is_moving=False)
+    is_flat = dimensions_of(source, target) == 2
+    _note_inputs(source, target, record)
+    is_template = to_template.is_template(target)
+    if model == "auto":
+        model = (
+            "deformable" if is_template else "rigid" if boundary == "yes" or _is_same_head(given, target) else "affine"
+        )
+    extracts = extract_brain == "yes"
+    if extract_brain == "auto":
+        extracts = is_template and model != "rigid" and to_template.is_bare_brain(target)
+    if is_flat and (extracts or boundary == "yes"):
+        raise MedGPUError(
+            f"{source.name} is a single slice, but extract_brain and boundary need a volume. Leave them out."
+        )
+    first = _start_matrix(start, source, target)
+    spared = _outside_lesion(lesion, source)
+
+    announce(progress, ["aligned"])
+    counter = Progress(progress, BRAIN_STEPS * extracts + _SHARE * (2 + 2 * (model == "deformable")))
+    with compute.choose(device).backend.keeping_memory():
+        with compute.on(device) as backend:
+            counts = _region(backend, moving_mask, source)
+            if spared is not None:
+                counts = spared if counts is None else counts & spared
+            fixed_counts = _region(backend, fixed_mask, target)
+            matched, brain = to_template.even_brain(backend, source, counts, counter) if extracts else (source, None)
+            matrix, quality = find_linear(
+                backend,
+                matched,
+                target,
+                model="rigid" if model == "rigid" else "affine",
+                moving_mask=counts,
+                fixed_mask=fixed_counts,
+                start=first,
+                search=search,
+                progress=_stage(counter, _SHARE),
+            )
+            summary: dict[str, Any] = {"quality": round(quality, 3)}
+            if (
+                model == "rigid"
+                and not is_flat
+                and (boundary == "yes" or (boundary == "auto" and _may_be_epi_on_t1(given, target)))
+            ):
+                fit = fit_boundary(backend, source, target, matrix, counts, fixed_counts)
+                if fit is None and boundary == "yes":
+                    raise MedGPUError(
+                        f"{source.name} is not brighter outside than inside any white matter that {target.name} shows. "
+                        "The boundary fit needs an EPI or T2 image on a T1; leave it out."
+                    )
+                if fit is not None and fit.moved_mm > MOST_MOVE_MM:
+                    record.warn(
+                        f"The fit to the white matter's boundary moved by {fit.moved_mm:.1f} mm, and was discarded. "
+                        f"Look at the result, and correct the distortion of {source.name} if you can."
+                    )
+                elif fit is not None:
+                    matrix = fit.matrix
+                    summary |= {"boundary_cost": round(fit.cost, 3), "boundary_moved_mm": round(fit.moved_mm, 2)}
+            transform = Transform.linear(matrix, fixed=target, moving=source)
+            if model == "deformable":
+                warp = find_warp(
+                    backend,
+                    matched,
+                    target,
+                    matrix,
+                    moving_mask=counts,
+                    fixed_mask=fixed_counts,
+                    smoothness=smoothness,
+                    progress=_stage(counter, 2 * _SHARE),
+                )
+                transform = Transform.deformable(
+                    matrix, warp.displacement, target.affine, warp.inverse_displacement, fixed=target, moving=source
+                )
+                summary |= {name: round(float(value), 4) for name, value in asdict(warp.quality).items()}
+            del matched
+        aligned = apply(source, transform, like=target, check_space=False, device=device)
+    counter.finish()
+
+    if quality < GOOD_QUALITY:
+        record.warn(
+            f"{source.name} matches {target.name} only weakly (quality {quality:.2f}). Look at the result before "
+            "using it. Distortion, wrong voxel sizes or a model that is too stiff can be the cause."
+        )
+    aligned = replace(aligned, name="aligned", filtered=(OPERATOR, source.name))
+    return record.result(
+        source,
+        [Map(aligned, "image", f"The image after {model} registration", primary=True)],
+        device=backend.description,
+        settings={"fixed": target.name, "model": model, "space": Grid.of(target).space},
+        summary=summary,
+        outputs={"transform": transform},
+        mask=brain,
+    )
+
+
+def _one_frame(image: Volume, frame: int | None, *, is_moving: bool = True) -> Volume:
+    if frame is not None:
+        check_count("frame", frame, 0, image.n_frames - 1)
+    elif image.n_frames > 1:
+        remedy = "Choose a volume with frame or --frame, or give" if is_moving else "Give one volume, or"
+        raise MedGPUError(f"{image.name} is 4D, but registration needs a 3D image. {remedy} their mean.")
+    if image.ndim < 4:
+        return image
+    single = image.with_data(image.data[frame or 0], tr=None, slice_times=None, start_time=None, gradients=None)
+    return single.knowing(frames=None, members=())
+
+
+def _note_inputs(moving: Volume, fixed: Volume, record: Record) -> None:
+    record.warnings += fixed.notes
+    if fixed.origin is not None:
+        record.inputs.append(fixed.origin)
+    if moving.placed != fixed.placed:
+        name = fixed.name if moving.placed else moving.name
+        record.warn(f"{name} has no voxel size, so 1 mm is assumed. Give it as mg.Volume(data, affine).")
+
+
+def _is_run(image: Volume) -> bool:
+    return image.tr is not None or image.gradients is not None or image.known.frames in ("time", "diffusion")
+
+
+def _is_same_head(moving: Volume, fixed: Volume) -> bool:
+    subjects = {image.known.identity("sub") for image in (moving, fixed)}
+    return _is_run(moving) if None in subjects else len(subjects) == 1
+
+
+def _may_be_epi_on_t1(moving: Volume, fixed: Volume) -> bool:
+    """By what is known and by the voxel sizes. The boundary fit itself checks the contrasts."""
+    is_epi = _is_run(moving) or bool(moving.known.steps("unwarped")) or moving.voxel_mm3 >= _EPI_VOXEL_MM**3
+    return is_epi and fixed.voxel_mm3 <= _T1_VOXEL_MM**3
+
+
+def _start_matrix(start: Any, moving: Volume, fixed: Volume) -> np.ndarray | None:
+    if start is None:
+        return None
+    transform, *others = as_transforms(start, moving, fixed, inverse=False)
+    if others or not transform.is_linear:
+        raise MedGPUError("start must be a single rigid or affine transform. Give one without a warp.")
+    for image, end in (moving, transform.moving), (fixed, transform.fixed):
+        if end is not None and (conflict := Grid.of(image).conflict_with(end)):
+            raise MedGPUError(
+                f"start was not found for {image.name}: {conflict}. Give one for these images, or leave it out."
+            )
+    return transform.matrix
+
+
+def _outside_lesion(lesion: Any, image: Volume) -> np.ndarray | None:
+    """An empty lesion is allowed, since a cohort's controls have one."""
+    if lesion is None:
+        return None
+    marks = as_volume(lesion, "lesion")
+    if not (np.abs(compute.to_host(marks.data_on_grid_of(image))) > 0).any():
+        return None
+    return np.logical_not(np.asarray(image.mask_from(marks)))
+
+
+def _region(backend: Backend, mask: Any, image: Volume) -> np.ndarray | None:
+    return find_brain(backend, image).mask if isinstance(mask, str) and mask == kinds.AUTO else as_mask(mask, image)
+
+
+def _stage(counter: Progress, share: int) -> ProgressCallback:
+    """Reports a stage's own progress as the next `share` of the whole."""
+    before = counter.done
+    return lambda done, total: counter.advance(before + share * done // total - counter.done)
