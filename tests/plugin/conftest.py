@@ -9,6 +9,7 @@ from napari.components import ViewerModel
 from qtpy.compat import isalive
 
 from napari_medgpu.plugin.forms.docked import Docked
+from napari_medgpu.plugin.forms.rehearsal import Rehearsal
 from napari_medgpu.plugin.layers import from_layers
 
 MANIFEST = Path(__file__).parents[2] / "napari.yaml"
@@ -51,6 +52,12 @@ def _panels_have_an_owner(monkeypatch):
     for panel in filter(isalive, panels):
         panel.close()
     panels.clear()
+
+
+@pytest.fixture(autouse=True)
+def no_rehearsals(monkeypatch):
+    """They would compile what a test does not use. Their own tests override this."""
+    monkeypatch.setattr(Rehearsal, "start", lambda rehearsal: None)
 
 
 @pytest.fixture

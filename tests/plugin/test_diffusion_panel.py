@@ -367,3 +367,12 @@ def test_compiling_is_announced_while_the_window_stays_free(qtbot, panel, scan):
         release.set()
     QApplication.processEvents()
     assert not panel._note.isVisible()
+
+
+def test_the_search_row_claims_no_search_by_default_and_can_ask_for_each(qtbot, viewer):
+    panel = DiffusionPanel(viewer)
+    field = panel.fields["search"]
+    assert (field.widget.native.currentText(), field.value(None)) == ("automatic", None)
+    for search, expected in [(("lm", "grid"), ("grid", "lm")), ("lm", ("lm",)), ((), ()), (None, None)]:
+        panel.choose(model="tensor", search=search)
+        assert field.value(None) == expected

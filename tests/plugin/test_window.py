@@ -1,5 +1,7 @@
 """What needs a real viewer: pixels on the canvas, docks, and the demo."""
 
+from contextlib import nullcontext
+
 import napari
 import numpy as np
 import pytest
@@ -19,6 +21,11 @@ def viewer(qapp):
     yield viewer
     if napari.current_viewer() is viewer:
         viewer.close()
+
+
+@pytest.fixture(autouse=True)
+def _no_second_process(monkeypatch):
+    monkeypatch.setattr(demo, "compiling_ahead", lambda jobs, device: nullcontext())
 
 
 def canvas(viewer):
@@ -96,7 +103,7 @@ def test_on_a_laptop_each_new_panel_has_the_whole_height_and_keeps_run_and_its_e
 
 @pytest.mark.canvas
 def test_closing_a_dock_or_the_viewer_cancels_a_run(qtbot, viewer):
-    viewer.open_sample("napari-medgpu", "group")
+    mg.show(mg.Volume(np.random.default_rng(0).normal(size=(24, 20, 20, 20)), np.eye(4), name="maps"), viewer)
     for closing in ("dock", "viewer"):
         dock, panel = viewer.window.add_plugin_dock_widget("napari-medgpu", "Group test")
         panel.choose(n_permutations=5_000_000, device="cpu")

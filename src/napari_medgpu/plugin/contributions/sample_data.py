@@ -1,4 +1,4 @@
-"""File > Open Sample."""
+"""File > Open Sample. The demo passes in samples that it has made ahead."""
 
 from dataclasses import replace
 
@@ -13,14 +13,14 @@ _DIM_ANATOMY = (0, 1200)  # so that a statistic stands out
 _REGION_CHANGE = 0.025
 
 
-def heart() -> list[LayerData]:
-    layer = layer_data(samples.beating_heart().noisy)
+def heart(made: samples.Heart | None = None) -> list[LayerData]:
+    layer = layer_data((made or samples.beating_heart()).noisy)
     layer.settings["contrast_limits"] = (0, 1)
     return [layer]
 
 
-def task() -> list[LayerData]:
-    return _task_layers(samples.task_run())
+def task(made: TaskRun | None = None) -> list[LayerData]:
+    return _task_layers(made or samples.task_run())
 
 
 def task_with_regions() -> list[LayerData]:
@@ -44,20 +44,20 @@ def _task_layers(sample: TaskRun) -> list[LayerData]:
     return [anatomy, run]
 
 
-def group() -> list[LayerData]:
-    study = samples.group_study()
+def group(made: samples.GroupStudy | None = None) -> list[LayerData]:
+    study = made or samples.group_study()
     anatomy = layer_data(study.anatomy)
     anatomy.settings["contrast_limits"] = _DIM_ANATOMY
     return [anatomy, _hidden(as_labels(study.mask)), _hidden(study.maps)]
 
 
-def diffusion() -> list[LayerData]:
-    scan = samples.diffusion_scan()
+def diffusion(made: samples.DiffusionScan | None = None) -> list[LayerData]:
+    scan = made or samples.diffusion_scan()
     return [_hidden(as_labels(scan.mask)), layer_data(scan.dwi)]
 
 
-def brain() -> list[LayerData]:
-    sample = samples.brain()
+def brain(made: samples.Brain | None = None) -> list[LayerData]:
+    sample = made or samples.brain()
     return [_hidden(as_labels(sample.mask)), layer_data(sample.t1)]
 
 

@@ -18,7 +18,7 @@ class Docked(QScrollArea):
         self.setMinimumWidth(_WIDTH)
         self._arrival = QTimer(self)
         self._arrival.setSingleShot(True)
-        self._arrival.timeout.connect(self._join_the_others)
+        self._arrival.timeout.connect(self._arrive)
 
     def event(self, event: Any) -> bool:
         # napari closes a panel by taking it out of its dock. One that is only hidden, or behind a tab, runs on.
@@ -32,10 +32,16 @@ class Docked(QScrollArea):
     def _leave(self) -> None:
         """The panel is being closed."""
 
-    def _join_the_others(self) -> None:
+    def _settle(self) -> None:
+        """The panel has been docked in a window."""
+
+    def _arrive(self) -> None:
         dock = self.parentWidget()
-        if not isinstance(dock, QDockWidget) or not isinstance(window := dock.parentWidget(), QMainWindow):
-            return
+        if isinstance(dock, QDockWidget) and isinstance(window := dock.parentWidget(), QMainWindow):
+            self._join_the_others(dock, window)
+            self._settle()
+
+    def _join_the_others(self, dock: QDockWidget, window: QMainWindow) -> None:
         dock.setWindowTitle(dock.windowTitle().partition(" (")[0])  # a tab has no room for the plugin's name
         docks = window.findChildren(QDockWidget)
         others = [

@@ -20,6 +20,7 @@ from napari_medgpu.plugin.forms.export import export
 from napari_medgpu.plugin.forms.fields import Field
 from napari_medgpu.plugin.forms.generated import fields_for
 from napari_medgpu.plugin.forms.layer_fields import Scan
+from napari_medgpu.plugin.forms.rehearsal import Plan, Rehearsal, rehearsed
 from napari_medgpu.plugin.forms.rows import form, show_row
 from napari_medgpu.plugin.forms.runner import Runner
 from napari_medgpu.plugin.forms.script import Code, script
@@ -73,6 +74,7 @@ class Panel(Runner):
         self._lay_out(about, [self._scan, *(item for item in first if item is not self._scan), *usual], rare)
         self._follow_fields(self.fields.values())
 
+        self._rehearsal = Rehearsal(self, self._plan)
         self._copying = Latest(self)
         self._copying.answered.connect(self._to_clipboard)
         self._copying.failed.connect(self.report.fail)
@@ -81,6 +83,22 @@ class Panel(Runner):
             event.connect(self._follow_layers)
         self._follow_layers()
         self._show_state()
+
+    def _settle(self) -> None:
+        self._rehearsal.start()
+
+    def _leave(self) -> None:
+        super()._leave()
+        if hasattr(self, "_rehearsal"):
+            self._rehearsal.stop()
+
+    def _plan(self) -> Plan:
+        chosen = self._chosen()
+        idle = self.declaration.idle(chosen)
+        return Plan.of(self.declaration, {name: value for name, value in chosen.items() if name not in idle})
+
+    def _chosen(self) -> dict[str, Any]:
+        return {name: field.chosen() for name, field in self.fields.items() if field.has_row}
 
     def _follow_fields(self, fields: Iterable[Field]) -> None:
         for field in fields:
@@ -108,10 +126,12 @@ class Panel(Runner):
             placement = None if layer is None else locate(layer)[1]
             given = [item for value in arguments.values() for item in (value if isinstance(value, list) else [value])]
             notes = [note for item in given if isinstance(item, Volume) for note in item.notes]
+            plan = self._plan()
 
             def show(result: Result) -> None:
+                rehearsed.add(plan)
                 place = placement or layer_beneath(next(iter(result.values())), result.source, self.viewer)[0]
-                with self._pausing("Adding the layers…"):
+                with self._adding_layers():
                     figures = self._present(result, place, layer)
                 self.result = result
                 status = f"Done in {result.seconds:.2f} s on {result.device}."
@@ -135,7 +155,7 @@ class Panel(Runner):
 
     def _idle(self) -> set[str]:
         """The inputs that have no effect with the present choices. Runs and scripts leave them out."""
-        return self.declaration.idle({name: field.chosen() for name, field in self.fields.items() if field.has_row})
+        return self.declaration.idle(self._chosen())
 
     def _arguments(self, layer: Layer | None) -> dict[str, Any]:
         idle = self._idle()

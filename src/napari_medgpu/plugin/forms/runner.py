@@ -1,7 +1,7 @@
 """What a panel does with work in the background: one task at a time, its progress, and its error shown in place."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.core.result import Result
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.forms.docked import Docked
+from napari_medgpu.plugin.layers.pacing import paced
+from napari_medgpu.plugin.widgets.controls import draw_window
 from napari_medgpu.plugin.widgets.jobs import WAITING, Job, Jobs
 from napari_medgpu.plugin.widgets.latest import explained
 from napari_medgpu.plugin.widgets.report import Report
@@ -40,6 +42,7 @@ class Runner(Docked):
         self.result: Result | None = None
         self.error: Exception | None = None
         self._task: _Task | None = None
+        self._is_adding = False
         self.bar = QtWidgets.QProgressBar()
         self.report = Report()
         self._note = Report()
@@ -47,7 +50,7 @@ class Runner(Docked):
 
     @property
     def busy(self) -> bool:
-        return self._task is not None
+        return self._task is not None or self._is_adding
 
     def cancel(self) -> None:
         """Be idle at once. The job is left to end by itself, since it may be inside a long compilation."""
@@ -113,13 +116,16 @@ class Runner(Docked):
         self._note.show()
 
     @contextmanager
-    def _pausing(self, reason: str) -> Iterator[None]:
-        """For work that must hold up the window: napari takes a fifth of a second or more to add a layer."""
-        self._aside(reason)
+    def _adding_layers(self) -> Iterator[None]:
+        """Only the window's own thread can add layers, so the window is drawn in between."""
+        self._aside("Adding the layers…")
         self._note.repaint()
+        self._is_adding = True
         try:
-            yield
+            with paced(draw_window) if self.isVisible() else nullcontext():
+                yield
         finally:
+            self._is_adding = False
             self._note.hide()
 
     @contextmanager

@@ -5,6 +5,7 @@ from typing import Any
 import napari
 
 from napari_medgpu.plugin.layers import colours
+from napari_medgpu.plugin.layers.pacing import let_window_draw
 from napari_medgpu.plugin.napari_private import guard_canvases
 
 _WANTED_KEY = "medgpu colour bar"
@@ -19,6 +20,7 @@ def add_colour_bar(layer: Any) -> None:
     layer.contrast_limits_range = layer.contrast_limits  # not an earlier run's
     layer.events.contrast_limits.connect(colours.hold_threshold)
     layer.events.gamma.connect(colours.hold_threshold)
+    let_window_draw()
 
 
 def add_on_arrival(metadata: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ from napari_medgpu.plugin.layers.edits import refill
 from napari_medgpu.plugin.layers.from_layers import locate
 from napari_medgpu.plugin.layers.inferences import KINDS, Inference
 from napari_medgpu.plugin.layers.layer_data import LayerData, layer_data, map_layer, placed_layer
+from napari_medgpu.plugin.layers.pacing import let_window_draw
 from napari_medgpu.plugin.layers.placement import KIND_KEY, METADATA_KEY, Placement
 from napari_medgpu.plugin.layers.roles import ROLE_KEY, input_of, put
 
@@ -43,6 +44,7 @@ def show_inference(
     alignment.line_up(viewer, shown[-1])
     if shown[-1] not in before:
         viewer.layers.selection.active = shown[-1]
+    let_window_draw()
     return shown
 
 
@@ -143,6 +145,7 @@ def _anatomy(statistic: Volume, placement: Placement, viewer: ViewerModel) -> La
     if not fits:
         return None
     if template is None and (new := _template_data()) is not None:
+        let_window_draw()
         template = viewer.add_layer(Layer.create(*new))
     return template
 

@@ -11,6 +11,7 @@ from napari.layers import Labels, Layer
 from napari_medgpu.core.result import Result
 from napari_medgpu.plugin.layers.edits import is_edited, keep_if_edited, note_contents
 from napari_medgpu.plugin.layers.layer_data import LayerData
+from napari_medgpu.plugin.layers.pacing import let_window_draw
 from napari_medgpu.plugin.napari_private import forget_undo_history
 
 ROLE_KEY = "medgpu role"
@@ -37,6 +38,7 @@ def put(viewer: ViewerModel, analysis: tuple[str, ...], layers: dict[str, LayerD
     earlier = dict(earlier_layers(viewer, analysis))
     shown = []
     for name, new in layers.items():
+        let_window_draw()
         if name in earlier and _can_become(earlier[name], new):
             layer = earlier.pop(name)
             _update(layer, new)
@@ -46,10 +48,12 @@ def put(viewer: ViewerModel, analysis: tuple[str, ...], layers: dict[str, LayerD
             layer = viewer.add_layer(Layer.create(*new))
         shown.append(layer)
     for stale in earlier.values():
+        let_window_draw()
         viewer.layers.remove(stale)
     for name, layer in zip(layers, shown, strict=True):
         layer.metadata[ROLE_KEY] = Role(analysis, name, layer.name, layers[name].settings["name"])
         note_contents(layer)
+    let_window_draw()
     return shown
 
 

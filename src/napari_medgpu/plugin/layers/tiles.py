@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from napari.components import ViewerModel
 from napari.layers import Layer
 
+from napari_medgpu.plugin.napari_private import one_scene_update
+
 _TITLE_POINTS = 7  # napari's own size cuts off a long name in a small tile
 
 
@@ -14,6 +16,14 @@ def arrange(viewer: ViewerModel, tiles: Sequence[Sequence[Layer]]) -> None:
 
     napari's grid deals out the list so many layers to a tile, so a tile with fewer is filled up with hidden ones.
     """
+    with one_scene_update(viewer):
+        _deal(viewer, tiles)
+    if tiles:
+        viewer.layers.selection.active = tiles[-1][-1]
+    viewer.reset_view()
+
+
+def _deal(viewer: ViewerModel, tiles: Sequence[Sequence[Layer]]) -> None:
     layers = viewer.layers
     grid = viewer.canvas.grid
     seen = [layer for tile in tiles for layer in tile]
@@ -35,9 +45,6 @@ def arrange(viewer: ViewerModel, tiles: Sequence[Sequence[Layer]]) -> None:
             layers.move(layers.index(layer), place)
     grid.stride = stride
     grid.enabled = len(tiles) > 1
-    if seen:
-        layers.selection.active = seen[-1]
-    viewer.reset_view()
 
 
 class SideBySide:

@@ -27,6 +27,7 @@ from napari_medgpu.plugin.layers.layer_data import (
     map_in,
     map_layer,
 )
+from napari_medgpu.plugin.layers.pacing import let_window_draw
 from napari_medgpu.plugin.layers.placement import METADATA_KEY, Placement, origin_of
 from napari_medgpu.plugin.layers.roles import (
     ROLE_KEY,
@@ -125,6 +126,7 @@ def result_data(result: Result) -> list[LayerData]:
 def add_over(result: Result, role: str, viewer: ViewerModel, placement: Placement, source: Layer | None) -> Layer:
     """One more layer for a result that is shown: a map's, or with `VECTORS` after its name, a direction's lines."""
     new = _result_layer(result, role, placement, source, True)
+    let_window_draw()
     layer = viewer.add_layer(Layer.create(*new))
     alignment.line_up(viewer, layer)
     layer.metadata[ROLE_KEY] = Role(_analysis_of(result), role, layer.name, new.settings["name"])

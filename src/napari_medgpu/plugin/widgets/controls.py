@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from qtpy.QtCore import QCoreApplication, QEventLoop
 from qtpy.QtWidgets import (
     QComboBox,
     QHBoxLayout,
@@ -16,6 +17,11 @@ from qtpy.QtWidgets import (
 _LEAST_PAGE_HEIGHT = 300
 
 _pending_actions: set[Callable[[], None]] = set()
+
+
+def draw_window() -> None:
+    """Handle the events that wait, except the user's. Those stay in the queue until the caller has returned."""
+    QCoreApplication.processEvents(QEventLoop.ProcessEventsFlag.ExcludeUserInputEvents)
 
 
 def when_destroyed(widget: QWidget, action: Callable[..., Any], *arguments: Any) -> None:

@@ -4,15 +4,19 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import Any
 
 from qtpy.QtCore import QTimer
 from qtpy.QtWidgets import QWidget
 
 from napari_medgpu.compute import ProgressCallback, turn
+from napari_medgpu.plugin.layers.pacing import is_paced
 from napari_medgpu.plugin.widgets.controls import when_destroyed
 
 WAITING = "Waiting for an earlier run to end…"
+
+_all_jobs: weakref.WeakSet["Job"] = weakref.WeakSet()
 
 
 class _Cancelled(BaseException):
@@ -20,9 +24,15 @@ class _Cancelled(BaseException):
 
 
 class Job:
-    """Calls `work(progress)` in a thread of its own. The owner polls it, so the thread never touches a widget."""
+    """Calls `work(progress)` in a thread of its own. The owner polls it, so the thread never touches a widget.
 
-    def __init__(self, work: Callable[[ProgressCallback], Any]) -> None:
+    One that `gives_way` takes no place in the queue of jobs, and is cancelled by the next job that is made.
+    """
+
+    def __init__(self, work: Callable[[ProgressCallback], Any], *, gives_way: bool = False) -> None:
+        _cancel_all(job for job in _all_jobs if job.gives_way)
+        _all_jobs.add(self)
+        self.gives_way = gives_way
         self.outcome: Future[Any] = Future()
         self.started = False
         self.fraction = 0.0
@@ -47,7 +57,7 @@ class Job:
 
     def _run(self, work: Callable[[ProgressCallback], Any]) -> None:
         try:
-            with turn(waiting=lambda: self(0, 1)):
+            with nullcontext() if self.gives_way else turn(waiting=lambda: self(0, 1)):
                 self(0, 1)
                 self.started = True
                 self.outcome.set_result(work(self))
@@ -63,17 +73,26 @@ class Jobs(QTimer):
     def __init__(self, owner: QWidget, poll: Callable[[], None], interval_ms: int = 50) -> None:
         super().__init__(owner)
         self.setInterval(interval_ms)
-        self.timeout.connect(poll)
+        self.timeout.connect(self._tick)
+        self._poll = weakref.WeakMethod(poll)
         self._jobs = weakref.WeakSet[Job]()
         when_destroyed(owner, _cancel_all, self._jobs)
 
-    def launch(self, work: Callable[[ProgressCallback], Any]) -> Job:
-        self._jobs.add(job := Job(work))
+    def launch(self, work: Callable[[ProgressCallback], Any], *, gives_way: bool = False) -> Job:
+        self._jobs.add(job := Job(work, gives_way=gives_way))
         self.start()
         return job
 
     def cancel(self) -> None:
         _cancel_all(self._jobs)
+
+    def _tick(self) -> None:
+        if not is_paced() and (poll := self._poll()) is not None:
+            poll()
+
+
+def any_job_runs() -> bool:
+    return any(not job.outcome.done() for job in _all_jobs)
 
 
 def _cancel_all(jobs: Iterable[Job]) -> None:

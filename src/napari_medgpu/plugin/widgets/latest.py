@@ -8,6 +8,7 @@ from typing import Any
 from qtpy.QtCore import QObject, QTimer, Signal
 
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.plugin.layers.pacing import is_paced
 
 _POLL_MS = 25
 
@@ -26,7 +27,7 @@ class Latest(QObject):
         self._outcome: Future[Any] | None = None
         self._timer = QTimer(self)
         self._timer.setInterval(_POLL_MS)
-        self._timer.timeout.connect(self._poll)
+        self._timer.timeout.connect(self._tick)
 
     @property
     def busy(self) -> bool:
@@ -46,6 +47,10 @@ class Latest(QObject):
         if self._outcome is not None:
             self._outcome.cancel()
             self._outcome = None
+
+    def _tick(self) -> None:
+        if not is_paced():
+            self._poll()
 
     def _poll(self) -> None:
         if (outcome := self._outcome) is None or not outcome.done():

@@ -40,6 +40,7 @@ class DenoisePanel(PagedPanel):
         self.caution = Report()
         self.results = Results(viewer, self._start)
         self._previews = Previews()
+        self._glance: tuple[object, Frames | None] = (None, None)
         scan = Scan("image")
         self.preview = SlicePreview(viewer, lambda: scan.layers()[0], self._prepare_preview, [], _noise_figures)
         top = [scan, self.strength, self.preview, "refine", "noise", "dimensions", "fourth_axis", self.caution]
@@ -128,9 +129,13 @@ class DenoisePanel(PagedPanel):
         idle = self._idle()
         caution = None
         with suppress(MedGPUError):  # Run says what is wrong
-            volume = locate(self._scan.layers()[0])[0]
+            layer = self._scan.layers()[0]
+            volume = locate(layer)[0]
             choice = self.fields["fourth_axis"].widget
-            frames = _frames_at_a_glance(volume)
+            identity = layer.unique_id, id(layer.data), volume.shape, volume.tr, volume.gradients is None
+            if identity != self._glance[0]:  # this is called for each layer that any panel adds
+                self._glance = identity, _frames_at_a_glance(volume)
+            frames = self._glance[1]
             choice.native.setItemText(0, f"automatic: {_FRAMES[frames.kind]}" if frames else "automatic")
             dimensions = self.fields["dimensions"].widget.value
             fourth_axis = "auto" if "fourth_axis" in idle else choice.value

@@ -60,6 +60,26 @@ class ModelChoice(Choice):
         return path
 
 
+class SearchChoice(Choice):
+    """No tick boxes, since for the tensor the default is neither search."""
+
+    def _titles(self) -> dict[Any, str]:
+        return {
+            None: "automatic",
+            "grid,lm": "grid, then Levenberg-Marquardt",
+            "lm": "Levenberg-Marquardt",
+            "grid": "grid",
+            "none": "none: only sample",
+        }
+
+    def set(self, value: Any) -> None:
+        super().set(None if value is None else ",".join(sorted(self.option.checked(value))) or "none")
+
+    def chosen(self) -> tuple[str, ...] | None:
+        text = self.widget.value
+        return None if text is None else tuple(self.option.kind.from_text(self.label, text))
+
+
 class BrainMask(Mask):
     def __init__(self, make: Callable[[], None]) -> None:
         super().__init__("mask")

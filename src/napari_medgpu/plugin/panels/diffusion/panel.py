@@ -30,6 +30,7 @@ from napari_medgpu.plugin.panels.diffusion.inputs import (
     BrainMask,
     EarlierFit,
     ModelChoice,
+    SearchChoice,
     find_brain,
 )
 from napari_medgpu.plugin.panels.diffusion.pages import Comparison, Results
@@ -71,7 +72,7 @@ class DiffusionPanel(PagedPanel):
             mg.dmri.fit,
             pages={"Parameters": self.table, "Results": self.results, "Compare": self.comparison},
             top=[scan, self.gradients, self.shells, self.mask_field, self.model, self.model_report, self.hint],
-            own=[self.earlier, *(TableOption(name, self.table) for name in OPTIONS)],
+            own=[self.earlier, SearchChoice("search"), *(TableOption(name, self.table) for name in OPTIONS)],
         )
         self.preview = SlicePreview(viewer, lambda: scan.layers()[0], self._prepare_preview, [self._inputs, self.table])
         self._page.insertWidget(len(self._pages), self.preview)

@@ -59,8 +59,9 @@ class ParameterTable(QWidget):
         self._arrange()
 
     def show_priors(self, shown: bool) -> None:
-        self._has_priors = shown
-        self._arrange()
+        if shown != self._has_priors:
+            self._has_priors = shown
+            self._arrange()
 
     def refresh(self) -> None:
         for row in self.rows.values():

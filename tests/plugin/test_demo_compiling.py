@@ -1,0 +1,28 @@
+"""The second process of a first demo."""
+
+import subprocess
+
+import pytest
+
+from napari_medgpu.plugin import demo_compiling
+
+
+def test_it_runs_until_a_demo_has_ended_well_and_never_outlives_one(tmp_path, monkeypatch):
+    started = []
+
+    class Noted(subprocess.Popen):
+        def __enter__(self):
+            started.append(self)
+            return self
+
+    monkeypatch.setenv("MEDGPU_THREADS", "2")
+    monkeypatch.setattr(subprocess, "Popen", Noted)
+    monkeypatch.setattr(demo_compiling.platformdirs, "user_cache_path", lambda *_, **__: tmp_path)
+    jobs = [("filters.smooth", {"fwhm": 9})]
+    with pytest.raises(KeyboardInterrupt), demo_compiling.compiling_ahead(jobs, "cpu"):
+        raise KeyboardInterrupt
+    assert started[0].returncode not in (None, 0)
+    with demo_compiling.compiling_ahead(jobs, "cpu"):
+        assert started[1].wait() == 0
+    with demo_compiling.compiling_ahead(jobs, "cpu"):
+        assert len(started) == 2
