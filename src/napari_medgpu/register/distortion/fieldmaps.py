@@ -85,7 +85,9 @@ def filled(backend: Backend, fieldmap: FieldMap) -> Array:
         weights = valid * (backend.upload(magnitude) / float(np.median(magnitude[fieldmap.valid]))).clip(0, 1) ** 2
     weighted = xp.stack([hz * weights, weights])
     sigma_mm = _SMOOTHING * float(grid.spacing_mm.min())
-    sums = sum(_FADING**scale * blurred(backend, weighted, grid, grid, sigma_mm * 2**scale) for scale in range(_SCALES))
+    sums = xp.zeros_like(weighted)
+    for scale in range(_SCALES):
+        sums += _FADING**scale * blurred(backend, weighted, grid, grid, sigma_mm * 2**scale)
     smooth = sums[0] / (sums[1] + 1e-12)
     return smooth if fieldmap.is_noisy else xp.where(valid > 0, hz, smooth)
 

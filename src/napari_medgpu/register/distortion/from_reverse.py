@@ -7,6 +7,7 @@ import numpy as np
 from napari_medgpu.compute import Array, Backend, Progress
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.metadata.sidecars import seconds
 from napari_medgpu.register.distortion.correction import Correction
 from napari_medgpu.register.distortion.encoding import (
     Encoding,
@@ -64,8 +65,9 @@ class FromReverse:
         self._reverse = reverse
         self._smoothness = smoothness
         self._warn = warn
-        echo_times = [acquisition_of(image).get("EchoTime") for image in (scan, reverse)]
-        if all(isinstance(time, float) for time in echo_times) and np.ptp(echo_times) > 0.1 * np.max(echo_times):
+        echo_time = seconds(acquisition_of(scan).get("EchoTime"))
+        reverse_echo_time = seconds(acquisition_of(reverse).get("EchoTime"))
+        if echo_time and reverse_echo_time and not math.isclose(echo_time, reverse_echo_time, rel_tol=0.1):
             warn(f"{scan.name} and {reverse.name} differ in echo time, and so in contrast. {_TWO_STEPS}")
 
     def estimate(self, backend: Backend, progress: Progress) -> Estimate:
