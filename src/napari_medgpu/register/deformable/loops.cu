@@ -169,11 +169,12 @@ extern "C" __global__ void warp(const float* __restrict__ field, const float* __
 
 // The weighted correlation r in the box around each voxel. The derivative of r^2 / 2 by the warped value m of a voxel
 // in that box is its weight times (a f - b m - c), and `out` gets a, b and c.
-// When measuring, it gets |r| times the fixed image's structure, and that structure, which is from 0 to 1.
+// With `is_signed` it is that of r |r| / 2, so that an edge is not drawn to one of the opposite sign.
+// When measuring, `out` gets |r| and r times the fixed image's structure, and that structure, which is from 0 to 1.
 extern "C" __global__ void __launch_bounds__(256)
 correlate(const float* __restrict__ fixed, const float* __restrict__ warped, const float* __restrict__ weight,
-          const float* __restrict__ box, bool is_measuring, float* __restrict__ out, int depth, int height, int width,
-          int planes) {
+          const float* __restrict__ box, bool is_signed, bool is_measuring, float* __restrict__ out, int depth,
+          int height, int width, int planes) {
   const Grid grid{depth, height, width};
   const auto load = [&](int at, float* terms) {
     const float k = weight[at], f = fixed[at], m = warped[at];
@@ -192,9 +193,11 @@ correlate(const float* __restrict__ fixed, const float* __restrict__ warped, con
     const float cross = sums[5] - sums[1] * warped_mean;
     if (is_measuring) {
       const float structure = support * (1.f - VARIANCE_FLOOR / fixed_variance);
-      put(out, grid, at, {structure * fabsf(cross) / sqrtf(fixed_variance * warped_variance), structure, 0.f});
+      const float agreement = structure * cross / sqrtf(fixed_variance * warped_variance);
+      put(out, grid, at, {fabsf(agreement), agreement, structure});
     } else {
-      const float a = support * cross / (fixed_variance * warped_variance), b = a * cross / warped_variance;
+      const float a = support * (is_signed ? fabsf(cross) : cross) / (fixed_variance * warped_variance);
+      const float b = a * cross / warped_variance;
       put(out, grid, at, {a, b, a * fixed_mean - b * warped_mean});
     }
   });

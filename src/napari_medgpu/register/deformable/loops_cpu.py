@@ -184,7 +184,15 @@ def _add_support(tap: float, weight: Floats, first: Floats, second: Floats, supp
 
 @compiled
 def correlate(
-    fixed: Floats, warped: Floats, weight: Floats, box: Floats, is_measuring: bool, out: Floats, start: int, stop: int
+    fixed: Floats,
+    warped: Floats,
+    weight: Floats,
+    box: Floats,
+    is_signed: bool,
+    is_measuring: bool,
+    out: Floats,
+    start: int,
+    stop: int,
 ) -> None:
     depth, height, width = fixed.shape
     sums = np.empty((6, height * width), np.float32)
@@ -213,10 +221,12 @@ def correlate(
             cross = sums[5, n] - sums[1, n] * warped_mean
             if is_measuring:
                 structure = support * (_ONE - _VARIANCE_FLOOR / fixed_variance)
-                sums[0, n] = structure * abs(cross) / math.sqrt(fixed_variance * warped_variance)
-                sums[1, n] = structure
+                agreement = structure * cross / math.sqrt(fixed_variance * warped_variance)
+                sums[0, n] = abs(agreement)
+                sums[1, n] = agreement
+                sums[2, n] = structure
             else:
-                a = support * cross / (fixed_variance * warped_variance)
+                a = support * (abs(cross) if is_signed else cross) / (fixed_variance * warped_variance)
                 b = a * cross / warped_variance
                 sums[0, n] = a
                 sums[1, n] = b

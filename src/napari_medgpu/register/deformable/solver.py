@@ -32,6 +32,8 @@ class Schedule:
     field_sigma: float = 0.76
     stiffness: float = 0.25
     """The resistance to uneven changes of volume."""
+    is_signed: bool = False
+    """Whether only edges of the same sign match, as within one contrast."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,14 @@ class Level:
     grid: Raster
     detail_mm: float
     iterations: int
+
+
+@dataclass(frozen=True)
+class Correlation:
+    """Means of the local correlation, over the places where the fixed image has structure."""
+
+    size: float
+    signed: float
 
 
 def plan_levels(fixed: Raster, finest_mm: float, schedule: Schedule) -> list[Level]:
@@ -81,18 +91,18 @@ class Pair:
         self._weight = self._sampled[1]
         self._terms = backend.empty((3, *shape))
 
-    def _correlate(self, field: Array, *, is_measuring: bool) -> None:
+    def _correlate(self, field: Array, *, is_signed: bool = False, is_measuring: bool = False) -> None:
         moving = self._moving
         is_masked = moving.weight is not None
         source = (moving.values, moving.weight if is_masked else moving.values, *moving.grid.shape, is_masked)
         self._loops("warp", field, self._matrix, *source, self._fixed_weight, self._warped, self._weight)
-        self._loops("correlate", self._fixed, self._warped, self._weight, self._box, is_measuring, self._terms)
+        images = (self._fixed, self._warped, self._weight)
+        self._loops("correlate", *images, self._box, is_signed, is_measuring, self._terms)
 
-    def correlation(self, field: Array) -> float:
-        """The mean size of the local correlation, over the places where the fixed image has structure."""
+    def correlation(self, field: Array) -> Correlation:
         self._correlate(field, is_measuring=True)
-        agreement, structure = (float(self._terms[channel].sum()) for channel in range(2))
-        return agreement / structure if structure > 0 else 0.0
+        size, signed, structure = (float(channel.sum()) for channel in self._terms)
+        return Correlation(size / structure, signed / structure) if structure > 0 else Correlation(0.0, 0.0)
 
     def improve(self, field: Array, schedule: Schedule, counter: Progress) -> None:
         """Run the level's iterations on `field`, in place. None of them allocates, or waits for the device."""
@@ -113,7 +123,7 @@ class Pair:
         jacobians = self._sampled
         central = jacobians[0]
         for number in range(1, self._level.iterations + 1):
-            self._correlate(field, is_measuring=False)
+            self._correlate(field, is_signed=schedule.is_signed)
             loops("pull", self._terms, self._fixed, self._warped, self._weight, self._box, scale, force)
             if stiffness:
                 loops("jacobian", field, jacobians)

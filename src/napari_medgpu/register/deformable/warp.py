@@ -81,10 +81,10 @@ def find_warp(
     fixed_scan = prepare(backend, fixed.data, grid, fixed_mask, fixed.name)
     moving_scan = prepare(backend, moving.data, moving_grid, moving_mask, moving.name)
     field, pair = solver.solve(backend, moving_scan, fixed_scan, matrix, levels, schedule, counter)
-    before = pair.correlation(backend.xp.zeros_like(field))
+    before = pair.correlation(backend.xp.zeros_like(field)).size
     if before == 0:
         raise MedGPUError(f"{moving.name} and {fixed.name} do not overlap. Check their positions and their masks.")
-    after = pair.correlation(field)
+    after = pair.correlation(field).size
     del pair, moving_scan
 
     field = regridded(backend, field, levels[-1].grid, grid)

@@ -13,7 +13,7 @@ from napari_medgpu.register.deformable.pyramid import Raster, Scan, intensity_wi
 from napari_medgpu.register.deformable.solver import Pair, Schedule
 
 # Each frame starts from its neighbour's field, so few steps do. A chamber must be free to change its volume.
-_SCHEDULE = Schedule(iterations=(15, 20, 30, 30), force_sigma=1.3, field_sigma=0.65, stiffness=0)
+_SCHEDULE = Schedule(iterations=(15, 20, 30, 30), force_sigma=1.3, field_sigma=0.75, stiffness=0, is_signed=True)
 _CONTRAST_GAIN = np.float32(3)  # lifts soft tissue's edges above the solver's floor of variance
 _BYTES_PER_VOXEL = solver.BYTES_PER_VOXEL + 24
 
@@ -24,7 +24,7 @@ class Followed:
     labels: Array
     """int32, on the device."""
     correlation: float
-    """The mean size of the local correlation with the labelled frame. It is the coarsest level's, which has no noise."""
+    """The mean local correlation with the labelled frame, at the coarsest level, which has little noise."""
 
 
 class Tracker:
@@ -61,4 +61,5 @@ class Tracker:
         field = solver.solve(*images, self._levels, self._schedule, self._counter, start)[0]
         fields.unfold(backend, field)
         coarsest = self._levels[0]
-        return field, Pair(*images, coarsest).correlation(regridded(backend, field, self._grid, coarsest.grid))
+        correlation = Pair(*images, coarsest).correlation(regridded(backend, field, self._grid, coarsest.grid))
+        return field, correlation.signed
