@@ -9,6 +9,7 @@ from napari_medgpu import compute
 
 TITLES = {
     "commands": "Whole commands, later and with empty caches",
+    "window": "The window: a panel's first Run, adding layers, and the demo",
     "denoising": "Denoising",
     "convolution": "Convolution, the monomial method, and denoising a file",
     "preprocessing": "Preprocessing fMRI",
