@@ -14,8 +14,11 @@ from napari_medgpu.compute import Array, Backend, Progress, spans
 STEPS = 3
 
 _USUAL_SCALE = 0.92  # the template is larger than most brains
-_START_SCALE = 0.87
-_SHIFT_MM = 10
+_START_SCALES = (0.88, 0.72)
+_STARTS = 24
+_FINALISTS = 4
+_BRAIN_IN_HEAD = 0.82
+_SHIFT_MM = 12
 _REACH_MM = 200  # from the image's centre
 _CORE_MM = (55, 65, 45)  # the radii of an ellipsoid that most brains hold
 _CORE_POINTS = 150
@@ -24,9 +27,9 @@ _LEAST_FILL = 0.85  # of the best
 _MOST_PLACES = 128
 _PITCHES = (-44, -22, 0, 22, 44)
 _TURNS = (-24, 0, 24)
-_ROUNDS = (32, 1500, 10), (6, 6000, 18), (1, 20000, 12)  # poses, points and iterations
 _DEEP_MM = 6.0
-_WEIGHTS = np.array([1.0, 2.0])  # of all points, and of the deep ones
+_BOTH = np.array([1.0, 2.0])  # the weights of all points, and of the deep ones
+_DEEP_ALONE = np.array([0.0, 3.0])
 _STRETCH_PENALTY = 0.15  # the share of explained variance that a unit of squared strain costs
 _STRIDE = 1.6  # noise in the gradient makes Gauss-Newton's steps too short
 _LEAST_SHARE = 0.05
@@ -66,12 +69,30 @@ def place(backend: Backend, atlas: Atlas, head: Head, counter: Progress) -> np.n
     pitched = _rotations(_PITCHES, [0], [0])
     # Slices are often planned along the head's own axes.
     rotations = np.concatenate([_rotations(_PITCHES, _TURNS, _TURNS), _tilt(head) @ pitched])
-    poses = _poses(_START_SCALE * rotations, _places(backend, coarse))
-    for (count, points, iterations), image in zip(_ROUNDS, [coarse, coarse, fine], strict=True):
-        sample = _Sample(backend, atlas, points)
-        poses = _refined(backend, sample, image, _best(backend, sample, image, poses, count), iterations)
-        counter.advance()
-    return np.asarray(poses[0])
+    places = _places(backend, coarse)
+    sample = _Sample(backend, atlas, 1500)
+
+    # The scalp's outline draws the atlas to itself, so half of the starts go by the deep points alone.
+    starts = _poses(np.concatenate([scale * rotations for scale in _START_SCALES]), places)
+    scores = _scores(backend, sample, coarse, starts)
+    poses = np.concatenate([_best(starts, scores @ weights, _STARTS) for weights in (_BOTH, _DEEP_ALONE)])
+    poses = _refined(backend, sample, coarse, poses, 10, np.repeat([_BOTH, _DEEP_ALONE], len(poses) // 2, axis=0))
+    counter.advance()
+
+    # A pose that has ended on the scalp is right but for its size.
+    sample = _Sample(backend, atlas, 5000)
+    scores = _scores(backend, sample, coarse, poses)
+    leaders = _best(poses, scores @ _BOTH, _FINALISTS)
+    shrunk = leaders[:2] @ np.diag([_BRAIN_IN_HEAD] * 3 + [1])
+    poses = np.concatenate([leaders, shrunk, _best(poses, scores @ _DEEP_ALONE, _FINALISTS)])
+    poses = _refined(backend, sample, coarse, poses, 16, _BOTH)
+    counter.advance()
+
+    sample = _Sample(backend, atlas, 20000)
+    winner = _best(poses, _scores(backend, sample, fine, poses) @ _BOTH, 1)
+    winner = _refined(backend, sample, fine, winner, 12, _BOTH)
+    counter.advance()
+    return np.asarray(winner[0])
 
 
 def _places(backend: Backend, head: Head) -> np.ndarray:
@@ -116,14 +137,15 @@ def _poses(linear: np.ndarray, shifts: np.ndarray) -> np.ndarray:
     return poses.reshape(-1, 4, 4)
 
 
-def _best(backend: Backend, sample: _Sample, head: Head, poses: np.ndarray, count: int) -> np.ndarray:
-    return poses[np.argsort(-_scores(backend, sample, head, poses), kind="stable")[:count]]
+def _best(poses: np.ndarray, scores: np.ndarray, count: int) -> np.ndarray:
+    return poses[np.argsort(-scores, kind="stable")[:count]]
 
 
 def _scores(backend: Backend, sample: _Sample, head: Head, poses: np.ndarray) -> np.ndarray:
-    """The share of variance that the classes explain, at all points plus at the deep ones, by how many are seen.
+    """(poses, 2): the share of variance that the classes explain, at all points and at the deep ones.
 
     The outline of the whole head explains the first as well as the brain's does, but never the second.
+    Each is lowered where the image holds only some of the points.
     """
     xp = backend.xp
     matrices = np.linalg.inv(head.affine) @ poses
@@ -140,10 +162,10 @@ def _scores(backend: Backend, sample: _Sample, head: Head, poses: np.ndarray) ->
     count = pairs.sum(axis=(2, 3))
     contrast = contrast_from(pairs, by_class, totals[..., -1])
     share = contrast.explained / (contrast.total + 1e-3 * count + 1e-6)  # what little varies in air explains nothing
-    return np.asarray((share * np.sqrt(count / sample.sizes)) @ _WEIGHTS)
+    return np.asarray(share * np.sqrt(count / sample.sizes))
 
 
-def _refined(backend: Backend, sample: _Sample, head: Head, poses: np.ndarray, iterations: int) -> np.ndarray:
+def _refined(backend: Backend, sample: _Sample, head: Head, poses: np.ndarray, iterations: int, weights: np.ndarray) -> np.ndarray:
     """Raise the explained share of variance by Gauss-Newton steps in all twelve parameters."""
     xp = backend.xp
     to_index = np.linalg.inv(head.affine)
@@ -157,11 +179,11 @@ def _refined(backend: Backend, sample: _Sample, head: Head, poses: np.ndarray, i
         parts = columns[:, :, : sample.deep], columns[:, :, sample.deep :]
         deep, outer = backend.download(xp.stack([xp.matmul(part, part.transpose(0, 2, 1)) for part in parts]))
         products = np.stack([deep + outer, deep], axis=1).astype(np.float64)
-        poses = poses @ _steps(poses, products)
+        poses = poses @ _steps(poses, products, weights)
     return poses
 
 
-def _steps(poses: np.ndarray, products: np.ndarray) -> np.ndarray:
+def _steps(poses: np.ndarray, products: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Small affine maps of the atlas, from each region's products of the classes, the values and their derivatives."""
     classes = slice(CLASSES)
     moves = slice(CLASSES + 1, None)
@@ -173,8 +195,8 @@ def _steps(poses: np.ndarray, products: np.ndarray) -> np.ndarray:
     target = contrast.levels - ((1 - share) * contrast.mean)[..., None]
     slope = np.einsum("prmc,prc->prm", products[..., moves, classes], target)
     slope -= share[..., None] * products[..., moves, CLASSES]
-    slope = np.einsum("prm,pr->pm", slope, _WEIGHTS / total)
-    curvature = np.einsum("prmn,pr->pmn", products[..., moves, moves], _WEIGHTS * share / total)
+    slope = np.einsum("prm,pr->pm", slope, weights / total)
+    curvature = np.einsum("prmn,pr->pmn", products[..., moves, moves], weights * share / total)
 
     # Strain is penalised, so that a slab, which shows little of the brain's height, keeps a brain's proportions.
     stretch = poses[:, :3, :3].mT @ poses[:, :3, :3] / _USUAL_SCALE**2
