@@ -32,7 +32,7 @@ class Job:
     def __init__(self, work: Callable[[ProgressCallback], Any], *, gives_way: bool = False) -> None:
         _cancel_all(job for job in _all_jobs if job.gives_way)
         _all_jobs.add(self)
-        self.gives_way = gives_way
+        self.gives_way: bool = gives_way
         self.outcome: Future[Any] = Future()
         self.started = False
         self.fraction = 0.0
