@@ -14,7 +14,6 @@ _BOX_RADIUS = 2
 _WIDEST_SIGMA = 1.3
 _FIRST_DECAY = 0.9  # as in the loops
 _SECOND_DECAY = 0.99
-_COARSEST_LENGTH = 16
 
 BYTES_PER_VOXEL = 80
 """The most that `solve` takes for each voxel of its finest level."""
@@ -26,6 +25,8 @@ class Schedule:
 
     iterations: Sequence[int] = (30, 50, 100, 100)
     """For each level, from the finest. Each has half the resolution of the one before; small images have fewer."""
+    coarsest_length: int = 16
+    """The fewest voxels along a level's longest axis."""
     rate: float = 0.4
     """About the length of a step."""
     force_sigma: float = 1.0
@@ -57,7 +58,7 @@ def plan_levels(fixed: Raster, finest_mm: float, schedule: Schedule) -> list[Lev
     for number, iterations in enumerate(schedule.iterations):
         detail_mm = finest_mm * 2**number
         grid = fixed.coarsened(detail_mm)
-        if levels and max(grid.shape) < _COARSEST_LENGTH:
+        if levels and max(grid.shape) < schedule.coarsest_length:
             break
         levels.insert(0, Level(grid, detail_mm, iterations))
     return levels
@@ -137,6 +138,10 @@ class Pair:
             counter.advance(second.size)
 
 
+def no_field(backend: Backend, grid: Raster) -> Array:
+    return backend.xp.zeros((3, *grid.shape), np.float32)
+
+
 def voxels_per_unit(grid: Raster) -> np.ndarray:
     """How many voxels along x, y and z make the grid's finest spacing. An axis of one voxel has none."""
     return np.where(grid.lengths > 1, grid.finest_mm / grid.spacing_mm, 0)
@@ -159,7 +164,7 @@ def solve(
 ) -> tuple[Array, Pair]:
     """The field in the voxels of the finest level, and the images there. `start` is such a field, and is used up."""
     grid = levels[0 if start is None else -1].grid
-    field = backend.xp.zeros((3, *grid.shape), np.float32) if start is None else start
+    field = no_field(backend, grid) if start is None else start
     for level in levels:
         field = regridded(backend, field, grid, level.grid)
         grid = level.grid

@@ -11,8 +11,13 @@ from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.register.deformable import fields, solver
 from napari_medgpu.register.deformable.pyramid import Raster, Scan, prepare, regridded, sampling_stride
-from napari_medgpu.register.deformable.solver import Schedule
+from napari_medgpu.register.deformable.solver import Pair, Schedule
 
+WITHIN_CONTRAST = Schedule(is_signed=True)
+# Thin layers blur into different shapes in different contrasts, so the coarsest level misleads, and fewer edges match.
+ACROSS_CONTRASTS = Schedule(iterations=(30, 50, 50, 50), coarsest_length=32, rate=0.3, field_sigma=1.2)
+
+_LEAST_SIGNED_SHARE = 0.97  # T1 scans of different people give 0.99 or more; T1 with PD, T2 or EPI, 0.4 to 0.8
 _FOREGROUND = 0.1  # of the intensity window
 _BYTES_PER_IMAGE_VOXEL = 12
 _BYTES_PER_RESULT_VOXEL = 48
@@ -21,6 +26,8 @@ _MOST_VOXELS = (1 << 31) // 3
 
 @dataclass(frozen=True)
 class WarpQuality:
+    across_contrasts: bool
+    """Whether the images were found to differ in contrast, which makes the warp stiffer."""
     correlation_before: float
     correlation: float
     """The mean size of the local correlation, from 0 to 1, where the fixed image has structure."""
@@ -62,35 +69,41 @@ def find_warp(
         Booleans on each image's grid, true where it counts. What lies outside, such as a lesion, has no influence.
     smoothness
         A factor on the width by which the field is smoothed at each step.
+    schedule
+        In place of the one that is chosen by whether the images have the same contrast.
     """
     for volume in (moving, fixed):
         if volume.n_frames > 1:
             raise MedGPUError(f"{volume.name} is 4D, but a warp needs a 2D or 3D image. Choose a frame, or their mean.")
         check_grid(volume)
-    schedule = schedule or Schedule()
-    schedule = replace(schedule, field_sigma=smoothness * schedule.field_sigma)
     grid = Raster.of(fixed)
     moving_grid = Raster.of(moving)
     # Detail that only one image has cannot be matched.
     moving_mm = moving_grid.finest_mm / solver.magnification(matrix, moving_grid)
     finest_mm = moving_mm if moving_mm > 1.4 * grid.finest_mm else grid.finest_mm
-    levels = solver.plan_levels(grid, finest_mm, schedule)
-    _check_memory(backend, moving_grid, grid, levels[-1].grid)
-    counter = Progress(progress, solver.work_of(levels))
-
+    _check_memory(backend, moving_grid, grid, grid.coarsened(finest_mm))
     fixed_scan = prepare(backend, fixed.data, grid, fixed_mask, fixed.name)
     moving_scan = prepare(backend, moving.data, moving_grid, moving_mask, moving.name)
-    field, pair = solver.solve(backend, moving_scan, fixed_scan, matrix, levels, schedule, counter)
-    before = pair.correlation(backend.xp.zeros_like(field)).size
-    if before == 0:
+
+    probe = solver.plan_levels(grid, finest_mm, ACROSS_CONTRASTS)[0]
+    likeness = Pair(backend, moving_scan, fixed_scan, matrix, probe).correlation(solver.no_field(backend, probe.grid))
+    if likeness.size == 0:
         raise MedGPUError(f"{moving.name} and {fixed.name} do not overlap. Check their positions and their masks.")
+    across_contrasts = likeness.signed < _LEAST_SIGNED_SHARE * likeness.size
+    schedule = schedule or (ACROSS_CONTRASTS if across_contrasts else WITHIN_CONTRAST)
+    schedule = replace(schedule, field_sigma=smoothness * schedule.field_sigma)
+
+    levels = solver.plan_levels(grid, finest_mm, schedule)
+    counter = Progress(progress, solver.work_of(levels))
+    field, pair = solver.solve(backend, moving_scan, fixed_scan, matrix, levels, schedule, counter)
+    before = pair.correlation(solver.no_field(backend, levels[-1].grid)).size
     after = pair.correlation(field).size
     del pair, moving_scan
 
     field = regridded(backend, field, levels[-1].grid, grid)
     fields.unfold(backend, field)
     inverse = fields.invert(backend, field)
-    quality = WarpQuality(before, after, *_regularity(backend, field, inverse, fixed_scan))
+    quality = WarpQuality(across_contrasts, before, after, *_regularity(backend, field, inverse, fixed_scan))
     return Warp(_in_mm(backend, field, grid), _in_mm(backend, inverse, grid), quality)
 
 
