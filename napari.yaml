@@ -57,6 +57,27 @@ contributions:
     - id: napari-medgpu.viewer_panel
       title: Viewer
       python_name: napari_medgpu.plugin.panels:ViewerPanel
+    - id: napari-medgpu.register_panel
+      title: Register
+      python_name: napari_medgpu.plugin.panels:RegisterPanel
+    - id: napari-medgpu.apply_panel
+      title: Apply a transform
+      python_name: napari_medgpu.plugin.panels:ApplyPanel
+    - id: napari-medgpu.unwarp_panel
+      title: Correct distortion
+      python_name: napari_medgpu.plugin.panels:UnwarpPanel
+    - id: napari-medgpu.follow_panel
+      title: Follow labels
+      python_name: napari_medgpu.plugin.panels:FollowPanel
+    - id: napari-medgpu.jacobian_panel
+      title: Jacobian
+      python_name: napari_medgpu.plugin.panels:JacobianPanel
+    - id: napari-medgpu.brain_mask_panel
+      title: Brain mask
+      python_name: napari_medgpu.plugin.panels:BrainMaskPanel
+    - id: napari-medgpu.bias_panel
+      title: Correct bias
+      python_name: napari_medgpu.plugin.panels:BiasPanel
 
   readers:
     - command: napari-medgpu.read
@@ -100,19 +121,33 @@ contributions:
     - { display_name: Cluster, command: napari-medgpu.cluster_panel }
     - { display_name: Real-time fMRI, command: napari-medgpu.realtime_panel }
     - { display_name: Activity as light, command: napari-medgpu.light_panel }
+    - { display_name: Register, command: napari-medgpu.register_panel }
+    - { display_name: Apply a transform, command: napari-medgpu.apply_panel }
+    - { display_name: Correct distortion, command: napari-medgpu.unwarp_panel }
+    - { display_name: Follow labels, command: napari-medgpu.follow_panel }
+    - { display_name: Jacobian, command: napari-medgpu.jacobian_panel }
+    - { display_name: Brain mask, command: napari-medgpu.brain_mask_panel }
+    - { display_name: Correct bias, command: napari-medgpu.bias_panel }
 
   menus:
     napari/layers/filter:
       - command: napari-medgpu.denoise_panel
+      - command: napari-medgpu.bias_panel
     napari/layers/register:
       - command: napari-medgpu.preprocess_panel
+      - command: napari-medgpu.register_panel
+      - command: napari-medgpu.apply_panel
+      - command: napari-medgpu.unwarp_panel
+      - command: napari-medgpu.follow_panel
     napari/layers/measure:
       - command: napari-medgpu.realtime_panel
       - command: napari-medgpu.subject_panel
       - command: napari-medgpu.group_panel
       - command: napari-medgpu.diffusion_panel
+      - command: napari-medgpu.jacobian_panel
     napari/layers/segment:
       - command: napari-medgpu.cluster_panel
+      - command: napari-medgpu.brain_mask_panel
     napari/layers/visualize:
       - command: napari-medgpu.viewer_panel
       - command: napari-medgpu.light_panel

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from napari_medgpu.compute import Array, to_host
+from napari_medgpu.compute import Array, in_threads, to_host
 from napari_medgpu.core.displacement import Field
 from napari_medgpu.core.grid import Grid
 from napari_medgpu.core.volume import Volume
@@ -84,7 +84,7 @@ class Transform:
                 merged[-1] = part @ merged[-1]
             else:
                 merged.append(part)
-        return cls(tuple(merged), fixed and Grid.of(fixed), moving and Grid.of(moving))
+        return cls(tuple(merged), Grid.of(fixed) if fixed else None, Grid.of(moving) if moving else None)
 
     def __repr__(self) -> str:
         spaces = [(grid and grid.space) or name for grid, name in ((self.moving, "moving"), (self.fixed, "fixed"))]
@@ -161,6 +161,6 @@ def _checked_displacement(displacement: Array) -> np.ndarray:
     values = np.ascontiguousarray(to_host(displacement), np.float32)
     if values.ndim != 4 or len(values) != 3 or not values.size:
         raise MedGPUError(f"A displacement has the shape {values.shape}. Give one of (3, z, y, x).")
-    if not (np.isfinite(values.min()) and np.isfinite(values.max())):
+    if not all(in_threads(lambda part: np.isfinite(part).all(), values)):
         raise MedGPUError("A displacement holds NaN or infinite values. Register again.")
     return values

@@ -27,17 +27,18 @@ from napari_medgpu.filters.resampling import in_form_of, type_of_output
 from napari_medgpu.filters.values import largest_size
 from napari_medgpu.io import as_volume
 from napari_medgpu.io.images import as_labels, holds_labels
-from napari_medgpu.io.metadata.recognition import is_labels, is_p
+from napari_medgpu.io.metadata.recognition import is_labels, is_p, is_statistic
 from napari_medgpu.io.transforms.chains import as_transforms
 from napari_medgpu.register import spaces
 from napari_medgpu.register.sampling import Mapping, Order, carry, determinants, turn_directions
 
 _ORDERS: dict[str, Order] = {"nearest": 0, "linear": 1, "cubic": 3}
 _EXACT_IN_FLOAT32 = 1 << 24
+_COARSE_VOXELS = 1 << 22
 _NEGLIGIBLE_SHARE = 0.005
 
 Inverse = Annotated[bool, Label("Use the inverse")]
-CheckSpace = Annotated[bool, Rare, Label("Refuse another space")]
+CheckSpace = Annotated[bool, Rare, Label("Check the space")]
 
 
 def _rehearsals() -> list[dict[str, Any]]:
@@ -55,7 +56,7 @@ def apply(
     inverse: Inverse = False,
     interpolation: Literal["auto", "nearest", "linear", "cubic"] = "auto",
     outside: Annotated[float | None, kinds.AnyNumber(), Rare] = None,
-    directions: Annotated[bool, Rare, Label("The frames are a direction")] = False,
+    directions: Annotated[bool, Rare, Label("Directions")] = False,
     check_space: CheckSpace = True,
     device: Device = "auto",
     progress: Reporter = None,
@@ -82,6 +83,8 @@ def apply(
         The three frames are a vector's x, y and z in RAS axes, which must turn. Our own maps say so themselves.
     check_space
         Refuse an image whose space, subject or place is not the transform's.
+    caution
+        Given each warning.
 
     Returns
     -------
@@ -116,7 +119,7 @@ def apply(
     order = _ORDERS.get(interpolation, 0 if labels or holds_p or directions else 1)
     if directions:
         _check_directions(volume, order, len(transforms))
-    infer_coverage = outside is None and not (labels or holds_p or hasattr(image, "dtype"))
+    infer_coverage = outside is None and not (labels or holds_p or hasattr(image, "dtype")) and _may_be_map(volume)
     outside = float(holds_p) if outside is None else outside
     dtype = np.dtype(np.float32) if directions else type_of_output(volume, order, outside)
     grid = Grid.of(reference)
@@ -151,7 +154,7 @@ def apply(
 
 @operator("register.jacobian", command="jacobian", image="jacobian", rehearsals=_rehearsals)
 def jacobian(
-    image: Annotated[Image, Flag("", "FIXED")],
+    image: Annotated[Image, Flag("", "FIXED"), Label("Fixed image")],
     transform: Transforms,
     *,
     inverse: Inverse = False,
@@ -208,6 +211,11 @@ def on_fixed_grid(volume: Volume, data: Array, reference: Volume, transform: Tra
         filtered=("register.apply", volume.name),
         notes=(),
     )
+
+
+def _may_be_map(volume: Volume) -> bool:
+    """A fine image that is not known to be a map is an anatomy, whose coverage is not worth working out."""
+    return volume.known.kind is not None or is_statistic(volume) or math.prod(volume.grid_shape) <= _COARSE_VOXELS
 
 
 def _check_directions(volume: Volume, order: int, transforms: int) -> None:

@@ -19,7 +19,7 @@ from napari_medgpu.io.transforms.files import read_transforms
 def as_transforms(given: Any, image: Volume | None, reference: Volume | None, *, inverse: bool) -> list[Transform]:
     """The transform that carries `image` onto `reference`, or one for each frame. FSL's files take their grids."""
     links = _in_order(list(given)) if isinstance(given, list | tuple) else [given]
-    if not links:
+    if given is None or not links:
         raise MedGPUError("No transform was given. Give a registration's result, or a transform's file.")
     ends = [None if volume is None else Grid.of(volume) for volume in (image, reference)]
     moving, fixed = reversed(ends) if inverse else ends

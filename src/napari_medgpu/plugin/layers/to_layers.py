@@ -10,12 +10,13 @@ from napari.components import ViewerModel
 from napari.layers import Image, Labels, Layer
 
 from napari_medgpu.core.result import Map, Record, Result
+from napari_medgpu.core.transform import Transform
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import as_volume
 from napari_medgpu.io.images import holds_labels
 from napari_medgpu.io.metadata.layer_names import without_number
-from napari_medgpu.plugin.layers import alignment, colour_bar, colours, fibres
+from napari_medgpu.plugin.layers import alignment, colour_bar, colours, fibres, warp_grid
 from napari_medgpu.plugin.layers.colour_bar import add_colour_bar, add_on_arrival
 from napari_medgpu.plugin.layers.edits import note_contents
 from napari_medgpu.plugin.layers.from_layers import locate, unwrapped
@@ -49,14 +50,30 @@ def output_layer(output: object) -> LayerData | None:
     return None
 
 
-def show(result: Result | Volume, viewer: ViewerModel) -> list[Layer]:
-    """Show a result or a volume as the panels do, and return its layers.
+@output_layer.register
+def _transform_layer(output: Transform) -> LayerData | None:
+    """Hidden, since it would cover the result's image."""
+    if output.fixed is None:
+        return None
+    layer = warp_grid.grid_data(output)
+    layer.settings["visible"] = False
+    warp_grid.follow_view(napari.current_viewer())
+    return layer
+
+
+def show(result: Result | Volume | Transform, viewer: ViewerModel) -> list[Layer]:
+    """Show a result, a volume or a transform as the panels do, and return its layers.
 
     Showing the same analysis of the same input again updates its layers. One that was renamed or painted on is kept.
     """
     if not isinstance(viewer, ViewerModel):
         raise MedGPUError(f"show needs a napari viewer, not {type(viewer).__name__}. Pass napari.Viewer().")
     viewer = unwrapped(viewer)
+    if isinstance(result, Transform):
+        place = layer_beneath(result.fixed.blank("transform"), "", viewer)[0] if result.fixed else None
+        shown = put(viewer, ("transform",), {"transform": warp_grid.grid_data(result, place)})
+        warp_grid.follow_view(viewer)
+        return shown
     if not isinstance(result, Result):
         volume = as_volume(result)
         item = map_in(volume) if volume.known.meaning else None
@@ -96,6 +113,9 @@ def show_over(
     layers = {role: _result_layer(result, role, placement, source, role in visible) for role in roles}
     layers |= _output_layers(result)
     shown = dict(zip(layers, put(viewer, _analysis_of(result), layers), strict=True))
+    if result.outputs:
+        warp_grid.follow_view(viewer)
+        viewer.layers.selection.active = shown.get(visible[0], viewer.layers.selection.active)
     for role, layer in shown.items():
         if _has_scale(result, role):
             add_colour_bar(layer)

@@ -73,11 +73,11 @@ def _redraw(owner: "weakref.ref[ViewerModel]", _: object = None) -> None:
 
 
 def _cell_mm(placement: Placement) -> float:
-    return float(((1, *placement.shape)[-3:] * placement.scan.spacing_mm).max() / _CELLS)
+    return float((placement.scan.spacing_mm * (1, *placement.shape)[-3:]).max() / _CELLS)
 
 
 def _segments(transform: Transform, placement: Placement, normal: int) -> np.ndarray:
-    """Starts and steps in the layer's indices, for each slice across the axis `normal`. Only movement within it shows."""
+    """Starts and steps in indices, for each slice across the axis `normal`. Only movement within it shows."""
     shape = np.array((1, *placement.geometry.shape)[-3:])
     dimensions = len(placement.geometry.shape)
     to_ras = placement.index_to_ras

@@ -8,16 +8,32 @@ from napari_medgpu.plugin.panels.fmri.preprocess_panel import PreprocessPanel
 from napari_medgpu.plugin.panels.fmri.subject_panel import SubjectPanel
 from napari_medgpu.plugin.panels.light.panel import LightPanel
 from napari_medgpu.plugin.panels.realtime.panel import RealTimePanel
+from napari_medgpu.plugin.panels.register.panel import RegisterPanel
+from napari_medgpu.plugin.panels.register.plain import (
+    ApplyPanel,
+    BiasPanel,
+    BrainMaskPanel,
+    FollowPanel,
+    JacobianPanel,
+    UnwarpPanel,
+)
 from napari_medgpu.plugin.panels.viewer.panel import ViewerPanel
 
 __all__ = [
+    "ApplyPanel",
+    "BiasPanel",
+    "BrainMaskPanel",
     "ClusterPanel",
     "DenoisePanel",
     "DiffusionPanel",
+    "FollowPanel",
     "GroupPanel",
+    "JacobianPanel",
     "LightPanel",
     "PreprocessPanel",
     "RealTimePanel",
+    "RegisterPanel",
     "SubjectPanel",
+    "UnwarpPanel",
     "ViewerPanel",
 ]

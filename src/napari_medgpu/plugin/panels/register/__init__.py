@@ -1,0 +1,1 @@
+"""The panels of registration and anatomy."""
