@@ -25,7 +25,7 @@ from napari_medgpu.register import to_template
 from napari_medgpu.register.applying import apply
 from napari_medgpu.register.deformable import find_warp
 from napari_medgpu.register.linear import find_linear
-from napari_medgpu.register.linear.boundary import MOST_MOVE_MM, fit_boundary
+from napari_medgpu.register.linear.boundary import MOST_MOVE_MM, BoundaryFit, fit_boundary
 from napari_medgpu.register.linear.fit import GOOD_QUALITY
 from napari_medgpu.register.linear.frames import dimensions_of
 
@@ -125,15 +125,15 @@ def align(
     target = _one_frame(to_template.as_fixed(fixed, space), None, is_moving=False)
     is_flat = dimensions_of(source, target) == 2
     _note_inputs(source, target, record)
-    is_template = to_template.is_template(target)
     if model == "auto":
-        model = (
-            "deformable" if is_template else "rigid" if boundary == "yes" or _is_same_head(given, target) else "affine"
-        )
+        model = "rigid" if boundary == "yes" else _usual_model(given, target)
+    ends_on_boundary = model == "rigid" and boundary == "yes"
+    if model == "rigid" and boundary == "auto":
+        ends_on_boundary = not is_flat and _may_be_epi_on_t1(given, target)
     extracts = extract_brain == "yes"
     if extract_brain == "auto":
-        extracts = is_template and model != "rigid" and to_template.is_bare_brain(target)
-    if is_flat and (extracts or boundary == "yes"):
+        extracts = to_template.is_template(target) and model != "rigid" and to_template.is_bare_brain(target)
+    if is_flat and (extracts or ends_on_boundary):
         raise MedGPUError(
             f"{source.name} is a single slice, but extract_brain and boundary need a volume. Leave them out."
         )
@@ -161,25 +161,11 @@ def align(
                 progress=_stage(counter, _SHARE),
             )
             summary: dict[str, Any] = {"quality": round(quality, 3)}
-            if (
-                model == "rigid"
-                and not is_flat
-                and (boundary == "yes" or (boundary == "auto" and _may_be_epi_on_t1(given, target)))
+            if ends_on_boundary and (
+                fit := _on_boundary(backend, source, target, matrix, (counts, fixed_counts), boundary == "yes", record)
             ):
-                fit = fit_boundary(backend, source, target, matrix, counts, fixed_counts)
-                if fit is None and boundary == "yes":
-                    raise MedGPUError(
-                        f"{source.name} is not brighter outside than inside any white matter that {target.name} shows. "
-                        "The boundary fit needs an EPI or T2 image on a T1; leave it out."
-                    )
-                if fit is not None and fit.moved_mm > MOST_MOVE_MM:
-                    record.warn(
-                        f"The fit to the white matter's boundary moved by {fit.moved_mm:.1f} mm, and was discarded. "
-                        f"Look at the result, and correct the distortion of {source.name} if you can."
-                    )
-                elif fit is not None:
-                    matrix = fit.matrix
-                    summary |= {"boundary_cost": round(fit.cost, 3), "boundary_moved_mm": round(fit.moved_mm, 2)}
+                matrix = fit.matrix
+                summary |= {"boundary_cost": round(fit.cost, 3), "boundary_moved_mm": round(fit.moved_mm, 2)}
             transform = Transform.linear(matrix, fixed=target, moving=source)
             if model == "deformable":
                 warp = find_warp(
@@ -242,9 +228,37 @@ def _is_run(image: Volume) -> bool:
     return image.tr is not None or image.gradients is not None or image.known.frames in ("time", "diffusion")
 
 
-def _is_same_head(moving: Volume, fixed: Volume) -> bool:
+def _usual_model(moving: Volume, fixed: Volume) -> Literal["rigid", "affine", "deformable"]:
+    if to_template.is_template(fixed):
+        return "deformable"
     subjects = {image.known.identity("sub") for image in (moving, fixed)}
-    return _is_run(moving) if None in subjects else len(subjects) == 1
+    is_same_head = _is_run(moving) if None in subjects else len(subjects) == 1
+    return "rigid" if is_same_head else "affine"
+
+
+def _on_boundary(
+    backend: Backend,
+    epi: Volume,
+    t1: Volume,
+    matrix: np.ndarray,
+    masks: tuple[np.ndarray | None, np.ndarray | None],
+    is_demanded: bool,
+    record: Record,
+) -> BoundaryFit | None:
+    """The fit to the white matter's boundary, if there is one to trust."""
+    fit = fit_boundary(backend, epi, t1, matrix, *masks)
+    if fit is None and is_demanded:
+        raise MedGPUError(
+            f"{epi.name} is not brighter outside than inside any white matter that {t1.name} shows. "
+            "The boundary fit needs an EPI or T2 image on a T1; leave it out."
+        )
+    if fit is not None and fit.moved_mm > MOST_MOVE_MM:
+        record.warn(
+            f"The fit to the white matter's boundary moved by {fit.moved_mm:.1f} mm, and was discarded. "
+            f"Look at the result, and correct the distortion of {epi.name} if you can."
+        )
+        return None
+    return fit
 
 
 def _may_be_epi_on_t1(moving: Volume, fixed: Volume) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Number
 from typing import Annotated, Any
 
@@ -39,6 +40,7 @@ from napari_medgpu.fmri.preprocessing import steps as do
 from napari_medgpu.fmri.preprocessing.history import OPERATOR, done_already, missing_fwhm, with_steps
 from napari_medgpu.fmri.preprocessing.series import PASS, Series
 from napari_medgpu.fmri.preprocessing.slice_timing import SliceOrder
+from napari_medgpu.fmri.preprocessing.visits import Visit, check_reference
 from napari_medgpu.io import as_mask, as_volume
 from napari_medgpu.io.formats.headers import LONGEST_TR
 from napari_medgpu.register.rigid.motion import FEWEST_SLICES, MotionCorrector, check_alignable, cleared_by_mask
@@ -116,8 +118,9 @@ def preprocess(
     multiband
         With a slice order, how many slices were acquired at once.
     reference
-        The volume that the others are aligned with, counted from 0. By default the middle one. An image on the same
-        grid takes its place, and of a 4D one the middle volume: give the first run, to align a later one with it.
+        The volume that the others are aligned with, counted from 0. By default the middle one. An EPI image takes
+        its place, and of a 4D one the middle volume: give the first run, to align a later one with it. If it is from
+        another visit, the run is put on its grid.
     fwhm
         The width of the smoothing. By default what the run lacks of 6 mm, or of two voxels for a small head.
     mask
@@ -148,7 +151,11 @@ def preprocess(
     head_radius = head_radius_for(volume, head_radius)
     tr = _repetition_time(volume, tr, record)
     number, other = _reference(volume, reference)
-    given_mask = as_mask(mask, volume)
+    is_on_own_grid = other is None or _shares_grid(other, volume)
+    grid = volume if other is None or is_on_own_grid or "motion" not in steps else other
+    mask = None if mask is None else as_volume(mask, "given")
+    mask_grid = grid if mask is None or _shares_grid(mask, grid) else volume
+    given_mask = as_mask(mask, mask_grid)
     times = _slice_times(volume, tr, slice_order, multiband, record) if "slice-timing" in steps else None
     skipped = {"slice-timing": times is None, "smooth": fwhm == 0}
     steps = [step for step in steps if not skipped.get(step)]
@@ -163,6 +170,7 @@ def preprocess(
     timing: dict[str, Any] = {"tr": tr}
     summary: dict[str, Any] = {}
     tables = {}
+    visit = None
     data = compute.empty_beside(volume.data, np.float32)  # first, since the budget comes from what is left
     with compute.on(device) as backend:
         counter = Progress(progress, PASS * (1 + len(steps) + ("motion" in steps) + (given_mask is None)))
@@ -171,27 +179,28 @@ def preprocess(
         if volume.covered is not None:
             usable &= volume.covered
         if "motion" in steps:  # measured first, since interpolating in time would blur a sudden movement
-            if other is None:
-                still = series.volume(number or 0)
-                name = f"Volume {number} of {volume.name}"
-            else:
-                still = other.data
-                name = f"The reference {other.name}"
-            cleared = cleared_by_mask([series.volume(at) for at in (volume.n_frames // 2, 0, volume.n_frames - 1)])
-            corrector = MotionCorrector(backend, still, volume.affine, name, cleared)
-            series.reserved += corrector.nbytes
-            poses, failed = do.estimate_motion(series, corrector, number)
+            corrector, poses, failed, visit = _measure_motion(series, volume, number, other, is_on_own_grid)
             tables["motion"] = motion_table(poses, head_radius)
             summary |= _report_motion(tables["motion"], failed, corrector.in_plane, volume.name, record)
         if times is not None and tr is not None:
             summary["start_time"] = volume.offset_in_frame + slice_timing.middle(times)
             timing |= {"slice_times": None, "start_time": summary["start_time"]}
             do.shift_slices(series, slice_timing.slice_axis(volume), (slice_timing.middle(times) - times) / tr)
-        in_view = do.undo_motion(series, corrector, poses) if "motion" in steps else np.ones_like(usable)
-        brain = _find_brain(series, volume, record) if given_mask is None else given_mask
+        if visit is None:
+            in_view = do.undo_motion(series, corrector, poses) if "motion" in steps else np.ones_like(usable)
+        else:
+            data = _empty_run(data, grid)
+            in_view = visit.undo_motion(series, poses, data)
+            usable = visit.carried(usable)
+            if given_mask is not None and mask_grid is not grid:
+                given_mask = visit.carried(given_mask)
+            summary["reference_quality"] = round(visit.quality, 3)
+            if visit.is_doubtful:
+                record.warn(f"{volume.name} matches the reference only weakly. Look at the two before going on.")
+        brain = _find_brain(series, grid, record) if given_mask is None else given_mask
         if "smooth" in steps:
             contributing = None if given_mask is None and usable.all() else usable & (mask is None or brain)
-            do.smooth(series, fwhm / FWHM_PER_SIGMA / volume.spacing_mm, contributing)
+            do.smooth(series, fwhm / FWHM_PER_SIGMA / grid.spacing_mm, contributing)
         if "detrend" in steps:
             do.detrend(series)
         series.finish()
@@ -203,6 +212,8 @@ def preprocess(
     if not brain.any():
         record.warn(f"No brain was found in {volume.name}, so the mask is empty. Give a mask.")
     processed = volume.with_data(data, name="bold", filtered=(record.operator, volume.name), notes=(), **timing)
+    if visit is not None:
+        processed = visit.placed(processed)
     is_masked = "smooth" in steps and given_mask is not None
     processed = with_steps(processed, steps, fwhm, is_masked).knowing(frames="time")
     covered = brain if is_masked else usable & in_view
@@ -210,11 +221,11 @@ def preprocess(
         processed = processed.knowing(covered=covered)
     settings: dict[str, Any] = {"tr": tr, "steps": steps}
     settings |= {"reference": number if other is None else other.name, "fwhm": fwhm, "head_radius": head_radius}
-    return record.result(
+    result = record.result(
         volume,
         [
             Map(processed, "image", "The preprocessed run", primary=True),
-            Map(volume.map_of(brain.astype(np.uint8), "mask"), "labels", "The brain"),
+            Map((volume if visit is None else processed).map_of(brain.astype(np.uint8), "mask"), "labels", "The brain"),
         ],
         device=backend.description,
         settings=settings,
@@ -222,6 +233,7 @@ def preprocess(
         tables=tables,
         mask=brain,
     )
+    return result if visit is None else replace(result, mask=processed.map_of(brain.astype(np.uint8), "mask"))
 
 
 def _remaining_steps(volume: Volume, has_reference: bool, record: Record) -> list[str]:
@@ -253,7 +265,7 @@ def _find_brain(series: Series, volume: Volume, record: Record) -> np.ndarray:
 
 
 def _reference(volume: Volume, given: Any) -> tuple[int | None, Volume | None]:
-    """The number of one of the run's volumes, or else another image, finite and in the run's voxel order."""
+    """The number of one of the run's volumes, or else another image, finite and if possible in its voxel order."""
     if given is None:
         return volume.n_frames // 2, None
     if isinstance(given, Number):
@@ -261,8 +273,52 @@ def _reference(volume: Volume, given: Any) -> tuple[int | None, Volume | None]:
     other = as_volume(given, "reference")
     if other.ndim == 4:
         other = other.with_data(other.data[other.n_frames // 2])
-    values = compute.to_host(other.data_on_grid_of(volume))
-    return None, volume.map_of(np.where(abs(values) <= LARGEST_VALUE, values, 0).astype(np.float32), other.name)
+    grid = volume if _shares_grid(other, volume) else other
+    if grid is other:
+        check_reference(volume, other)
+    values = compute.to_host(other.data_on_grid_of(grid))
+    return None, grid.map_of(np.where(abs(values) <= LARGEST_VALUE, values, 0).astype(np.float32), other.name)
+
+
+def _shares_grid(image: Volume, other: Volume) -> bool:
+    try:
+        image.data_on_grid_of(other)
+    except MedGPUError:
+        return False
+    return True
+
+
+def _measure_motion(
+    series: Series, volume: Volume, number: int | None, other: Volume | None, is_on_own_grid: bool
+) -> tuple[MotionCorrector, np.ndarray, np.ndarray, Visit | None]:
+    """The corrector, the poses and the volumes that failed; and for a reference from another visit, the fit to it.
+
+    Such a reference is on another grid, or too far away to follow. Motion is then measured from the middle volume.
+    """
+    middle = volume.n_frames // 2
+    cleared = cleared_by_mask([series.volume(at) for at in (middle, 0, volume.n_frames - 1)])
+
+    def measured(still: np.ndarray, name: str, own: int | None) -> tuple[MotionCorrector, np.ndarray, np.ndarray]:
+        corrector = MotionCorrector(series.backend, still, volume.affine, name, cleared)
+        series.reserved += corrector.nbytes
+        return corrector, *do.estimate_motion(series, corrector, own)
+
+    visit = None
+    if other is not None:
+        if is_on_own_grid:
+            corrector, poses, failed = measured(other.data, f"The reference {other.name}", None)
+            if 2 * len(failed) <= volume.n_frames:
+                return corrector, poses, failed, None
+            series.reserved -= corrector.nbytes
+            del corrector
+        visit = Visit(series.backend, volume, series.volume(middle), other)
+    number = middle if number is None else number
+    return *measured(series.volume(number), f"Volume {number} of {volume.name}", number), visit
+
+
+def _empty_run(like: compute.Array, grid: Volume) -> compute.Array:
+    shape = (len(like), *(1, *grid.grid_shape)[-3:])
+    return compute.empty_beside(compute.array_module(like).broadcast_to(like[:1, :1, :1, :1], shape), np.float32)
 
 
 def _repetition_time(volume: Volume, tr: float | None, record: Record) -> float | None:

@@ -23,15 +23,10 @@ class Series:
 
     def __init__(self, backend: Backend, source: Array, target: Array, progress: Progress) -> None:
         self.backend = backend
-        self._target = target
         self._progress = progress
-        self.frames, *grid = target.shape
-        self.grid_shape = tuple(grid)
-        self.voxels = math.prod(grid)
-        resident = backend.is_gpu and target.nbytes + _ROOM_PER_VOXEL * self.voxels <= backend.budget
-        self._store = backend.empty(target.shape) if resident else target
-        self.reserved = target.nbytes * resident
+        self.reserved = 0
         """Bytes of the budget that no pass may use."""
+        self._end_in(target)
         missing = []
 
         def count_missing(volumes: Array, _: slice) -> Array:
@@ -68,10 +63,28 @@ class Series:
         parts = [(slice(None), *(box.get(number, slice(None)) for number in range(3))) for box in boxes]
         self._pass(self._store, parts, on_box)
 
+    def regrid(self, target: Array, work: Callable[[Array, slice], Array], bytes_each: float) -> None:
+        """As `each_volumes`, for work that gives volumes on the grid of `target`, in which the run then ends."""
+        source = self._store
+        freed = 0 if source is self._target else source.nbytes
+        self._end_in(target)
+        self._pass(source, self._volume_parts(bytes_each), work)
+        self.reserved -= freed
+
     def finish(self) -> None:
         if self._store is not self._target:
             self.backend.synchronise()
             self.backend.copy(self._store, self._target)
+
+    def _end_in(self, target: Array) -> None:
+        backend = self.backend
+        self._target = target
+        self.frames, *grid = target.shape
+        self.grid_shape = tuple(grid)
+        self.voxels = math.prod(grid)
+        resident = backend.is_gpu and self.reserved + target.nbytes + _ROOM_PER_VOXEL * self.voxels <= backend.budget
+        self._store = backend.empty(target.shape) if resident else target
+        self.reserved += target.nbytes * resident
 
     def _how_many(self, bytes_each: float, values_each: int) -> int:
         backend = self.backend

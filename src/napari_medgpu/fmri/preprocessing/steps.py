@@ -3,7 +3,6 @@
 import numpy as np
 
 from napari_medgpu.compute import Array
-from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.gaussian import Gaussian
 from napari_medgpu.filters.trends import cubic_trends
 from napari_medgpu.filters.values import LARGEST_VALUE
@@ -44,11 +43,10 @@ def estimate_motion(series: Series, corrector: MotionCorrector, reference: int |
     if reference is not None:
         poses[reference] = np.eye(4)
         trusted[reference] = True
-    if not trusted.any():
-        raise MedGPUError("No volume could be aligned with the reference. Give an EPI image of the same head.")
     good = np.flatnonzero(trusted)
     failed = np.flatnonzero(~trusted)
-    poses[failed] = poses[good[np.searchsorted((good[:-1] + good[1:]) / 2, failed)]]
+    if len(good):
+        poses[failed] = poses[good[np.searchsorted((good[:-1] + good[1:]) / 2, failed)]]
     return poses, failed
 
 

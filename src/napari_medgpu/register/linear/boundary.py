@@ -21,14 +21,16 @@ MOST_MOVE_MM = 4.0
 """A fit that moves the boundary further, on average, is not trusted."""
 
 _STEP_MM = 1.6
-_SHADING_MM = 15.0
+_SHADING_MM = 30.0
+_TISSUE_MM = 15.0  # over which the values of grey and white matter are averaged
 _RIM_MM = 8.0
 _SEEDS = 60_000
 _FEWEST_POINTS = 1000
 _REACH_MM = 2.0  # from a seed to the boundary, and from there to each of the two samples
 _LEAST_GREY = 0.5  # of white matter's value in a T1; what is darker is fluid
-_SLOPE = 0.5  # of the cost, for each percent of contrast
-_LEAST_AGREEMENT = 0.55
+_SLOPES = (0.15, 0.5)  # of the cost, for each percent of contrast; the gentler has fewer local minima
+_TETHER = 0.01  # the cost of moving 1 mm; where the boundary is faint, the first fit keeps a say
+_LEAST_AGREEMENT = 0.5  # the share of the boundary at which the EPI must be brighter outside
 
 
 class BoundaryFit(NamedTuple):
@@ -54,11 +56,16 @@ def fit_boundary(
     values = to_host(epi.data).reshape(epi.grid_shape).astype(np.float32)
     counts = (np.abs(values) <= LARGEST_VALUE) & (True if epi_mask is None else epi_mask)
     values[~counts] = np.nan
-    image = Grid(backend.upload(values), grid_of(epi, np.eye(4)).to_mm)
+    brain = brain_in(values, epi)
+    if not brain.any():
+        return None
+    uneven = backend.upload(values)
+    even = uneven / _shading(backend, uneven, backend.upload(brain), scale / epi.spacing_mm)
+    image = Grid(even, grid_of(epi, np.eye(4)).to_mm)
     step_mm = max(_STEP_MM * scale, t1.voxel_mm3 ** (1 / 3))
     anatomy = Pyramid(backend, grid_of(t1, np.eye(4)), t1_mask, step_mm, t1.name).finest
     anatomy = Grid(anatomy.values, matrix @ anatomy.to_mm)
-    found = _boundary(backend, anatomy, image, brain_in(values, epi), scale)
+    found = _boundary(backend, anatomy, image, brain, scale)
     if found is None:
         return None
     points, normals = found
@@ -68,7 +75,7 @@ def fit_boundary(
     unit = np.column_stack([backend.download(samples), np.ones(len(samples))]) @ movements.to_unit.T
     unit = backend.upload(unit, np.float32)
 
-    def contrasts(step: np.ndarray) -> tuple[Array, Array]:
+    def contrasts(step: np.ndarray, slope: float) -> tuple[Array, Array]:
         """At each point, tanh of the scaled contrast, and its gradient with a shift of each of its two samples."""
         moved = np.eye(4)
         moved[:3] += (step @ movements.basis).reshape(3, 4) @ movements.to_unit
@@ -76,32 +83,33 @@ def fit_boundary(
         total = outer[:, :1] + inner[:, :1]
         is_seen = total > 0
         total = xp.where(is_seen, total, np.float32(1))
-        squashed = xp.where(is_seen, xp.tanh(200 * _SLOPE * (outer[:, :1] - inner[:, :1]) / total), np.float32(0))
-        factor = (1 - squashed**2) * (400 * _SLOPE) / total**2
+        squashed = xp.where(is_seen, xp.tanh(200 * slope * (outer[:, :1] - inner[:, :1]) / total), np.float32(0))
+        factor = (1 - squashed**2) * (400 * slope) / total**2
         forces = xp.stack([factor * inner[:, :1] * outer[:, 1:], -factor * outer[:, :1] * inner[:, 1:]])
         return squashed, xp.where(is_seen, forces, np.float32(0)).reshape(-1, 3)
 
-    def cost(step: np.ndarray) -> tuple[float, np.ndarray]:
-        squashed, forces = contrasts(step)
+    def cost(step: np.ndarray, slope: float) -> tuple[float, np.ndarray]:
+        squashed, forces = contrasts(step, slope)
         gradient = movements.basis @ backend.download(forces.T @ unit).ravel()
-        return 1 - float(squashed.mean(dtype=np.float64)), -gradient / len(points)
+        value = 1 - float(squashed.mean(dtype=np.float64))
+        return value + _TETHER * float(step @ step), 2 * _TETHER * step - gradient / len(points)
 
-    still = np.zeros(len(movements.basis))
-    squashed = contrasts(still)[0]
+    step = np.zeros(len(movements.basis))
+    squashed = contrasts(step, _SLOPES[0])[0]
     if int((squashed > 0).sum()) <= _LEAST_AGREEMENT * int((squashed != 0).sum()):
         return None
-    best = minimize(cost, still, jac=True, method="L-BFGS-B", options={"maxfun": 40, "ftol": 1e-5})
-    change = movements.matrices(best.x[None])[0]
+    for slope in _SLOPES:
+        best = minimize(cost, step, (slope,), jac=True, method="L-BFGS-B", options={"maxfun": 30, "ftol": 1e-6})
+        step = best.x
+    change = movements.matrices(step[None])[0]
     moved_mm = np.linalg.norm(on_host @ (change[:3, :3] - np.eye(3)).T + change[:3, 3], axis=1).mean()
-    return BoundaryFit(change @ matrix, float(best.fun), float(moved_mm))
+    return BoundaryFit(change @ matrix, float(best.fun - _TETHER * step @ step), float(moved_mm))
 
 
 def _boundary(backend: Backend, t1: Grid, epi: Grid, brain: np.ndarray, scale: float) -> tuple[Array, Array] | None:
     """Points between white and grey matter within the EPI's `brain`, and the normals towards the grey."""
     xp = backend.xp
     voxels = np.argwhere(brain)
-    if not len(voxels):
-        return None
     places = backend.upload(np.flatnonzero(brain))
     coarse = xp.full(brain.size, np.nan, np.float32)
     coarse[places] = t1.probe(backend, epi.points(voxels))[:, 0]
@@ -129,18 +137,32 @@ def _boundary(backend: Backend, t1: Grid, epi: Grid, brain: np.ndarray, scale: f
 def _tissue_levels(backend: Backend, t1: Array, voxels_per_mm: np.ndarray) -> tuple[Array, Array] | None:
     """The value between grey and white matter, and white matter's, about each voxel of a brain that is NaN outside.
 
-    Returns None unless the brighter tissue is the deeper, as it is in a T1.
+    Returns None unless the fluid deep in the brain is dark, as it is in a T1.
     """
     xp = backend.xp
     brain = ~xp.isnan(t1)
-    sigma = _SHADING_MM * voxels_per_mm
+    sigma = _TISSUE_MM * voxels_per_mm
+    is_deep = local_mean(backend, brain.astype(np.float32), xp.ones_like(brain), _RIM_MM * voxels_per_mm) > 0.9
+    shading = _shading(backend, t1, brain, voxels_per_mm)
+    t1 = t1 / shading
+    deep = backend.download(t1[brain & is_deep])
+    if len(deep) < _FEWEST_POINTS:
+        return None
+    darkest, usual, brightest = np.percentile(deep, [1, 50, 99])
+    if usual - darkest < brightest - usual:
+        return None
     border = local_mean(backend, t1, brain, sigma)
     for _ in range(4):
         white = local_mean(backend, t1, t1 > border, sigma)
         grey = local_mean(backend, t1, (t1 <= border) & (t1 > _LEAST_GREY * white), sigma)
         border = (white + grey) / 2
-    is_deep = local_mean(backend, brain.astype(np.float32), xp.ones_like(brain), _RIM_MM * voxels_per_mm) > 0.9
-    deep, rim = (
-        int((part & (t1 > border)).sum()) / max(int(part.sum()), 1) for part in (brain & is_deep, brain & ~is_deep)
-    )
-    return (border, white) if deep > rim else None
+    return border * shading, white * shading
+
+
+def _shading(backend: Backend, values: Array, brain: Array, voxels_per_mm: np.ndarray) -> Array:
+    """The slow changes of brightness in a brain. One mean would lag behind those that grow towards its edge."""
+    shading = backend.xp.ones_like(values)
+    for _ in range(3):
+        shading *= local_mean(backend, values / shading, brain, _SHADING_MM * voxels_per_mm)
+        shading = backend.xp.maximum(shading, np.float32(1e-12))
+    return shading

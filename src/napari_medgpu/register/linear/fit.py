@@ -13,20 +13,21 @@ from napari_medgpu.register.linear.patches import Model, Patches
 from napari_medgpu.register.linear.pyramid import Grid, Pyramid
 from napari_medgpu.register.linear.search import best_starts, rotations
 
-
 LEAST_QUALITY = 0.06
 """Below this a registration has failed."""
 GOOD_QUALITY = 0.12
 """Below this it is in doubt, and the search is widened."""
 
 _LEAST_OVERLAP = 0.2
+_FEWEST_PATCHES = 4
 _MOST_STRETCH = 2.0
 _STEPS_PER_RADIUS = 5.5  # the coarsest step is 7.5 mm for a human brain
 _MOST_CELLS = 2e6  # of the finest step, in the smaller image
 _COARSE_PATCHES, _MIDDLE_PATCHES, _FINE_PATCHES = 600, 2500, 24_000
 _STARTS, _FINALISTS = 48, 6
-_SEARCHES = ((60, 15), (84, 12), (180, 18))  # the largest rotation and the step, in degrees
-_GOOD_START = 0.2  # the quality from which a start that was given spares the search
+_SURE_QUALITY = 0.2  # a head that is back to front can come near this
+# The largest rotation and the step in degrees, and the quality after which no other search follows.
+_SEARCHES = ((60, 15, _SURE_QUALITY), (180, 30, GOOD_QUALITY), (84, 12, GOOD_QUALITY), (180, 18, GOOD_QUALITY))
 _CHANCE = 0.1  # a usual squared correlation of unrelated patches
 
 
@@ -59,16 +60,24 @@ def find_linear(
     counter.advance()
     given = pair.from_ras(np.eye(4) if start is None else start, model)
     best = pair.choose(given[None], model)
-    enough = math.inf if start is None else _GOOD_START
-    for most_degrees, step_degrees in _SEARCHES if search else ():
+    enough = math.inf if start is None else _SURE_QUALITY
+    for most_degrees, step_degrees, enough_after in _SEARCHES if search else ():
         if pair.quality(best) >= enough:
             break
         best = pair.choose(pair.search(given, model, most_degrees, step_degrees), model, rival=best)
-        enough = GOOD_QUALITY
+        enough = enough_after
     counter.advance(2)
     best = pair.finish(best, model)
     quality = pair.quality(best)
-    _refuse_failure(moving, fixed, best, quality, pair.overlap(best), search)
+    overlap = pair.overlap(best)
+    # Among few patches, a search finds a fair match by luck.
+    least = max(LEAST_QUALITY, 1 / math.sqrt(max(pair.separate_patches * overlap, _FEWEST_PATCHES)))
+    if cause := _cause_of_failure(best, quality, least, overlap):
+        remedy = "give a start, or masks of what both show" if search else "allow the search for a start"
+        raise MedGPUError(
+            f"The registration of {moving.name} to {fixed.name} failed: {cause}. "
+            f"Check that they show the same thing and that their voxel sizes are right, or {remedy}."
+        )
     counter.finish()
     return LinearFit(pair.to_ras(best), quality)
 
@@ -104,6 +113,8 @@ class _Pair:
         self._coarse = self._patches(coarsest, _COARSE_PATCHES)
         self._middle = self._patches(middle, _MIDDLE_PATCHES)
         self._broad = self._patches(1.4 * middle, _MIDDLE_PATCHES)
+        self.separate_patches = self._source.size / ((5 if self._dimensions == 2 else 3) * middle) ** self._dimensions
+        """How many patches of the middle level fit into the source side by side."""
         between = np.geomspace(middle, finest, math.ceil(math.log(middle / finest, 2.3)) + 1)[1:-1]
         self._fine_steps = [*between.tolist(), finest]
 
@@ -189,20 +200,12 @@ def _ranked(patches: Patches, matrices: np.ndarray) -> np.ndarray:
     return matrices[np.argsort(_CHANCE * overlap - correlation, kind="stable")]
 
 
-def _refuse_failure(
-    moving: Volume, fixed: Volume, matrix: np.ndarray, quality: float, overlap: float, has_searched: bool
-) -> None:
+def _cause_of_failure(matrix: np.ndarray, quality: float, least_quality: float, overlap: float) -> str | None:
     stretches = np.linalg.svd(matrix[:3, :3], compute_uv=False)
     if overlap < _LEAST_OVERLAP:
-        cause = "they hardly overlap" if overlap else "they do not overlap"
-    elif quality < LEAST_QUALITY:
-        cause = f"the best fit has a quality of {quality:.2f}, and {LEAST_QUALITY} is the least that is trusted"
-    elif max(stretches[0], 1 / stretches[-1]) > _MOST_STRETCH:
-        cause = f"the best fit changes lengths by more than a factor of {_MOST_STRETCH:g}"
-    else:
-        return
-    remedy = "give a start, or masks of what both show" if has_searched else "allow the search for a start"
-    raise MedGPUError(
-        f"The registration of {moving.name} to {fixed.name} failed: {cause}. "
-        f"Check that they show the same thing and that their voxel sizes are right, or {remedy}."
-    )
+        return "they hardly overlap" if overlap else "they do not overlap"
+    if quality < least_quality:
+        return f"the best fit has a quality of {quality:.3f}, and {least_quality:.2f} is the least that is trusted"
+    if max(stretches[0], 1 / stretches[-1]) > _MOST_STRETCH:
+        return f"the best fit changes lengths by more than a factor of {_MOST_STRETCH:g}"
+    return None
