@@ -5,9 +5,11 @@ import numpy as np
 from napari_medgpu.compute import Array, Backend
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.register.deformable.loops import Loops, gaussian_taps
+from napari_medgpu.register.deformable.pyramid import Raster
 
 LEAST_JACOBIAN = 0.02
 _UNFOLDING_ROUNDS = 200
+_GENTLE_ROUNDS = 50
 
 
 def jacobians(backend: Backend, field: Array) -> Array:
@@ -17,15 +19,16 @@ def jacobians(backend: Backend, field: Array) -> Array:
     return out
 
 
-def unfold(backend: Backend, field: Array) -> None:
+def unfold(backend: Backend, field: Array, grid: Raster) -> None:
     """Smooth a field in place, around the cells that it folds or nearly flattens, until there are none."""
     xp = backend.xp
     loops = Loops(backend, field.shape[1:])
-    taps = backend.upload(gaussian_taps(np.ones(3)))
-    for _ in range(_UNFOLDING_ROUNDS):
+    for number in range(_UNFOLDING_ROUNDS):
         is_folded = ~(jacobians(backend, field)[1] >= np.float32(LEAST_JACOBIAN))
         if not bool(is_folded.any()):
             return
+        # Thick slices move on their own, so they are mixed only if smoothing within each does not help.
+        taps = backend.upload(gaussian_taps(np.maximum(grid.voxels_per_unit, min(number / _GENTLE_ROUNDS, 1))))
         change = backend.empty(field.shape)
         share = backend.empty(field.shape)
         change[...] = is_folded

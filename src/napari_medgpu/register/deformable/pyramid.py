@@ -41,6 +41,11 @@ class Raster:
     def finest_mm(self) -> float:
         return float(self.spacing_mm[self.lengths > 1].min())
 
+    @property
+    def voxels_per_unit(self) -> np.ndarray:
+        """How many voxels along x, y and z make the finest spacing. An axis of one voxel has none."""
+        return np.where(self.lengths > 1, self.finest_mm / self.spacing_mm, 0)
+
     def coarsened(self, spacing_mm: float) -> "Raster":
         """The same box, in voxels of about that size along the axes on which they are now smaller."""
         lengths = np.round(self.lengths * np.minimum(self.spacing_mm / spacing_mm, 1))
@@ -68,9 +73,9 @@ class Scan:
         sizes = zip(self.grid.shape, grid.shape, sigma[::-1], strict=True)
         matrices = [backend.upload(_resampling(old, new, width)) for old, new, width in sizes]
         if self.weight is None:
-            return Scan(grid, along_axes(self.values[None], matrices)[0], None)
-        weight = along_axes(self.weight[None], matrices)[0]
-        values = along_axes((self.values * self.weight)[None], matrices)[0]
+            return Scan(grid, backend.upload(along_axes(self.values[None], matrices)[0]), None)
+        weight = backend.upload(along_axes(self.weight[None], matrices)[0])
+        values = backend.upload(along_axes((self.values * self.weight)[None], matrices)[0])
         return Scan(grid, values / backend.xp.maximum(weight, _LEAST_WEIGHT), weight)
 
 
@@ -137,7 +142,7 @@ def regridded(backend: Backend, field: Array, old: Raster, new: Raster) -> Array
     if old.shape == new.shape:
         return field
     matrices = [backend.upload(_resampling(*lengths, 0)) for lengths in zip(old.shape, new.shape, strict=True)]
-    field = along_axes(field, matrices)
+    field = backend.upload(along_axes(field, matrices))
     field *= backend.upload(new.lengths / old.lengths, np.float32).reshape(3, 1, 1, 1)
     return field
 

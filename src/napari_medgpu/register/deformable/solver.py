@@ -85,7 +85,7 @@ class Pair:
         self._moving = moving.reduced(backend, moving.grid.coarsened(moving_mm / 2), moving_mm)
         to_moving = np.linalg.solve(self._moving.grid.affine, matrix @ level.grid.affine)
         self._matrix = backend.upload(to_moving[:3], np.float32)
-        self._voxels_per_unit = voxels_per_unit(level.grid)
+        self._voxels_per_unit = level.grid.voxels_per_unit
         self._box = backend.upload(box_taps(_BOX_RADIUS * self._voxels_per_unit))
         self._sampled = backend.empty((2, *shape))
         self._warped = self._sampled[0]
@@ -140,11 +140,6 @@ class Pair:
 
 def no_field(backend: Backend, grid: Raster) -> Array:
     return backend.xp.zeros((3, *grid.shape), np.float32)
-
-
-def voxels_per_unit(grid: Raster) -> np.ndarray:
-    """How many voxels along x, y and z make the grid's finest spacing. An axis of one voxel has none."""
-    return np.where(grid.lengths > 1, grid.finest_mm / grid.spacing_mm, 0)
 
 
 def magnification(matrix: np.ndarray, moving: Raster) -> float:

@@ -101,7 +101,7 @@ def find_warp(
     del pair, moving_scan
 
     field = regridded(backend, field, levels[-1].grid, grid)
-    fields.unfold(backend, field)
+    fields.unfold(backend, field, grid)
     inverse = fields.invert(backend, field)
     quality = WarpQuality(across_contrasts, before, after, *_regularity(backend, field, inverse, fixed_scan))
     return Warp(_in_mm(backend, field, grid), _in_mm(backend, inverse, grid), quality)

@@ -59,7 +59,7 @@ class Tracker:
         backend = self._backend
         images = (backend, self._labelled, scan, np.eye(4))
         field = solver.solve(*images, self._levels, self._schedule, self._counter, start)[0]
-        fields.unfold(backend, field)
+        fields.unfold(backend, field, self._grid)
         coarsest = self._levels[0]
         correlation = Pair(*images, coarsest).correlation(regridded(backend, field, self._grid, coarsest.grid))
         return field, correlation.signed
