@@ -51,7 +51,7 @@ def test_tissues_need_every_image_to_have_data(says_so):
 
 
 @pytest.mark.parametrize(
-    ("image", "mask", "has_scalp"),
+    ("image", "mask", "is_head"),
     [
         ("files/nifti/mniLR.nii.gz", None, True),
         ("anatomy/heads/oasis1001_t1.nii.gz", None, True),
@@ -59,10 +59,11 @@ def test_tissues_need_every_image_to_have_data(says_so):
         ("anatomy/labelled/1001_t1.nii.gz", None, False),
     ],
 )
-def test_tissues_say_when_they_hold_a_scalp(data, image, mask, has_scalp):
+def test_tissues_find_the_brain_of_a_whole_head(data, image, mask, is_head):
     result = mg.cluster.tissues(data(image), mask=mask and data(mask), max_iter=1, device="cpu")
     assert result["labels"].data.max() == 3
-    assert any("whole head" in text for text in result.warnings) == has_scalp
+    assert not any("whole head" in text for text in result.warnings)
+    assert ("brain_found" in result.summary) == result.settings["correct_bias"] == is_head
 
 
 def test_a_reconstruction_keeps_the_history_and_adds_to_it():

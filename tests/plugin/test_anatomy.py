@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import napari_medgpu as mg
+from napari_medgpu.anatomy import templates
 from napari_medgpu.core.volume import Header
 from napari_medgpu.io.metadata.spaces import lies_in_mni_space
-from napari_medgpu.plugin.layers import anatomy
 
 FSL = ((91, 109, 91), (-2, 2, 2), (90, -126, -72))
 COARSE = ((10, 12, 10), (-18, 18, 18), (81, -117, -63))
@@ -58,7 +58,8 @@ def test_the_template_is_nilearns_is_opened_once_and_is_hidden_for_other_maps(vi
 
 
 def test_without_nilearn_the_result_is_shown_all_the_same(viewer, monkeypatch):
-    monkeypatch.setattr(anatomy, "find_spec", lambda name: None)
+    templates.bundled.cache_clear()
+    monkeypatch.setattr(templates, "find_spec", lambda name: None)
     assert show_test(viewer, 4) == list(viewer.layers)
 
 

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from napari_medgpu.anatomy.extraction.intensities import is_hounsfield
 from napari_medgpu.compute import Array, Backend, Progress
+from napari_medgpu.core.volume import Volume
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, bounding_box
 from napari_medgpu.filters.separable import Separable, along_axes
-from napari_medgpu.filters.values import LARGEST_VALUE
+from napari_medgpu.filters.values import LARGEST_VALUE, sample_of
 
 LEVELS = 4
 _ITERATIONS = 50  # at most, on each level
@@ -44,6 +46,11 @@ class BiasField:
         bases = [backend.upload(_basis(np.arange(length), part, count), np.float32) for length, part, count in axes]
         field = along_axes(backend.upload(total[None], np.float32), bases)[0]
         return backend.xp.exp(field, out=field)
+
+
+def is_ct(volume: Volume, values: Array) -> bool:
+    """Whether its DICOM files say so, or its `values` on the device look like Hounsfield units."""
+    return volume.header.acquisition.get("Modality") == "CT" or is_hounsfield(sample_of(values))
 
 
 def corrected(backend: Backend, values: Array, inside: np.ndarray, spacing_mm: np.ndarray) -> Array:

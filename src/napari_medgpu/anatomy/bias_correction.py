@@ -8,7 +8,6 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.anatomy import bias
 from napari_medgpu.anatomy.brain import STEPS, by_template, obstacle_to_template, reference_image, rehearsal_brain
-from napari_medgpu.anatomy.extraction.intensities import is_hounsfield
 from napari_medgpu.compute import Array, Backend, Progress
 from napari_medgpu.core import kinds
 from napari_medgpu.core.markers import Between, Internal, Label, Rare
@@ -18,7 +17,6 @@ from napari_medgpu.core.types import Device, Image, Mask, Reporter
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.brain_mask import brain_in
-from napari_medgpu.filters.values import sample_of
 from napari_medgpu.io import as_mask, as_volume
 from napari_medgpu.io.inputs import as_filter
 
@@ -78,7 +76,7 @@ def correct_bias(
     data = compute.empty_beside(volume.data, np.float32)
     with compute.on(device) as backend:
         reference = backend.upload(reference_image(volume), np.float32)
-        if volume.header.acquisition.get("Modality") == "CT" or is_hounsfield(sample_of(reference)):
+        if bias.is_ct(volume, reference):
             raise MedGPUError(f"{volume.name} is a CT, which has no bias field. Use it as it is.")
         inside, region = _region(backend, volume, reference, mask, counter, record)
         counter.advance(STEPS - counter.done)

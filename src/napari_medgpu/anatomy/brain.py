@@ -128,7 +128,9 @@ def by_template(backend: Backend, image: Array, scan: Volume, counter: Progress 
     head = whole.reduced(backend, _FIT_MM)
     shading = head.shading(backend)
     head = head.flattened(backend, shading)
+    placed = counter.done + placement.STEPS
     pose = placement.place(backend, atlas(), head, counter)
+    counter.advance(max(placed - counter.done, 0))
     scales = np.linalg.svd(pose[:3, :3], compute_uv=False)
     if scales[0] > min(_SCALES[1], _MOST_ELONGATION * scales[2]) or scales[2] < _SCALES[0]:
         return None

@@ -84,13 +84,13 @@ def _rehearsals() -> list[dict[str, Any]]:
     return [{"dwi": phantom.diffusion_scan(), "model": model, "force": True} for model in catalogue.NAMES]
 
 
-@operator("dmri.fit", command="fit", suffix="dwi", revision=2, figures=quality.medians, rehearsals=_rehearsals)
+@operator("dmri.fit", command="fit", suffix="dwi", revision=3, figures=quality.medians, rehearsals=_rehearsals)
 def fit(
     dwi: Annotated[Image, Label("Scan")],
     model: Annotated[Union[FileName, "Model"], ModelName(), Argument, Defining],
     *,
     gradients: Annotated[GradientsLike | None, kinds.GradientFiles(), OfScan] = None,
-    mask: Mask = None,
+    mask: Annotated[Mask, kinds.MaskFile((kinds.AUTO,))] = None,
     shells: Annotated[Numbers, _VOLUMES, Flag("--shells", "B,B|all"), Label(empty="where the model holds")] = "auto",
     drop: Annotated[Numbers | None, OfScan, _VOLUMES, Rare, Flag("--drop", "N,N"), Label(empty="no volume")] = None,
     b_scaling: Annotated[bool | None, OfScan, _VOLUMES, Rare, Label("Vector lengths", _SCALINGS)] = None,
@@ -168,7 +168,7 @@ def fit(
         FSL's two files, MRtrix's .b file or a Camino scheme. By default the scan's own: the .bval and .bvec files of
         its name, or bvals and bvecs in its folder.
     mask
-        The voxels to fit. By default every voxel that has signal.
+        The voxels to fit, or auto for the brain. By default every voxel that has signal.
     shells
         The b-values to fit besides the references, such as "1000,2000" or "0-1500", or all. auto takes those where the
         model holds: up to 1500 for the tensor, and up to 3000 for kurtosis.
@@ -266,7 +266,7 @@ def fit(
     volume.require_frames(7 if name else 2, "a diffusion fit", "Give the whole scan, with a volume for each gradient.")
     if gradients is not None:
         volume = without_gradient_fault(volume)
-    inside = as_mask(mask, volume)
+    inside = _voxels_to_fit(volume, mask, gradients, device, progress)
     counter = Progress(progress, math.prod(volume.grid_shape) if inside is None else int(np.count_nonzero(inside)))
     to_scanner = fsl_to_scanner(volume.affine) if volume.placed else np.eye(3)
 
@@ -382,6 +382,18 @@ def _built_in(
     if name == "ball-sticks":
         return catalogue.ball_sticks(protocol, fixed, sticks, gamma)
     return catalogue.noddi(protocol, scan, fixed, preset, bingham=name == "noddi-bingham")
+
+
+def _voxels_to_fit(
+    volume: Volume, mask: Mask, gradients: GradientsLike | None, device: str, progress: Reporter
+) -> np.ndarray | None:
+    if not (isinstance(mask, str) and mask == kinds.AUTO):
+        return as_mask(mask, volume)
+    from napari_medgpu.anatomy.brain import STEPS, find_brain
+
+    bvals = None if gradients is None else _gradients_for(volume, gradients).bvals
+    with compute.on(device) as backend:
+        return find_brain(backend, volume, bvals=bvals, counter=Progress(progress, STEPS)).mask
 
 
 def _gradients_for(volume: Volume, chosen: GradientsLike | None) -> Gradients:

@@ -27,17 +27,19 @@ _DESCRIBED = ("operator", "version", "device", "seconds", "warnings")
 class _FoundMask:
     """The brain of the scan as it was read. An earlier step may have put the scan on another grid since."""
 
-    volume: Volume
+    scan: Volume
+    bvals: np.ndarray | None
 
-    def on_grid_of(self, image: Volume) -> Volume:
-        if image.grid_shape == self.volume.grid_shape and np.allclose(image.affine, self.volume.affine):
-            return self.volume
-        mask: Volume = filters.resample(self.volume, image, interpolation="nearest", device="cpu")
+    def on_grid_of(self, image: Volume, device: str) -> Volume:
+        brain = brain_of(self.scan, self.bvals, device=device)
+        if image.grid_shape == brain.grid_shape and np.allclose(image.affine, brain.affine):
+            return brain
+        mask: Volume = filters.resample(brain, image, interpolation="nearest", device="cpu")
         return mask
 
 
 def with_files_read(step: Step, scan: Volume, notes: list[str]) -> Step:
-    """Load a step's files, and find the brain for an operator that does not do so itself."""
+    """Load a step's files, and note that the brain is to be found for an operator that does not do so itself."""
     options = read_files(step.declaration, step.options, notes)
     kinds_given = {name: step.declaration.options[name].kind for name in options}
     tables = [options[name] for name, kind in kinds_given.items() if isinstance(kind, kinds.GradientFiles)]
@@ -49,7 +51,7 @@ def with_files_read(step: Step, scan: Volume, notes: list[str]) -> Step:
             options[name] = None
         else:
             gradients = as_gradients(tables[0]) if any(tables) else scan.gradients
-            options[name] = _FoundMask(brain_of(scan, None if gradients is None else gradients.bvals))
+            options[name] = _FoundMask(scan, None if gradients is None else gradients.bvals)
     return replace(step, options=options)
 
 
@@ -69,12 +71,16 @@ def run_chain(scan: Volume, steps: Sequence[Step], device: str) -> tuple[Result,
             if "device" in operator.options:
                 options["device"] = device
             first = given[0] if isinstance(given, list) else replace(given, name=scan.name)
-            options |= {name: own.on_grid_of(first) for name, own in options.items() if isinstance(own, _FoundMask)}
+            found = {name: own for name, own in options.items() if isinstance(own, _FoundMask)}
+            options |= {name: own.on_grid_of(first, device) for name, own in found.items()}
             result = operator.result(given if isinstance(given, list) else first, **options)
             named |= {**result, **result.tables, **result.outputs}
             tables |= result.tables
             descriptions.append(_described(operator, result))
-            latest = next(iter(result.values())) if operator.image else None
+            if not operator.image:
+                latest = None
+            elif (output := next(iter(result.maps.values()))).kind == "image":  # after a mask, the scan goes on
+                latest = output.volume
         maps = {name: replace(item, volume=_on_host(item.volume)) for name, item in result.maps.items()}
         result = replace(result, maps=ReadOnly(maps), tables=ReadOnly(tables))
         del named, latest, given, first, options  # before the pool is emptied

@@ -11,7 +11,7 @@ from napari_medgpu.anatomy.extraction.head import Head
 from napari_medgpu.anatomy.extraction.probe import probe
 from napari_medgpu.compute import Array, Backend, Progress, spans
 
-STEPS = 3
+STEPS = 6
 
 _USUAL_SCALE = 0.92  # the template is larger than most brains
 _START_SCALES = (0.88, 0.72)
@@ -27,6 +27,9 @@ _LEAST_FILL = 0.85  # of the best
 _MOST_PLACES = 128
 _PITCHES = (-44, -22, 0, 22, 44)
 _TURNS = (-24, 0, 24)
+_SURE = 0.7  # a right pose scores 0.65 to 1.5, and a wrong one up to 0.65
+_SECOND_PITCHES = (-55, -33, -11, 11, 33, 55)
+_SECOND_TURNS = (-36, -12, 12, 36)
 _DEEP_MM = 6.0
 _BOTH = np.array([1.0, 2.0])  # the weights of all points, and of the deep ones
 _DEEP_ALONE = np.array([0.0, 3.0])
@@ -69,13 +72,25 @@ def place(backend: Backend, atlas: Atlas, head: Head, counter: Progress) -> np.n
     pitched = _rotations(_PITCHES, [0], [0])
     # Slices are often planned along the head's own axes.
     rotations = np.concatenate([_rotations(_PITCHES, _TURNS, _TURNS), _tilt(head) @ pitched])
+    pose, score = _search(backend, atlas, coarse, fine, rotations, _STARTS, counter)
+    if score >= _SURE:
+        return pose
+    rotations = _rotations(_SECOND_PITCHES, _SECOND_TURNS, _SECOND_TURNS)
+    other, other_score = _search(backend, atlas, coarse, fine, rotations, 2 * _STARTS, counter)
+    return pose if score >= other_score else other
+
+
+def _search(
+    backend: Backend, atlas: Atlas, coarse: Head, fine: Head, rotations: np.ndarray, count: int, counter: Progress
+) -> tuple[np.ndarray, float]:
+    """Score each rotation at each likely place, and refine the best. Returns the winner and its score."""
     places = _places(backend, coarse)
     sample = _Sample(backend, atlas, 1500)
 
     # The scalp's outline draws the atlas to itself, so half of the starts go by the deep points alone.
     starts = _poses(np.concatenate([scale * rotations for scale in _START_SCALES]), places)
     scores = _scores(backend, sample, coarse, starts)
-    poses = np.concatenate([_best(starts, scores @ weights, _STARTS) for weights in (_BOTH, _DEEP_ALONE)])
+    poses = np.concatenate([_best(starts, scores @ weights, count) for weights in (_BOTH, _DEEP_ALONE)])
     poses = _refined(backend, sample, coarse, poses, 10, np.repeat([_BOTH, _DEEP_ALONE], len(poses) // 2, axis=0))
     counter.advance()
 
@@ -92,7 +107,7 @@ def place(backend: Backend, atlas: Atlas, head: Head, counter: Progress) -> np.n
     winner = _best(poses, _scores(backend, sample, fine, poses) @ _BOTH, 1)
     winner = _refined(backend, sample, fine, winner, 12, _BOTH)
     counter.advance()
-    return np.asarray(winner[0])
+    return winner[0], float(_scores(backend, sample, fine, winner)[0] @ _BOTH)
 
 
 def _places(backend: Backend, head: Head) -> np.ndarray:
@@ -165,7 +180,9 @@ def _scores(backend: Backend, sample: _Sample, head: Head, poses: np.ndarray) ->
     return np.asarray(share * np.sqrt(count / sample.sizes))
 
 
-def _refined(backend: Backend, sample: _Sample, head: Head, poses: np.ndarray, iterations: int, weights: np.ndarray) -> np.ndarray:
+def _refined(
+    backend: Backend, sample: _Sample, head: Head, poses: np.ndarray, iterations: int, weights: np.ndarray
+) -> np.ndarray:
     """Raise the explained share of variance by Gauss-Newton steps in all twelve parameters."""
     xp = backend.xp
     to_index = np.linalg.inv(head.affine)

@@ -10,6 +10,7 @@ from napari_medgpu.cluster.operator import kmeans
 from napari_medgpu.cluster.options import AutoMask, Features, Iterations, Voxels
 from napari_medgpu.cluster.outcome import cluster_table
 from napari_medgpu.cluster.presets.mixture import Field, classes_of
+from napari_medgpu.cluster.presets.raw_head import brain_in_head, may_be_shaded, without_bias
 from napari_medgpu.cluster.presets.scalp import has_scalp
 from napari_medgpu.cluster.presets.shared import STEPS, centres_in, share_of_border, stage, sums_by_label
 from napari_medgpu.cluster.voxels import LARGEST_VALUE
@@ -39,13 +40,14 @@ def _rehearsals() -> list[dict[str, Any]]:
     return [{"data": phantom.head()}]
 
 
-@operator("cluster.tissues", command="cluster", method="tissues", suffix="T1w", revision=2, rehearsals=_rehearsals)
+@operator("cluster.tissues", command="cluster", method="tissues", suffix="T1w", revision=3, rehearsals=_rehearsals)
 def tissues(
     data: Features,
     k: Annotated[int, Between(2, _MOST_CLASSES), Label("Tissues")] = 3,
     *,
     mask: Voxels = None,
     auto_mask: AutoMask = True,
+    correct_bias: Annotated[bool | None, Rare, Label(empty="in a whole head")] = None,
     smoothness: Annotated[float, Between(0, 10)] = 0.7,
     max_iter: Iterations = 300,
     tol: Annotated[float, Rare, Label("Tolerance")] = 1e-3,
@@ -53,7 +55,7 @@ def tissues(
     device: Device = "auto",
     progress: Reporter = None,
 ) -> Result:
-    """Find soft tissue classes with a spatial prior, from a T1 or several images such as FA and MD; give a brain mask.
+    """Find soft tissue classes with a spatial prior, from a T1 or from several images such as FA and MD.
 
     Parameters
     ----------
@@ -62,8 +64,13 @@ def tissues(
     k
         The number of tissues, not counting the background.
     mask
-        The voxels to classify. Without one, the background is where every image is 0 or else, if the first image has
-        a dark surround, that surround.
+        The voxels to classify. Without one, the brain if the first image is a whole human head. Otherwise the
+        background is where every image is 0 or else, if the first image has a dark surround, that surround.
+    auto_mask
+        Also leave out the voxels that an input does not cover and, without a mask, all of a head but its brain.
+    correct_bias
+        First remove each image's shading, as `anatomy.correct_bias` does. By default only from a single MR scan of a
+        whole head that comes without a mask.
     smoothness
         What a neighbour that is sure of its class adds to that class's log odds. Lower it to keep thin structures.
     tol
@@ -95,9 +102,15 @@ def tissues(
 
     with compute.on(device) as backend:
         counter = Progress(progress, STEPS)
-        inside = _foreground(volume, record) if inside is None else inside
+        brain = brain_in_head(backend, volume) if auto_mask and inside is None else None
+        if inside is None:
+            inside = _foreground(volume, record) if brain is None else brain
         if auto_mask and inside.any():
-            inside = _covered(backend, volume, inside, mask is not None, record)
+            inside = _covered(backend, volume, inside, mask is not None or brain is not None, record)
+        if correct_bias is None:
+            correct_bias = brain is not None and may_be_shaded(backend, volume)
+        if correct_bias:
+            volume = without_bias(backend, volume, inside)
         count = int(np.count_nonzero(inside))
         backend.how_many_fit(1, reserved=Field.resident_bytes(inside.shape, volume.n_frames, count, k))
         values, inside = _usable_values(backend, volume, inside, k, record)
@@ -139,7 +152,8 @@ def tissues(
         maps,
         tables={"clusters": cluster_table(volume, sizes[order], means[order], membership_mm3=soft)},
         device=backend.description,
-        summary={"voxels": len(labels), "iterations": iterations},
+        settings={"correct_bias": correct_bias},
+        summary={"voxels": len(labels), "iterations": iterations} | ({} if brain is None else {"brain_found": True}),
         mask=inside,
     )
 

@@ -2,32 +2,30 @@
 
 import re
 from dataclasses import replace
-from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Image, Layer
 
+from napari_medgpu.anatomy.templates import template
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io import load
 from napari_medgpu.io.metadata.spaces import box_mm
 from napari_medgpu.plugin.layers.from_layers import locate
 from napari_medgpu.plugin.layers.placement import KIND_KEY, Placement
 
 TEMPLATE_KEY = "medgpu template"
 
-_TEMPLATE_FILE = "datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz"
 _ANATOMY_WORD = re.compile(r"anat(omy|omical)?|t[12]w?|mp2?rage|f?spgr|flair|highres|struct(ural)?|template")
 
 
 def mni_template() -> Volume | None:
-    """nilearn's copy of ICBM 2009a, read from its folder: importing nilearn would stop the window for seconds."""
-    package = find_spec("nilearn")
-    if package is None or package.origin is None or not (path := Path(package.origin).parent / _TEMPLATE_FILE).exists():
+    """ICBM 2009a, or None if nilearn's copy is missing."""
+    try:
+        volume = template()
+    except MedGPUError:
         return None
-    return replace(load(path), name="MNI template")
+    return replace(volume, data=volume.data.copy())  # a layer may be edited
 
 
 def open_anatomy(viewer: ViewerModel, statistic: Volume, placement: Placement) -> Image | None:

@@ -94,7 +94,7 @@ class BrainMask(Mask):
 def find_brain(scan: Volume, bvals: np.ndarray | None, progress: ProgressCallback) -> Result:
     """A mask from the mean of the least weighted volumes or, without gradients, of all."""
     record = Record("brain mask")
-    inside = brain_of(scan, bvals, progress)
+    inside = brain_of(scan, bvals, progress, device="cpu")
     mask = Map(inside, "labels", "The brain", primary=True)
     return record.result(scan, [mask], device="cpu", settings={}, summary={"voxels": int(inside.data.sum())})
 
