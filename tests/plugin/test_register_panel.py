@@ -66,6 +66,19 @@ def test_a_move_by_hand_is_the_start_and_the_transform_is_that_of_the_file(viewe
     assert len(viewer.layers) == count
 
 
+def test_a_registration_is_saved_and_opened_again(viewer, pair, run, tmp_path):
+    panel = panels.RegisterPanel(viewer)
+    run(panel, model="rigid", device="cpu")
+    panel.save_result(tmp_path / "found")
+    wait_for(panel)
+    written = viewer.layers.save(str(tmp_path / "layers"), plugin="napari-medgpu")
+    np.testing.assert_allclose(mg.load(written[-1]).matrix, panel.result.transform.matrix)
+    viewer.layers.clear()
+    aligned, grid = viewer.open(tmp_path / "found", plugin="napari-medgpu")
+    assert aligned.visible
+    assert not grid.visible
+
+
 def test_plain_arrays_in_two_dimensions(viewer, run):
     scene = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(80, 80)), 2)
     fixed = viewer.add_image(scene, name="fixed")

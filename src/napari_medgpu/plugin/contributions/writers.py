@@ -13,9 +13,11 @@ from napari_medgpu.io.atomic import writing
 from napari_medgpu.io.images import as_labels, write_volume
 from napari_medgpu.io.names import image_suffix, safe_names, stem
 from napari_medgpu.io.results.folder import is_result, map_path, read_result
+from napari_medgpu.io.transforms import itk_hdf5
 from napari_medgpu.plugin.layers.edited_result import with_edit
 from napari_medgpu.plugin.layers.fibres import DIRECTION_KEY
 from napari_medgpu.plugin.layers.from_layers import locate_data
+from napari_medgpu.plugin.layers.warp_grid import TRANSFORM_KEY
 
 FullLayerData = tuple[Any, Mapping[str, Any], str]
 
@@ -31,8 +33,12 @@ def write_labels(path: str, data: Any, meta: Mapping[str, Any]) -> list[str]:
 def write_folder(path: str, layers: Sequence[FullLayerData]) -> list[str]:
     """One file a layer. If any cannot be written, none is."""
     names = safe_names((stem(Path(meta["name"].replace("/", " "))) for _, meta, _ in layers), "layer")
-    files = {Path(path) / f"{name}.nii.gz": layer for name, layer in zip(names, layers, strict=True)}
+    files = {Path(path) / f"{name}{_suffix_for(layer)}": layer for name, layer in zip(names, layers, strict=True)}
     return _write(Path(path), files)
+
+
+def _suffix_for(layer: FullLayerData) -> str:
+    return ".h5" if TRANSFORM_KEY in layer[1]["metadata"] else ".nii.gz"
 
 
 def _write_one(path: Path, layer: FullLayerData) -> list[str]:
@@ -61,7 +67,11 @@ def _edit_saved_result(path: Path, labels: Volume) -> bool:
 
 def _write(destination: Path, files: Mapping[Path, FullLayerData]) -> list[str]:
     volumes = {}
+    transforms = {}
     for path, (data, meta, layer_type) in files.items():
+        if TRANSFORM_KEY in meta["metadata"]:
+            transforms[path] = meta["metadata"][TRANSFORM_KEY]
+            continue
         if layer_type == "vectors" and DIRECTION_KEY not in meta["metadata"]:
             raise MedGPUError(f"{meta['name']} holds vectors that are on no grid. Leave that layer out.")
         volume = meta["metadata"][DIRECTION_KEY] if layer_type == "vectors" else locate_data(data, meta)[0]
@@ -69,4 +79,6 @@ def _write(destination: Path, files: Mapping[Path, FullLayerData]) -> list[str]:
     with writing(destination) as stage:
         for path, volume in volumes.items():
             write_volume(volume, path, stage)
+        for path, transform in transforms.items():
+            itk_hdf5.write(transform, stage(path))
     return [str(path) for path in files]

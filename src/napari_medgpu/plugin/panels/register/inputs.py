@@ -115,10 +115,10 @@ class Fixed(Field):
 
     def value(self, scan: Layer | None) -> Any:
         layer = self.layer()
-        if layer is not None and layer is scan:
-            raise MedGPUError(f"{layer.name} is both the moving and the fixed image. Choose another for one of them.")
         if layer is None or scan is None:
             return self.widget.value
+        if layer is scan:
+            raise MedGPUError(f"{scan.name} is both the moving and the fixed image. Choose another for one of them.")
         fixed = from_layer(layer)
         if fixed.placed != (before_move(scan) or locate(scan)[0]).placed:  # one would be the other's mirror image
             plain = scan.name if fixed.placed else layer.name
@@ -196,12 +196,13 @@ class Region(Mask):
 
 
 class ImageOrLabels(Scan):
-    """Any layer that has voxels."""
+    """Any layer that has voxels. The newest that no panel made is chosen unasked."""
 
     def refresh(self) -> None:
         layers = [
             layer for layer in self._layers if isinstance(layer, Image | Labels) and PICTURE_KEY not in layer.metadata
         ]
-        candidates = [self.widget.value if self._is_picked else None, self._layers.selection.active, *reversed(layers)]
-        chosen = next((layer for layer in candidates if layer in layers), None)
+        is_kept = self._is_picked and self.widget.value in layers
+        newest = max(reversed(layers), key=lambda layer: KIND_KEY not in layer.metadata, default=None)
+        chosen = self.widget.value if is_kept else newest
         offer(self.widget, [(layer.name, layer) for layer in layers], chosen)
