@@ -26,6 +26,7 @@ TITLES = {
     "files": "Files",
     "resampling": "Resampling",
     "transforms": "Applying transforms",
+    "anatomy": "Brain masks and bias fields",
     "lighting": "Activity as light",
     "sharing": "One job on two workers",
     "cohort": "Cohorts",
