@@ -102,7 +102,7 @@ def test_a_small_run_goes_by_brightness_with_a_warning_or_is_refused():
 
 def test_a_chain_hands_on_the_scan_after_its_mask():
     scan = mg.Volume(np.pad(np.full((8, 8, 8), 90.0), 4) + 1, np.eye(4))
-    steps = chain_of(steps_in("brain-mask --method brightness, smooth --fwhm 2 --mask @mask"))
+    steps = chain_of(steps_in("smooth --fwhm 0, brain-mask --method brightness, smooth --fwhm 2 --mask @mask"))
     result, _ = run_chain(scan, [with_files_read(step, scan, []) for step in steps], "cpu")
     np.testing.assert_allclose(result["smoothed"].data, 91 * (scan.data > 1), rtol=1e-5)
 

@@ -77,7 +77,8 @@ def brain_mask(
             f"The template was not used for {volume.name}, since {brain.obstacle}. "
             "The mask goes by brightness alone, and keeps any bright scalp. Check it."
         )
-    summary = {"method": brain.method, "volume_ml": round(np.count_nonzero(brain.mask) * volume.voxel_mm3 / 1000, 1)}
+    volume_ml = int(np.count_nonzero(brain.mask)) * volume.voxel_mm3 / 1000
+    summary: dict[str, Any] = {"method": brain.method, "volume_ml": round(volume_ml, 1)}
     description = "The brain, by its brightness"
     if brain.correlation is not None:
         summary["correlation"] = brain.correlation

@@ -51,7 +51,8 @@ def _commands(words: list[str], known: Collection[str]) -> list[list[str]]:
 
 
 def _is_like_a_command(word: str, known: Collection[str]) -> bool:
-    return word == "then" or (word.isalpha() and bool(get_close_matches(word, known, cutoff=0.8)))
+    is_name = word[:1].isalpha() and word.replace("-", "").isalpha()
+    return word == "then" or (is_name and bool(get_close_matches(word, known, cutoff=0.8)))
 
 
 def _step(name: str, arguments: list[str]) -> Step:

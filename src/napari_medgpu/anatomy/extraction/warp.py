@@ -121,7 +121,7 @@ def _contrast(backend: Backend, shares: Array, values: Array, weights: Array) ->
 
 
 def _correlation(contrast: Contrast) -> float:
-    return float(np.sqrt(np.clip(contrast.explained / (max(contrast.total, 0) + 1), 0, 1)))
+    return float(np.sqrt(np.clip(contrast.explained / (np.maximum(contrast.total, 0) + 1), 0, 1)))
 
 
 def _unbent(backend: Backend, atlas: Atlas, warp: Array) -> Array:
