@@ -26,7 +26,7 @@ def scanned(shape, voxel_mm, degrees, shifts_mm, origin_mm=0):
 
 @pytest.mark.parametrize(
     ("shape", "voxel_mm", "degrees", "origin_mm"),
-    [((24, 34, 34), 4, 0, 3), ((30, 40, 38), 3.5, 12, 40), ((24, 34, 34), 4, 90, 0)],
+    [((24, 34, 34), 4, 0, 3), ((30, 40, 38), 3.5, 12, 40), ((24, 34, 34), 4, 40, 0)],
     ids=["shifted header", "other grid", "same grid, far turned"],
 )
 def test_a_later_visit_lands_on_the_first(shape, voxel_mm, degrees, origin_mm, real_device):

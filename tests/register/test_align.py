@@ -113,6 +113,7 @@ def test_what_is_left_out_has_no_influence(way, real_device):
     options = {"lesion": {"lesion": lesion}, "moving_mask": {"moving_mask": ~lesion}, "nan": {}}[way]
     result = mg.register.align(moving, fixed, model="rigid", device=real_device, **options)
     np.testing.assert_allclose(result.transform.points([30, 50, 0]), [33, 50, 0], atol=0.2)
+    assert any("NaN" in text for text in result.warnings) == (way == "nan")
 
 
 def test_a_start_takes_the_place_of_the_headers():

@@ -19,6 +19,7 @@ from napari_medgpu.core.transform import Transform
 from napari_medgpu.core.types import Device, FileName, Image, Mask, Reporter
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError, check_count
+from napari_medgpu.filters.values import LARGEST_VALUE, largest_size
 from napari_medgpu.io import as_mask, as_volume
 from napari_medgpu.io.transforms.chains import as_transforms
 from napari_medgpu.register import to_template
@@ -47,7 +48,8 @@ _Region = Annotated[Mask, kinds.MaskFile((kinds.AUTO,)), Label(titles={kinds.AUT
 
 def _rehearsals() -> list[dict[str, Any]]:
     brain = rehearsal_brain()
-    return [{"moving": brain, "fixed": brain, "model": model} for model in ("rigid", "deformable")]
+    usual: list[dict[str, Any]] = [{"model": "rigid"}, {"model": "deformable"}, {"moving_mask": kinds.AUTO}]
+    return [{"moving": brain, "fixed": brain, **options} for options in usual]
 
 
 @operator(OPERATOR, command="register", image="aligned", gives=("transform",), rehearsals=_rehearsals)
@@ -142,48 +144,47 @@ def align(
 
     announce(progress, ["aligned"])
     counter = Progress(progress, BRAIN_STEPS * extracts + _SHARE * (2 + 2 * (model == "deformable")))
-    with compute.choose(device).backend.keeping_memory():
-        with compute.on(device) as backend:
-            counts = _region(backend, moving_mask, source)
-            if spared is not None:
-                counts = spared if counts is None else counts & spared
-            fixed_counts = _region(backend, fixed_mask, target)
-            matched, brain = to_template.even_brain(backend, source, counts, counter) if extracts else (source, None)
-            matrix, quality = find_linear(
+    with compute.on(device) as backend:
+        counts = _region(backend, moving_mask, source)
+        if spared is not None:
+            counts = spared if counts is None else counts & spared
+        fixed_counts = _region(backend, fixed_mask, target)
+        matched, brain = to_template.even_brain(backend, source, counts, counter) if extracts else (source, None)
+        matrix, quality = find_linear(
+            backend,
+            matched,
+            target,
+            model="rigid" if model == "rigid" else "affine",
+            moving_mask=counts,
+            fixed_mask=fixed_counts,
+            start=first,
+            search=search,
+            progress=_stage(counter, _SHARE),
+        )
+        summary: dict[str, Any] = {"quality": round(quality, 3)}
+        if ends_on_boundary and (
+            fit := _on_boundary(backend, source, target, matrix, (counts, fixed_counts), boundary == "yes", record)
+        ):
+            matrix = fit.matrix
+            summary |= {"boundary_cost": round(fit.cost, 3), "boundary_moved_mm": round(fit.moved_mm, 2)}
+        transform = Transform.linear(matrix, fixed=target, moving=source)
+        if model == "deformable":
+            warp = find_warp(
                 backend,
                 matched,
                 target,
-                model="rigid" if model == "rigid" else "affine",
+                matrix,
                 moving_mask=counts,
                 fixed_mask=fixed_counts,
-                start=first,
-                search=search,
-                progress=_stage(counter, _SHARE),
+                smoothness=smoothness,
+                progress=_stage(counter, 2 * _SHARE),
             )
-            summary: dict[str, Any] = {"quality": round(quality, 3)}
-            if ends_on_boundary and (
-                fit := _on_boundary(backend, source, target, matrix, (counts, fixed_counts), boundary == "yes", record)
-            ):
-                matrix = fit.matrix
-                summary |= {"boundary_cost": round(fit.cost, 3), "boundary_moved_mm": round(fit.moved_mm, 2)}
-            transform = Transform.linear(matrix, fixed=target, moving=source)
-            if model == "deformable":
-                warp = find_warp(
-                    backend,
-                    matched,
-                    target,
-                    matrix,
-                    moving_mask=counts,
-                    fixed_mask=fixed_counts,
-                    smoothness=smoothness,
-                    progress=_stage(counter, 2 * _SHARE),
-                )
-                transform = Transform.deformable(
-                    matrix, warp.displacement, target.affine, warp.inverse_displacement, fixed=target, moving=source
-                )
-                summary |= {name: round(float(value), 4) for name, value in asdict(warp.quality).items()}
-            del matched
-        aligned = apply(source, transform, like=target, check_space=False, device=device)
+            transform = Transform.deformable(
+                matrix, warp.displacement, target.affine, warp.inverse_displacement, fixed=target, moving=source
+            )
+            summary |= {name: round(float(value), 4) for name, value in asdict(warp.quality).items()}
+        del matched
+    aligned = apply(source, transform, like=target, check_space=False, device=device)
     counter.finish()
 
     if quality < GOOD_QUALITY:
@@ -219,6 +220,10 @@ def _note_inputs(moving: Volume, fixed: Volume, record: Record) -> None:
     record.warnings += fixed.notes
     if fixed.origin is not None:
         record.inputs.append(fixed.origin)
+    for image in moving, fixed:
+        may_hold_nan = image.data.dtype.kind == "f" and hasattr(image.data, "min")
+        if may_hold_nan and not largest_size(image.data) <= LARGEST_VALUE:
+            record.warn(f"{image.name} has NaN or infinite voxels, which had no influence on the registration.")
     if moving.placed != fixed.placed:
         name = fixed.name if moving.placed else moving.name
         record.warn(f"{name} has no voxel size, so 1 mm is assumed. Give it as mg.Volume(data, affine).")

@@ -40,7 +40,7 @@ from napari_medgpu.fmri.preprocessing import steps as do
 from napari_medgpu.fmri.preprocessing.history import OPERATOR, done_already, missing_fwhm, with_steps
 from napari_medgpu.fmri.preprocessing.series import PASS, Series
 from napari_medgpu.fmri.preprocessing.slice_timing import SliceOrder
-from napari_medgpu.fmri.preprocessing.visits import Visit, check_reference
+from napari_medgpu.fmri.preprocessing.visits import Visit, check_reference, is_near
 from napari_medgpu.io import as_mask, as_volume
 from napari_medgpu.io.formats.headers import LONGEST_TR
 from napari_medgpu.register.rigid.motion import FEWEST_SLICES, MotionCorrector, check_alignable, cleared_by_mask
@@ -307,7 +307,7 @@ def _measure_motion(
     if other is not None:
         if is_on_own_grid:
             corrector, poses, failed = measured(other.data, f"The reference {other.name}", None)
-            if 2 * len(failed) <= volume.n_frames:
+            if 2 * len(failed) <= volume.n_frames and is_near(poses[middle]):
                 return corrector, poses, failed, None
             series.reserved -= corrector.nbytes
             del corrector

@@ -18,6 +18,7 @@ from napari_medgpu.register.spaces import moved
 
 _MOST_VOXELS_PER_VOXEL = 5
 _LEAST_COSINE = 0.9  # between two stacks of slices that still share their timing
+_MOST_DEGREES = 15
 _REVERSED = [2, 1, 0, 3]
 
 
@@ -30,6 +31,11 @@ def check_reference(run: Volume, reference: Volume) -> None:
             f"The reference {reference.name} has far smaller voxels than {run.name}, which would take its grid. "
             "Give an EPI image. To reach an anatomical image, use register and apply."
         )
+
+
+def is_near(pose: np.ndarray) -> bool:
+    """Whether motion correction can be trusted with a pose. It tries one start, and may settle far from the truth."""
+    return bool((np.trace(pose[:3, :3]) - 1) / 2 > math.cos(math.radians(_MOST_DEGREES)))
 
 
 class Visit:
