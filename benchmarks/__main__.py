@@ -13,6 +13,7 @@ TITLES = {
     "denoising": "Denoising",
     "convolution": "Convolution, the monomial method, and denoising a file",
     "registration": "Registration",
+    "deformable": "Deformable registration, and following labels",
     "distortion": "Correcting distortion",
     "preprocessing": "Preprocessing fMRI",
     "subject": "One subject's fMRI",

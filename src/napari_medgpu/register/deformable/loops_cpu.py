@@ -1,6 +1,7 @@
 """The loops of loops.cu, which describes them, for the CPU. Each fills the planes from `start` to `stop`."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import float32, uint64
@@ -22,8 +23,10 @@ _SHORT_MOVE = np.float32(0.125)
 _NEWTON_TOLERANCE = np.float32(1e-3)
 
 Floats = np.ndarray
-Triple = tuple[float, float, float]
-Cell = tuple[int, int, int, int, float, float, float]
+Real = Any
+"""A float32."""
+Triple = tuple[Real, Real, Real]
+Cell = tuple[int, int, int, int, Real, Real, Real]
 """The flat index of a cell's first corner, the strides to its others along x, y and z, and a point's fractions."""
 
 
@@ -33,14 +36,14 @@ def _clamp(index: int, length: int) -> int:
 
 
 @inlined
-def _along(place: float, length: int) -> tuple[int, int, float]:
+def _along(place: Real, length: int) -> tuple[int, int, Real]:
     place = min(max(place, _ZERO), float32(length - 1))
     below = int(place)
     return below, min(1, length - 1 - below), place - float32(below)
 
 
 @inlined
-def _cell(x: float, y: float, z: float, depth: int, height: int, width: int) -> Cell:
+def _cell(x: Real, y: Real, z: Real, depth: int, height: int, width: int) -> Cell:
     i, di, tx = _along(x, width)
     j, dj, ty = _along(y, height)
     k, dk, tz = _along(z, depth)
@@ -48,13 +51,13 @@ def _cell(x: float, y: float, z: float, depth: int, height: int, width: int) -> 
 
 
 @inlined
-def _between(values: Floats, at: int, stride: int, fraction: float) -> float:
+def _between(values: Floats, at: int, stride: int, fraction: Real) -> Real:
     first = values[uint64(at)]
     return first + fraction * (values[uint64(at + stride)] - first)
 
 
 @inlined
-def _linear(values: Floats, offset: int, cell: Cell) -> float:
+def _linear(values: Floats, offset: int, cell: Cell) -> Real:
     at, dx, dy, dz, tx, ty, tz = cell
     at += offset
     near = _between(values, at, dx, tx)
@@ -126,7 +129,7 @@ def _filter_volume(volume: Floats, z: int, taps: Floats, plane: Floats, spare: F
 
 
 @inlined
-def _is_inside(place: float, length: int) -> bool:
+def _is_inside(place: Real, length: int) -> bool:
     return length == 1 or -_HALF <= place <= float32(length) - _HALF
 
 
@@ -167,7 +170,7 @@ def warp(
 
 
 @compiled
-def _add_moments(tap: float, weight: Floats, first: Floats, second: Floats, linear: Floats, quadratic: Floats) -> None:
+def _add_moments(tap: Real, weight: Floats, first: Floats, second: Floats, linear: Floats, quadratic: Floats) -> None:
     for n in range(len(weight)):
         term = tap * weight[n] * first[n]
         linear[n] += term
@@ -175,7 +178,7 @@ def _add_moments(tap: float, weight: Floats, first: Floats, second: Floats, line
 
 
 @compiled
-def _add_support(tap: float, weight: Floats, first: Floats, second: Floats, support: Floats, cross: Floats) -> None:
+def _add_support(tap: Real, weight: Floats, first: Floats, second: Floats, support: Floats, cross: Floats) -> None:
     for n in range(len(weight)):
         term = tap * weight[n]
         support[n] += term
@@ -243,7 +246,7 @@ def _copy(source: Floats, target: Floats) -> None:
 
 @inlined
 def _times_slope(
-    factor: Floats, values: Floats, ahead: int, behind: int, scale: float, out: Floats, at: int, count: int
+    factor: Floats, values: Floats, ahead: int, behind: int, scale: Real, out: Floats, at: int, count: int
 ) -> None:
     for n in range(at, at + count):
         out[uint64(n)] = scale * factor[uint64(n)] * (values[uint64(ahead + n)] - values[uint64(behind + n)])
@@ -291,7 +294,7 @@ def pull(
 
 
 @compiled
-def _add_log_slope(values: Floats, ahead: int, behind: int, factor: float, out: Floats, at: int, count: int) -> None:
+def _add_log_slope(values: Floats, ahead: int, behind: int, factor: Real, out: Floats, at: int, count: int) -> None:
     for n in range(count):
         first = max(values[uint64(ahead + n)], _JACOBIAN_FLOOR)
         second = max(values[uint64(behind + n)], _JACOBIAN_FLOOR)
@@ -325,11 +328,11 @@ def adam(
     scale: Floats,
     first: Floats,
     second: Floats,
-    first_gain: float,
-    second_gain: float,
-    rate: float,
+    first_gain: Real,
+    second_gain: Real,
+    rate: Real,
     jacobians: Floats,
-    stiffness: float,
+    stiffness: Real,
     step: Floats,
     start: int,
     stop: int,
@@ -382,7 +385,7 @@ def smooth(field: Floats, taps: Floats, out: Floats, start: int, stop: int) -> N
 
 
 @inlined
-def _determinant(a: Triple, b: Triple, c: Triple) -> float:
+def _determinant(a: Triple, b: Triple, c: Triple) -> Real:
     return a[0] * (b[1] * c[2] - b[2] * c[1]) + a[1] * (b[2] * c[0] - b[0] * c[2]) + a[2] * (b[0] * c[1] - b[1] * c[0])
 
 
@@ -463,7 +466,7 @@ def invert(field: Floats, out: Floats, start: int, stop: int) -> None:
                     cell = _cell(px, py, pz, depth, height, width)
                     ux, uy, uz = _displacement(values, voxels, cell)
                     miss = (-trial[0] - ux, -trial[1] - uy, -trial[2] - uz)
-                    distance = math.sqrt(miss[0] * miss[0] + miss[1] * miss[1] + miss[2] * miss[2])
+                    distance = np.sqrt(miss[0] * miss[0] + miss[1] * miss[1] + miss[2] * miss[2])
                     is_short = abs(move[0]) + abs(move[1]) + abs(move[2]) < _SHORT_MOVE
                     if distance >= least and not is_short:
                         move = (_HALF * move[0], _HALF * move[1], _HALF * move[2])

@@ -13,7 +13,7 @@ from napari_medgpu.register.deformable import fields, solver
 from napari_medgpu.register.deformable.pyramid import Raster, Scan, prepare, regridded, sampling_stride
 from napari_medgpu.register.deformable.solver import Pair, Schedule
 
-WITHIN_CONTRAST = Schedule(is_signed=True)
+WITHIN_CONTRAST = Schedule(iterations=(30, 50, 100, 100, 100), coarsest_length=10, is_signed=True)
 # Thin layers blur into different shapes in different contrasts, so the coarsest level misleads, and fewer edges match.
 ACROSS_CONTRASTS = Schedule(iterations=(30, 50, 50, 50), coarsest_length=32, rate=0.3, field_sigma=1.2)
 
