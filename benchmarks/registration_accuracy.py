@@ -57,7 +57,7 @@ def misplaced_headers(trials: int, device: str) -> None:
         undisturbed = to_fixed(moving, fixed)
         errors = []
         for seed in range(number, trials, len(PAIRS)):
-            random = np.random.default_rng(seed)
+            random = np.random.default_rng([1, seed])
             axis, direction = Rotation.random(2, random).apply([1, 0, 0])
             turn = Rotation.from_rotvec(random.uniform(20, 40) * axis, degrees=True).as_matrix()
             header = from_matvec(turn, (np.eye(3) - turn) @ points.mean(axis=0) + random.uniform(30, 60) * direction)

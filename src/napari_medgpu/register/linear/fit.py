@@ -25,6 +25,8 @@ _STEPS_PER_RADIUS = 5.5  # the coarsest step is 7.5 mm for a human brain
 _MOST_CELLS = 2e6  # of the finest step, in the smaller image
 _COARSE_PATCHES, _MIDDLE_PATCHES, _FINE_PATCHES = 600, 2500, 24_000
 _STARTS, _FINALISTS = 48, 6
+_NEAR_SEARCHES, _NEAR_STARTS = 3, 3
+_NEAR_DEGREES = (21, 7)  # the largest rotation and the step
 _SURE_QUALITY = 0.2  # a head that is back to front can come near this
 # The largest rotation and the step in degrees, and the quality after which no other search follows.
 _SEARCHES = ((60, 15, _SURE_QUALITY), (180, 30, GOOD_QUALITY), (84, 12, GOOD_QUALITY), (180, 18, GOOD_QUALITY))
@@ -135,16 +137,31 @@ class _Pair:
         return np.asarray(self._frames[0] @ own @ np.linalg.inv(self._frames[1]))
 
     def search(self, about: np.ndarray, model: Model, most_degrees: float, step_degrees: float) -> np.ndarray:
-        """Some good starts that differ from one another."""
+        """Some good starts, from rotations of the matrix `about`."""
         turns = about[:3, :3] @ rotations(self._dimensions, most_degrees, step_degrees / (4 - self._dimensions))
         arguments = self._coarse.centres, turns, self._coarse.step_mm, self._dimensions, self._progress
         starts = best_starts(self._backend, self._source, self._target, *arguments)[:_STARTS]
         starts = self._coarse.refine(starts, "rigid", 12, 0.03, self._progress)
         if model == "affine":
             starts = self._coarse.refine(starts, model, 8, 0.03, self._progress)
+        fits = self._middle.refine(self._distinct(self._coarse, starts), model, 20, 0.02, self._progress)
+        fits = self._distinct(self._middle, fits)
+        if self.quality(fits[0]) >= _SURE_QUALITY:
+            return fits[:1]
+        # Across contrasts the outline can draw a coarse fit a centimetre away, so search again nearby at a finer step.
+        return np.concatenate([fits[:1], *map(self._starts_near, fits[:_NEAR_SEARCHES])])
+
+    def _starts_near(self, matrix: np.ndarray) -> np.ndarray:
+        turns = matrix[:3, :3] @ rotations(self._dimensions, *_NEAR_DEGREES)
+        near = matrix[:3, :3] @ self._source.centre + matrix[:3, 3]
+        arguments = self._broad.centres, turns, self._broad.step_mm, self._dimensions, self._progress, near
+        return best_starts(self._backend, self._source, self._target, *arguments)[:_NEAR_STARTS]
+
+    def _distinct(self, patches: Patches, matrices: np.ndarray) -> np.ndarray:
+        """The best few, without those that are nearly a better one."""
         kept: list[np.ndarray] = []
-        for matrix in _ranked(self._coarse, starts):
-            if len(kept) < _FINALISTS and all(self._apart(matrix, other) > self._coarse.step_mm / 2 for other in kept):
+        for matrix in _ranked(patches, matrices):
+            if len(kept) < _FINALISTS and all(self._apart(matrix, other) > self._middle.step_mm for other in kept):
                 kept.append(matrix)
         return np.array(kept)
 

@@ -10,6 +10,7 @@ from napari_medgpu.register.linear import loops
 from napari_medgpu.register.linear.pyramid import Pyramid
 
 _REACH = 1.6  # of the shifts from the target's centre, in its standard deviations
+_NEAR_STEPS = 4
 _WEAK_EDGE = 0.005  # a change of value over one step that counts half
 _ROTATIONS_AT_ONCE = 600
 
@@ -36,8 +37,12 @@ def best_starts(
     step_mm: float,
     dimensions: int,
     progress: Progress,
+    near: np.ndarray | None = None,
 ) -> np.ndarray:
-    """For each of the (n, 3, 3) `turns` of the source's `points`, a 4x4 matrix with its best shift, best first."""
+    """For each of the (n, 3, 3) `turns` of the source's `points`, a 4x4 matrix with its best shift, best first.
+
+    The source's centre is tried all over the target, or only about the point `near`.
+    """
     xp = backend.xp
     normals = _normals(backend, source, points, step_mm)
     offsets = (points - backend.upload(source.centre, np.float32)) / np.float32(step_mm)
@@ -45,10 +50,14 @@ def best_starts(
     margin[:dimensions] = int(float(xp.sqrt((offsets**2).sum(axis=1)).max()) * np.linalg.norm(turns[0], 2)) + 2
     reach = np.zeros(3, int)
     reach[:dimensions] = np.ceil(_REACH * np.sqrt(np.diag(target.covariance))[:dimensions] / step_mm)
+    middle = target.centre
+    if near is not None:
+        reach[:dimensions] = _NEAR_STEPS
+        middle = near
     shifts = tuple((2 * reach + 1).tolist())
     shape = (2 * (reach + margin) + 1).tolist()
     cells = xp.indices(shape, np.float32).reshape(3, -1).T * np.float32(step_mm)
-    cells = cells + backend.upload(target.centre - step_mm * (reach + margin), np.float32)
+    cells = cells + backend.upload(middle - step_mm * (reach + margin), np.float32)
     field = xp.ascontiguousarray(_normals(backend, target, cells, step_mm).T).reshape(3, *shape)
 
     scores = np.empty(len(turns))
@@ -63,7 +72,7 @@ def best_starts(
         progress.advance(0)
     matrices = np.tile(np.eye(4), (len(turns), 1, 1))
     matrices[:, :3, :3] = turns
-    centres = target.centre + step_mm * (np.column_stack(np.unravel_index(best, shifts)) - reach)
+    centres = middle + step_mm * (np.column_stack(np.unravel_index(best, shifts)) - reach)
     matrices[:, :3, 3] = centres - turns @ source.centre
     return matrices[np.argsort(-scores, kind="stable")]
 
