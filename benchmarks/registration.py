@@ -1,4 +1,4 @@
-"""`register.align`: rigid across contrasts with the search, and a raw head to MNI. The heads are made from the template."""
+"""`register.align`: rigid across contrasts with the search, and a raw head to MNI. The heads are synthetic."""
 
 from functools import partial
 

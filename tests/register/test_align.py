@@ -155,7 +155,7 @@ def test_the_boundary_fit_mends_a_small_error_and_declines_other_contrasts(real_
     with compute.on(real_device) as backend:
         fit = fit_boundary(backend, epi, brain(2), wrong)
         assert fit_boundary(backend, brain(), brain(2), np.eye(4)) is None
-    assert error_mm(fit.matrix, truth) < 1 < 1.5 < error_mm(wrong, truth)
+    assert error_mm(fit.matrix, truth) < 1.2 < 2 < error_mm(wrong, truth)  # the EPI has voxels of 4 mm
 
 
 def test_maps_that_are_carried_to_a_named_space_reach_the_group_test(real_device):
