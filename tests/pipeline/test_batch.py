@@ -11,6 +11,8 @@ from support.cohorts import read_image, write_dwi, write_image, write_table
 from support.dicom import write_slices
 
 import napari_medgpu as mg
+from napari_medgpu.pipeline.revisions import is_outdated, revisions_of
+from napari_medgpu.pipeline.steps import Step
 
 TENSOR = ("--run", "fit tensor")
 
@@ -302,6 +304,14 @@ def test_a_chain_that_panels_exported_in_format_1_is_resumed(batch):
     outcome = batch("study", "--settings", "denoise.json", "--settings", "fit.json")
     assert "1 done before" in outcome.out
     assert outcome.err == ""
+
+
+@pytest.mark.parametrize(("options", "outdated"), [({"fwhm": 4}, False), ({"fwhm": 4, "mask": "auto"}, True)])
+def test_a_step_with_the_batchs_earlier_brain_mask_is_outdated(options, outdated):
+    record = {"settings": [{"operator": "filters.smooth", "options": options}]}
+    record["revisions"] = revisions_of([Step("filters.smooth", {"fwhm": 4})])
+    assert is_outdated(record) == outdated
+    assert not is_outdated(record | {"revisions": revisions_of([Step("filters.smooth", options)])})
 
 
 def test_results_of_earlier_defaults_are_never_joined_by_new_ones(batch):

@@ -81,6 +81,9 @@ class CudaBackend(Backend):
 
     @contextmanager
     def keeping_memory(self) -> Iterator[None]:
+        if str(self._index) in vars(_chain):  # an operator that is itself a chain, as a step of another
+            yield
+            return
         pool = vars(_chain)[str(self._index)] = JobPool()
         try:
             yield

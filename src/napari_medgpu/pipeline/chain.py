@@ -47,11 +47,11 @@ def with_files_read(step: Step, scan: Volume, notes: list[str]) -> Step:
         word = options[name]
         if not isinstance(kind, kinds.MaskFile) or not isinstance(word, str) or word in kind.words or output_in(word):
             continue
-        if word == kinds.ALL or kind.finds_brain:
-            options[name] = None
-        else:
+        if step.takes_the_batchs_brain(name):
             gradients = as_gradients(tables[0]) if any(tables) else scan.gradients
             options[name] = _FoundMask(scan, None if gradients is None else gradients.bvals)
+        else:
+            options[name] = None
     return replace(step, options=options)
 
 

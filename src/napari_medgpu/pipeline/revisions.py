@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from napari_medgpu.core.catalogue import operator_names
-from napari_medgpu.core.operator import operator_named
 from napari_medgpu.pipeline.steps import Step
 
 OLD_DEFAULTS = "These results come from an earlier release, with other defaults. See CHANGELOG.md."
+
+_REVISION_OF_THE_BRAIN = 2
+"""Of the mask that a batch finds for operators that find none themselves."""
 
 _DEFAULTS_OF_REVISION_1: dict[str, dict[str, Any]] = {
     "denoise.adaptive": {"refine": False},
@@ -37,12 +39,15 @@ def as_recorded(settings: Sequence[Mapping[str, Any]], record: Mapping[str, Any]
 def is_outdated(record: Mapping[str, Any]) -> bool:
     """Whether one of its steps would give other numbers now."""
     made_by = record.get("revisions", {})
-    names = (step["operator"] for step in record["settings"] if step["operator"] in operator_names())
-    return any(made_by.get(name, 1) != operator_named(name).revision for name in names)
+    steps = [Step(**step) for step in record["settings"] if step["operator"] in operator_names()]
+    return any(made_by.get(name, 1) != revision for name, revision in revisions_of(steps).items())
 
 
 def revisions_of(steps: Sequence[Step]) -> dict[str, int]:
-    return {step.operator: step.declaration.revision for step in steps}
+    revisions = {step.operator: step.declaration.revision for step in steps}
+    if any(step.takes_the_batchs_brain(name) for step in steps for name in step.options):
+        revisions["brain"] = _REVISION_OF_THE_BRAIN
+    return revisions
 
 
 def mixing_fault(output: Path) -> str:

@@ -28,6 +28,14 @@ class Step:
     def declaration(self) -> Operator:
         return operator_named(self.operator)
 
+    def takes_the_batchs_brain(self, name: str) -> bool:
+        """Whether an option asks for a brain mask that the operator does not find itself."""
+        option = self.declaration.options.get(name)
+        if option is None or not isinstance(option.kind, kinds.MaskFile):
+            return False
+        is_auto = isinstance(self.options[name], str) and self.options[name] == kinds.AUTO
+        return is_auto and kinds.AUTO not in option.kind.words and not option.kind.finds_brain
+
     def with_files(self, change: Callable[[Option, Any], Any]) -> "Step":
         return replace(self, options=with_files(self.declaration, self.options, change))
 
