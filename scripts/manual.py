@@ -193,7 +193,7 @@ def signature(name: str, member: Any) -> str:
         if len(lines[-1] + word) > SIGNATURE_WIDTH:
             lines.append("    ")
         lines[-1] += word
-    return "\n".join(line.rstrip() for line in lines)
+    return "\n".join(line.rstrip() for line in lines).replace("'", '"')
 
 
 def main() -> None:
