@@ -10,6 +10,7 @@ from napari_medgpu import compute
 TITLES = {
     "commands": "Whole commands, later and with empty caches",
     "window": "The window: a panel's first Run, adding layers, and the demo",
+    "planes": "Moving the crosshair",
     "denoising": "Denoising",
     "convolution": "Convolution, the monomial method, and denoising a file",
     "registration": "Registration",
@@ -20,7 +21,10 @@ TITLES = {
     "group": "Group statistics",
     "realtime": "Real-time fMRI",
     "realtime_folder": "Real-time fMRI from a folder",
+    "regions": "Regions",
+    "dwi_preprocessing": "Preprocessing diffusion scans",
     "diffusion": "Diffusion",
+    "microstructure": "Free water, the spherical mean, SANDI and the Standard Model",
     "diffusion_limits": "Diffusion: first use, little memory, threads for each voxel",
     "clustering": "k-means",
     "tissues": "Tissue classes",

@@ -1,6 +1,10 @@
-"""Every Python example in the manual runs, on tiny generated files of the names that it uses."""
+"""Every Python example in the manual runs, on tiny generated files of the names that it uses.
+
+A page that needs more has a module of its name in `manual_inputs`, whose `write_inputs` may also give variables.
+"""
 
 import re
+import runpy
 import shutil
 from pathlib import Path
 
@@ -67,6 +71,8 @@ def names(tmp_path, monkeypatch, viewer):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_of_a_page_run_and_make_something(page, names, tmp_path):
+    if (own := Path(__file__).with_name("manual_inputs") / Path(page).with_suffix(".py").name).exists():
+        names |= runpy.run_path(str(own))["write_inputs"]() or {}
     before = set(names), set(tmp_path.rglob("*")), len(names["viewer"].layers)
     for block in PAGES[page]:
         code = compile(block, page, "exec")
