@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 from napari_medgpu.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from napari_medgpu import anatomy, cluster, denoise, dmri, filters, fmri, register, render
+    from napari_medgpu import anatomy, cluster, denoise, dmri, filters, fmri, regions, register, render
     from napari_medgpu.core.result import Result
     from napari_medgpu.core.transform import Transform
     from napari_medgpu.core.volume import Volume
     from napari_medgpu.errors import MedGPUError, MedGPUWarning
+    from napari_medgpu.figures.drawing import figure
     from napari_medgpu.io import save
     from napari_medgpu.io.scripting import load
     from napari_medgpu.pipeline.workers import connect, jobqueue_options
@@ -32,11 +33,13 @@ __all__ = [
     "connect",
     "denoise",
     "dmri",
+    "figure",
     "filters",
     "fmri",
     "from_layer",
     "jobqueue_options",
     "load",
+    "regions",
     "register",
     "render",
     "save",
@@ -52,6 +55,7 @@ __getattr__, __dir__ = on_first_use(
     Transform="core.transform",
     Volume="core.volume",
     connect="pipeline.workers",
+    figure="figures.drawing",
     from_layer="plugin.layers.from_layers",
     jobqueue_options="pipeline.workers",
     load="io.scripting",

@@ -54,6 +54,8 @@ def correct_bias(
     levels
         The field is a spline with knots about 200 mm apart, and each further level halves that. Lower it to keep
         broad differences that are real, such as a large lesion's.
+    caution
+        Given each warning.
 
     Returns
     -------

@@ -54,6 +54,8 @@ def brain_mask(
         template fits a human brain, and fails if it finds none. brightness keeps the large bright parts, which suits
         EPI of any species but keeps a bright scalp. auto takes the template, or else brightness for single slices,
         small heads, and 4D scans that the template does not fit.
+    caution
+        Given each warning.
 
     Returns
     -------

@@ -18,6 +18,8 @@ COMMANDS = {
     "subject": ("Find task activity in one subject's fMRI, by permutation.", ["fmri.subject_test"]),
     "realtime": ("Analyse each fMRI volume as the scanner writes it.", ["fmri.follow_scan"]),
     "group": ("Test a linear model over subjects, by permutation.", ["fmri.group_test"]),
+    "regions": ("Measure images in the regions of an atlas, labels or spheres.", ["regions.measure"]),
+    "dwi-preprocess": ("Correct a diffusion scan: noise, ringing, motion, distortion, bias.", ["dmri.preprocess"]),
     "fit": ("Fit a diffusion model in each voxel.", ["dmri.fit"]),
     "cluster": (
         "Cluster voxels: tissues, parcels, fibre directions or k-means.",
