@@ -9,8 +9,9 @@ from napari_medgpu.lazy import on_first_use
 
 if TYPE_CHECKING:
     from napari_medgpu.dmri.models.model import Model
+    from napari_medgpu.dmri.preprocessing.operator import preprocess
 
-__all__ = ["Gradients", "Model", "fit", "read_gradients"]
+__all__ = ["Gradients", "Model", "fit", "preprocess", "read_gradients"]
 
 # `Model` imports SymPy, which is slow, and which a built-in model needs only for its first fit.
-__getattr__, __dir__ = on_first_use(__name__, Model="dmri.models.model")
+__getattr__, __dir__ = on_first_use(__name__, Model="dmri.models.model", preprocess="dmri.preprocessing.operator")

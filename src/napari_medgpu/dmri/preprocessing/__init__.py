@@ -1,0 +1,1 @@
+"""Correcting a diffusion scan: noise, ringing, motion, eddy currents, dropped slices, distortion and bias."""
