@@ -79,6 +79,8 @@ class Known:
     history: tuple[Step, ...] = ()
     members: tuple["Known", ...] = ()
     """For a stack of images: what is known of each frame."""
+    label_names: Mapping[int, str] = field(default_factory=dict)
+    """For labels: the name of each region, by its label. The names are a user's text."""
 
     @property
     def kind(self) -> Kind | None:

@@ -29,7 +29,7 @@ _FAULTS = (ValueError, TypeError, KeyError, AttributeError, OverflowError, Recur
 def known_text(volume: Volume) -> str:
     """One line of ASCII, or an empty string if the image is as it came from the scanner and nothing is known."""
     known = replace(volume.known, covered=volume.covered)
-    if not (known.history or known.meaning or known.members or known.frames == "channels"):
+    if not (known.history or known.meaning or known.members or known.label_names or known.frames == "channels"):
         return ""
     fields = {"format": _FORMAT, "checksum": checksum(volume), **_fields(known, volume.grid_shape)}
     return json.dumps({KEY: fields}, separators=(",", ":"), default=_plain)
@@ -88,6 +88,7 @@ def _fields(known: Known, grid_shape: tuple[int, ...]) -> dict[str, Any]:
         "history": history_fields(known.history),
         "covered": packed_mask(covered) if covered is not None and covered.size == math.prod(grid_shape) else None,
         "members": [_fields(member, grid_shape) for member in known.members],
+        "label_names": {str(label): name for label, name in known.label_names.items()},
     }
     return {key: value for key, value in fields.items() if value}
 
@@ -104,6 +105,7 @@ def _known(fields: Mapping[str, Any], grid_shape: tuple[int, ...]) -> Known:
         covered=covered,
         history=history_from(fields.get("history", ())),
         members=tuple(_known(member, grid_shape) for member in fields.get("members", ())),
+        label_names={int(label): str(name) for label, name in fields.get("label_names", {}).items()},
     )
 
 

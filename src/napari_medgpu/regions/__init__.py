@@ -1,0 +1,12 @@
+"""Atlases, and measures of images in regions."""
+
+from typing import TYPE_CHECKING
+
+from napari_medgpu.lazy import on_first_use
+
+if TYPE_CHECKING:
+    from napari_medgpu.regions.operator import measure
+
+__all__ = ["measure"]
+
+__getattr__, __dir__ = on_first_use(__name__, measure="regions.operator")
