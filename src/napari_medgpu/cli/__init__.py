@@ -13,7 +13,7 @@ from typing import Any
 
 import typer
 
-from napari_medgpu.cli import batch, compiling, convert, tools
+from napari_medgpu.cli import batch, compiling, convert, figure, tools
 from napari_medgpu.cli.fsl import bedpostx, randomise
 from napari_medgpu.cli.help import Command
 from napari_medgpu.cli.running import printed_warnings
@@ -44,6 +44,7 @@ def app_with(wanted: Collection[str]) -> typer.Typer:
         add(function)
     for name, (summary, _) in catalogue.commands().items():
         app.command(name, cls=Command, short_help=summary)(_from_operators(name) if name in wanted else lambda: None)
+    add(figure.figure)
     add(batch.batch)
     add(randomise.randomise, **randomise.CONTEXT)
     add(bedpostx.bedpostx)

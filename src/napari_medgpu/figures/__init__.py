@@ -1,0 +1,1 @@
+"""Figures of results and maps, drawn with matplotlib and no display."""

@@ -1,0 +1,285 @@
+"""What to draw for a result or a map: which maps, how coloured, and on what."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+from scipy import ndimage
+
+from napari_medgpu.core.result import Map, Result
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.errors import MedGPUError, check_count
+from napari_medgpu.figures import significance, underlays
+from napari_medgpu.figures.layers import Directions, Edges, Labels, Layer, Outline, Scale, Values, window_of
+from napari_medgpu.figures.picture import Picture
+from napari_medgpu.figures.planes import is_cut_aslant, single_frame
+from napari_medgpu.io.metadata import recognition
+from napari_medgpu.stats.inference import ALPHA
+
+_OF_A_FIT = ("fa", "md", "mk", "ndi", "odi", "fiso", "f1", "direction")
+_ACRONYMS = {"fa", "md", "ad", "rd", "mk", "ak", "rk", "mkt", "ndi", "odi", "fiso", "aic", "bic", "tfce", "s0"}
+_ANATOMIES = {"MNI template": "the MNI template (ICBM 2009a)", "mean": "the mean of the run"}
+_AIR = 0.06  # of a scan's window
+_LONGEST_SYMBOL = 4
+_LABEL_OPACITY = 0.7
+_SMALL_PART_MM3 = 600_000  # about a third of a brain
+_SILHOUETTE = (0, 2.4)  # limits that make a mask mid-grey
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """The options of `figure` that decide what is drawn."""
+
+    maps: Sequence[str] = ()
+    contrast: str | None = None
+    inference: str | None = None
+    alpha: float | None = None
+    threshold: float | None = None
+    limits: tuple[float, float] | None = None
+    underlay: Volume | None = None
+    is_bare: bool = False
+    """Whether no anatomy is wanted."""
+    frame: int | None = None
+
+
+def pictures_of(source: Result | Volume, choices: Choices | None = None) -> list[Picture]:
+    """A picture for each contrast of a test, or for each main map of another result."""
+    choices = choices or Choices()
+    if isinstance(source, Result) and not choices.maps and significance.contrasts_in(source):
+        return [_of_contrast(source, prefix, choices) for prefix in _chosen_contrasts(source, choices.contrast)]
+    for option in ("contrast", "inference"):
+        if getattr(choices, option) is not None:
+            raise MedGPUError(f"{option} applies only to the corrected maps of a permutation test. Leave it out.")
+    if isinstance(source, Volume):
+        if choices.maps:
+            raise MedGPUError(f"{source.name} is one image, so it has no maps to choose from. Leave maps out.")
+        return _of_map(_recognised(source), None, choices)
+    return [
+        picture for name in _chosen_maps(source, choices) for picture in _of_map(source.maps[name], source, choices)
+    ]
+
+
+def _chosen_contrasts(result: Result, wanted: str | None) -> list[str]:
+    contrasts = significance.contrasts_in(result)
+    chosen = [prefix for prefix, name in contrasts.items() if wanted in (None, name, prefix.removesuffix("/"))]
+    if not chosen:
+        raise MedGPUError(f"The result has no contrast {wanted!r}. Choose from {', '.join(contrasts.values())}.")
+    return chosen
+
+
+def _chosen_maps(result: Result, choices: Choices) -> list[str]:
+    if not result.maps:
+        raise MedGPUError(f"This result of {result.operator} has no map to draw. Give one of the images instead.")
+    if missing := [name for name in choices.maps if name not in result]:
+        raise MedGPUError(f"The result has no map {missing[0]!r}. Choose from {', '.join(result)}.")
+    if choices.maps:
+        return list(choices.maps)
+    primary = [name for name, item in result.maps.items() if item.primary] or list(result)[:1]
+    if result.operator == "dmri.fit":
+        return list(dict.fromkeys([*primary, *(name for name in _OF_A_FIT if name in result)]))
+    if result.maps[primary[0]].kind == "statistic":
+        return [name for name, item in result.maps.items() if item.kind == "statistic"]
+    return primary
+
+
+def _recognised(volume: Volume) -> Map:
+    """What a lone image is, by what is known of it, or else its header, name and values."""
+    meaning = volume.known.meaning
+    if meaning is not None and (meaning.kind != "direction" or volume.n_frames == 3):
+        return Map(volume, **asdict(meaning))
+    if recognition.is_one_minus_p(volume):
+        return Map(volume, **asdict(recognition.ONE_MINUS_P))
+    if recognition.is_p(volume):
+        return Map(volume, "p", "")
+    if recognition.is_statistic(volume):
+        return Map(volume, "statistic", "")
+    return Map(volume, "labels" if volume.data.dtype == bool or recognition.is_labels(volume) else "image", "")
+
+
+def _of_contrast(result: Result, prefix: str, choices: Choices) -> Picture:
+    item = significance.statistic_of(result, prefix)
+    kinds = significance.inferences_in(result, prefix)
+    if choices.inference not in (None, *kinds):
+        raise MedGPUError(f"The test was not corrected by {choices.inference}. Choose from {', '.join(kinds)}.")
+    if choices.threshold is None:
+        found = significance.corrected(result, prefix, choices.inference or kinds[-1], choices.alpha or ALPHA)
+    else:
+        letter = result.summary[f"{prefix}statistic"]
+        found = significance.cut_statistic(
+            replace(item, threshold=0), single_frame(item.volume), letter, choices.threshold
+        )
+    return _over_anatomy(found, item, result, f"Contrast: {significance.contrasts_in(result)[prefix]}", choices)
+
+
+def _of_map(item: Map, result: Result | None, choices: Choices) -> list[Picture]:
+    name = item.volume.name
+    title = item.description or name
+    if item.kind == "direction":
+        return [_of_direction(item, result, choices)]
+    frame = _frame_of(item, choices)
+    volume = single_frame(item.volume, frame)
+    if item.volume.n_frames > 1:
+        title += f" (frame {frame})"
+    if item.kind == "p":
+        return [_over_anatomy(significance.cut_p(item, volume, choices.alpha), item, result, title, choices)]
+    if item.kind == "statistic" or (choices.threshold is not None and item.kind != "labels"):
+        found = significance.cut_statistic(item, volume, _label_of(item), choices.threshold)
+        return [_over_anatomy(found, item, result, title, choices)]
+    if item.kind == "labels":
+        return [_of_labels(volume, result, title, frame, choices)]
+    if item.kind == "image":
+        return _of_scan(volume, result, title, frame, choices)
+    return [_of_quantity(item, volume, result, title, choices)]
+
+
+def _frame_of(item: Map, choices: Choices) -> int:
+    """By default the first that has labels, or the least diffusion-weighted."""
+    volume = item.volume
+    if volume.ndim < 4:
+        return 0
+    if choices.frame is not None:
+        return check_count("frame", choices.frame, 0, volume.n_frames - 1)
+    if item.kind == "labels":
+        return next((frame for frame in range(volume.n_frames) if volume.data[frame].any()), 0)
+    return 0 if volume.gradients is None else int(np.argmin(volume.gradients.bvals))
+
+
+def _label_of(item: Map) -> str:
+    if item.description == recognition.ONE_MINUS_P.description:
+        return item.description
+    name = item.volume.name.rpartition("/")[2]
+    if item.kind == "statistic" and (
+        letter := re.search(r"(?i)([ztf])[ _-]?stat|(?:spm|stat[-_])([ztf])(?![a-z])", name)
+    ):
+        name = (letter[1] or letter[2]).lower().replace("f", "F")
+    elif not item.description and len(name) > _LONGEST_SYMBOL:  # a file's name, which the title gives
+        name = "value"
+    name = name.upper() if name in _ACRONYMS else name
+    return f"{name} ({item.unit.replace('^2', '²').replace('^3', '³')})" if item.unit else name
+
+
+def _anatomy(volume: Volume, result: Result | None, choices: Choices, frame: int = 0) -> Volume | None:
+    if choices.underlay is not None:
+        return underlays.checked_underlay(choices.underlay, volume, frame)
+    return None if choices.is_bare else underlays.anatomy_for(volume, result)
+
+
+def _over_anatomy(
+    found: significance.Thresholded, item: Map, result: Result | None, title: str, choices: Choices
+) -> Picture:
+    """Without an anatomy, the voxels that were analysed stand in for it."""
+    layer = found.layer
+    if choices.limits is not None:
+        low, high = choices.limits
+        scales = [
+            replace(scale, limits=(-high, -low) if scale.colormap == "cold" else (low, high)) for scale in layer.scales
+        ]
+        layer = replace(layer, scales=tuple(scales))
+    if (beneath := _anatomy(item.volume, result, choices)) is not None:
+        base = Values.underlay(beneath)
+        ground = f"Shown on {_name_of(beneath)}."
+    else:
+        beneath = _analysed(item, result)
+        base = Values(beneath, (Scale("gray", _SILHOUETTE),))
+        ground = "Grey marks the voxels with data."
+    return Picture((base, layer), found.interest, title, f"{found.note}.", beneath, found.peak, ground)
+
+
+def _name_of(anatomy: Volume) -> str:
+    return _ANATOMIES.get(anatomy.name, anatomy.name)
+
+
+def _analysed(item: Map, result: Result | None) -> Volume:
+    if result is not None and result.mask is not None:
+        return single_frame(result.mask)
+    volume = single_frame(item.volume)
+    inside = item.volume.covered
+    if inside is None:
+        inside = np.isfinite(volume.data) & (volume.data != 0) & ((volume.data != 1) | (item.kind != "p"))
+    return volume.map_of(inside.reshape(volume.shape).astype(np.uint8), "analysed")
+
+
+def _of_labels(volume: Volume, result: Result | None, title: str, frame: int, choices: Choices) -> Picture:
+    inside = np.nan_to_num(volume.data) != 0
+    beneath = _anatomy(volume, result, choices, frame)
+    layers: tuple[Layer, ...] = (Labels(volume, 1.0 if beneath is None else _LABEL_OPACITY, _label_names(result)),)
+    if beneath is not None:
+        is_mask = bool((volume.data[inside] == 1).all())
+        layers = (Values.underlay(beneath), Outline(volume) if is_mask else layers[0])
+    return Picture(layers, volume.map_of(inside, "interest"), title, beneath=beneath)
+
+
+def _label_names(result: Result | None) -> dict[int, str]:
+    for table in result.tables.values() if result else ():
+        for column in ("name", "region", "tissue"):
+            if "label" in table and column in table:
+                return {int(label): str(name) for label, name in zip(table["label"], table[column], strict=True)}
+    return {}
+
+
+def _of_scan(volume: Volume, result: Result | None, title: str, frame: int, choices: Choices) -> list[Picture]:
+    """An aligned scan bears the edges of its target. Any other is set below the one to compare it with."""
+    limits = choices.limits or window_of(volume)
+    colormap = "gray_r" if volume.header.acquisition.get("PhotometricInterpretation") == "MONOCHROME1" else "gray"
+    layer = Values(volume, (Scale(colormap, limits),), "intensity", smooth=True)
+    picture = Picture((layer,), volume.map_of(content_of(volume), "interest"), title)
+    other = None if choices.underlay is None else underlays.checked_underlay(choices.underlay, volume, frame)
+    is_aligned = volume.name == "aligned" or (volume.filtered or ("",))[0].startswith("register.a")
+    if is_aligned and not choices.is_bare and (fixed := other or underlays.fixed_image_of(volume, result)) is not None:
+        layers = (replace(layer, label=None), Edges.of(fixed))
+        return [replace(picture, layers=layers, note=f"Red: the edges of {_name_of(fixed)}.", beneath=fixed)]
+    if other is None:
+        return [picture]
+    return [replace(picture, layers=(replace(layer, volume=other),), title=other.name), picture]
+
+
+def content_of(volume: Volume) -> np.ndarray:
+    """Where a scan is brighter than air, without the specks that noise makes."""
+    low, high = window_of(volume)
+    bright = volume.data > low + _AIR * (high - low)
+    if min(bright.shape[1:]) < 32:
+        return np.asarray(bright)
+    return np.asarray(ndimage.minimum_filter(bright, (1, 3, 3)))
+
+
+def _of_quantity(item: Map, volume: Volume, result: Result | None, title: str, choices: Choices) -> Picture:
+    covered = item.volume.covered
+    inside = np.isfinite(volume.data) & (volume.data != 0 if covered is None else covered.reshape(volume.shape))
+    shown = volume.map_of(np.where(inside, volume.data.astype(np.float32), np.nan), volume.name)
+    low, high = window_of(shown)
+    if item.kind == "fraction":
+        scale = Scale("gray" if volume.name == "fa" else "inferno", (0, 1))
+    elif low < -0.1 * high:
+        scale = Scale("signed", (-max(-low, high), max(-low, high)))
+    else:
+        scale = Scale("gray", (0 if 0 < low < 0.5 * high else low, high))
+    layer = Values(
+        shown, (replace(scale, limits=choices.limits or scale.limits),), _label_of(item), is_cut_aslant(volume)
+    )
+    return _with_anatomy_if_small(layer, volume.map_of(inside, "interest"), title, choices)
+
+
+def _of_direction(item: Map, result: Result | None, choices: Choices) -> Picture:
+    channels = [single_frame(item.volume, axis) for axis in range(3)]
+    brightness: np.ndarray | float = 1.0
+    note = ""
+    if result is not None and item.weight is not None and item.weight in result:
+        weight = single_frame(result[item.weight])
+        brightness = np.clip(weight.data / max(window_of(weight)[1], 1e-30), 0, 1)
+        note = f"Brightness follows {_label_of(result.maps[item.weight])}."
+    channels = [channel.map_of(np.nan_to_num(np.abs(channel.data) * brightness), "colour") for channel in channels]
+    inside = np.any([channel.data > 0 for channel in channels], axis=0)
+    title = (item.description or item.volume.name).removesuffix(", in RAS axes")
+    picture = _with_anatomy_if_small(
+        Directions(tuple(channels), is_cut_aslant(channels[0])), channels[0].map_of(inside, "interest"), title, choices
+    )
+    return replace(picture, note=note)
+
+
+def _with_anatomy_if_small(layer: Layer, interest: Volume, title: str, choices: Choices) -> Picture:
+    """A map of the whole brain would leave only a rim of the template to be seen."""
+    is_small = np.count_nonzero(interest.data) * interest.voxel_mm3 < _SMALL_PART_MM3
+    beneath = _anatomy(interest, None, choices) if is_small or choices.underlay is not None else None
+    layers = (layer,) if beneath is None else (Values.underlay(beneath), layer)
+    return Picture(layers, interest, title, beneath=beneath)
