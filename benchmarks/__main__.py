@@ -25,6 +25,8 @@ TITLES = {
     "dwi_preprocessing": "Preprocessing diffusion scans",
     "diffusion": "Diffusion",
     "microstructure": "Free water, the spherical mean, SANDI and the Standard Model",
+    "deconvolution": "Spherical deconvolution",
+    "tracking": "Tractography",
     "diffusion_limits": "Diffusion: first use, little memory, threads for each voxel",
     "clustering": "k-means",
     "tissues": "Tissue classes",
@@ -35,6 +37,7 @@ TITLES = {
     "lighting": "Activity as light",
     "sharing": "One job on two workers",
     "cohort": "Cohorts",
+    "study": "A whole study",
 }
 
 
