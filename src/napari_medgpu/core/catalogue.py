@@ -18,6 +18,7 @@ COMMANDS = {
     "subject": ("Find task activity in one subject's fMRI, by permutation.", ["fmri.subject_test"]),
     "realtime": ("Analyse each fMRI volume as the scanner writes it.", ["fmri.follow_scan"]),
     "group": ("Test a linear model over subjects, by permutation.", ["fmri.group_test"]),
+    "list-clusters": ("Name a test's clusters by an atlas, or list them at another level.", ["fmri.list_clusters"]),
     "regions": ("Measure images in the regions of an atlas, labels or spheres.", ["regions.measure"]),
     "dwi-preprocess": ("Correct a diffusion scan: noise, ringing, motion, distortion, bias.", ["dmri.preprocess"]),
     "fit": ("Fit a diffusion model in each voxel.", ["dmri.fit"]),

@@ -68,6 +68,10 @@ class Kind:
         """The file that a batch takes for a scan if none is given."""
         return None
 
+    def read_with(self, file: Path) -> list[Path]:
+        """The further files that decide what `file` stands for, beyond an image's sidecars."""
+        return []
+
 
 @dataclass(frozen=True, eq=False)
 class Other(Kind):

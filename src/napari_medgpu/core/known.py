@@ -109,7 +109,8 @@ class Known:
         meaning = self.meaning
         if meaning is not None and action not in ("resampled", "registered"):
             meaning = replace(meaning, threshold=None)
-        return replace(self, meaning=meaning, history=(*self.history, Step(action, by, details)))
+        names = {} if action in ("smoothed", "denoised", "convolved") else self.label_names
+        return replace(self, meaning=meaning, history=(*self.history, Step(action, by, details)), label_names=names)
 
     def of_new_quantity(self) -> "Known":
         """What still holds for a map that is computed from this image."""

@@ -49,6 +49,8 @@ class Operator:
     """Raised whenever the same settings give other numbers, so that no batch mixes the two."""
     figures: Callable[[Result], Mapping[str, float]] | None = None
     """What a batch's summary shows besides the result's own."""
+    cohort_table: str = ""
+    """The table that a batch joins over all scans."""
     rehearsals: Callable[[], Iterable[Mapping[str, Any]]] = tuple
     """Gives the arguments of tiny jobs that use the loops of its usual ones, the most usual first."""
 

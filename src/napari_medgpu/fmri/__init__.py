@@ -10,14 +10,26 @@ if TYPE_CHECKING:
     from napari_medgpu.fmri.realtime.session import RealTimeSession
     from napari_medgpu.fmri.subject.operator import subject_test
     from napari_medgpu.stats.group.operator import group_test
+    from napari_medgpu.stats.reporting.clusters import list_clusters
+    from napari_medgpu.stats.reporting.subject_values import subject_values
 
-__all__ = ["RealTimeSession", "follow_scan", "group_test", "preprocess", "subject_test"]
+__all__ = [
+    "RealTimeSession",
+    "follow_scan",
+    "group_test",
+    "list_clusters",
+    "preprocess",
+    "subject_test",
+    "subject_values",
+]
 
 __getattr__, __dir__ = on_first_use(
     __name__,
     RealTimeSession="fmri.realtime.session",
     follow_scan="fmri.realtime.follow",
     group_test="stats.group.operator",
+    list_clusters="stats.reporting.clusters",
     preprocess="fmri.preprocessing",
     subject_test="fmri.subject.operator",
+    subject_values="stats.reporting.subject_values",
 )

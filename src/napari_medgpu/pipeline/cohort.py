@@ -16,6 +16,7 @@ from napari_medgpu.errors import MedGPUError, check_count
 from napari_medgpu.io.atomic import check_writable
 from napari_medgpu.io.unfinished import remove_abandoned
 from napari_medgpu.pipeline import records
+from napari_medgpu.pipeline.cohort_table import cohort_tables, write_cohort_table
 from napari_medgpu.pipeline.derivatives import SETTINGS, SUMMARY, check_ours, describe
 from napari_medgpu.pipeline.earlier_results import check_earlier_results
 from napari_medgpu.pipeline.plan import Job, job_for
@@ -59,6 +60,8 @@ def run_cohort(
     at_once = check_count("at_once", at_once, most=_MOST_AT_ONCE)
     check_writable(output, is_folder=True)
     check_ours(output)
+    tables = cohort_tables(output, chain)
+    succeeded: set[int] = set()
     suffix = next((suffix for step in chain if (suffix := step.declaration.suffix)), "")
     scans = find_scans(inputs, output, suffix=suffix, pattern=pattern, earlier=partial(records.earlier_labels, output))
     counter = Progress(progress, len(scans))
@@ -72,6 +75,8 @@ def run_cohort(
 
         def report(index: int, outcome: Outcome) -> None:
             summary.add(index, outcome)
+            if outcome.row["status"] == "ok":
+                succeeded.add(index)
             if on_failure is not None and "error" in outcome.row:
                 on_failure(scans[index].file, outcome.row["error"])
             counter.advance()
@@ -84,6 +89,8 @@ def run_cohort(
             killed = _share_out(client, itertools.chain([first], jobs), own, report, counter)
             for index, job in (item for one in killed for item in _share_out(client, [one], own, report, counter)):
                 report(index, failure(MedGPUError(_KILLS_WORKERS), has_older=records.has_record(output, job.name)))
+        for table in tables if succeeded else ():
+            write_cohort_table(output, table, (scans[index].name for index in sorted(succeeded)))
     return summary.counts
 
 

@@ -50,7 +50,7 @@ def job_for(scan: Scan, chain: Sequence[Step], output: Path, refusal: str = "") 
     inputs = _holding(path)
     for step in steps:
         replace(step, options=dict(sorted(step.options.items()))).with_files(
-            lambda _, file: inputs.extend(_holding(file))
+            lambda option, file: inputs.extend([*_holding(file), *option.kind.read_with(file)])
         )
     modules = tuple(step.declaration.function.__module__ for step in steps)
     return Job(path, scan.name, steps, inputs, output, refusal, modules)

@@ -1,7 +1,8 @@
 """What a group permutation test is asked to do, once the user's tables and options have been interpreted."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 
@@ -30,6 +31,10 @@ class Design:
     """Each map's variance group, as an integer from 0. None pools the variance."""
     averaging: np.ndarray | None = None
     """(rows, maps): the means of maps that are tested in place of the maps themselves."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """What the matrix was made from, as the user gave it: each map's group or covariate, by name."""
+    subject_ids: Sequence[str] = ()
+    """Each map's ID, if a table gave them."""
 
 
 @dataclass(frozen=True)

@@ -52,9 +52,11 @@ from napari_medgpu.fmri.subject.scaling import scaling_of
 from napari_medgpu.fmri.subject.space import Space
 from napari_medgpu.fmri.subject.spatial_filters import WIDEST_FWHM, Basis, Box, Gaussian
 from napari_medgpu.fmri.subject.tested_voxels import voxels_to_test
+from napari_medgpu.regions.options import Atlas, CheckSpace
 from napari_medgpu.stats.analysis import Analysis, Contrast, Design, Tfce
 from napari_medgpu.stats.glm import Model, model_for
 from napari_medgpu.stats.group.operator import CLUSTER_FORMING_P
+from napari_medgpu.stats.inference import ALPHA
 from napari_medgpu.stats.options import (
     INFERENCE,
     ClusterThreshold,
@@ -64,6 +66,7 @@ from napari_medgpu.stats.options import (
     Permutations,
     TwoSided,
 )
+from napari_medgpu.stats.reporting.clusters import atlas_for, with_clusters
 
 _FEWEST_DF, _FEW_DF = 12, 40  # in each run, for the model of the noise
 
@@ -132,6 +135,8 @@ def subject_test(
     ] = "percent",
     null_model: Annotated[Literal["adaptive", "ar4"], MODEL, Rare, Label("Noise", _NULL_MODELS)] = "adaptive",
     as_is: Annotated[bool, MODEL, Rare, Label("As it is")] = False,
+    atlas: Annotated[Atlas, INFERENCE, Rare] = None,
+    check_space: Annotated[CheckSpace, INFERENCE] = True,
     seed: Seed = 0,
     device: Device = "auto",
     client: Client = None,
@@ -208,6 +213,7 @@ def subject_test(
         raise MedGPUError("The confounds are the head's motion, which needs preprocess. Add that, or give a table.")
 
     runs = as_runs(bold)
+    regions = atlas_for(atlas, runs[0], check_space, record.warn)
     motion = {}
     if preprocess:
         corrected = preprocessed(runs, mask, tr, device, progress, record)
@@ -263,7 +269,7 @@ def subject_test(
         _check_volumes(linear, timings, spans, record.warnings)
         models = [model_for(linear, each) for each in linear.contrasts]
         tests = [(analysis_of(each, model), model) for each, model in zip(linear.contrasts, models, strict=True)]
-        announce(progress, *expected_names(tests, is_rcca))
+        announce(progress, *expected_names(tests, is_rcca, regions is not None))
         space = Space.of(models[0], spans)
         partition = Partition.of(linear, spans)
         trs = [timing.tr for timing in timings]
@@ -295,6 +301,7 @@ def subject_test(
         "outliers": inspected.outliers,
         "confounds": confound_names,
         "ready_design": design is not None,
+        "connectivity": connectivity,
         "ar_order": null.order,
         "whitening_order": null.whitening_order,
         "contrasts": {each.name: each.weights.tolist() for each in linear.contrasts},
@@ -313,7 +320,7 @@ def subject_test(
     result = report(
         record, runs[0], tested, box, linear, tests, found, scaled.in_percent, settings, executor.description
     )
-    return replace(result, tables=ReadOnly({**result.tables, **motion}))
+    return with_clusters(replace(result, tables=ReadOnly({**result.tables, **motion})), regions, ALPHA)
 
 
 def _stated_fwhm(runs: Sequence[Volume], given: float | None, as_is: bool) -> float:

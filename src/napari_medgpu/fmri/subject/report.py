@@ -1,11 +1,13 @@
 """From the outcomes of a single-subject test to its `Result`, which is named like a group test's."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from napari_medgpu.compute import to_host
 from napari_medgpu.core.result import Map, Record, Result
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.fmri.subject.parametric import METHODS, as_z, corrections, resels
@@ -15,21 +17,27 @@ from napari_medgpu.stats.analysis import Analysis, Design
 from napari_medgpu.stats.glm import Model
 from napari_medgpu.stats.inference import ALPHA
 from napari_medgpu.stats.reporting.findings import (
-    clusters_of,
     figures_of,
     maps_of,
     output_names,
     prefixes,
     warnings_about,
 )
+from napari_medgpu.stats.reporting.listings import ATLAS
+
+_ANATOMY_FRAMES = 8
 
 
-def expected_names(tests: Sequence[tuple[Analysis, Model]], is_rcca: bool) -> tuple[list[str], list[str]]:
-    """The names of the maps and tables that `report` will give."""
+def expected_names(
+    tests: Sequence[tuple[Analysis, Model]], is_rcca: bool, has_atlas: bool
+) -> tuple[list[str], list[str]]:
+    """The names of the maps and tables of a test's result."""
     parametric = ["z", *(f"p_parametric_{method}" for method in METHODS)]
     own = [["F", *parametric] if model.is_f else ["t", "effect", "variance", *parametric] for _, model in tests]
     maps, tables = output_names([analysis for analysis, _ in tests], [["correlation"]] * len(tests) if is_rcca else own)
-    return [*maps, "mask"], tables
+    if has_atlas:
+        maps.append(ATLAS)
+    return [*maps, "anatomy", "mask"], tables
 
 
 def report(
@@ -97,10 +105,18 @@ def report(
                 figures[f"significant_parametric_{method}"] = int((p <= ALPHA).sum())
         maps += [replace(item, volume=replace(item.volume, name=prefix + title)) for title, item in own.items()]
         tables[f"{prefix}null"] = pandas.DataFrame(outcome.maxima)
-        tables[f"{prefix}clusters"] = clusters_of(own, name, analysis, list(outcome.maxima))
         summary |= {prefix + title: value for title, value in figures.items()}
+    maps.append(_anatomy(volume, tested))
     maps.append(Map(volume.map_of(tested.astype(np.uint8), "mask"), "labels", "The voxels that were tested"))
     return record.result(volume, maps, tables=tables, device=device, settings=settings, summary=summary, mask=tested)
+
+
+def _anatomy(run: Volume, tested: np.ndarray) -> Map:
+    """What a figure shows the maps on, when the run is no longer at hand."""
+    frames = run.with_data(run.data[:: math.ceil(run.n_frames / _ANATOMY_FRAMES)]).gather(tested)
+    mean = to_host(frames).mean(axis=0, dtype=np.float64).astype(np.float32)
+    about = f"The mean of {len(frames)} volumes of the run, in the voxels that were tested"
+    return Map(run.scatter(mean, tested, "anatomy"), "scalar", about)
 
 
 def _effect_maps(

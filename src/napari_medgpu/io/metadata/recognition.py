@@ -35,6 +35,8 @@ _SLICES = 7
 
 def is_labels(volume: Volume) -> bool:
     """Whether the header says so, or else the values are whole and the name or their pattern is that of labels."""
+    if volume.known.label_names and volume.known.kind is None:
+        return True
     if volume.known.kind is not None:
         return volume.known.kind == "labels" or holds_labels(volume)
     if holds_labels(volume) or volume.header.intent_code or math.prod(volume.shape) > _MOST_VOXELS:

@@ -18,6 +18,7 @@ _STANDARD_BOXES_MM = np.array(  # the centres of the first and last voxels
     ]
 )
 _PADDING_MM = 40
+_MARGIN_MM = 4
 
 
 def names_a_template(volume: Volume) -> bool:
@@ -48,6 +49,32 @@ def lies_in_mni_space(volume: Volume) -> bool:
         return bool((box[0] >= template[0] - _PADDING_MM).all() and (box[1] <= template[1] + _PADDING_MM).all())
     voxel_mm = np.abs(volume.affine[:3, :3]).max(axis=1)
     return bool((np.abs(_STANDARD_BOXES_MM - box) <= np.clip(voxel_mm, 2, 5)).all(axis=(1, 2)).any())
+
+
+def fits_mni_space(volume: Volume) -> bool:
+    """Whether the grid is one of MNI space, cropped to a brain or to structures on both its sides.
+
+    Atlases often come so, with a header that says nothing. No scanner's grid is so regular and so placed.
+    """
+    if not volume.placed or len(volume.grid_shape) < 3 or (np.abs(volume.affine[:3, :3]) > 1e-4).sum() != 3:
+        return False
+    in_quarter_mm = 4 * volume.affine[:3]
+    box = box_mm(volume)
+    template = _STANDARD_BOXES_MM[0]
+    is_inside = (box[0] >= template[0] - _MARGIN_MM).all() and (box[1] <= template[1] + _MARGIN_MM).all()
+    x, y, _ = box.mean(axis=0)
+    is_placed = abs(x) <= _MARGIN_MM and y <= -_MARGIN_MM and box[1, 1] > 0  # more of a brain lies behind its origin
+    return bool(is_inside and is_placed and np.allclose(in_quarter_mm, in_quarter_mm.round(), atol=1e-3))
+
+
+def is_far_from_mni_space(volume: Volume) -> bool:
+    """Whether the middle of the grid lies where MNI space has no brain."""
+    middle = box_mm(volume).mean(axis=0)
+    return bool(((middle < _STANDARD_BOXES_MM[-1, 0]) | (middle > _STANDARD_BOXES_MM[-1, 1])).any())
+
+
+def is_talairach_coded(volume: Volume) -> bool:
+    return _code(volume) == _TALAIRACH
 
 
 def box_mm(volume: Volume) -> np.ndarray:

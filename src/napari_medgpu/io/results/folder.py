@@ -83,8 +83,8 @@ def check_result_folder(
 
 def write_result(result: Result, folder: Path, pause: Callable[[], object] | None = None) -> None:
     if image_suffix(folder):
-        example = f"result[{next(iter(result))!r}]"
-        raise MedGPUError(f"{folder} is named like an image, but a result is a folder. Rename it, or save {example}.")
+        example = f", or save result[{next(iter(result))!r}]" if result.maps else ""
+        raise MedGPUError(f"{folder} is named like an image, but a result is a folder. Rename it{example}.")
     others = outputs.files_in(outputs.described(result.outputs))
     check_result_folder(folder, result.maps, result.tables, result.inputs, others)
     written = [*file_names(result.maps, result.tables), *others]

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from napari_medgpu.core.transform import Transform
+from napari_medgpu.core.voxel_values import VoxelValues
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.results import voxel_values
 from napari_medgpu.io.transforms import itk_hdf5
 from napari_medgpu.io.transforms.files import read_transforms
 
@@ -22,6 +24,7 @@ class Saver:
 
 SAVERS: dict[str, Saver] = {
     "transform": Saver(Transform, ".h5", itk_hdf5.write, lambda path: read_transforms(path)[0]),
+    "voxel values": Saver(VoxelValues, ".npz", voxel_values.write, voxel_values.read),
 }
 """By the name that result.json gives the type."""
 

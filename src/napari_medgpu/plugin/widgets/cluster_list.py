@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _COLUMNS = (  # the table's name for it, the heading, the format and the tip
-    ("voxels", "voxels", "{:,.0f}", "The cluster's size"),
+    ("voxels", "voxels", "{:,.0f}", "The cluster's size. A row without one is a sub-peak of the cluster above"),
     ("peak", "peak", "{:.3g}", "The statistic at the peak"),
     ("x_mm", "x", "{:z.0f}", "mm to the right"),
     ("y_mm", "y", "{:z.0f}", "mm to the front"),
     ("z_mm", "z", "{:z.0f}", "mm upward"),
-    ("p_fwe", "p", "{:.3g}", "The cluster's smallest corrected p"),
+    ("p_fwe", "p", "{:.3g}", "The cluster's smallest corrected p, or that at a sub-peak"),
 )
 
 
@@ -34,7 +34,8 @@ class ClusterList(RowTable):
 
     def fill(self, table: "DataFrame | None") -> None:
         self.table = table
-        self._show(Column(np.empty(0) if table is None else table[name].to_numpy(), *look) for name, *look in _COLUMNS)
+        shown = None if table is None else table.assign(voxels=table["voxels"].where(table["subpeak"] == 0))
+        self._show(Column(np.empty(0) if shown is None else shown[name].to_numpy(), *look) for name, *look in _COLUMNS)
         if (top := self.horizontalHeader()) is not None:
             top.setSectionResizeMode(len(_COLUMNS) - 1, QHeaderView.ResizeMode.ResizeToContents)
 

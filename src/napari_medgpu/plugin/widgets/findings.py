@@ -158,9 +158,8 @@ class Findings(QtWidgets.QWidget):
         inference = self.inference
         found = f"Nothing is significant. The smallest p is {inference.least_p:.3g}."
         if len(table):
-            found = (
-                f"{_counted(int(table['voxels'].sum()), 'voxel')} in {_counted(len(table), 'cluster')}; peaks in mm."
-            )
+            voxels = _counted(int(table["voxels"].sum()), "voxel")
+            found = f"{voxels} in {_counted(table['cluster'].nunique(), 'cluster')}; peaks in mm."
         floor = f"No p can be below {inference.p_floor:.2g} with these shuffles, so this level is out of reach."
         self.outcome.tell(found, warnings=[floor] if self.alpha < inference.p_floor else [])
 

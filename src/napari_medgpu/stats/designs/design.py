@@ -13,7 +13,7 @@ from napari_medgpu.io.tables.table import ROW_LABELS, Table, read_table, table_f
 from napari_medgpu.io.tables.text import as_path
 from napari_medgpu.stats.analysis import Design
 from napari_medgpu.stats.designs.contrasts import build_contrasts
-from napari_medgpu.stats.designs.formula import model_from
+from napari_medgpu.stats.designs.formula import columns_in, model_from
 from napari_medgpu.stats.designs.model import MEAN, Model, PlainModel
 from napari_medgpu.stats.designs.repeats import numbered
 from napari_medgpu.stats.designs.subjects import check_paired_by_order, id_column, rows_for, subject_keys
@@ -71,8 +71,33 @@ def build_design(
     if subjects is None and table is not None and (keys := subject_keys(table)) is not None:
         labels["subjects"] = numbered(keys)
     return Design(
-        model.matrix, model.columns, build_contrasts(contrasts, f_tests, model), warnings=tuple(warnings), **labels
+        model.matrix,
+        model.columns,
+        build_contrasts(contrasts, f_tests, model),
+        warnings=tuple(warnings),
+        variables=_variables(model, table, formula),
+        subject_ids=table.columns[ids] if table is not None and (ids := id_column(table)) is not None else (),
+        **labels,
     )
+
+
+def _variables(model: Model, table: Table | None, formula: str | None) -> dict[str, Any]:
+    """The columns that are fitted and that vary. A table's others may be private, and are no part of a result."""
+    if table is None:
+        return {name: column for name, column in zip(model.columns, model.matrix.T, strict=True) if np.ptp(column)}
+    fitted = model.columns if formula is None else columns_in(formula, table)
+    return {
+        name: _numbers_or_labels(table, name)
+        for name in table.columns
+        if name in fitted and name != id_column(table) and len(set(table.columns[name])) > 1
+    }
+
+
+def _numbers_or_labels(table: Table, column: str) -> Any:
+    try:
+        return table.numbers(column) if table.is_numeric(column) else table.columns[column]
+    except MedGPUError:  # a formula took them as labels
+        return table.columns[column]
 
 
 def fits_a_constant(matrix: np.ndarray, rows: np.ndarray | None = None) -> bool:

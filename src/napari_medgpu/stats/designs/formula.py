@@ -46,6 +46,10 @@ def model_from(formula: str, table: Table, warnings: list[str]) -> FormulaModel:
     return FormulaModel(coded, len(table))
 
 
+def columns_in(formula: str, table: Table) -> set[str]:
+    return {name for term in _terms(formula, table)[0] for name in term}
+
+
 def _width(part: Part) -> int:
     levels = len(part.variable.levels)
     return max(1, levels if part.every_level else levels - 1)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from unicodedata import normalize
 
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.metadata.layer_names import without_number
+from napari_medgpu.io.metadata.layer_names import telling_names
 from napari_medgpu.io.tables.cells import is_gap
 from napari_medgpu.io.tables.table import ROW_LABELS, Table
 
@@ -28,20 +28,11 @@ _BY_ORDER = "or drop the ID column to pair rows and maps by order"
 
 
 def map_names(images: Sequence[tuple[str, Path | None, int]]) -> list[str]:
-    """A name for each map, from each image's name, file and number of frames. The frames of a 4D image have none.
-
-    Files of one name, as in sub-01/cope1.nii.gz, take on their folders' names, which may hold the IDs.
-    """
+    """A name for each map, from each image's name, file and number of frames. The frames of a 4D image have none."""
     names, files, frames = zip(*images, strict=True)
     if max(frames) > 1:
         return [""] * sum(frames)
-    plain = [without_number(name) for name in names]
-    if len(set(plain)) == len(plain):
-        return list(names)
-    if None in files:
-        return plain
-    folders = [file.parent.parts for file in files]
-    return ["_".join((*parts[_shared_length(folders) :], name)) for parts, name in zip(folders, plain, strict=True)]
+    return telling_names(names, files)
 
 
 def subject_label(name: str) -> str | None:

@@ -37,8 +37,10 @@ class GroupMethods(Methods):
             maps = f"{summary['maps']} maps of {summary['subjects']} subject{'s' * (summary['subjects'] > 1)}"
         sentences = [
             f"Permutation inference (Winkler et al., 2014) was carried out with napari-medgpu {self._result.version} "
-            f"on {maps}, in {summary['voxels']:,} voxels."
+            f"on {maps}, in {summary[self._units]:,} {self._units}."
         ]
+        if self._units == "regions":
+            sentences.append(f"Each map gave its {self._settings['measure'].removesuffix('_mm3')} for each region.")
         if left_out := summary.get("voxels_not_covered"):
             sentences.append(f"A further {left_out:,} voxels, in which some map had no data, were left out.")
         if averaged := self._own.get("averaged_into"):

@@ -1,17 +1,21 @@
 """`fmri.group_test`: its options and checks."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal, TypeAlias
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias, cast
 
 import numpy as np
 
+from napari_medgpu.compute import Array
 from napari_medgpu.core import kinds, phantom
-from napari_medgpu.core.markers import MODEL, Expects, Flag, Label, Rare, Unit
+from napari_medgpu.core.markers import MODEL, Expects, Flag, Label, NoField, Rare, Unit
 from napari_medgpu.core.operator import operator
-from napari_medgpu.core.result import Record, Result
+from napari_medgpu.core.result import ReadOnly, Record, Result, announce
 from napari_medgpu.core.types import Client, Device, Images, Mask, Reporter, Seed, TableForm
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import as_mask
+from napari_medgpu.regions.options import Atlas, CheckSpace
 from napari_medgpu.stats.analysis import Analysis, Contrast, Design, Tfce
 from napari_medgpu.stats.designs.design import build_design
 from napari_medgpu.stats.designs.repeats import by_subject
@@ -19,7 +23,9 @@ from napari_medgpu.stats.glm import model_for
 from napari_medgpu.stats.group.common_space import check_one_space
 from napari_medgpu.stats.group.maps import GroupMaps
 from napari_medgpu.stats.group.mixed_settings import check_same_settings
+from napari_medgpu.stats.group.region_tables import TABLE_SUFFIXES, region_table
 from napari_medgpu.stats.group.result import analyse, values_in
+from napari_medgpu.stats.inference import ALPHA
 from napari_medgpu.stats.options import (
     INFERENCE,
     ClusterThreshold,
@@ -29,6 +35,10 @@ from napari_medgpu.stats.options import (
     Permutations,
     TwoSided,
 )
+from napari_medgpu.stats.reporting.clusters import atlas_for, with_clusters
+from napari_medgpu.stats.reporting.findings import output_names, prefixes
+from napari_medgpu.stats.reporting.listings import ATLAS
+from napari_medgpu.stats.reporting.subject_values import SUBJECTS, VALUES, subjects_table, with_voxel_values
 from napari_medgpu.stats.variance_groups import with_variance_groups
 from napari_medgpu.stats.welch import Welch
 
@@ -40,6 +50,15 @@ _CONVENTIONS = {"exact": "the exact integral", "palm": "PALM", "randomise": "FSL
 _SHUFFLES = {"auto": "automatic", "permute": "permuting", "flip": "flipping signs"}
 
 
+class _MapsOrTable(kinds.ImageFiles):
+    def described(self) -> str:
+        return "images, or a table of regions"
+
+    def reading(self, text: str) -> kinds.Reading | None:
+        path = Path(text)
+        return "name" if path.suffix.lower() in TABLE_SUFFIXES or (path / "regions.tsv").is_file() else "image"
+
+
 def _rehearsals() -> list[dict[str, Any]]:
     usual = {"maps": phantom.head(24), "n_permutations": 20, "inference": ("extent", "mass", "tfce")}
     return [usual, usual | {"design": np.eye(2).repeat([8, 16], axis=0), "contrasts": [1, -1]}]
@@ -47,7 +66,7 @@ def _rehearsals() -> list[dict[str, Any]]:
 
 @operator("fmri.group_test", command="group", in_batch=False, rehearsals=_rehearsals)
 def group_test(
-    maps: Images,
+    maps: Annotated[Images | TableForm | Result, _MapsOrTable()],
     design: Annotated[
         TableForm, kinds.TableFile("*.tsv *.csv *.txt *.mat"), MODEL, Label("Table", empty="none: test the mean")
     ] = None,
@@ -78,6 +97,9 @@ def group_test(
         Rare,
         Label("TFCE as", _CONVENTIONS),
     ] = "exact",
+    atlas: Annotated[Atlas, INFERENCE, Rare] = None,
+    check_space: Annotated[CheckSpace, INFERENCE] = True,
+    measure: Annotated[Literal["mean", "median", "sd", "volume_mm3"], MODEL, NoField] = "mean",
     seed: Seed = 0,
     device: Device = "auto",
     client: Client = None,
@@ -91,7 +113,8 @@ def group_test(
     Parameters
     ----------
     maps
-        One effect or contrast map for each subject, session or run: a 4D image, or several 3D ones.
+        One effect or contrast map for each subject, session or run: a 4D image, or several 3D ones. Or the table of
+        regions.measure, which is tested region by region and corrected over the regions.
     design
         A participants table with a row for each map, FSL's .mat, or a matrix. By default the mean is tested.
     contrasts
@@ -123,13 +146,17 @@ def group_test(
         Smooth the variance of t contrasts with a Gaussian this wide, which adds power in small groups.
     tfce_convention
         The integral itself, or the steps and scale of another program.
+    measure
+        The column of a table of regions that is tested.
 
     Returns
     -------
     Result
         The maps ``t`` (or ``F``), ``effect``, ``p_fwe`` (the family-wise p itself, not 1 - p), ``p_uncorrected`` and
         ``p_fdr``; for each further kind of inference its score and corrected p, such as ``tfce`` and ``tfce_p_fwe``;
-        and the tables ``null``, ``clusters`` and ``design``. With several contrasts, each has its own, as in ``age/t``.
+        ``cluster_labels``; and the tables ``clusters``, ``values`` (each subject's, in the clusters), ``null``,
+        ``design`` and ``subjects``. With several contrasts, each has its own, as in ``age/t``. A table of regions gives
+        the table ``regions`` in place of maps and clusters.
 
     References
     ----------
@@ -146,7 +173,14 @@ def group_test(
     [[4, 4, 4]]
     """
     record = Record("fmri.group_test")
-    group = GroupMaps.of(maps)
+    table = region_table(maps, measure)
+    if table is None and measure != "mean":
+        raise MedGPUError("measure is for a table of regions, and these are images. Leave it out.")
+    if table is not None:
+        _refuse_for_regions(
+            inference=inference[1:] or None, variance_fwhm=variance_fwhm or None, mask=mask, atlas=atlas
+        )
+    group = GroupMaps.of(cast(Images, maps)) if table is None else table.group
     record.inputs += group.origins
     volume = group.stack
     linear = build_design(
@@ -201,24 +235,28 @@ def group_test(
         return fitted, analysis
 
     fitted, analyses = zip(*map(test_of, linear.contrasts), strict=True)
-    inside = as_mask(mask, volume)
     figures = {"subjects": n_subjects} | ({"maps": volume.n_frames} if n_subjects < volume.n_frames else {})
-    if not registered:
-        check_one_space(volume, group.members, have_outlines=uncovered == "omit")
-    values = values_in(volume, inside)
-    if uncovered == "omit":
-        common, figures["voxels_not_covered"] = group.covered_by_all(inside, values, record)
-        if not common.all():
-            inside = volume.scatter(common, inside, "covered").data
-            values = values_in(volume, inside)
+    regions = None
+    inside = as_mask(mask, volume)
+    if table is None:
+        if not registered:
+            check_one_space(volume, group.members, have_outlines=uncovered == "omit")
+        regions = atlas_for(atlas, volume, check_space, record.warn)
+        inside, values = _voxels_to_test(group, inside, uncovered, figures, record)
+    else:
+        causes = table.testable(record, takes_parts=uncovered == "keep")
+        inside = (causes == "").reshape(volume.grid_shape)
+        values = values_in(volume, inside)
+    announce(progress, *_names_of(analyses, of_regions=table is not None, has_atlas=regions is not None))
 
     settings = {
         "contrasts": {contrast.name: contrast.weights.tolist() for contrast in linear.contrasts},
         "blocks": None if linear.blocks is None else linear.blocks.tolist(),
         "subjects": linear.subjects.tolist(),
         "variance_groups": _recorded(variance_groups, linear.variance_groups),
+        "connectivity": connectivity,
     }
-    return analyse(
+    result = analyse(
         volume,
         inside,
         linear,
@@ -233,6 +271,41 @@ def group_test(
         record=record,
         settings=settings,
     )
+    result = replace(result, tables=ReadOnly({**result.tables, SUBJECTS: subjects_table(group.names, linear)}))
+    if table is not None:
+        return table.tabulated(result, causes)
+    return with_clusters(with_voxel_values(result, values, inside), regions, ALPHA)
+
+
+def _voxels_to_test(
+    group: GroupMaps, inside: np.ndarray | None, uncovered: str, figures: dict[str, int], record: Record
+) -> tuple[np.ndarray | None, Array]:
+    """Their mask, and the maps' values in it."""
+    values = values_in(group.stack, inside)
+    if uncovered == "omit":
+        common, figures["voxels_not_covered"] = group.covered_by_all(inside, values, record)
+        if not common.all():
+            inside = group.stack.scatter(common, inside, "covered").data
+            values = values_in(group.stack, inside)
+    return inside, values
+
+
+def _refuse_for_regions(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None:
+            what = "Cluster or TFCE inference" if name == "inference" else name
+            raise MedGPUError(f"{what} needs voxels, which a table of regions does not have. Leave it out.")
+
+
+def _names_of(analyses: Sequence[Analysis], *, of_regions: bool, has_atlas: bool) -> tuple[list[str], list[str]]:
+    """The maps and tables that the result will have."""
+    if of_regions:
+        own = [prefix + name for prefix in prefixes(analyses) for name in ("null", "regions")]
+        return [], ["design", SUBJECTS, VALUES, *own]
+    maps, tables = output_names(analyses, [["F"] if each.contrast.is_f else ["t", "effect"] for each in analyses])
+    if has_atlas:
+        maps.append(ATLAS)
+    return maps, [*tables, SUBJECTS, *(prefix + VALUES for prefix in prefixes(analyses))]
 
 
 def _is_word(given: object, *words: str) -> bool:

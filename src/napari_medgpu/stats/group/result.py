@@ -9,7 +9,7 @@ import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.compute import Array, Client, Part, Progress, ProgressCallback, in_threads, spans
-from napari_medgpu.core.result import Map, Record, Result, announce
+from napari_medgpu.core.result import Map, Record, Result
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.stats.analysis import Analysis, Design
@@ -18,10 +18,8 @@ from napari_medgpu.stats.permutation.engine import Outcome, joined, run_test, st
 from napari_medgpu.stats.permutation.nulls import nulls_for
 from napari_medgpu.stats.permutation.shuffles import Shuffles, shuffles_for
 from napari_medgpu.stats.reporting.findings import (
-    clusters_of,
     figures_of,
     maps_of,
-    output_names,
     prefixes,
     warnings_about,
 )
@@ -54,7 +52,6 @@ def analyse(
     record = record or Record("fmri.group_test")
     record.warnings += design.warnings
     analyses = [replace(analysis, two_sided=False) if analysis.contrast.is_f else analysis for analysis in analyses]
-    announce(progress, *output_names(analyses, [["F"] if each.contrast.is_f else ["t", "effect"] for each in analyses]))
     fitted = fitted or [design] * len(analyses)
     firsts = [shuffles_for(*each) for each in zip(fitted, analyses, strict=True)]
     maps: list[Map] = []
@@ -84,7 +81,6 @@ def analyse(
                 own["effect"] = replace(own["effect"], unit=unit)
             maps += [replace(item, volume=replace(item.volume, name=prefix + name)) for name, item in own.items()]
             tables[f"{prefix}null"] = pandas.DataFrame(outcome.maxima)
-            tables[f"{prefix}clusters"] = clusters_of(own, letter, analysis, list(outcome.maxima))
             own_figures = _summary(own_design, analysis, nulls, outcome)
             summary |= {prefix + name: value for name, value in own_figures.items()}
     return record.result(

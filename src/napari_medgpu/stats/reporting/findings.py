@@ -14,7 +14,6 @@ from napari_medgpu.stats.analysis import Analysis
 from napari_medgpu.stats.glm import Model
 from napari_medgpu.stats.inference import ALPHA, corrected_p, critical_value, false_discovery_rate, least_p
 from napari_medgpu.stats.permutation.engine import Outcome
-from napari_medgpu.stats.reporting.cluster_table import cluster_table
 
 _SCORES = {
     "extent": "The number of voxels in the voxel's cluster",
@@ -40,13 +39,13 @@ def output_names(analyses: Sequence[Analysis], own_maps: Sequence[Sequence[str]]
     maps: list[str] = []
     tables = ["design"]
     for prefix, analysis, own in zip(prefixes(analyses), analyses, own_maps, strict=True):
-        names = [*own, "p_fwe", "p_uncorrected", "p_fdr"]
+        names = [*own, "p_fwe", "p_uncorrected", "p_fdr", "cluster_labels"]
         if analysis.extent_threshold is not None:
-            names += ["extent", "extent_p_fwe"]
+            names += ["extent", "extent_p_fwe", "extent_cluster_labels"]
         if analysis.mass_threshold is not None:
-            names += ["mass", "mass_p_fwe"]
+            names += ["mass", "mass_p_fwe", "mass_cluster_labels"]
         if analysis.tfce is not None:
-            names += ["tfce", "tfce_p_fwe"]
+            names += ["tfce", "tfce_p_fwe", "tfce_cluster_labels"]
             if analysis.tfce.uncorrected:
                 names.append("tfce_p_uncorrected")
         maps += [prefix + name for name in names]
@@ -114,18 +113,6 @@ def maps_of(
         return Map(volume.scatter(values.astype(np.float32), tested, name, outside=meaning["kind"] == "p"), **meaning)
 
     return dict(zip(flat, in_threads(placed, flat), strict=True))
-
-
-def clusters_of(maps: dict[str, Map], letter: str, analysis: Analysis, kinds: list[str]) -> Any:
-    import pandas
-
-    statistic = maps[letter].volume
-    tables = []
-    for kind in kinds:
-        p = maps["p_fwe" if kind == "voxel" else f"{kind}_p_fwe"].volume
-        tables.append(cluster_table(statistic, p, ALPHA, analysis.cluster_connectivity))
-        tables[-1].insert(0, "inference", kind)
-    return pandas.concat(tables, ignore_index=True)
 
 
 def figures_of(analysis: Analysis, outcome: Outcome) -> dict[str, Any]:

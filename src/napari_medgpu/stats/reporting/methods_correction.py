@@ -29,7 +29,11 @@ class Methods:
         self._settings = result.settings
         self._own = {key.removeprefix(prefix): value for key, value in result.summary.items() if key.startswith(prefix)}
         self._letter = self._own["statistic"]
-        self._two_sided = result.maps[prefix + self._letter].two_sided
+        self._units = "voxels" if result.maps else "regions"
+        if result.maps:
+            self._two_sided = result.maps[prefix + self._letter].two_sided
+        else:
+            self._two_sided = self._settings["two_sided"] and self._letter != "F"
         self._weights = np.array(self._settings["contrasts"][self._own["contrast"]])
 
     @property
@@ -61,7 +65,7 @@ class Methods:
         value = f"{critical:,.0f}" if kind == "extent" or abs(critical) >= 1000 else f"{critical:.4g}"
         sentences.append(
             f"The family-wise error rate was controlled at {alpha:g} using the null distribution of the maximum "
-            f"{score} over all voxels (Nichols and Holmes, 2002); the critical value was {value}"
+            f"{score} over all {self._units} (Nichols and Holmes, 2002); the critical value was {value}"
             f"{' voxels' * (kind == 'extent')}."
         )
         if (count := len(self._settings["contrasts"])) > 1:

@@ -1,0 +1,142 @@
+"""Each subject's values in the clusters of a group test, to plot and to export. All come from the `Result`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from napari_medgpu.compute import Array, to_host
+from napari_medgpu.core.result import ReadOnly, Result
+from napari_medgpu.core.types import FileName
+from napari_medgpu.core.voxel_values import VoxelValues
+from napari_medgpu.errors import MedGPUError, check_amount, check_choice
+from napari_medgpu.stats.analysis import Design
+from napari_medgpu.stats.inference import ALPHA
+from napari_medgpu.stats.reporting.cluster_table import ClusterListing
+from napari_medgpu.stats.reporting.listings import HIGHEST_LEVEL, as_test, kinds_in, listing_of
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+SUBJECTS = "subjects"
+"""The table with a row for each map: its name, its subject's number and the design's variables."""
+VALUES = "values"
+VOXEL_VALUES = "voxel_values"
+
+_OWN_COLUMNS = ("map", "subject")
+_MOST_VALUES = 1 << 24  # beyond which only the voxels that are significant at 0.05 are kept
+
+
+def subject_values(
+    result: Result | FileName, *, contrast: str | None = None, inference: str | None = None, level: float | None = None
+) -> "DataFrame":
+    """Give each subject's values in the clusters of a group test, with the design's variables.
+
+    The values were chosen for being significant, so they overstate the effect. Plot them, but do not test them again.
+
+    Parameters
+    ----------
+    result : Result or folder
+    contrast : str, optional
+        By default the first.
+    inference : {"voxel", "extent", "mass", "tfce"}, optional
+        By default the last that was asked for.
+    level : float, optional
+        The family-wise p of the clusters, up to 0.2. By default that of the result's own table.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each map. ``tfce_2_mean`` is its mean in cluster 2, ``tfce_2_peak`` its value at the peak, and
+        ``tfce_2_subpeak_1`` that at the first sub-peak. ``attrs["against"]`` names the variable to plot them against,
+        or is None for a test of the mean; ``attrs["is_grouping"]`` says whether that holds groups.
+    """
+    result = as_test(result)
+    kinds = kinds_in(result)
+    prefixes = {result.summary[f"{prefix}contrast"]: prefix for prefix in kinds}
+    prefixes |= {prefix.rstrip("/"): prefix for prefix in kinds if prefix}
+    check_choice("contrast", contrast := next(iter(prefixes)) if contrast is None else contrast, prefixes)
+    prefix = prefixes[contrast]
+    check_choice("inference", inference := inference or kinds[prefix][-1], kinds[prefix])
+    level = check_amount("level", result.settings.get("level", ALPHA) if level is None else level)
+    if SUBJECTS not in result.tables or VOXEL_VALUES not in result.outputs:
+        raise MedGPUError("This result holds no subjects' values. Run the group test again, or use regions.measure.")
+    table = values_table(result, {inference: listing_of(result, prefix, inference, level)})
+    if table is None:
+        raise MedGPUError(f"The result does not hold the subjects' values for clusters at {level:g}. Lower the level.")
+    against = _variable_tested(result, prefix)
+    table.attrs.update(against=against, is_grouping=against is not None and _is_grouping(table[against]))
+    return table
+
+
+def column_of(inference: str, cluster: int, subpeak: int | None) -> str:
+    """The column of `subject_values` for a row of the cluster table, or with no `subpeak` for the cluster's mean."""
+    return f"{inference}_{cluster}_{'mean' if subpeak is None else f'subpeak_{subpeak}' if subpeak else 'peak'}"
+
+
+def subjects_table(names: Sequence[str], design: Design) -> "DataFrame":
+    import pandas
+
+    assert design.subjects is not None
+    columns: dict[str, Any] = {"map": [name or f"map {row}" for row, name in enumerate(names, 1)]}
+    columns["subject"] = design.subject_ids or (design.subjects + 1).astype(str)
+    columns |= {name + "_" * (name in _OWN_COLUMNS): values for name, values in design.variables.items()}
+    return pandas.DataFrame(columns)
+
+
+def with_voxel_values(result: Result, values: Array, mask: np.ndarray | None) -> Result:
+    """Keep those of the (maps, voxels of `mask`) `values` that any level can put in a cluster."""
+    least_p = np.minimum.reduce([item.data for name, item in result.items() if name.endswith("p_fwe")]).ravel()
+    places = np.flatnonzero(least_p <= np.float32(HIGHEST_LEVEL))
+    if len(places) * len(values) > _MOST_VALUES:
+        places = np.flatnonzero(least_p <= np.float32(ALPHA))
+    columns = places if mask is None else np.searchsorted(np.flatnonzero(mask), places)
+    kept = VoxelValues(places, to_host(values.take(columns, axis=1)))
+    return replace(result, outputs=ReadOnly({**result.outputs, VOXEL_VALUES: kept}))
+
+
+def values_table(result: Result, listings: Mapping[str, ClusterListing]) -> "DataFrame | None":
+    """The table `subjects` with the columns of these kinds of inference, or None if their voxels were not kept."""
+    import pandas
+
+    kept: VoxelValues | None = result.outputs.get(VOXEL_VALUES)
+    columns = {}
+    for kind, listing in listings.items():
+        order = np.argsort(listing.clusters, kind="stable")
+        if kept is None or (values := kept.at(listing.places[order])) is None:
+            return None
+        stops = np.cumsum(np.bincount(listing.clusters))
+        at_peaks = kept.values[:, np.searchsorted(kept.places, listing.peaks)]
+        for row, (cluster, subpeak) in enumerate(listing.table[["cluster", "subpeak"]].to_numpy().tolist()):
+            if not subpeak:
+                own = values[:, stops[cluster - 1] : stops[cluster]]
+                columns[column_of(kind, cluster, None)] = own.mean(axis=1, dtype=np.float64).astype(own.dtype)
+            columns[column_of(kind, cluster, subpeak)] = at_peaks[:, row]
+    subjects = result.tables[SUBJECTS]
+    return pandas.concat([subjects, pandas.DataFrame(columns, subjects.index)], axis=1)
+
+
+def _is_grouping(variable: Any) -> bool:
+    return variable.dtype.kind not in "iuf" or variable.nunique() <= 2
+
+
+def _variable_tested(result: Result, prefix: str) -> str | None:
+    """The variable that explains most of what the contrast compares."""
+    weights = np.array(result.settings["contrasts"][result.summary[f"{prefix}contrast"]])
+    design = result.tables["design"].to_numpy(np.float64)
+    # How each map weighs in the estimate: it is the same for every coding of the design, and free of the nuisance.
+    shares = np.linalg.pinv(design).T @ weights[0]
+    if abs(shares.sum()) > 1e-6 * np.abs(shares).sum() and np.ptp(design @ weights[0]) < 1e-9:
+        return None
+    shares -= shares.mean()
+
+    def explained(name: str) -> float:
+        variable = result.tables[SUBJECTS][name]
+        if _is_grouping(variable):
+            groups = variable.factorize()[0]
+            return float((np.bincount(groups, shares) ** 2 / np.bincount(groups)).sum())
+        centred = variable.to_numpy(np.float64) - variable.mean()
+        return float((centred @ shares) ** 2 / (centred @ centred))
+
+    return max((name for name in result.tables[SUBJECTS] if name not in _OWN_COLUMNS), key=explained, default=None)
