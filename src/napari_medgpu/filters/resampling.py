@@ -15,7 +15,7 @@ from napari_medgpu import compute
 from napari_medgpu.compute import Array, ProgressCallback, array_module, is_cupy, is_dask, to_host
 from napari_medgpu.compute.memory import format_size
 from napari_medgpu.core import kinds, phantom
-from napari_medgpu.core.gradients import Gradients, fsl_to_scanner, in_fsl_frame
+from napari_medgpu.core.gradients import fsl_to_scanner, in_fsl_frame, with_directions
 from napari_medgpu.core.known import Meaning
 from napari_medgpu.core.markers import (
     Flag,
@@ -215,8 +215,7 @@ def _on_grid(volume: Volume, data: Array, grid: Volume) -> Volume:
     gradients = volume.gradients
     if gradients is not None and gradients.frame == "fsl":
         vectors = gradients.bvecs @ fsl_to_scanner(volume.affine).T
-        turned = in_fsl_frame(Gradients(gradients.bvals, vectors, frame="scanner"), grid.affine)
-        gradients = Gradients(gradients.bvals, turned.bvecs * gradients.lengths[:, None])
+        gradients = in_fsl_frame(with_directions(gradients, vectors, "scanner"), grid.affine)
     details = {}
     if is_scanner_coded(volume):  # which shows a group test that subjects were resampled, and not registered
         details["scanner_grid"] = zlib.crc32((volume.affine.round(1) + 0.0).tobytes())

@@ -17,8 +17,9 @@ from napari_medgpu.io.atomic import Stage
 from napari_medgpu.io.formats import intents
 from napari_medgpu.io.formats.faults import check_present, reading
 from napari_medgpu.io.formats.voxels import Allocator
+from napari_medgpu.io.metadata.atlas_names import with_names_beside
 from napari_medgpu.io.metadata.companions import Neighbours, check_gradient_files, check_spm_matrix, write_sidecar
-from napari_medgpu.io.metadata.gradient_files import with_gradients, write_gradients
+from napari_medgpu.io.metadata.gradient_files import with_gradients, with_stated_encoding, write_gradients
 from napari_medgpu.io.metadata.known_elsewhere import with_name_and_sidecar
 from napari_medgpu.io.metadata.known_text import KEY, with_known_text
 from napari_medgpu.io.metadata.listed_meaning import listed_meaning
@@ -50,6 +51,7 @@ def with_files_beside(volume: Volume, path: Path, patient: Sequence[Any] = ()) -
     # Gradient files beside a header that has its own are most likely a converter's, for volumes in another order.
     if not (volume.gradients or volume.secondary):
         volume = with_gradients(volume, path)
+    volume = with_stated_encoding(volume, path)
     fields: dict[str, Any] = {}
     with suppress(MedGPUError):  # there is a note of it
         fields = sidecar_fields(beside(path, ".json"))
@@ -59,6 +61,7 @@ def with_files_beside(volume: Volume, path: Path, patient: Sequence[Any] = ()) -
     if not is_described and (meaning := listed_meaning(path)) is not None:
         volume = volume.knowing(meaning=meaning)
     volume = with_name_and_sidecar(volume, path, fields)
+    volume = with_names_beside(volume, path)
     return unnamed(volume, path, [*patient, *patient_in(fields)])
 
 

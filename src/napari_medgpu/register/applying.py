@@ -13,7 +13,7 @@ from napari_medgpu import compute
 from napari_medgpu.compute import Array, ProgressCallback, array_module, is_cupy, to_host
 from napari_medgpu.compute.memory import format_size
 from napari_medgpu.core import kinds, phantom
-from napari_medgpu.core.gradients import Gradients, fsl_to_scanner, in_fsl_frame
+from napari_medgpu.core.gradients import Gradients, fsl_to_scanner, in_fsl_frame, with_directions
 from napari_medgpu.core.grid import Grid
 from napari_medgpu.core.known import Meaning
 from napari_medgpu.core.markers import Flag, Internal, Label, Rare
@@ -280,7 +280,5 @@ def _turned_gradients(
         )
     vectors = gradients.bvecs @ fsl_to_scanner(volume.affine).T if gradients.frame == "fsl" else gradients.bvecs
     left, _, right = np.linalg.svd([transform.matrix[:3, :3] for transform in transforms])
-    turned = Gradients(gradients.bvals, (vectors[:, None] @ (left @ right))[:, 0], frame="scanner")
-    if gradients.frame == "fsl":
-        turned = in_fsl_frame(turned, grid.affine)
-    return Gradients(gradients.bvals, turned.bvecs * gradients.lengths[:, None], frame=gradients.frame)
+    turned = with_directions(gradients, (vectors[:, None] @ (left @ right))[:, 0], "scanner")
+    return in_fsl_frame(turned, grid.affine) if gradients.frame == "fsl" else turned

@@ -6,7 +6,7 @@ one times its vector's squared length. Other tables only lack normalising. The s
 
 import numpy as np
 
-from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients
+from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients, encoding_of
 from napari_medgpu.dmri.scan.survey import Survey
 from napari_medgpu.errors import MedGPUError
 
@@ -23,18 +23,18 @@ def has_lengths(gradients: Gradients) -> bool:
 
 def scaled(gradients: Gradients) -> Gradients:
     """With the squared lengths taken into the b-values."""
-    factors = np.where(gradients.bvals > HIGHEST_REFERENCE_B, gradients.lengths**2, 1)
-    return Gradients(gradients.bvals * factors, gradients.bvecs, frame=gradients.frame)
+    factors = np.where(_is_directed(gradients), gradients.lengths**2, 1)
+    return Gradients(gradients.bvals * factors, gradients.bvecs, frame=gradients.frame, **encoding_of(gradients))
 
 
 def normalised(gradients: Gradients) -> Gradients:
     """With the b-values kept, and the lengths forgotten."""
-    return Gradients(gradients.bvals, gradients.bvecs, frame=gradients.frame)
+    return Gradients(gradients.bvals, gradients.bvecs, frame=gradients.frame, **encoding_of(gradients))
 
 
 def lengths_hold_b(survey: Survey, gradients: Gradients, scan: str) -> bool:
     """Whether the b-values need scaling. Refuses a table of which neither its numbers nor the signal tell."""
-    is_weighted = gradients.bvals > HIGHEST_REFERENCE_B
+    is_weighted = _is_directed(gradients)
     lengths = gradients.lengths[is_weighted]
     nominal = gradients.bvals[is_weighted] / lengths**2
     if np.ptp(lengths) > _HARMLESS * lengths.max() and np.ptp(nominal) < _HARMLESS * nominal.max():
@@ -54,9 +54,12 @@ def lengths_hold_b(survey: Survey, gradients: Gradients, scan: str) -> bool:
     )
 
 
+def _is_directed(gradients: Gradients) -> np.ndarray:
+    return (gradients.bvals > HIGHEST_REFERENCE_B) & (gradients.lengths > 0) & (gradients.b_delta != 0)
+
+
 def _furthest_from_1(gradients: Gradients) -> float:
-    is_directed = (gradients.bvals > HIGHEST_REFERENCE_B) & (gradients.lengths > 0)
-    return float(np.abs(gradients.lengths[is_directed] - 1).max(initial=0))
+    return float(np.abs(gradients.lengths[_is_directed(gradients)] - 1).max(initial=0))
 
 
 def _deviance(log_levels: np.ndarray, gradients: Gradients, is_usable: np.ndarray) -> float:

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from napari_medgpu.compute import Array
-from napari_medgpu.core.gradients import Gradients, fsl_to_scanner
+from napari_medgpu.core.gradients import Gradients, fsl_to_scanner, with_directions
 from napari_medgpu.core.volume import Header, Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.atomic import Stage
@@ -148,7 +148,9 @@ def _with_gradients(volume: Volume, fields: Fields) -> Volume:
         with np.errstate(all="ignore"):
             rows = np.array([_numbers(row)[:4] for row in fields["dw_scheme"]]).reshape(len(fields["dw_scheme"]), 4)
             as_given = "medgpu_vector_lengths" in fields
-            gradients = Gradients(rows[:, 3], rows[:, :3], frame="scanner") if as_given else from_mrtrix(rows)
+            shapes = _numbers(fields["medgpu_b_delta"][-1]) if "medgpu_b_delta" in fields else None
+            gradients = Gradients(rows[:, 3], rows[:, :3], frame="scanner", b_delta=shapes)
+            gradients = gradients if as_given else from_mrtrix(rows, b_delta=shapes)
         check_length(gradients, volume)
     except (MedGPUError, ValueError):
         note = f"The gradients in the header of {volume.name} are ignored: they are damaged or do not fit its volumes."
@@ -203,10 +205,12 @@ def _gradient_lines(volume: Volume) -> list[str]:
         return []
     check_length(gradients, volume)
     vectors = gradients.bvecs if gradients.frame == "scanner" else gradients.bvecs @ fsl_to_scanner(volume.affine).T
-    vectors = Gradients(gradients.bvals, vectors).bvecs * gradients.lengths[:, None]
+    vectors = with_directions(gradients, vectors).bvecs * gradients.lengths[:, None]
     lines = [f"dw_scheme: {_listed(row)}" for row in np.column_stack([vectors, gradients.bvals])]
     if not np.allclose(gradients.lengths[gradients.lengths > 0], 1, atol=1e-3):
         lines.append("medgpu_vector_lengths: as given")  # a fit finds out whether they scale the b-values
+    if (gradients.b_delta != 1).any():
+        lines.append(f"medgpu_b_delta: {_listed(gradients.b_delta)}")  # without it, a vector of 0 is a fault
     return lines
 
 

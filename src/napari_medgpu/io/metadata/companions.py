@@ -14,6 +14,7 @@ from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.atomic import Stage
 from napari_medgpu.io.dicom.bids import harmless
+from napari_medgpu.io.metadata import encoding
 from napari_medgpu.io.metadata.known_text import KEY, known_text
 from napari_medgpu.io.metadata.sidecars import (
     WITHOUT_TEXT,
@@ -91,7 +92,8 @@ def write_sidecar(volume: Volume, neighbours: Neighbours, stage: Stage, descript
     sidecar = beside(path, ".json")
     has_timing = volume.slice_times is not None or volume.start_time is not None
     is_mif = image_suffix(path).startswith(".mif")
-    is_needed = bool(description or known_fields(volume, path)) or (has_timing and not is_mif)
+    pulses = _encoding_fields(volume, path)
+    is_needed = bool(description or known_fields(volume, path) or pulses) or (has_timing and not is_mif)
     overrules = bool(inherited(path, "bold.json"))
     if not (is_needed or overrules or sidecar.exists()):
         return
@@ -107,7 +109,7 @@ def write_sidecar(volume: Volume, neighbours: Neighbours, stage: Stage, descript
     if description and neighbours.is_replaced:
         stale |= {*harmless(old), "SeriesDescription"} - {"TaskName"}  # how the earlier scan was made
     new = {key: value for key, value in old.items() if key not in stale} | timing_fields(volume)
-    new |= known_fields(volume, path)
+    new |= known_fields(volume, path) | pulses
     if volume.slice_times and "SliceEncodingDirection" in old:
         new.setdefault("SliceEncodingDirection", "k")
     if neighbours.others and not (has_timing or overrules or old.keys() & _FRAMES):
@@ -123,12 +125,22 @@ def write_sidecar(volume: Volume, neighbours: Neighbours, stage: Stage, descript
         is_same_scan = bool(description) and not changed & old.keys() and holds(file, volume, neighbours.load)
         if changed & {*_OF_ONE_IMAGE, *_OF_EACH_FRAME} and not is_same_scan:
             return False
+        if changed & encoding.NAMES and other.gradients and encoding.encoding_fields(other.gradients) != pulses:
+            return False
         if other.ndim < 4 and not changed & old.keys():
             return True
         return changed == {KEY} or _has_same_timing(other, volume)
 
     neighbours.check_others(sidecar, is_unharmed)
     stage(sidecar).write_text(json.dumps(new, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _encoding_fields(volume: Volume, path: Path) -> dict[str, Any]:
+    """A scan of linear encoding says so where it would otherwise inherit other shapes."""
+    fields = encoding.encoding_fields(volume.gradients)
+    if volume.gradients and inherited(path, "dwi.json") and "b_delta" in encoding.encoding_beside(path):
+        fields.setdefault(encoding.FIELDS["b_delta"][0], 1.0)
+    return fields
 
 
 def _stale_fields(old: dict[str, Any], volume: Volume, neighbours: Neighbours) -> set[str]:
@@ -138,6 +150,8 @@ def _stale_fields(old: dict[str, Any], volume: Volume, neighbours: Neighbours) -
         _check_slice_times(old, volume, beside(neighbours.path, ".json"))
     if volume.tr:
         stale.add("VolumeTiming")
+    if volume.gradients and (neighbours.is_replaced or neighbours.others):
+        stale |= encoding.NAMES
     if not (neighbours.is_replaced or neighbours.others):  # the sidecar was written for the image that is to come
         return stale | set(_SLICES if has_timing else ())
     if not neighbours.is_source:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from napari_medgpu.core.gradients import Gradients
+from napari_medgpu.core.gradients import ENCODING, Gradients, encoding_of
 from napari_medgpu.core.result import Result
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.io.metadata.known_text import history_fields, history_from, packed_mask, unpacked_mask
@@ -25,6 +25,7 @@ def input_fields(result: Result) -> dict[str, Any]:
             "bvals": gradients.bvals.tolist(),
             "bvecs": (gradients.bvecs * gradients.lengths[:, None]).tolist(),
             "frame": gradients.frame,
+            **{name: values.tolist() for name, values in encoding_of(gradients).items()},
         }
     return fields
 
@@ -36,5 +37,6 @@ def input_from(fields: Mapping[str, Any]) -> dict[str, Any]:
         inside = unpacked_mask(mask["bits"], tuple(mask["shape"]))
         found["mask"] = Volume(inside.astype(np.uint8), mask["affine"], name="mask")
     if gradients := fields.get("gradients"):
-        found["gradients"] = Gradients(gradients["bvals"], gradients["bvecs"], frame=gradients["frame"])
+        encoding = {name: gradients.get(name) for name in ENCODING}
+        found["gradients"] = Gradients(gradients["bvals"], gradients["bvecs"], frame=gradients["frame"], **encoding)
     return found
