@@ -147,7 +147,8 @@ def test_the_cluster_table_keeps_signs_apart_and_gives_peaks_in_mm():
     t[1, 2, 1:6], p[1, 2, 1:6] = [4, 6, -7, -5, -3], [0.05, 0.01, 0.002, 0.02, 0.06]
     affine = np.array([[-2, 0, 0, 90], [0, 3, 0, -10], [0, 0, 4, 5], [0, 0, 0, 1]])
     table = cluster_table(mg.Volume(t, affine), mg.Volume(p, affine), 0.05)
-    np.testing.assert_allclose(table, [[1, 2, 48, -7, 84, -4, 9, 0.002], [2, 2, 48, 6, 86, -4, 9, 0.01]], rtol=1e-6)
+    expected = [[1, 2, 48, -7, 84, -4, 9, 0.002, 0, 2], [2, 2, 48, 6, 86, -4, 9, 0.01, 0, 2]]
+    np.testing.assert_allclose(table, expected, rtol=1e-6)
     assert cluster_table(mg.Volume(t, affine), mg.Volume(p, affine), 0.001).empty
 
 

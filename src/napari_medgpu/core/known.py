@@ -87,6 +87,16 @@ class Known:
         return None if self.meaning is None else self.meaning.kind
 
     @property
+    def quantity(self) -> str | None:
+        """Words that are equal for maps that can go into one group, such as "scalar map in %"."""
+        if (meaning := self.meaning) is None:
+            return None
+        quantity = f"{meaning.kind} map{f' in {meaning.unit}' if meaning.unit else ''}"
+        if any(step.by == "dmri.fit" for step in self.steps("analysed")):  # a contrast's description may differ
+            quantity += f" ({meaning.description})"
+        return quantity
+
+    @property
     def space(self) -> str | None:
         return self.entities.get("space")
 

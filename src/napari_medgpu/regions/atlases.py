@@ -55,7 +55,7 @@ def atlas(source: Any, names: Any = None) -> Volume:
         names = found[0]
     if isinstance(names, str | os.PathLike):
         volume, named = _by_file(volume, as_path(names))
-        volume = with_names(_whole(volume), named, str(names))
+        volume = with_names(_whole(volume), named, as_path(names).name)
     else:
         volume = _whole(volume) if names is None else with_names(_whole(volume), _checked(names), "the list")
     if volume.known.kind != "labels":

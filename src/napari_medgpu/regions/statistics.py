@@ -1,6 +1,6 @@
 """The mean, median and SD of each region in each frame.
 
-The regions' voxels are gathered once, a few frames at a time, so that all later passes stay in the processor's cache.
+The regions' voxels are gathered once, some frames at a time. All later passes over a region stay in the cache.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from napari_medgpu.core.volume import Volume
 from napari_medgpu.regions.coverage import Coverage
 from napari_medgpu.regions.placing import Placed
 
-_VALUES_PER_TASK = 1 << 22
+_VALUES_PER_TASK = 1 << 23
 
 
 class Statistics(NamedTuple):
@@ -26,6 +26,8 @@ class Statistics(NamedTuple):
 
 def statistics_of(volume: Volume, regions: Placed, coverage: Coverage, frames: range, counter: Progress) -> Statistics:
     places = regions.places[coverage.possible]
+    # A frame is read in the order of memory, and the few values from that are then reordered within the cache.
+    ascending, by_region = np.unique(places, return_inverse=True)
     stops = np.append(0, np.cumsum(coverage.possible))[np.cumsum(regions.sizes)]
     bounds = np.append(0, stops).tolist()
     shape = len(frames), len(stops)
@@ -36,10 +38,7 @@ def statistics_of(volume: Volume, regions: Placed, coverage: Coverage, frames: r
         rows = np.empty((part.stop - part.start, len(places)), dtype)
         for row, frame in zip(rows, frames[part], strict=True):
             whole = to_host(volume.data[frame] if volume.ndim == 4 else volume.data).ravel()
-            if whole.dtype == dtype:
-                whole.take(places, mode="clip", out=row)
-            else:
-                row[:] = whole.take(places, mode="clip")
+            whole.take(ascending, mode="clip").astype(dtype, copy=False).take(by_region, mode="clip", out=row)
             if (lacking := coverage.lacking(frame, row, places)) is not None:
                 row[lacking] = np.nan
         for region in np.flatnonzero(np.diff(bounds)).tolist():

@@ -37,19 +37,9 @@ def columns_of(volume: Volume, name: str, frames: range, regions: Placed, found:
         "median": found.median,
         "sd": found.sd,
         "status": _STATUSES[np.where(found.voxels > 0, 0, cause)],
-        "quantity": np.array([quantity_of(members[frame]) or UNKNOWN for frame in frames], object)[:, None],
+        "quantity": np.array([members[frame].quantity or UNKNOWN for frame in frames], object)[:, None],
     }
     return {heading: np.broadcast_to(column, shape).ravel() for heading, column in columns.items()}
-
-
-def quantity_of(known: Known) -> str | None:
-    """Words that are equal for maps that can go into one group, or None if nothing is known."""
-    if (meaning := known.meaning) is None:
-        return None
-    quantity = f"{meaning.kind} map{f' in {meaning.unit}' if meaning.unit else ''}"
-    if any(step.by == "dmri.fit" for step in known.steps("analysed")):  # a contrast's description may differ
-        quantity += f" ({meaning.description})"
-    return quantity
 
 
 def _subject(known: Known) -> str:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +45,7 @@ def with_names_beside(volume: Volume, path: Path) -> Volume:
         return volume
     with suppress(MedGPUError):
         if found := names_beside(path):
-            return with_names(volume, found[1], str(found[0]))
+            return with_names(volume, found[1], found[0].name)
     return volume
 
 
@@ -59,6 +60,13 @@ def with_names(volume: Volume, names: Mapping[int, str], source: str) -> Volume:
             f"labels have no name ({some}). The names are for {min(names)} to {max(names)}. "
             "Correct them, or give this atlas's own."
         )
+    last = max(names)
+    if labels and len(labels) == labels[-1] < last and len(names.keys() - {0}) == last:
+        note = (
+            f"{source} names {last:,} regions, but {volume.name} has only the first {len(labels):,}. "
+            "Check that the names are not those of a finer atlas."
+        )
+        volume = replace(volume, notes=tuple(dict.fromkeys([*volume.notes, note])))
     return volume.knowing(label_names=dict(names))
 
 

@@ -30,7 +30,7 @@ def names_a_template(volume: Volume) -> bool:
 
 def is_scanner_coded(volume: Volume) -> bool:
     """Whether the header claims scanner coordinates, as ITK's tools always do, and nothing says otherwise."""
-    return _code(volume) == _SCANNER and not names_a_template(volume)
+    return _code(volume) == _SCANNER and not names_a_template(volume) and not _is_cropped_mni(volume)
 
 
 def lies_in_mni_space(volume: Volume) -> bool:
@@ -82,6 +82,10 @@ def box_mm(volume: Volume) -> np.ndarray:
     corners = np.array(list(itertools.product(*((0, n - 1) for n in (*volume.grid_shape[::-1], 1)[:3]))))
     points = corners @ volume.affine[:3, :3].T + volume.affine[:3, 3]
     return np.array([points.min(axis=0), points.max(axis=0)])
+
+
+def _is_cropped_mni(volume: Volume) -> bool:
+    return volume.known.space is None and fits_mni_space(volume)
 
 
 def _code(volume: Volume) -> int:

@@ -147,10 +147,7 @@ def _check_one_quantity(members: Sequence[Known], files: Sequence[Volume]) -> No
             continue
         if meaning.kind == "direction":
             raise MedGPUError(f"{file.name} holds directions, which cannot be tested. Leave it out.")
-        quantity = f"a {meaning.kind} map{f' in {meaning.unit}' if meaning.unit else ''}"
-        if any(step.by == "dmri.fit" for step in member.steps("analysed")):  # a contrast's description may differ
-            quantity += f" ({meaning.description})"
-        first.setdefault(quantity, file.name)
+        first.setdefault(f"a {member.quantity}", file.name)
     if len(first) > 1:
         one, other = (f"{name} is {quantity}" for quantity, name in [*first.items()][:2])
         raise MedGPUError(f"The maps are not of one quantity: {one}, and {other}. Give maps of one kind and unit.")

@@ -23,7 +23,8 @@ from napari_medgpu.stats.glm import model_for
 from napari_medgpu.stats.group.common_space import check_one_space
 from napari_medgpu.stats.group.maps import GroupMaps
 from napari_medgpu.stats.group.mixed_settings import check_same_settings
-from napari_medgpu.stats.group.region_tables import TABLE_SUFFIXES, region_table
+from napari_medgpu.stats.group.region_sources import table_file
+from napari_medgpu.stats.group.region_tables import region_table
 from napari_medgpu.stats.group.result import analyse, values_in
 from napari_medgpu.stats.inference import ALPHA
 from napari_medgpu.stats.options import (
@@ -38,7 +39,13 @@ from napari_medgpu.stats.options import (
 from napari_medgpu.stats.reporting.clusters import atlas_for, with_clusters
 from napari_medgpu.stats.reporting.findings import output_names, prefixes
 from napari_medgpu.stats.reporting.listings import ATLAS
-from napari_medgpu.stats.reporting.subject_values import SUBJECTS, VALUES, subjects_table, with_voxel_values
+from napari_medgpu.stats.reporting.subject_values import (
+    SUBJECTS,
+    VALUES,
+    subjects_table,
+    with_voxel_values,
+    within_size,
+)
 from napari_medgpu.stats.variance_groups import with_variance_groups
 from napari_medgpu.stats.welch import Welch
 
@@ -55,8 +62,7 @@ class _MapsOrTable(kinds.ImageFiles):
         return "images, or a table of regions"
 
     def reading(self, text: str) -> kinds.Reading | None:
-        path = Path(text)
-        return "name" if path.suffix.lower() in TABLE_SUFFIXES or (path / "regions.tsv").is_file() else "image"
+        return "name" if table_file(Path(text)) else "image"
 
 
 def _rehearsals() -> list[dict[str, Any]]:
@@ -154,8 +160,8 @@ def group_test(
     Result
         The maps ``t`` (or ``F``), ``effect``, ``p_fwe`` (the family-wise p itself, not 1 - p), ``p_uncorrected`` and
         ``p_fdr``; for each further kind of inference its score and corrected p, such as ``tfce`` and ``tfce_p_fwe``;
-        ``cluster_labels``; and the tables ``clusters``, ``values`` (each subject's, in the clusters), ``null``,
-        ``design`` and ``subjects``. With several contrasts, each has its own, as in ``age/t``. A table of regions gives
+        ``cluster_labels``; and the tables ``clusters``, ``subject_values``, ``null``, ``design`` and
+        ``design_variables``. With several contrasts, each has its own, as in ``age/t``. A table of regions gives
         the table ``regions`` in place of maps and clusters.
 
     References
@@ -274,7 +280,7 @@ def group_test(
     result = replace(result, tables=ReadOnly({**result.tables, SUBJECTS: subjects_table(group.names, linear)}))
     if table is not None:
         return table.tabulated(result, causes)
-    return with_clusters(with_voxel_values(result, values, inside), regions, ALPHA)
+    return within_size(with_clusters(with_voxel_values(result, values, inside), regions, ALPHA))
 
 
 def _voxels_to_test(

@@ -1,9 +1,7 @@
 """A group test of a table of regions: the table as a stack of maps with a voxel for each region, and back."""
 
-import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,23 +11,20 @@ from napari_medgpu.core.result import ReadOnly, Record, Result
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.metadata.known_text import history_from
-from napari_medgpu.io.results.folder import is_result, read_result
 from napari_medgpu.io.tables.cells import is_gap
-from napari_medgpu.io.tables.table import Table, read_table, table_from_frame
-from napari_medgpu.io.tables.text import as_path
+from napari_medgpu.io.tables.table import Table
 from napari_medgpu.stats.designs.repeats import numbered
 from napari_medgpu.stats.designs.subjects import before_subject, subject_label, without_run
 from napari_medgpu.stats.group.maps import GroupMaps
+from napari_medgpu.stats.group.region_sources import REGIONS, Source, source_of
 from napari_medgpu.stats.inference import ALPHA
 from napari_medgpu.stats.reporting.subject_values import SUBJECTS, VALUES
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-TABLE_SUFFIXES = (".tsv", ".csv", ".xlsx", ".xls", ".ods")
 LEAST_COVERAGE = 0.5
 
-_REGIONS = "regions"
 _OF_A_MAP = ("scan", "image", "subject", "frame")
 _STATISTICS = ("effect", "t", "F", "p_uncorrected", "p_fdr", "p_fwe")
 _KEEP = 'To test regions that are covered in part, use uncovered="keep" or --uncovered keep.'
@@ -76,7 +71,7 @@ class RegionTable:
                 columns[name] = np.where(causes == "", result[prefix + name].data.ravel(), np.float32(np.nan))
             columns["significant"] = columns["p_fwe"] <= np.float32(ALPHA)
             columns["status"] = np.where(causes == "", "ok", causes)
-            tables[prefix + _REGIONS] = pandas.DataFrame(columns)
+            tables[prefix + REGIONS] = pandas.DataFrame(columns)
         tables[VALUES] = self._values_beside(tables[SUBJECTS])
         summary = {("regions" if name == "voxels" else name): value for name, value in result.summary.items()}
         return replace(result, maps=ReadOnly({}), tables=ReadOnly(tables), summary=ReadOnly(summary), mask=None)
@@ -91,7 +86,7 @@ class RegionTable:
 def region_table(given: Any, measure: str) -> RegionTable | None:
     """What `regions.measure` or a batch of it gave, or None if `given` is images."""
     items = list(given) if isinstance(given, list | tuple) else [given]
-    sources = [_source(item) for item in items]
+    sources = [source_of(item) for item in items]
     found = [source for source in sources if source is not None]
     if not found:
         return None
@@ -110,37 +105,6 @@ def region_table(given: Any, measure: str) -> RegionTable | None:
     cells = np.array([[own.get(label, (np.nan, 0)) for label in names] for own in maps.values()])
     stack = Volume(np.ascontiguousarray(cells[:, None, None, :, 0]), name=found[0].name)
     return RegionTable(_group(stack, list(maps), found), list(names), list(names.values()), cells[..., 1])
-
-
-@dataclass(frozen=True, eq=False)
-class _Source:
-    table: Table
-    name: str
-    histories: dict[str, Any]
-    file: Path | None = None
-
-
-def _source(item: Any) -> _Source | None:
-    if isinstance(item, Result):
-        if item.operator != "regions.measure":
-            raise MedGPUError(f"A result of {item.operator} cannot be tested as a whole. Give one of its maps.")
-        table = table_from_frame(item.tables[_REGIONS], "the table of regions")
-        return _Source(table, item.source, item.settings["histories"])
-    if hasattr(item, "columns") and hasattr(item, "index"):
-        return _Source(table_from_frame(item, "the table of regions"), _REGIONS, {})
-    if not isinstance(item, str | os.PathLike):
-        return None
-    path = as_path(item)
-    if os.path.isfile(path / f"{_REGIONS}.tsv"):  # noqa: PTH113 - it never raises
-        path /= f"{_REGIONS}.tsv"
-    if path.suffix.lower() not in TABLE_SUFFIXES:
-        return None
-    if (read := read_table(path)) is None:
-        raise MedGPUError(f"{path} has no header. Give the table that `medgpu regions` wrote.")
-    histories = {}
-    with suppress(MedGPUError):
-        histories = read_result(path.parent, only=()).settings.get("histories", {}) if is_result(path.parent) else {}
-    return _Source(read, path.stem, histories, path.absolute())
 
 
 def _gather(
@@ -185,7 +149,7 @@ def _numbers(table: Table, column: str) -> np.ndarray:
     return values
 
 
-def _group(stack: Volume, keys: list[tuple[Any, ...]], sources: list[_Source]) -> GroupMaps:
+def _group(stack: Volume, keys: list[tuple[Any, ...]], sources: list[Source]) -> GroupMaps:
     """The maps' names and subjects, by the rules for images."""
     stacks = {key[:3] for key in keys if key[4] not in ("", "0")}
     names = []
@@ -196,7 +160,7 @@ def _group(stack: Volume, keys: list[tuple[Any, ...]], sources: list[_Source]) -
         is_frame = (number, scan, image) in stacks
         name = "" if is_frame or image == "image" or image.startswith("images[") else image
         if scan:
-            name = scan
+            name = scan if subject_label(image) else f"{scan}_{image}"
         elif subject and "#" not in subject and not subject_label(name):  # a digest matches no ID
             name = f"{subject}_{name}".rstrip("_")
         label = subject_label(name) or subject.removeprefix("sub-")

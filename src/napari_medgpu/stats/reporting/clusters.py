@@ -15,6 +15,7 @@ from napari_medgpu.core.types import FileName
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.regions.options import Atlas, CheckSpace
+from napari_medgpu.stats.inference import ALPHA
 from napari_medgpu.stats.reporting.listings import ATLAS, HIGHEST_LEVEL, as_test, kinds_in, labels_name, listing_of
 from napari_medgpu.stats.reporting.subject_values import SUBJECTS, VALUES, values_table
 
@@ -24,7 +25,7 @@ def list_clusters(
     result: Annotated[Result | FileName, kinds.Folder()],
     *,
     atlas: Atlas = None,
-    level: Annotated[float, Between(0, HIGHEST_LEVEL)] = 0.05,
+    level: Annotated[float, Between(0, HIGHEST_LEVEL)] = ALPHA,
     check_space: CheckSpace = True,
 ) -> Result:
     """List a test's clusters again, with an atlas's names or at another level. The test is not run again.
@@ -54,6 +55,9 @@ def list_clusters(
     tested = as_test(result)
     warnings = list(tested.warnings)
     regions = atlas_for(atlas, next(iter(tested.values())), check_space, warnings.append)
+    if level != tested.settings.get("level", ALPHA):
+        tables = {name: table for name, table in tested.tables.items() if name.rpartition("/")[2] != VALUES}
+        tested = replace(tested, tables=ReadOnly(tables))
     settings = {**tested.settings, "level": level}
     tested = replace(tested, warnings=tuple(dict.fromkeys(warnings)), settings=ReadOnly(settings))
     return replace(with_clusters(tested, regions, level), seconds=tested.seconds)
@@ -81,7 +85,7 @@ def atlas_for(given: Any, image: Volume, check_space: bool, warn: Callable[[str]
 
 
 def with_clusters(result: Result, atlas: Volume | None, level: float) -> Result:
-    """The result with each contrast's `clusters`, `cluster_labels` and, for a group, `values`."""
+    """The result with each contrast's `clusters`, `cluster_labels` and, for a group, `subject_values`."""
     import pandas
 
     started = time.perf_counter()
@@ -100,7 +104,6 @@ def with_clusters(result: Result, atlas: Volume | None, level: float) -> Result:
         parts = [listing.table.assign(inference=kind) for kind, listing in listings.items()]
         table = pandas.concat(parts, ignore_index=True)
         tables[f"{prefix}clusters"] = table[["inference", *table.columns[:-1]]]
-        tables.pop(prefix + VALUES, None)
         if SUBJECTS in tables and (values := values_table(result, listings)) is not None:
             tables[prefix + VALUES] = values
     seconds = result.seconds + time.perf_counter() - started

@@ -19,13 +19,13 @@ from napari_medgpu.stats.reporting.listings import HIGHEST_LEVEL, as_test, kinds
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-SUBJECTS = "subjects"
+SUBJECTS = "design_variables"
 """The table with a row for each map: its name, its subject's number and the design's variables."""
-VALUES = "values"
+VALUES = "subject_values"
 VOXEL_VALUES = "voxel_values"
 
 _OWN_COLUMNS = ("map", "subject")
-_MOST_VALUES = 1 << 24  # beyond which only the voxels that are significant at 0.05 are kept
+_MOST_VALUES = 1 << 24  # beyond which only the voxels that are significant at 0.05 are kept, and then none
 
 
 def subject_values(
@@ -59,12 +59,18 @@ def subject_values(
     check_choice("contrast", contrast := next(iter(prefixes)) if contrast is None else contrast, prefixes)
     prefix = prefixes[contrast]
     check_choice("inference", inference := inference or kinds[prefix][-1], kinds[prefix])
-    level = check_amount("level", result.settings.get("level", ALPHA) if level is None else level)
-    if SUBJECTS not in result.tables or VOXEL_VALUES not in result.outputs:
+    own_level = result.settings.get("level", ALPHA)
+    level = own_level if level is None else check_amount("level", level)
+    if SUBJECTS not in result.tables:
         raise MedGPUError("This result holds no subjects' values. Run the group test again, or use regions.measure.")
     table = values_table(result, {inference: listing_of(result, prefix, inference, level)})
+    if table is None and level == own_level and (saved := result.tables.get(prefix + VALUES)) is not None:
+        table = saved[[name for name in saved if name in result.tables[SUBJECTS] or name.startswith(f"{inference}_")]]
     if table is None:
-        raise MedGPUError(f"The result does not hold the subjects' values for clusters at {level:g}. Lower the level.")
+        raise MedGPUError(
+            f"The result does not hold the subjects' values for clusters at {level:g}. "
+            "Use the level of its own table, or measure the maps in the clusters with regions.measure."
+        )
     against = _variable_tested(result, prefix)
     table.attrs.update(against=against, is_grouping=against is not None and _is_grouping(table[against]))
     return table
@@ -96,8 +102,17 @@ def with_voxel_values(result: Result, values: Array, mask: np.ndarray | None) ->
     return replace(result, outputs=ReadOnly({**result.outputs, VOXEL_VALUES: kept}))
 
 
+def within_size(result: Result) -> Result:
+    """The result without its voxels' values if they are too many to save. Its tables keep those of the clusters."""
+    if result.outputs[VOXEL_VALUES].values.size <= _MOST_VALUES:
+        return result
+    return replace(
+        result, outputs=ReadOnly({name: own for name, own in result.outputs.items() if name != VOXEL_VALUES})
+    )
+
+
 def values_table(result: Result, listings: Mapping[str, ClusterListing]) -> "DataFrame | None":
-    """The table `subjects` with the columns of these kinds of inference, or None if their voxels were not kept."""
+    """The table of `SUBJECTS` with the columns of these kinds of inference, or None if their voxels were not kept."""
     import pandas
 
     kept: VoxelValues | None = result.outputs.get(VOXEL_VALUES)
