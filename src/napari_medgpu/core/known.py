@@ -16,6 +16,7 @@ Frames: TypeAlias = Literal["time", "diffusion", "channels"]
 Action: TypeAlias = Literal[
     "smoothed",  # details: fwhm_mm, if it is known
     "denoised",  # details: sigma; floor_removed, whether the Rician floor is gone
+    "unrung",  # Gibbs ringing was removed
     "convolved",
     "resampled",
     "registered",  # it was carried into the space of another image
@@ -23,6 +24,7 @@ Action: TypeAlias = Literal[
     "unwarped",  # the distortion along the phase-encoding axis was corrected
     "bias-corrected",  # the coils' shading was divided out
     "motion-corrected",
+    "slices-replaced",  # slices that had lost signal were replaced by predictions
     "slice-time-corrected",
     "detrended",  # slow drift was removed
     "band-passed",  # fast changes were removed too
