@@ -1,60 +1,17 @@
-"""The magnitude of a complex signal with Gaussian noise, as in MRI.
+"""Rician noise, as the adaptive filters use it."""
 
-Signals and means are in units of sigma, the standard deviation of the real and of the imaginary part.
-"""
-
-import math
-from functools import cache
-
-import numpy as np
-
-from napari_medgpu.compute import Array, array_module
+from napari_medgpu.compute import Array
 from napari_medgpu.denoise.noise import Ramp
 from napari_medgpu.denoise.pointwise import pointwise
+from napari_medgpu.filters.rician import FLOOR, polynomial, remove_floor, variance
 
-FLOOR = math.sqrt(math.pi / 2)
-"""The mean where there is no signal."""
+__all__ = ["FLOOR", "RAMP", "remove_bias", "variance"]
+
 RAMP = Ramp(offset=-0.07, slope=0.41, least=2 - FLOOR**2, most=1.0)
 """`variance`, closely enough to steer a filter."""
 
 
-@cache
-def _table() -> tuple[np.ndarray, np.ndarray]:
-    """Signals, and the mean magnitude of each."""
-    from scipy.special import i0e, i1e
-
-    signal = np.concatenate([np.linspace(0.02, 6, 300), np.geomspace(6.1, 100, 40)])
-    x = signal**2 / 4
-    return signal, FLOOR * ((1 + 2 * x) * i0e(x) + 2 * x * i1e(x))
-
-
-def variance(means: np.ndarray) -> np.ndarray:
-    signal, mean = _table()
-    return np.asarray(np.interp(means, mean, signal**2 + 2 - mean**2))
-
-
-@cache
-def _polynomial() -> list[float]:
-    """p, highest power first and with p(0) = 1, such that signal² = mean² (1 - t) p(t) for t = (FLOOR / mean)²."""
-    signal, mean = _table()
-    t = (FLOOR / mean) ** 2
-    return [*np.polyfit(t, ((signal / mean) ** 2 / (1 - t) - 1) / t, 4).tolist(), 1.0]
-
-
 def remove_bias(means: Array, sigma: Array | float, spare: Array) -> None:
     """Replace mean magnitudes, in the image's units, by the signals that give them. `spare` is two arrays like it."""
-    _polynomial()  # once, and not in each thread
-    pointwise(_remove_bias, means, sigma, *spare)
-
-
-def _remove_bias(means: Array, sigma: Array | float, t: Array, factor: Array) -> None:
-    xp = array_module(means)
-    xp.maximum(means, FLOOR * sigma, out=means)
-    xp.divide(FLOOR * sigma, means, out=t)
-    t *= t
-    factor.fill(_polynomial()[0])
-    for coefficient in _polynomial()[1:]:
-        factor *= t
-        factor += coefficient
-    factor *= xp.subtract(1, t, out=t)
-    means *= xp.sqrt(factor, out=factor)
+    polynomial()  # once, and not in each thread
+    pointwise(remove_floor, means, sigma, *spare)

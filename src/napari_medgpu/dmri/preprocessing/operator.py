@@ -1,34 +1,275 @@
 """`dmri.preprocess`: its options, its checks and the order of its steps."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
-from napari_medgpu.core import kinds
-from napari_medgpu.core.markers import Label
+import numpy as np
+
+from napari_medgpu import compute
+from napari_medgpu.compute import Backend, Progress
+from napari_medgpu.core import kinds, phantom
+from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients, fsl_to_scanner, in_fsl_frame, with_directions
+from napari_medgpu.core.markers import Above, Between, Label, OfScan, Rare, Unit, When
 from napari_medgpu.core.operator import operator
-from napari_medgpu.core.result import Result
-from napari_medgpu.core.types import Device, Image, Reporter
+from napari_medgpu.core.result import Map, Record, Result, announce
+from napari_medgpu.core.types import Device, Image, Mask, Reporter
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.dmri.preprocessing import plan, report
+from napari_medgpu.dmri.preprocessing.acquisition import axes_of, letter_of, unringing_caveat
+from napari_medgpu.dmri.preprocessing.job import WORK, Job, Motion
+from napari_medgpu.dmri.preprocessing.motion.prediction import turned
+from napari_medgpu.dmri.preprocessing.plan import OPERATOR, STEPS
+from napari_medgpu.dmri.preprocessing.susceptibility import Field, measure_field
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.filters.local_pca.noise import ScanNoise, obstacle_to_pca
+from napari_medgpu.io import as_mask
+from napari_medgpu.io.metadata.gradient_files import (
+    GradientsLike,
+    as_gradients,
+    check_length,
+    gradient_fault,
+    without_gradient_fault,
+)
+from napari_medgpu.register.distortion.encoding import LONGEST_READOUT, Direction
+from napari_medgpu.register.distortion.scans import with_its_file
 
-OPERATOR = "dmri.preprocess"
-STEPS = ("denoise", "unring", "motion", "outliers", "unwarp", "bias")
+_TITLES = {
+    "denoise": "noise",
+    "unring": "Gibbs ringing",
+    "motion": "motion and eddy currents",
+    "slices": "dropped slices",
+    "unwarp": "distortion",
+    "mask": "brain mask",
+}
+_FROM_SIDECAR = Label(empty="from the sidecar")
 
 
-@operator(OPERATOR, command="dwi-preprocess", image="preproc", gives=("mask", "motion"), suffix="dwi")
+def _rehearsals() -> list[dict[str, Any]]:
+    head = phantom.head(13)
+    gradients = Gradients([0] + [1000] * 12, np.random.default_rng(0).normal(size=(13, 3)))
+    return [{"dwi": head, "gradients": gradients, "phase_direction": "j"}]
+
+
+@operator(OPERATOR, command="dwi-preprocess", image="preproc", gives=("mask",), suffix="dwi", rehearsals=_rehearsals)
 def preprocess(
     dwi: Annotated[Image, Label("Raw scan")],
     *,
-    steps: Annotated[Sequence[str] | None, kinds.Several(STEPS)] = None,
+    gradients: Annotated[GradientsLike | None, kinds.GradientFiles(), OfScan, Rare] = None,
+    steps: Annotated[Sequence[str] | None, kinds.Several(STEPS), Label(titles=_TITLES)] = None,
+    reverse: Annotated[Image | None, OfScan, Label("Reversed b = 0")] = None,
+    fieldmap: Annotated[Image | None, OfScan, Label("Field map")] = None,
+    magnitude: Annotated[Image | None, OfScan, Rare] = None,
+    phase_direction: Annotated[Direction | None, OfScan, _FROM_SIDECAR] = None,
+    readout_time: Annotated[
+        float | None, Above(0), Between(0, LONGEST_READOUT), Unit("s"), OfScan, Rare, _FROM_SIDECAR
+    ] = None,
+    replace_slices: Annotated[bool, When(steps="motion"), Rare] = True,
+    mask: Annotated[Mask, kinds.MaskFile(finds_brain=True), Rare] = None,
     device: Device = "auto",
     progress: Reporter = None,
 ) -> Result:
-    """Correct a diffusion scan for noise, ringing, motion, eddy currents, distortion and bias.
+    """Correct a diffusion scan for noise, ringing, motion, eddy currents, dropped slices, distortion and bias.
+
+    The scan is interpolated once, into the place of its first volume at b = 0, and its gradients turn with the head.
+    It remembers its steps, so a fit allows for them.
 
     Parameters
     ----------
     dwi
-        A 4D diffusion scan, as it was acquired.
+        A 4D diffusion scan as it was acquired, with or without shells.
+    gradients
+        FSL's two files, MRtrix's .b file or a Camino scheme. By default the scan's own.
     steps
-        Which to do; they are done in this order.
+        Which to do; they are done in this order. By default all that the scan has not had. motion includes eddy
+        currents and slices. unwarp is done whenever a reversed image or a field map is given, and mask always.
+    reverse
+        A b = 0 image or a whole diffusion scan with the opposite phase direction, to correct the distortion.
+    fieldmap
+        In place of that, a map in Hz or a phase difference. The `field` of `register.unwarp` will do.
+    magnitude
+        The field map's magnitude image, which a phase difference needs. By default the one that BIDS names after it.
+    phase_direction
+        The scan's PhaseEncodingDirection: i, j or k for the first, second or third axis of its file. Eddy currents
+        need only the axis, which is found from the scan if nothing tells it.
+    readout_time
+        The scan's TotalReadoutTime, for the distortion.
+    replace_slices
+        Replace the slices that lost signal, as part of motion. Without it they are only reported.
+    mask
+        Takes the place of the automatic brain mask. Nothing outside it is cleared.
+
+    Returns
+    -------
+    Result
+        The maps ``dwi``, with its gradients, and ``mask``; as the steps give them, ``noise``, ``field`` and ``bias``.
+        The tables ``motion``, ``slices`` and ``shells``.
+
+    References
+    ----------
+    Kellner et al. 2016, doi 10.1002/mrm.26054, on unringing.
+    Andersson and Sotiropoulos 2016, doi 10.1016/j.neuroimage.2015.10.019, on predicting each volume.
+
+    Examples
+    --------
+    >>> random = np.random.default_rng(0)
+    >>> table = Gradients([0] + [1000] * 20, random.normal(size=(21, 3)))
+    >>> scan = random.normal(100, 5, (21, 12, 12, 12))
+    >>> result = preprocess(scan, gradients=table, steps=["denoise"], device="cpu")
+    >>> round(float(result["noise"].data.mean())), bool(result["dwi"].data.std() < 2)
+    (5, True)
     """
-    raise MedGPUError("Diffusion preprocessing is not available yet.")
+    record = Record(OPERATOR)
+    scan = plan.with_earlier_correction(with_its_file(dwi, "dwi"))
+    scan.require_frames(2, "diffusion preprocessing", "Give the whole scan, with a volume for each gradient.")
+    if gradients is not None:
+        scan = without_gradient_fault(scan)
+    table = _gradients_of(scan, gradients)
+    has_field = reverse is not None or fieldmap is not None
+    if magnitude is not None and fieldmap is None:
+        raise MedGPUError("magnitude belongs to a field map. Give fieldmap too, or leave it out.")
+    axes = axes_of(scan, phase_direction, record.warn)
+    steps = plan.chosen_steps(
+        scan, steps, axes.slices, has_field=has_field, replace_slices=replace_slices, warn=record.warn
+    )
+    plan.check_protocol(scan, table, steps)
+    given_mask = as_mask(mask, scan)
+    follows_head = "motion" in steps or "slices" in steps
+    shows_noise = "denoise" in steps or not (obstacle_to_pca(scan) or scan.known.history)
+    if "unring" in steps and (caveat := unringing_caveat(scan)):
+        record.warn(caveat)
+    if follows_head and not scan.placed:
+        record.warn(f"{scan.name} has no voxel size, so 1 mm is assumed. Give it as mg.Volume(data, affine).")
+    extras = {"noise": shows_noise, "field": has_field, "bias": "bias" in steps}
+    announce(progress, ["dwi", "mask", *filter(extras.get, extras)], ["shells", *["motion", "slices"] * follows_head])
+
+    counter = Progress(progress, _work_of(steps))
+    field = None
+    if has_field:
+        options = {"reverse": reverse, "fieldmap": fieldmap, "magnitude": magnitude, "device": device}
+        options |= {"phase_direction": phase_direction, "readout_time": readout_time}
+        field = measure_field(scan, int(np.argmax(table.bvals <= HIGHEST_REFERENCE_B)), record, counter, **options)
+    data = compute.empty_beside(scan.data, np.float32)  # first, since the budget comes from what is left
+    with compute.on(device) as backend:
+        job = Job(backend, scan, table, axes, counter, record.warn)
+        noise = job.measure_noise() if shows_noise else None
+        if noise is not None and "denoise" in steps:
+            job.denoise(noise)
+        if "unring" in steps:
+            job.unring()
+        distortion = None if field is None else field.distortion(backend)
+        motion = None
+        if follows_head:
+            motion = job.estimate_motion(job.warps(distortion), given_mask, replace_slices="slices" in steps)
+        if motion is not None and "motion" in steps:
+            job.resample(motion.estimator.warps, motion)
+            table = _turned_with_head(table, motion, scan)
+        elif has_field:
+            job.resample(job.warps(distortion), None)
+        brain, is_brain = _brain(job, given_mask, scan, record)
+        signals = job.mean_signals(brain)
+        level = None if noise is None else _noise_map(backend, noise, field)
+        shading = job.remove_bias(brain) if "bias" in steps else None
+        job.finish(data)
+    counter.finish()
+
+    sigma = None if level is None else float(np.median(level[brain]))
+    tables = {"shells": report.shell_table(table.bvals, signals, sigma, motion)}
+    summary: dict[str, Any] = report.shell_summary(tables["shells"]) | ({"sigma": sigma} if sigma else {})
+    settings: dict[str, Any] = {"steps": steps}
+    if motion is not None:
+        tables = {
+            "motion": report.movements(motion, scan, table.bvals, brain),
+            "slices": report.slice_table(motion),
+        } | tables
+        summary |= report.motion_summary(tables["motion"], motion, scan, record.warn)
+        summary |= {"phase_axis": letter_of(motion.estimator.warps.axis), "slice_axis": letter_of(axes.slices)}
+        if axes.other is not None:
+            record.warn(
+                f"No sidecar gives the PhaseEncodingDirection of {scan.name}. Its eddy currents were corrected along "
+                f"{summary['phase_axis']}, which suits the scan best. If that is wrong, set phase_direction."
+            )
+    if field is not None:
+        settings |= field.settings
+        summary |= field.summary
+
+    corrected = scan.with_data(data, name="dwi", gradients=table, filtered=(OPERATOR, scan.name), notes=())
+    corrected = _with_history(corrected, steps, noise, sigma).knowing(frames="diffusion")
+    covered = brain if is_brain else job.usable
+    corrected = corrected.knowing(covered=None if covered.all() else covered)
+    maps = [
+        Map(corrected, "image", "The corrected scan", primary=True),
+        Map(corrected.map_of(brain.astype(np.uint8), "mask"), "labels", "The brain"),
+    ]
+    if level is not None:
+        level = level if shading is None else level / shading
+        maps.append(Map(corrected.map_of(level, "noise"), "scalar", "The noise's standard deviation as acquired"))
+    if field is not None:
+        maps.append(Map(corrected.map_of(field.hz, "field"), "scalar", "The off-resonance field", unit="Hz"))
+    if shading is not None:
+        maps.append(Map(corrected.map_of(shading, "bias"), "scalar", "The shading by which the scan was divided"))
+    summary["voxels_in_mask"] = int(brain.sum())
+    return record.result(
+        scan,
+        maps,
+        device=backend.description,
+        settings=settings,
+        summary=summary,
+        tables=tables,
+        mask=brain,
+        gradients=table,
+    )
+
+
+def _gradients_of(scan: Volume, given: GradientsLike | None) -> Gradients:
+    """In FSL's frame."""
+    gradients = scan.gradients if given is None else as_gradients(given)
+    if gradients is None:
+        raise MedGPUError(
+            gradient_fault(scan)
+            or f"{scan.name} has no gradients. Put its .bval and .bvec files beside it, with the same name, or "
+            "bvals and bvecs in its folder, or give them as the gradients."
+        )
+    check_length(gradients, scan)
+    return in_fsl_frame(gradients, scan.affine)
+
+
+def _work_of(steps: Sequence[str]) -> int:
+    parts = {"motion" if step == "slices" else step for step in steps}
+    if "motion" in steps or "unwarp" in steps:
+        parts.add("resample")
+    return sum(WORK.get(part, 0) for part in parts)
+
+
+def _turned_with_head(gradients: Gradients, motion: Motion, scan: Volume) -> Gradients:
+    in_head = turned(motion.estimator.directions, motion.estimator.warps.poses)
+    return with_directions(gradients, in_head @ np.linalg.inv(fsl_to_scanner(scan.affine)).T)
+
+
+def _brain(job: Job, given: np.ndarray | None, scan: Volume, record: Record) -> tuple[np.ndarray, bool]:
+    """The mask, and whether it is sure to be the brain."""
+    is_sure = True
+    if given is None:
+        found = job.find_brain()
+        given = found.mask
+        is_sure = found.method == "template"
+        if not is_sure:
+            record.warn(f"The mask of {scan.name} goes by brightness alone, since {found.obstacle}. Check it.")
+    if not (given & job.usable).any():
+        raise MedGPUError(f"No voxel in the mask of {scan.name} has values. Check the scan and the mask.")
+    return given & job.usable, is_sure
+
+
+def _noise_map(backend: Backend, noise: ScanNoise, field: Field | None) -> np.ndarray:
+    """In the corrected scan's units. The map is too smooth for a shift to matter, but a stretch scales it."""
+    level = noise.level_in(backend)
+    return backend.download(level if field is None else level * field.distortion(backend).undoing[1])
+
+
+def _with_history(scan: Volume, steps: Sequence[str], noise: ScanNoise | None, sigma: float | None) -> Volume:
+    if noise is not None and "denoise" in steps and sigma:
+        is_first = not scan.known.steps("denoised", "smoothed")
+        scan = scan.after("denoised", OPERATOR, sigma=sigma, floor_removed=is_first and noise.floor != "other")
+    for step in steps:
+        if step != "denoise" and step in plan.ACTIONS:
+            scan = scan.after(plan.ACTIONS[step], OPERATOR)
+    return scan

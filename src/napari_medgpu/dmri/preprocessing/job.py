@@ -1,0 +1,202 @@
+"""One scan on its way through the steps. Each method is a step, and changes the scan that the job holds."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from napari_medgpu.anatomy import bias
+from napari_medgpu.anatomy import brain as brains
+from napari_medgpu.compute import Array, Backend, Progress
+from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.dmri.preprocessing import unringing
+from napari_medgpu.dmri.preprocessing.acquisition import Axes, slice_groups
+from napari_medgpu.dmri.preprocessing.frames import Frames
+from napari_medgpu.dmri.preprocessing.motion import estimation, slices
+from napari_medgpu.dmri.preprocessing.motion.dropouts import Dropouts
+from napari_medgpu.dmri.preprocessing.motion.warps import Distortion, Warps
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.filters.brain_mask import brain_in
+from napari_medgpu.filters.gaussian import Gaussian
+from napari_medgpu.filters.local_pca.denoiser import Denoiser
+from napari_medgpu.filters.local_pca.noise import ScanNoise, measure_noise
+from napari_medgpu.filters.values import LARGEST_VALUE
+
+WORK = {"denoise": 14, "unring": 8, "motion": estimation.N_STEPS, "resample": 2, "mask": 2, "bias": 1}
+"""By which each step advances the progress."""
+
+_LEAST_SEEN = 0.5  # of the volumes
+_FEWEST_BRAIN_VOXELS = 500
+_BIAS_LEVELS = 2  # finer ones take the bright fluid of a b = 0 image for shading
+
+
+class Motion(NamedTuple):
+    estimator: estimation.Estimator
+    dropouts: Dropouts
+
+
+class Job:
+    def __init__(
+        self,
+        backend: Backend,
+        scan: Volume,
+        gradients: Gradients,
+        axes: Axes,
+        progress: Progress,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._backend = backend
+        self._scan = scan
+        self._gradients = gradients
+        self._axes = axes
+        self._progress = progress
+        self._warn = warn
+        self._frames = Frames(backend, scan.shape, progress)
+        self._values = self._frames.empty()
+        self._spare = self._frames.empty()
+        self._is_signed = False
+        self._references = np.flatnonzero(gradients.bvals <= max(HIGHEST_REFERENCE_B, gradients.bvals.min()))
+        self.usable = np.ones(scan.grid_shape, bool) if scan.covered is None else scan.covered.copy()
+        """The voxels that have values of their own."""
+        self._read()
+
+    def measure_noise(self) -> ScanNoise:
+        floor = "none" if self._scan.known.steps("denoised", "smoothed") else None
+        return measure_noise(self._backend, self._scan.with_data(self._values), self._progress, floor=floor)
+
+    def denoise(self, noise: ScanNoise) -> None:
+        Denoiser(noise).of_scan(self._backend, self._values, self._spare, self._progress, WORK["denoise"])
+        self._swap()
+
+    def unring(self) -> None:
+        backend = self._backend
+        xp = backend.xp
+        axis = self._axes.slices
+        rows, columns = np.delete(self._scan.grid_shape, axis).tolist()
+        unringer = unringing.Unringer(backend, (rows, columns))
+
+        def work(part: slice) -> None:
+            stacks = xp.moveaxis(backend.upload(self._values[part]), 1 + axis, 1)
+            unrung = unringer(stacks.reshape(-1, rows, columns)).reshape(stacks.shape)
+            self._frames.write(xp.moveaxis(unrung, 1, 1 + axis), self._values[part])
+
+        self._frames.by_volumes(work, unringing.BYTES_PER_VALUE)
+        self._progress.advance(WORK["unring"])
+
+    def warps(self, distortion: Distortion | None) -> Warps:
+        return Warps(self._backend, self._scan, self._axes.phase, distortion)
+
+    def estimate_motion(self, warps: Warps, mask: np.ndarray | None, *, replace_slices: bool) -> Motion:
+        backend = self._backend
+        scan = self._scan
+        if mask is None:
+            first = slice(self._references[0], self._references[0] + 1)
+            image = warps.corrected(backend.upload(self._values[first]), first, reach=np.inf)[0]
+            mask = brain_in(backend.download(image), scan)
+        if np.count_nonzero(mask) < _FEWEST_BRAIN_VOXELS:
+            raise MedGPUError(
+                f"Volume {self._references[0]} of {scan.name}, its first at b = 0, shows too little brain to follow "
+                "its motion. Check that volume, the order of the b-values, and any mask."
+            )
+        brain = backend.upload(mask, np.float32)
+        arrays = self._values, self._spare
+        estimator = estimation.Estimator(self._frames, scan, self._gradients, *arrays, warps, brain, self._warn)
+        groups = slice_groups(scan, self._axes.slices)
+        repair = slices.SliceRepair(self._frames, self._values, brain, self._axes.slices, groups)
+        dropouts = estimator.run(repair, self._axes.other)
+        if not replace_slices:
+            repair.restore()
+        return Motion(estimator, dropouts)
+
+    def resample(self, warps: Warps, motion: Motion | None) -> None:
+        """The one interpolation. What a volume did not see is predicted if there is a prediction, and else 0."""
+        backend = self._backend
+        slices.correct(self._frames, warps, self._values, self._spare)
+        self._swap()
+        if motion is None:
+            first = backend.upload(self._values[0])
+            self.usable &= backend.download(first == first)
+        else:
+            estimator = motion.estimator
+            seen = slices.fill(self._frames, self._values, estimator.predictor, estimator.prediction, predict=False)
+            self.usable &= seen >= _LEAST_SEEN
+        least = np.float32(-np.inf if self._is_signed else 0)
+        self._change(lambda values: backend.xp.maximum(backend.xp.where(values == values, values, 0), least))
+        self._progress.advance(WORK["resample"])
+
+    def find_brain(self) -> brains.Brain:
+        """In the mean of the references, as a 4D scan, whose scalp is known to be dim."""
+        image = self._backend.download(self._frames.mean(self._values, self._references))
+        scan = Volume(image[None], self._scan.affine, name=self._scan.name, placed=self._scan.placed)
+        cancelling = Progress(lambda *_: self._progress.advance(0), brains.STEPS)
+        brain = brains.find_brain(self._backend, scan, counter=cancelling)
+        self._progress.advance(WORK["mask"])
+        return brain
+
+    def mean_signals(self, mask: np.ndarray) -> np.ndarray:
+        """Of each volume, in the mask."""
+        return self._frames.sums(self._values, self._backend.upload(mask, np.float32)) / np.count_nonzero(mask)
+
+    def remove_bias(self, mask: np.ndarray) -> np.ndarray:
+        """Returns the field by which the scan was divided."""
+        backend = self._backend
+        image = self._frames.mean(self._values, self._references)
+        found = bias.find_field(backend, image, mask, self._scan.spacing_mm, levels=_BIAS_LEVELS)
+        if found is None:
+            raise MedGPUError(
+                f"{self._scan.name} has too few voxels above 0 to show a bias field. Check it and any mask."
+            )
+        field = found.on_grid(backend, image.shape)
+        self._change(lambda values: values / field)
+        self._progress.advance(WORK["bias"])
+        return backend.download(field)
+
+    def finish(self, target: Array) -> None:
+        """Copy the scan into the user's array."""
+        self._backend.synchronise()
+        self._frames.by_volumes(
+            lambda part: self._backend.copy(self._backend.upload(self._values[part]), target[part]), 4
+        )
+
+    def _swap(self) -> None:
+        self._values, self._spare = self._spare, self._values
+
+    def _change(self, function: Callable[[Array], Array]) -> None:
+        def work(part: slice) -> None:
+            self._frames.write(function(self._backend.upload(self._values[part])), self._values[part])
+
+        self._frames.by_volumes(work, 16)
+
+    def _read(self) -> None:
+        """Take the scan's values. Those that are missing are filled in from their neighbours."""
+        backend = self._backend
+        xp = backend.xp
+        scan = self._scan
+        gaps: list[np.ndarray] = []
+
+        def work(part: slice) -> None:
+            with np.errstate(over="ignore"):
+                values = backend.upload(scan.data[part], np.float32)
+            is_sound = abs(values) < LARGEST_VALUE
+            if not bool(is_sound.all()):
+                gaps.append(backend.download((~is_sound).sum(axis=0)))
+                values = xp.where(is_sound, values, np.float32(0))
+                smoothing = Gaussian(backend, scan.grid_shape, np.full(3, 0.7))
+                nearby = smoothing(values) / xp.maximum(smoothing(is_sound.astype(np.float32)), np.float32(1e-3))
+                values = xp.where(is_sound, values, nearby)
+            if bool((values < 0).any()):
+                self._is_signed = True
+            self._frames.write(values, self._values[part])
+
+        self._frames.by_volumes(work, Gaussian.BYTES_PER_VOXEL + 16)
+        if not gaps:
+            return
+        missing = np.sum(gaps, axis=0)
+        self.usable &= missing <= (1 - _LEAST_SEEN) * scan.n_frames
+        if not self.usable.any():
+            raise MedGPUError(f"Most values of {scan.name} are NaN or infinite. Check the image.")
+        self._warn(
+            f"{missing.sum():,} values of {scan.name} are NaN or infinite. Each was given the mean of its neighbours, "
+            "and voxels that lack most of their values are left out of the mask."
+        )

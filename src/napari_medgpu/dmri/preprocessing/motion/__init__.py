@@ -1,0 +1,1 @@
+"""Head motion, eddy currents and dropped slices, found by predicting each volume from the others."""

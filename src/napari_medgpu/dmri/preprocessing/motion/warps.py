@@ -1,0 +1,125 @@
+"""Where each volume shows each point of the head, and resampling between the two.
+
+A point p of the head, as it lay in the reference volume, moves to y = pose p. The scan shows it displaced along the
+phase-encoding axis: by the volume's eddy field at y, and by the susceptibility field at p, which moves with the head.
+Points are in mm along the scanner's axes, from the middle of the image.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from napari_medgpu.compute import Array, Backend
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.filters import affine, quadratic
+from napari_medgpu.filters.head_size import head_scale
+from napari_medgpu.filters.separable import along_axes
+from napari_medgpu.register.rigid.poses import index_to_mm
+
+EDDY_TERMS = ("x", "y", "z", "xx", "yy", "zz", "xy", "xz", "yz")
+"""The field's constant cannot be told from a movement, and is part of the pose."""
+BYTES_PER_VALUE = 24
+"""The most that resampling takes."""
+
+_UNIT_MM = 100.0  # of the field's coordinates, for a human head
+
+
+class Distortion(NamedTuple):
+    """A susceptibility field. Each is (2, z, y, x) on the device: shifts in voxels, and the stretch that they make."""
+
+    undoing: Array
+    doing: Array
+
+
+class Warps:
+    """The poses and the eddy fields of a scan's volumes. They begin at rest."""
+
+    def __init__(self, backend: Backend, scan: Volume, axis: int, distortion: Distortion | None) -> None:
+        self._backend = backend
+        self._distortion = distortion
+        self._to_splines = [backend.upload(affine.spline_matrix(length)) for length in scan.grid_shape]
+        self.shape = scan.grid_shape
+        self.to_mm = index_to_mm(scan.affine[:3, 2::-1], self.shape)
+        self.unit_mm = _UNIT_MM * head_scale(scan)
+        self.axis = axis
+        """The phase-encoding axis, of (z, y, x)."""
+        self.poses = np.tile(np.eye(4), (scan.n_frames, 1, 1))
+        self.eddy = np.zeros((scan.n_frames, len(EDDY_TERMS)))
+        """In mm, towards higher indices."""
+
+    @property
+    def step_mm(self) -> float:
+        return float(np.linalg.norm(self.to_mm[:3, self.axis]))
+
+    @property
+    def direction(self) -> np.ndarray:
+        """The phase-encoding axis as a unit vector."""
+        return np.asarray(self.to_mm[:3, self.axis] / self.step_mm)
+
+    def terms(self, points: np.ndarray) -> np.ndarray:
+        """The `EDDY_TERMS` at (3, n) points, as (terms, n)."""
+        return np.array(quadratic.monomials(points / self.unit_mm)[1:])
+
+    def slopes(self, points: np.ndarray) -> np.ndarray:
+        """Their derivatives along the phase-encoding axis, for which a central difference is exact."""
+        half = self.direction[:, None] / 2
+        return np.asarray(self.terms(points + half) - self.terms(points - half))
+
+    def corrected(self, acquired: Array, part: slice, *, reach: float, where: Array | None = None) -> Array:
+        """The volumes `part`, as the reference would show them undistorted. NaN marks what they did not see."""
+        jobs = np.array([self._correcting(number) for number in range(part.start, part.stop)])
+        field = None if self._distortion is None else self._distortion.undoing
+        return quadratic.sample(self._backend, self._splines(acquired), jobs, field=field, where=where, reach=reach)
+
+    def as_acquired(self, corrected: Array, part: slice, *, reach: float) -> Array:
+        """The reverse."""
+        backend = self._backend
+        if self._distortion is not None:
+            along = np.eye(3)[self.axis]
+            job = quadratic.job_of(self.shape, np.eye(4), along, lambda x: 0 * x[0], lambda x: 0 * x[0] + 1)
+            jobs = np.tile(job, (len(corrected), 1))
+            corrected = quadratic.sample(backend, self._splines(corrected), jobs, field=self._distortion.doing)
+        jobs = np.array([self._distorting(number) for number in range(part.start, part.stop)])
+        return quadratic.sample(backend, self._splines(corrected), jobs, reach=reach)
+
+    def mask_as_acquired(self, mask: Array, part: slice) -> Array:
+        """Where the movement alone takes a float32 mask of the reference, in each of the volumes `part`."""
+        matrices = np.linalg.inv(self.poses[part] @ self.to_mm) @ self.to_mm
+        sources = np.zeros(len(matrices), int)
+        return affine.sample(self._backend, mask[None], matrices, self.shape, order=0, sources=sources) > 0
+
+    def _splines(self, volumes: Array) -> Array:
+        return along_axes(volumes, self._to_splines)
+
+    def _correcting(self, number: int) -> np.ndarray:
+        moving = self.poses[number] @ self.to_mm
+        eddy = self.eddy[number]
+        return quadratic.job_of(
+            self.shape,
+            np.linalg.solve(self.to_mm, moving),
+            np.eye(3)[self.axis],
+            lambda indices: eddy @ self.terms(_moved(moving, indices)) / self.step_mm,
+            lambda indices: 1 + eddy @ self.slopes(_moved(moving, indices)),
+        )
+
+    def _distorting(self, number: int) -> np.ndarray:
+        back = np.linalg.solve(self.poses[number] @ self.to_mm, self.to_mm)
+        eddy = self.eddy[number]
+
+        def sources(indices: np.ndarray) -> np.ndarray:
+            shown = points = _moved(self.to_mm, indices)
+            for _ in range(2):
+                points = shown - self.direction[:, None] * (eddy @ self.terms(points))
+            return points
+
+        return quadratic.job_of(
+            self.shape,
+            back,
+            back[:3, self.axis],
+            lambda indices: -eddy @ self.terms(sources(indices)) / self.step_mm,
+            lambda indices: 1 / (1 + eddy @ self.slopes(sources(indices))),
+        )
+
+
+def _moved(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return np.asarray(matrix[:3, :3] @ points + matrix[:3, 3:])
