@@ -11,6 +11,7 @@ from napari_medgpu.lazy import on_first_use
 if TYPE_CHECKING:
     from napari_medgpu import anatomy, cluster, denoise, dmri, filters, fmri, regions, register, render
     from napari_medgpu.core.result import Result
+    from napari_medgpu.core.streamlines import Streamlines
     from napari_medgpu.core.transform import Transform
     from napari_medgpu.core.volume import Volume
     from napari_medgpu.errors import MedGPUError, MedGPUWarning
@@ -26,6 +27,7 @@ __all__ = [
     "MedGPUError",
     "MedGPUWarning",
     "Result",
+    "Streamlines",
     "Transform",
     "Volume",
     "anatomy",
@@ -52,6 +54,7 @@ __getattr__, __dir__ = on_first_use(
     MedGPUError="errors",
     MedGPUWarning="errors",
     Result="core.result",
+    Streamlines="core.streamlines",
     Transform="core.transform",
     Volume="core.volume",
     connect="pipeline.workers",

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from napari_medgpu.core.streamlines import Streamlines
 from napari_medgpu.core.transform import Transform
 from napari_medgpu.core.voxel_values import VoxelValues
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.results import voxel_values
+from napari_medgpu.io.streamlines import tck
+from napari_medgpu.io.streamlines.files import read_streamlines
 from napari_medgpu.io.transforms import itk_hdf5
 from napari_medgpu.io.transforms.files import read_transforms
 
@@ -24,6 +27,7 @@ class Saver:
 
 SAVERS: dict[str, Saver] = {
     "transform": Saver(Transform, ".h5", itk_hdf5.write, lambda path: read_transforms(path)[0]),
+    "streamlines": Saver(Streamlines, ".tck", tck.write, read_streamlines),
     "voxel values": Saver(VoxelValues, ".npz", voxel_values.write, voxel_values.read),
 }
 """By the name that result.json gives the type."""

@@ -1,0 +1,1 @@
+"""Streamlines in MRtrix's .tck, TrackVis's .trk and .trx."""
