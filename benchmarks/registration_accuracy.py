@@ -1,6 +1,6 @@
 """The figures of docs/methods/registration.md, from the real scans in MEDGPU_TEST_DATA.
 
-python -m benchmarks.registration_accuracy [headers] [flirt] [mni] [--trials N] [--device DEVICE]
+python -m benchmarks.registration_accuracy [headers] [flirt] [mni] [modalities] [no_t1] [--trials N] [--device DEVICE]
 """
 
 import argparse
@@ -15,6 +15,7 @@ from nibabel.affines import apply_affine, from_matvec
 from scipy.spatial.transform import Rotation
 
 import napari_medgpu as mg
+from benchmarks import other_modalities
 
 PAIRS = [
     ("contrasts/chris_pd", "contrasts/chris_t1"),
@@ -103,9 +104,51 @@ def heads_to_mni(device: str) -> None:
         print(f"Dice {mean_dice(*carried):.3f}", flush=True)
 
 
+def drawn_modalities(device: str) -> None:
+    """Images that are drawn from two heads, against their true poses."""
+    for seed, name in enumerate(("heads/oasis1000", "heads/oasis1001")):
+        t1 = scan(f"{name}_t1")
+        brain = scan(f"{name}_mask")
+        shares = other_modalities.classes(t1, brain.data > 0)
+        for modality in other_modalities.MODALITIES:
+            image, truth = other_modalities.drawn(modality, shares, t1, seed)
+            result = mg.register.align(image, t1, model="rigid", device=device)
+            error = mean_distance(result.transform.matrix, truth, bright_points(brain))
+            print(f"{modality} on {t1.name}: {error:.2f} mm, quality {result.summary['quality']}", flush=True)
+
+
+def without_t1(device: str) -> None:
+    """Scans that go straight to the template, against their way through the same head's T1."""
+    dwi, reverse, t1 = (
+        Path(os.environ["MEDGPU_TEST_DATA"], f"tracts/ap_pa/{name}.nii.gz") for name in ("ap", "pa", "t1")
+    )
+    dwi = mg.register.unwarp(dwi, reverse=reverse, device=device)["corrected"]
+    fa = mg.dmri.fit(dwi, model="tensor", mask="auto", device=device)["fa"]
+    heads = [
+        (mg.load(t1), [dwi.map_of(dwi.data[0], "b0"), fa]),
+        (scan("contrasts/chris_t1"), [scan("contrasts/chris_pd"), scan("contrasts/demo_t2")]),
+        (scan("transforms/flirt/highres"), [scan("transforms/flirt/example_func")]),
+        (scan("bids_task/sub-02/anat/sub-02_T1w"), [scan("bids_task/sub-02/func/sub-02_task-oneback_bold")]),
+    ]
+    points = bright_points(mg.anatomy.template())
+    for t1, images in heads:
+        started = time.process_time()
+        in_t1 = mg.register.align(t1, "mni", device=device).transform.points(points)
+        print(f"{t1.name}: {time.process_time() - started:.1f} s of CPU time")
+        for image in images:
+            wanted = mg.register.align(image, t1, model="rigid", device=device).transform.points(in_t1)
+            started = time.process_time()
+            result = mg.register.align(image, "mni", device=device)
+            seconds = time.process_time() - started
+            found = apply_affine(result.transform.matrix, points), result.transform.points(points)
+            affine, warp = np.linalg.norm(np.subtract(found, wanted), axis=-1).mean(axis=1)
+            quality = result.summary["quality"]
+            print(f"  {image.name}: affine {affine:.1f} mm, warp {warp:.1f} mm, quality {quality}, {seconds:.1f} s")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checks", nargs="*", default=["headers", "flirt", "mni"])
+    parser.add_argument("checks", nargs="*", default=["headers", "flirt", "mni", "modalities", "no_t1"])
     parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
@@ -115,3 +158,7 @@ if __name__ == "__main__":
         misplaced_headers(options.trials, options.device)
     if "mni" in options.checks:
         heads_to_mni(options.device)
+    if "modalities" in options.checks:
+        drawn_modalities(options.device)
+    if "no_t1" in options.checks:
+        without_t1(options.device)

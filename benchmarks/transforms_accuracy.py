@@ -41,7 +41,12 @@ def main() -> None:
             points = in_brain(fixed)
             for name, own in ("new", transform), ("reloaded", mg.load(path)):
                 print(pair, name, "there and back:", apart(own.inverse.points(own.points(points)), points))
-            for name, own, where in ("forward", transform, points), ("inverse", transform.inverse, in_brain(moving)):
+            voxels = apply_affine(moving.affine, np.argwhere(moving.data)[:, ::-1])
+            for name, own, where in (
+                ("forward", transform, points),
+                ("inverse", transform.inverse, in_brain(moving)),
+                ("inverse at voxels", transform.inverse, voxels),
+            ):
                 if ants is not None:
                     mg.save(own, path)
                     table = pd.DataFrame(where[::20] * LPS, columns=list("xyz"))

@@ -7,6 +7,8 @@ from scipy.spatial.transform import Rotation
 
 import napari_medgpu as mg
 from napari_medgpu import compute
+from napari_medgpu.anatomy import bias
+from napari_medgpu.anatomy.extraction import placement
 from napari_medgpu.anatomy.extraction.probe import probe
 from napari_medgpu.anatomy.templates import bundled
 from napari_medgpu.cli.batch_steps import steps_in
@@ -122,3 +124,15 @@ def test_tissues_take_a_raw_shaded_head(real_device):
     shaded = scan.with_data(scan.data * np.linspace(0.6, 1.4, scan.shape[-1], dtype=np.float32))
     labels = mg.cluster.tissues(shaded, device=real_device)["labels"].data
     assert dice(labels > 0, truth) > 0.96 and dice(labels == 3, white) > 0.8
+
+
+def test_a_stripped_and_corrected_brain_is_not_searched_or_corrected_again(tmp_path, monkeypatch):
+    image, _ = head(T1)
+    mg.save(mg.anatomy.brain_mask(image, strip=True, device="cpu"), tmp_path / "brain.nii")
+    monkeypatch.setattr(placement, "place", lambda *_: pytest.fail("a second search"))
+    even = mg.anatomy.correct_bias(tmp_path / "brain.nii", device="cpu")
+    monkeypatch.setattr(bias, "find_field", lambda *_: pytest.fail("a second bias field"))
+    mask = mg.anatomy.brain_mask(even, device="cpu")
+    assert dice(mask.data > 0, even.data != 0) > 0.999
+    options = {"model": "affine", "extract_brain": "yes", "moving_mask": "auto", "search": False}
+    assert mg.register.align(even, even, device="cpu", **options).summary["quality"] > 0.8

@@ -41,9 +41,18 @@ def test_a_warp_comes_back(tmp_path, name):
     assert_same_points(mg.load(tmp_path / name), WARP, mm=1e-4)
 
 
-def test_an_inverse_is_written_as_a_field_that_is_exact_at_its_voxels(tmp_path):
+def test_a_saved_inverse_is_exact_at_the_voxels_that_it_leads_to_and_near_between_them(tmp_path):
     mg.save(WARP.inverse, tmp_path / "t.h5")
-    assert_same_points(mg.load(tmp_path / "t.h5"), WARP.inverse, apply_affine(MATRIX @ FIXED.affine, [[2, 3, 1]]), 1e-3)
+    saved = mg.load(tmp_path / "t.h5")
+    assert_same_points(saved, WARP.inverse, apply_affine(MOVING.affine, np.argwhere(MOVING.data == 0)[:, ::-1]), 1e-3)
+    assert_same_points(saved, WARP.inverse, WARP.points(POINTS), 0.15)
+
+
+def test_an_inverse_without_grids_and_one_within_a_product_are_saved_too(tmp_path):
+    bare = mg.Transform.deformable(MATRIX, DISPLACEMENT, FIXED.affine)
+    for transform, points in (bare.inverse, bare.points(POINTS)), (bare.inverse @ bare, POINTS):
+        mg.save(transform, tmp_path / "t.h5")
+        assert_same_points(mg.load(tmp_path / "t.h5"), transform, points, 0.15)
 
 
 def test_a_result_keeps_its_transform_and_both_spaces(tmp_path):

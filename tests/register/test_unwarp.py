@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 from support.commands import app
+from support.emulator import EmulatedBackend
 from typer.testing import CliRunner
 
 import napari_medgpu as mg
@@ -288,3 +289,18 @@ def test_a_real_pair_agrees_with_itself_and_with_the_scanners_field_map(real_dev
     assert np.corrcoef(fitted["corrected"].data[brain], other[brain])[0, 1] > 0.95
     assert np.median(np.abs(fitted["field"].data - measured["field"].data)[brain]) < 4
     assert not fitted.warnings and not measured.warnings
+
+
+def test_frames_are_fetched_only_once_their_kernels_have_ended(emulated, monkeypatch):
+    """On a GPU, `copy` runs in streams of its own."""
+    events = []
+
+    def note(owner, name):
+        call = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: events.append(name) or call(*arguments))
+
+    note(Columns, "sample")
+    note(EmulatedBackend, "synchronise")
+    note(EmulatedBackend, "copy")
+    mg.register.unwarp(FORWARD, fieldmap=FIELD, device=emulated, **GIVEN)
+    assert events[events.index("copy") - 1] == "synchronise"

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from napari_medgpu.anatomy.extraction.intensities import is_hounsfield
-from napari_medgpu.compute import Array, Backend, Progress
+from napari_medgpu.compute import Array, Backend, Progress, to_host
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, bounding_box
 from napari_medgpu.filters.separable import Separable, along_axes
-from napari_medgpu.filters.values import LARGEST_VALUE, sample_of
+from napari_medgpu.filters.values import LARGEST_VALUE
 
 LEVELS = 4
 _ITERATIONS = 50  # at most, on each level
@@ -25,6 +25,7 @@ _WIENER_NOISE = 0.01
 _PADDED_BINS = 512
 _OUTLIERS = 0.001  # the share of the samples at each end that may not stretch the histogram
 _LEAST_SAMPLES = 32
+_CT_SAMPLES_ACROSS = 32
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,18 @@ class BiasField:
 
 
 def is_ct(volume: Volume, values: Array) -> bool:
-    """Whether its DICOM files say so, or its `values` on the device look like Hounsfield units."""
-    return volume.header.acquisition.get("Modality") == "CT" or is_hounsfield(sample_of(values))
+    """Whether its DICOM files say so, or its `values`, on either device, look like Hounsfield units."""
+    if volume.header.acquisition.get("Modality") == "CT":
+        return True
+    some = tuple(slice(None, None, 1 + length // _CT_SAMPLES_ACROSS) for length in values.shape)
+    return is_hounsfield(to_host(values[some]).astype(np.float64).ravel())
+
+
+def may_be_shaded(volume: Volume) -> bool:
+    """Whether it is one MR scan that is not known to be corrected, rather than a CT, a PET or a map."""
+    if volume.n_frames > 1 or volume.known.kind not in (None, "image") or volume.known.steps("bias-corrected"):
+        return False
+    return volume.header.acquisition.get("Modality") not in ("PT", "NM") and not is_ct(volume, volume.data)
 
 
 def corrected(backend: Backend, values: Array, inside: np.ndarray, spacing_mm: np.ndarray) -> Array:

@@ -105,6 +105,14 @@ def find_brain(
     return Brain(mask, "brightness", obstacle=obstacle)
 
 
+def known_brain(scan: Volume) -> Brain | None:
+    """The brain to which `brain_mask` has stripped the scan by the template, which needs no second search."""
+    steps = scan.known.steps("masked")
+    if not steps or "correlation" not in steps[-1].details or scan.covered is None:
+        return None
+    return Brain(scan.covered, "template", steps[-1].details["correlation"], was_stripped=True)
+
+
 def obstacle_to_template(scan: Volume) -> str | None:
     """Why the scan's grid rules out fitting the template, if it does."""
     if not scan.placed:
@@ -120,6 +128,8 @@ def obstacle_to_template(scan: Volume) -> str | None:
 
 def by_template(backend: Backend, image: Array, scan: Volume, counter: Progress | None = None) -> Brain | None:
     """The brain in a 3D image on the grid of `scan`, or None if the template does not fit it."""
+    if (known := known_brain(scan)) is not None:
+        return known
     counter = counter or Progress(None, STEPS)
     whole = normalised(backend, image, scan.affine)
     if whole is None:

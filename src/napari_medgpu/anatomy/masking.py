@@ -88,7 +88,9 @@ def brain_mask(
     if strip:
         values = np.where(brain.mask, compute.to_host(volume.data), volume.data.dtype.type(0))
         stripped = volume.with_data(values, name="brain", filtered=(_OPERATOR, volume.name), notes=())
-        output = Map(stripped.after("masked", _OPERATOR).knowing(covered=brain.mask), "image", description)
+        details = {} if brain.correlation is None else {"correlation": brain.correlation}
+        stripped = stripped.after("masked", _OPERATOR, **details).knowing(covered=brain.mask)
+        output = Map(stripped, "image", description)
     else:
         output = Map(volume.map_of(brain.mask.astype(np.uint8), "mask"), "labels", description)
     counter.finish()

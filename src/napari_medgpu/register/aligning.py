@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from napari_medgpu import compute
+from napari_medgpu.anatomy.bias import may_be_shaded
 from napari_medgpu.anatomy.brain import STEPS as BRAIN_STEPS
 from napari_medgpu.anatomy.brain import find_brain, rehearsal_brain
 from napari_medgpu.anatomy.templates import MNI, NAMES, is_template_name
@@ -22,7 +23,7 @@ from napari_medgpu.errors import MedGPUError, check_count
 from napari_medgpu.filters.values import LARGEST_VALUE, largest_size
 from napari_medgpu.io import as_mask, as_volume
 from napari_medgpu.io.transforms.chains import as_transforms
-from napari_medgpu.register import to_template
+from napari_medgpu.register import ct, to_template
 from napari_medgpu.register.applying import apply
 from napari_medgpu.register.deformable import find_warp
 from napari_medgpu.register.linear import find_linear
@@ -145,21 +146,27 @@ def align(
     announce(progress, ["aligned"])
     counter = Progress(progress, BRAIN_STEPS * extracts + _SHARE * (2 + 2 * (model == "deformable")))
     with compute.on(device) as backend:
-        counts = _region(backend, moving_mask, source)
+        counts = region = _region(backend, moving_mask, source)
         if spared is not None:
             counts = spared if counts is None else counts & spared
         fixed_counts = _region(backend, fixed_mask, target)
-        matched, brain = to_template.even_brain(backend, source, counts, counter) if extracts else (source, None)
+        matched, reference = ct.comparable(backend, source, target)
+        brain = None
+        if extracts:
+            brain = region if _is_auto(moving_mask) else None
+            brain = to_template.brain_of(backend, source, counter) if brain is None else brain
+            matched = to_template.even_brain(backend, matched, brain, counts, is_shaded=may_be_shaded(source))
         matrix, quality = find_linear(
             backend,
             matched,
-            target,
+            reference,
             model="rigid" if model == "rigid" else "affine",
             moving_mask=counts,
             fixed_mask=fixed_counts,
             start=first,
             search=search,
             progress=_stage(counter, _SHARE),
+            warn=record.warn,
         )
         summary: dict[str, Any] = {"quality": round(quality, 3)}
         if ends_on_boundary and (
@@ -172,18 +179,20 @@ def align(
             warp = find_warp(
                 backend,
                 matched,
-                target,
+                reference,
                 matrix,
                 moving_mask=counts,
                 fixed_mask=fixed_counts,
                 smoothness=smoothness,
+                on_fixed_grid=False,
                 progress=_stage(counter, 2 * _SHARE),
             )
             transform = Transform.deformable(
-                matrix, warp.displacement, target.affine, warp.inverse_displacement, fixed=target, moving=source
+                matrix, warp.displacement, warp.affine, warp.inverse_displacement, fixed=target, moving=source
             )
             summary |= {name: round(float(value), 4) for name, value in asdict(warp.quality).items()}
-        del matched
+            summary["across_contrasts"] = warp.quality.across_contrasts
+        del matched, reference
     aligned = apply(source, transform, like=target, check_space=False, device=device)
     counter.finish()
 
@@ -297,7 +306,11 @@ def _outside_lesion(lesion: Any, image: Volume) -> np.ndarray | None:
 
 
 def _region(backend: Backend, mask: Any, image: Volume) -> np.ndarray | None:
-    return find_brain(backend, image).mask if isinstance(mask, str) and mask == kinds.AUTO else as_mask(mask, image)
+    return find_brain(backend, image).mask if _is_auto(mask) else as_mask(mask, image)
+
+
+def _is_auto(mask: Any) -> bool:
+    return isinstance(mask, str) and mask == kinds.AUTO
 
 
 def _stage(counter: Progress, share: int) -> ProgressCallback:

@@ -51,21 +51,25 @@ def is_bare_brain(image: Volume) -> bool:
     return image.ndim == 3 and _BRAIN_LITRES[0] < litres < _BRAIN_LITRES[1] and (sample == 0).mean() > 0.3
 
 
+def brain_of(backend: Backend, head: Volume, counter: Progress) -> np.ndarray:
+    """The mask of the brain. An image that shows nothing else needs no search."""
+    if is_bare_brain(head):
+        return np.asarray(np.abs(to_host(head.data)) > 0)
+    return find_brain(backend, head, method="template", counter=counter).mask
+
+
 def even_brain(
-    backend: Backend, head: Volume, counts: np.ndarray | None, counter: Progress
-) -> tuple[Volume, np.ndarray]:
-    """The brain of a head without the coils' shading, 0 elsewhere, on the device; and its mask.
+    backend: Backend, head: Volume, brain: np.ndarray, counts: np.ndarray | None, *, is_shaded: bool
+) -> Volume:
+    """The brain of a head without the coils' shading, 0 elsewhere, on the device.
 
     Only the voxels that `counts` marks show the shading.
     """
     xp = backend.xp
-    if is_bare_brain(head):
-        brain = np.abs(to_host(head.data)) > 0
-    else:
-        brain = find_brain(backend, head, method="template", counter=counter).mask
     values = backend.upload(head.data, np.float32)
     is_finite = xp.abs(values) <= LARGEST_VALUE
     values = xp.where(is_finite, values, np.float32(0))
-    values = bias.corrected(backend, values, brain if counts is None else brain & counts, head.spacing_mm)
+    if is_shaded:
+        values = bias.corrected(backend, values, brain if counts is None else brain & counts, head.spacing_mm)
     values = xp.where(backend.upload(brain), xp.where(is_finite, values, np.float32(np.nan)), np.float32(0))
-    return replace(head, data=values), brain
+    return replace(head, data=values)

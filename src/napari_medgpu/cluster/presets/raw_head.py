@@ -22,13 +22,6 @@ def brain_in_head(backend: Backend, volume: Volume) -> np.ndarray | None:
     return None if brain is None or brain.was_stripped else brain.mask
 
 
-def may_be_shaded(backend: Backend, volume: Volume) -> bool:
-    """Whether it is one MR scan that is not known to be corrected, rather than a CT or a map."""
-    if volume.n_frames > 1 or volume.known.kind not in (None, "image") or volume.known.steps("bias-corrected"):
-        return False
-    return not bias.is_ct(volume, backend.upload(volume.data, np.float32))
-
-
 def without_bias(backend: Backend, volume: Volume, inside: np.ndarray) -> Volume:
     """Each frame divided by its own bias field."""
     shape = (1, *volume.grid_shape)[-3:]

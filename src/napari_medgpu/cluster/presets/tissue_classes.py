@@ -5,12 +5,13 @@ from typing import Annotated, Any
 import numpy as np
 
 from napari_medgpu import compute
+from napari_medgpu.anatomy.bias import may_be_shaded
 from napari_medgpu.cluster.coverage import known_coverage, within_coverage
 from napari_medgpu.cluster.operator import kmeans
 from napari_medgpu.cluster.options import AutoMask, Features, Iterations, Voxels
 from napari_medgpu.cluster.outcome import cluster_table
 from napari_medgpu.cluster.presets.mixture import Field, classes_of
-from napari_medgpu.cluster.presets.raw_head import brain_in_head, may_be_shaded, without_bias
+from napari_medgpu.cluster.presets.raw_head import brain_in_head, without_bias
 from napari_medgpu.cluster.presets.scalp import has_scalp
 from napari_medgpu.cluster.presets.shared import STEPS, centres_in, share_of_border, stage, sums_by_label
 from napari_medgpu.cluster.voxels import LARGEST_VALUE
@@ -108,7 +109,7 @@ def tissues(
         if auto_mask and inside.any():
             inside = _covered(backend, volume, inside, mask is not None or brain is not None, record)
         if correct_bias is None:
-            correct_bias = brain is not None and may_be_shaded(backend, volume)
+            correct_bias = brain is not None and may_be_shaded(volume)
         if correct_bias:
             volume = without_bias(backend, volume, inside)
         count = int(np.count_nonzero(inside))

@@ -12,6 +12,7 @@ from napari_medgpu.core.displacement import Field
 from napari_medgpu.core.grid import Grid
 from napari_medgpu.core.transform import Part, Transform
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.transforms.tabulating import displacement_on
 
 VECTOR_INTENT = 1007
 COMPOSITE = "CompositeTransform"
@@ -44,27 +45,14 @@ def entry_of(part: Part) -> Entry:
     if isinstance(part, np.ndarray):
         matrix = _LPS @ part @ _LPS
         return Entry("AffineTransform_double_3_3", np.append(matrix[:3, :3], matrix[:3, 3]), np.zeros(3))
-    field = _tabulated(part) if part.inverted else part
-    displacement = field.displacement
-    affine = _LPS @ field.affine
+    assert not part.inverted, "ITK has no inverse of a field"
+    displacement = part.displacement
+    affine = _LPS @ part.affine
     spacing = np.linalg.norm(affine[:3, :3], axis=0)
     geometry = displacement.shape[:0:-1], affine[:3, 3], spacing, (affine[:3, :3] / spacing).ravel()
     vectors = np.empty((*displacement.shape[1:], 3), np.float32)
     np.multiply(np.moveaxis(displacement, 0, -1), _SIGNS, out=vectors)
     return Entry("DisplacementFieldTransform_double_3_3", vectors.ravel(), np.concatenate(geometry))
-
-
-def _tabulated(inverse: Field) -> Field:
-    """An inverse as plain displacements, on a grid that is widened to hold all that the field moves out of its own."""
-    shape = np.array(inverse.displacement.shape[:0:-1])
-    to_voxels = np.linalg.inv(inverse.affine[:3, :3])
-    margins = np.zeros(3, int)
-    for axis in np.flatnonzero(shape > 1):
-        faces = inverse.displacement.take([0, -1], axis=3 - axis)
-        margins[axis] = min(np.ceil(np.abs(np.tensordot(to_voxels[axis], faces, 1)).max()), shape[axis])
-    affine = inverse.affine @ _padded(np.eye(3), -margins)
-    grid = Grid(tuple((shape + 2 * margins)[::-1].tolist()), affine)
-    return Field(_displacement_on(Transform.of_parts([inverse]), grid), affine)
 
 
 def _transform_of(entry: Entry) -> Transform:
@@ -127,16 +115,6 @@ def _on_own_grid(transform: Transform) -> Transform:
     return Transform.of_parts(transform.parts, fixed=fixed)
 
 
-def _displacement_on(transform: Transform, grid: Grid) -> np.ndarray:
-    displacement = np.empty((3, *grid.shape_3d), np.float32)
-    j, i = np.indices(grid.shape_3d[1:])
-    plane = np.stack([i, j], axis=-1) @ grid.affine[:3, :2].T + grid.affine[:3, 3]
-    for k in range(grid.shape_3d[0]):
-        points = plane + k * grid.affine[:3, 2]
-        displacement[:, k] = np.moveaxis(transform.points(points) - points, -1, 0)
-    return displacement
-
-
 def parse_text(text: str) -> list[Transform]:
     entries = []
     for block in re.split(r"(?m)^\s*Transform:", text)[1:]:
@@ -193,7 +171,7 @@ def read_warp(image: nibabel.Nifti1Image) -> Transform:
 def warp_image(transform: Transform) -> nibabel.Nifti1Image:
     """The whole transform as one of ANTs's warps, on the fixed grid."""
     assert transform.fixed is not None
-    vectors = _displacement_on(transform, transform.fixed).T * _SIGNS
+    vectors = displacement_on(transform, transform.fixed).T * _SIGNS
     image = nibabel.Nifti1Image(vectors[:, :, :, None], transform.fixed.affine)
     image.set_sform(transform.fixed.affine, "scanner")
     image.set_qform(transform.fixed.affine, "scanner")

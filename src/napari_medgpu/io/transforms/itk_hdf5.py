@@ -11,6 +11,7 @@ from napari_medgpu.core.grid import Grid
 from napari_medgpu.core.transform import Transform
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.io.transforms import itk
+from napari_medgpu.io.transforms.tabulating import without_inverses
 
 _GROUP = "TransformGroup"
 _GRIDS = "medgpu_grids"
@@ -41,7 +42,7 @@ def write(transform: Transform, path: Path) -> None:
             {end: vars(grid) | {"affine": grid.affine.tolist()} for end, grid in ends.items()}
         )
         file.create_dataset(f"{_GROUP}/0/TransformType", data=[f"{itk.COMPOSITE}_double_3_3"], dtype=text)
-        for number, part in enumerate(reversed(transform.parts), 1):
+        for number, part in enumerate(reversed(without_inverses(transform)), 1):
             entry = itk.entry_of(part)
             group = file.create_group(f"{_GROUP}/{number}")
             group.create_dataset("TransformType", data=[entry.kind], dtype=text)

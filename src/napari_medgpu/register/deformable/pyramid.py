@@ -65,6 +65,13 @@ class Scan:
     weight: Array | None
     """How much each voxel counts, from 0 to 1. None stands for 1 everywhere."""
 
+    def cropped(self, backend: Backend, box: tuple[slice, ...]) -> "Scan":
+        to_own = np.eye(4)
+        to_own[:3, 3] = [part.start for part in box[::-1]]
+        values = backend.upload(self.values[box])
+        weight = None if self.weight is None else backend.upload(self.weight[box])
+        return Scan(Raster(values.shape, self.grid.affine @ to_own), values, weight)
+
     def reduced(self, backend: Backend, grid: Raster, detail_mm: float) -> "Scan":
         """Blur away what is finer than `detail_mm`, and sample on `grid`. Voxels without weight do not contribute."""
         sigma = _BLUR_PER_SPACING * np.sqrt(np.maximum((detail_mm / self.grid.spacing_mm) ** 2 - 1, 0))

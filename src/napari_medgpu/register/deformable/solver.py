@@ -100,6 +100,11 @@ class Pair:
         images = (self._fixed, self._warped, self._weight)
         self._loops("correlate", *images, self._box, is_signed, is_measuring, self._terms)
 
+    def images(self, field: Array) -> tuple[Array, Array, Array]:
+        """The fixed image, the moving one through `field`, and each voxel's weight. Other calls overwrite them."""
+        self._correlate(field)
+        return self._fixed, self._warped, self._weight
+
     def correlation(self, field: Array) -> Correlation:
         self._correlate(field, is_measuring=True)
         size, signed, structure = (float(channel.sum()) for channel in self._terms)

@@ -54,7 +54,9 @@ class Correction:
         def correct(part: slice) -> None:
             values = finite(backend, frames[part], scan.name)
             values = self(xp.ascontiguousarray(xp.moveaxis(values, axis + 1, 1)))
-            backend.copy(xp.ascontiguousarray(xp.moveaxis(values, 1, axis + 1)), corrected[part])
+            values = xp.ascontiguousarray(xp.moveaxis(values, 1, axis + 1))
+            backend.synchronise()
+            backend.copy(values, corrected[part])
 
         backend.each(correct, spans(len(frames), batch), lambda part: progress.advance(part.stop - part.start))
         return corrected.reshape(scan.shape)

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from napari_medgpu.compute import Backend, Progress
+from napari_medgpu.compute import Array, Backend, Progress
 from napari_medgpu.register.linear import loops
 from napari_medgpu.register.linear.pyramid import Pyramid
 
@@ -104,6 +104,10 @@ class Patches:
         sums = self._sums(matrices)
         return Match(sums[:, 0, 3, 3], sums[:, 1, 3, 3])
 
+    def each(self, matrices: np.ndarray) -> np.ndarray:
+        """The (matrices, patches) squared correlations."""
+        return self._backend.download(self._terms(matrices)[:, 0])
+
     def refine(
         self, matrices: np.ndarray, model: Model, iterations: int, tolerance: float, progress: Progress
     ) -> np.ndarray:
@@ -133,13 +137,15 @@ class Patches:
                 break
         return matrices
 
-    def _sums(self, matrices: np.ndarray) -> np.ndarray:
-        """The terms of `loops.correlate`, times each product of two of a patch's coordinates: (n, 11, 4, 4)."""
+    def _terms(self, matrices: np.ndarray) -> Array:
         to_index = self._target.to_index @ matrices
-        terms = loops.correlate(
+        return loops.correlate(
             self._backend, self._target.values, to_index, self.centres, self._offsets, self._values, _FLOOR
         )
-        sums = self._backend.download(terms.reshape(-1, len(self.centres)) @ self._moments)
+
+    def _sums(self, matrices: np.ndarray) -> np.ndarray:
+        """The terms of `loops.correlate`, times each product of two of a patch's coordinates: (n, 11, 4, 4)."""
+        sums = self._backend.download(self._terms(matrices).reshape(-1, len(self.centres)) @ self._moments)
         return sums.astype(np.float64).reshape(-1, 11, 4, 4) / self._most_weight
 
     def _derivatives(self, matrices: np.ndarray, movements: Movements) -> tuple[np.ndarray, np.ndarray]:

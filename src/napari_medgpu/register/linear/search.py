@@ -28,6 +28,17 @@ def rotations(dimensions: int, most_degrees: float, step_degrees: float) -> np.n
     return np.asarray(Rotation.from_rotvec(vectors, degrees=True).as_matrix())
 
 
+def symmetries(centre: np.ndarray, covariance: np.ndarray, dimensions: int) -> np.ndarray:
+    """(n, 4, 4): a half and a third of a turn about each principal axis of an object, or in 2D about the third axis."""
+    from scipy.spatial.transform import Rotation
+
+    axes = np.linalg.eigh(covariance)[1].T if dimensions == 3 else np.eye(3)[2:]
+    matrices = np.tile(np.eye(4), (2 * len(axes), 1, 1))
+    matrices[:, :3, :3] = Rotation.from_rotvec(np.concatenate([180 * axes, 120 * axes]), degrees=True).as_matrix()
+    matrices[:, :3, 3] = centre - matrices[:, :3, :3] @ centre
+    return matrices
+
+
 def best_starts(
     backend: Backend,
     source: Pyramid,
