@@ -70,9 +70,8 @@ def test_an_open_anatomy_comes_before_the_template_and_is_brought_over_other_lay
     for other in [
         grid(*COARSE, name="sub-01"),
         grid(*fine, name="mask"),
-        grid(*fine, degrees=15, name="tilted T1"),
         grid(*fine[:2], (200, 0, 0), name="T1 elsewhere"),
     ]:
         mg.show(other, viewer)
     shown = show_test(viewer, 4)
-    assert list(viewer.layers)[4:] == [scan, *shown] and scan.visible
+    assert list(viewer.layers)[3:] == [scan, *shown] and scan.visible

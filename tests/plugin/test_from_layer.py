@@ -82,8 +82,9 @@ def test_the_channels_of_a_colour_image_are_frames(viewer):
 
 
 def test_moving_a_layer_moves_its_affine_and_keeps_the_tilt(scan, oblique):
-    scan.translate += (0, 10, 0, -4)  # down, and to the patient's right
-    np.testing.assert_allclose(mg.from_layer(scan).affine - oblique, np.outer((4, 0, -10, 0), (0, 0, 0, 1)), atol=1e-9)
+    scan.translate += (0, 10, 0, -4)  # down and to the patient's right, along the tilted axes of the view
+    shift = oblique @ (4 / 2, -10 / 3, 0, 0)
+    np.testing.assert_allclose(mg.from_layer(scan).affine - oblique, np.outer(shift, (0, 0, 0, 1)), atol=1e-9)
 
 
 def test_rescaling_a_layer_changes_its_voxels_and_tr(scan):

@@ -74,12 +74,12 @@ def test_a_stack_of_files_is_one_4d_layer(write_scan, open_scan, oblique):
     np.testing.assert_array_equal(mg.from_layer(layer).data, maps.transpose(0, 3, 2, 1))
 
 
-def test_doubts_and_a_dropped_tilt_are_told(notices, write_scan, open_scan, oblique):
+def test_doubts_are_told(notices, write_scan, open_scan, oblique):
     open_scan(write_scan(np.ones((4, 4, 4, 2), np.float32), np.eye(4), tr=2))
     assert notices == []
     open_scan(write_scan(np.ones((4, 4, 4, 2), np.float32), oblique, tr=2000))
     assert "TR of 2000 s" in notices[0]
-    assert "tilted by 20 degrees" in notices[1]
+    assert len(notices) == 1
 
 
 @pytest.mark.parametrize(("keep", "cause"), [(0, "is empty"), (100, "cut short"), (500, "truncated")])

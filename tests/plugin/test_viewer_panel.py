@@ -226,15 +226,14 @@ def test_a_new_mask_is_3d_and_is_saved_on_its_scans_grid(viewer, panel, add, obl
     np.testing.assert_allclose(saved.affine, oblique, atol=1e-5)
 
 
-def test_a_tilted_run_is_noticed_and_resampled_a_frame_at_a_time(qtbot, viewer, panel, add, oblique, monkeypatch):
+def test_a_tilted_run_is_resampled_a_frame_at_a_time(qtbot, viewer, panel, add, oblique, monkeypatch):
     frames, run = [], regrid.Regrid.run
     monkeypatch.setattr(regrid.Regrid, "run", lambda *given: frames.append(len(given[2])) or run(*given))
     t1, values = add(noise(20, 30, 16), STRAIGHT, name="T1"), noise(50, 5, 6, 7)
     assert not panel.match.isVisible()
     bold = add(values, oblique, tr=2.0, name="bold")
-    assert "bold and T1 are shown up to" in panel.match.warning.plain_text
     copy = resample_to_match(qtbot, panel)
-    assert not panel.match.warning.plain_text and not bold.visible and copy.name == "bold on T1"
+    assert not bold.visible and copy.name == "bold on T1"
     assert np.array_equal(copy.extent.world[:, 1:], t1.extent.world) and copy.scale[0] == 2
     point_at(viewer, t1, t1.data[8, 12, 8])
     qtbot.waitUntil(lambda: "bold, voxel" in panel.time_course.caption.plain_text)
@@ -277,24 +276,9 @@ def test_what_must_not_be_blended_is_not(qtbot, viewer, panel, add, oblique, kin
         viewer.add_image(new.data, **new.settings)
         qtbot.wait(1)
     original = viewer.layers["image"]
-    if kind == "statistic":  # it was lined up unasked
-        assert not panel.match.warning.plain_text
-        panel.match.moving.setCurrentText("image")
-        panel.match.target.setCurrentText("T1")
     copy = resample_to_match(qtbot, panel)
     assert type(copy) is type(original) and copy.data.shape[:3] == (20, 30, 16) and viewer.layers["T1"].visible
-    assert set(np.unique(copy.data)) == {0, 3, 200} and not panel.match.warning.plain_text
-
-
-def test_a_match_that_is_asked_for_takes_the_anatomy_back_from_a_result(qtbot, viewer, panel, add, oblique):
-    t1, epi = add(noise(20, 30, 16), STRAIGHT, name="T1"), add(noise(5, 6, 7), oblique, name="epi")
-    mg.show(mg.filters.smooth(mg.from_layer(epi), 2, device="cpu"), viewer)
-    qtbot.wait(1)
-    assert not t1.visible
-    panel.match.moving.setCurrentText("epi")
-    panel.match.target.setCurrentText("T1")
-    copy = resample_to_match(qtbot, panel)
-    assert [layer for layer in viewer.layers if layer.visible] == [t1, copy]
+    assert set(np.unique(copy.data)) == {0, 3, 200}
 
 
 def test_the_users_choice_of_layers_outlasts_other_changes(panel, add):

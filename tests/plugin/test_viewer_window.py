@@ -1,4 +1,4 @@
-"""The Viewer panel and lined-up results, judged by the pixels on a real canvas."""
+"""The Viewer panel and tilted layers, judged by the pixels on a real canvas."""
 
 import itertools
 
@@ -30,6 +30,8 @@ def viewer(qapp):
 @pytest.fixture
 def panel(viewer):
     viewer.window.add_dock_widget(made := ViewerPanel(viewer))
+    made.three_planes.setChecked(False)
+    made.has_crosshair.setChecked(False)
     return made
 
 
@@ -130,7 +132,7 @@ def test_with_a_plot_the_panel_leaves_a_laptops_canvas_its_room(qtbot, viewer):
         mg.show(mg.Volume(np.zeros((3, 9, 9, 9)), AFFINE + tilt * np.diag([1, 0, 0], 1), name=name), viewer)
     viewer.window.add_dock_widget(panel := ViewerPanel(viewer))
     qtbot.wait(50)
-    assert panel.time_course.isVisible() and panel.match.warning.isVisible()
+    assert panel.time_course.isVisible() and panel.axes.isVisible()
     assert panel.width() <= 360 and not panel.horizontalScrollBar().maximum()
 
 

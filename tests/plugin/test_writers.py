@@ -43,7 +43,7 @@ def test_a_drawn_mask_is_saved_on_the_grid_of_its_scan(
     assert saved.header.get_intent()[0] == "label"
 
 
-def test_a_mask_over_scans_of_two_tilts_goes_by_its_name_or_is_refused(viewer, tmp_path):
+def test_a_mask_over_scans_of_two_tilts_gets_the_grid_of_the_one_that_it_lies_on(viewer, tmp_path):
     cos, sin = np.cos(0.3), np.sin(0.3)
     tilted = np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
     affines = {
@@ -51,14 +51,14 @@ def test_a_mask_over_scans_of_two_tilts_goes_by_its_name_or_is_refused(viewer, t
     }
     for name, affine in affines.items():
         mg.show(mg.Volume(np.ones((5, 5, 5)), affine, name=name), viewer)
-    viewer.layers.selection.active = viewer.layers["a"]
-    viewer._new_labels()
-    mask = viewer.layers[-1]
-    np.testing.assert_array_equal(mg.from_layer(mask).affine, affines["a"])
+    for name, affine in affines.items():
+        viewer.layers.selection.active = viewer.layers[name]
+        viewer._new_labels()
+        mask = viewer.layers[-1]
+        np.testing.assert_array_equal(mg.from_layer(mask).affine, affine)
     mask.name = "lesion"
-    with pytest.raises(mg.MedGPUError, match="different tilts"):
-        mask.save(str(tmp_path / "lesion.nii"))
-    np.testing.assert_array_equal(mg.from_layer(mask, like=viewer.layers["b"]).affine, affines["b"])
+    mask.save(str(tmp_path / "lesion.nii"))
+    np.testing.assert_allclose(nibabel.load(tmp_path / "lesion.nii").affine, affines["b"], atol=1e-6)
 
 
 def test_many_layers_get_safe_and_distinct_file_names(viewer, tmp_path):

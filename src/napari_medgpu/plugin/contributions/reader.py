@@ -6,7 +6,7 @@ from typing import Any
 
 import napari
 import numpy as np
-from napari.utils.notifications import show_info, show_warning
+from napari.utils.notifications import show_warning
 
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
@@ -17,14 +17,12 @@ from napari_medgpu.io.metadata.recognition import is_labels
 from napari_medgpu.io.names import image_suffix
 from napari_medgpu.io.results.folder import is_result, read_result
 from napari_medgpu.plugin.layers.layer_data import LayerData, colour_data, layer_data, map_in
-from napari_medgpu.plugin.layers.placement import METADATA_KEY
 from napari_medgpu.plugin.layers.to_layers import lone_map_data
 
 _SERIES_KEY = "medgpu series"
 _CENTRE_KEY = "medgpu centre"
 _NO_LAYERS: list[Any] = [(None,)]  # as napari wants it
 _MOST_LAYERS = 100
-_VISIBLE_TILT_DEGREES = 1.0
 _CHANNELS = ("red", "green", "blue")
 
 
@@ -92,8 +90,6 @@ def _layers(volumes: Sequence[Volume], opened: Path) -> list[LayerData]:
         _centre_on_arrival(shown[0])
     for note in dict.fromkeys(note for volume in volumes for note in volume.notes):
         show_warning(note)
-    for layer in shown:
-        _tell_tilt(layer)
     return [*hidden, *shown]  # napari selects the last
 
 
@@ -119,13 +115,3 @@ def _layer(volume: Volume) -> LayerData:
     if (item := map_in(volume)) is not None:
         return lone_map_data(item)
     return layer_data(as_labels(volume) if is_labels(volume) else volume)
-
-
-def _tell_tilt(layer: LayerData) -> None:
-    tilt = layer.settings["metadata"][METADATA_KEY].tilt
-    degrees = np.degrees(np.arccos(np.clip(np.diag(tilt).min(), -1, 1)))
-    if degrees >= _VISIBLE_TILT_DEGREES:
-        show_info(
-            f"{layer.settings['name']} is tilted by {degrees:.0f} degrees and is shown along its own axes. "
-            "The Viewer panel's Resample to match lines it up with another layer."
-        )

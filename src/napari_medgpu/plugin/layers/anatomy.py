@@ -12,10 +12,11 @@ from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.metadata.spaces import box_mm
 from napari_medgpu.plugin.layers.from_layers import locate
-from napari_medgpu.plugin.layers.placement import KIND_KEY, Placement
+from napari_medgpu.plugin.layers.placement import KIND_KEY, METADATA_KEY, Placement
 
 TEMPLATE_KEY = "medgpu template"
 
+_OVERLAYS = ("statistic", "p", "labels")
 _ANATOMY_WORD = re.compile(r"anat(omy|omical)?|t[12]w?|mp2?rage|f?spgr|flair|highres|struct(ural)?|template")
 
 
@@ -29,16 +30,35 @@ def mni_template() -> Volume | None:
 
 
 def open_anatomy(viewer: ViewerModel, statistic: Volume, placement: Placement) -> Image | None:
-    """The topmost anatomy that lies under the statistic: one with its tilt, if there is one."""
-    found = []
+    """The topmost anatomy that lies under the statistic."""
     for layer in reversed(viewer.layers):
         derived = "description" in layer.metadata or TEMPLATE_KEY in layer.metadata
         if not derived and is_anatomy(layer, placement):
             scan, place = locate(layer)
-            parallel = np.allclose(place.tilt, placement.tilt, atol=0.02)
-            if _covers(scan, statistic) and (parallel or (place.is_anatomical and placement.is_anatomical)):
-                found.append((not parallel, layer))
-    return min(found, key=lambda pair: pair[0], default=(True, None))[1]
+            in_one_space = place.is_anatomical and placement.is_anatomical
+            if _covers(scan, statistic) and (in_one_space or np.allclose(place.tilt, placement.tilt, atol=0.02)):
+                return layer
+    return None
+
+
+def put_beneath_overlays(new: Layer, viewer: ViewerModel) -> None:
+    """An anatomy that is opened after a statistic or a result's labels must not cover them."""
+    if (
+        viewer.canvas.grid.enabled
+        or new not in viewer.layers
+        or {KIND_KEY, "description", TEMPLATE_KEY} & set(new.metadata)
+    ):
+        return
+    lowest = top = viewer.layers.index(new)
+    for number in reversed(range(top)):
+        layer = viewer.layers[number]
+        if not (layer.visible and METADATA_KEY in layer.metadata):
+            continue
+        if layer.metadata.get(KIND_KEY) not in _OVERLAYS or not is_anatomy(new, layer.metadata[METADATA_KEY]):
+            break
+        lowest = number
+    if lowest < top:
+        viewer.layers.move(top, lowest)
 
 
 def is_anatomy(layer: Layer, placement: Placement) -> bool:

@@ -9,7 +9,7 @@ from napari.layers import Layer
 
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.io.metadata.spaces import lies_in_mni_space
-from napari_medgpu.plugin.layers import alignment, anatomy, colours
+from napari_medgpu.plugin.layers import anatomy, colours, space
 from napari_medgpu.plugin.layers.colour_bar import add_colour_bar, add_on_arrival
 from napari_medgpu.plugin.layers.edits import refill
 from napari_medgpu.plugin.layers.from_layers import locate
@@ -41,7 +41,8 @@ def show_inference(
     if beneath is not None and not (beneath in before and shown[-1] in before):  # later, the order is the user's
         beneath.visible = True
         viewer.layers.move(viewer.layers.index(beneath), min(map(viewer.layers.index, shown)))
-    alignment.line_up(viewer, shown[-1])
+    if beneath is not None and anatomy.TEMPLATE_KEY in beneath.metadata and shown[-1] not in before:
+        space.turn_to(viewer, beneath)  # not along some subject's scan that is open too
     if shown[-1] not in before:
         viewer.layers.selection.active = shown[-1]
     let_window_draw()
@@ -141,7 +142,7 @@ def _anatomy(statistic: Volume, placement: Placement, viewer: ViewerModel) -> La
     if template is not None and not fits:  # from an earlier run, on other maps
         template.visible = False
     if (scan := anatomy.open_anatomy(viewer, statistic, placement)) is not None:
-        return alignment.stand_in(scan, placement, viewer)
+        return scan
     if not fits:
         return None
     if template is None and (new := _template_data()) is not None:

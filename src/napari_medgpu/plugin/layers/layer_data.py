@@ -11,7 +11,7 @@ from napari_medgpu.core.result import Map, Result
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.io.images import holds_labels
 from napari_medgpu.io.metadata.recognition import ONE_MINUS_P, is_one_minus_p, is_p, is_statistic
-from napari_medgpu.plugin.layers import colours
+from napari_medgpu.plugin.layers import colours, space
 from napari_medgpu.plugin.layers.edits import MAP_KEY
 from napari_medgpu.plugin.layers.from_layers import VECTORS_KEY, remember
 from napari_medgpu.plugin.layers.placement import KIND_KEY, METADATA_KEY, Placement
@@ -85,6 +85,7 @@ def whole_numbers(volume: Volume) -> Volume | None:
 
 def placed_layer(volume: Volume, placement: Placement, layer_type: str, **settings: Any) -> LayerData:
     guard_canvases()  # the user may give any layer a colour bar
+    space.prepare()
     placement = placement.carrying(volume)
     remember(placement)
     data = volume.data if is_dask(volume.data) else to_host(volume.data)

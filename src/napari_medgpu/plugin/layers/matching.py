@@ -1,12 +1,12 @@
-"""Layers that napari would overlay wrongly, since each is shown without its tilt, and copies that line up."""
+"""Resample to match: a copy of a layer on another layer's grid."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from napari.components import ViewerModel
-from napari.layers import Labels, Layer
+from napari.layers import Image, Labels, Layer
 
 from napari_medgpu.compute import ProgressCallback, to_host
 from napari_medgpu.core.volume import Volume
@@ -15,42 +15,11 @@ from napari_medgpu.io.images import as_labels
 from napari_medgpu.plugin.layers import colours
 from napari_medgpu.plugin.layers.colour_bar import add_colour_bar
 from napari_medgpu.plugin.layers.from_layers import VECTORS_KEY, from_layer, locate
-from napari_medgpu.plugin.layers.geometry import corners
 from napari_medgpu.plugin.layers.layer_data import LayerData, colour_data, placed_layer
 from napari_medgpu.plugin.layers.placement import KIND_KEY, Placement
 
 _COPY_KEY = "medgpu copy of"
-_UNSEEN = 0.25  # of the smallest voxel
 _LOOK = ("contrast_limits", "colormap", "gamma", "interpolation2d", "interpolation3d")
-
-
-class _Origin(NamedTuple):
-    layer_id: Any
-    affine: bytes
-
-
-def apart_mm(one: Placement, other: Placement) -> float:
-    """How far apart in the scanner two voxels can be that are shown at one place. It is 0 if that cannot be seen."""
-    boxes = np.array([one.geometry.box_mm, other.geometry.box_mm])
-    low = boxes[:, 0].max(axis=0)
-    high = boxes[:, 1].min(axis=0)
-    if (low >= high).any():
-        return 0.0
-    distance = np.linalg.norm(corners(low, high) @ (one.world_to_ras - other.world_to_ras).T, axis=1).max()
-    return float(distance) if distance > _UNSEEN * min(*one.scan.spacing_mm, *other.scan.spacing_mm) else 0.0
-
-
-def view_for(scan: Placement, other: Placement) -> Placement:
-    """A grid as fine and as wide as that of `scan`, which lines up with `other`."""
-    if np.allclose(scan.tilt, other.tilt, atol=1e-4):
-        return other.beside(scan.scan.with_data(np.broadcast_to(False, scan.shape)))
-    points = corners(*scan.geometry.box_mm) @ np.linalg.solve(other.world_to_ras, scan.world_to_ras)[:3].T
-    steps = np.linalg.norm(scan.geometry.matrix_mm[:3, :3], axis=0)
-    shape = np.ceil(np.ptp(points, axis=0) / steps).astype(int)
-    index_to_world = np.diag([*steps, 1])
-    index_to_world[:3, 3] = points.min(axis=0) + steps / 2
-    affine = other.world_to_ras @ index_to_world[:, [2, 1, 0, 3]]
-    return other.beside(Volume(np.broadcast_to(False, shape.tolist()), affine, name=other.scan.name))
 
 
 def resampler(layer: Layer, place: Placement) -> Callable[[ProgressCallback | None], LayerData]:
@@ -66,7 +35,7 @@ def resampler(layer: Layer, place: Placement) -> Callable[[ProgressCallback | No
     if is_labels:
         look["colormap"] = layer.colormap
     metadata = {key: layer.metadata[key] for key in (KIND_KEY, "description", "unit") if key in layer.metadata}
-    metadata[_COPY_KEY] = _Origin(layer.unique_id, volume.affine.tobytes())
+    metadata[_COPY_KEY] = layer.unique_id
     if not is_labels and (threshold := colours.threshold_of(layer)) is not None:
         look["colormap"], metadata[colours.THRESHOLD_KEY] = colours.own_copy(layer.colormap, threshold)
     name = f"{layer.name} on {place.scan.name}"
@@ -100,24 +69,21 @@ def resampler(layer: Layer, place: Placement) -> Callable[[ProgressCallback | No
     return work
 
 
-def add_copy(new: LayerData, layer: Layer, viewer: ViewerModel) -> Layer:
+def add_copy(new: LayerData, layer: Layer, target: Layer, viewer: ViewerModel) -> Layer:
     """Show the copy in place of `layer`, which stays in the list."""
     copy = Layer.create(*new)
     if not isinstance(layer, Labels) and layer.colorbar.visible:
         add_colour_bar(copy)
     layer.visible = False
     viewer.add_layer(copy)  # napari's list complains of an insertion that changes the sliders
-    viewer.layers.move(viewer.layers.index(copy), viewer.layers.index(layer) + 1)
+    is_opaque = isinstance(target, Image) and KIND_KEY not in target.metadata
+    beneath = max(viewer.layers.index(other) for other in ([layer, target] if is_opaque else [layer]))
+    viewer.layers.move(viewer.layers.index(copy), beneath + 1)
+    viewer.layers.selection.active = copy
     return copy
 
 
 def original_of(layer: Layer, viewer: ViewerModel) -> Layer:
     """The layer that this is a copy of, while that is open; otherwise the layer itself."""
     origin = layer.metadata.get(_COPY_KEY)
-    return next((other for other in viewer.layers if origin and other.unique_id == origin.layer_id), layer)
-
-
-def copies_of(layer: Layer, viewer: ViewerModel) -> list[Layer]:
-    """Those made since the layer was last moved."""
-    origin = _Origin(layer.unique_id, locate(layer)[0].affine.tobytes())
-    return [other for other in viewer.layers if other.metadata.get(_COPY_KEY) == origin]
+    return next((other for other in viewer.layers if other.unique_id == origin), layer)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Layer, Points
 
+from napari_medgpu.plugin.layers import space
 from napari_medgpu.plugin.layers.edits import keep_if_edited, note_contents
 from napari_medgpu.plugin.layers.from_layers import locate
 from napari_medgpu.plugin.layers.placement import BESIDE_KEY, METADATA_KEY, Placement
@@ -14,7 +14,6 @@ from napari_medgpu.plugin.layers.placement import BESIDE_KEY, METADATA_KEY, Plac
 _NAME = "peak"
 _KEY = "medgpu peak"
 _RING_MM = 12
-_EDGE = 0.45  # of the canvas, from its centre
 
 
 def go_to(point_mm: Sequence[float], layer: Layer, viewer: ViewerModel) -> None:
@@ -25,16 +24,8 @@ def go_to(point_mm: Sequence[float], layer: Layer, viewer: ViewerModel) -> None:
 def show_index(index: Sequence[int], layer: Layer, viewer: ViewerModel, name: str) -> None:
     """Ring a place along a layer's spatial axes, and go there. The view pans only if it has to."""
     placement = locate(layer)[1]
-    dims = viewer.dims
-    camera = viewer.scene.camera
     mark(index, placement, viewer, _RING_MM / placement.scan.spacing_mm.mean(), name)
-    place = layer.data_to_world([0] * (layer.ndim - len(index)) + list(index))[-len(index) :]
-    point = (*dims.point[: -len(index)], *place)
-    dims.set_point(range(dims.ndim), point)
-    target = np.array([point[axis] for axis in dims.displayed])
-    pixels = np.abs(target - camera.center[-len(target) :]) * camera.zoom
-    if dims.ndisplay == 2 and (pixels > _EDGE * np.array(viewer.canvas.viewbox_size(viewer.layers))).any():
-        camera.center = tuple(target)
+    space.move_to(viewer, layer.data_to_world([0] * (layer.ndim - len(index)) + list(index))[-len(index) :])
 
 
 def unmark(viewer: ViewerModel, name: str = _NAME) -> None:

@@ -2,7 +2,7 @@
 
 napari's world is (t, Inferior, Posterior, Left): RAS, negated and reversed. With napari's own camera the first view
 is then axial, anterior up, with the patient's right on the left. Arrays are flipped and transposed to fit, as views.
-napari cannot slice a tilted layer, so an oblique scan is shown along its own axes, with its centre in the right place.
+An oblique scan is laid out along its own axes, with its centre in the right place. `space` then fits it to a viewer.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from nibabel.orientations import io_orientation
 from numpy.typing import ArrayLike
 
 from napari_medgpu.compute import Array
-from napari_medgpu.core.gradients import Gradients
+from napari_medgpu.core.gradients import with_directions
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.plugin.layers.geometry import FrameAxis, Geometry
 
@@ -26,7 +26,7 @@ BESIDE_KEY = "medgpu beside"
 """In the metadata of lines and points: the placement of the grid that they are drawn on."""
 AXIS_LABELS = ("S-I", "A-P", "R-L")
 
-_WORLD_TO_RAS = np.array([[0, 0, -1, 0], [0, -1, 0, 0], [-1, 0, 0, 0], [0, 0, 0, 1.0]])  # its own inverse
+WORLD_TO_RAS = np.array([[0, 0, -1, 0], [0, -1, 0, 0], [-1, 0, 0, 0], [0, 0, 0, 1.0]])  # its own inverse
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +56,8 @@ class Placement:
         voxel_axes = np.argsort(-nearest)  # of i, j and k, those nearest to z, y and x
         shape = tuple(size[axis] for axis in voxel_axes)
         matrix = np.diag([*spacing[voxel_axes], 1])
-        matrix[:, 3] += _WORLD_TO_RAS @ volume.affine @ _centre(size) - matrix @ _centre(shape)
-        geometry = Geometry(shape, _exact(matrix), ("millimeter",) * 3, (1.0,) * 3, AXIS_LABELS)
+        matrix[:, 3] += WORLD_TO_RAS @ volume.affine @ _centre(size) - matrix @ _centre(shape)
+        geometry = Geometry(shape, exact(matrix), ("millimeter",) * 3, (1.0,) * 3, AXIS_LABELS)
         axes = tuple((2 - voxel_axes).tolist())
         flipped = tuple((sign[voxel_axes] > 0).tolist())
         return cls(volume, volume.shape, axes, flipped, geometry).carrying(volume)
@@ -73,13 +73,13 @@ class Placement:
 
     @property
     def tilt_degrees(self) -> float:
-        """The largest angle between an axis as it is shown and the true one."""
-        return float(np.degrees(np.arccos(np.clip(np.diag(self.tilt).min(), -1, 1))))
+        """The largest angle between a voxel axis and the scanner's axis that is nearest to it."""
+        return float(np.degrees(np.arccos(np.clip(np.diag(self.upright().tilt).min(), -1, 1))))
 
     @property
     def world_to_ras(self) -> np.ndarray:
         """Takes a point of napari's world, in mm, to the point in the scanner that this layer shows there."""
-        return self.scan.affine @ np.linalg.inv(self._affine_as_shown()) @ _WORLD_TO_RAS
+        return self.scan.affine @ np.linalg.inv(self._affine_as_shown()) @ WORLD_TO_RAS
 
     @property
     def index_to_ras(self) -> np.ndarray:
@@ -91,13 +91,14 @@ class Placement:
         """Whether it is laid out in our world, unlike a plain array or a layer from another reader."""
         return self.scan.placed and self.geometry.labels == AXIS_LABELS
 
-    def beside(self, volume: Volume) -> "Placement":
-        """The placement that lines up with this one, for a volume with parallel axes but a centre of its own."""
-        own = Placement.of(volume)
-        matrix = own.geometry.matrix.copy()
-        centre = matrix @ _centre(own.geometry.shape)
-        matrix[:3, 3] += (np.linalg.solve(self.world_to_ras, own.world_to_ras @ centre) - centre)[:3]
-        return replace(own, geometry=replace(own.geometry, matrix=_exact(matrix)))
+    @property
+    def blank(self) -> Volume:
+        """The scan at its full size, without values."""
+        return self.scan.with_data(np.broadcast_to(False, self.shape))
+
+    def upright(self) -> "Placement":
+        """The standard view of this grid, along its own axes."""
+        return Placement.of(self.blank)
 
     def holds(self, volume: Volume) -> bool:
         """Whether `volume` is on this very grid, in the same voxel order."""
@@ -133,7 +134,7 @@ class Placement:
         if geometry.shape != before.shape:
             scan = replace(scan, slice_times=None)
         if scan.placed and not geometry.coincides_with(before):
-            scan = _with_affine(scan, self._affine_after_move(now))
+            scan = _with_affine(scan, scan.affine @ np.linalg.solve(self._affine_as_shown(), now._affine_as_shown()))
         elif not scan.placed and not geometry.is_plain:
             scan = replace(scan, affine=now._affine_as_shown(), placed=True)
         return replace(now, scan=scan)
@@ -180,16 +181,7 @@ class Placement:
         voxel_to_index = np.diag([0, 0, 0, 1.0])
         for row, (axis, length, flip) in enumerate(zip(axes, lengths, flipped, strict=True)):
             voxel_to_index[row, [2 - axis, 3]] = (-1, length - 1) if flip else (1, 0)
-        return _WORLD_TO_RAS @ self.geometry.matrix_mm @ voxel_to_index
-
-    def _affine_after_move(self, now: "Placement") -> np.ndarray:
-        true = self.scan.affine
-        shown = self._affine_as_shown()
-        shown_now = now._affine_as_shown()
-        affine = true @ np.linalg.solve(shown, shown_now)  # right for a crop, which moves along the voxel axes
-        if now.geometry.shape == self.geometry.shape:  # the whole scan was moved, along the scanner's axes
-            affine[:, 3] += (true + shown_now - shown - affine) @ _centre((*self.shape[::-1], 1)[:3])
-        return affine
+        return WORLD_TO_RAS @ self.geometry.matrix_mm @ voxel_to_index
 
 
 def origin_of(layer: Layer) -> Path | None:
@@ -200,7 +192,7 @@ def has_gradients(layer: Layer) -> bool:
     return METADATA_KEY in layer.metadata and layer.metadata[METADATA_KEY].scan.gradients is not None
 
 
-def _exact(values: ArrayLike) -> np.ndarray:
+def exact(values: ArrayLike) -> np.ndarray:
     """Rounded so that sums and multiples are exact. napari counts a slider's steps by dividing the extent by the step
     and rounding down, so the least error would put the last slice or frame out of reach."""
     return np.asarray(np.round(np.multiply(values, 2.0**36)) / 2.0**36)
@@ -216,14 +208,13 @@ def _frame_axis(volume: Volume, *, in_pixels: bool) -> FrameAxis:
     # Subjects and gradients are counted in seconds too: napari drops all units if layers disagree about an axis.
     if volume.tr is None or volume.gradients is not None:
         return FrameAxis(1.0, 0.0, "second", "volume", None)
-    return FrameAxis(float(_exact(volume.tr)), 0.0, "second", "t", volume.tr)
+    return FrameAxis(float(exact(volume.tr)), 0.0, "second", "t", volume.tr)
 
 
 def _with_affine(scan: Volume, affine: np.ndarray) -> Volume:
     gradients = scan.gradients
     old = scan.header
     if gradients is not None and gradients.frame == "fsl" and np.linalg.det(affine) * np.linalg.det(scan.affine) < 0:
-        mirrored = gradients.bvecs * gradients.lengths[:, None] * (-1, 1, 1)  # FSL's frame depends on the handedness
-        gradients = Gradients(gradients.bvals, mirrored)
+        gradients = with_directions(gradients, gradients.bvecs * (-1, 1, 1))  # FSL's frame depends on the handedness
     header = replace(old, sform_code=old.sform_code or old.qform_code, qform_code=0, qform=None)
     return replace(scan, affine=affine, gradients=gradients, header=header)

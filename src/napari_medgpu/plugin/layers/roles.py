@@ -9,10 +9,11 @@ from napari.components import ViewerModel
 from napari.layers import Labels, Layer
 
 from napari_medgpu.core.result import Result
+from napari_medgpu.plugin.layers import space
 from napari_medgpu.plugin.layers.edits import is_edited, keep_if_edited, note_contents
 from napari_medgpu.plugin.layers.layer_data import LayerData
 from napari_medgpu.plugin.layers.pacing import let_window_draw
-from napari_medgpu.plugin.napari_private import forget_undo_history
+from napari_medgpu.plugin.napari_private import forget_first_affine, forget_undo_history
 
 ROLE_KEY = "medgpu role"
 
@@ -42,6 +43,7 @@ def put(viewer: ViewerModel, analysis: tuple[str, ...], layers: dict[str, LayerD
         if name in earlier and _can_become(earlier[name], new):
             layer = earlier.pop(name)
             _update(layer, new)
+            space.place(viewer, layer)
             if layer.metadata[ROLE_KEY].wanted_name != new.settings["name"]:
                 layer.name = new.settings["name"]
         else:
@@ -107,3 +109,4 @@ def _update(layer: Any, new: LayerData) -> None:
     layer.shear = np.eye(layer.ndim)
     for key in sorted(new.settings.keys() - {"name", "visible", "rgb", "metadata"}):  # colormap before contrast_limits
         setattr(layer, key, new.settings[key])
+    forget_first_affine(layer)

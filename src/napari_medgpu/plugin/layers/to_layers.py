@@ -16,7 +16,7 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import as_volume
 from napari_medgpu.io.images import holds_labels
 from napari_medgpu.io.metadata.layer_names import without_number
-from napari_medgpu.plugin.layers import alignment, colour_bar, colours, fibres, warp_grid
+from napari_medgpu.plugin.layers import colour_bar, colours, fibres, warp_grid
 from napari_medgpu.plugin.layers.colour_bar import add_colour_bar, add_on_arrival
 from napari_medgpu.plugin.layers.edits import note_contents
 from napari_medgpu.plugin.layers.from_layers import locate, unwrapped
@@ -122,7 +122,6 @@ def show_over(
     lines = [layer for role, layer in shown.items() if role.endswith(VECTORS) and role not in result]
     if viewer.layers.selection.active in lines and visible[0] in shown:
         viewer.layers.selection.active = shown[visible[0]]
-    alignment.line_up(viewer, next((layer for layer in reversed(shown.values()) if layer.visible), None))
     return list(shown.values())
 
 
@@ -131,7 +130,6 @@ def result_data(result: Result) -> list[LayerData]:
     others = list(_output_layers(result).values())
     if not result.maps:
         return others
-    alignment.watch(napari.current_viewer())
     placement = Placement.of(next(iter(result.values())))
     if inferences := inferences_in(result):
         return inference_data(first_shown(inferences), ALPHA, placement)
@@ -148,7 +146,6 @@ def add_over(result: Result, role: str, viewer: ViewerModel, placement: Placemen
     new = _result_layer(result, role, placement, source, True)
     let_window_draw()
     layer = viewer.add_layer(Layer.create(*new))
-    alignment.line_up(viewer, layer)
     layer.metadata[ROLE_KEY] = Role(_analysis_of(result), role, layer.name, new.settings["name"])
     note_contents(layer)
     if _has_scale(result, role):
@@ -231,5 +228,4 @@ def lone_map_data(item: Map, placement: Placement | None = None) -> LayerData:
         layer.settings.update(colours.OVERLAY)
     if item.kind != "direction":
         colour_bar.add_on_arrival(layer.settings["metadata"])
-    alignment.watch(napari.current_viewer())
     return layer

@@ -9,6 +9,7 @@ from nibabel.affines import apply_affine
 
 from napari_medgpu.core.transform import Transform
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.plugin.layers import space
 from napari_medgpu.plugin.layers.edits import note_contents
 from napari_medgpu.plugin.layers.from_layers import unwrapped
 from napari_medgpu.plugin.layers.layer_data import LayerData
@@ -31,6 +32,7 @@ def grid_data(transform: Transform, placement: Placement | None = None) -> Layer
         raise MedGPUError(
             "The transform does not record its fixed image's grid. Load it with mg.load(path, fixed=...)."
         )
+    space.prepare()
     blank = transform.fixed.blank("transform")
     placement = placement.carrying(blank) if placement and placement.holds(blank) else Placement.of(blank)
     cell = _cell_mm(placement) / placement.scan.spacing_mm.min()

@@ -13,6 +13,7 @@ from qtpy.QtCore import Signal
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.core.result import Result
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.plugin.layers import space
 from napari_medgpu.plugin.layers.from_layers import locate
 from napari_medgpu.plugin.layers.roles import close_layers
 from napari_medgpu.plugin.layers.to_layers import show_over
@@ -49,6 +50,7 @@ class Slice:
 
 
 def slice_in_view(layer: Layer, viewer: ViewerModel) -> Slice:
+    space.turn_to(viewer, layer)  # a preview is of one of its own slices
     volume, placement = locate(layer)
     if (spatial := len(placement.axes)) == 2:
         return Slice(volume.grid_shape, None)

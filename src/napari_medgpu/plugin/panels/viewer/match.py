@@ -1,12 +1,11 @@
-"""The warning about layers that do not line up, and Resample to match."""
+"""Resample to match."""
 
 import itertools
 
 from napari.layers import Layer
 from qtpy import QtWidgets
 
-from napari_medgpu.plugin.layers.alignment import add_match
-from napari_medgpu.plugin.layers.matching import apart_mm, resampler
+from napari_medgpu.plugin.layers.matching import add_copy, resampler
 from napari_medgpu.plugin.panels.viewer.scene import Scene
 from napari_medgpu.plugin.widgets.controls import button, keep_narrow
 from napari_medgpu.plugin.widgets.jobs import Job, Jobs
@@ -22,8 +21,6 @@ class Match(QtWidgets.QWidget):
         self._scene = scene
         self._running: tuple[Job, Layer, Layer] | None = None
         self._offered: list[object] = []
-        self._suggested: list[object] = []
-        self.warning = Report()
         self.report = Report()
         self.moving, self.target = (keep_narrow(QtWidgets.QComboBox()) for _ in range(2))
         self._is_picked = False
@@ -34,7 +31,6 @@ class Match(QtWidgets.QWidget):
         rows = QtWidgets.QFormLayout(self)
         rows.setContentsMargins(0, 0, 0, 0)
         rows.setFieldGrowthPolicy(QtWidgets.QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
-        rows.addRow(self.warning)
         rows.addRow("Layer", self.moving)
         rows.addRow("On grid of", self.target)
         rows.addRow(self.run_button)
@@ -49,16 +45,12 @@ class Match(QtWidgets.QWidget):
     def refresh(self) -> None:
         placed = self._scene.placed
         self.setVisible(len(placed) > 1)
-        distance, pair = self._worst_pair()
-        self.warning.warn(_warning(distance, *pair) if pair else None)
         chosen = self._chosen()
         layers = list(placed)
-        suggested = [layer.unique_id for layer in pair]
-        self._is_picked &= None not in chosen and suggested in ([], self._suggested)
-        self._suggested = suggested
+        self._is_picked &= None not in chosen
         if not self._is_picked:
             by_size = sorted(layers, key=lambda layer: -placed[layer].scan.voxel_mm3)
-            chosen = [*(pair or by_size[:1] + by_size[-1:])]
+            chosen = [*by_size[:1], *by_size[-1:]]
         self._offered = [layer.unique_id for layer in layers]
         names = [layer.name for layer in layers]
         for box, layer in itertools.zip_longest((self.moving, self.target), chosen):
@@ -80,18 +72,6 @@ class Match(QtWidgets.QWidget):
         layers = {layer.unique_id: layer for layer in self._scene.placed}
         boxes = (self.moving, self.target)
         return [layers.get(self._offered[box.currentIndex()]) if box.currentIndex() >= 0 else None for box in boxes]
-
-    def _worst_pair(self) -> tuple[float, list[Layer]]:
-        """Of the layers in sight, the two that are furthest out of line, with the coarser first."""
-        viewer = self._scene.viewer
-        views: dict[bytes, Layer] = {}
-        for layer, place in self._scene.placed.items():
-            if layer.visible and not (viewer.canvas.grid.enabled and abs(viewer.canvas.grid.stride) == 1):
-                views.setdefault(place.scan.affine.tobytes() + place.geometry.matrix.tobytes(), layer)
-        placed = self._scene.placed
-        pairs = [(apart_mm(placed[a], placed[b]), [a, b]) for a, b in itertools.combinations(views.values(), 2)]
-        distance, pair = max(pairs, key=lambda item: item[0], default=(0.0, []))
-        return distance, sorted(pair, key=lambda layer: -placed[layer].scan.voxel_mm3) if distance else []
 
     def _pressed(self) -> None:
         self.report.hide()
@@ -116,15 +96,10 @@ class Match(QtWidgets.QWidget):
             return
         self.cancel()
         try:
-            add_match(job.outcome.result(), layer, target, self._scene.viewer)
+            add_copy(job.outcome.result(), layer, target, self._scene.viewer)
         except Exception as error:
             self._fail(explained(error))
 
     def _fail(self, message: str) -> None:
         self.report.fail(message)
         self.report.show()
-
-
-def _warning(distance_mm: float, one: Layer, other: Layer) -> str:
-    distance = f"{distance_mm:.0f}" if distance_mm >= 10 else f"{distance_mm:.2g}"
-    return f"{one.name} and {other.name} are shown up to {distance} mm out of line, since napari leaves out a tilt."

@@ -13,7 +13,7 @@ _TOWARDS, _AWAY = "IPL", "SAR"  # along each spatial axis of the world
 _RIGHT_LEFT = 2
 _EDGES = ("middle_right", "middle_left", "top_center", "bottom_center")
 _LEAST_SHARE = 0.3  # of a direction, for its letter to be shown
-_INK = "#e8a317"
+INK = "#e8a317"
 
 
 def show_plane(viewer: ViewerModel, plane: str, *, neurological: bool) -> None:
@@ -60,6 +60,14 @@ def edge_letters(viewer: ViewerModel) -> tuple[str, ...]:
     return tuple(_name_of(direction, shown) for direction in (right, -right, up, -up))
 
 
+def plane_letters(plane: str, *, neurological: bool) -> tuple[str, ...]:
+    """`edge_letters` for an upright plane."""
+    _, down, along = PLANES[plane]
+    sides = _TOWARDS[along], _AWAY[along]
+    is_mirrored = neurological and along == _RIGHT_LEFT
+    return (*(sides[::-1] if is_mirrored else sides), _AWAY[down], _TOWARDS[down])
+
+
 def show_letters(viewer: ViewerModel, letters: Sequence[str] = ("",) * 4) -> None:
     overlays = viewer.canvas.overlays
     for edge, text in zip(_EDGES, letters, strict=True):
@@ -69,7 +77,7 @@ def show_letters(viewer: ViewerModel, letters: Sequence[str] = ("",) * 4) -> Non
         elif key in overlays:
             overlays[key].text = text
         else:  # one set serves all tiles: with a set for each, napari fails when their number grows
-            overlays[key] = TextOverlay(text=text, position=edge, visible=True, color=_INK, font_size=13)
+            overlays[key] = TextOverlay(text=text, position=edge, visible=True, color=INK, font_size=13)
 
 
 def _spatial(viewer: ViewerModel, axes: Sequence[int]) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from qtpy.QtCore import Qt, Signal
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.layers.peak_marker import show_index
+from napari_medgpu.plugin.layers.space import crosshair_of
 from napari_medgpu.plugin.panels.viewer.scene import Scene, index_within
 from napari_medgpu.plugin.widgets.controls import button, row
 from napari_medgpu.plugin.widgets.report import Report
@@ -41,7 +42,7 @@ class Position(QtWidgets.QWidget):
         self.report = Report()
         self.readout.setTextFormat(Qt.TextFormat.PlainText)
         self.readout.setSizePolicy(QtWidgets.QSizePolicy.Policy.Ignored, QtWidgets.QSizePolicy.Policy.Fixed)
-        self.readout.setToolTip("x runs to the patient's right, y to the front and z up. Voxels are as in the file.")
+        self.readout.setToolTip("The cursor. x runs to the right, y to the front and z up. Voxels are as in the file.")
         self.entry.setPlaceholderText("x y z in mm")
         self.entry.returnPressed.connect(self.go)
         self.go_button = button("Go to", "Show and ring the voxel at these RAS coordinates.", self.go)
@@ -56,8 +57,8 @@ class Position(QtWidgets.QWidget):
         in_sight = self._scene.in_sight
         if not in_sight:
             self.readout.setText("No layer in sight has a\nknown place in the scanner.")
-        elif viewer.dims.ndisplay == 3:
-            self.readout.setText("In a 2D view, the cursor's\nplace is given here.")
+        elif viewer.dims.ndisplay == 3:  # where the cursor is a ray
+            self._tell(crosshair_of(viewer).tolist())
         elif len(viewer.cursor.position) >= 3:
             self._tell((next(iter(in_sight.values())).world_to_ras @ [*viewer.cursor.position[-3:], 1])[:3].tolist())
 
@@ -78,7 +79,6 @@ class Position(QtWidgets.QWidget):
         self.report.hide()
         layer, index = holders[0]
         show_index(index, layer, self._scene.viewer, _RING)
-        self._scene.viewer.cursor.position = self._scene.viewer.dims.point
 
     def _tell(self, point: list[float]) -> None:
         layer, place = next(iter(self._scene.in_sight.items()))
