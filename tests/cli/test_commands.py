@@ -100,6 +100,10 @@ def test_group_writes_maps_a_table_and_its_settings(medgpu, scan, real_device, t
         "p_fdr.nii.gz",
         "null.tsv",
         "clusters.tsv",
+        "cluster_labels.nii.gz",
+        "design_variables.tsv",
+        "subject_values.tsv",
+        "voxel_values.npz",
         "design.tsv",
         "result.json",
     }

@@ -5,6 +5,7 @@ from typing import Any
 
 COMMANDS = {
     "denoise": ("Remove noise, keeping edges, vessels and motion.", ["denoise.adaptive"]),
+    "noise-map": ("Map the noise of a diffusion scan.", ["denoise.noise_map"]),
     "smooth": ("Smooth each volume with a Gaussian.", ["filters.smooth"]),
     "resample": ("Put an image on another grid.", ["filters.resample"]),
     "register": ("Align an image with another, or with a template.", ["register.align"]),

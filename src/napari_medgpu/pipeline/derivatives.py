@@ -29,6 +29,7 @@ _BIDS_VERSION = "1.10.0"
 _IGNORED = """\
 # BIDS has names for filtered scans, but none for the other maps and tables.
 /summary.tsv
+/regions.tsv
 sub-*_*.*
 !*_bold.*
 !*_dwi.nii.gz

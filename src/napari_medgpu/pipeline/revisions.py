@@ -15,7 +15,7 @@ _REVISION_OF_THE_BRAIN = 2
 """Of the mask that a batch finds for operators that find none themselves."""
 
 _DEFAULTS_OF_REVISION_1: dict[str, dict[str, Any]] = {
-    "denoise.adaptive": {"refine": False},
+    "denoise.adaptive": {"method": "multiscale", "refine": False},
     "filters.resample": {"outside": 0.0},
     "fmri.preprocess": {"steps": ["slice-timing", "motion", "smooth", "detrend"], "fwhm": 6.0},
     "fmri.subject_test": {"fwhm": 6.0},

@@ -47,7 +47,7 @@ def source_of(item: Any) -> Source | None:
         return None
     if (read := _read(path)) is None:
         raise MedGPUError(f"{path} has no header. Give the table that `medgpu regions` wrote.")
-    histories = {}
+    histories: dict[str, Any] = {}
     with suppress(MedGPUError):
         histories = read_result(path.parent, only=()).settings.get("histories", {}) if is_result(path.parent) else {}
     return Source(read, path.stem, histories, path.absolute())
