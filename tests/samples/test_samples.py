@@ -1,11 +1,13 @@
 """Each operator recovers the truth that its sample was made from."""
 
+import nibabel
 import numpy as np
 import pytest
 
 import napari_medgpu as mg
 from napari_medgpu import samples
 from napari_medgpu.fmri.preprocessing import preprocess
+from napari_medgpu.io.metadata.spaces import lies_in_mni_space
 
 
 def test_the_heart_is_denoised(real_device):
@@ -59,6 +61,31 @@ def test_preprocessing_finds_the_motion_and_uncovers_the_activity(real_device):
         on = sum((times >= onset) & (times < onset + length) for onset, length in blocks.to_numpy()[:, :2])
         region = (run.activity[condition] > 0.025) & (run.activity[other] == 0)
         assert np.corrcoef(on, result["bold"].data[:, region].mean(axis=1))[0, 1] > 0.85
+
+
+def test_the_brains_lie_on_nilearns_template_and_say_so():
+    from nilearn import datasets, image
+
+    template = datasets.load_mni152_template(resolution=1)
+    white = datasets.load_mni152_wm_template(resolution=1)
+    study = samples.group_study()
+    scan = samples.diffusion_scan()
+    run = samples.task_run()
+    pairs = [(study.anatomy, template, 0.9999), (samples.brain(noise=0).t1, template, 0.97), (run.mask, template, 0.9)]
+    pairs += [(study.mask, template, 0.9), (scan.dwi.map_of(scan.ndi - 0.35 * (scan.ndi > 0), "ndi"), white, 0.9)]
+    for volume, truth, least in pairs:
+        ours = nibabel.Nifti1Image(volume.data.T.astype(np.float32), volume.affine)
+        theirs = image.resample_to_img(truth, ours, interpolation="nearest").get_fdata()
+        assert np.corrcoef(theirs.ravel(), ours.get_fdata().ravel())[0, 1] > least
+        assert lies_in_mni_space(volume)
+
+
+def test_the_fibres_are_mirror_images_that_cross_the_midline_in_the_corpus_callosum():
+    scan = samples.diffusion_scan()
+    mirrored = scan.direction[..., ::-1] * np.reshape((-1, 1, 1), (3, 1, 1, 1))
+    assert np.percentile(np.abs((scan.direction * mirrored).sum(axis=0))[scan.ndi > 0.5], 5) > 0.99
+    midline = np.s_[..., scan.ndi.shape[-1] // 2]
+    assert np.median(np.abs(scan.direction[0][midline][scan.ndi[midline] > 0.6])) > 0.98
 
 
 @pytest.mark.parametrize(

@@ -307,8 +307,10 @@ def _arrange(viewer: "Viewer", tiles: list[tuple[str, ...]]) -> None:
     from napari_medgpu.plugin.layers.tiles import arrange
 
     groups = [[viewer.layers[name] for name in tile if name in viewer.layers] for tile in tiles]
-    arrange(viewer, [group for group in groups if group])
-    viewer.dims.set_point(range(viewer.dims.ndim), [0] * viewer.dims.ndim)
+    groups = [group for group in groups if group]
+    arrange(viewer, groups)
+    middle = groups[-1][-1].extent.world.mean(axis=0)[-3:] if groups else [0] * 3  # every sample's is the same
+    viewer.dims.set_point(range(viewer.dims.ndim), [*[0] * (viewer.dims.ndim - 3), *middle])
 
 
 def _share_the_slider(viewer: "Viewer") -> None:

@@ -1,6 +1,7 @@
 """Generated scans with a known truth, for File > Open Sample, the demo and the tests. Private to the package.
 
-All are centred on the scanner's origin and have about the same width, so they can be shown side by side.
+The brains are built on the MNI template, in its coordinates. The heart has about their width, so that all
+can be shown side by side.
 """
 
 from napari_medgpu.samples.brain import Brain, brain

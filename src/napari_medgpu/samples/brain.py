@@ -25,7 +25,7 @@ def brain(*, noise: float = 30.0, seed: int = 0) -> Brain:
     t1 = np.einsum("t,t...->...", _T1_SIGNAL, fractions)
     t1 += noise * np.random.default_rng(seed).standard_normal(t1.shape, np.float32)
     return Brain(
-        t1=Volume(np.where(inside, t1, 0), head.GRID.affine, name="brain"),
-        mask=Volume(inside.astype(np.uint8), head.GRID.affine, name="brain mask"),
+        t1=head.in_mni(np.where(inside, t1, 0), head.GRID, "brain"),
+        mask=head.in_mni(inside.astype(np.uint8), head.GRID, "brain mask"),
         tissue=np.where(inside, fractions.argmax(axis=0) + 1, 0),
     )

@@ -4,7 +4,7 @@ The signal is NODDI's (Zhang et al. 2012, doi:10.1016/j.neuroimage.2012.03.072),
 distribution. It shares no code with the fit, so each checks the other.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import ndimage
@@ -12,9 +12,10 @@ from scipy import ndimage
 from napari_medgpu.core.gradients import Gradients
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.samples import head
+from napari_medgpu.samples.bundles import fibres
 from napari_medgpu.samples.grid import Grid
 
-_GRID = Grid((5, 91, 75), 2.0)
+_GRID = Grid((5, 91, 75), 2.0, head.CENTRE_MM)
 _SHELLS = {0: 6, 1000: 24, 2500: 36}  # b in s/mm^2, and its number of volumes
 _D_PARALLEL, _D_FREE = 1.7e-3, 3.0e-3  # mm^2/s
 _S0_FLUID = 1500.0
@@ -27,6 +28,7 @@ class DiffusionScan:
     dwi: Volume
     mask: Volume
     """The voxels that are mostly tissue: in fluid, neurite density and direction mean nothing."""
+    anatomy: Volume
     ndi: np.ndarray
     odi: np.ndarray
     fiso: np.ndarray
@@ -38,7 +40,7 @@ def diffusion_scan(*, snr: float = 50.0, seed: int = 0) -> DiffusionScan:
     """Curved bundles, cortex and fluid, with Rician noise. `snr` is that of white matter at b = 0."""
     fluid, grey, white = head.tissues(_GRID)
     inside = fluid + grey + white > 0.5
-    direction, bundle = _fibres()
+    direction, bundle = fibres(_GRID, white)
     whiteness = white / np.maximum(grey + white, 1e-6)
     fiso = np.clip(1 - grey - white, 0, 1)
     ndi = 0.35 + whiteness * (0.2 + 0.15 * bundle)
@@ -53,31 +55,9 @@ def diffusion_scan(*, snr: float = 50.0, seed: int = 0) -> DiffusionScan:
     data[:, inside] = np.hypot(signal + real, imaginary)
 
     gradients = Gradients(bvals, vectors * (-1, 1, 1))  # FSL's frame reverses x on a right-handed grid
-    dwi = Volume(data, _GRID.affine, gradients=gradients, name="dwi")
-    mask = Volume((fiso < 0.5).astype(np.uint8), _GRID.affine, name="dwi mask")
-    return DiffusionScan(dwi, mask, ndi * inside, odi * inside, fiso * inside, direction * inside)
-
-
-def _fibres() -> tuple[np.ndarray, np.ndarray]:
-    """Each voxel's direction, and from 0 to 1 how much it belongs to a bundle. Other fibres fan out to the cortex."""
-    x, y, _ = np.broadcast_arrays(*_GRID.position)
-    side = np.abs(x)
-    zero = np.zeros_like(x)
-    from_pole = y - 58 * np.sign(y)
-    bundles = (  # the distance in mm from its core, and its direction
-        (np.hypot(x, from_pole) - 27, (from_pole, -x, zero)),  # the two arcs of the corpus callosum
-        (np.hypot(side - 41 + y**2 / 260, y**2 / 500), (-np.sign(x) * y / 130, zero + 1, zero)),  # front to back
-        (np.hypot(side - 21, y / 2.6), (x / 100, zero, zero + 1)),  # head to foot
-    )
-    fibres = [(zero + 0.12, (x, y, zero + 12)), *((np.exp(-((gap / 7) ** 2)), way) for gap, way in bundles)]
-
-    # Directions have no sign, so they are blended as tensors.
-    tensor = np.zeros((*_GRID.shape, 3, 3))
-    for weight, way in fibres:
-        unit = np.stack(way, axis=-1) / np.maximum(np.linalg.norm(way, axis=0), 1e-6)[..., None]
-        tensor += weight[..., None, None] * unit[..., :, None] * unit[..., None, :]
-    strengths, axes = np.linalg.eigh(ndimage.gaussian_filter(tensor, 0.7, axes=(1, 2)))
-    return np.moveaxis(axes[..., -1], -1, 0), np.clip(strengths[..., -1] - strengths[..., -2], 0, 1)
+    dwi = replace(head.in_mni(data, _GRID, "dwi"), gradients=gradients)
+    mask = head.in_mni((fiso < 0.5).astype(np.uint8), _GRID, "dwi mask")
+    return DiffusionScan(dwi, mask, head.anatomy(), ndi * inside, odi * inside, fiso * inside, direction * inside)
 
 
 def _spiral(count: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Voxel grids centred on the scanner's origin, and shapes to draw on them."""
+"""Voxel grids along the scanner's axes, and shapes to draw on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,16 +15,19 @@ class Grid:
     shape: tuple[int, int, int]
     """(k, j, i), which run along z, y and x."""
     spacing_mm: float
+    centre_mm: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    """Its middle's x, y and z."""
 
     @property
     def affine(self) -> np.ndarray:
         affine = np.diag([self.spacing_mm] * 3 + [1.0])
-        affine[:3, 3] = -self.spacing_mm * (np.array(self.shape[::-1]) - 1) / 2
+        affine[:3, 3] = self.centre_mm - self.spacing_mm * (np.array(self.shape[::-1]) - 1) / 2
         return affine
 
     @property
     def position(self) -> Position:
         steps = [(np.arange(n, dtype=np.float32) - (n - 1) / 2) * self.spacing_mm for n in self.shape]
+        steps = [step + middle for step, middle in zip(steps, self.centre_mm[::-1], strict=True)]
         return np.meshgrid(*steps, indexing="ij", sparse=True)[::-1]
 
 

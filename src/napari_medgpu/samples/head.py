@@ -1,56 +1,76 @@
-"""The one invented brain that the group, diffusion and clustering samples share."""
+"""The brain that the task, group, diffusion and clustering samples share: ICBM 2009a, in its own MNI coordinates."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
-from scipy import ndimage
 
-from napari_medgpu.samples.grid import Grid, depth_in, fraction
+from napari_medgpu.anatomy.templates import bundled
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.samples.grid import Grid
 
-GRID = Grid((81, 123, 103), 1.5)
-_RADII_MM = (70.0, 86.0, 58.0)
-_CORTEX_MM = 4.2
+CENTRE_MM = (0.0, -17.0, 8.0)
+"""Of every sample's grid. The slice through it shows the deep nuclei, and some of each sample's activity."""
+GRID = Grid((101, 117, 95), 1.6, CENTRE_MM)
+
+_TEMPLATE_GRID = Grid((161, 187, 151), 1.0, CENTRE_MM)
 
 
 def tissues(grid: Grid = GRID) -> np.ndarray:
     """The fractions of fluid, grey matter and white matter in each voxel, as (3, k, j, i)."""
-    if grid == GRID:
-        return _tissues().copy()
-    index = _index(np.broadcast_arrays(*grid.position))
-    return np.stack([ndimage.map_coordinates(tissue, index, order=1) for tissue in _tissues()])
+    return _tissues().copy() if grid == GRID else _averaged(_tissues(), GRID, grid)
 
 
-def _index(position: tuple[np.ndarray, ...]) -> list[np.ndarray]:
-    return [axis / GRID.spacing_mm + (n - 1) / 2 for axis, n in zip(position[::-1], GRID.shape, strict=True)]
+def anatomy() -> Volume:
+    """The T1-weighted template at 1 mm, with its brightest voxel at 255."""
+    return in_mni(_t1().copy(), _TEMPLATE_GRID, "anatomy")
+
+
+def in_mni(data: np.ndarray, grid: Grid, name: str) -> Volume:
+    """An image that says that it lies in the template's space."""
+    template = bundled("t1")
+    header = replace(Volume(data).header, sform_code=template.header.sform_code)
+    return Volume(data, grid.affine, name=name, header=header).knowing(entities=template.known.entities)
+
+
+@cache
+def _t1() -> np.ndarray:
+    return np.rint(255 * _part(bundled("t1"))).astype(np.uint8)
 
 
 @cache
 def _tissues() -> np.ndarray:
-    x, y, z = GRID.position
-    depth = depth_in((x * (1 + y / 800), y, z), (0, 0, 0), _RADII_MM)  # narrower at the forehead
-    side = np.abs(x)
-    fissure = np.maximum(side, 38 - np.hypot(y, 1.6 * z))
-    from_surface = np.minimum(np.minimum(depth - 1.5, fissure), _distance_to_sulci(depth)) - 1
-    ventricles = depth_in((side - y**2 / 75, y, z), (5.5, 0, 2), (5, 29, 13))
-    nuclei = np.maximum(
-        depth_in((side + 0.25 * y, y, z), (28, 4, -2), (5.5, 15, 12)),
-        depth_in((side, y, z), (15, -8, -4), (5, 9, 10)),
+    """The template is an average of many brains. Its probabilities are sharpened, to look like one person's."""
+    inside = _t1() > 0
+    brain, grey, white = (
+        _averaged(values, _TEMPLATE_GRID, GRID)
+        for values in (inside.astype(np.float32), _part(bundled("gm")) * inside, _part(bundled("wm")) * inside)
     )
-    inside = fraction(depth, GRID.spacing_mm)
-    tissue = fraction(np.minimum(from_surface, -ventricles), GRID.spacing_mm)
-    white = tissue * fraction(np.minimum(from_surface - _CORTEX_MM, -nuclei), GRID.spacing_mm)
-    return np.stack([inside - tissue, tissue - white, white]).astype(np.float32)
+    sharpened = np.stack([np.maximum(brain - grey - white, 0), grey, white])
+    for _ in range(3):
+        np.square(sharpened, out=sharpened)
+    return np.asarray(sharpened * (brain / np.maximum(sharpened.sum(axis=0), np.float32(1e-30))))
 
 
-def _distance_to_sulci(depth: np.ndarray) -> np.ndarray:
-    """Sulci are the zero lines of a random pattern on the surface, carried inward to a varying depth."""
-    noise = np.random.default_rng(4).standard_normal(GRID.shape, np.float32)
-    broad = ndimage.gaussian_filter(noise, 6)
-    pattern = ndimage.gaussian_filter(noise, 3.4) - broad
-    shrink = 0.85 / np.maximum(1 - depth / min(_RADII_MM), 0.3)
-    surface = _index(tuple(axis * shrink for axis in GRID.position))
-    folds = ndimage.map_coordinates(pattern, surface, order=1, mode="nearest")
-    folds = ndimage.gaussian_filter(folds, 1)
-    slope = np.sqrt(sum(part**2 for part in np.gradient(folds, GRID.spacing_mm)))
-    below_floor = np.maximum(depth - 17 - 2.5 * broad / broad.std(), 0)
-    return np.hypot(folds / (slope + 1e-9), 1.3 * below_floor)
+def _part(volume: Volume) -> np.ndarray:
+    """One of the template's images, cropped to the brain and scaled to end at 1."""
+    first = np.rint(np.linalg.solve(volume.affine, _TEMPLATE_GRID.affine[:, 3])[2::-1]).astype(int)
+    box = tuple(slice(start, start + length) for start, length in zip(first, _TEMPLATE_GRID.shape, strict=True))
+    values = volume.data[box].astype(np.float32)
+    return np.asarray(values / values.max())
+
+
+def _averaged(values: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
+    """The mean of (..., k, j, i) values within each voxel of another grid."""
+    z, y, x = (
+        _overlaps(new.ravel(), target.spacing_mm, old.ravel(), source.spacing_mm)
+        for new, old in zip(target.position[::-1], source.position[::-1], strict=True)
+    )
+    slices = z @ values.reshape(*values.shape[:-2], -1)
+    return np.asarray(y @ slices.reshape(*slices.shape[:-1], *values.shape[-2:]) @ x.T)
+
+
+def _overlaps(new: np.ndarray, new_mm: float, old: np.ndarray, old_mm: float) -> np.ndarray:
+    """(new, old): the share of each new voxel that each old one fills, along one axis."""
+    shared = (new_mm + old_mm) / 2 - np.abs(new[:, None] - old)
+    return np.asarray(np.clip(shared, 0, min(new_mm, old_mm)) / new_mm, np.float32)

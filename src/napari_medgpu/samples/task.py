@@ -9,24 +9,27 @@ from scipy import ndimage, special
 from napari_medgpu.compute import in_threads
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.samples import head
-from napari_medgpu.samples.brain import brain
 from napari_medgpu.samples.grid import Grid, Position, depth_in
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_GRID = Grid((38, 54, 46), 3.5)
+_GRID = Grid((43, 49, 41), 4.0, head.CENTRE_MM)
 _TR = 2.0
 _VOLUMES = 120
 _BLOCK_SECONDS = 16.0
 _BLOCK_EVERY = 28.0
 _EPI_SIGNAL = np.array([1250, 950, 700], np.float32)  # fluid, grey matter, white matter
-_REGIONS = (  # centre and radii in mm, and the signal change at the centre for faces and for houses
-    ((0, -70, -2), (28, 16, 20), (0.04, 0.04)),
-    ((54, -36, -2), (16, 21, 18), (0.045, 0)),
-    ((-55, -33, 0), (14, 18, 16), (0.035, 0)),
-    ((48, 26, 0), (16, 19, 17), (0, 0.04)),
-    ((-48, 24, -2), (16, 19, 17), (0, 0.04)),
+_REGIONS = (  # centre and radii in MNI mm, and the signal change at the centre for faces and for houses
+    ((0, -87, 4), (26, 15, 16), (0.04, 0.04)),  # the early visual cortex
+    ((42, -52, -19), (11, 17, 11), (0.045, 0)),  # the fusiform face areas
+    ((-42, -54, -19), (10, 15, 10), (0.035, 0)),
+    ((55, -50, 8), (14, 17, 13), (0.045, 0)),  # the posterior superior temporal sulci
+    ((-55, -53, 8), (12, 14, 12), (0.035, 0)),
+    ((23, -41, -10), (10, 15, 10), (0, 0.045)),  # the parahippocampal place areas
+    ((-23, -43, -10), (10, 15, 10), (0, 0.045)),
+    ((16, -55, 10), (11, 12, 13), (0, 0.04)),  # the retrosplenial cortex
+    ((-16, -57, 10), (11, 12, 13), (0, 0.04)),
 )
 _CONDITIONS = ("faces", "houses")
 _NOISE_MEMORY = 0.3  # the correlation from one volume to the next
@@ -45,7 +48,7 @@ class TaskRun:
 
 
 def task_run(*, noise: float = 14.0, seed: int = 0) -> TaskRun:
-    """Four minutes of alternating faces and houses. One region answers both, and a pair of regions each alone."""
+    """Four minutes of alternating faces and houses. One region answers both, and two pairs of regions each alone."""
     import pandas
     from scipy.spatial.transform import Rotation
 
@@ -59,22 +62,26 @@ def task_run(*, noise: float = 14.0, seed: int = 0) -> TaskRun:
     motion = _motion()
     bold = np.empty((_VOLUMES, *_GRID.shape), np.float32)
     position = np.stack(np.broadcast_arrays(*_GRID.position)).reshape(3, -1).astype(np.float32)
+    centre = np.array(head.CENTRE_MM, np.float32)[:, None]  # which the head turns about
     inside = head.tissues(_GRID).sum(axis=0) > 0.5
     activity = _activity(_GRID.position)
-    near_head = np.flatnonzero(ndimage.binary_dilation(inside, iterations=4))
-    near_activity = np.flatnonzero(ndimage.binary_dilation(activity.any(axis=0), iterations=3))
+    near_head = np.flatnonzero(ndimage.binary_dilation(inside, iterations=3))
+    near_activity = np.flatnonzero(ndimage.binary_dilation(activity.any(axis=0), iterations=2))
 
     def acquire(number: int) -> None:
         back = Rotation.from_euler("xyz", motion[number, 3:]).as_matrix().T
 
         def in_head(voxels: np.ndarray) -> np.ndarray:
-            return np.einsum("ab,bv->av", back, position[:, voxels] - motion[number, :3, None])
+            """Where these voxels lie in the head, from its centre."""
+            return np.einsum("ab,bv->av", back, position[:, voxels] - centre - motion[number, :3, None])
 
         index = in_head(near_head)[::-1] / head.GRID.spacing_mm + (np.array(head.GRID.shape)[:, None] - 1) / 2
         values = np.zeros(inside.size, np.float32)
         values[near_head] = ndimage.map_coordinates(fine, index, order=1)
         response = responses[number][:, near_activity // inside[0].size]
-        values[near_activity] *= 1 + (_activity(tuple(in_head(near_activity))) * response).sum(axis=0)
+        values[near_activity] *= 1 + (
+            _activity(tuple((in_head(near_activity) + centre).astype(np.float32))) * response
+        ).sum(axis=0)
         bold[number] = values.reshape(_GRID.shape) * (1 - 0.02 * (number / _VOLUMES) ** 2)
 
     in_threads(acquire, range(_VOLUMES))
@@ -85,10 +92,10 @@ def task_run(*, noise: float = 14.0, seed: int = 0) -> TaskRun:
         np.abs(volume + noise * error, out=volume)
     kinds = np.resize(_CONDITIONS, len(onsets))
     return TaskRun(
-        bold=Volume(bold, _GRID.affine, tr=_TR, slice_times=slice_times.tolist(), name="task run"),
+        bold=replace(head.in_mni(bold, _GRID, "task run"), tr=_TR, slice_times=slice_times.tolist()),
         events=pandas.DataFrame({"onset": onsets, "duration": _BLOCK_SECONDS, "trial_type": kinds}),
-        mask=Volume(inside.astype(np.uint8), _GRID.affine, name="task mask"),
-        anatomy=replace(brain(noise=0).t1, name="anatomy"),
+        mask=head.in_mni(inside.astype(np.uint8), _GRID, "task mask"),
+        anatomy=head.anatomy(),
         activity=dict(zip(_CONDITIONS, activity * inside, strict=True)),
         motion=motion,
     )
@@ -99,7 +106,7 @@ def _activity(position: Position) -> np.ndarray:
     activity = np.zeros((len(_CONDITIONS), *np.broadcast(*position).shape), np.float32)
     for centre, radii, peaks in _REGIONS:
         depth = np.maximum(depth_in(position, centre, radii) / min(radii), 0)
-        activity += np.multiply.outer(peaks, np.sin(np.pi / 2 * depth))
+        activity += np.multiply.outer(np.array(peaks, np.float32), np.sin(np.pi / 2 * depth))
     return activity
 
 

@@ -7,14 +7,19 @@ from napari_medgpu.core.volume import Volume
 from napari_medgpu.io.images import as_labels
 from napari_medgpu.plugin.layers.layer_data import LayerData, layer_data
 from napari_medgpu.plugin.layers.run_history import SUGGESTED_KEY
+from napari_medgpu.samples.head import CENTRE_MM
 from napari_medgpu.samples.task import TaskRun
 
-_DIM_ANATOMY = (0, 1200)  # so that a statistic stands out
+_DIM_ANATOMY = (60, 290)  # so that a statistic stands out
 _REGION_CHANGE = 0.025
 
 
 def heart(made: samples.Heart | None = None) -> list[LayerData]:
-    layer = layer_data((made or samples.beating_heart()).noisy)
+    """It is moved to where the brains are, so that one slice and one view suit all the demo's tiles."""
+    scan = (made or samples.beating_heart()).noisy
+    affine = scan.affine.copy()
+    affine[:3, 3] += CENTRE_MM
+    layer = layer_data(replace(scan, affine=affine))
     layer.settings["contrast_limits"] = (0, 1)
     return [layer]
 
@@ -53,7 +58,9 @@ def group(made: samples.GroupStudy | None = None) -> list[LayerData]:
 
 def diffusion(made: samples.DiffusionScan | None = None) -> list[LayerData]:
     scan = made or samples.diffusion_scan()
-    return [_hidden(as_labels(scan.mask)), layer_data(scan.dwi)]
+    anatomy = _hidden(replace(scan.anatomy, name="dwi anatomy"))
+    anatomy.settings["contrast_limits"] = _DIM_ANATOMY
+    return [anatomy, _hidden(as_labels(scan.mask)), layer_data(scan.dwi)]
 
 
 def brain(made: samples.Brain | None = None) -> list[LayerData]:
