@@ -1,7 +1,7 @@
 """What to draw for a result or a map: which maps, how coloured, and on what."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
@@ -13,17 +13,16 @@ from napari_medgpu.errors import MedGPUError, check_count
 from napari_medgpu.figures import significance, underlays
 from napari_medgpu.figures.layers import Directions, Edges, Labels, Layer, Outline, Scale, Values, window_of
 from napari_medgpu.figures.picture import Picture
-from napari_medgpu.figures.planes import is_cut_aslant, single_frame
+from napari_medgpu.figures.planes import is_cut_aslant, single_frame, slab_axis
 from napari_medgpu.io.metadata import recognition
 from napari_medgpu.stats.inference import ALPHA
 
 _OF_A_FIT = ("fa", "md", "mk", "ndi", "odi", "fiso", "f1", "direction")
 _ACRONYMS = {"fa", "md", "ad", "rd", "mk", "ak", "rk", "mkt", "ndi", "odi", "fiso", "aic", "bic", "tfce", "s0"}
-_ANATOMIES = {"MNI template": "the MNI template (ICBM 2009a)", "mean": "the mean of the run"}
 _AIR = 0.06  # of a scan's window
 _LONGEST_SYMBOL = 4
 _LABEL_OPACITY = 0.7
-_SMALL_PART_MM3 = 600_000  # about a third of a brain
+_SMALL_SHARE = 0.05  # of a grid; a brain fills a fifth or more
 _SILHOUETTE = (0, 2.4)  # limits that make a mask mid-grey
 
 
@@ -47,7 +46,7 @@ def pictures_of(source: Result | Volume, choices: Choices | None = None) -> list
     """A picture for each contrast of a test, or for each main map of another result."""
     choices = choices or Choices()
     if isinstance(source, Result) and not choices.maps and significance.contrasts_in(source):
-        return [_of_contrast(source, prefix, choices) for prefix in _chosen_contrasts(source, choices.contrast)]
+        return [_of_contrast(source, prefix, choices) for prefix in chosen_contrasts(source, choices.contrast)]
     for option in ("contrast", "inference"):
         if getattr(choices, option) is not None:
             raise MedGPUError(f"{option} applies only to the corrected maps of a permutation test. Leave it out.")
@@ -60,7 +59,8 @@ def pictures_of(source: Result | Volume, choices: Choices | None = None) -> list
     ]
 
 
-def _chosen_contrasts(result: Result, wanted: str | None) -> list[str]:
+def chosen_contrasts(result: Result, wanted: str | None) -> list[str]:
+    """The prefixes of all contrasts, or of the one with that name or folder."""
     contrasts = significance.contrasts_in(result)
     chosen = [prefix for prefix, name in contrasts.items() if wanted in (None, name, prefix.removesuffix("/"))]
     if not chosen:
@@ -69,8 +69,6 @@ def _chosen_contrasts(result: Result, wanted: str | None) -> list[str]:
 
 
 def _chosen_maps(result: Result, choices: Choices) -> list[str]:
-    if not result.maps:
-        raise MedGPUError(f"This result of {result.operator} has no map to draw. Give one of the images instead.")
     if missing := [name for name in choices.maps if name not in result]:
         raise MedGPUError(f"The result has no map {missing[0]!r}. Choose from {', '.join(result)}.")
     if choices.maps:
@@ -94,7 +92,8 @@ def _recognised(volume: Volume) -> Map:
         return Map(volume, "p", "")
     if recognition.is_statistic(volume):
         return Map(volume, "statistic", "")
-    return Map(volume, "labels" if volume.data.dtype == bool or recognition.is_labels(volume) else "image", "")
+    is_labels = volume.data.dtype == bool or bool(volume.known.label_names) or recognition.is_labels(volume)
+    return Map(volume, "labels" if is_labels else "image", "")
 
 
 def _of_contrast(result: Result, prefix: str, choices: Choices) -> Picture:
@@ -187,7 +186,9 @@ def _over_anatomy(
 
 
 def _name_of(anatomy: Volume) -> str:
-    return _ANATOMIES.get(anatomy.name, anatomy.name)
+    if anatomy.name == "anatomy" and anatomy.known.steps("analysed"):
+        return "the run's mean"
+    return "the MNI template (ICBM 2009a)" if anatomy.name == "MNI template" else anatomy.name
 
 
 def _analysed(item: Map, result: Result | None) -> Volume:
@@ -203,16 +204,20 @@ def _analysed(item: Map, result: Result | None) -> Volume:
 def _of_labels(volume: Volume, result: Result | None, title: str, frame: int, choices: Choices) -> Picture:
     inside = np.nan_to_num(volume.data) != 0
     beneath = _anatomy(volume, result, choices, frame)
-    layers: tuple[Layer, ...] = (Labels(volume, 1.0 if beneath is None else _LABEL_OPACITY, _label_names(result)),)
+    layers: tuple[Layer, ...] = (
+        Labels(volume, 1.0 if beneath is None else _LABEL_OPACITY, _label_names(volume, result)),
+    )
     if beneath is not None:
         is_mask = bool((volume.data[inside] == 1).all())
         layers = (Values.underlay(beneath), Outline(volume) if is_mask else layers[0])
     return Picture(layers, volume.map_of(inside, "interest"), title, beneath=beneath)
 
 
-def _label_names(result: Result | None) -> dict[int, str]:
+def _label_names(volume: Volume, result: Result | None) -> Mapping[int, str]:
+    if volume.known.label_names:
+        return volume.known.label_names
     for table in result.tables.values() if result else ():
-        for column in ("name", "region", "tissue"):
+        for column in ("name", "tissue"):
             if "label" in table and column in table:
                 return {int(label): str(name) for label, name in zip(table["label"], table[column], strict=True)}
     return {}
@@ -223,7 +228,8 @@ def _of_scan(volume: Volume, result: Result | None, title: str, frame: int, choi
     limits = choices.limits or window_of(volume)
     colormap = "gray_r" if volume.header.acquisition.get("PhotometricInterpretation") == "MONOCHROME1" else "gray"
     layer = Values(volume, (Scale(colormap, limits),), "intensity", smooth=True)
-    picture = Picture((layer,), volume.map_of(content_of(volume), "interest"), title)
+    inside = content_of(volume) if slab_axis(volume) is None else np.ones(volume.shape, bool)
+    picture = Picture((layer,), volume.map_of(inside, "interest"), title)
     other = None if choices.underlay is None else underlays.checked_underlay(choices.underlay, volume, frame)
     is_aligned = volume.name == "aligned" or (volume.filtered or ("",))[0].startswith("register.a")
     if is_aligned and not choices.is_bare and (fixed := other or underlays.fixed_image_of(volume, result)) is not None:
@@ -231,7 +237,10 @@ def _of_scan(volume: Volume, result: Result | None, title: str, frame: int, choi
         return [replace(picture, layers=layers, note=f"Red: the edges of {_name_of(fixed)}.", beneath=fixed)]
     if other is None:
         return [picture]
-    return [replace(picture, layers=(replace(layer, volume=other),), title=other.name), picture]
+    own = window_of(other)
+    is_alike = abs(own[1] - limits[1]) < 0.5 * max(abs(own[1]), abs(limits[1]))
+    before = replace(layer, volume=other, scales=(Scale(colormap, limits if is_alike or choices.limits else own),))
+    return [replace(picture, layers=(before,), title=other.name), picture]
 
 
 def content_of(volume: Volume) -> np.ndarray:
@@ -257,7 +266,7 @@ def _of_quantity(item: Map, volume: Volume, result: Result | None, title: str, c
     layer = Values(
         shown, (replace(scale, limits=choices.limits or scale.limits),), _label_of(item), is_cut_aslant(volume)
     )
-    return _with_anatomy_if_small(layer, volume.map_of(inside, "interest"), title, choices)
+    return _with_anatomy_if_small(layer, volume.map_of(inside, "interest"), result, title, choices)
 
 
 def _of_direction(item: Map, result: Result | None, choices: Choices) -> Picture:
@@ -272,14 +281,22 @@ def _of_direction(item: Map, result: Result | None, choices: Choices) -> Picture
     inside = np.any([channel.data > 0 for channel in channels], axis=0)
     title = (item.description or item.volume.name).removesuffix(", in RAS axes")
     picture = _with_anatomy_if_small(
-        Directions(tuple(channels), is_cut_aslant(channels[0])), channels[0].map_of(inside, "interest"), title, choices
+        Directions(tuple(channels), is_cut_aslant(channels[0])),
+        channels[0].map_of(inside, "interest"),
+        result,
+        title,
+        choices,
     )
     return replace(picture, note=note)
 
 
-def _with_anatomy_if_small(layer: Layer, interest: Volume, title: str, choices: Choices) -> Picture:
+def _with_anatomy_if_small(
+    layer: Layer, interest: Volume, result: Result | None, title: str, choices: Choices
+) -> Picture:
     """A map of the whole brain would leave only a rim of the template to be seen."""
-    is_small = np.count_nonzero(interest.data) * interest.voxel_mm3 < _SMALL_PART_MM3
-    beneath = _anatomy(interest, None, choices) if is_small or choices.underlay is not None else None
+    is_small = np.count_nonzero(interest.data) < _SMALL_SHARE * interest.data.size
+    beneath = _anatomy(interest, result, choices) if is_small or choices.underlay is not None else None
+    if beneath is not None and isinstance(layer, Values) and layer.scales[0].colormap == "gray":
+        layer = replace(layer, scales=(replace(layer.scales[0], colormap="inferno"),))  # grey on grey would mislead
     layers = (layer,) if beneath is None else (Values.underlay(beneath), layer)
     return Picture(layers, interest, title, beneath=beneath)

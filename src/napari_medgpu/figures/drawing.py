@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from napari_medgpu.core.result import Result
 from napari_medgpu.core.types import Image
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
+from napari_medgpu.figures.charts import Chart, chart_sheet, charts_of
 from napari_medgpu.figures.content import Choices, pictures_of
 from napari_medgpu.figures.layouts import LAYOUTS, Layout, rows_of
 from napari_medgpu.figures.planes import AXES
-from napari_medgpu.figures.sheets import sheet
+from napari_medgpu.figures.sheets import Row, sheet
 from napari_medgpu.figures.significance import CORRECTIONS
 from napari_medgpu.io import as_volume
 from napari_medgpu.io.atomic import check_writable, writing
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMATS = ("png", "pdf", "svg")
+
+Titled = TypeVar("Titled", Row, Chart)
 
 _MOST_SLICES = 200
 
@@ -59,7 +62,7 @@ def figure(
     Parameters
     ----------
     result : Result, image or path
-        A result, its folder, or any one map or scan.
+        A result, its folder, or any one map or scan. A table of regions is drawn as a chart.
     path : str or path, optional
         A .png, .pdf or .svg file to write.
     layout : {"planes", "row", "mosaic", "glass"}, optional
@@ -120,15 +123,30 @@ def figure(
     point = None if at is None else _numbers("at", at, 3, "x, y and z in mm")
     cutting = Layout(layout, point, axis, _checked_slices(slices), bool(radiological))
 
-    rows = rows_of(pictures_of(_read(result), choices), cutting)
-    if title is not None and (len(rows) == 1 or not title):
-        rows = [replace(row, title="") for row in rows]
-    page = sheet(rows, width=width, height=height, dpi=dpi, title=str(title or ""))
+    source = _read(result)
+    if isinstance(source, Result) and not source.maps:
+        of_images: dict[str, Any] = {"layout": layout, "at": at, "axis": axis, "slices": slices, "maps": maps}
+        of_images |= {"frame": frame, "inference": inference}
+        of_images |= {"threshold": threshold, "limits": limits, "underlay": underlay}
+        if given := [name for name, value in of_images.items() if value is not None]:
+            raise MedGPUError(f"This result of {source.operator} has no maps, so {given[0]} does not apply to it.")
+        charts = _titled(charts_of(source, choices), title)
+        page = chart_sheet(charts, width=width, height=height, dpi=dpi, title=str(title or ""))
+    else:
+        rows = _titled(rows_of(pictures_of(source, choices), cutting), title)
+        page = sheet(rows, width=width, height=height, dpi=dpi, title=str(title or ""))
     if target is not None:
         content = page.to_bytes(target.suffix[1:].lower())
         with writing(target) as stage:
             stage(target).write_bytes(content)
     return page
+
+
+def _titled(rows: list[Titled], title: str | None) -> list[Titled]:
+    """The user's title stands in for a single row's own, and an empty one for all."""
+    if title is not None and (len(rows) == 1 or not title):
+        return [replace(row, title="") for row in rows]
+    return rows
 
 
 def _read(source: Any) -> Result | Volume:

@@ -77,7 +77,7 @@ def _upright(volume: Volume) -> Volume:
     step = volume.spacing_mm.min() / 2  # so that no voxel falls between the samples
     box = space.box(volume)
     affine = np.diag([step, step, step, 1.0])
-    affine[:3, 3] = box[0]
+    affine[:3, 3] = box[0] + step / 2
     shape = tuple(np.ceil((box[1] - box[0]) / step).astype(int) + 1)
     to_old = np.linalg.solve(volume.affine, affine)
     data = ndimage.affine_transform(

@@ -5,7 +5,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from napari_medgpu.figures.layers import Key, Scale
-from napari_medgpu.figures.page import LINE_MM, Page, text_width_mm, wrapped
+from napari_medgpu.figures.page import LINE_MM, Page, shortened, text_width_mm, wrapped
 
 _GAP_MM = 2.0
 _BAR_MM = 2.5
@@ -56,9 +56,7 @@ def draw_key(page: Page, key: Key, left: float, top: float, height: float) -> No
         level = middle + (number - (len(key.swatches) - 1) / 2) * LINE_MM
         swatch = page.bare_axes(left, level - _BAR_MM / 2, _BAR_MM, _BAR_MM, "swatch")
         swatch.add_patch(Rectangle((0, 0), 1, 1, facecolor=colour, linewidth=0))
-        if text_width_mm(name) > _WIDEST_NAME_MM:
-            name = wrapped(name, _WIDEST_NAME_MM - _GAP_MM)[0] + "…"
-        page.write(left + _BAR_MM + _GAP_MM / 2, level, name, va="center")
+        page.write(left + _BAR_MM + _GAP_MM / 2, level, shortened(name, _WIDEST_NAME_MM), va="center")
 
 
 def _draw_bar(page: Page, scale: Scale, left: float, top: float, length: float) -> None:

@@ -66,7 +66,8 @@ def painted(layers: Iterable[Layer], plane: Plane, pixel_mm: float, *, backgroun
 
 def window_of(volume: Volume) -> tuple[float, float]:
     """Contrast limits, from up to a million voxels."""
-    return colours.window(_sample_of(volume))
+    low, high = colours.window(_sample_of(volume))
+    return 0.0 if 0 < low < 0.02 * high else low, high
 
 
 def _sample_of(volume: Volume) -> np.ndarray:
@@ -143,7 +144,7 @@ class Labels:
         return Key(swatches=tuple((name, tuple(colour)) for name, colour in zip(names, swatches, strict=True)))
 
     def paint(self, canvas: np.ndarray, plane: Plane) -> None:
-        labels = np.nan_to_num(plane.sample(self.volume, canvas.shape[:2]))
+        labels = np.nan_to_num(plane.sample(self.volume, canvas.shape[:2]), posinf=0, neginf=0)
         shown = labels != 0
         canvas[shown] += self.opacity * (colours.label_colours(labels[shown]) - canvas[shown])
 

@@ -14,11 +14,14 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 
+from napari_medgpu.errors import MedGPUError
+
 MM_PER_INCH = 25.4
 FONT_POINTS = 7.0
 LINE_MM = 1.3 * FONT_POINTS * MM_PER_INCH / 72
 
 _FONTS = ("Arial", "Liberation Sans", "DejaVu Sans", "Noto Sans CJK SC", "Microsoft YaHei", "Arial Unicode MS")
+_MOST_PIXELS = 1 << 28
 _SAFE_SHARE = 0.96  # of a line; letters that are fitted to coarse pixels run wider
 _WHILE_SAVING: Any = {
     "pdf.fonttype": 42,
@@ -38,8 +41,11 @@ class Page(Figure):
 
     @classmethod
     def of_size(cls, width_mm: float, height_mm: float, dpi: float) -> "Page":
+        if width_mm * height_mm * (dpi / MM_PER_INCH) ** 2 > _MOST_PIXELS:
+            raise MedGPUError(f"A figure {width_mm:g} mm wide at {dpi:g} dpi has too many pixels. Lower width or dpi.")
         size = (width_mm / MM_PER_INCH, height_mm / MM_PER_INCH)
-        page = cls(figsize=size, dpi=dpi, facecolor="white", layout="none")
+        page = cls(figsize=size, dpi=dpi, facecolor="white")
+        page.set_layout_engine("none")
         FigureCanvasAgg(page)
         return page
 
@@ -67,9 +73,15 @@ class Page(Figure):
 
     def write(self, left: float, top: float, words: str, *, bold: bool = False, **style: Any) -> Text:
         """Write `words` as they are: a $ starts no formula."""
-        style = {"color": "black", "ha": "left", "va": "top", "linespacing": 1.3} | style
+        usual: dict[str, Any] = {"color": "black", "ha": "left", "va": "top", "linespacing": 1.3, "font": _font(bold)}
         lines = "\n".join(map(_printable, words.split("\n")))
-        return self.text(*self._share(left, top), lines, font=_font(bold), parse_math=False, usetex=False, **style)
+        return self.text(*self._share(left, top), lines, parse_math=False, usetex=False, **usual | style)
+
+    def paragraph(self, left: float, top: float, lines: list[str], *, bold: bool = False) -> float:
+        """Write lines, and return where they end."""
+        for number, line in enumerate(lines):
+            self.write(left, top + (number + 0.7) * LINE_MM, line, bold=bold, va="baseline")
+        return top + len(lines) * LINE_MM
 
     def _share(self, left: float, top: float) -> tuple[float, float]:
         width, height = self.get_size_inches() * MM_PER_INCH
@@ -94,6 +106,16 @@ def wrapped(words: str, width_mm: float, *, bold: bool = False, most: int = 6) -
     return lines
 
 
+def shortened(words: str, width_mm: float) -> str:
+    """One line that fits the width. It loses its middle, since names often differ only at one end."""
+    kept = len(words)
+    short = words
+    while kept > 2 and (width := text_width_mm(short)) > width_mm:
+        kept = max(min(kept - 1, int(kept * width_mm / width)), 2)
+        short = f"{words[: kept // 2]}…{words[-(kept // 2) :]}"
+    return short
+
+
 def _printable(words: str) -> str:
     """A control character would make an SVG file unreadable."""
     return "".join(letter if letter.isprintable() else " " for letter in words)
@@ -104,4 +126,5 @@ def _font(bold: bool) -> font_manager.FontProperties:
     """Those of `_FONTS` that are installed. A letter that the first lacks is taken from the next."""
     installed = set(font_manager.get_font_names())
     family = [name for name in _FONTS if name in installed]
-    return font_manager.FontProperties(family, "normal", "normal", "bold" if bold else "normal", size=FONT_POINTS)
+    weight = "bold" if bold else "normal"
+    return font_manager.FontProperties(family=family, style="normal", weight=weight, size=FONT_POINTS)

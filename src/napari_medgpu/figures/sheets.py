@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -21,7 +22,7 @@ _ALL_STRIPS_MM = 190.0
 _TALLEST_STRIP_MM = 80.0
 _LEAST_SLICE_MM = 5.0
 _MOST_PIXELS = 2000  # along the side of one slice
-_MOST_PAGE_PIXELS = 1 << 28
+_ON_DARK = {"color": "white", "bbox": {"facecolor": "black", "linewidth": 0, "pad": 0.8}}
 _CROSSHAIR_GAP = 0.06  # of a slice's longer side
 
 
@@ -73,25 +74,22 @@ def sheet(
         return [max(len(row.strips) * (row.size_mm[1] * scale + LINE_MM), key_height_mm(row.key)) for row in rows]
 
     needed = text_height + sum(body_heights()) - LINE_MM * sum(len(row.strips) for row in rows)
-    if scale * max(max(tile.cut.plane.size_mm) for tile in rows[0].strips[0]) < _LEAST_SLICE_MM or (
-        height is not None and needed > height + 1e-6
-    ):
+    slice_mm = scale * max(max(tile.cut.plane.size_mm) for tile in rows[0].strips[0])
+    if slice_mm < _LEAST_SLICE_MM or (height is not None and needed > height + 1e-6):
         raise MedGPUError(
             "The slices and their text do not fit. Raise width or height, or choose fewer slices or maps."
         )
-    if width * (height or needed) * (dpi / MM_PER_INCH) ** 2 > _MOST_PAGE_PIXELS:
-        raise MedGPUError(f"A figure {width:g} mm wide at {dpi:g} dpi has too many pixels. Lower width or dpi.")
 
     page = Page.of_size(width, height or needed, dpi)
     top = _BORDER_MM + ((height or needed) - needed) / 2
-    top = _paragraph(page, top, heading, bold=True) + _BETWEEN_MM * bool(heading)
+    top = page.paragraph(_BORDER_MM, top, heading, bold=True) + _BETWEEN_MM * bool(heading)
     for row, own_title, note, body in zip(rows, titles, notes, body_heights(), strict=True):
-        top = _paragraph(page, top, own_title, bold=True)
+        top = page.paragraph(_BORDER_MM, top, own_title, bold=True)
         for number, strip in enumerate(row.strips):
             _draw_strip(page, row, strip, top + number * (row.size_mm[1] * scale + LINE_MM), scale)
         if row.key is not None:
             draw_key(page, row.key, _BORDER_MM + row.size_mm[0] * scale, top, max(body - LINE_MM, 2 * LINE_MM))
-        top = _paragraph(page, top + body, note) + _BETWEEN_MM
+        top = page.paragraph(_BORDER_MM, top + body, note) + _BETWEEN_MM
     return page
 
 
@@ -103,13 +101,6 @@ def _natural_width(rows: Sequence[Row]) -> float:
     return float(np.clip(round(width), *_COLUMNS_MM))
 
 
-def _paragraph(page: Page, top: float, lines: list[str], *, bold: bool = False) -> float:
-    """Returns where it ends."""
-    for number, line in enumerate(lines):
-        page.write(_BORDER_MM, top + (number + 0.7) * LINE_MM, line, bold=bold, va="baseline")
-    return top + len(lines) * LINE_MM
-
-
 def _draw_strip(page: Page, row: Row, strip: Sequence[Tile], top: float, scale: float) -> None:
     height = row.size_mm[1] * scale
     widths = [tile.cut.plane.size_mm[0] * scale for tile in strip]
@@ -118,7 +109,7 @@ def _draw_strip(page: Page, row: Row, strip: Sequence[Tile], top: float, scale: 
         backdrop.axhspan(0, 1, facecolor="black", linewidth=0)
         backdrop.set_ylim(0, 1)
     left = _BORDER_MM
-    ink = "white" if row.is_dark else "black"
+    letters: dict[str, Any] = _ON_DARK if row.is_dark else {}
     is_one_view = len({tile.cut.plane.normal for tile in strip}) == 1
     for tile, width in zip(strip, widths, strict=True):
         plane = tile.cut.plane
@@ -133,8 +124,8 @@ def _draw_strip(page: Page, row: Row, strip: Sequence[Tile], top: float, scale: 
             _draw_crosshair(axes, tile.cut, tile.cut.mark)
         axes.set(xlim=plane.extent[:2], ylim=plane.extent[2:])
         if any(plane.sides) and (tile is strip[0] or not is_one_view):
-            page.write(left + _INSET * width, top + _INSET_MM, plane.sides[0], color=ink)
-            page.write(left + (1 - _INSET) * width, top + _INSET_MM, plane.sides[1], color=ink, ha="right")
+            page.write(left + _INSET * width, top + _INSET_MM, plane.sides[0], **letters)
+            page.write(left + (1 - _INSET) * width, top + _INSET_MM, plane.sides[1], **letters, ha="right")
         if caption := tile.cut.caption:
             caption = caption if text_width_mm(caption) < width - 1 else caption.removesuffix(" mm").replace(" ", "")
             page.write(left + width / 2, top + height + 0.8 * LINE_MM, caption, ha="center", va="baseline")

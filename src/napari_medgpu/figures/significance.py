@@ -42,6 +42,11 @@ def statistic_of(result: Result, prefix: str) -> Map:
     return result.maps[prefix + result.summary[f"{prefix}statistic"]]
 
 
+def shuffles_of(result: Result, prefix: str) -> str:
+    """Such as "5,000 sign flips"."""
+    return f"{len(result.tables[f'{prefix}null']):,} {result.summary[f'{prefix}shuffling']}"
+
+
 def corrected(result: Result, prefix: str, inference: str, alpha: float) -> Thresholded:
     """A contrast's statistic where its family-wise corrected p is at most `alpha`."""
     item = statistic_of(result, prefix)
@@ -53,8 +58,7 @@ def corrected(result: Result, prefix: str, inference: str, alpha: float) -> Thre
     if inference in ("extent", "mass") and (forming := _forming_threshold(result, prefix, inference)) is not None:
         how += f" at {_size_of(label, item.two_sided)} > {forming:.3g}"
     sides = "" if letter != "t" else "two-sided, " if item.two_sided else "one-sided, "
-    shuffles = f"{len(result.tables[f'{prefix}null']):,} {result.summary[f'{prefix}shuffling']}"
-    note = f"p ≤ {alpha:g}, family-wise corrected {how} ({sides}{shuffles})"
+    note = f"p ≤ {alpha:g}, family-wise corrected {how} ({sides}{shuffles_of(result, prefix)})"
     if not passes.any():
         note = f"No voxel is significant at {note}. The least corrected p is {p.min():.2g}"
     return _passing(single_frame(item.volume), passes, label, note, two_sided=item.two_sided)

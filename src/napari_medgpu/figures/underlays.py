@@ -12,7 +12,7 @@ from napari_medgpu.io import load
 from napari_medgpu.io.metadata.spaces import lies_in_mni_space
 
 _ADULT_MNI = ("mni152", "ixi549")
-_OWN_ANATOMY = ("mean", "s0")
+_OWN_ANATOMY = ("anatomy", "s0")
 
 
 def is_in_mni(volume: Volume) -> bool:
@@ -44,9 +44,16 @@ def anatomy_for(volume: Volume, result: Result | None) -> Volume | None:
     if is_in_mni(volume):
         return template()
     for name, item in result.maps.items() if result else ():
-        if item.volume.data is not volume.data and (name in _OWN_ANATOMY or item.kind == "image"):
-            return single_frame(item.volume)
+        if name != volume.name and (name in _OWN_ANATOMY or item.kind == "image"):
+            anatomy = single_frame(item.volume)
+            if name != "anatomy" or _has_baseline(anatomy.data):
+                return anatomy
     return None
+
+
+def _has_baseline(values: np.ndarray) -> bool:
+    """The mean of a run that was demeaned is only noise."""
+    return bool(np.count_nonzero(values < 0) < 0.05 * np.count_nonzero(values))
 
 
 def fixed_image_of(aligned: Volume, result: Result | None) -> Volume | None:
