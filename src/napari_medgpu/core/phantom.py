@@ -1,5 +1,6 @@
 """A tiny head, on which operators are rehearsed so that their loops are compiled before a user waits for them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,10 @@ def head(frames: int | None = None, **facts: Any) -> Volume:
     return Volume(np.abs(values).astype(np.float32), _AFFINE, name="phantom", **facts)
 
 
-def diffusion_scan() -> Volume:
-    """A few voxels of one fibre in free water, on two shells."""
+def diffusion_scan(shells: Sequence[float] = (1000, 2000, 2000)) -> Volume:
+    """A few voxels of one fibre in free water, with 30 volumes for each of the b-values."""
     random = np.random.default_rng(0)
-    bvals = np.repeat([0, 1000, 2000], [6, 30, 60])
+    bvals = np.concatenate([np.zeros(6), np.repeat(shells, 30)])
     bvecs = random.normal(size=(len(bvals), 3))
     bvecs /= np.linalg.norm(bvecs, axis=1, keepdims=True)
     signal = 900 * np.exp(-bvals * (0.2e-3 + 1.5e-3 * bvecs[:, 0] ** 2)) + 100 * np.exp(-bvals * 3e-3)

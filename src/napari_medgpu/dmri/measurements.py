@@ -12,8 +12,9 @@ from napari_medgpu.compute.memory import shortage
 from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients, of_volumes
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.dmri import catalogue
+from napari_medgpu.dmri.models.layout import Layout
 from napari_medgpu.dmri.scan import b_scaling, gains, shells
-from napari_medgpu.dmri.scan.protocol import protocol_of, unchecked
+from napari_medgpu.dmri.scan.protocol import check_unit, protocol_of, unchecked
 from napari_medgpu.dmri.scan.shells import Numbers
 from napari_medgpu.dmri.scan.survey import Survey, sample_of
 from napari_medgpu.dmri.solvers import kurtosis, tensor
@@ -98,12 +99,17 @@ def measurements_of(
     table: Gradients | None,
     selection: Selection,
     model: str | None,
-    preset: str,
+    parallel: float,
+    layout: Layout | None,
     *,
-    has_axes: bool,
     is_plain: bool,
 ) -> Measurements:
-    """`model` is a built-in model's name. In a plain scan, the volumes differ by nothing but their gradients."""
+    """`model` is a built-in model's name, and `parallel` NODDI's diffusivity. Models with axes may lack a `layout` yet.
+
+    In a plain scan, the volumes differ by nothing but their gradients.
+    """
+    has_axes = layout is None or bool(layout.axes)
+    matches_gains = selection.match_gains and is_plain and (layout is None or layout.is_directional)
     kept = shells.not_dropped(selection.drop, volume.n_frames, volume.name)
     is_named = not (selection.names("auto") or selection.names("all"))
     if table is None and is_named:
@@ -117,32 +123,55 @@ def measurements_of(
         table = found.table = _with_true_b(found, table, selection.b_scaling, volume.name)
     if is_named:
         found.used = kept = kept[shells.in_named_shells(selection.shells, table.bvals[kept], volume.name)]
+    if layout is None or not layout.takes_any_shape:
+        kept = _keep_linear(found, table, model or (layout.name if layout else ""), layout, volume.name)
     if has_axes:
         protocol_of(of_volumes(table, kept), volume.name)
+    elif model:
+        check_unit(of_volumes(table, kept), volume.name)
     found.survey = Survey(values[kept], of_volumes(table, kept) if is_plain else None)
-    if selection.match_gains and has_axes and is_plain:
+    if matches_gains:
         _match_gains(found, volume.name)
     if selection.names("auto") and model:
-        is_chosen = where_it_holds(model, preset, of_volumes(table, kept))
+        is_chosen = where_it_holds(model, parallel, of_volumes(table, kept))
         found.used = kept[is_chosen]
         found.survey = found.survey.of_volumes(is_chosen)
         _check_reach(found, model, volume.name)
-    if selection.match_gains and has_axes and is_plain:
+    if matches_gains and shells.has_one_encoding(of_volumes(table, found.used)):
         gains.refuse_impossible_decay(found.survey, volume.name)
     return found
 
 
-def where_it_holds(model: str, preset: str, gradients: Gradients) -> np.ndarray:
+def _keep_linear(found: Measurements, table: Gradients, model: str, layout: Layout | None, scan: str) -> np.ndarray:
+    """Leave out the volumes whose encoding a model does not describe. One of b alone describes any single shape."""
+    shapes = table.b_delta[found.used]
+    is_weighted = table.bvals[found.used] > HIGHEST_REFERENCE_B
+    is_other = is_weighted & (shapes != 1)
+    is_of_b_alone = layout is not None and not (layout.uses_gradient or layout.uses_encoding)
+    if not is_other.any() or (is_of_b_alone and np.ptp(shapes[is_weighted]) == 0):
+        return found.used
+    if (is_other == is_weighted).all():
+        raise MedGPUError(
+            f"{model} needs linear encoding, and {scan} has only planar or spherical. Fit a model that takes any "
+            "b-tensor: smt, standard, or your own with model.b_delta."
+        )
+    found.warnings.append(f"{is_other.sum()} volumes were left out, since {model} holds only for linear encoding.")
+    found.used = found.used[~is_other]
+    return found.used
+
+
+def where_it_holds(model: str, parallel: float, gradients: Gradients) -> np.ndarray:
     """Whether a built-in model uses each volume by default."""
     tests: dict[str, Callable[[Gradients], bool]] = {
         "tensor": _has_a_tensor,
         "kurtosis": lambda part: _has_a_tensor(part) and _has_kurtosis(part, gradients),
-        "noddi": lambda part: _has_a_tensor(part) and not unchecked(part).is_single_shell,
+        "noddi": _has_two_shells,
+        "free-water": _has_two_shells,
     }
     if model not in tests:
         return np.ones(len(gradients), bool)
-    limits = {"tensor": tensor.HIGHEST_B, "kurtosis": kurtosis.HIGHEST_B}
-    highest = limits.get(model) or catalogue.highest_noddi_b(preset) / shells.JITTER
+    limits = {"tensor": tensor.HIGHEST_B, "kurtosis": kurtosis.HIGHEST_B, "free-water": tensor.HIGHEST_B}
+    highest = limits.get(model) or catalogue.highest_noddi_b(parallel) / shells.JITTER
     return shells.in_lowest_shells(gradients.bvals, highest, lambda chosen: tests[model](of_volumes(gradients, chosen)))
 
 
@@ -153,6 +182,10 @@ def _has_a_tensor(gradients: Gradients) -> bool:
     except (MedGPUError, ValueError):  # the second for a table that has no volume left
         return False
     return True
+
+
+def _has_two_shells(gradients: Gradients) -> bool:
+    return _has_a_tensor(gradients) and not unchecked(gradients).is_single_shell
 
 
 def _has_kurtosis(part: Gradients, whole: Gradients) -> bool:
@@ -192,6 +225,11 @@ def _check_reach(found: Measurements, model: str, scan: str) -> None:
     survey = found.survey
     assert survey.gradients is not None
     bvals = survey.gradients.bvals
+    if model == "free-water" and bvals.max() > tensor.HIGHEST_B * shells.JITTER:
+        found.warnings.append(
+            f"The fit needs b up to {bvals.max():.0f} for its two shells. Beyond {tensor.HIGHEST_B:g} the kurtosis of "
+            "living tissue passes for free water, so compare fiso only with the same protocol's."
+        )
     if limit is None or bvals.max() <= limit * shells.JITTER:
         return
     if model == "tensor":

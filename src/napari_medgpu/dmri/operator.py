@@ -1,7 +1,7 @@
 """`fit`: from a scan to its maps."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, Union
 
@@ -13,7 +13,6 @@ from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.gradients import Gradients, fsl_to_scanner, in_fsl_frame
 from napari_medgpu.core.markers import (
     MODEL,
-    Above,
     Argument,
     Between,
     Defining,
@@ -24,6 +23,7 @@ from napari_medgpu.core.markers import (
     OfScan,
     Rare,
     Section,
+    Unit,
     When,
 )
 from napari_medgpu.core.operator import operator
@@ -42,25 +42,32 @@ from napari_medgpu.dmri import catalogue, quality
 from napari_medgpu.dmri.measurements import Measurements, Selection, measurements_of
 from napari_medgpu.dmri.models.priors import PriorLike
 from napari_medgpu.dmri.nonlinear import given
-from napari_medgpu.dmri.nonlinear.model_fit import ModelFit, Request
-from napari_medgpu.dmri.options import ByName, LargeMaps, ModelName, Sampler, Searches, ValuesByName
+from napari_medgpu.dmri.nonlinear.model_fit import ModelFit
+from napari_medgpu.dmri.nonlinear.request import Request
+from napari_medgpu.dmri.options import (
+    ByName,
+    LargeMaps,
+    ModelName,
+    NoiseLevel,
+    PerVolume,
+    Sampler,
+    Searches,
+    ValuesByName,
+)
 from napari_medgpu.dmri.rows import fit_rows, is_fitted, maps_from
 from napari_medgpu.dmri.scan.noise import Noise, noise_of
-from napari_medgpu.dmri.scan.protocol import Protocol, protocol_of, unchecked, warnings_about
-from napari_medgpu.dmri.scan.shells import Numbers, as_setting, listed
+from napari_medgpu.dmri.scan.orientation import GradientCheck, check_orientation
+from napari_medgpu.dmri.scan.protocol import protocol_of, unchecked, warnings_about
+from napari_medgpu.dmri.scan.shells import Numbers, as_setting, listed, not_dropped
+from napari_medgpu.dmri.scan.table import table_of
+from napari_medgpu.dmri.solvers import components
 from napari_medgpu.dmri.solvers.estimator import Estimator, Status
 from napari_medgpu.dmri.solvers.kurtosis import Kurtosis
 from napari_medgpu.dmri.solvers.mcmc import Chain
 from napari_medgpu.dmri.solvers.tensor import Tensor
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import as_mask, as_volume
-from napari_medgpu.io.metadata.gradient_files import (
-    GradientsLike,
-    as_gradients,
-    check_length,
-    gradient_fault,
-    without_gradient_fault,
-)
+from napari_medgpu.io.metadata.gradient_files import GradientsLike, without_gradient_fault
 
 if TYPE_CHECKING:
     from napari_medgpu.dmri.models.model import Model
@@ -74,14 +81,21 @@ _SAMPLING = Section("Sampling")
 _NONLINEAR = Needs(model=Not("kurtosis"))
 _SAMPLED = Needs(sampler="mcmc")
 _Values: TypeAlias = Annotated[Mapping[str, Any] | None, ValuesByName(), _NONLINEAR, _FITTING]
+_Diffusivity: TypeAlias = Annotated[float | None, Between(1e-5, 1e-2), Unit("mm^2/s"), MODEL, Rare]
+_PerVolume: TypeAlias = Annotated[float | Sequence[float] | FileName | None, PerVolume(), OfScan, _VOLUMES]
+_Timing: TypeAlias = Annotated[_PerVolume, When(model=Not(*(name for name in catalogue.NAMES if name != "sandi")))]
 
+_NODDIS = ("noddi", "noddi-bingham")
+_WITH_A_TENSOR = ("tensor", "kurtosis", "free-water")
 _SCALINGS = {None: "as the signal shows", True: "scale the b-values", False: "are ignored"}
 _NOISES = {"auto": "as the scan shows", "gaussian": "Gaussian", "rician": "Rician"}
 _ESTIMATES = {None: "best fit", "mcmc": "posterior, by MCMC"}
 
 
 def _rehearsals() -> list[dict[str, Any]]:
-    return [{"dwi": phantom.diffusion_scan(), "model": model, "force": True} for model in catalogue.NAMES]
+    sandi = {"dwi": phantom.diffusion_scan((500, 1000, 2000, 4000, 6000)), "big_delta": 0.02, "small_delta": 0.01}
+    usual = {"dwi": phantom.diffusion_scan()}
+    return [{"model": model, "force": True, **(sandi if model == "sandi" else usual)} for model in catalogue.NAMES]
 
 
 @operator("dmri.fit", command="fit", suffix="dwi", revision=3, figures=quality.medians, rehearsals=_rehearsals)
@@ -95,14 +109,27 @@ def fit(
     drop: Annotated[Numbers | None, OfScan, _VOLUMES, Rare, Flag("--drop", "N,N"), Label(empty="no volume")] = None,
     b_scaling: Annotated[bool | None, OfScan, _VOLUMES, Rare, Label("Vector lengths", _SCALINGS)] = None,
     match_gains: Annotated[bool, _VOLUMES, Rare] = True,
+    gradient_check: Annotated[GradientCheck, When(model=Not(*catalogue.OF_SHELLS)), _VOLUMES] = "refuse",
+    big_delta: Annotated[_Timing, Label("Pulse separation (s)", empty="the scan's own")] = None,
+    small_delta: Annotated[_Timing, Label("Pulse duration (s)", empty="the scan's own")] = None,
+    b_delta: Annotated[_PerVolume, Rare, Label("b-tensor shape", empty="the scan's own")] = None,
     sticks: Annotated[Literal[1, 2, 3], Needs(model="ball-sticks"), MODEL] = 2,
     gamma: Annotated[bool | None, Needs(model="ball-sticks"), MODEL, Label(empty="for several shells")] = None,
     preset: Annotated[
         Literal["in-vivo", "ex-vivo"],
-        Needs(model=("noddi", "noddi-bingham")),
+        Needs(model=_NODDIS),
         MODEL,
         Label("Tissue", {"in-vivo": "in vivo", "ex-vivo": "ex vivo"}),
     ] = "in-vivo",
+    parallel_diffusivity: Annotated[
+        _Diffusivity, Needs(model=_NODDIS), Flag("", "D"), Label("Neurites", empty="the tissue's")
+    ] = None,
+    isotropic_diffusivity: Annotated[
+        _Diffusivity,
+        Needs(model=(*_NODDIS, "free-water", "sandi", "standard")),
+        Flag("", "D"),
+        Label("Free water", empty="the tissue's"),
+    ] = None,
     constants: Annotated[_Values, Needs(model=Not(*catalogue.NAMES)), MODEL, Flag("--constant")] = None,
     fixed: Annotated[_Values, Flag("--fix")] = None,
     bounds: Annotated[
@@ -126,8 +153,9 @@ def fit(
         Literal["auto", "gaussian", "rician"], When(model=Not("kurtosis")), _FITTING, Label(titles=_NOISES)
     ] = "auto",
     sigma: Annotated[
-        float | None,
-        Above(0),
+        Image | float | None,
+        NoiseLevel(),
+        Flag("--sigma", "FILE|X"),
         _NONLINEAR,
         Needs(noise=Not("gaussian")),
         _FITTING,
@@ -146,7 +174,10 @@ def fit(
     ] = None,
     seed: Annotated[Seed, Between(0, 2**64 - 1), When(sampler="mcmc")] = 0,
     keep: Annotated[
-        str | Sequence[str], LargeMaps(("samples", "predicted")), Rare, Flag("--keep", "samples|predicted")
+        str | Sequence[str],
+        LargeMaps(("samples", "predicted", "tensor")),
+        Rare,
+        Flag("--keep", "samples|predicted|tensor"),
     ] = (),
     device: Device = "auto",
     client: Client = None,
@@ -155,15 +186,16 @@ def fit(
     """Fit a diffusion model to each voxel.
 
     The tensor is fitted by weighted least squares, unless an option of fitting or sampling is given. Kurtosis always
-    is. NODDI needs two or more shells, or a fixed fiso.
+    is. NODDI needs two or more shells, or a fixed fiso. The Standard Model gives its posterior, unless a search is
+    named.
 
     Parameters
     ----------
     dwi
         A diffusion scan, corrected for motion and eddy currents.
     model
-        tensor, kurtosis, noddi, noddi-bingham, ball-sticks, or a .py file. That is run as Python, so use only one that
-        you trust.
+        tensor, kurtosis, noddi, noddi-bingham, ball-sticks, free-water, smt, sandi, standard, or a .py file. That is
+        run as Python, so use only one that you trust.
     gradients
         FSL's two files, MRtrix's .b file or a Camino scheme. By default the scan's own: the .bval and .bvec files of
         its name, or bvals and bvecs in its folder.
@@ -171,19 +203,31 @@ def fit(
         The voxels to fit, or auto for the brain. By default every voxel that has signal.
     shells
         The b-values to fit besides the references, such as "1000,2000" or "0-1500", or all. auto takes those where the
-        model holds: up to 1500 for the tensor, and up to 3000 for kurtosis.
+        model holds: up to 1500 for the tensor and free water, and up to 3000 for kurtosis.
     drop
         Volumes to leave out, counting from 0, such as "3,7,10-12".
     b_scaling
         Whether to multiply each b-value by its vector's squared length. By default the signal tells.
     match_gains
         Find series that were joined at different gains, and bring them to one scale.
+    big_delta
+        The separation of the gradient pulses in seconds, for SANDI and your own models. By default the scheme's or the
+        sidecar's.
+    small_delta
+        Their duration in seconds.
+    b_delta
+        The shape of the b-tensor: 1 for linear encoding, 0 for spherical and -0.5 for planar. By default the
+        sidecar's, or else 1.
     sticks
         How many fibre directions a voxel may have, in ball-sticks.
     gamma
         Whether the diffusivity in ball-sticks has a gamma distribution. By default it has, for several shells.
     preset
         NODDI's fixed diffusivities. ex-vivo also fits a share of water that does not move.
+    parallel_diffusivity
+        NODDI's diffusivity along the neurites, in place of the preset's, such as 1.1e-3 for grey matter.
+    isotropic_diffusivity
+        That of free water, or in SANDI of the water in a soma, in place of 3e-3 or the preset's.
     constants
         The values that your own model needs: a number for each volume, or a map or one number for the voxels.
     fixed
@@ -199,7 +243,8 @@ def fit(
         auto allows once for the noise floor of a magnitude image, as the scan's history and values show it. rician does
         the same, for the tensor too. gaussian is plain least squares. Weighted least squares allows for none.
     sigma
-        For a scan that was denoised and kept its floor: the noise's standard deviation before. By default it is found.
+        The standard deviation of the noise as it was acquired, which sets the floor: a number, or the noise map that
+        denoising gave. By default it is found.
     force
         Fit a model even if the protocol cannot determine it at the scan's noise.
     sampler
@@ -214,13 +259,15 @@ def fit(
         In place of the model's own: uniform, ard, gaussian with a mean and an SD, or gamma with a shape and a rate,
         as in d=gamma,3,4000.
     keep
-        Large maps to add: the posterior samples, and the predicted signal.
+        Large maps to add: the posterior samples, the predicted signal, and the tensor's six components as FSL and
+        MRtrix store them.
 
     Returns
     -------
     Result
         For the tensor ``fa``, ``md``, ``ad`` and ``rd`` (in mm^2/s); for NODDI ``ndi``, ``odi`` and ``fiso``; for
         ball and sticks ``f1``, ``f2`` and ``d``; for all ``s0``, ``status``, and a ``direction`` in scanner (RAS) axes.
+        smt, sandi and standard have no direction.
 
     References
     ----------
@@ -242,7 +289,12 @@ def fit(
     if name == "kurtosis" and noise == "rician":
         raise MedGPUError("noise='rician' does not go with model='kurtosis'. Leave one of them out.")
     selection = Selection(shells, drop, b_scaling, match_gains)
-    asks_for_a_search = bool(fixed or bounds or start or sampler or sigma) or search is not None or noise == "rician"
+    if "tensor" in keep and name not in _WITH_A_TENSOR:
+        raise MedGPUError(f"keep=tensor needs a model that has one: {', '.join(_WITH_A_TENSOR)}. Leave it out.")
+    if name == "standard" and search is None:  # least squares would pick one of its solutions by chance
+        sampler = "mcmc"
+    asks_for_a_search = bool(fixed or bounds or start or sampler) or search is not None or sigma is not None
+    asks_for_a_search |= noise == "rician"
     is_generated = name != "kurtosis" and (name != "tensor" or asks_for_a_search)
     request = Request(
         given.named(constants, "constants"),
@@ -258,25 +310,39 @@ def fit(
     )
     if not sampler and (not request.search or "samples" in request.keep):
         raise MedGPUError(f"{'keep=samples' if request.search else 'An empty search'} needs sampler='mcmc'. Add that.")
-    if "lm" not in request.search and (sigma is not None or (noise == "rician" and not sampler)):
-        raise MedGPUError(
-            "A grid search alone is by least squares. To allow for a noise floor, add 'lm' to the search."
-        )
     volume = as_volume(dwi, "dwi")
     volume.require_frames(7 if name else 2, "a diffusion fit", "Give the whole scan, with a volume for each gradient.")
-    if gradients is not None:
+    find_table = partial(table_of, volume, gradients, big_delta=big_delta, small_delta=small_delta, b_delta=b_delta)
+    is_table_given = gradients is not None or b_delta is not None
+    if is_table_given:
         volume = without_gradient_fault(volume)
-    inside = _voxels_to_fit(volume, mask, gradients, device, progress)
+    inside = _voxels_to_fit(volume, mask, find_table if is_table_given else None, device, progress)
     counter = Progress(progress, math.prod(volume.grid_shape) if inside is None else int(np.count_nonzero(inside)))
     to_scanner = fsl_to_scanner(volume.affine) if volume.placed else np.eye(3)
 
-    entry = None if name else cancellable(partial(catalogue.users, model), counter)
-    has_axes = entry is None or bool(entry.code.layout.axes)
-    needs_table = entry is None or entry.code.layout.uses_gradient
-    needs_table |= entry is not None and entry.code.layout.uses_b and "b" not in request.constants
-    table = _gradients_for(volume, gradients) if needs_table else None
-    is_plain = entry is None or not (entry.code.layout.per_measurement or "b" in request.constants)
-    measure = partial(measurements_of, volume, table, selection, name, preset, has_axes=has_axes, is_plain=is_plain)
+    tissue = catalogue.preset_of(preset, parallel_diffusivity, isotropic_diffusivity)
+    entry = None  # the code of a built-in model with an axis depends on the protocol
+    if name in catalogue.OF_SHELLS:
+        entry = cancellable(partial(catalogue.of_shells, name, tissue.isotropic), counter)
+    elif not name:
+        entry = cancellable(partial(catalogue.users, model), counter)
+    layout = entry.code.layout if entry else None
+    has_axes = layout is None or bool(layout.axes)
+    is_of_volumes = layout is None or layout.data == "volumes"
+    wants_floor = sigma is not None or (noise == "rician" and not sampler)
+    if is_of_volumes and wants_floor and "lm" not in request.search:
+        raise MedGPUError(
+            "A grid search alone is by least squares. To allow for a noise floor, add 'lm' to the search."
+        )
+    table = find_table() if layout is None or layout.needs_gradients(request.constants) else None
+    verdict = None
+    if table and (layout is None or layout.uses_gradient):
+        verdict = check_orientation(volume, table, gradient_check, not_dropped(drop, volume.n_frames, volume.name))
+        table = verdict.gradients
+    if table and volume.placed:
+        table = in_fsl_frame(table, volume.affine)
+    is_plain = layout is None or not (layout.per_measurement or "b" in request.constants)
+    measure = partial(measurements_of, volume, table, selection, name, tissue.parallel, layout, is_plain=is_plain)
     measurements = measure() if compute.is_cupy(volume.data) else cancellable(measure, counter)
     used = measurements.gradients
     protocol = protocol_of(used, volume.name) if used and has_axes else None
@@ -286,14 +352,25 @@ def fit(
         predicted = unchecked(measurements.table) if "predicted" in request.keep else None
         estimator = Tensor(protocol, predicted) if name == "tensor" else Kurtosis(protocol, volume.name, predicted)
     else:
+        if entry and used and name:
+            entry = catalogue.for_protocol(entry, used, volume.name, request.fixed, force=force)
         entry = entry or cancellable(
-            partial(_built_in, name, protocol, volume.name, request.fixed, sticks, gamma, preset), counter
+            partial(catalogue.with_axes, name, protocol, volume.name, request.fixed, sticks, gamma, tissue), counter
         )
+        voxels_to_fit = given.Voxels(volume, inside, to_scanner)
+        sigmas, gaps = (None, []) if sigma is None else voxels_to_fit.sigmas(sigma)
+        record.warnings += gaps
         if noise != "gaussian":
-            found = _usable(noise_of(measurements.survey, volume.known, noise, sigma), request)
-        estimator = ModelFit(entry, request, given.Voxels(volume, inside, to_scanner), measurements, protocol, found)
+            typical = None if sigmas is None else float(sigma if isinstance(sigma, float) else np.median(sigmas))
+            found = noise_of(measurements.survey, volume.known, noise, typical)
+            found = _usable(found, request) if is_of_volumes else found
+        estimator = ModelFit(entry, request, voxels_to_fit, measurements, protocol, found, sigmas)
+    if "tensor" in keep:
+        estimator.quantities = components.added_to(estimator.quantities)
+        estimator.working_bytes += components.WORKING_BYTES
 
     announce(progress, [*(quantity.name for quantity in estimator.quantities), "status"])
+    diffusivities = {"parallel_diffusivity": parallel_diffusivity, "isotropic_diffusivity": isotropic_diffusivity}
     record.shared_settings = {
         "model": name or "your own",
         "shells": as_setting(shells),
@@ -301,6 +378,7 @@ def fit(
         "sticks": sticks,
         "gamma": gamma,
         "preset": preset,
+        **{key: value for key, value in diffusivities.items() if value},
         "fixed": _numbers_among(request.fixed),
         "bounds": given.described(request.bounds),
         "search": sorted(request.search),
@@ -324,6 +402,8 @@ def fit(
         )
     if used and protocol:
         record.warnings += warnings_about(used, protocol)
+    if verdict and verdict.warning:
+        record.warn(verdict.warning)
     record.warnings += measurements.warnings
     if found.warning:
         record.warn(found.warning)
@@ -335,11 +415,17 @@ def fit(
         volume,
         maps_from(estimator, volume, inside, rows, status),
         device=executor.description,
-        settings=estimator.settings | measurements.settings,
+        settings={
+            **given.described({"sigma": sigma}),
+            **estimator.settings,
+            **measurements.settings,
+            **({"gradient_change": verdict.change} if verdict and verdict.change else {}),
+        },
         summary={
             "voxels": voxels,
             "measurements": len(measurements.used),
             **({"shells": listed(used.bvals)} if used else {}),
+            **({"gradients": verdict.finding} if verdict else {}),
             "noise": found.described,
             **{value.name.lower(): counts[value] for value in (*estimator.statuses, Status.NOT_FITTED)},
         },
@@ -367,43 +453,13 @@ def _numbers_among(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: "a map" if isinstance(value, str) else value for name, value in given.described(values).items()}
 
 
-def _built_in(
-    name: str | None,
-    protocol: Protocol | None,
-    scan: str,
-    fixed: Mapping[str, Any],
-    sticks: int,
-    gamma: bool | None,
-    preset: str,
-) -> catalogue.Entry:
-    assert protocol is not None
-    if name == "tensor":
-        return catalogue.tensor()
-    if name == "ball-sticks":
-        return catalogue.ball_sticks(protocol, fixed, sticks, gamma)
-    return catalogue.noddi(protocol, scan, fixed, preset, bingham=name == "noddi-bingham")
-
-
 def _voxels_to_fit(
-    volume: Volume, mask: Mask, gradients: GradientsLike | None, device: str, progress: Reporter
+    volume: Volume, mask: Mask, find_table: Callable[[], Gradients] | None, device: str, progress: Reporter
 ) -> np.ndarray | None:
     if not (isinstance(mask, str) and mask == kinds.AUTO):
         return as_mask(mask, volume)
     from napari_medgpu.anatomy.brain import STEPS, find_brain
 
-    bvals = None if gradients is None else _gradients_for(volume, gradients).bvals
+    bvals = None if find_table is None else find_table().bvals
     with compute.on(device) as backend:
         return find_brain(backend, volume, bvals=bvals, counter=Progress(progress, STEPS)).mask
-
-
-def _gradients_for(volume: Volume, chosen: GradientsLike | None) -> Gradients:
-    gradients = volume.gradients if chosen is None else chosen
-    if gradients is None:
-        raise MedGPUError(
-            gradient_fault(volume)
-            or f"{volume.name} has no gradients. Put its .bval and .bvec files beside it, with the same name, or "
-            "bvals and bvecs in its folder, or give them as the gradients."
-        )
-    table = as_gradients(gradients)
-    check_length(table, volume)
-    return in_fsl_frame(table, volume.affine) if volume.placed else table

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 from napari_medgpu.core import kinds
 from napari_medgpu.core.markers import Flag
 from napari_medgpu.dmri.catalogue import NAMES
-from napari_medgpu.errors import MedGPUError
+from napari_medgpu.errors import MedGPUError, check_amount
 
 
 class ModelName(kinds.Kind):
@@ -62,6 +63,37 @@ class ValuesByName(ByName):
 
     def reading(self, text: str) -> kinds.Reading | None:
         return "image or numbers"
+
+
+class NoiseLevel(kinds.ImageOrNumber):
+    """A noise map, or one standard deviation."""
+
+    def checked(self, name: str, value: Any) -> Any:
+        return check_amount(name, value, zero=False) if isinstance(value, Real) else value
+
+    def from_text(self, flag: str, text: str) -> Any:
+        return _number_or_word(text)
+
+
+class PerVolume(kinds.Kind):
+    """One number for all volumes, one for each, or a text file of them."""
+
+    metavar = "X|X,X|FILE"
+
+    def described(self) -> str:
+        return "a number, one for each volume, or a file"
+
+    def checked(self, name: str, value: Any) -> Any:
+        return self.from_text(name, value) if isinstance(value, str) else value
+
+    def from_text(self, flag: str, text: str) -> Any:
+        parts = [_number_or_word(part) for part in text.replace(",", " ").split()]
+        if not all(isinstance(part, float) for part in parts):
+            return text
+        return parts[0] if len(parts) == 1 else parts
+
+    def reading(self, text: str) -> kinds.Reading | None:
+        return "name" if isinstance(self.from_text("", text), str) else None
 
 
 class Searches(kinds.Several):

@@ -13,6 +13,7 @@ from napari_medgpu import compute
 from napari_medgpu.compute import Array, Backend, Executor, Part, Progress, cancellable
 from napari_medgpu.core.result import Map
 from napari_medgpu.core.volume import Volume
+from napari_medgpu.dmri.solvers import components
 from napari_medgpu.dmri.solvers.batches import Batch, in_batches
 from napari_medgpu.dmri.solvers.estimator import Estimate, Estimator, Status
 
@@ -62,8 +63,11 @@ def _rows(
         values = []
         xp = compute.array_module(estimate.peak)
         fitted = estimate.peak > 0
+        maps = estimate.maps
+        if components.QUANTITIES[0] in estimator.quantities:
+            maps = maps | components.of_tensor(maps, to_scanner)
         for quantity in estimator.quantities:
-            value = estimate.maps[quantity.name]
+            value = maps[quantity.name]
             value = _directions(value.reshape(-1, 3, batch.voxels), to_scanner) if quantity.holds_axes else value
             values.append(value.reshape(-1, batch.voxels))
     flags = xp.zeros((_flag_rows(estimator), batch.voxels), np.float32)

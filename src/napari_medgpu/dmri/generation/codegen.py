@@ -23,8 +23,8 @@ from napari_medgpu.dmri.generation.printers import ArrayPrinter, CudaPrinter, Fa
 from napari_medgpu.dmri.generation.program import Program
 from napari_medgpu.dmri.models import expressions
 from napari_medgpu.dmri.models.layout import Layout
-from napari_medgpu.dmri.models.model import symbol_for
 from napari_medgpu.dmri.models.primitives import rician_excess, rician_expectation, rician_misfit
+from napari_medgpu.dmri.models.vocabulary import symbol_for
 
 _NUMBA_HEAD = """\
 from napari_medgpu.compute.numba_internals import traced

@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 
 _GENERATOR = (
     *(f"dmri.generation.{name}" for name in ("codegen", "model_code", "printers", "program")),
-    *(f"dmri.models.{name}" for name in ("expressions", "layout", "model", "primitives", "priors")),
+    *(f"dmri.models.{name}" for name in ("expressions", "layout", "model", "primitives", "priors", "special")),
 )
+_SHARED_EQUATIONS = ("bingham", "compartments", "tensor_model", "vocabulary")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,7 @@ def special(xp: ModuleType) -> ModuleType:
 @cache
 def code_for(module: str, **options: Any) -> ModelCode:
     """The code of what `build(**options)` returns in a module of `dmri.models`. If kept, it needs no SymPy."""
-    key = [repr(options), code_cache.source_of(f"dmri.models.{module}"), code_cache.source_of("dmri.models.bingham")]
+    key = [repr(options), *(code_cache.source_of(f"dmri.models.{name}") for name in (module, *_SHARED_EQUATIONS))]
     return _kept(key, lambda: import_module(f"napari_medgpu.dmri.models.{module}").build(**options))
 
 

@@ -3,21 +3,61 @@
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import sympy
 from sympy import Expr, Symbol
 
+from napari_medgpu.dmri.models import special
 from napari_medgpu.dmri.models.primitives import Primitive, Select
+from napari_medgpu.errors import MedGPUError
 
 FUNCTIONS = (
     *("exp", "log", "sin", "cos", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
     *("erf", "erfc", "gamma", "loggamma"),
 )
 """Those that each device has."""
-SUPPORTED = f"real arithmetic, powers, tan, cot, {', '.join(FUNCTIONS)}, Abs, Min, Max and Piecewise with a last case"
+SUPPORTED = (
+    f"real arithmetic, powers, tan, cot, {', '.join(FUNCTIONS)}, erfi, besselj, besseli and jn of a whole order from "
+    f"0 to {special.HIGHEST_BESSEL_ORDER}, Integral, Abs, Min, Max and Piecewise with a last case"
+)
+POINTS = 24
+"""Of a quadrature, unless the user says otherwise."""
 
 _COMPUTED = (sympy.Add, sympy.Mul, sympy.Pow, Symbol, Primitive, *(getattr(sympy, name) for name in FUNCTIONS))
 _CONDITIONS = (sympy.Rel, sympy.And, sympy.Or, sympy.logic.boolalg.BooleanTrue, sympy.Tuple)
-_REWRITTEN = (sympy.tan, sympy.cot, sympy.Abs, sympy.Min, sympy.Max, sympy.Piecewise, *_CONDITIONS)
+_BESSEL = {sympy.besselj: special.BesselJ, sympy.besseli: special.BesselI, sympy.jn: special.SphericalJ}
+_REWRITTEN = (
+    sympy.tan,
+    sympy.cot,
+    sympy.erfi,
+    sympy.Abs,
+    sympy.Min,
+    sympy.Max,
+    sympy.Piecewise,
+    *_BESSEL,
+    *_CONDITIONS,
+)
+
+
+def without_integrals(expr: Expr) -> Expr:
+    """`expr` with a sum in the place of each `Integral`."""
+
+    def summed(integral: sympy.Integral) -> Expr:
+        return reduce(lambda inner, limits: quadrature(inner, limits, POINTS), integral.limits, integral.function)
+
+    return expr.replace(lambda part: isinstance(part, sympy.Integral), summed) if expr.has(sympy.Integral) else expr
+
+
+def quadrature(integrand: Expr, limits: Any, points: int) -> Expr:
+    """Gauss-Legendre's sum for the integral over (symbol, lower, upper)."""
+    parts = [sympy.sympify(part, strict=True) for part in limits] if isinstance(limits, tuple | sympy.Tuple) else []
+    if len(parts) != 3 or not isinstance(parts[0], Symbol) or any(part.has(sympy.oo, -sympy.oo) for part in parts):
+        raise MedGPUError(f"An integral needs a symbol and two finite limits, as in (t, 0, 1), not {limits}.")
+    variable, lower, upper = parts
+    nodes, weights = np.polynomial.legendre.leggauss(points)
+    places = (lower + (upper - lower) * (1 + node) / 2 for node in nodes.tolist())
+    terms = (weight * integrand.xreplace({variable: x}) for weight, x in zip(weights.tolist(), places, strict=True))
+    return (upper - lower) / 2 * sympy.Add(*terms)
 
 
 def unsupported_part(expr: Expr) -> str | None:
@@ -33,6 +73,8 @@ def unsupported_part(expr: Expr) -> str | None:
                 return str(part)
         elif not isinstance(part, _COMPUTED + _REWRITTEN):
             return type(part).__name__
+        elif type(part) in _BESSEL and part.args[0] not in range(special.HIGHEST_BESSEL_ORDER + 1):
+            return f"{type(part).__name__} of the order {part.args[0]}"
         elif isinstance(part, sympy.Piecewise) and part.args[-1].cond is not sympy.true:
             return "a Piecewise whose last condition is not True"
         else:
@@ -55,7 +97,11 @@ def _plain(expr: Any, done: dict[Any, Expr]) -> Expr:
         return result
     parts = [plain(part, done) for part in expr.args]
     first = parts[0]
+    if type(expr) in _BESSEL:
+        return _BESSEL[type(expr)](*parts)
     match expr:
+        case sympy.erfi():
+            return special.erfi(first)
         case sympy.tan():
             return sympy.sin(first) / sympy.cos(first)
         case sympy.cot():

@@ -4,14 +4,21 @@ A state has a row for each parameter, in units of its `size`, and then x, y and 
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from napari_medgpu.dmri.models.priors import Prior
 from napari_medgpu.errors import MedGPUError
 
 GRADIENT_NAMES = ("gx", "gy", "gz")
+SUPPLIED = {name: f"_{name}" for name in ("big_delta", "small_delta", "b_delta", "degree", "weight")}
+"""The symbols of what else a fit knows of a measurement. No name of a user's begins as these do."""
+FROM_GRADIENTS = {"Delta": "big_delta", "delta": "small_delta", "b_delta": "b_delta"}
+"""The constants for each volume that need not be given, since the gradients have them."""
+
+Data: TypeAlias = Literal["volumes", "shell means", "invariants"]
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,11 @@ class Layout:
     ranked: list[list[str]] = field(default_factory=list)
     uses_b: bool = False
     uses_gradient: bool = False
+    uses_encoding: list[str] = field(default_factory=list)
+    """Which of the gradients' timings and shapes the signal holds."""
+    data: Data = "volumes"
+    solutions: list[str] = field(default_factory=list)
+    """The names of two, if it has them. The derived map p_FIRST tells them apart."""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Layout":
@@ -102,13 +114,33 @@ class Layout:
         return [axis.name for axis in self.axes]
 
     @property
+    def map_names(self) -> list[str]:
+        return [*self.unknown_names, *self.axis_names, *(item.name for item in self.derived)]
+
+    @property
+    def is_directional(self) -> bool:
+        """Whether it is for a scan of many directions, whose gains can then be told from its decay."""
+        return bool(self.axes) or self.data != "volumes"
+
+    @property
+    def uses_timing(self) -> bool:
+        return bool(
+            {"big_delta", "small_delta"} & {*self.uses_encoding, *map(FROM_GRADIENTS.get, self.per_measurement)}
+        )
+
+    @property
+    def takes_any_shape(self) -> bool:
+        """Whether the signal holds for every b-tensor. Pulse timings describe only linear encoding."""
+        return self.uses_encoding == ["b_delta"] or "b_delta" in self.per_measurement
+
+    @property
     def component_names(self) -> list[str]:
         return [f"{name}.{letter}" for name in self.axis_names for letter in "xyz"]
 
     @property
     def columns(self) -> list[str]:
         """What can be known of a measurement."""
-        return ["b", *GRADIENT_NAMES, *self.per_measurement]
+        return ["b", *GRADIENT_NAMES, *self.per_measurement, *SUPPLIED.values()]
 
     @property
     def stored(self) -> int:
@@ -120,6 +152,12 @@ class Layout:
         """Whose each of the Jacobian's columns is: an axis has two, and the second of a pair has one."""
         turns = ([name] * (1 if self.twists and index % 2 else 2) for index, name in enumerate(self.axis_names))
         return self.names + [name for turn in turns for name in turn]
+
+    def needs_gradients(self, constants: Collection[str]) -> bool:
+        """Whether a fit that is given these constants takes anything from a gradient table."""
+        wanted = [*(name for name in self.per_measurement if name in FROM_GRADIENTS), *["b"] * self.uses_b]
+        has_timing = bool({"big_delta", "small_delta"} & set(self.uses_encoding))
+        return self.uses_gradient or has_timing or any(name not in constants for name in wanted)
 
     def parameter(self, name: str) -> Parameter:
         return self.parameters[self.names.index(name)]

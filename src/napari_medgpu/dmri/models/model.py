@@ -4,14 +4,15 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import sympy
 from sympy import Expr, Symbol
 
 from napari_medgpu.dmri.models import expressions
-from napari_medgpu.dmri.models.layout import GRADIENT_NAMES, S0, Axis, Derived, Layout, Parameter
+from napari_medgpu.dmri.models.layout import GRADIENT_NAMES, S0, SUPPLIED, Axis, Data, Derived, Layout, Parameter
 from napari_medgpu.dmri.models.priors import PriorLike, prior_from
+from napari_medgpu.dmri.models.vocabulary import Vocabulary, symbol_for
 from napari_medgpu.errors import MedGPUError, check_choice
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")  # it becomes a file's name
@@ -19,17 +20,16 @@ _LARGEST = 1e38
 _RESERVED = re.compile(r"b|g[xyz]|s0|status|residual|aic|bic|sigma|predicted|.*_(sd|ess|samples|dispersion)")
 
 
-def symbol_for(name: str) -> Symbol:
-    return Symbol(name, real=True)
-
-
-class Model:
+class Model(Vocabulary):
     """A signal model for `fit`. Declare its unknowns, each of which returns a SymPy symbol, and then set `signal`.
 
     Parameters
     ----------
     name : str
         Used in messages and in the result's settings.
+    data : {"volumes", "shell means", "invariants"}
+        What the signal is fitted to: each volume, each shell's mean over its directions, or that mean and the size of
+        the shell's anisotropy. The last two are freed of the noise floor, and weighted by their numbers of volumes.
 
     Examples
     --------
@@ -43,10 +43,11 @@ class Model:
     70.0
     """
 
-    __slots__ = ("_derived", "_layout", "_limits", "_names", "_signal")  # so that a misspelt `signal` is an error
+    __slots__ = ("_derived", "_limits", "_names", "_signal")  # so that a misspelt `signal` is an error
 
-    def __init__(self, name: str = "model") -> None:
-        self._layout = Layout(str(name), [S0])
+    def __init__(self, name: str = "model", *, data: Data = "volumes") -> None:
+        check_choice("data", data, get_args(Data))
+        self._layout = Layout(str(name), [S0], data=data)
         self._names: list[str] = []
         self._signal: Expr | None = None
         self._limits: list[Expr] = []
@@ -54,21 +55,6 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {self._layout.name!r} of {', '.join(['s0', *self._names])}>"
-
-    @property
-    def s0(self) -> Symbol:
-        """The voxel's intensity scale, in the scan's units. Every model has this parameter."""
-        return symbol_for(S0.name)
-
-    @property
-    def b(self) -> Symbol:
-        """A measurement's b-value, in s/mm^2."""
-        return symbol_for("b")
-
-    @property
-    def gradient(self) -> tuple[Symbol, ...]:
-        """x, y and z of a measurement's unit gradient, in FSL's frame (in their own, for a scan with no affine)."""
-        return tuple(map(symbol_for, GRADIENT_NAMES))
 
     def parameter(
         self,
@@ -128,14 +114,17 @@ class Model:
         return tuple(symbol_for(f"{axis}.{letter}") for letter in "xyz")
 
     def per_measurement(self, name: str) -> Symbol:
-        """A known number for each volume, such as its echo time. `fit` takes the values in `constants`."""
-        symbol = self._declare(name)
+        """A known number for each volume, such as its echo time. `fit` takes the values, or one, in `constants`.
+
+        Those that are named Delta, delta or b_delta otherwise come from the scan's gradients.
+        """
+        symbol = self._declare(name, is_map=False)
         self._layout.per_measurement.append(name)
         return symbol
 
     def per_voxel(self, name: str) -> Symbol:
         """A known number for each voxel, such as its T1. `fit` takes a map or one value in `constants`."""
-        symbol = self._declare(name)
+        symbol = self._declare(name, is_map=False)
         self._layout.parameters.append(Parameter(name, -math.inf, math.inf, is_constant=True))
         return symbol
 
@@ -211,28 +200,47 @@ class Model:
             raise MedGPUError("rank takes groups of different names, of like kinds, that each begin with a parameter.")
         layout.ranked = [list(group) for group in groups]
 
-    def _declare(self, name: str) -> Symbol:
+    def solutions(self, condition: Any, first: str, second: str) -> None:
+        """Name the two solutions that a model can have: where an inequality between parameters holds, and where not.
+
+        The map ``p_FIRST`` says whether it holds. From a sampler it is the probability of that, and each parameter
+        gets the maps ``NAME_FIRST`` and ``NAME_SECOND``: its posterior mean within each solution.
+        """
+        if not isinstance(condition, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge) or self._layout.solutions:
+            raise MedGPUError(f"solutions is called once, with one inequality such as da > de, not {condition}.")
+        description = f"Whether {condition}, or from a sampler the probability of that"
+        self.derive(f"p_{first}", sympy.Piecewise((1, condition), (0, True)), kind="fraction", description=description)
+        self._layout.solutions = [str(first), str(second)]
+
+    def _declare(self, name: str, *, is_map: bool = True) -> Symbol:
+        """Maps become files, whose names may not differ by capitals alone. Constants, such as Delta and delta, may."""
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise MedGPUError(f"{name!r} cannot name a map. Use a letter, and then letters, digits or underscores.")
         if _RESERVED.fullmatch(name.lower()):
             raise MedGPUError(f"The name {name} is kept for what every model has, such as model.s0. Choose another.")
-        if name.lower() in map(str.lower, self._names):
+        if name in self._names or (is_map and name.lower() in map(str.lower, self._layout.map_names)):
             raise MedGPUError(f"The name {name} is taken. Choose one that differs by more than capitals.")
         self._names.append(name)
         return symbol_for(name)
 
     def _add_axes(self, axes: list[Axis]) -> tuple[Symbol, ...]:
+        if self._layout.data != "volumes":
+            raise MedGPUError(f"A model of {self._layout.data} has no axes. Leave the axis out, or fit the volumes.")
         if self._layout.axes and self._layout.twists != (len(axes) == 2):
             raise MedGPUError("A model has either axes or frames. Make each of them a frame.")
-        symbols = tuple(self._declare(axis.name) for axis in axes)
-        self._layout.axes += axes
+        symbols = []
+        for axis in axes:
+            symbols.append(self._declare(axis.name))
+            self._layout.axes.append(axis)
         self._layout.twists = len(axes) == 2
-        return symbols
+        return tuple(symbols)
 
     def _checked(self, expression: Any, what: str, names: list[str]) -> Expr:
         if not isinstance(expression, Expr) or not expression.free_symbols:
             raise MedGPUError(f"{what} must be a SymPy expression of the model's symbols, not {expression!r}.")
+        expression = expressions.without_integrals(expression)
         if unknown := sorted(map(str, expression.free_symbols - set(map(symbol_for, names)))):
+            names = [name for name in names if name not in SUPPLIED.values()]
             raise MedGPUError(
                 f"{what} cannot use {', '.join(unknown)}. Use this model's symbols for {', '.join(names)}."
             )
@@ -248,11 +256,21 @@ class Model:
         used = {str(symbol).partition(".")[0] for symbol in self._signal.free_symbols}
         if idle := [name for name in (*layout.unknown_names, *layout.axis_names) if name not in used]:
             raise MedGPUError(f"The signal of {layout.name} does not use {', '.join(idle)}. Use or remove each.")
-        if not layout.axes and not used & {"b", *GRADIENT_NAMES, *layout.per_measurement}:
+        if not layout.axes and not used & {"b", *GRADIENT_NAMES, *layout.per_measurement, *SUPPLIED.values()}:
             raise MedGPUError(f"The signal of {layout.name} is alike in all volumes. Use model.b or per_measurement.")
         for axis in layout.axes:
             maps = [None, *layout.unknown_names, *(item.name for item in layout.derived)]
             check_choice(f"The weight of {axis.name}", axis.weight, maps)
+        taken = [name.lower() for name in layout.map_names]
+        for name in (f"{name}_{solution}" for name in layout.unknown_names[1:] for solution in layout.solutions):
+            if not _NAME.fullmatch(name) or _RESERVED.fullmatch(name.lower()) or name.lower() in taken:
+                raise MedGPUError(f"The solutions of {layout.name} cannot have a map {name!r}. Name them otherwise.")
+            taken.append(name.lower())
         layout.uses_b = "b" in used
         layout.uses_gradient = bool(layout.axes or used & set(GRADIENT_NAMES))
-        return layout, self._signal, self._limits, self._derived
+        layout.uses_encoding = [name for name in ("big_delta", "small_delta", "b_delta") if SUPPLIED[name] in used]
+        if layout.data == "volumes":
+            return layout, self._signal, self._limits, self._derived
+        if layout.uses_gradient:
+            raise MedGPUError(f"{layout.name} is fitted to {layout.data}, which have no gradient. Leave that out.")
+        return layout, self._signal * symbol_for(SUPPLIED["weight"]), self._limits, self._derived

@@ -24,6 +24,8 @@ _CHANGED = 0.1  # of a fraction, or of another map's own size
 _LEAST_TISSUE = 25.0  # its share, times s0 / sigma and the root of the volumes' count; ndi's SD is about 0.3 there
 _LEAST_FIBRE = 20.0  # the same for a stick, which least squares gives up to about this by fitting the noise
 _MOSTLY_WATER = 0.5
+_AS_UNIFORM = 0.9  # of the SD of a uniform distribution within the model's own bounds
+_LEAST_PROBABILITY = 0.05  # of a solution; below it too few samples describe that
 
 
 def names_of(layout: Layout, fixed: Collection[str]) -> list[str]:
@@ -75,6 +77,28 @@ def undetermined(
         found[lower[1]] = found[lower[1]] | is_split
         found |= {name: found[name] | (is_split & (values[lower[0]] > _CHANGED)) for name in (upper[0], lower[0])}
     return found
+
+
+def left_open(layout: Layout, fixed: Collection[str], maps: dict[str, Array]) -> dict[str, Array]:
+    """As `undetermined`, from a whole posterior: where it is about as wide as the bounds allow."""
+    ranges = {item.name: item.upper - item.lower for item in layout.parameters}
+    ranges |= {item.name: 1 if item.kind == "fraction" else math.inf for item in layout.derived}
+    if layout.solutions:  # an even chance is a finding
+        ranges[f"p_{layout.solutions[0]}"] = math.inf
+    return {name: maps[f"{name}_sd"] > _AS_UNIFORM * ranges[name] / math.sqrt(12) for name in names_of(layout, fixed)}
+
+
+def solution_names(layout: Layout, fixed: Collection[str]) -> list[str]:
+    return [f"{name}_{one}" for name in layout.unknown_names[1:] if name not in fixed for one in layout.solutions]
+
+
+def unlikely_solutions(layout: Layout, fixed: Collection[str], maps: dict[str, Array]) -> dict[str, Array]:
+    """For each of `solution_names`, whether each voxel all but rules its solution out."""
+    if not layout.solutions:
+        return {}
+    first = maps[f"p_{layout.solutions[0]}"]
+    is_unlikely = itertools.cycle([first < _LEAST_PROBABILITY, 1 - first < _LEAST_PROBABILITY])
+    return dict(zip(solution_names(layout, fixed), is_unlikely, strict=False))
 
 
 def lacks_tissue(fiso: Array, snr: Array, measurements: int) -> Array:

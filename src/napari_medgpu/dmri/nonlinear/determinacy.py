@@ -15,7 +15,9 @@ _WIDEST_SD = 0.15  # of a parameter's range
 _WORST_INFLATION = 15  # of its SD, by trading off with others. For ndi, two usual shells give 5.
 
 
-def check(code: ModelCode, table: np.ndarray, fixed: Mapping[str, np.ndarray], scan: str) -> np.ndarray:
+def check(
+    code: ModelCode, table: np.ndarray, fixed: Mapping[str, np.ndarray], scan: str, *, rests_on_priors: bool = False
+) -> np.ndarray:
     """Refuse a model that is not finite, or whose free unknowns can trade off exactly, at every point.
 
     Returns the slopes of the signal by the free unknowns, as (points, measurements, unknowns), for an s0 of 1.
@@ -38,11 +40,11 @@ def check(code: ModelCode, table: np.ndarray, fixed: Mapping[str, np.ndarray], s
     jacobians = values[..., 1:] / np.maximum(lengths[..., 1:], _LEAST_COLUMN * lengths[..., :1])
     squares, vectors = np.linalg.eigh(jacobians.transpose(0, 2, 1) @ jacobians)
     best = squares[:, 0].argmax()
-    if (is_lost := squares[best] < _LEAST_SINGULAR_VALUE**2).any():
+    if (is_lost := squares[best] < _LEAST_SINGULAR_VALUE**2).any() and not rests_on_priors:
         shares = np.linalg.norm(vectors[best][:, is_lost], axis=1)
         names = dict.fromkeys(layout.freedoms[index] for index, share in zip(free, shares, strict=True) if share > 0.05)
         raise MedGPUError(
-            f"The {table.shape[1]} volumes of {scan} cannot determine {', '.join(names)} in {layout.name}: other "
+            f"The {table.shape[1]} {layout.data} of {scan} cannot determine {', '.join(names)} in {layout.name}: other "
             f"values give the same signals. Hold {'it' if len(names) == 1 else 'some'} with fixed=, or use a scan "
             "with more kinds of volume."
         )

@@ -11,10 +11,12 @@ from napari_medgpu.compute import to_host
 from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients
 from napari_medgpu.core.result import Result
 from napari_medgpu.core.volume import Volume
-from napari_medgpu.dmri.models.layout import GRADIENT_NAMES, Layout, Parameter
+from napari_medgpu.dmri.models.layout import FROM_GRADIENTS, GRADIENT_NAMES, SUPPLIED, Layout, Parameter
 from napari_medgpu.dmri.models.priors import Prior, prior_from
+from napari_medgpu.dmri.scan.protocol import directed_b
 from napari_medgpu.errors import MedGPUError, check_choice
 from napari_medgpu.io import as_volume
+from napari_medgpu.io.metadata.encoding import FIELDS, TIMING_IGNORED
 
 _ROUNDING = 1e-6  # a float32 map that lies at a bound may lie this share beyond it
 _LEAST_S0 = 1e-30  # at 0 the signal says nothing of any other unknown
@@ -38,28 +40,48 @@ def measurement_values(
     needed = [*layout.per_measurement, *(item.name for item in layout.parameters if item.is_constant)]
     if unknown := [name for name in constants if name not in needed + (["b"] if takes_b else [])]:
         raise MedGPUError(f"{layout.name} has no constant {unknown[0]!r}. It takes {', '.join(needed) or 'none'}.")
-    if missing := [name for name in needed if name not in constants]:
+    from_gradients = {SUPPLIED[name]: name for name in layout.uses_encoding}
+    from_gradients |= {name: FROM_GRADIENTS[name] for name in layout.per_measurement if name in FROM_GRADIENTS}
+    if missing := [name for name in needed if name not in constants and name not in from_gradients]:
         raise MedGPUError(f"{layout.name} needs the values of {missing[0]}. Give them as a constant of the fit.")
-    known = {}
+    known = {SUPPLIED["degree"]: np.zeros(volume.n_frames), SUPPLIED["weight"]: np.ones(volume.n_frames)}
+    for name in (name for name in from_gradients if name not in constants):
+        known[name] = _encoding(from_gradients[name], gradients, layout.name, volume)
     if gradients is not None:
-        if layout.uses_gradient and not gradients.lengths[gradients.bvals > HIGHEST_REFERENCE_B].all():
+        if layout.uses_gradient and not directed_b(gradients)[gradients.bvals > HIGHEST_REFERENCE_B].all():
             raise MedGPUError(
                 f"{layout.name} needs gradient directions, and the volumes of {volume.name} have none. "
                 "Check the gradient table, or fit a model that uses only b."
             )
-        known["b"] = gradients.bvals * (gradients.lengths > 0) if layout.uses_gradient else gradients.bvals
+        known["b"] = directed_b(gradients) if layout.uses_gradient else gradients.bvals
         known |= dict(zip(GRADIENT_NAMES, gradients.bvecs.T, strict=True))
     for name in set(constants) & set(layout.columns):
         try:
             known[name] = to_host(constants[name]).astype(np.float64, casting="same_kind")
         except (TypeError, ValueError):
             raise MedGPUError(f"The constant {name} must be a list of numbers, one for each volume.") from None
-        if known[name].shape != (volume.n_frames,) or not np.isfinite(known[name]).all():
+        if known[name].shape not in ((), (volume.n_frames,)) or not np.isfinite(known[name]).all():
             raise MedGPUError(
                 f"The constant {name} has shape {known[name].shape}, and must be one finite number for each of the "
-                f"{volume.n_frames} volumes of {volume.name}."
+                f"{volume.n_frames} volumes of {volume.name}, or one for all."
             )
+        known[name] = np.broadcast_to(known[name], volume.n_frames)
     return known
+
+
+def _encoding(name: str, gradients: Gradients | None, model: str, volume: Volume) -> np.ndarray:
+    """A timing or the shape. A reference without pulses gets the others' longest, at which formulas are finite."""
+    values = None if gradients is None else getattr(gradients, name)
+    if name == "b_delta":
+        return np.ones(volume.n_frames) if values is None else values
+    if values is None:
+        what = {"big_delta": "separation", "small_delta": "duration"}[name]
+        fault = "".join(f" {note}" for note in volume.notes if note.startswith(TIMING_IGNORED))
+        raise MedGPUError(
+            f"{model} needs the {what} of the gradient pulses, which {volume.name} does not state. Give {name} "
+            f"(--{name.replace('_', '-')}) in seconds, {FIELDS[name][0]} in its sidecar, or a scheme file.{fault}"
+        )
+    return np.where(values > 0, values, values.max())
 
 
 def narrowed(layout: Layout, bounds: Mapping[str, Any]) -> Layout:
@@ -135,6 +157,19 @@ class Voxels:
         for name in start:
             check_choice("A name in start", name, names)
         return {name: self._values(layout, name, value, "start") for name, value in start.items()}
+
+    def sigmas(self, sigma: Any) -> tuple[np.ndarray, list[str]]:
+        """A number or a noise map as (1 or voxels,), and a warning if the map has gaps, which its median fills."""
+        if isinstance(sigma, Real):
+            return np.full(1, sigma, np.float32), []
+        values = self._gathered("sigma", sigma, 1)[0]
+        is_usable = (values > 0) & (values < np.finfo(np.float32).max)
+        if not is_usable.any() or (values < 0).any():
+            raise MedGPUError("The map of sigma is negative, or nowhere above 0. Give the noise's standard deviation.")
+        median = np.median(values[is_usable])
+        gaps = np.count_nonzero(~is_usable)
+        warning = f"The noise map has no value in {gaps:,} voxels. Its median, {median:.4g}, was used there."
+        return np.where(is_usable, values, median).astype(np.float32), [warning] if gaps else []
 
     def _values(self, layout: Layout, name: str, given: Any, role: str) -> np.ndarray:
         """(1 or 3, 1 or voxels), in a state's units (but s0 in the scan's), and NaN where a map's value is unusable."""

@@ -49,6 +49,10 @@ def quantities(
             if "samples" in keep:
                 kept = Quantity(f"{name}_samples", "scalar", about, item.unit, item.frames * samples, item.holds_axes)
                 more.append(kept)
+        for item in (item for item in parameters if item.name not in fixed):
+            for solution in layout.solutions:
+                description = f"{item.description} (posterior mean within the solution {solution})"
+                more.append(replace(item, name=f"{item.name}_{solution}", description=description))
         scalars = [replace(item, description=f"{item.description} (posterior mean)") for item in scalars]
     if "predicted" in keep:
         more.append(criteria.predicted(measurements))
@@ -77,4 +81,10 @@ def summaries_of(code: ModelCode, samples: Array, peak: Array) -> dict[str, Arra
         else:
             maps[name] = posterior.mean(values)
             maps[f"{name}_sd"], maps[f"{name}_ess"] = posterior.spread(values)
+    if solutions := code.layout.solutions:
+        is_first = maps[f"p_{solutions[0]}_samples"]
+        for solution, weights in zip(solutions, (is_first, 1 - is_first), strict=True):
+            share = array_module(samples).maximum(posterior.mean(weights), 1e-30)
+            for name in code.layout.unknown_names[1:]:
+                maps[f"{name}_{solution}"] = posterior.mean(weights * maps[f"{name}_samples"]) / share
     return maps

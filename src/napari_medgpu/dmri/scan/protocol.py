@@ -24,6 +24,8 @@ class Protocol:
     """In ms/um^2, never rounded to shells. It is 0 for a reference volume that has no direction."""
     vectors: np.ndarray
     is_reference: np.ndarray
+    shapes: np.ndarray
+    """Of the b-tensors, as `Gradients.b_delta`."""
 
     @property
     def is_single_shell(self) -> bool:
@@ -32,25 +34,35 @@ class Protocol:
 
     @property
     def quadratic_terms(self) -> np.ndarray:
-        """(measurements, 6): times a tensor's xx, xy, yy, xz, yz and zz, the diffusivity along each gradient."""
+        """(measurements, 6): times a tensor's xx, xy, yy, xz, yz and zz, the diffusivity that each volume measures."""
         x, y, z = self.vectors.T
-        return np.stack([x * x, 2 * x * y, y * y, 2 * x * z, 2 * y * z, z * z], axis=1)
+        along = np.stack([x * x, 2 * x * y, y * y, 2 * x * z, 2 * y * z, z * z], axis=1)
+        return self.shapes[:, None] * along + np.outer((1 - self.shapes) / 3, [1, 0, 1, 0, 0, 1])
+
+
+def directed_b(gradients: Gradients) -> np.ndarray:
+    """The b-values, with 0 where a volume lacks the direction that its encoding needs."""
+    return gradients.bvals * ((gradients.lengths > 0) | (gradients.b_delta == 0))
 
 
 def unchecked(gradients: Gradients) -> Protocol:
-    bvals = gradients.bvals
-    return Protocol(bvals * UNIT * (gradients.lengths > 0), gradients.bvecs, bvals <= HIGHEST_REFERENCE_B)
+    is_reference = gradients.bvals <= HIGHEST_REFERENCE_B
+    return Protocol(directed_b(gradients) * UNIT, gradients.bvecs, is_reference, gradients.b_delta)
+
+
+def check_unit(gradients: Gradients, name: str) -> None:
+    if not HIGHEST_REFERENCE_B < (highest := gradients.bvals.max()) < _HIGHEST_B:
+        raise MedGPUError(
+            f"The highest b-value of {name} is {highest:g}, which is no diffusion weighting in s/mm^2. "
+            "Give b-values in that unit, such as 1000."
+        )
 
 
 def protocol_of(gradients: Gradients, name: str) -> Protocol:
     """Refuses gradients that cannot determine a tensor, which every model starts from."""
     bvals = gradients.bvals
     protocol = unchecked(gradients)
-    if not HIGHEST_REFERENCE_B < bvals.max() < _HIGHEST_B:
-        raise MedGPUError(
-            f"The highest b-value of {name} is {bvals.max():g}, which is no diffusion weighting in s/mm^2. "
-            "Give b-values in that unit, such as 1000."
-        )
+    check_unit(gradients, name)
     terms = protocol.quadratic_terms[~protocol.is_reference]
     if (found := np.linalg.matrix_rank(terms, rtol=1 / _WORST_CONDITION)) < terms.shape[1]:
         raise MedGPUError(

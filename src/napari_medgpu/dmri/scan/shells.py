@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B
+from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients, encoding_of
 from napari_medgpu.errors import MedGPUError
 
 Numbers: TypeAlias = str | float | Sequence[float]
@@ -29,6 +29,22 @@ def shells_of(bvals: np.ndarray) -> list[np.ndarray]:
     is_weighted = rising > HIGHEST_REFERENCE_B
     gaps = np.diff(rising) > np.maximum(_SHELL_GAP, 0.02 * rising[1:])
     return np.split(order, 1 + np.flatnonzero(np.diff(is_weighted) | (gaps & is_weighted[1:])))
+
+
+def encodings_of(gradients: Gradients) -> np.ndarray:
+    """(volumes, columns): the timings and shapes. A reference has no pulses to speak of, and gets zeros."""
+    columns = np.column_stack([np.zeros(len(gradients)), *encoding_of(gradients).values()])
+    return columns * (gradients.bvals > HIGHEST_REFERENCE_B)[:, None]
+
+
+def has_one_encoding(gradients: Gradients) -> bool:
+    return len(np.unique(encodings_of(gradients)[gradients.bvals > HIGHEST_REFERENCE_B], axis=0)) <= 1
+
+
+def split_by(groups: Iterable[np.ndarray], columns: np.ndarray) -> list[np.ndarray]:
+    """Part each group of volumes into those that have the same row of (volumes, columns)."""
+    kinds = np.unique(columns, axis=0, return_inverse=True)[1].ravel()
+    return [group[kinds[group] == kind] for group in groups for kind in np.unique(kinds[group])]
 
 
 def shell_values(bvals: np.ndarray) -> list[int]:

@@ -13,6 +13,7 @@ import numpy as np
 from napari_medgpu.compute import is_cupy, to_host
 from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients, of_volumes
 from napari_medgpu.core.volume import Volume
+from napari_medgpu.dmri.scan.shells import encodings_of, split_by
 
 _CANDIDATES = 30_000
 _VOXELS = 1500
@@ -25,22 +26,23 @@ _LEAST_FREEDOM = 4
 def sample_of(volume: Volume, frame: int) -> np.ndarray:
     """(volumes, voxels) in float64: finite voxels that vary, spread evenly over those that are not 0 in `frame`."""
     count = math.prod(volume.grid_shape)
-    places = _spread(count, _CANDIDATES)
-    places = places[_read(volume, [frame], places)[0] != 0]
-    values = _read(volume, list(range(volume.n_frames)), places[_spread(len(places), _VOXELS)])
+    places = spread(count, _CANDIDATES)
+    places = places[read_voxels(volume, [frame], places)[0] != 0]
+    values = read_voxels(volume, list(range(volume.n_frames)), places[spread(len(places), _VOXELS)])
     with np.errstate(invalid="ignore"):
         is_usable = (np.abs(values) < np.finfo(np.float32).max).all(axis=0) & (np.ptp(values, axis=0) > 0)
     return values[:, is_usable]
 
 
-def _spread(count: int, most: int) -> np.ndarray:
+def spread(count: int, most: int) -> np.ndarray:
     """Up to `most` of so many indices. Steps of the golden ratio never fall in line with a grid's rows."""
     if count <= most:
         return np.arange(count)
     return np.sort((np.arange(most) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(np.intp))
 
 
-def _read(volume: Volume, frames: list[int], places: np.ndarray) -> np.ndarray:
+def read_voxels(volume: Volume, frames: list[int], places: np.ndarray) -> np.ndarray:
+    """(frames, places) in float64 on the host. `places` are indices into a flat frame."""
     data = volume.data
     where = np.unravel_index(places, volume.grid_shape)
     if is_cupy(data):
@@ -67,13 +69,13 @@ class Survey:
 
     @cached_property
     def groups(self) -> list[np.ndarray]:
-        """The volumes of each b-value, lowest first."""
+        """The volumes of each b-value and encoding, lowest first."""
         if self.gradients is None:
             return list(np.arange(len(self.values))[:, None])
         order = np.argsort(self.gradients.bvals, kind="stable")
         rising = self.gradients.bvals[order]
         gaps = np.diff(rising) > np.maximum(_SAME_B, 0.02 * rising[1:])
-        return [np.sort(group) for group in np.split(order, 1 + np.flatnonzero(gaps))]
+        return split_by(map(np.sort, np.split(order, 1 + np.flatnonzero(gaps))), encodings_of(self.gradients))
 
     @cached_property
     def unweighted(self) -> np.ndarray:

@@ -113,7 +113,7 @@ def _estimate(
         maps[name] = xp.where(is_defined, xp.clip(value, LEAST, MOST), 0)
         undetermined[name] = ~(is_defined & is_within)
     s0 = xp.minimum(xp.exp(xp.minimum(solution[6], tensor.HIGHEST_LOG)) * peak, float(np.finfo(np.float32).max))
-    maps |= tensor.diffusivity_maps(values) | {"s0": s0, "direction": axes[0]}
+    maps |= tensor.diffusivity_maps(values) | {"s0": s0, "direction": axes[0], "direction2": axes[1]}
     fitted = xp.exp(xp.minimum(design @ solution, tensor.HIGHEST_LOG))
     maps |= criteria.maps(xp.square(signals.T - fitted).sum(axis=0), peak, batch.measurements, _UNKNOWNS)
     if wanted is not None:

@@ -83,12 +83,12 @@ class Solver:
             self._descend(batch, xp.where(is_outside, scales, np.float32(-1)), best[:-2], found, rules)
             best[...] = xp.where(is_outside, found, best)
 
-    def refine(self, batch: Batch, scales: Array, best: Array, rounds: Any) -> tuple[Array, Array]:
+    def refine(self, batch: Batch, scales: Array, floors: Array, best: Array, rounds: Any) -> tuple[Array, Array]:
         """Take `best` through the `Rounds` of rician.py. Return the signals as last adjusted, and the variances."""
         adjusted = batch.signals.copy()
         variances = self._backend.xp.ones(batch.voxels, np.float32)
         rules = RULES._replace(first_damping=_NEAR_DAMPING)
-        inputs = (batch.signals, scales, self._table, self._bounds)
+        inputs = (batch.signals, scales, floors, self._table, self._bounds)
         outputs = (best.copy(), best, adjusted, variances)
         if self._backend.is_gpu:
             self._refining.launch(

@@ -297,12 +297,13 @@ def adjust(
 
 
 @kernel(
-    "void(Array(float32, 2, 'C', readonly=True), float32[::1], float32[:, ::1], float32[:, ::1], UniTuple(float64, 7),"
-    " UniTuple(float64, 5), float32[:, ::1], float32[:, ::1], float32[:, ::1], float32[::1])"
+    "void(Array(float32, 2, 'C', readonly=True), float32[::1], float32[::1], float32[:, ::1], float32[:, ::1],"
+    " UniTuple(float64, 7), UniTuple(float64, 4), float32[:, ::1], float32[:, ::1], float32[:, ::1], float32[::1])"
 )
 def refine(
     signals: np.ndarray,
     scales: np.ndarray,
+    floors: np.ndarray,
     table: np.ndarray,
     bounds: np.ndarray,
     rules: tuple[float, ...],
@@ -313,13 +314,14 @@ def refine(
     variances: np.ndarray,
 ) -> None:
     """The rounds that rician.py describes. `start` has a row more than a state: its sum of squares."""
-    most, settled, patience, least_variance, floor_sigma = rounds
+    most, settled, patience, least_variance = rounds
     measurements = signals.shape[1]
     measured = np.zeros(table.shape[1], float32)
     values = np.zeros(table.shape[1], float32)
     state = scratch(N_STATE)
     for voxel in range(len(signals)):
         scale = scales[voxel]
+        floor_sigma = np.float64(floors[voxel])
         cost = np.float64(start[N_STORED, voxel])
         if not (scale > 0 and cost < math.inf):
             continue

@@ -2,16 +2,18 @@
 constexpr bool REFINES = true;
 #include "levenberg.cuh"
 
-struct Rounds { float most, settled, patience, least_variance, floor_sigma; };
+struct Rounds { float most, settled, patience, least_variance; };
 
 // The rounds that rician.py describes. Each lane adjusts its own measurements, and alone reads them back.
 // `start` has a row more than a state: its sum of squares. A voxel that has settled waits for its warp.
+// `floors` has each voxel's sigma in the scan's units, or 0 where the noise is Rician and its level is fitted.
 extern "C" __global__ void refine(const float* __restrict__ signals, const float* __restrict__ scales,
-                                  const float4* __restrict__ table, const float* __restrict__ bounds, Rules rules,
+                                  const float* __restrict__ floors, const float4* __restrict__ table,
+                                  const float* __restrict__ bounds, Rules rules,
                                   Rounds rounds, int measurements, int voxels, const float* __restrict__ start,
                                   float* __restrict__ best, float* adjusted, float* __restrict__ variances) {
   const int thread = blockIdx.x * blockDim.x + threadIdx.x, voxel = min(thread / LANES, voxels - 1);
-  const float scale = scales[voxel], gain = 1.0f / scale;
+  const float scale = scales[voxel], gain = 1.0f / scale, floor_sigma = floors[voxel];
   float cost = start[(long long)N_STORED * voxels + voxel], outcome = 0.0f;
   const bool wanted = thread / LANES < voxels && scale > 0.0f && cost < infinity();
   float state[N_STATE], variance = fmaxf(cost / measurements, rounds.least_variance);
@@ -27,8 +29,8 @@ extern "C" __global__ void refine(const float* __restrict__ signals, const float
       const long long at = (long long)m * voxels + voxel;
       const float measured = signals[at] * gain, signal = signal_of(hoisted, table, measurements, m);
       float out[2] = {0.0f, 0.0f};
-      if (rounds.floor_sigma > 0.0f) {
-        const float two[2] = {signal, rounds.floor_sigma * gain};
+      if (floor_sigma > 0.0f) {
+        const float two[2] = {signal, floor_sigma * gain};
         excess(two, out);
         out[0] = measured - out[0];
       } else {
@@ -43,7 +45,7 @@ extern "C" __global__ void refine(const float* __restrict__ signals, const float
     squares = voxel_sum<LANES>(squares), spread = voxel_sum<LANES>(spread), change = voxel_sum<LANES>(change);
     if (active) {
       // Rearranged so that, where the signal is far above the noise, one round gives the mean square.
-      const float share = rounds.floor_sigma > 0.0f ? 1.0f : 2.0f - 2.0f * spread / measurements;
+      const float share = floor_sigma > 0.0f ? 1.0f : 2.0f - 2.0f * spread / measurements;
       const float after = fmaxf(squares / measurements / share, rounds.least_variance);
       const float shift = sqrtf(after) - sqrtf(variance), late = round / rounds.patience;
       const float tolerance = rounds.settled * (1.0f + late * late);

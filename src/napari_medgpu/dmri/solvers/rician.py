@@ -33,8 +33,6 @@ class Rounds(NamedTuple):
     patience: float = 10.0
     """That grows by the factor 1 + (round / patience)^2, since rounds are slow only where the likelihood is flat."""
     least_variance: float = LEAST_VARIANCE
-    floor_sigma: float = 0.0
-    """In the scan's units. At 0, the noise is Rician and its level is fitted."""
 
 
 def magnitudes(backend: Backend, batch: Batch, scales: Array) -> Array:
@@ -42,9 +40,12 @@ def magnitudes(backend: Backend, batch: Batch, scales: Array) -> Array:
     return backend.xp.maximum(signals / scales, 0)
 
 
-def refine(solver: Solver, batch: Batch, scales: Array, best: Array, floor_sigma: float | None) -> tuple[Batch, Array]:
-    """Take `best` (see forward.py) on from least squares. Return the batch without its floor, and sigma."""
-    signals, variances = solver.refine(batch, scales, best, Rounds(floor_sigma=floor_sigma or 0.0))
+def refine(solver: Solver, batch: Batch, scales: Array, best: Array, floors: Array) -> tuple[Batch, Array]:
+    """Take `best` (see forward.py) on from least squares. Return the batch without its floor, and sigma.
+
+    `floors` has each voxel's sigma in the scan's units. Where it is 0, the noise is Rician and its level is fitted.
+    """
+    signals, variances = solver.refine(batch, scales, floors, best, Rounds())
     adjusted = replace(batch, signals=signals)
     solver.enforce(adjusted, scales, best)
     return adjusted, array_module(variances).sqrt(variances)

@@ -113,6 +113,7 @@ class Tensor(Estimator):
             tensors = solver(batch)
             maps = diffusivity_maps(tensors.eigenvalues)
             maps |= {"s0": tensors.s0 * tensors.peak, "direction": tensors.eigenvectors[0]}
+            maps["direction2"] = tensors.eigenvectors[1]
             maps |= criteria.maps(tensors.cost, tensors.peak, batch.measurements, unknowns=7)
             if self.predicted:
                 along = (sum(scaled[i] * tensors.eigenvectors[k, i] for i in range(3)) for k in range(3))
@@ -142,5 +143,7 @@ def diffusivity_maps(eigenvalues: Array) -> dict[str, Array]:
         "fa": xp.sqrt(xp.minimum(differences / xp.maximum(size, 1e-30), 1)),
         "md": (first + second + third) * (UNIT / 3),
         "ad": first * UNIT,
+        "l2": second * UNIT,
+        "l3": third * UNIT,
         "rd": (second + third) * (UNIT / 2),
     }

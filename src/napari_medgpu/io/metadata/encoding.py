@@ -16,6 +16,7 @@ FIELDS = {
     "b_delta": ("BDelta",),
 }
 """The names that are read, of which the first is written. Each holds one number, or one for each volume."""
+TIMING_IGNORED = "The pulse timing is ignored. "
 NAMES = frozenset(name for names in FIELDS.values() for name in names)
 
 

@@ -14,7 +14,7 @@ from napari_medgpu.core.gradients import Gradients, in_fsl_frame, with_encoding
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.atomic import Stage
-from napari_medgpu.io.metadata.encoding import encoding_beside
+from napari_medgpu.io.metadata.encoding import TIMING_IGNORED, encoding_beside
 from napari_medgpu.io.metadata.sidecars import inherited
 from napari_medgpu.io.names import beside, stem
 from napari_medgpu.io.tables.text import as_path, parse_numbers, read_numbers, read_table_text
@@ -226,7 +226,7 @@ def with_stated_encoding(volume: Volume, path: Path) -> Volume:
     try:
         return replace(volume, gradients=with_encoding(gradients, **stated))
     except MedGPUError as error:
-        return replace(volume, gradients=gradients, notes=(*volume.notes, f"The timing is ignored. {source}{error}"))
+        return replace(volume, gradients=gradients, notes=(*volume.notes, f"{TIMING_IGNORED}{source}{error}"))
 
 
 def _with_files(volume: Volume, files: Sequence[Path], b_delta: Any) -> Volume:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Flags:
     ratio_sd: float
     b_scaling: bool | None
     match_gains: bool
+    gradient_check: Literal["refuse", "correct", "skip"]
     seed: int
     device: str
     workers: int | None

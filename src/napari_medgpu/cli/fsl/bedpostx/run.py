@@ -15,11 +15,12 @@ from napari_medgpu.core.volume import Volume
 from napari_medgpu.dmri import catalogue, fit
 from napari_medgpu.dmri.models import sticks_model
 from napari_medgpu.dmri.rows import is_fitted
+from napari_medgpu.dmri.scan.orientation import check_orientation
 from napari_medgpu.dmri.scan.protocol import protocol_of
+from napari_medgpu.dmri.scan.table import table_of
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.atomic import check_writable, writing
 from napari_medgpu.io.images import write_volume
-from napari_medgpu.io.metadata.gradient_files import check_length, read_gradients
 
 _HIGHEST_D = 0.005  # mm^2/s
 _ZEPPELINS_HIGHEST_D_STD = 0.004  # mm^2/s
@@ -32,14 +33,15 @@ def run_bedpostx(flags: Flags) -> None:
     suffix = output_suffix()
     priors = _priors(flags)
     destination = _destination(folder)
-    gradients = read_gradients(_table(folder, "bvals"), _table(folder, "bvecs"))
+    files = [_table(folder, "bvals"), _table(folder, "bvecs")]
     scan_path, mask_path = (find_image(str(folder / name)) for name in ("data", "nodif_brain_mask"))
     scan = read(scan_path)
-    check_length(gradients, scan)
+    gradients = table_of(scan, files)
     inside = scan.mask_from(read(mask_path))
     assert inside is not None
     constants = _deviations(folder, scan, inside) if flags.deviations else {}
     protocol_of(gradients, scan.name)
+    verdict = check_orientation(scan, gradients, flags.gradient_check)
 
     # As one row of voxels without an affine, the samples take no room outside the mask and stay in the bvecs' frame.
     result = run(
@@ -48,7 +50,7 @@ def run_bedpostx(flags: Flags) -> None:
         sticks_model.build(
             flags.sticks, flags.model > 1, floor=flags.floor, zeppelins=flags.model == 3, deviations=flags.deviations
         ),
-        gradients=gradients,
+        gradients=verdict.gradients,
         b_scaling=flags.b_scaling,
         match_gains=flags.match_gains,
         force=True,
@@ -67,7 +69,7 @@ def run_bedpostx(flags: Flags) -> None:
         scheduler=flags.scheduler,
     )
     assert result.gradients is not None
-    warnings = list(result.warnings)
+    warnings = [*filter(None, [verdict.warning]), *result.warnings]
     if flags.model > 1 and protocol_of(result.gradients, scan.name).is_single_shell:
         warnings.insert(0, f"{catalogue.GAMMA_WARNING} -model 1 suits such a scan.")
     fitted = scan.scatter(is_fitted(result["status"].data[0, 0]), inside, "fitted").data
@@ -80,12 +82,14 @@ def run_bedpostx(flags: Flags) -> None:
         mask = scan.scatter(np.ones(np.count_nonzero(inside), np.uint8), inside, "nodif_brain_mask")
         write_volume(mask, destination / f"nodif_brain_mask{suffix}", stage)
         np.savetxt(stage(destination / "bvals"), result.gradients.bvals[None], "%.10g")
-        np.savetxt(stage(destination / "bvecs"), gradients.bvecs.T, "%.10g")
+        np.savetxt(stage(destination / "bvecs"), result.gradients.bvecs.T, "%.10g")
         made = {
             "version": result.version,
             "device": result.device,
             "warnings": warnings,
             **result.settings,
+            "gradient_check": flags.gradient_check,
+            **({"gradient_change": verdict.change} if verdict.change else {}),
         }
         stage(destination / "settings.json").write_text(json.dumps(made, indent=2) + "\n", encoding="utf-8")
         np.savetxt(stage(destination / "xfms" / "eye.mat"), np.eye(4), "%d")  # last: FSL takes it to mean finished

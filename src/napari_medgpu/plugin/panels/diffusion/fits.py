@@ -13,18 +13,13 @@ from napari_medgpu import dmri
 from napari_medgpu.compute import to_host
 from napari_medgpu.core.result import Map, ReadOnly, Record, Result
 from napari_medgpu.core.volume import Volume
+from napari_medgpu.dmri import catalogue
 from napari_medgpu.dmri.rows import is_fitted
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.forms.script import Code
 from napari_medgpu.plugin.layers.placement import Placement
 
-MODELS = {
-    "tensor": "tensor",
-    "kurtosis": "kurtosis",
-    "noddi": "NODDI",
-    "noddi-bingham": "NODDI-Bingham",
-    "ball-sticks": "ball and sticks",
-}
+MODELS = catalogue.TITLES
 STRONG = 6.0
 """A difference in BIC from which the evidence counts as strong (Kass and Raftery 1995)."""
 
@@ -50,7 +45,7 @@ class Fit:
             ("ex vivo" if given.get("preset") == "ex-vivo" else ""),
             ("Rician" if settings["noise"] == "rician" else ""),
         ]
-        parts += [("MCMC" if given.get("sampler") else ""), *(f"{name} fixed" for name in given.get("fixed") or ())]
+        parts += [("MCMC" if settings["sampler"] else ""), *(f"{name} fixed" for name in given.get("fixed") or ())]
         return f"{self.number}: {', '.join(filter(None, parts))}"
 
     @property
@@ -67,7 +62,7 @@ class Fit:
         scan = self.arguments["dwi"]
         alone = np.zeros(scan.grid_shape, bool)
         alone[voxel] = True
-        keep = ("samples", "predicted") if self.arguments.get("sampler") else ("predicted",)
+        keep = ("samples", "predicted") if self.result.settings["sampler"] else ("predicted",)
         changes = {"dwi": _OneVoxel(**vars(scan)), "mask": scan.map_of(alone, "voxel"), "keep": keep}
         return {name: item.data[..., 0, 0, 0] for name, item in dmri.fit(**{**self.arguments, **changes}).items()}
 
@@ -152,6 +147,11 @@ def _check_comparable(first: Fit, second: Fit) -> None:
         raise MedGPUError(
             f"Fit {first.number} is of {one.name} and fit {second.number} of other data, in {other.name}. "
             "BIC compares only fits of the same measurements, so fit both models to one scan."
+        )
+    if first.result.settings.get("data") != second.result.settings.get("data"):
+        raise MedGPUError(
+            f"Fit {first.number} is of {first.result.settings.get('data', 'volumes')}, and fit {second.number} of "
+            f"{second.result.settings.get('data', 'volumes')}. BIC compares only fits of the same measurements."
         )
     if any(
         first.result.settings.get(name) != second.result.settings.get(name) for name in ("volumes_left_out", "gains")

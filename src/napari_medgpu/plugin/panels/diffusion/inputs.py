@@ -15,8 +15,10 @@ from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.pipeline.brain import brain_of
 from napari_medgpu.plugin.forms.fields import (
+    Amount,
     Choice,
     file_field,
+    plain_option,
 )
 from napari_medgpu.plugin.forms.layer_fields import Mask, offer
 from napari_medgpu.plugin.forms.script import Code, call_code
@@ -89,6 +91,37 @@ class BrainMask(Mask):
         made = row(self.widget.native, self.button)
         self.button.setFixedWidth(self.button.fontMetrics().horizontalAdvance("Make") + 20)
         return made
+
+
+class NoiseLevel(Mask):
+    """A noise map among the layers, or else a number."""
+
+    def build(self, option: Option, viewer: ViewerModel) -> None:
+        super().build(option, viewer)
+        self.number = Amount()
+        self.number.build(plain_option(self.label, self.tip, "found"), viewer)
+        self.number.native().setFixedWidth(56)
+        self._words = {None: "one number"}
+        self.widget.changed.connect(lambda _: self.number.native().setVisible(self.widget.value is None))
+
+    def native(self) -> QWidget:
+        return row(self.widget.native, self.number.native())
+
+    def set(self, value: Any) -> None:
+        super().set(value if isinstance(value, Layer) else None)
+        self.number.set(None if isinstance(value, Layer) else value)
+
+    def chosen(self) -> Any:
+        return self.number.chosen() if self.widget.value is None else self.widget.value
+
+    def value(self, scan: Layer | None) -> Any:
+        return self.number.value(scan) if self.widget.value is None else super().value(scan)
+
+    def code(self, scan: Layer | None) -> Code:
+        return self.number.code(scan) if self.widget.value is None else super().code(scan)
+
+    def exported(self) -> Any:
+        return self.number.exported() if self.widget.value is None else self.widget.value
 
 
 def find_brain(scan: Volume, bvals: np.ndarray | None, progress: ProgressCallback) -> Result:

@@ -15,7 +15,7 @@ import napari_medgpu as mg
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.core.result import Result
 from napari_medgpu.dmri import catalogue
-from napari_medgpu.dmri.models.layout import Layout
+from napari_medgpu.dmri.models.layout import FROM_GRADIENTS, Layout
 from napari_medgpu.dmri.solvers.estimator import Status
 from napari_medgpu.io import as_mask
 from napari_medgpu.plugin.forms.layer_fields import Scan
@@ -30,6 +30,7 @@ from napari_medgpu.plugin.panels.diffusion.inputs import (
     BrainMask,
     EarlierFit,
     ModelChoice,
+    NoiseLevel,
     SearchChoice,
     find_brain,
 )
@@ -72,7 +73,12 @@ class DiffusionPanel(PagedPanel):
             mg.dmri.fit,
             pages={"Parameters": self.table, "Results": self.results, "Compare": self.comparison},
             top=[scan, self.gradients, self.shells, self.mask_field, self.model, self.model_report, self.hint],
-            own=[self.earlier, SearchChoice("search"), *(TableOption(name, self.table) for name in OPTIONS)],
+            own=[
+                self.earlier,
+                SearchChoice("search"),
+                NoiseLevel("sigma"),
+                *(TableOption(name, self.table) for name in OPTIONS),
+            ],
         )
         self.preview = SlicePreview(viewer, lambda: scan.layers()[0], self._prepare_preview, [self._inputs, self.table])
         self._page.insertWidget(len(self._pages), self.preview)
@@ -142,9 +148,13 @@ class DiffusionPanel(PagedPanel):
     def _idle(self) -> set[str]:
         idle = super()._idle()
         if self._layout is not None and not (self._layout.uses_b or self._layout.uses_gradient):
-            idle |= {"gradients", "shells", "b_scaling"}
-        if self._layout is not None and not self._layout.axes:
+            idle |= {"gradients", "shells", "b_scaling", "b_delta"}
+        if self._layout is not None and not self._layout.is_directional:
             idle.add("match_gains")
+        if self._layout is not None and not self._layout.uses_gradient:
+            idle.add("gradient_check")
+        if self._layout is not None and not self._layout.uses_timing:
+            idle |= {"big_delta", "small_delta"}
         return idle
 
     def _work(self, arguments: Mapping[str, Any], layer: Layer | None) -> Callable[[ProgressCallback], Result]:
@@ -162,7 +172,7 @@ class DiffusionPanel(PagedPanel):
         self._offer_fits()
         self.tabs.setCurrentIndex(_RESULTS)
         counts = {name: count for name, count in result.summary.items() if name.upper() in Status.__members__}
-        if fit.arguments.get("sampler"):  # that a chain ran does not say that it converged
+        if result.settings["sampler"]:  # that a chain ran does not say that it converged
             counts = {{"converged": "sampled"}.get(name, name): count for name, count in counts.items()}
         outcomes = ", ".join(f"{count:,}\xa0{name.replace('_', ' ')}" for name, count in counts.items() if count)
         volumes = f"{result.summary['measurements']} of {fit.arguments['dwi'].n_frames}"
@@ -270,7 +280,8 @@ class DiffusionPanel(PagedPanel):
         self._layout = layout
         self.table.describe(layout)
         self.table.report.tell("Empty cells keep the model's own settings, shown in grey. Only MCMC uses priors.")
-        if needed := [*layout.per_measurement, *(item.name for item in layout.parameters if item.is_constant)]:
+        series = [name for name in layout.per_measurement if name not in FROM_GRADIENTS]
+        if needed := [*series, *(item.name for item in layout.parameters if item.is_constant)]:
             self.model_report.tell(f"Give {', '.join(needed)} on the Parameters page.")
             self.model_report.show()
         self._show_rows()

@@ -44,7 +44,7 @@ class ParameterTable(QWidget):
     def describe(self, layout: Layout | None) -> None:
         """Show a model. What was typed for a name that it also has is kept."""
         items: list[Any] = [] if layout is None else [*layout.parameters[1:], *layout.axes, layout.parameters[0]]
-        takes_b = layout is not None and layout.uses_b and not layout.uses_gradient
+        takes_b = layout is not None and layout.uses_b and not layout.uses_gradient and layout.data == "volumes"
         series = [] if layout is None else [*layout.per_measurement, *(["b"] if takes_b else [])]
         before = self._all_rows()
         self.rows = {item.name: self.rows.get(item.name) or Row(item.name, self._viewer) for item in items}
