@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from napari_medgpu.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from napari_medgpu import anatomy, cluster, denoise, dmri, filters, fmri, regions, register, render
+    from napari_medgpu import anatomy, cluster, denoise, dmri, filters, fmri, regions, register, render, tracts
     from napari_medgpu.core.result import Result
     from napari_medgpu.core.streamlines import Streamlines
     from napari_medgpu.core.transform import Transform
@@ -46,6 +46,7 @@ __all__ = [
     "render",
     "save",
     "show",
+    "tracts",
 ]
 
 __getattr__, __dir__ = on_first_use(

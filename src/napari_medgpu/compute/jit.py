@@ -4,8 +4,12 @@ A kernel gives the same numbers whether it has just been compiled or comes from 
 NumPy. `compiled` and `part` keep the order of sums; `kernel`, `inlined` and `shared` may change it, to vectorise them.
 """
 
+import hashlib
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numba
@@ -28,6 +32,29 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return numba.njit(cache=True, fastmath=_IN_ORDER, **_OF_KERNELS)(function)
     except RuntimeError:  # there is nowhere to write a cache
         return numba.njit(fastmath=_IN_ORDER, **_OF_KERNELS)(function)
+
+
+def compiled_across_files(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `compiled`, for a loop that calls parts in other files. Its name in the cache changes with any of them."""
+    function.__qualname__ += f"_{_digest_of_parts(sys.modules[function.__module__])}"
+    return compiled(function)
+
+
+def _digest_of_parts(start: ModuleType) -> str:
+    """Of the package's modules whose compiled functions a module can reach, and of the numbers that they import."""
+    digest = hashlib.sha256()
+    modules = [start]
+    for module in modules:
+        with suppress(OSError):
+            digest.update(Path(module.__file__ or "").read_bytes())
+        for name, value in vars(module).items():
+            if isinstance(value, int | float):
+                digest.update(f"{name}={value}".encode())
+            is_compiled = type(value).__module__.startswith("numba.") and callable(value)
+            home = sys.modules.get(getattr(value, "__module__", "")) if is_compiled else value
+            if isinstance(home, ModuleType) and home.__name__.startswith("napari_medgpu.") and home not in modules:
+                modules.append(home)
+    return digest.hexdigest()[:12]
 
 
 def part(function: Callable[..., Any]) -> Any:

@@ -23,6 +23,12 @@ COMMANDS = {
     "regions": ("Measure images in the regions of an atlas, labels or spheres.", ["regions.measure"]),
     "dwi-preprocess": ("Correct a diffusion scan: noise, ringing, motion, distortion, bias.", ["dmri.preprocess"]),
     "fit": ("Fit a diffusion model in each voxel.", ["dmri.fit"]),
+    "deconvolve": ("Find fibre orientation distributions, of one tissue or several.", ["dmri.deconvolve"]),
+    "track": ("Follow fibres from seeds: FODs, a tensor, peaks or MCMC samples.", ["tracts.track"]),
+    "density": ("Count the streamlines that pass through each voxel.", ["tracts.density"]),
+    "connectome": ("Count the streamlines that join the regions of an atlas.", ["tracts.connectome"]),
+    "bundle": ("Average a map over a bundle of streamlines.", ["tracts.measure"]),
+    "profile": ("Measure a map along a bundle of streamlines.", ["tracts.profile"]),
     "cluster": (
         "Cluster voxels: tissues, parcels, fibre directions or k-means.",
         [f"cluster.{name}" for name in ("kmeans", "tissues", "parcels", "directions", "compress", "sweep", "predict")],

@@ -23,8 +23,8 @@ __device__ __forceinline__ float amplitude(const float* terms, Vector v) {
 }
 
 // Moves `axis` to the peak above it by Newton's method, with differences in the tangent plane. Returns its height, or
-// 0 if none is reached.
-__device__ __forceinline__ float climb(const float* terms, Vector& axis) {
+// 0 if none is reached. It is 0 too for a ridge: where the lesser curvature is below about `roundness` of the greater.
+__device__ __forceinline__ float climb(const float* terms, Vector& axis, float roundness) {
   constexpr float H = 0.02f, LONGEST = 0.2f, ARRIVED = 0.01f;
   for (int round = 0; round < 50; ++round) {
     Vector u, w;
@@ -49,7 +49,9 @@ __device__ __forceinline__ float climb(const float* terms, Vector& axis) {
     }
     const float length = sqrtf(a * a + b * b), share = LONGEST / fmaxf(length, LONGEST);
     axis = unit(axis + (share * a) * u + (share * b) * w);
-    if (length < (is_cap ? ARRIVED : ARRIVED * ARRIVED)) return here + (gu * a + gw * b) * (0.5f / (H * H));
+    if (!(length < (is_cap ? ARRIVED : ARRIVED * ARRIVED))) continue;
+    if (roundness > 0 && determinant < roundness * (uu + ww) * (uu + ww)) return 0;
+    return here + (gu * a + gw * b) * (0.5f / (H * H));
   }
   return 0;
 }

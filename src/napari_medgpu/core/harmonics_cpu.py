@@ -68,8 +68,8 @@ def _around(terms: Floats, degree: tuple[int, ...], axis: Vector, u: Vector, w: 
 
 
 @shared
-def climb(terms: Floats, degree: tuple[int, ...], axis: Vector) -> tuple[Any, Vector]:
-    """The height and the axis of the peak above `axis`. The height is 0 if none is reached."""
+def climb(terms: Floats, degree: tuple[int, ...], axis: Vector, roundness: Any) -> tuple[Any, Vector]:
+    """The height and the axis of the peak above `axis`. The height is 0 if none is reached, or if it is a ridge."""
     for _ in range(50):
         u, w = across(axis)
         here, u_up, u_down, w_up, w_down, both_up = _around(terms, degree, axis, u, w)
@@ -95,5 +95,7 @@ def climb(terms: Floats, degree: tuple[int, ...], axis: Vector) -> tuple[Any, Ve
         share = _LONGEST / max(length, _LONGEST)
         axis = unit(moved(moved(axis, share * a, u), share * b, w))
         if length < (_ARRIVED if is_cap else _ARRIVED * _ARRIVED):
+            if roundness > 0 and determinant < roundness * (uu + ww) * (uu + ww):
+                break
             return here + (gu * a + gw * b) * (HALF / (_H * _H)), axis
     return ZERO, axis

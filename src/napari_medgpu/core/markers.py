@@ -119,6 +119,8 @@ class Trait(Enum):
     """It states a fact of the scan, and so may differ within a cohort."""
     DEFINING = auto()
     """It decides which maps there are, so that another value makes another analysis."""
+    OF_RESULT = auto()
+    """In a chain, this input is the whole result of the step before, if that gave maps and no scan."""
     NO_FLAG = auto()
     NO_FIELD = auto()
     SUPPLIED = auto()
@@ -131,6 +133,7 @@ Rare = Trait.RARE
 Argument = Trait.ARGUMENT
 OfScan = Trait.OF_SCAN
 Defining = Trait.DEFINING
+OfResult = Trait.OF_RESULT
 NoFlag = Trait.NO_FLAG
 NoField = Trait.NO_FIELD
 Supplied = Trait.SUPPLIED

@@ -8,10 +8,16 @@ from napari_medgpu.io.metadata.gradient_files import read_gradients
 from napari_medgpu.lazy import on_first_use
 
 if TYPE_CHECKING:
+    from napari_medgpu.dmri.deconvolution.operator import deconvolve
     from napari_medgpu.dmri.models.model import Model
     from napari_medgpu.dmri.preprocessing.operator import preprocess
 
-__all__ = ["Gradients", "Model", "fit", "preprocess", "read_gradients"]
+__all__ = ["Gradients", "Model", "deconvolve", "fit", "preprocess", "read_gradients"]
 
 # `Model` imports SymPy, which is slow, and which a built-in model needs only for its first fit.
-__getattr__, __dir__ = on_first_use(__name__, Model="dmri.models.model", preprocess="dmri.preprocessing.operator")
+__getattr__, __dir__ = on_first_use(
+    __name__,
+    Model="dmri.models.model",
+    deconvolve="dmri.deconvolution.operator",
+    preprocess="dmri.preprocessing.operator",
+)

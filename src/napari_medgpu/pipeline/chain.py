@@ -8,7 +8,7 @@ import numpy as np
 
 from napari_medgpu import compute, filters
 from napari_medgpu.core import kinds
-from napari_medgpu.core.markers import FromStep
+from napari_medgpu.core.markers import FromStep, OfResult
 from napari_medgpu.core.operator import Operator
 from napari_medgpu.core.options import Option
 from napari_medgpu.core.result import ReadOnly, Result
@@ -61,30 +61,36 @@ def run_chain(scan: Volume, steps: Sequence[Step], device: str) -> tuple[Result,
     named: dict[str, Any] = {}
     tables: dict[str, Any] = {}
     descriptions = []
+    earlier: Result | None = None
     with backend.keeping_memory():
         latest: Volume | None = replace(scan, data=backend.kept(scan.data)) if len(steps) > 1 else scan
         for step in steps:
             operator = step.declaration
             options = _with_outputs(operator, step.options, named)
-            if (given := options.pop(operator.input.name, latest)) is None:
+            usual = earlier if latest is None and OfResult in operator.input else latest
+            if (given := options.pop(operator.input.name, usual)) is None:
                 raise MedGPUError(f"No earlier step gave a map for {operator.name}. They gave {', '.join(named)}.")
             if "device" in operator.options:
                 options["device"] = device
-            first = given[0] if isinstance(given, list) else replace(given, name=scan.name)
+            first = given[0] if isinstance(given, list) else _under_name(given, scan.name)
             found = {name: own for name, own in options.items() if isinstance(own, _FoundMask)}
             options |= {name: own.on_grid_of(first, device) for name, own in found.items()}
-            result = operator.result(given if isinstance(given, list) else first, **options)
+            earlier = result = operator.result(given if isinstance(given, list) else first, **options)
             named |= {**result, **result.tables, **result.outputs}
             tables |= result.tables
-            descriptions.append(_described(operator, result))
+            descriptions.append(described(operator, result))
             if not operator.image:
                 latest = None
             elif (output := next(iter(result.maps.values()))).kind == "image":  # after a mask, the scan goes on
                 latest = output.volume
         maps = {name: replace(item, volume=_on_host(item.volume)) for name, item in result.maps.items()}
         result = replace(result, maps=ReadOnly(maps), tables=ReadOnly(tables))
-        del named, latest, given, first, options  # before the pool is emptied
+        del named, latest, earlier, usual, given, first, options  # before the pool is emptied
     return result, descriptions
+
+
+def _under_name(given: Any, name: str) -> Any:
+    return given if isinstance(given, Result) else replace(given, name=name)
 
 
 def _with_outputs(operator: Operator, options: Mapping[str, Any], named: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,7 +117,7 @@ def _on_host(volume: Volume) -> Volume:
     return replace(volume, data=compute.to_host(volume.data)) if compute.is_cupy(volume.data) else volume
 
 
-def _described(operator: Operator, result: Result) -> dict[str, Any]:
+def described(operator: Operator, result: Result) -> dict[str, Any]:
     summary = {**result.summary, **(operator.figures(result) if operator.figures else {})}
     described = {key: getattr(result, key) for key in _DESCRIBED}
     return described | {"settings": dict(result.settings), "summary": summary, "input": input_fields(result)}

@@ -9,7 +9,7 @@ from typing import Any
 from napari_medgpu.core import kinds
 from napari_medgpu.core.catalogue import operator_names
 from napari_medgpu.core.conditions import refuse_idle
-from napari_medgpu.core.markers import AsStep, FromStep
+from napari_medgpu.core.markers import AsStep, FromStep, OfResult
 from napari_medgpu.core.operator import Operator, operator_named
 from napari_medgpu.core.options import REQUIRED, Option
 from napari_medgpu.errors import MedGPUError, check_choice
@@ -132,7 +132,7 @@ def _check_outputs_taken(
             raise MedGPUError(f"{text} stands for an earlier step's output, but {operator.name} is the first step.")
 
     with_texts(operator, options, check)
-    has_input = operator.input.name in options or operator.input.marker(FromStep) is not None
+    has_input = operator.input.name in options or operator.input.marker(FromStep) or OfResult in operator.input
     if earlier and not earlier[-1].declaration.image and not has_input:
         raise MedGPUError(
             f"{earlier[-1].operator} gives maps and no scan, so {operator.name} cannot follow it unless it names one, "

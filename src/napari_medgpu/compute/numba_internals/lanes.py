@@ -1,7 +1,6 @@
 """A fixed number of floats as one value, which stays in vector registers.
 
 Numba vectorises only loops, and keeps no sums in registers across an outer one. The arithmetic takes numbers too.
-Numba's cache does not see a change here, so change the files that use it too.
 """
 
 from typing import Any

@@ -1,0 +1,1 @@
+"""Constrained spherical deconvolution: responses, FODs and their peaks."""

@@ -1,0 +1,91 @@
+"""Solving (Q + C' diag(w) C) x = b in every voxel, where only the weights w and the side b are the voxel's own.
+
+Each step of either kind of deconvolution is such a system. C gives the FOD's amplitude along each constrained axis, and
+then each isotropic tissue. A product of two harmonics is a sum of a few of up to twice the order, so the matrix is a
+sparse sum of the weights' own harmonic moments. One matrix product gives those, and a kernel does the rest.
+"""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from napari_medgpu.compute import Array, Backend, blocks, read_source
+from napari_medgpu.core import harmonics
+
+CONSTRAINED_AXES = 300
+LANES = 32
+"""The voxels that the CPU solves side by side."""
+
+_WARPS = 4  # in a block, as in systems.cu
+
+
+class Systems:
+    """Arrays are (rows, voxels), on the device. `scale` multiplies C."""
+
+    def __init__(self, backend: Backend, base: np.ndarray, order: int, dtype: DTypeLike, scale: float = 1) -> None:
+        self._backend = backend
+        to_moments, products = _products(order, len(base) - harmonics.coefficient_count(order))
+        elements, which = np.nonzero(products)
+        self._to_moments = backend.upload(to_moments * scale**2, dtype)
+        self._tables = (
+            backend.upload(base[np.tril_indices(len(base))], dtype),
+            backend.upload(np.searchsorted(elements, np.arange(len(products) + 1)), np.int32),
+            backend.upload(which, np.int32),
+            backend.upload(products[elements, which], dtype),
+        )
+        if backend.is_gpu:
+            source = read_source(Path(__file__).with_name("systems.cu"))
+            is_double = np.dtype(dtype) == np.float64
+            self._kernels = backend.load(source, UNKNOWNS=len(base), MOMENTS=len(to_moments), DOUBLE=is_double)
+
+    def room_for_factors(self, voxels: int) -> Array:
+        base = self._tables[0]
+        return self._backend.empty(blocks(voxels, LANES) * LANES * len(base), base.dtype)
+
+    def solve(self, weights: Array, sides: Array, factors: Array | None = None) -> Array:
+        """The solutions. The matrices' `factors` are kept if there is room for them."""
+        moments = weights.T @ self._to_moments.T if self._backend.is_gpu else self._to_moments @ weights
+        return self._solve(self._backend.xp.ascontiguousarray(moments), factors, sides)
+
+    def solve_again(self, factors: Array, sides: Array) -> Array:
+        """The solutions of the same matrices for other sides."""
+        return self._solve(None, factors, sides)
+
+    def _solve(self, moments: Array | None, factors: Array | None, sides: Array) -> Array:
+        x = sides.copy(order="C")
+        voxels = x.shape[1]
+        if self._backend.is_gpu:
+            self._kernels.launch(
+                "solve", blocks(voxels, _WARPS), 32 * _WARPS, moments, *self._tables, factors, x, voxels
+            )
+        else:
+            from napari_medgpu.dmri.deconvolution.systems_cpu import solve
+
+            solve(x[:0] if moments is None else moments, *self._tables, x[0, :0] if factors is None else factors, x)
+        return x
+
+
+@cache
+def _products(order: int, isotropic: int) -> tuple[np.ndarray, np.ndarray]:
+    """(moments, constraints), which takes weights to moments, and (packed, moments), which takes those to the matrix."""
+    heights, weights = np.polynomial.legendre.leggauss(2 * order + 2)  # exact for three harmonics; half of it serves
+    angles = 2 * np.pi * np.arange(4 * order + 1) / (4 * order + 1)
+    z, angle = (grid.ravel() for grid in np.meshgrid(heights[order + 1 :], angles, indexing="ij"))
+    areas = np.repeat(weights[order + 1 :], len(angles)) * 4 * np.pi / len(angles)
+    values = harmonics.basis(
+        np.column_stack([np.sqrt(1 - z * z) * np.cos(angle), np.sqrt(1 - z * z) * np.sin(angle), z]), 2 * order
+    )
+    count = harmonics.coefficient_count(order)
+    moments = values.shape[1]
+    rows, columns = np.tril_indices(count)
+    products = np.zeros(((count + isotropic) * (count + isotropic + 1) // 2, moments + isotropic))
+    products[: len(rows), :moments] = (values[:, rows] * values[:, columns]).T @ (values * areas[:, None])
+    products[np.abs(products) < 1e-12] = 0
+    to_moments = np.zeros((moments + isotropic, CONSTRAINED_AXES + isotropic))
+    to_moments[:moments, :CONSTRAINED_AXES] = harmonics.basis(harmonics.axes(CONSTRAINED_AXES), 2 * order).T
+    for tissue in range(isotropic):
+        products[(count + tissue) * (count + tissue + 3) // 2, moments + tissue] = 1
+        to_moments[moments + tissue, CONSTRAINED_AXES + tissue] = 1
+    return to_moments, products

@@ -1,0 +1,1 @@
+"""Following fibres from seeds: the kernels, and the rules that they are given."""

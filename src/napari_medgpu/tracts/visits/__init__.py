@@ -1,0 +1,1 @@
+"""The voxels that streamlines pass through or end in."""
