@@ -136,3 +136,8 @@ def test_a_stripped_and_corrected_brain_is_not_searched_or_corrected_again(tmp_p
     assert dice(mask.data > 0, even.data != 0) > 0.999
     options = {"model": "affine", "extract_brain": "yes", "moving_mask": "auto", "search": False}
     assert mg.register.align(even, even, device="cpu", **options).summary["quality"] > 0.8
+
+
+def test_a_step_without_options_may_stand_between_two_others():
+    steps = steps_in("brain-mask --strip, correct-bias, register mni")
+    assert [step.operator for step in steps] == ["anatomy.brain_mask", "anatomy.correct_bias", "register.align"]

@@ -42,7 +42,7 @@ def _commands(words: list[str], known: Collection[str]) -> list[list[str]]:
         names = re.split("[,;|+]", word) if not commands[-1] else []
         if len(names) > 1 and all(name in known for name in names):
             commands[-1:] = [[name] for name in names]
-        elif (word in _BETWEEN or word.endswith((",", ";"))) and _is_like_a_command(following, known):
+        elif (word in _BETWEEN or word.endswith((",", ";"))) and _is_like_a_command(following.rstrip(",;"), known):
             commands[-1] += [] if word in _BETWEEN else [word[:-1]]
             commands.append([])
         else:
