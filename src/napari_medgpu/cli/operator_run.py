@@ -1,6 +1,7 @@
 """What an operator's command does: check the output, read the files, run, save and report."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ from napari_medgpu.cli.operator_command import OperatorCommand, Typed
 from napari_medgpu.cli.running import report, run, save, warn
 from napari_medgpu.core import kinds
 from napari_medgpu.core.operator import Operator
-from napari_medgpu.errors import MedGPUError
+from napari_medgpu.errors import MedGPUError, MedGPUWarning
 from napari_medgpu.io.atomic import check_not_inputs, check_writable
 from napari_medgpu.io.images import check_image_name
 from napari_medgpu.io.results.folder import check_result_folder
 from napari_medgpu.io.streaming import streamed
+from napari_medgpu.io.streamlines.files import check_streamlines_name, is_streamlines, write_streamlines
 from napari_medgpu.pipeline.files import read_files, with_levels_applied, with_texts
 
 _MOST_PRINTED_ROWS = 100
@@ -26,6 +28,9 @@ def perform(command: OperatorCommand, typed: Typed) -> None:
         operator.options[name].checked(value)
     destination = Path(typed[command.output.name])
     inputs = files_among(operator, {operator.input.name: given, **options})
+    if isinstance(operator.input.kind, kinds.ImageOrStreamlines) and is_streamlines(Path(given)):
+        _filter_streamlines(operator, Path(given), destination, options, inputs)
+        return
     _check_destination(destination, inputs, is_folder=not operator.is_filter)
     options = read_options(operator, options) | _computing(typed)
 
@@ -43,6 +48,20 @@ def perform(command: OperatorCommand, typed: Typed) -> None:
     save(result, destination, inputs, as_image=operator.is_filter)
     if (table := result.tables.get(operator.method)) is not None:  # a table of the method's own name is its answer
         print(table.head(_MOST_PRINTED_ROWS).to_string(index=False, float_format="{:.4g}".format))
+
+
+def _filter_streamlines(
+    operator: Operator, source: Path, destination: Path, options: Mapping[str, Any], inputs: list[Path]
+) -> None:
+    check_streamlines_name(destination)
+    check_not_inputs(inputs, [destination])
+    check_writable(destination, is_folder=False)
+    lines = operator.call(source, **read_options(operator, options), caution=lambda text: warn([text]))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", MedGPUWarning)
+        write_streamlines(lines, destination)
+    warn(str(warning.message) for warning in caught)
+    print(f"streamlines: {len(lines)}\nwrote {destination}")
 
 
 def read_options(operator: Operator, options: Mapping[str, Any]) -> dict[str, Any]:

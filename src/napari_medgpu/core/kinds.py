@@ -219,6 +219,13 @@ class ImageFile(Kind):
         return None if text in self.words else "image"
 
 
+class ImageOrStreamlines(ImageFile):
+    """A filter's input. Its command writes streamlines if it is given them."""
+
+    def described(self) -> str:
+        return "image or streamlines"
+
+
 class ImageOrNumber(ImageFile):
     def described(self) -> str:
         return "image or number"

@@ -18,6 +18,7 @@ from napari_medgpu.core.grid import Grid
 from napari_medgpu.core.known import Meaning
 from napari_medgpu.core.markers import Flag, Internal, Label, Rare
 from napari_medgpu.core.operator import operator
+from napari_medgpu.core.streamlines import Streamlines
 from napari_medgpu.core.transform import Transform
 from napari_medgpu.core.types import Device, Filtered, Image, Reporter, Transforms
 from napari_medgpu.core.volume import Volume
@@ -31,6 +32,7 @@ from napari_medgpu.io.metadata.recognition import is_labels, is_p, is_statistic
 from napari_medgpu.io.transforms.chains import as_transforms
 from napari_medgpu.register import spaces
 from napari_medgpu.register.sampling import Mapping, Order, carry, determinants, turn_directions
+from napari_medgpu.register.streamlines import carried_streamlines, streamlines_in
 
 _ORDERS: dict[str, Order] = {"nearest": 0, "linear": 1, "cubic": 3}
 _EXACT_IN_FLOAT32 = 1 << 24
@@ -49,7 +51,7 @@ def _rehearsals() -> list[dict[str, Any]]:
 
 @operator("register.apply", command="apply", image="transformed", rehearsals=_rehearsals)
 def apply(
-    image: Image,
+    image: Annotated[Image | Streamlines, kinds.ImageOrStreamlines()],
     transform: Transforms,
     *,
     like: Annotated[Image | None, Label("Onto the grid of", {None: "the fixed image"})] = None,
@@ -67,7 +69,7 @@ def apply(
     Parameters
     ----------
     image
-        2D, 3D or 4D, in the space of the transform's moving image.
+        2D, 3D or 4D, in the space of the transform's moving image. Or streamlines there, whose points are moved.
     transform
         A registration's folder or transform.h5, or a file of ANTs, ITK, FLIRT, FNIRT or FreeSurfer. Give several in
         the order in which the image passes through them.
@@ -99,8 +101,10 @@ def apply(
     array([[2., 6., 8.]], dtype=float32)
     """
     warn = caution or partial(warnings.warn, category=MedGPUWarning, stacklevel=5)
-    volume = as_volume(image)
     reference = None if like is None else as_volume(like, "like")
+    if (lines := streamlines_in(image, warn)) is not None:
+        return carried_streamlines(lines, transform, reference, warn, inverse=inverse, check_space=check_space)
+    volume = as_volume(image)
     transforms = as_transforms(transform, volume, reference, inverse=inverse)
     if len(transforms) not in (1, volume.n_frames):
         raise MedGPUError(

@@ -105,7 +105,9 @@ def group_test(
     ] = "exact",
     atlas: Annotated[Atlas, INFERENCE, Rare] = None,
     check_space: Annotated[CheckSpace, INFERENCE] = True,
-    measure: Annotated[Literal["mean", "median", "sd", "volume_mm3"], MODEL, NoField] = "mean",
+    measure: Annotated[
+        Literal["mean", "median", "sd", "volume_mm3", "streamlines", "share", "length_mm"], MODEL, NoField
+    ] = "mean",
     seed: Seed = 0,
     device: Device = "auto",
     client: Client = None,
@@ -153,7 +155,7 @@ def group_test(
     tfce_convention
         The integral itself, or the steps and scale of another program.
     measure
-        The column of a table of regions that is tested.
+        The column of a table of regions that is tested. For a connectome, mean stands for its streamlines.
 
     Returns
     -------

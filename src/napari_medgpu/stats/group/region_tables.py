@@ -117,6 +117,8 @@ def _gather(
 ) -> None:
     """Add a table's rows: each map's value and coverage by label, each label's name, and a map of each quantity."""
     columns = table.columns
+    if measure == "mean" and measure not in columns and "streamlines" in columns:  # a connectome
+        measure = "streamlines"
     region = "label" if "label" in columns else "name"
     if region not in columns or measure not in columns or not columns.keys() & set(_OF_A_MAP):
         raise MedGPUError(
