@@ -9,8 +9,11 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 import napari_medgpu as mg
+from napari_medgpu import compute
 from napari_medgpu.anatomy.templates import bundled
-from napari_medgpu.register.deformable import warp
+from napari_medgpu.register.deformable import contrast, warp
+from napari_medgpu.register.deformable.pyramid import Raster, prepare
+from napari_medgpu.register.deformable.solver import Level
 
 # Fluid, grey matter, white matter, bone, scalp and air.
 T1 = (200, 560, 860, 60, 1100, 0)
@@ -61,6 +64,19 @@ def test_a_bare_brain_is_warped_onto_another_contrast(levels, real_device):
     found = result.transform.inverse.points(apply_affine(AFFINE, voxels[:, ::-1]))
     assert result.summary["across_contrasts"] is True
     assert np.linalg.norm(found - truth, axis=1).mean() < 1.2  # 3.8 mm were planted
+
+
+def test_a_t1_brain_is_redrawn_with_bright_fluid_though_its_outline_is_alike(device):
+    t1 = drawn((*T1[:3], 0, 0, 0))
+    epi = drawn(EPI) / 1000
+    grid = Raster(t1.shape, AFFINE)
+    misaligned = ndimage.map_coordinates(epi, np.indices(epi.shape) + planted_shifts() / 2, order=1)
+    with compute.on(device) as backend:
+        images = (backend.upload(values, np.float32) for values in (misaligned, np.ones(t1.shape)))
+        redrawn = contrast.redrawn(backend, prepare(backend, t1, grid, None, "t1"), Level(grid, 3.0, 1), *images)
+        values = backend.download(redrawn.values)
+    assert np.corrcoef(values[t1 > 0], epi[t1 > 0])[0, 1] > 0.95
+    assert np.abs(values[t1 == 0]).max() < 0.01
 
 
 def test_leaving_out_the_background_changes_the_warp_little(real_device, monkeypatch):
