@@ -113,7 +113,7 @@ def test_the_viewer_is_put_back_when_something_is_closed(viewer, shown, qtbot, h
     viewer.dims.ndisplay = 2
     assert all(layer.visible for layer in scans)
     viewer.dims.ndisplay = 3
-    panel.close() if how == "panel" else viewer.layers.remove(panel.brain.layer if how == "layer" else scans.pop(0))
+    panel.close() if how == "panel" else viewer.layers.remove(panel.brain.layer if how == "layer" else scans.pop())
     qtbot.waitUntil(lambda: panel.brain is None)
     assert list(viewer.layers) == scans and all(layer.visible for layer in scans) and viewer.dims.ndisplay == 2
     assert viewer.scene.camera.orientation2d == ("down", "left") and not panel.save_button.isEnabled()

@@ -214,7 +214,7 @@ def test_a_script_paints_and_undoes_on_a_mask_that_is_cut(viewer, contour):
     mg.show(T1, viewer)
     (mask,) = mg.show(mask_on(EPI), viewer)
     mask.contour = contour
-    space.move_crosshair(viewer, (-10, 20, 1))
+    space.move_crosshair(viewer, (EPI.affine @ (12, 15, 7, 1))[:3])
     before = drawn(mask)[0].copy()
     index = np.rint(mask.world_to_data(viewer.dims.point)).astype(int)
     for edit in (lambda: mask.paint(index, 7), lambda: mask.data_setitem(tuple(index[:, None]), 7)):
