@@ -63,7 +63,8 @@ class CudaBackend(Backend):
         return f"cuda:{self._index} ({card_name(self._index)})"
 
     def _spare_memory(self) -> int:
-        cached = 0 if self._shared_pool is None else self._shared_pool.cached_bytes
+        with self._device:  # a pool reports on the current device
+            cached = 0 if self._shared_pool is None else self._shared_pool.cached_bytes
         return int((self._device.mem_info[0] + cached) * _SHARE_OF_FREE_MEMORY)
 
     @contextmanager
