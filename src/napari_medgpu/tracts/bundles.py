@@ -15,7 +15,7 @@ from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import as_volume
 from napari_medgpu.io.metadata.known_text import history_fields
-from napari_medgpu.regions.table import OK, UNKNOWN, quantity_of
+from napari_medgpu.regions.table import OK, UNKNOWN
 from napari_medgpu.tracts import cores
 from napari_medgpu.tracts.counting import placed_beside, stand_in
 from napari_medgpu.tracts.options import CheckSpace, Tracks, as_streamlines
@@ -83,7 +83,7 @@ def measure(
     row = {"label": 1, "name": BUNDLE, **figures, **spread, "status": OK, "quantity": sampler.quantity}
     table = pandas.DataFrame([sampler.owner(lines) | row])
     return record.result(
-        stand_in(lines), [], device="cpu", settings=sampler.settings, summary=figures, tables={BUNDLE: table}
+        stand_in(lines), [], device="cpu", settings=sampler.settings(lines), summary=figures, tables={BUNDLE: table}
     )
 
 
@@ -169,7 +169,7 @@ def profile(
     summary = {"streamlines": len(chosen), "course": course, "length_mm": float(distances[-1])}
     table = pandas.DataFrame(sampler.owner(lines) | columns)
     return record.result(
-        stand_in(lines), [], device="cpu", settings=sampler.settings, summary=summary, tables={PROFILE: table}
+        stand_in(lines), [], device="cpu", settings=sampler.settings(lines), summary=summary, tables={PROFILE: table}
     )
 
 
@@ -186,12 +186,15 @@ class _Sampler:
         if image.covered is not None:
             self._has_data &= image.covered.reshape(values.shape)
         self._values = np.where(self._has_data, values, np.float32(0))
-        self.quantity = quantity_of(image.known) or UNKNOWN
-        self.settings = {"image": image.name, "history": history_fields(image.history)}
+        self.quantity = image.known.quantity or UNKNOWN
 
     def owner(self, lines: Streamlines) -> dict[str, str]:
         own = Owner.of_lines(lines)
         return Owner(f"{own.image}_{self._image.name}", self._image.known.entities.get("sub") or own.subject).columns
+
+    def settings(self, lines: Streamlines) -> dict[str, object]:
+        histories = {self.owner(lines)["image"]: history_fields(self._image.history)}
+        return {"image": self._image.name, "histories": histories}
 
     def at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The values at (n, 3) points, and whether each has any: whether most of its weight is on voxels with data."""
