@@ -147,3 +147,12 @@ def with_faults(scan: mg.Volume, faults: Faults, shifts: np.ndarray | None = Non
         values *= 1 - np.gradient(shift.reshape(shape), axis=1)
         data[number] = np.maximum(values, 0) * (1 - faults.dropped[number, :, None, None])
     return scan.with_data(data)
+
+
+def with_turned_gradients(scan: mg.Volume, faults: Faults) -> mg.Volume:
+    """A real scan keeps its contrast when it is moved, so its gradients must be said to have turned with the head."""
+    assert scan.gradients is not None
+    axes = scan.affine[:3, :3] / np.linalg.norm(scan.affine[:3, :3], axis=0)
+    to_scanner = axes * (-1, 1, 1) if np.linalg.det(axes) > 0 else axes
+    turned = np.einsum("nab,nb->na", faults.poses[:, :3, :3], scan.gradients.bvecs @ to_scanner.T)
+    return scan.with_data(scan.data, gradients=mg.dmri.Gradients(scan.gradients.bvals, turned @ to_scanner))

@@ -8,6 +8,7 @@ import numpy as np
 from napari_medgpu.denoise.axes import Frames
 from napari_medgpu.denoise.background import Background
 from napari_medgpu.denoise.channels import Components
+from napari_medgpu.filters.local_pca.noise import ScanNoise
 
 _LEAST_POWER = 0.005  # of the noise at any frequency, so that no filter expects none
 
@@ -69,6 +70,8 @@ class Noise:
     """For channels, if they are magnitudes: the standard deviation of the complex signal."""
     is_real_valued: bool = False
     """Whether the values go below 0 as Gaussian noise does, so that they have no floor."""
+    pca: ScanNoise | None = None
+    """For local PCA, which needs nothing else."""
 
     @property
     def has_levels(self) -> bool:
@@ -87,7 +90,7 @@ class Noise:
         traits = [self.model.capitalize()]
         if self.ramp and self.model == "gaussian":
             traits.append("rising with intensity")
-        if self.levels:
+        if self.levels or (self.pca and np.ptp(self.pca.levels)):
             traits.append("varying over the image")
         if self.frame_levels is not None:
             traits.append("varying between frames")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array
+from napari_medgpu.compute import Array, Progress
 from napari_medgpu.core import phantom
 from napari_medgpu.core.markers import (
     Flag,
@@ -23,6 +23,7 @@ from napari_medgpu.core.result import Map, Record, Result
 from napari_medgpu.core.types import Client, Device, Image, Mask, Reporter
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.denoise.axes import Axes, FourthAxis, Frames, choose_axes, fmri_caution
+from napari_medgpu.denoise.diffusion import pca_noise, uses_pca
 from napari_medgpu.denoise.estimate import Request, estimate_noise
 from napari_medgpu.denoise.method import Box, Method, Task
 from napari_medgpu.denoise.multiscale import Multiscale
@@ -35,6 +36,7 @@ from napari_medgpu.io import as_mask, as_volume
 from napari_medgpu.io.inputs import as_filter
 
 _AXES = {None: "automatic", 2: "2D, slice by slice", 3: "3D, frame by frame", 4: "4D"}
+_METHODS = {"auto": "automatic", "multiscale": "multi-scale", "pca": "local PCA"}
 _MODELS = {"auto": "automatic", "gaussian": "Gaussian", "rician": "Rician: MR magnitudes", "poisson": "Poisson: counts"}
 _Detected: TypeAlias = Annotated[bool | None, Rare, Label(empty="let the image decide")]
 
@@ -57,9 +59,7 @@ def _rehearsals() -> list[dict[str, Any]]:
 def adaptive(
     image: Image,
     *,
-    method: Annotated[
-        Literal["multiscale", "monomial"], Rare, Label(titles={"multiscale": "multi-scale"})
-    ] = "multiscale",
+    method: Annotated[Literal["auto", "multiscale", "monomial", "pca"], Rare, Label(titles=_METHODS)] = "auto",
     strength: float = 1.0,
     refine: Annotated[bool, Label("Best quality")] = True,
     dimensions: Annotated[Literal[2, 3, 4] | None, Label("Filter in", _AXES)] = None,
@@ -93,7 +93,8 @@ def adaptive(
     image
         The noisy scan. Its voxel size is taken into account.
     method
-        The adaptive filter. monomial is the published method; multiscale is faster, and as a rule better.
+        auto takes pca, which is local PCA, for a diffusion scan of 10 or more volumes, and else multiscale. monomial is
+        the published adaptive filter; multiscale is faster, and as a rule better.
     strength
         Filter as if the noise were this many times as strong. Above 1 smooths more; 0 changes nothing.
     refine
@@ -105,7 +106,8 @@ def adaptive(
         or echoes, have no order. auto goes by the file, or by the values where that does not tell.
     noise
         rician is for MR magnitudes, and also removes their bias where the signal is weak. poisson is for counts, or
-        multiples of them. auto is Gaussian, with a level that rises with intensity if the image shows that.
+        multiples of them. auto is Gaussian, with a level that rises with intensity if the image shows that. With local
+        PCA it is Rician, unless the scan shows that it is not.
     sigma
         The noise's standard deviation, in the image's units; for Poisson noise, where the mean is 1. By default it is
         estimated. If it is given, the noise is white and even, unless another option says otherwise.
@@ -162,6 +164,8 @@ def adaptive(
         record.warn(text)
         if caution is not None:
             caution(text)
+    by_pca = uses_pca(method, volume, axes, request)
+    method = "pca" if by_pca else "multiscale" if method == "auto" else method
     wanted, computed = _boxes(volume, axes, part)
     shape = tuple(span.stop - span.start for span in computed[-volume.ndim :])
     if out is not None and (part is not None or tuple(out.shape) != volume.shape):
@@ -170,7 +174,14 @@ def adaptive(
     # The result first, since the budget comes from what is left.
     data = _empty_beside(volume.data, shape) if out is None else out
     with compute.executor_for(device, client) as executor:
-        if estimate is None:
+        if estimate is not None and (estimate.pca is not None) != by_pca:
+            estimate = None
+        if by_pca:
+            cancelling = Progress(progress, 1)
+            estimate = estimate or replace(pca_noise(executor.backend, volume, request, cancelling), frames=axes.frames)
+            if estimate.pca is None or (len(estimate.pca.live), *estimate.pca.shape) != volume.shape:
+                raise MedGPUError(f"This noise estimate was not made for {volume.name}. Leave it out.")
+        elif estimate is None:
             channels = axes.fourth == "channels"
             estimate = estimate_noise(volume, axes.measured, request, channels=channels, warn=record.warn)
             estimate = replace(estimate, frames=axes.frames)
@@ -180,10 +191,11 @@ def adaptive(
             raise MedGPUError(f"This noise estimate was not made for the channels of {volume.name}. Leave it out.")
         if estimate.sigma == 0 and sigma is None:
             record.warn(f"No noise was found in {volume.name}, so it is unchanged.")
-        job = Job(volume.name, axes, estimate, make_method, strength, refine, request.mask)
+        layout = replace(axes, filtered=[1, 2, 3]) if by_pca else axes
+        job = Job(volume.name, layout, estimate, make_method, strength, refine, request.mask)
         run = partial(filter_in_slabs, executor) if executor.is_remote else partial(filter_image, executor.backend)
-        box = tuple(computed[axis] for axis in axes.order)
-        n_missing = run(job, axes.arrange(volume.data), box, axes.arrange(data), progress)
+        box = tuple(computed[axis] for axis in layout.order)
+        n_missing = run(job, layout.arrange(volume.data), box, layout.arrange(data), progress)
     if n_missing == np.prod(volume.shape):
         raise MedGPUError(f"Every voxel of {volume.name} is NaN or infinite. Check the image.")
     if n_missing:
@@ -201,6 +213,7 @@ def adaptive(
         volume,
         [Map(denoised if part is None else _cropped(denoised, wanted), "image", "The denoised scan", primary=True)],
         device=executor.description,
+        settings={"method": method},
         summary={"sigma": estimate.sigma, "noise": estimate.describe(), "dimensions": len(axes.filtered)}
         | ({"fourth_axis": fourth} if fourth else {}),
         mask=request.mask,

@@ -22,6 +22,8 @@ from napari_medgpu.denoise.noise import Noise
 from napari_medgpu.denoise.pointwise import pointwise
 from napari_medgpu.denoise.scales import gaussian_taps, radius_of
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.filters.local_pca.denoiser import Denoiser
+from napari_medgpu.filters.local_pca.noise import ScanNoise
 from napari_medgpu.filters.values import LARGEST_VALUE, largest_size
 
 _MEAN_SCALE = 1.0  # of the Gaussian that gives the mean on which noise depends
@@ -52,6 +54,8 @@ def filter_image(
     The part is whole along a cyclic axis and along channels.
     """
     arguments = source, part, target, progress
+    if job.noise.pca is not None:
+        return _PcaRun(backend, job, job.noise.pca).over(*arguments)
     if not (job.noise.has_missing or job.noise.background or job.mask is not None):
         with suppress(_FoundMissingError):  # left before the second try, since the exception holds the first's memory
             return _Run(backend, job, fills=False).over(*arguments)
@@ -60,11 +64,57 @@ def filter_image(
 
 def halo_of(backend: Backend, job: Job, shape: tuple[int, ...]) -> list[int]:
     """The most that `filter_image` reads beyond a part. It is twice the length of an axis that is never cut."""
+    if job.noise.pca is not None:
+        return _PcaRun(backend, job, job.noise.pca).halo(shape)
     return _Run(backend, job, fills=True).halo(shape)
 
 
 def moved(box: Box, by: list[int]) -> Box:
     return tuple(slice(span.start + step, span.stop + step) for span, step in zip(box, by, strict=True))
+
+
+def _plan(
+    backend: Backend, shape: tuple[int, ...], part: Box, halo: list[int], bytes_per_voxel: int, most_voxels: int
+) -> list[Tile]:
+    """Tiles that cover the part. Their cores are counted from its corner, as in the output."""
+    read = widened(part, halo, shape)
+    lengths = [span.stop - span.start for span in read]
+    tiles = []
+    corner = [-span.start for span in part]
+    for tile in compute.plan_tiles(lengths, halo, backend, bytes_per_voxel, most_voxels):
+        spans = zip(moved(tile.core, [span.start for span in read]), part, strict=True)
+        core = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in spans)
+        if all(span.start < span.stop for span in core):
+            tiles.append(Tile(moved(core, corner), widened(core, halo, shape)))
+    return tiles
+
+
+class _PcaRun:
+    """Local PCA sees to missing voxels, the noise's level and its floor itself."""
+
+    def __init__(self, backend: Backend, job: Job, noise: ScanNoise) -> None:
+        self.backend = backend
+        self.denoiser = Denoiser(noise, job.strength, job.refine, job.mask)
+
+    def halo(self, shape: tuple[int, ...]) -> list[int]:
+        return [2 * shape[0], *self.denoiser.halo]
+
+    def over(self, source: Array, part: Box, target: Array, callback: ProgressCallback | None) -> int:
+        backend = self.backend
+        denoiser = self.denoiser
+        sizes = denoiser.bytes_per_value(), denoiser.most_values(backend)
+        tiles = _plan(backend, source.shape, part, self.halo(source.shape), *sizes)
+        progress = Progress(callback, len(tiles) * denoiser.n_passes)
+        missing = []
+
+        def work(tile: Tile, image: Array, core: Array) -> None:
+            inner = Tile(moved(tile.core, [span.start for span in part]), tile.padded).inner
+            missing.append(int((~(abs(image[inner]) < LARGEST_VALUE)).sum()))
+            core[...] = denoiser.of_tile(backend, image, tile.padded[1:], progress)[inner]
+
+        compute.process_tiles(backend, source, target, tiles, work)
+        progress.finish()
+        return sum(missing)
 
 
 class _Run:
@@ -108,7 +158,8 @@ class _Run:
         n_fields = max(4, method.n_fields) + self.n_extra
         size = 4 * (n_fields + method.n_own_fields + self.n_temporary + TILE_BUFFERS)
         most = _MOST_GPU_VOXELS if backend.is_gpu else _MOST_CPU_BYTES // size
-        tiles = self._plan(source.shape, part, math.ceil(size), int(min(most, getattr(method, "most_voxels", most))))
+        most = int(min(most, getattr(method, "most_voxels", most)))
+        tiles = _plan(backend, source.shape, part, self.halo(source.shape), math.ceil(size), most)
         self.progress = Progress(callback, len(tiles) * (method.n_steps + self.job.refine))
         memory = backend.empty(n_fields * max(math.prod(tile.shape) for tile in tiles))
         corner = [span.start for span in part]
@@ -131,20 +182,6 @@ class _Run:
             axis = self.job.axes.order.index(0)
             halo[axis] = 2 * shape[axis]  # never cut
         return halo
-
-    def _plan(self, shape: tuple[int, ...], part: Box, bytes_per_voxel: int, most_voxels: int) -> list[Tile]:
-        """Tiles that cover the part. Their cores are counted from its corner, as in the output."""
-        halo = self.halo(shape)
-        read = widened(part, halo, shape)
-        lengths = [span.stop - span.start for span in read]
-        tiles = []
-        corner = [-span.start for span in part]
-        for tile in compute.plan_tiles(lengths, halo, self.backend, bytes_per_voxel, most_voxels):
-            spans = zip(moved(tile.core, [span.start for span in read]), part, strict=True)
-            core = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in spans)
-            if all(span.start < span.stop for span in core):
-                tiles.append(Tile(moved(core, corner), widened(core, halo, shape)))
-        return tiles
 
     def _tile(
         self, tile: Tile, image: Array, is_float: bool, core: Array, fields: Array, extra: Iterator[Array]

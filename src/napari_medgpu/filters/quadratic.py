@@ -18,26 +18,26 @@ def monomials(points: Array) -> list[Array]:
     return [a * 0 + 1, a, b, c, a * a, b * b, c * c, a * b, a * c, b * c]
 
 
-def job_of(
+def jobs_of(
     shape: Sequence[int],
-    matrix: np.ndarray,
-    direction: np.ndarray,
-    shift: Callable[[np.ndarray], np.ndarray],
-    gain: Callable[[np.ndarray], np.ndarray],
+    matrices: np.ndarray,
+    directions: np.ndarray,
+    shift: Callable[[np.ndarray], np.ndarray | float],
+    gain: Callable[[np.ndarray], np.ndarray | float],
 ) -> np.ndarray:
-    """The 29 numbers that tell `sample` how to make one volume.
+    """For each of the (n, 4, 4) matrices, the 29 numbers that tell `sample` how to make one volume.
 
     The voxel at the index x, in (z, y, x), becomes gain(x) times the value at matrix x + direction shift(x). Both
-    functions take (3, n) indices. They are replaced by the nearest quadratic and the nearest linear function.
+    functions take (3, m) indices and give what broadcasts to (n, m). They are replaced by the nearest quadratic and
+    the nearest linear function.
     """
-    middle = (np.array(shape)[:, None] - 1) / 2
+    count = len(matrices)
     halves = np.array(shape)[:, None] / 2
-    indices = middle + halves * _LATTICE
-    terms = np.array(monomials(_LATTICE)).T
-    scales = np.array(monomials(halves[:, 0]))
-    shifts = np.linalg.lstsq(terms, shift(indices))[0] / scales
-    gains = np.linalg.lstsq(terms[:, :4], gain(indices))[0] / scales[:4]
-    return np.concatenate([matrix[:3].ravel(), direction, shifts, gains])
+    indices = halves - 0.5 + halves * _LATTICE
+    terms = np.array(monomials(halves * _LATTICE))
+    shifts = np.broadcast_to(shift(indices), (count, indices.shape[1])) @ np.linalg.pinv(terms)
+    gains = np.broadcast_to(gain(indices), (count, indices.shape[1])) @ np.linalg.pinv(terms[:4])
+    return np.column_stack([matrices[:, :3].reshape(count, 12), np.broadcast_to(directions, (count, 3)), shifts, gains])
 
 
 def sample(
@@ -56,7 +56,7 @@ def sample(
     splines
         The coefficients of cubic B-splines (`affine.spline_matrix`).
     jobs
-        A row from `job_of` for each, for fewer than 65,536 volumes.
+        A row from `jobs_of` for each, for fewer than 65,536 volumes.
     field : (2, z, y, x) float32, optional
         For all the volumes: a further shift along the direction, and a further gain.
     where : (z, y, x) booleans, optional

@@ -1,12 +1,13 @@
 """How a diffusion scan was acquired: its slices, its phase-encoding axis, and its sampling of k-space."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.metadata.sidecars import seconds
+from napari_medgpu.io.metadata.sidecars import DIRECTIONS, seconds
 from napari_medgpu.register.distortion.encoding import Warn, acquisition_of, phase_direction_of
 
 _LETTERS = "kji"
@@ -14,6 +15,7 @@ _SAME_SIZE = 0.01
 _SAME_TIME = 3  # decimals of a second
 _MOST_AT_ONCE = 12  # slices
 _INTERPOLATED = 1.2  # times the lines that were acquired
+_HANDED_ON = ("PhaseEncodingDirection", "PhaseEncodingAxis", "TotalReadoutTime", "PartialFourier")
 
 
 class Axes(NamedTuple):
@@ -23,6 +25,20 @@ class Axes(NamedTuple):
     phase: int
     other: int | None
     """If nothing tells the phase-encoding axis: the other one that it may be."""
+
+
+def handed_on(scan: Volume) -> dict[str, Any]:
+    """What later steps need of the sidecar. It goes into the history, since a result's own sidecar lacks it."""
+    fields = acquisition_of(scan)
+    kept = {name: fields[name] for name in _HANDED_ON if fields.get(name) in DIRECTIONS or seconds(fields.get(name))}
+    return {"acquisition": kept} if kept else {}
+
+
+def with_what_was_handed_on(scan: Volume) -> Volume:
+    fields = scan.history[-1].details.get("acquisition") if scan.history else None
+    if not isinstance(fields, dict):
+        return scan
+    return replace(scan, header=replace(scan.header, acquisition={**fields, **scan.header.acquisition}))
 
 
 def axes_of(scan: Volume, phase_direction: str | None, warn: Warn) -> Axes:

@@ -57,7 +57,7 @@ class Job:
         self._spare = self._frames.empty()
         self._is_signed = False
         self._references = np.flatnonzero(gradients.bvals <= max(HIGHEST_REFERENCE_B, gradients.bvals.min()))
-        self.usable = np.ones(scan.grid_shape, bool) if scan.covered is None else scan.covered.copy()
+        self.usable = np.ones(scan.grid_shape, bool)
         """The voxels that have values of their own."""
         self._read()
 

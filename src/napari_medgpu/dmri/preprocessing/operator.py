@@ -15,7 +15,13 @@ from napari_medgpu.core.result import Map, Record, Result, announce
 from napari_medgpu.core.types import Device, Image, Mask, Reporter
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.dmri.preprocessing import plan, report
-from napari_medgpu.dmri.preprocessing.acquisition import axes_of, letter_of, unringing_caveat
+from napari_medgpu.dmri.preprocessing.acquisition import (
+    axes_of,
+    handed_on,
+    letter_of,
+    unringing_caveat,
+    with_what_was_handed_on,
+)
 from napari_medgpu.dmri.preprocessing.job import WORK, Job, Motion
 from napari_medgpu.dmri.preprocessing.motion.prediction import turned
 from napari_medgpu.dmri.preprocessing.plan import OPERATOR, STEPS
@@ -36,10 +42,7 @@ from napari_medgpu.register.distortion.scans import with_its_file
 _TITLES = {
     "denoise": "noise",
     "unring": "Gibbs ringing",
-    "motion": "motion and eddy currents",
-    "slices": "dropped slices",
-    "unwarp": "distortion",
-    "mask": "brain mask",
+    "motion": "motion, eddy currents",
 }
 _FROM_SIDECAR = Label(empty="from the sidecar")
 
@@ -119,7 +122,7 @@ def preprocess(
     (5, True)
     """
     record = Record(OPERATOR)
-    scan = plan.with_earlier_correction(with_its_file(dwi, "dwi"))
+    scan = plan.with_earlier_correction(with_what_was_handed_on(with_its_file(dwi, "dwi")))
     scan.require_frames(2, "diffusion preprocessing", "Give the whole scan, with a volume for each gradient.")
     if gradients is not None:
         scan = without_gradient_fault(scan)
@@ -193,7 +196,7 @@ def preprocess(
         summary |= field.summary
 
     corrected = scan.with_data(data, name="dwi", gradients=table, filtered=(OPERATOR, scan.name), notes=())
-    corrected = _with_history(corrected, steps, noise, sigma).knowing(frames="diffusion")
+    corrected = _with_history(corrected, steps, noise, sigma, handed_on(scan)).knowing(frames="diffusion")
     covered = brain if is_brain else job.usable
     corrected = corrected.knowing(covered=None if covered.all() else covered)
     maps = [
@@ -265,11 +268,15 @@ def _noise_map(backend: Backend, noise: ScanNoise, field: Field | None) -> np.nd
     return backend.download(level if field is None else level * field.distortion(backend).undoing[1])
 
 
-def _with_history(scan: Volume, steps: Sequence[str], noise: ScanNoise | None, sigma: float | None) -> Volume:
+def _with_history(
+    scan: Volume, steps: Sequence[str], noise: ScanNoise | None, sigma: float | None, details: dict[str, Any]
+) -> Volume:
     if noise is not None and "denoise" in steps and sigma:
         is_first = not scan.known.steps("denoised", "smoothed")
-        scan = scan.after("denoised", OPERATOR, sigma=sigma, floor_removed=is_first and noise.floor != "other")
+        scan = scan.after(
+            "denoised", OPERATOR, sigma=sigma, floor_removed=is_first and noise.floor != "other", **details
+        )
     for step in steps:
         if step != "denoise" and step in plan.ACTIONS:
-            scan = scan.after(plan.ACTIONS[step], OPERATOR)
+            scan = scan.after(plan.ACTIONS[step], OPERATOR, **details)
     return scan

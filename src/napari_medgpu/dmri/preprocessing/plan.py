@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients
-from napari_medgpu.core.known import Action
+from napari_medgpu.core.known import Action, Known
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.dmri.preprocessing.unringing import SHORTEST_SIDE
 from napari_medgpu.errors import MedGPUError
@@ -28,7 +28,7 @@ ACTIONS: dict[str, Action] = {
 }
 """What each step adds to a history."""
 
-_USUAL = ("denoise", "unring", "motion", "bias")
+USUAL = ("denoise", "unring", "motion", "bias")
 _INTERPOLATING: tuple[Action, ...] = ("motion-corrected", "unwarped", "resampled", "registered", "smoothed")
 _LEFT_BY_FSL = (".eddy_parameters", ".ecclog")
 _FEWEST_WEIGHTED = 9
@@ -44,6 +44,11 @@ def with_earlier_correction(scan: Volume) -> Volume:
         return scan
     has_log = any(os.path.lexists(beside(path, suffix)) for suffix in _LEFT_BY_FSL)
     return scan.after("motion-corrected", ANOTHER_TOOL) if has_log else scan
+
+
+def done_already(known: Known) -> list[str]:
+    """Those of the usual steps that a history shows."""
+    return [step for step in USUAL if known.steps(ACTIONS[step])]
 
 
 def chosen_steps(
@@ -80,8 +85,8 @@ def check_protocol(scan: Volume, gradients: Gradients, steps: Collection[str]) -
 
 
 def _remaining(scan: Volume, slice_axis: int, has_field: bool, warn: Warn) -> set[str]:
-    done = [step for step in _USUAL if scan.known.steps(ACTIONS[step])]
-    obstacles = {step: _obstacle(scan, step, slice_axis) for step in _USUAL if step not in done}
+    done = done_already(scan.known)
+    obstacles = {step: _obstacle(scan, step, slice_axis) for step in USUAL if step not in done}
     steps = {step for step, obstacle in obstacles.items() if obstacle is None}
     if done and not steps and not has_field:
         raise MedGPUError(
@@ -102,7 +107,7 @@ def _check_named(scan: Volume, steps: Collection[str], slice_axis: int, has_fiel
     for step in filter(steps.__contains__, STEPS):
         if obstacle := _obstacle(scan, step, slice_axis):
             raise MedGPUError(f"The step {step} cannot be done on {scan.name}, since {obstacle}. Leave it out.")
-        if step in _USUAL and scan.known.steps(ACTIONS[step]):
+        if step in USUAL and scan.known.steps(ACTIONS[step]):
             warn(f"{scan.name} has had the step {step} already. It is repeated, as asked.")
 
 

@@ -43,6 +43,11 @@ class Denoiser:
         small = self.noise.sides(blocks.SMALL)
         return [first - 1 + (second - 1) * self.refine for first, second in zip(large, small, strict=True)]
 
+    @property
+    def n_passes(self) -> int:
+        """By which a tile advances the progress."""
+        return len(blocks.groups_of(len(self.noise.components))) * len(_FIRST_GRIDS) + self.refine * len(_SECOND_GRIDS)
+
     def bytes_per_value(self) -> int:
         return math.ceil(4 * (TILE_BUFFERS + _FIELDS + _GROUP_FIELDS * min(1, blocks.GROUP / len(self.noise.live))))
 
@@ -59,11 +64,16 @@ class Denoiser:
         tiles = compute.plan_tiles(source.shape, halo, backend, 2 * self.bytes_per_value(), self.most_values(backend))
         start = progress.done
 
+        def report(done: int, total: int) -> None:
+            progress.advance(start + amount * done // total - progress.done)
+
+        passes = Progress(report, len(tiles) * self.n_passes)
+
         def work(tile: Tile, image: Array, core: Array) -> None:
-            core[...] = self.of_tile(backend, image, tile.padded[1:], progress)[tile.inner]
-            progress.advance(start + amount * (tiles.index(tile) + 1) // len(tiles) - progress.done)
+            core[...] = self.of_tile(backend, image, tile.padded[1:], passes)[tile.inner]
 
         compute.process_tiles(backend, source, target, tiles, work)
+        passes.finish()
 
     def of_tile(self, backend: Backend, image: Array, box: tuple[slice, ...], progress: Progress) -> Array:
         """Denoise all the volumes in a (z, y, x) `box` of the scan. Voxels that are not usable stay as they are."""
@@ -145,6 +155,7 @@ class _Stages:
 
         for grid in grids:
             backend.each(add, self._boxes(sides, grid), lambda _: self._progress.advance(0))
+            self._progress.advance()
         total /= xp.maximum(weight, np.float32(1e-20))
         return total
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,6 +27,7 @@ _SAMPLE_VOXELS = 60_000
 _BYTES_PER_VALUE = 40
 _MOST_GPU_VALUES = 1 << 27
 _RANK_TOLERANCE = 1e-13  # of the strongest component's power
+_LEAST_FILLED = 2  # voxels of a block for each component of a group
 _ROUNDS = 12
 _PROBED_VOLUMES = 16
 _PROBE_STRIDE = 7  # among a block's voxels
@@ -60,6 +61,10 @@ class ScanNoise:
     def sides(self, voxels: int) -> tuple[int, ...]:
         return blocks.sides_for(voxels, self.shape, self.spacing_mm)
 
+    def even(self) -> "ScanNoise":
+        """With the typical level everywhere."""
+        return replace(self, levels=np.full_like(self.levels, self.sigma))
+
     def level_in(self, backend: Backend, box: tuple[slice, ...] = (slice(None),) * 3) -> Array:
         """The noise map in a (z, y, x) box: linear between the middles of the blocks."""
         matrices = []
@@ -82,11 +87,12 @@ class _Blocks(NamedTuple):
     """The local means around those."""
 
 
-def obstacle_to_pca(scan: Volume) -> str | None:
+def obstacle_to_pca(scan: Volume, mask: np.ndarray | None = None) -> str | None:
     """Why the scan's size rules out the method, if it does."""
     if scan.n_frames < FEWEST_VOLUMES:
         return f"it has fewer than {FEWEST_VOLUMES} volumes"
-    if math.prod(scan.grid_shape) < max(blocks.LARGE, _VOXELS_PER_VOLUME * scan.n_frames):
+    voxels = math.prod(scan.grid_shape) if mask is None else np.count_nonzero(mask)
+    if voxels < max(2 * blocks.LARGE, _VOXELS_PER_VOLUME * scan.n_frames):
         return "it has too few voxels"
     return None
 
@@ -109,7 +115,7 @@ def measure_noise(
     floor: Floor | None = None,
 ) -> ScanNoise:
     """Measure what is not given. `progress` only offers the chance to cancel."""
-    if obstacle := obstacle_to_pca(scan):
+    if obstacle := obstacle_to_pca(scan, mask):
         raise MedGPUError(f"The noise of {scan.name} cannot be told from its signal, since {obstacle}.")
     components, order = _components(backend, scan, mask)
     live = np.isin(np.arange(scan.n_frames), order)
@@ -125,6 +131,8 @@ def measure_noise(
     backend.each(survey, slabs, lambda _: progress.advance(0))
     seen = _Blocks(*(np.concatenate(parts) for parts in zip(*(found[slab.start] for slab in slabs), strict=True)))
     grid = [math.ceil(length / side) for length, side in zip(scan.grid_shape, sides, strict=True)]
+    if sigma is None and seen.counts.max() < _LEAST_FILLED * min(blocks.GROUP, len(components)):
+        raise MedGPUError(f"The usable voxels of {scan.name} lie too far apart to show its noise. Check any mask.")
     is_measured = seen.spread > 0
     seen = _Blocks(*(part[is_measured] for part in seen))
     levels = np.full(grid, sigma or 0.0)
@@ -214,7 +222,7 @@ def _spread(backend: Backend, centred: Array, counts: Array) -> Array:
             power += (spectrum * is_noise).sum(axis=1, keepdims=True)
             weight += n_noise * xp.maximum(1 - (size - n_noise) / freedoms, 0)  # the signal takes some noise with it
         variance = xp.maximum(power, 0) / xp.maximum(weight, 1e-6)
-    return xp.sqrt(variance[:, 0]) * (counts >= 2 * groups[0].stop)
+    return xp.sqrt(variance[:, 0]) * (counts >= _LEAST_FILLED * groups[0].stop)
 
 
 def _floor(seen: _Blocks, in_head: np.ndarray) -> Floor:

@@ -64,6 +64,7 @@ class Level:
         is_near = backend.download(self._blurred(brain[None])[0] > _NEAR_BRAIN)
         self._places = backend.upload(np.flatnonzero(is_near))
         self._points = self._grid.to_mm[:3, :3] @ np.array(np.nonzero(is_near)) + self._grid.to_mm[:3, 3:]
+        self._bases: dict[int, list[Array]] = {}
         self._differences = [backend.upload(_derivative_matrix(length)) for length in self._grid.shape]
         self._values = backend.empty((len(warps.poses), *self._grid.shape))
         self._seen = backend.empty(self._values.shape)
@@ -104,10 +105,7 @@ class Level:
         residuals = self._near(self._values) / backend.upload(-predictor.scales[:, None], np.float32)
         residuals += self._near(predicted)
         weights = self._weights(residuals, predictor)
-        points, terms, slopes = (
-            backend.upload(own, np.float32)
-            for own in (self._points, self._warps.terms(self._points), self._warps.slopes(self._points))
-        )
+        points, terms, slopes = self._basis()
         to_gradients = backend.upload(np.linalg.inv(self._grid.to_mm[:3, :3]).T, np.float32)
         direction = backend.upload(self._warps.direction, np.float32)
         sums = backend.empty((count, N_UNKNOWNS + 1, N_UNKNOWNS + 1))
@@ -135,6 +133,14 @@ class Level:
         # The ridge keeps still what a volume does not show, such as a turn of a sphere.
         ridge = np.r_[[1e-2] * 3, [1e-2 * self._warps.unit_mm**2] * 3, [1e-2] * 9, [1] * 4]
         return Equations(totals[:, :-1, :-1] + np.diag(ridge), totals[:, :-1, -1])
+
+    def _basis(self) -> list[Array]:
+        """The points near the brain, and the eddy field's terms and their slopes there."""
+        warps = self._warps
+        if warps.axis not in self._bases:
+            parts = self._points, warps.terms(self._points), warps.slopes(self._points)
+            self._bases[warps.axis] = [self._backend.upload(part, np.float32) for part in parts]
+        return self._bases[warps.axis]
 
     def _weights(self, residuals: Array, predictor: Predictor) -> Array:
         """Low where a volume saw little, and where predictions fail, as they do in the most anisotropic tissue."""

@@ -11,6 +11,8 @@ from napari_medgpu.dmri.scan.shells import shells_of
 _BAND_RATIO = 1.3  # of b-values
 _FEWEST_IN_A_BAND = 3
 _SAME_B = 0.05  # in log b
+_DIM = 0.8  # of the brightness that the b-value leads one to expect
+_CONSTANT = 3.0  # the variance of a voxel's level, which holds at any distance in b
 _MOST_FITTED = 120  # volumes; the few hyperparameters need no more
 # The logarithms of: the isotropic variance and its range in log b; the anisotropic variance and its range;
 # the sharpness in angle; the power by which anisotropy rises with b; the noise in the dimmest volume, and in all.
@@ -43,9 +45,9 @@ class Predictor:
         self._log_b = np.log(gradients.bvals[self.weighted] / gradients.bvals.max())
         self._settings = _START
         alike = np.exp(-0.5 * (np.subtract.outer(self._log_b, self._log_b) / _SAME_B) ** 2)
-        self.scales = np.full(len(gradients), brightness[self.bands[0]].mean())
+        self.scales = np.full(len(gradients), np.median(brightness[self.bands[0]]))
         """The brightness that is usual at each volume's b-value."""
-        self.scales[self.weighted] = alike @ brightness[self.weighted] / alike.sum(axis=1)
+        self.scales[self.weighted] = alike @ _without_dim(brightness[self.weighted], self._log_b) / alike.sum(axis=1)
 
     def by_means(self) -> np.ndarray:
         """Each volume as the mean of the others in its band. It ignores anisotropy, and needs no good alignment."""
@@ -97,7 +99,17 @@ class Predictor:
         squares = np.subtract.outer(log_b, log_b) ** 2 / 2
         angular = np.exp(power * np.add.outer(log_b, log_b) - squares / own_reach**2 - sharpness * distances)
         own = noise * (scales.min() / scales[some]) ** 2 + misfit
-        return np.asarray(isotropic * np.exp(-squares / reach**2) + anisotropic * angular + np.diag(own))
+        return np.asarray(_CONSTANT + isotropic * np.exp(-squares / reach**2) + anisotropic * angular + np.diag(own))
+
+
+def _without_dim(brightness: np.ndarray, log_b: np.ndarray) -> np.ndarray:
+    """Give volumes that lost much of their signal the brightness of a smooth curve through the others."""
+    powers = np.vander(np.exp(log_b / 2), 3)
+    expected = brightness
+    for _ in range(3):
+        weights = np.minimum(brightness / expected, 1) ** 4 * np.sqrt(brightness)
+        expected = np.exp(powers @ np.linalg.lstsq(powers * weights[:, None], np.log(brightness) * weights, 1e-3)[0])
+    return np.where(brightness < _DIM * expected, expected, brightness)
 
 
 def turned(directions: np.ndarray, poses: np.ndarray) -> np.ndarray:

@@ -57,17 +57,17 @@ class Warps:
         return np.asarray(self.to_mm[:3, self.axis] / self.step_mm)
 
     def terms(self, points: np.ndarray) -> np.ndarray:
-        """The `EDDY_TERMS` at (3, n) points, as (terms, n)."""
+        """The `EDDY_TERMS` at (3, ...) points, as (terms, ...)."""
         return np.array(quadratic.monomials(points / self.unit_mm)[1:])
 
     def slopes(self, points: np.ndarray) -> np.ndarray:
         """Their derivatives along the phase-encoding axis, for which a central difference is exact."""
-        half = self.direction[:, None] / 2
+        half = self.direction.reshape(3, *[1] * (points.ndim - 1)) / 2
         return np.asarray(self.terms(points + half) - self.terms(points - half))
 
     def corrected(self, acquired: Array, part: slice, *, reach: float, where: Array | None = None) -> Array:
         """The volumes `part`, as the reference would show them undistorted. NaN marks what they did not see."""
-        jobs = np.array([self._correcting(number) for number in range(part.start, part.stop)])
+        jobs = self._correcting(part)
         field = None if self._distortion is None else self._distortion.undoing
         return quadratic.sample(self._backend, self._splines(acquired), jobs, field=field, where=where, reach=reach)
 
@@ -75,12 +75,10 @@ class Warps:
         """The reverse."""
         backend = self._backend
         if self._distortion is not None:
-            along = np.eye(3)[self.axis]
-            job = quadratic.job_of(self.shape, np.eye(4), along, lambda x: 0 * x[0], lambda x: 0 * x[0] + 1)
-            jobs = np.tile(job, (len(corrected), 1))
+            at_rest = np.tile(np.eye(4), (len(corrected), 1, 1))
+            jobs = quadratic.jobs_of(self.shape, at_rest, np.eye(3)[self.axis], lambda _: 0, lambda _: 1)
             corrected = quadratic.sample(backend, self._splines(corrected), jobs, field=self._distortion.doing)
-        jobs = np.array([self._distorting(number) for number in range(part.start, part.stop)])
-        return quadratic.sample(backend, self._splines(corrected), jobs, reach=reach)
+        return quadratic.sample(backend, self._splines(corrected), self._distorting(part), reach=reach)
 
     def mask_as_acquired(self, mask: Array, part: slice) -> Array:
         """Where the movement alone takes a float32 mask of the reference, in each of the volumes `part`."""
@@ -91,35 +89,39 @@ class Warps:
     def _splines(self, volumes: Array) -> Array:
         return along_axes(volumes, self._to_splines)
 
-    def _correcting(self, number: int) -> np.ndarray:
-        moving = self.poses[number] @ self.to_mm
-        eddy = self.eddy[number]
-        return quadratic.job_of(
+    def _correcting(self, part: slice) -> np.ndarray:
+        moving = self.poses[part] @ self.to_mm
+        return quadratic.jobs_of(
             self.shape,
             np.linalg.solve(self.to_mm, moving),
             np.eye(3)[self.axis],
-            lambda indices: eddy @ self.terms(_moved(moving, indices)) / self.step_mm,
-            lambda indices: 1 + eddy @ self.slopes(_moved(moving, indices)),
+            lambda indices: self._field(part, self.terms(_moved(moving, indices))) / self.step_mm,
+            lambda indices: 1 + self._field(part, self.slopes(_moved(moving, indices))),
         )
 
-    def _distorting(self, number: int) -> np.ndarray:
-        back = np.linalg.solve(self.poses[number] @ self.to_mm, self.to_mm)
-        eddy = self.eddy[number]
+    def _distorting(self, part: slice) -> np.ndarray:
+        back = np.linalg.inv(self.poses[part] @ self.to_mm) @ self.to_mm
 
         def sources(indices: np.ndarray) -> np.ndarray:
-            shown = points = _moved(self.to_mm, indices)
+            shown = _moved(np.broadcast_to(self.to_mm, back.shape), indices)
+            points = shown
             for _ in range(2):
-                points = shown - self.direction[:, None] * (eddy @ self.terms(points))
+                points = shown - np.multiply.outer(self.direction, self._field(part, self.terms(points)))
             return points
 
-        return quadratic.job_of(
+        return quadratic.jobs_of(
             self.shape,
             back,
-            back[:3, self.axis],
-            lambda indices: -eddy @ self.terms(sources(indices)) / self.step_mm,
-            lambda indices: 1 / (1 + eddy @ self.slopes(sources(indices))),
+            back[:, :3, self.axis],
+            lambda indices: -self._field(part, self.terms(sources(indices))) / self.step_mm,
+            lambda indices: 1 / (1 + self._field(part, self.slopes(sources(indices)))),
         )
 
+    def _field(self, part: slice, terms: np.ndarray) -> np.ndarray:
+        """Each volume's own, from (terms, volumes, points)."""
+        return np.asarray(np.einsum("nt,tnp->np", self.eddy[part], terms))
 
-def _moved(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
-    return np.asarray(matrix[:3, :3] @ points + matrix[:3, 3:])
+
+def _moved(matrices: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """(3, m) points under each of n matrices, as (3, n, m)."""
+    return np.moveaxis(matrices[:, :3, :3] @ points + matrices[:, :3, 3:], 1, 0)

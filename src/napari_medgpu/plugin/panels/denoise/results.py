@@ -46,6 +46,7 @@ _VIEWS = {
         (_SCAN, "2D", "3D", "4D"),
         work.in_each_dimension,
     ),
+    "a diffusion scan's noise map": _View("The standard deviation of the noise.", ("noise",), work.noise),
     "the strength of structure": _View(
         "The magnitude of the scan's structure tensor.", ("tensor_magnitude",), work.structure
     ),

@@ -8,8 +8,10 @@ import dask.array
 import numpy as np
 
 from napari_medgpu.compute import Array, ProgressCallback, to_host
+from napari_medgpu.core.operator import declaration_of
 from napari_medgpu.core.result import Map, ReadOnly, Result
 from napari_medgpu.core.volume import Volume
+from napari_medgpu.denoise.diffusion import noise_map
 from napari_medgpu.denoise.monomial.structure import structure_tensor
 from napari_medgpu.denoise.operator import Denoised, adaptive_result
 
@@ -91,6 +93,11 @@ def structure(arguments: Mapping[str, Any], result: Result, progress: ProgressCa
     """Of the scan as it was, which is what steers the monomial method."""
     options = {name: arguments[name] for name in ("dimensions", "fourth_axis", "device") if name in arguments}
     return structure_tensor(arguments["image"], **options, progress=progress)
+
+
+def noise(arguments: Mapping[str, Any], result: Result, progress: ProgressCallback) -> Result:
+    options = {name: arguments[name] for name in ("mask", "device") if name in arguments}
+    return declaration_of(noise_map).result(arguments["image"], **options, progress=progress)
 
 
 def _less(before: np.ndarray, after: np.ndarray) -> np.ndarray:
