@@ -1,5 +1,7 @@
 """Every kernel in the package compiles for old and new cards, and runs on the host to the CPU path's result."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +27,12 @@ def test_every_kernel_runs_on_the_host_and_compiles_for_turing_and_hopper(emulat
     for source in {source for source, _ in emulator.launched}:
         for architecture in ("sm_75", "sm_90"):
             assert f"for '{architecture}'" in compile_for(source, architecture).log
+
+
+def test_no_job_mixes_host_and_device_arrays_or_copies_before_its_kernels_end(emulated):
+    tests = Path(__file__).parents[1]
+    outcome = subprocess.run([sys.executable, "-m", "support.strict"], cwd=tests, capture_output=True, text=True)
+    assert outcome.returncode == 0, outcome.stderr
 
 
 SCALE = """extern "C" __global__ void scale(float* values, double factor, int count) {
