@@ -230,7 +230,7 @@ def test_voxels_that_cannot_be_fitted_are_flagged_without_a_tensor(device):
         ("model.parameter('x', 0, 1e300)", "Line 4 .*too large for float32"),
         ("model.singal = model.s0 * d", "Line 4 .*singal"),
         ("model.signal = sympy.exp(-model.b * d)", "Line 4 .*model.s0 times"),
-        ("model.signal = model.s0 * sympy.besselj(0, d)", "Line 4 .*holds besselj"),
+        ("model.signal = model.s0 * sympy.besselk(0, d)", "Line 4 .*holds besselk"),
         ("model.signal = model.s0 * sympy.Symbol('q')", "Line 4 .*cannot use q"),
         ("model.parameter('D', 0, 1)", "Line 4 .*is taken"),
         ("model.parameter('../x', 0, 1)", "Line 4 .*cannot name a map"),

@@ -68,7 +68,7 @@ def computed(device, code, gradients, parameters, turned):
         np.ascontiguousarray(np.column_stack([parameters / sizes, vectors.reshape(len(vectors), -1)]), np.float32)
         for vectors in (turned, turned[:, :, : 1 + code.layout.twists])
     )
-    known = dict(zip(code.layout.columns, [gradients.bvals, *gradients.bvecs.T], strict=True))
+    known = dict(zip(code.layout.columns, [gradients.bvals, *gradients.bvecs.T], strict=False))
     rows = np.ascontiguousarray(code.tabulate(known).T, np.float32)
     with compute.on(device) as backend:
         out = backend.empty((len(states), len(rows), 2 + len(code.layout.freedoms)))

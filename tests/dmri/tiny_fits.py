@@ -18,3 +18,4 @@ def jobs():
     yield lambda device: mg.dmri.fit(dwi, "noddi", noise="rician", device=device)["ndi"].data
     chain = {"sampler": "mcmc", "burn_in": 2, "length": 2, "thin": 1, "keep": "predicted"}
     yield lambda device: mg.dmri.fit(dwi, "ball-sticks", sticks=1, **chain, device=device)["predicted"].data
+    yield lambda device: mg.dmri.fit(dwi, "smt", sampler="mcmc", burn_in=100, device=device)["intra"].data

@@ -116,7 +116,8 @@ def test_mrtrixs_table_gives_the_axes_that_fsls_files_give_for_either_handedness
     for sign in (1, -1):
         affine = scan.affine @ np.diag([sign, 1, 1, 1])
         volume = mg.Volume(scan.data[:, 15:18], affine, gradients=scan.gradients)
-        fsl, mrtrix = (mg.dmri.fit(volume, "tensor", gradients=given) for given in (None, table))
+        options = {"gradient_check": "skip"}  # a mirrored head has the wrong table
+        fsl, mrtrix = (mg.dmri.fit(volume, "tensor", gradients=given, **options) for given in (None, table))
         cosines = np.abs((fsl["direction"].data * mrtrix["direction"].data).sum(axis=0))[fsl["fa"].data > 0.3]
         assert np.median(cosines) > 1 - 1e-5
         mg.save(mg.Volume(volume.data, affine, gradients=mg.dmri.read_gradients(table)), tmp_path / "dwi.nii")

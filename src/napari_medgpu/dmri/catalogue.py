@@ -151,7 +151,7 @@ def for_protocol(entry: Entry, gradients: Gradients, scan: str, fixed: Collectio
     """Refuse the shells that cannot determine one of `OF_SHELLS`, and warn of those that suit it badly."""
     name = entry.code.layout.name
     shells = split_by(shells_of(gradients.bvals), encodings_of(gradients))
-    count = sum(gradients.bvals[shell[0]] > HIGHEST_REFERENCE_B for shell in shells)
+    count = len([shell for shell in shells if gradients.bvals[shell[0]] > HIGHEST_REFERENCE_B])
     needed = (_SANDI_SHELLS if name == "sandi" else 2) - len(set(fixed) - {"s0"}) * (name != "standard")
     if count < needed:
         raise MedGPUError(

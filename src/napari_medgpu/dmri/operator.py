@@ -110,8 +110,8 @@ def fit(
     b_scaling: Annotated[bool | None, OfScan, _VOLUMES, Rare, Label("Vector lengths", _SCALINGS)] = None,
     match_gains: Annotated[bool, _VOLUMES, Rare] = True,
     gradient_check: Annotated[GradientCheck, When(model=Not(*catalogue.OF_SHELLS)), _VOLUMES] = "refuse",
-    big_delta: Annotated[_Timing, Label("Pulse separation (s)", empty="the scan's own")] = None,
-    small_delta: Annotated[_Timing, Label("Pulse duration (s)", empty="the scan's own")] = None,
+    big_delta: Annotated[_Timing, Label("Pulses: Δ (s)", empty="the scan's own")] = None,
+    small_delta: Annotated[_Timing, Label("Pulses: δ (s)", empty="the scan's own")] = None,
     b_delta: Annotated[_PerVolume, Rare, Label("b-tensor shape", empty="the scan's own")] = None,
     sticks: Annotated[Literal[1, 2, 3], Needs(model="ball-sticks"), MODEL] = 2,
     gamma: Annotated[bool | None, Needs(model="ball-sticks"), MODEL, Label(empty="for several shells")] = None,
@@ -122,13 +122,13 @@ def fit(
         Label("Tissue", {"in-vivo": "in vivo", "ex-vivo": "ex vivo"}),
     ] = "in-vivo",
     parallel_diffusivity: Annotated[
-        _Diffusivity, Needs(model=_NODDIS), Flag("", "D"), Label("Neurites", empty="the tissue's")
+        _Diffusivity, Needs(model=_NODDIS), Flag("", "D"), Label("d par", empty="the tissue's")
     ] = None,
     isotropic_diffusivity: Annotated[
         _Diffusivity,
         Needs(model=(*_NODDIS, "free-water", "sandi", "standard")),
         Flag("", "D"),
-        Label("Free water", empty="the tissue's"),
+        Label("d iso", empty="the tissue's"),
     ] = None,
     constants: Annotated[_Values, Needs(model=Not(*catalogue.NAMES)), MODEL, Flag("--constant")] = None,
     fixed: Annotated[_Values, Flag("--fix")] = None,
@@ -311,7 +311,8 @@ def fit(
     if not sampler and (not request.search or "samples" in request.keep):
         raise MedGPUError(f"{'keep=samples' if request.search else 'An empty search'} needs sampler='mcmc'. Add that.")
     volume = as_volume(dwi, "dwi")
-    volume.require_frames(7 if name else 2, "a diffusion fit", "Give the whole scan, with a volume for each gradient.")
+    least_frames = 7 if name and name not in catalogue.OF_SHELLS else 2
+    volume.require_frames(least_frames, "a diffusion fit", "Give the whole scan, with a volume for each gradient.")
     find_table = partial(table_of, volume, gradients, big_delta=big_delta, small_delta=small_delta, b_delta=b_delta)
     is_table_given = gradients is not None or b_delta is not None
     if is_table_given:

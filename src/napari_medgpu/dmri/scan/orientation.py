@@ -23,14 +23,14 @@ from napari_medgpu.errors import MedGPUError
 GradientCheck: TypeAlias = Annotated[
     Literal["refuse", "correct", "skip"],
     Rare,
-    Label("Flipped gradients", {"refuse": "are refused", "correct": "are corrected", "skip": "are not looked for"}),
+    Label("A flipped table", {"refuse": "is refused", "correct": "is corrected", "skip": "is not looked for"}),
     Help(
         "What to do if the anatomy shows that the gradients' axes are flipped or exchanged: refuse the scan, correct "
         "the table, or skip the check."
     ),
 ]
 
-_GLANCE = 150  # voxels, which acquit nearly every right table
+_GLANCE = 170  # voxels, which acquit nearly every right table
 _TRIAL = 1200  # voxels, for a table that the glance leaves in doubt
 _LEAST_VOXELS = 100
 _CANDIDATES = 16  # bright voxels for each that is used, which is the most anisotropic of them
@@ -41,10 +41,13 @@ _BEST_B = 1500  # s/mm^2; the volumes nearest to it in ratio show fibres best
 _DARK = 0.2  # of the brightest voxels' unweighted signal
 _LEAST_SIGNAL = 0.01  # of a voxel's unweighted signal, for its logarithm
 _ALIKE = math.cos(math.radians(25))  # two tables that are turned by less cannot be told apart
-_CLEAR_T = 7.0  # Student's t by which another table must beat the given one
+_SUSPECT_T = 1.0  # Student's t by which another table must beat the given one for a trial
+_CLEAR_T = 9.0  # the same for a refusal
 _CLEAR_SHARE = 0.75  # of the best score, which the given table's must stay under
-_FIBROUS = 0.18  # the least best score of a brain; real ones have 0.23 to 0.33
+_FIBROUS = 0.2  # the least best score of a brain; real ones have 0.23 to 0.33
 _UNIQUE_T = 2.5  # Student's t by which a table must beat all others to be the right one
+_EDGE = math.log(1.5)  # a neighbour whose unweighted signal differs by more lies in another tissue
+_MOST_EDGES = 3  # neighbours. At the head's edges, eddy currents and motion pass for fibres.
 _LEAST_MISFIT = 0.05  # of a log signal
 _NEIGHBOURS = np.array([step for step in itertools.product((-1, 0, 1), repeat=3) if step.count(0) in (1, 2)])
 _LEAST_SPREAD = 0.1  # the least share of the axes' scatter that any direction has
@@ -89,12 +92,16 @@ def check_orientation(
     for count in (_GLANCE, _TRIAL):
         axes, excesses = sampler.sample(count)
         if len(axes) < _LEAST_VOXELS:
-            return too_little
+            if count == _TRIAL:
+                return too_little
+            continue
         scores = _scores(axes, excesses, candidates, _to_voxels(gradients.frame, scan.affine))
         best = int(scores.mean(axis=1).argmax())
         is_unique = _is_unique(scores, candidates, best) and _is_spread(axes)
         if is_unique and _are_alike(candidates[0], candidates[best]):
             return Verdict(gradients, "agree with the anatomy")
+        if _t(scores[best] - scores[0]) < _SUSPECT_T:
+            return too_little
     means = scores.mean(axis=1)
     is_beaten = _t(scores[best] - scores[0]) > _CLEAR_T and means[0] < _CLEAR_SHARE * means[best]
     if not (is_beaten and means[best] > _FIBROUS and _is_spread(axes)):
@@ -154,13 +161,16 @@ class _Sampler:
         axes = np.linalg.eigh(tensors)[1][:, :, 2]
         _, rows, columns = self._scan.grid_shape
         around = places[:, None] + _NEIGHBOURS @ [1, columns, rows * columns]
-        neighbours = _deviators(self._inverse @ self._logs(around.ravel())).reshape(*around.shape, 3, 3)
+        logs = self._logs(around.ravel())
+        steps = logs[0].reshape(around.shape) - self._logs(places)[0, :, None]
+        is_within = np.count_nonzero(np.abs(steps) > _EDGE, axis=1) <= _MOST_EDGES
+        neighbours = _deviators(self._inverse @ logs).reshape(*around.shape, 3, 3)
         along = np.einsum("vi,vnij,vj->vn", axes, neighbours, axes)
         sizes = np.maximum(_norms(neighbours), 0.7 * _norms(tensors)[:, None])  # a weak neighbour agrees little
         agreements = np.square(np.maximum(along / sizes, 0))
         units = _NEIGHBOURS / np.linalg.norm(_NEIGHBOURS, axis=1, keepdims=True)
         excesses = np.einsum("vn,ni,nj->vij", agreements - agreements.mean(axis=1, keepdims=True), units, units)
-        return axes, excesses
+        return axes[is_within], excesses[is_within]
 
     def _fibres(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The places that are most like one fibre, and their tensors. Noise and fluid pass for that less easily."""

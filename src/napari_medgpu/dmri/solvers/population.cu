@@ -7,7 +7,7 @@
 constexpr int ENERGY = N_PARAMETERS;  // the last row of a member
 constexpr unsigned FIRST_DRAWS = 1 << 16, LAST_DRAWS = 1 << 17, EVERY_VOXEL = 0xFFFFFFFFu;  // no stage's or voxel's
 
-struct Tempering { float kept, shrinking, octaves, attempts, most_stages; };
+struct Tempering { float kept, shrinking, octaves, leaps, attempts, most_stages; };
 struct Rule { float lower, upper, logarithmic, linear, quadratic, centre, is_free; };
 
 // -log posterior, infinite where the state is not allowed; and the mean and the SD of s0 over the state's own.
@@ -135,7 +135,7 @@ extern "C" __global__ void temper(const float* __restrict__ signals, const float
     const int shift = int(pair.x * half), second_shift = (shift + 1 + int(pair.y * (half - 1))) % half;
     for (int k = 0; k < half; ++k) {
       const float4 u = uniforms(place, stage, turn * half + k, seed);
-      const float share = __expf(-0.69314718f * tempering.octaves * u.x);
+      const float share = __expf(-0.69314718f * tempering.octaves * fmaxf(u.x - tempering.leaps, 0.0f));
       const int p = first + k, one = others + k + shift - (k + shift >= half ? half : 0);
       const int other = others + k + second_shift - (k + second_shift >= half ? half : 0);
 #pragma unroll

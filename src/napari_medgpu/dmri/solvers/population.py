@@ -36,7 +36,9 @@ class Tempering(NamedTuple):
     shrinking: float = 0.7
     """A step in the power is shortened by this factor until it does so."""
     octaves: float = 3.0
-    """A move's share of a difference is spread evenly over so many halvings, from 1 down."""
+    """A move's share of a difference is spread evenly over about so many halvings, from 1 down."""
+    leaps: float = 0.15
+    """So many of the moves take the whole difference, which can carry a member from one mode to another."""
     attempts: float = 16.0
     """At drawing a first member that meets the constraints."""
     most_stages: float = 100.0

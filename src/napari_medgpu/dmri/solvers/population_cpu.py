@@ -122,7 +122,7 @@ def propose(cloud: np.ndarray, first: int, shifts: tuple[int, int], shares: np.n
 
 @kernel(
     "void(Array(float32, 2, 'C', readonly=True), float32[::1], float32[::1], uint32[::1], float32[:, ::1],"
-    " float32[:, ::1], UniTuple(float64, 5), uint64, int64, float32[:, ::1], float32[:, :, ::1])"
+    " float32[:, ::1], UniTuple(float64, 6), uint64, int64, float32[:, ::1], float32[:, :, ::1])"
 )
 def temper(
     signals: np.ndarray,
@@ -138,7 +138,7 @@ def temper(
     members: np.ndarray,
 ) -> None:
     """`signals` are (voxel, measurement), and `members` (member, row, voxel)."""
-    kept, shrinking, octaves, attempts, most_stages = tempering
+    kept, shrinking, octaves, leaps, attempts, most_stages = tempering
     count = len(members)
     half = count // 2
     values = np.empty(signals.shape[1], float32)
@@ -184,7 +184,7 @@ def temper(
                 shift = int(u[0] * half)
                 for p in range(half):
                     draws = uniforms(place, stage, turn * half + p, seed)
-                    shares[p] = exp(float32(-octaves * math.log(2)) * draws[0])
+                    shares[p] = exp(float32(-octaves * math.log(2)) * max(draws[0] - float32(leaps), float32(0)))
                     allowances[p] = -log(draws[1])
                 propose(cloud, first, (shift, (shift + 1 + int(u[1] * (half - 1))) % half), shares, trial)
                 evaluate_all(trial, values, table, rules, sigma, sums)

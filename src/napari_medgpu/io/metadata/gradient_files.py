@@ -79,7 +79,7 @@ def as_gradients(given: GradientsLike, **encoding: Any) -> Gradients:
 def _from_dipy(table: Any) -> Gradients:
     """Its timings are in seconds or, as often, in ms."""
     timings = {name: getattr(table, name, None) for name in ("big_delta", "small_delta")}
-    known = {name: np.asarray(times, float) for name, times in timings.items() if times is not None}
+    known: dict[str, Any] = {name: np.asarray(times, float) for name, times in timings.items() if times is not None}
     if any(times.max() > 1 for times in known.values()):
         known = {name: times / 1000 for name, times in known.items()}
     shapes, vectors = (None, table.bvecs) if getattr(table, "btens", None) is None else _shapes_and_axes(table)

@@ -1,7 +1,7 @@
 """The flags of bedpostx, and those of xfibres that it passes on, with bedpostx's defaults."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from typer import Option
@@ -41,8 +41,11 @@ def bedpostx(
         bool, Option("--match-gains/--no-match-gains", help="Bring series that were joined to one scale.")
     ] = True,
     gradient_check: Annotated[
-        Literal["refuse", "correct", "skip"],
-        Option(help="What to do if the anatomy shows that the bvecs' axes are flipped or exchanged."),
+        str,
+        Option(
+            metavar="refuse|correct|skip",
+            help="What to do if the anatomy shows that the bvecs' axes are flipped or exchanged.",
+        ),
     ] = "refuse",
     seed: Annotated[int, Option(min=0, help="The same seed gives the same result.")] = 0,
     device: Device = "auto",

@@ -18,7 +18,7 @@ from napari_medgpu.dmri.rows import is_fitted
 from napari_medgpu.dmri.scan.orientation import check_orientation
 from napari_medgpu.dmri.scan.protocol import protocol_of
 from napari_medgpu.dmri.scan.table import table_of
-from napari_medgpu.errors import MedGPUError
+from napari_medgpu.errors import MedGPUError, check_choice
 from napari_medgpu.io.atomic import check_writable, writing
 from napari_medgpu.io.images import write_volume
 
@@ -31,6 +31,7 @@ _OTHER_OUTPUTS = ("mean_*samples.*", "dyads[0-9]*", "nodif_brain_mask.*", "bvals
 def run_bedpostx(flags: Flags) -> None:
     folder = flags.folder
     suffix = output_suffix()
+    check_choice("--gradient-check", flags.gradient_check, ("refuse", "correct", "skip"))
     priors = _priors(flags)
     destination = _destination(folder)
     files = [_table(folder, "bvals"), _table(folder, "bvecs")]
