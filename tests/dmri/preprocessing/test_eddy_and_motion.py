@@ -66,6 +66,11 @@ def test_the_error_of_fa_falls_to_a_third(result, moved, brain):
     assert after < before / 3
 
 
+def test_motion_does_not_pass_for_noise(result, moved, brain):
+    assert np.median(mg.denoise.noise_map(moved.scan, device="cpu").data[brain.mask]) > 2 * 15
+    assert np.median(result["noise"].data[brain.mask]) < 1.5 * 15
+
+
 def test_gradients_turn_with_the_head(result, moved):
     flip = np.array([-1, 1, 1])
     expected = np.einsum("nab,na->nb", moved.faults.poses[:, :3, :3], moved.scan.gradients.bvecs * flip) * flip

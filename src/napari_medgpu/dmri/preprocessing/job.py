@@ -1,7 +1,8 @@
 """One scan on its way through the steps. Each method is a step, and changes the scan that the job holds."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,12 +29,15 @@ WORK = {"denoise": 14, "unring": 8, "motion": estimation.N_STEPS, "resample": 2,
 
 _LEAST_SEEN = 0.5  # of the volumes
 _FEWEST_BRAIN_VOXELS = 500
+_SAMPLE = 500  # voxels
 _BIAS_LEVELS = 2  # finer ones take the bright fluid of a b = 0 image for shading
 
 
 class Motion(NamedTuple):
     estimator: estimation.Estimator
     dropouts: Dropouts
+    brain: np.ndarray
+    """The voxels by which the head was followed."""
 
 
 class Job:
@@ -64,6 +68,21 @@ class Job:
     def measure_noise(self) -> ScanNoise:
         floor = "none" if self._scan.known.steps("denoised", "smoothed") else None
         return measure_noise(self._backend, self._scan.with_data(self._values), self._progress, floor=floor)
+
+    def noise_without_motion(self, noise: ScanNoise, motion: Motion) -> ScanNoise:
+        """Motion passes for noise, and denoising by so high a level would flatten the anisotropy.
+
+        So the noise is measured again on an aligned copy, and the lower level holds.
+        """
+        warps = motion.estimator.warps.without_distortion()
+        slices.correct(self._frames, warps, self._values, self._spare)
+        some = np.argwhere(motion.brain)[:: 1 + np.count_nonzero(motion.brain) // _SAMPLE].T
+        known: dict[str, Any] = {"mask": motion.brain, "floor": noise.floor, "variance_left": warps.variance_left(some)}
+        try:
+            aligned = measure_noise(self._backend, self._scan.with_data(self._spare), self._progress, **known)
+        except MedGPUError:  # too little of the brain stayed in view
+            return noise
+        return replace(noise, levels=np.minimum(noise.levels, aligned.levels), sigma=min(noise.sigma, aligned.sigma))
 
     def denoise(self, noise: ScanNoise) -> None:
         Denoiser(noise).of_scan(self._backend, self._values, self._spare, self._progress, WORK["denoise"])
@@ -107,7 +126,7 @@ class Job:
         dropouts = estimator.run(repair, self._axes.other)
         if not replace_slices:
             repair.restore()
-        return Motion(estimator, dropouts)
+        return Motion(estimator, dropouts, mask)
 
     def resample(self, warps: Warps, motion: Motion | None) -> None:
         """The one interpolation. What a volume did not see is predicted if there is a prediction, and else 0."""

@@ -83,7 +83,7 @@ def preprocess(
     gradients
         FSL's two files, MRtrix's .b file or a Camino scheme. By default the scan's own.
     steps
-        Which to do; they are done in this order. By default all that the scan has not had. motion includes eddy
+        Which to do. By default all that the scan has not had. motion includes eddy
         currents and slices. unwarp is done whenever a reversed image or a field map is given, and mask always.
     reverse
         A b = 0 image or a whole diffusion scan with the opposite phase direction, to correct the distortion.
@@ -155,14 +155,15 @@ def preprocess(
     with compute.on(device) as backend:
         job = Job(backend, scan, table, axes, counter, record.warn)
         noise = job.measure_noise() if shows_noise else None
-        if noise is not None and "denoise" in steps:
-            job.denoise(noise)
-        if "unring" in steps:
-            job.unring()
         distortion = None if field is None else field.distortion(backend)
         motion = None
         if follows_head:
             motion = job.estimate_motion(job.warps(distortion), given_mask, replace_slices="slices" in steps)
+            noise = noise and job.noise_without_motion(noise, motion)
+        if noise is not None and "denoise" in steps:
+            job.denoise(noise)
+        if "unring" in steps:
+            job.unring()
         if motion is not None and "motion" in steps:
             job.resample(motion.estimator.warps, motion)
             table = _turned_with_head(table, motion, scan)

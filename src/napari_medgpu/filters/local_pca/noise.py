@@ -39,6 +39,7 @@ _MANY_NEGATIVE = 0.02  # of all dim values; interpolation gives a magnitude fewe
 _AIR_CONTRAST = 1.4  # between the brightest volume and a dim one
 _HIGH_FLOOR = 2.7  # standard deviations
 _FEWEST_AIR_BLOCKS = 5
+_AIR_WEIGHT = 0.05  # scanners may suppress the air's noise, which must not lower the map at the head's edge
 _MAP_BLUR = 0.6  # blocks
 
 
@@ -113,8 +114,12 @@ def measure_noise(
     mask: np.ndarray | None = None,
     sigma: float | None = None,
     floor: Floor | None = None,
+    variance_left: float = 1.0,
 ) -> ScanNoise:
-    """Measure what is not given. `progress` only offers the chance to cancel."""
+    """Measure what is not given. `progress` only offers the chance to cancel.
+
+    `variance_left` is the share of the noise's variance that an interpolation has left in the scan.
+    """
     if obstacle := obstacle_to_pca(scan, mask):
         raise MedGPUError(f"The noise of {scan.name} cannot be told from its signal, since {obstacle}.")
     components, order = _components(backend, scan, mask)
@@ -135,6 +140,7 @@ def measure_noise(
         raise MedGPUError(f"The usable voxels of {scan.name} lie too far apart to show its noise. Check any mask.")
     is_measured = seen.spread > 0
     seen = _Blocks(*(part[is_measured] for part in seen))
+    seen = seen._replace(spread=seen.spread / math.sqrt(variance_left))
     levels = np.full(grid, sigma or 0.0)
     if is_measured.any():
         brightness = np.nan_to_num(np.fmax.reduce(seen.means, axis=1))
@@ -142,8 +148,8 @@ def measure_noise(
         floor = floor or _floor(seen, in_head)
         if sigma is None:
             own = _complex_sigma(seen) if floor == "rician" else seen.spread
-            levels = _smooth_map(own, seen.counts, is_measured.reshape(grid))
             shares = in_head.mean(axis=1)
+            levels = _smooth_map(own, seen.counts * (shares + _AIR_WEIGHT), is_measured.reshape(grid))
             sigma = float(np.median(levels.ravel()[is_measured][shares >= min(0.5, shares.max())]))
     spacing_mm = tuple(scan.spacing_mm.tolist())
     return ScanNoise(components, live, scan.grid_shape, spacing_mm, levels, sigma or 0.0, floor or "none")

@@ -5,6 +5,7 @@ phase-encoding axis: by the volume's eddy field at y, and by the susceptibility 
 Points are in mm along the scanner's axes, from the middle of the image.
 """
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ EDDY_TERMS = ("x", "y", "z", "xx", "yy", "zz", "xy", "xz", "yz")
 BYTES_PER_VALUE = 24
 """The most that resampling takes."""
 
+_LOST_HALFWAY = 0.244  # of white noise's variance, by a cubic spline halfway between two voxels
 _UNIT_MM = 100.0  # of the field's coordinates, for a human head
 
 
@@ -85,6 +87,18 @@ class Warps:
         matrices = np.linalg.inv(self.poses[part] @ self.to_mm) @ self.to_mm
         sources = np.zeros(len(matrices), int)
         return affine.sample(self._backend, mask[None], matrices, self.shape, order=0, sources=sources) > 0
+
+    def without_distortion(self) -> "Warps":
+        other = copy.copy(self)
+        other._distortion = None
+        return other
+
+    def variance_left(self, indices: np.ndarray) -> float:
+        """The mean share of white noise's variance that resampling leaves at (3, n) indices, without any distortion."""
+        points = _moved(self.poses @ self.to_mm, indices)
+        points += np.multiply.outer(self.direction, self._field(slice(None), self.terms(points)))
+        places = np.tensordot(np.linalg.inv(self.to_mm[:3, :3]), points - self.to_mm[:3, 3, None, None], 1)
+        return float(np.prod(1 - _LOST_HALFWAY * np.sin(np.pi * places) ** 2, axis=0).mean())
 
     def _splines(self, volumes: Array) -> Array:
         return along_axes(volumes, self._to_splines)

@@ -111,6 +111,10 @@ class DwiPreprocessPanel(PagedPanel):
         self._tiles.end()
         for layer in filter(None, map(self._layer, self._layers)):
             layer.visible = any(layer in tile for tile in tiles)
+        layers = self.viewer.layers
+        for layer in tiles[0] if tiles else ():  # above the reversed image, or whatever else is open
+            layers.move(layers.index(layer), len(layers))
+            layers.selection.active = layer
 
     def _go_to(self, volume: int, number: int | None = None) -> None:
         """Show a volume and, if it is given, one of its slices, counted as in the file."""
