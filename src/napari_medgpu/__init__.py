@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from napari_medgpu.figures.drawing import figure
     from napari_medgpu.io import save
     from napari_medgpu.io.scripting import load
+    from napari_medgpu.pipeline.study.operator import study
     from napari_medgpu.pipeline.workers import connect, jobqueue_options
     from napari_medgpu.plugin.layers.from_layers import from_layer
     from napari_medgpu.plugin.layers.to_layers import show
@@ -46,6 +47,7 @@ __all__ = [
     "render",
     "save",
     "show",
+    "study",
     "tracts",
 ]
 
@@ -65,4 +67,5 @@ __getattr__, __dir__ = on_first_use(
     load="io.scripting",
     save="io.scripting",
     show="plugin.layers.to_layers",
+    study="pipeline.study.operator",
 )

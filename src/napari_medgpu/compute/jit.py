@@ -23,21 +23,24 @@ _IN_ORDER = {"contract"}
 _IN_ANY_ORDER = {"reassoc", "contract", "nsz", "arcp"}
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compile a serial loop that releases the GIL, for `in_threads`.
 
     Numba's cache does not notice changes in other files, so such a function may call only those in its own file.
     """
     try:
-        return numba.njit(cache=True, fastmath=_IN_ORDER, **_OF_KERNELS)(function)
+        return numba.njit(cache=True, fastmath=_IN_ORDER, **_OF_KERNELS, **options)(function)
     except RuntimeError:  # there is nowhere to write a cache
-        return numba.njit(fastmath=_IN_ORDER, **_OF_KERNELS)(function)
+        return numba.njit(fastmath=_IN_ORDER, **_OF_KERNELS, **options)(function)
 
 
 def compiled_across_files(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As `compiled`, for a loop that calls parts in other files. Its name in the cache changes with any of them."""
+    """As `compiled`, for a loop that calls parts in other files. Its name in the cache changes with any of them.
+
+    It must make no array. Its parts then take arrays without counting references, which threads would contend for.
+    """
     function.__qualname__ += f"_{_digest_of_parts(sys.modules[function.__module__])}"
-    return compiled(function)
+    return compiled(function, _nrt=False)
 
 
 def _digest_of_parts(start: ModuleType) -> str:

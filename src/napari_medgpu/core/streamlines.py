@@ -126,7 +126,7 @@ class Streamlines:
         return np.asarray(along[np.maximum(self.offsets[1:] - 1, firsts)] - along[firsts])
 
     def resampled(self, count: int) -> np.ndarray:
-        """`count` points at equal distances along each line, with its ends: (lines, count, 3). NaN for an empty line."""
+        """`count` points at equal steps along each line, with its ends: (lines, count, 3). NaN for an empty line."""
         shares = np.linspace(0, 1, check_count("count", count, 2))
         nodes = np.full((len(self), count, 3), np.nan, np.float32)
         if (has_points := self.counts > 0).any():

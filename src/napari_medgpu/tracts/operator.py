@@ -80,12 +80,12 @@ def track(
     """Follow fibres both ways from random seeds.
 
     FODs are tracked probabilistically, by iFOD2, and so are the samples of a ball-and-sticks fit. Tensors and peaks are
-    tracked deterministically. A region is an image on any grid in the source's space, or a sphere as x,y,z,radius in mm.
+    tracked deterministically. A region is an image on any grid in the source's space, or a sphere: x,y,z,radius in mm.
 
     Parameters
     ----------
     source
-        An FOD image in MRtrix3's basis, an image of peaks, the folder of a deconvolution or a fit, or a bedpostx folder.
+        An FOD image in MRtrix3's basis, an image of peaks, or the folder of a deconvolution, a fit or bedpostx.
     seeds
         The region in which streamlines start. By default the whole mask.
     count

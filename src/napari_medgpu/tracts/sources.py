@@ -128,7 +128,7 @@ def _of_vectors(image: Volume) -> Source:
         image.n_frames // 3, 1, 3, -1
     )
     lengths = np.linalg.norm(vectors, axis=2)
-    if vectors.size and image.known.kind != "direction" and (vectors[0] >= 0).mean() > 0.95:
+    if vectors.size and image.known.kind != "direction" and (vectors[0] > 0).mean() > 0.95:
         raise MedGPUError(f"{image.name} is no FOD and no image of peaks: its first volumes are not signed. {_HOW}")
     if not np.allclose(lengths[0], 1, atol=0.02):
         return _of_sticks(image, has_values, list(zip(vectors, lengths, strict=True)))

@@ -21,7 +21,7 @@ _LEAST_INTERIOR = 0.3  # of the mask
 _DARK = 0.15  # of the brightest voxels' unweighted signal
 _FIBRES = 300
 _FEWEST_FIBRES = 10
-_SHARE_OF_FIBRES = 0.01
+_SHARES_OF_FIBRES = (0.1, 0.01)  # for one tissue; and for several, where they must be free of the others
 _CANDIDATES = 2000
 _ROUNDS = 3
 _SHARP = np.array([1.0, -1, 1, 0, 0])
@@ -89,9 +89,9 @@ def estimated(
         f"{scan} shows no fibres from which to estimate a response. Check the gradients, and that the mask holds "
         "white matter, or give the responses."
     )
-    if not len(usable):
+    if not (sketch.anisotropy[usable] > _LEAST_ANISOTROPY * sketch.means[shells.main, usable]).any():
         raise fault
-    count = int(np.clip(_SHARE_OF_FIBRES * len(usable), _FEWEST_FIBRES, _FIBRES))
+    count = int(np.clip(_SHARES_OF_FIBRES[tissues > 1] * len(usable), _FEWEST_FIBRES, _FIBRES))
     candidates = usable[_highest(sketch.anisotropy[usable], min(_CANDIDATES, 20 * count))]
     values = to_host(signals[:, candidates])
     chosen, axes = _single_fibres(backend, values, shells, count)

@@ -14,7 +14,7 @@ _LEAST_DIRECTIONS = 12
 _SAME_AXIS = np.cos(np.radians(3))
 _WIDEST_SHELL = 1.25  # its highest b-value over its lowest
 _CPU_VOXELS = 256  # in a task, whose arrays then stay in the processor's cache
-_GPU_VOXELS = 1 << 16  # keeps a launch well under a second on a small card
+_VOXELS_PER_MULTIPROCESSOR = 2048  # keeps a launch well under a second on any card
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +70,8 @@ def per_voxel(
     """Collect `job`, which takes (measurements, voxels) on the device to (rows, voxels), over all the signals."""
     measurements, voxels = signals.shape
     each = backend.workers * (bytes_per_voxel + 16 * (measurements + rows))
-    size = backend.how_many_fit(each, most=_GPU_VOXELS if backend.is_gpu else _CPU_VOXELS)
+    most = _VOXELS_PER_MULTIPROCESSOR * backend.multiprocessors if backend.is_gpu else _CPU_VOXELS
+    size = backend.how_many_fit(each, most=most)
     out = np.empty((rows, voxels), np.float32)
 
     def run(part: slice) -> None:

@@ -63,13 +63,15 @@ class Systems:
         else:
             from napari_medgpu.dmri.deconvolution.systems_cpu import solve
 
-            solve(x[:0] if moments is None else moments, *self._tables, x[0, :0] if factors is None else factors, x)
+            room = np.zeros((len(self._tables[0]) + len(x) + len(self._to_moments)) * LANES, x.dtype)
+            kept = room[:0] if factors is None else factors
+            solve(x[:0] if moments is None else moments, *self._tables, kept, x, room)
         return x
 
 
 @cache
 def _products(order: int, isotropic: int) -> tuple[np.ndarray, np.ndarray]:
-    """(moments, constraints), which takes weights to moments, and (packed, moments), which takes those to the matrix."""
+    """(moments, constraints), which takes weights to moments, and (packed, moments), for the matrix."""
     heights, weights = np.polynomial.legendre.leggauss(2 * order + 2)  # exact for three harmonics; half of it serves
     angles = 2 * np.pi * np.arange(4 * order + 1) / (4 * order + 1)
     z, angle = (grid.ravel() for grid in np.meshgrid(heights[order + 1 :], angles, indexing="ij"))

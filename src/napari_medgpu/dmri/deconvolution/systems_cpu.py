@@ -16,15 +16,18 @@ def solve(
     shares: np.ndarray,
     kept: np.ndarray,
     sides: np.ndarray,
+    room: np.ndarray,
 ) -> None:
-    """`moments` is (moment, voxel). It and `kept` are empty where the kernel has null."""
+    """`moments` is (moment, voxel). It and `kept` are empty where the kernel has null.
+
+    `room` is zeros for a block's factor, moments and unknowns.
+    """
     unknowns, voxels = sides.shape
     size = len(base) * LANES
-    spare = np.empty(0 if len(kept) else size, base.dtype)
-    own = np.zeros(len(moments) * LANES, base.dtype)
-    x = np.zeros(unknowns * LANES, base.dtype)
+    x = room[size:]
+    own = room[size + unknowns * LANES :]
     for first in range(0, voxels, LANES):
-        factor = kept[first // LANES * size :] if len(kept) else spare
+        factor = kept[first // LANES * size :] if len(kept) else room
         if len(moments):
             _gather(moments, first, own)
             for at in range(len(base)):

@@ -6,6 +6,7 @@ nibabel reads and writes these a line at a time, which takes longer than trackin
 import json
 import re
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 import numpy as np
 
@@ -52,7 +53,7 @@ def write(lines: Streamlines, path: Path) -> None:
     text = f"{_MAGIC}\ndatatype: Float32LE\ncount: {len(lines)}\n"
     if (grid := lines.grid) is not None:
         described = {"dimensions": grid.shape_3d[::-1], "affine": grid.affine.tolist(), **facts_of(grid)}
-        escaped = json.dumps(described).replace("#", r"\u0023")  # MRtrix takes it for a comment
+        escaped = quote(json.dumps(described), safe='{}[]", ')  # other readers trip over a colon or a hash
         text += f"{_GRID}: {escaped}\n"
     start = (len(text) + 64) // 16 * 16
     with path.open("wb") as file:
@@ -78,7 +79,7 @@ def _header(path: Path) -> tuple[dict[str, str], int]:
 
 def _grid_in(fields: dict[str, str]) -> Grid | None:
     try:
-        described = json.loads(fields[_GRID])
+        described = json.loads(unquote(fields[_GRID]))
         return grid_from(described["dimensions"], described["affine"], described)
     except (KeyError, TypeError, ValueError, RecursionError):
         return None

@@ -14,6 +14,7 @@ from napari_medgpu.tracts.places import Region
 from napari_medgpu.tracts.sources import Method, Source
 
 _MOST_STEPS = 100_000
+_POINTS_PER_VOXEL = 3  # that are kept of finer steps
 _CHECKS_PER_VOXEL = 6
 _MOST_CHECKS = 64
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -78,7 +79,7 @@ class Plan:
         if self.stepping == Stepping.ALONG_ARCS:
             arcs = arcs_within(math.radians(self.angle), self.step, field.degree)
         most_steps = int(self.max_length / self.step + _ROUNDING)
-        stride = max(1, int(_voxel_mm(source) / 2 / self.step + _ROUNDING))
+        stride = max(1, int(_voxel_mm(source) / _POINTS_PER_VOXEL / self.step + _ROUNDING))
         detail_mm = min(region.detail_mm for region in (mask, stop) if region)
         place_stride = next(n for n in range(round(_GOLDEN * len(places)), 2**40) if math.gcd(n, len(places)) == 1)
         rules = np.zeros(1, RULES)

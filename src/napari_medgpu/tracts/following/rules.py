@@ -23,7 +23,7 @@ TRIALS = 1000
 HEADROOM_PERCENT = 220
 """The bound of rejection sampling, over the best probe's probability."""
 ROUNDNESS_PERMILLE = 50
-"""A peak that is flatter than this along one axis is a ridge, which gives no direction. tckgen's search ends at such."""
+"""A peak that is flatter than this along one axis is a ridge, which gives no direction."""
 
 _PROBE_SPACING = math.radians(39)  # for order 8. Seven probes then cover a cone of 45 degrees best
 _MOST_PROBES = 31  # a warp's lanes, less one

@@ -98,6 +98,28 @@ def start_on_arcs(
 
 
 @inlined
+def _height(
+    rules: Any,
+    frame: np.ndarray,
+    index: np.ndarray,
+    values: np.ndarray,
+    degree: Any,
+    arcs: np.ndarray,
+    arc: int,
+    at: int,
+    point: Vector,
+    heading: Vector,
+    side: Vector,
+) -> Any:
+    """The amplitude along an arc's tangent at one of its samples, or 0 if that is below the cut-off."""
+    terms = scratch(MOST_TERMS)
+    along, aside, forwards, sideways = arcs[arc, at], arcs[arc, at + 1], arcs[arc, at + 2], arcs[arc, at + 3]
+    _interpolate(frame, index, values, degree, moved(moved(point, along, heading), aside, side), terms)
+    height = amplitude(terms, degree, moved(scaled(forwards, heading), sideways, side))
+    return ZERO if height < rules.cutoff else height
+
+
+@inlined
 def step_on_arcs(
     rules: Any,
     frame: np.ndarray,
@@ -110,7 +132,6 @@ def step_on_arcs(
     point: Vector,
     heading: Vector,
 ) -> Moved:
-    terms = scratch(MOST_TERMS)
     u, w = across(heading)
     bound = ZERO
     chances = ZERO, ZERO, ZERO, ZERO
@@ -125,14 +146,11 @@ def step_on_arcs(
         choice, chance = (chances[2], chances[3]) if trial % 2 else (chances[0], chances[1])
         arc = ARCS + rules.probes + trial if trial < 0 else int(choice * float32(ARCS))
         side = moved(scaled(arcs[arc, 12], u), arcs[arc, 13], w)
-        weight = ONE
-        for at in range(0, 12, 4):
-            place = moved(moved(point, arcs[arc, at], heading), arcs[arc, at + 1], side)
-            _interpolate(frame, index, values, degree, place, terms)
-            height = amplitude(terms, degree, moved(scaled(arcs[arc, at + 2], heading), arcs[arc, at + 3], side))
-            weight *= ZERO if height < rules.cutoff else height if at else math.sqrt(height)
-            if not weight > 0:
-                break
+        weight = _height(rules, frame, index, values, degree, arcs, arc, 0, point, heading, side)
+        if weight > 0:  # the other two seldom fail, and without a branch between them they overlap in the processor
+            nearer = _height(rules, frame, index, values, degree, arcs, arc, 4, point, heading, side)
+            nearest = _height(rules, frame, index, values, degree, arcs, arc, 8, point, heading, side)
+            weight = math.sqrt(weight) * nearer * nearest
         level = chance * _HEADROOM
         is_found = trial >= 0 and level * level * level * bound < weight
         if trial < 0:
