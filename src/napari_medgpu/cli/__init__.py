@@ -22,6 +22,8 @@ from napari_medgpu.core import catalogue
 from napari_medgpu.errors import MedGPUError
 
 _NO_OWN_GPU = re.compile(r" (-h|--help|--workers|--scheduler|--device[ =](cpu|cuda:\d*[1-9]\d*))\b")
+_STUDY = "Analyse a whole BIDS study, from the raw scans to the group's maps and a report."
+_LISTS_OF_BIDS_APPS = ("--participant-label", "--participant_label", "--exclude")
 
 
 def app_with(wanted: Collection[str]) -> typer.Typer:
@@ -46,6 +48,7 @@ def app_with(wanted: Collection[str]) -> typer.Typer:
         app.command(name, cls=Command, short_help=summary)(_from_operators(name) if name in wanted else lambda: None)
     add(figure.figure)
     add(batch.batch)
+    app.command("study", cls=Command, short_help=_STUDY)(_study() if "study" in wanted else lambda: None)
     add(randomise.randomise, **randomise.CONTEXT)
     add(bedpostx.bedpostx)
     return app
@@ -64,6 +67,25 @@ def _from_operators(name: str) -> Callable[..., None]:
     return command.function(partial(operator_run.perform, command), command.entries)
 
 
+def _study() -> Callable[..., None]:
+    from napari_medgpu.cli import study
+
+    return study.command()
+
+
+def _with_lists_spelt_out(words: Sequence[str]) -> list[str]:
+    """BIDS Apps take several labels after one flag, as in --participant_label 01 02."""
+    spelt: list[str] = []
+    flag = ""
+    for word in words:
+        if word.startswith("-") or word in ("participant", "group"):
+            flag = word.replace("_", "-") if word in _LISTS_OF_BIDS_APPS else ""
+            spelt.append(flag or word.replace("--participant_label=", "--participant-label="))
+        else:
+            spelt += [flag, word] if flag and spelt[-1] != flag else [word]
+    return spelt
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0, with 2 and one line for a fault that the user can correct, or silently with 130 on Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a contrast's name may not fit a pipe's encoding
@@ -73,6 +95,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     printed_warnings.clear()
     try:
         app = _app_of_this_process() if arguments is None else app_with(_first_word(arguments))
+        words = sys.argv[1:] if arguments is None else arguments
+        if _first_word(words) == ["study"]:
+            arguments = _with_lists_spelt_out(words)
         app(arguments, prog_name="medgpu")
     except MedGPUError as error:
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)

@@ -181,7 +181,7 @@ def _required_flags(operator: Operator) -> set[str]:
 
 
 def _identifier(flag: Flag) -> str:
-    return re.sub(r"\W", "_", flag.name.partition("/")[0].strip("-."))
+    return re.sub(r"\W", "_", flag.name.partition("/")[0].strip("-.[]"))
 
 
 def _parameter(entry: Entry) -> inspect.Parameter:

@@ -148,26 +148,32 @@ def operator(name: str, *, for_scripts: Callable[..., Any] | None = None, **fact
     """
 
     def declare(function: Callable[..., Any]) -> Callable[..., Any]:
-        declaration = DECLARED[name] = Operator(function, name, **facts)
-        shown = [option for option in declaration.options.values() if Internal not in option]
-        parameters = (declaration.signature.parameters[option.name] for option in shown)
-        signature = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
-
-        @wraps(function)
-        def public(*arguments: Any, **named: Any) -> Any:
-            try:
-                given = signature.bind(*arguments, **named).arguments
-            except TypeError as error:
-                raise TypeError(f"{function.__name__}() {error}") from None
-            if for_scripts is None:
-                return declaration.call(**given)
-            return for_scripts(declaration.call, given.pop(declaration.input.name), **given)
-
-        public.__dict__.update(__signature__=signature, declaration=declaration)
-        public.__doc__ = _PARAMETERS.sub(lambda _: _parameters_text(shown), inspect.getdoc(function) or "")
-        return public
+        DECLARED[name] = Operator(function, name, **facts)
+        return published(DECLARED[name], for_scripts)
 
     return declare
+
+
+def published(declaration: Operator, for_scripts: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """The function that scripts call, with its checks and its whole docstring."""
+    function = declaration.function
+    shown = [option for option in declaration.options.values() if Internal not in option]
+    parameters = (declaration.signature.parameters[option.name] for option in shown)
+    signature = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+
+    @wraps(function)
+    def public(*arguments: Any, **named: Any) -> Any:
+        try:
+            given = signature.bind(*arguments, **named).arguments
+        except TypeError as error:
+            raise TypeError(f"{function.__name__}() {error}") from None
+        if for_scripts is None:
+            return declaration.call(**given)
+        return for_scripts(declaration.call, given.pop(declaration.input.name), **given)
+
+    public.__dict__.update(__signature__=signature, declaration=declaration)
+    public.__doc__ = _PARAMETERS.sub(lambda _: _parameters_text(shown), inspect.getdoc(function) or "")
+    return public
 
 
 def checked(function: Callable[Arguments, Output]) -> Callable[Arguments, Output]:

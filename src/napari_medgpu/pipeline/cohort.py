@@ -17,7 +17,7 @@ from napari_medgpu.io.atomic import check_writable
 from napari_medgpu.io.unfinished import remove_abandoned
 from napari_medgpu.pipeline import records
 from napari_medgpu.pipeline.cohort_table import cohort_tables, write_cohort_table
-from napari_medgpu.pipeline.derivatives import SETTINGS, SUMMARY, check_ours, describe
+from napari_medgpu.pipeline.derivatives import SETTINGS, STUDY_SETTINGS, SUMMARY, check_ours, describe
 from napari_medgpu.pipeline.earlier_results import check_earlier_results
 from napari_medgpu.pipeline.plan import Job, job_for
 from napari_medgpu.pipeline.revisions import mixing_fault
@@ -60,12 +60,14 @@ def run_cohort(
     at_once = check_count("at_once", at_once, most=_MOST_AT_ONCE)
     check_writable(output, is_folder=True)
     check_ours(output)
+    if (output / STUDY_SETTINGS).exists():
+        raise MedGPUError(f"{output} holds a study. Run the batch into a new folder.")
     tables = cohort_tables(output, chain)
     succeeded: set[int] = set()
     suffix = next((suffix for step in chain if (suffix := step.declaration.suffix)), "")
     scans = find_scans(inputs, output, suffix=suffix, pattern=pattern, earlier=partial(records.earlier_labels, output))
     counter = Progress(progress, len(scans))
-    with _taken(output), closing(Summary(output / SUMMARY, scans)) as summary, ExitStack() as stack:
+    with taken(output), closing(Summary(output / SUMMARY, scans)) as summary, ExitStack() as stack:
         refusal = mixing_fault(output)
         if not refusal:  # otherwise no scan is computed, and the folder stays as it is described
             check_earlier_results(output, chain, scans)
@@ -85,10 +87,7 @@ def run_cohort(
         if first := next(jobs, None):
             client = stack.enter_context(client_of(scheduler, device, workers, at_once))
             own = device if scheduler else device.partition(":")[0]  # a new worker sees one GPU
-            # A scan that kills its worker takes the others there with it, so each then gets a try alone.
-            killed = _share_out(client, itertools.chain([first], jobs), own, report, counter)
-            for index, job in (item for one in killed for item in _share_out(client, [one], own, report, counter)):
-                report(index, failure(MedGPUError(_KILLS_WORKERS), has_older=records.has_record(output, job.name)))
+            run_jobs(client, itertools.chain([first], jobs), own, report, counter)
         for table in tables if succeeded else ():
             write_cohort_table(output, table, (scans[index].name for index in sorted(succeeded)))
     return summary.counts
@@ -113,6 +112,20 @@ def _to_do(
             report(index, failure(MedGPUError(refusal)))
         else:
             yield index, job
+
+
+def run_jobs(
+    client: "Client",
+    jobs: Iterable[tuple[int, Job]],
+    device: str,
+    report: Callable[[int, Outcome], None],
+    counter: Progress,
+) -> None:
+    """Run the jobs on the client's workers. `jobs` is asked again whenever one has ended."""
+    # A scan that kills its worker takes the others there with it, so each then gets a try alone.
+    for killed in _share_out(client, jobs, device, report, counter):
+        for index, job in _share_out(client, [killed], device, report, counter):
+            report(index, failure(MedGPUError(_KILLS_WORKERS), has_older=records.has_record(job.output, job.name)))
 
 
 def _share_out(
@@ -166,7 +179,7 @@ def _threads_of(client: "Client") -> int:
 
 
 @contextmanager
-def _taken(output: Path) -> Iterator[None]:
+def taken(output: Path) -> Iterator[None]:
     """Keep other batches out of the folder, and clear it of what killed processes have left."""
     import locket
 

@@ -22,6 +22,7 @@ from napari_medgpu.version import __version__
 
 SUMMARY = "summary.tsv"
 SETTINGS = Path("code", "settings.json")
+STUDY_SETTINGS = Path("code", "study.json")
 
 _DESCRIPTION = "dataset_description.json"
 _GENERATOR = "napari-medgpu"
@@ -50,21 +51,25 @@ def check_ours(output: Path) -> None:
 
 
 def describe(output: Path, chain: Sequence[Step]) -> None:
+    names = ", then ".join(step.operator for step in chain)
+    describe_dataset(output, f"{names}; see {SETTINGS.as_posix()}", _IGNORED)
+    write_settings(chain, output / SETTINGS)
+
+
+def describe_dataset(output: Path, summary: str, ignored_names: str) -> None:
     """What a user has added to the description, such as its authors, is kept."""
     path = output / _DESCRIPTION
-    names = ", then ".join(step.operator for step in chain)
     try:
         earlier = dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         earlier = {}
     version = __version__
-    generator = {"Name": _GENERATOR, "Version": version, "Description": f"{names}; see {SETTINGS.as_posix()}"}
+    generator = {"Name": _GENERATOR, "Version": version, "Description": summary}
     description = {"Name": output.name, "BIDSVersion": _BIDS_VERSION, "DatasetType": "derivative"} | earlier
     with writing(path) as stage:
         _write_json(stage(path), description | {"GeneratedBy": [generator]})
         if not (ignored := output / ".bidsignore").exists():
-            stage(ignored).write_text(_IGNORED, "utf-8")
-    write_settings(chain, output / SETTINGS)
+            stage(ignored).write_text(ignored_names, "utf-8")
 
 
 @contextmanager
@@ -82,7 +87,7 @@ def staged(job: Job, result: Result) -> Iterator[tuple[dict[str, Path], dict[str
             start = starts[name]
             if item.kind == "image" and all(filters):
                 start = job.name.of_image(" ".join(filters))
-                _describe_scan(job, item.volume, scratch / f"{name}.json")
+                describe_scan(job.scan, job.name.suffix, item.volume, scratch / f"{name}.json")
             sidecars = [ending for ending in (".json", ".bval", ".bvec") if (scratch / f"{name}{ending}").exists()]
             named += [(start + ending, scratch / f"{name}{ending}") for ending in (".nii.gz", *sidecars)]
             maps[name]["file"] = f"{start}.nii.gz"
@@ -91,16 +96,16 @@ def staged(job: Job, result: Result) -> Iterator[tuple[dict[str, Path], dict[str
         yield dict(named), maps
 
 
-def _describe_scan(job: Job, scan: Volume, sidecar: Path) -> None:
+def describe_scan(source: Path, suffix: str, scan: Volume, sidecar: Path) -> None:
     """A filtered scan keeps what is known of its acquisition, which a later correction of distortion needs."""
     given: dict[str, Any] = {}
-    for file in descriptions_of(job.scan):
+    for file in descriptions_of(source):
         with suppress(MedGPUError):
             given |= sidecar_fields(file)
     fields = harmless(given) | dict(scan.header.acquisition)
     if scan.known.steps("resampled"):  # its axes may be others
         fields = {key: value for key, value in fields.items() if not key.startswith("PhaseEncoding")}
-    if scan.tr and job.name.suffix != "dwi":
+    if scan.tr and suffix != "dwi":
         fields["RepetitionTime"] = scan.tr
     is_masked = any(step.action == "masked" or step.details.get("in_mask") for step in scan.history)
     fields["SkullStripped"] = given.get("SkullStripped") is True or is_masked

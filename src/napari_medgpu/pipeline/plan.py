@@ -1,12 +1,13 @@
 """One scan's job: its steps with their own files, and every file that decides its result."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.dicom.signature import files_under, is_dicom_file
 from napari_medgpu.io.metadata.gradient_files import gradient_files_of
@@ -17,6 +18,36 @@ from napari_medgpu.pipeline.scans import Scan
 from napari_medgpu.pipeline.steps import Step
 
 _OF_OTHER_FORMATS = (".mat", ".raw", ".raw.gz", ".zraw")  # SPM's affine, and the voxels of a detached header
+
+
+@dataclass(frozen=True)
+class Made:
+    """A job's outputs, while they are still out of sight."""
+
+    files: Mapping[str, Path]
+    """By the names that they will have."""
+    maps: Mapping[str, Any]
+    steps: Sequence[Mapping[str, Any]]
+    """How each operator went."""
+    warnings: Sequence[str]
+    figures: Mapping[str, Any]
+    seconds: Mapping[str, float]
+    """For reading, computing and writing."""
+    device: str
+
+
+class Recipe(Protocol):
+    """Calls operators on several scans, which a straight chain of steps cannot."""
+
+    @property
+    def settings(self) -> list[dict[str, Any]]:
+        """All that decides the result besides the job's inputs."""
+
+    @property
+    def is_from_results(self) -> bool:
+        """Whether the job's scan is itself an output, and so does not tell whose the job's outputs are."""
+
+    def make(self, scratch: Path, device: str, progress: ProgressCallback | None) -> Made: ...
 
 
 @dataclass(frozen=True)
@@ -32,12 +63,14 @@ class Job:
     """Why the scan may not be computed, should its result not be there already."""
     modules: tuple[str, ...] = ()
     """Those that declare its operators, which a worker must import."""
+    recipe: Recipe | None = None
+    """In place of the steps."""
 
     @property
     def settings(self) -> list[dict[str, Any]]:
         """The steps as JSON. Files go by their last names, so that a dataset can be moved."""
         steps = [vars(step.with_files(lambda _, file: file.name)) for step in self.steps]
-        return json.loads(json.dumps(steps))
+        return json.loads(json.dumps(steps if self.recipe is None else self.recipe.settings))
 
 
 def job_for(scan: Scan, chain: Sequence[Step], output: Path, refusal: str = "") -> Job:
@@ -47,10 +80,10 @@ def job_for(scan: Scan, chain: Sequence[Step], output: Path, refusal: str = "") 
     if not path.exists():
         raise MedGPUError(f"{path} does not exist. Check the name and the folder.")
     steps = [_step_for(path, step) for step in chain]
-    inputs = _holding(path)
+    inputs = files_read_with(path)
     for step in steps:
         replace(step, options=dict(sorted(step.options.items()))).with_files(
-            lambda option, file: inputs.extend([*_holding(file), *option.kind.read_with(file)])
+            lambda option, file: inputs.extend([*files_read_with(file), *option.kind.read_with(file)])
         )
     modules = tuple(step.declaration.function.__module__ for step in steps)
     return Job(path, scan.name, steps, inputs, output, refusal, modules)
@@ -73,7 +106,7 @@ def descriptions_of(image: Path) -> list[Path]:
     return [file for file in files if file.is_file()]
 
 
-def _holding(path: Path) -> list[Path]:
+def files_read_with(path: Path) -> list[Path]:
     """The files that are read with `path`."""
     if path.is_dir():
         return list(files_under(path)) or [path]

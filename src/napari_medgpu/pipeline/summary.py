@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.atomic import writing
 from napari_medgpu.io.tables.cells import escape_formula
-from napari_medgpu.pipeline.scans import Scan
+from napari_medgpu.pipeline.bids import Name
 
 _FIRST = ("subject", "scan", "status", "seconds", "read_seconds", "compute_seconds", "write_seconds", "device")
 _LAST = ("finished", "warnings", "error", "input")
@@ -35,8 +35,17 @@ def failure(error: Exception, *, seconds: float = 0.0, has_older: bool = False) 
     return Outcome({"status": "failed", "seconds": seconds, "error": " ".join(text.split()) + older})
 
 
+class Entry(Protocol):
+    """What a row is about, such as a scan."""
+
+    @property
+    def name(self) -> Name: ...
+    @property
+    def file(self) -> str: ...
+
+
 class Summary:
-    def __init__(self, path: Path, scans: Sequence[Scan]) -> None:
+    def __init__(self, path: Path, scans: Sequence[Entry]) -> None:
         self.path = path
         self._scans = scans
         self.counts = Counter[str]()

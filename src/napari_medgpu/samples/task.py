@@ -56,7 +56,7 @@ def task_run(*, noise: float = 14.0, seed: int = 0) -> TaskRun:
     slices = _GRID.shape[0]
     slice_times = np.argsort(np.r_[0:slices:2, 1:slices:2]) * _TR / slices
     times = _TR * np.arange(_VOLUMES)[:, None] + slice_times
-    responses = np.stack([_response(times, onsets[first::2]) for first in (0, 1)], axis=1).astype(np.float32)
+    responses = np.stack([block_response(times, onsets[first::2]) for first in (0, 1)], axis=1).astype(np.float32)
     # The head is drawn on a finer grid, and blurred to the size of a voxel.
     fine = ndimage.gaussian_filter(np.einsum("t,t...->...", _EPI_SIGNAL, head.tissues()), 0.9)
     motion = _motion()
@@ -110,7 +110,7 @@ def _activity(position: Position) -> np.ndarray:
     return activity
 
 
-def _response(times: np.ndarray, onsets: np.ndarray) -> np.ndarray:
+def block_response(times: np.ndarray, onsets: np.ndarray) -> np.ndarray:
     """Blocks convolved with SPM's two gamma functions, whose integrals are known. A long block levels out at 1."""
 
     def to_a_step(delay: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from napari_medgpu import compute
 from napari_medgpu.compute import Progress
 from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.markers import (
+    Between,
     Flag,
     Label,
     Not,
@@ -21,8 +22,10 @@ from napari_medgpu.core.markers import (
 )
 from napari_medgpu.core.operator import operator
 from napari_medgpu.core.result import Map, Record, Result, announce
+from napari_medgpu.core.transform import Transform
 from napari_medgpu.core.types import (
     Device,
+    FileName,
     Image,
     Mask,
     Reporter,
@@ -41,6 +44,7 @@ from napari_medgpu.fmri.preprocessing.history import OPERATOR, done_already, mis
 from napari_medgpu.fmri.preprocessing.series import PASS, Series
 from napari_medgpu.fmri.preprocessing.slice_timing import SliceOrder
 from napari_medgpu.fmri.preprocessing.visits import Visit, check_reference, is_near
+from napari_medgpu.fmri.preprocessing.warping import Warp, checked_target
 from napari_medgpu.io import as_mask, as_volume
 from napari_medgpu.io.formats.headers import LONGEST_TR
 from napari_medgpu.register.rigid.motion import FEWEST_SLICES, MotionCorrector, check_alignable, cleared_by_mask
@@ -95,6 +99,14 @@ def preprocess(
         Flag("--reference", "N|FILE"),
         Label(empty="the middle volume"),
     ] = None,
+    dummies: Annotated[int, Between(0), OfScan, Rare, Label("Dummy volumes")] = 0,
+    transform: Annotated[
+        Transform | Result | FileName | Sequence[Transform | Result | FileName] | None,
+        kinds.TransformFiles(),
+        OfScan,
+        Rare,
+    ] = None,
+    like: Annotated[Image | None, Rare, Label("Onto the grid of", {None: "the fixed image"})] = None,
     fwhm: Annotated[Width, When(steps="smooth")] = None,
     head_radius: Annotated[HeadRadius, When(steps="motion")] = None,
     mask: Annotated[Mask, kinds.MaskFile(finds_brain=True), Rare] = None,
@@ -121,10 +133,19 @@ def preprocess(
         The volume that the others are aligned with, counted from 0. By default the middle one. An EPI image takes
         its place, and of a 4D one the middle volume: give the first run, to align a later one with it. If it is from
         another visit, the run is put on its grid.
+    dummies
+        How many volumes at the start were taken before the signal had settled. They stay in the run, but have no
+        part in the others' slice timing, and detrending replaces them. Give each a confound in the model.
+    transform
+        Carry the run through this too, in the same interpolation as its motion. It starts from the reference volume.
+        Give several in order, such as those of unwarp, of the EPI to the T1 and of the T1 to a template.
+    like
+        With a transform, an image whose grid is wanted. By default the transform's fixed image.
     fwhm
         The width of the smoothing. By default what the run lacks of 6 mm, or of two voxels for a small head.
     mask
         Takes the place of the automatic mask. Smoothing then uses only its voxels, and sets the others to 0.
+        So does a transform, if the mask is on the new grid.
 
     Returns
     -------
@@ -153,6 +174,8 @@ def preprocess(
     number, other = _reference(volume, reference)
     is_on_own_grid = other is None or _shares_grid(other, volume)
     grid = volume if other is None or is_on_own_grid or "motion" not in steps else other
+    onward, grid = _onward(volume, transform, like, grid, other is not None)
+    check_count("dummies", dummies, 0, volume.n_frames - 1)
     mask = None if mask is None else as_volume(mask, "given")
     mask_grid = grid if mask is None or _shares_grid(mask, grid) else volume
     given_mask = as_mask(mask, mask_grid)
@@ -167,17 +190,22 @@ def preprocess(
         record.warn(f"{volume.name} has no voxel size, so 1 mm is assumed. Give it as mg.Volume(data, affine).")
 
     announce(progress, ["bold", "mask"], ["motion"] if "motion" in steps else [])
+    passes = len(steps) + ("motion" in steps or onward is not None) + (given_mask is None) + 2 * (dummies > 0)
     timing: dict[str, Any] = {"tr": tr}
     summary: dict[str, Any] = {}
     tables = {}
-    visit = None
+    visit: Visit | Warp | None = None
+    poses = np.tile(np.eye(4), (volume.n_frames, 1, 1))
     data = compute.empty_beside(volume.data, np.float32)  # first, since the budget comes from what is left
     with compute.on(device) as backend:
-        counter = Progress(progress, PASS * (1 + len(steps) + ("motion" in steps) + (given_mask is None)))
+        counter = Progress(progress, PASS * (1 + passes))
         series = Series(backend, volume.data, data, counter)
         usable = _repair(series, volume.name, record)
         if volume.covered is not None:
             usable &= volume.covered
+        if dummies:  # slice timing would spread their brightness
+            unsteady = np.stack([series.volume(at) for at in range(dummies)])
+            do.replace_first(series, np.stack([series.volume(dummies)] * dummies))
         if "motion" in steps:  # measured first, since interpolating in time would blur a sudden movement
             corrector, poses, failed, visit = _measure_motion(series, volume, number, other, is_on_own_grid)
             tables["motion"] = motion_table(poses, head_radius)
@@ -186,6 +214,12 @@ def preprocess(
             summary["start_time"] = volume.offset_in_frame + slice_timing.middle(times)
             timing |= {"slice_times": None, "start_time": summary["start_time"]}
             do.shift_slices(series, slice_timing.slice_axis(volume), (slice_timing.middle(times) - times) / tr)
+        if dummies and "detrend" not in steps:
+            do.replace_first(series, unsteady)
+        if onward is not None:
+            visit = Warp(backend, volume, onward, grid, given_mask if mask_grid is grid else None)
+            if times is None and volume.slice_times:  # which mean nothing on the new grid
+                timing["start_time"] = volume.offset_in_frame + slice_timing.middle(volume.slice_times)
         if visit is None:
             in_view = do.undo_motion(series, corrector, poses) if "motion" in steps else np.ones_like(usable)
         else:
@@ -194,6 +228,7 @@ def preprocess(
             usable = visit.carried(usable)
             if given_mask is not None and mask_grid is not grid:
                 given_mask = visit.carried(given_mask)
+        if isinstance(visit, Visit):
             summary["reference_quality"] = round(visit.quality, 3)
             if visit.is_doubtful:
                 record.warn(f"{volume.name} matches the reference only weakly. Look at the two before going on.")
@@ -214,7 +249,7 @@ def preprocess(
     processed = volume.with_data(data, name="bold", filtered=(record.operator, volume.name), notes=(), **timing)
     if visit is not None:
         processed = visit.placed(processed)
-    is_masked = "smooth" in steps and given_mask is not None
+    is_masked = given_mask is not None and ("smooth" in steps or (onward is not None and mask_grid is grid))
     processed = with_steps(processed, steps, fwhm, is_masked).knowing(frames="time")
     covered = brain if is_masked else usable & in_view
     if not covered.all():
@@ -234,6 +269,19 @@ def preprocess(
         mask=brain,
     )
     return result if visit is None else replace(result, mask=processed.map_of(brain.astype(np.uint8), "mask"))
+
+
+def _onward(
+    volume: Volume, transform: Any, like: Any, grid: Volume, has_other_reference: bool
+) -> tuple[Transform | None, Volume]:
+    """The transform into another space, if there is one, and the image whose grid the run ends on."""
+    if transform is None:
+        if like is not None:
+            raise MedGPUError("like goes with a transform. Give one, or leave it out.")
+        return None, grid
+    if has_other_reference:
+        raise MedGPUError("A transform starts from one of the run's own volumes. Give its number as the reference.")
+    return checked_target(volume, transform, like)
 
 
 def _remaining_steps(volume: Volume, has_reference: bool, record: Record) -> list[str]:

@@ -28,6 +28,19 @@ def fill_missing(series: Series) -> np.ndarray:
     return measured
 
 
+def replace_first(series: Series, others: np.ndarray) -> None:
+    """Put these volumes in the place of as many at the run's start."""
+
+    def work(volumes: Array, numbers: slice) -> Array | None:
+        if numbers.start >= len(others):
+            return None
+        volumes = volumes.copy()
+        volumes[: len(others) - numbers.start] = series.backend.upload(others[numbers])
+        return volumes
+
+    series.each_volumes(work, 8 * series.voxels)
+
+
 def estimate_motion(series: Series, corrector: MotionCorrector, reference: int | None) -> tuple[np.ndarray, np.ndarray]:
     """Each volume's pose, and the numbers of those that could not be aligned and have the nearest good one's.
 

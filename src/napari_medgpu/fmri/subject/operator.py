@@ -13,6 +13,7 @@ from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.markers import (
     MODEL,
     AsStep,
+    Between,
     Expects,
     Flag,
     FromStep,
@@ -59,6 +60,7 @@ from napari_medgpu.stats.group.operator import CLUSTER_FORMING_P
 from napari_medgpu.stats.inference import ALPHA
 from napari_medgpu.stats.options import (
     INFERENCE,
+    MOST_PERMUTATIONS,
     ClusterThreshold,
     Connectivity,
     Contrasts,
@@ -101,7 +103,7 @@ def subject_test(
     ] = False,
     fwhm: Annotated[Width, MODEL] = None,
     statistic: Annotated[Literal["t", "rcca"], INFERENCE, Label(titles=_STATISTICS)] = "t",
-    n_permutations: Permutations = 5000,
+    n_permutations: Annotated[Permutations, Between(0, MOST_PERMUTATIONS)] = 5000,
     inference: Inference = ("voxel",),
     two_sided: Annotated[TwoSided, Rare] = False,
     noise_model: Annotated[
@@ -160,6 +162,9 @@ def subject_test(
         By default 6, or two voxels for a small head.
     statistic
         The linear model's t or F, or restricted CCA, which adapts the smoothing to the activity's shape.
+    n_permutations
+        The number of shuffles, the unshuffled data included. More give more exact p values. 0 only fits the model,
+        for a group test, and gives no p by permutation and no clusters.
     noise_model
         Fit by ordinary least squares, or prewhiten with AR(1). The permutation test allows for autocorrelation in both.
     derivative
@@ -208,6 +213,10 @@ def subject_test(
         raise MedGPUError("The task's timing is missing. Give the events, or a ready design matrix.")
     if events is not None and design is not None:
         raise MedGPUError("Give either the events or a ready design matrix, and not both.")
+    if not n_permutations and (is_rcca or len(inference) > 1 or atlas is not None):
+        raise MedGPUError(
+            "Restricted CCA, clusters, TFCE and an atlas need permutations. Raise n_permutations above 0."
+        )
     wants_motion = isinstance(confounds, str) and confounds == MOTION
     if wants_motion and not preprocess:
         raise MedGPUError("The confounds are the head's motion, which needs preprocess. Add that, or give a table.")
@@ -320,7 +329,8 @@ def subject_test(
     result = report(
         record, runs[0], tested, box, linear, tests, found, scaled.in_percent, settings, executor.description
     )
-    return with_clusters(replace(result, tables=ReadOnly({**result.tables, **motion})), regions, ALPHA)
+    result = replace(result, tables=ReadOnly({**result.tables, **motion}))
+    return with_clusters(result, regions, ALPHA) if n_permutations else result
 
 
 def _stated_fwhm(runs: Sequence[Volume], given: float | None, as_is: bool) -> float:

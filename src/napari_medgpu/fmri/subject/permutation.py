@@ -72,7 +72,7 @@ def draw_orders(runs: Sequence[slice], seed: int, part: slice) -> np.ndarray:
 def run_tests(executor: Executor, plan: Plan, runs: Sequence[Volume], progress: Progress) -> Tested:
     """Each of the executor fits the design and the noise for itself, and takes a share of the permutations."""
     arrays = [run.data for run in runs]
-    shares = executor.split(plan.tests[0][0].n_permutations)
+    shares = executor.split(max(1, plan.tests[0][0].n_permutations))
     found = executor.run([Part(partial(_run_share, plan, s), arrays, s.stop - s.start) for s in shares], progress)
     return replace(found[0], outcomes=[joined(each) for each in zip(*(own.outcomes for own in found), strict=True)])
 
@@ -156,6 +156,9 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
     if share.start == 0 and isinstance(filters, Gaussian):
         noises = noise_models(null.whitening_order, smooth)
         whitened = _fit_whitened(backend, plan, fit, shared_fit, noises, smooth, held, progress)
+    if not tests[0][0].n_permutations:
+        progress.advance()
+        return Tested([tally.outcome() for tally in tallies], fwhm_voxels, baseline, whitened)
     if not noises or null.order != null.whitening_order:
         noises = noise_models(null.order, smooth)
     if isinstance(filters, Basis) and null.adaptive:

@@ -34,6 +34,10 @@ def expected_names(
     """The names of the maps and tables of a test's result."""
     parametric = ["z", *(f"p_parametric_{method}" for method in METHODS)]
     own = [["F", *parametric] if model.is_f else ["t", "effect", "variance", *parametric] for _, model in tests]
+    if not tests[0][0].n_permutations:
+        starts = prefixes([analysis for analysis, _ in tests])
+        fitted = [start + name for start, names in zip(starts, own, strict=True) for name in names]
+        return [*fitted, "anatomy", "mask"], ["design"]
     maps, tables = output_names([analysis for analysis, _ in tests], [["correlation"]] * len(tests) if is_rcca else own)
     if has_atlas:
         maps.append(ATLAS)
@@ -63,7 +67,7 @@ def report(
         "volumes": len(design.matrix),
         "voxels": int(tested.sum()),
     }
-    if count < 1 / ALPHA:
+    if 0 < count < 1 / ALPHA:
         record.warn(
             f"With {count} permutations no p can be below {1 / count:.3g}. Raise n_permutations to reach {ALPHA}."
         )
@@ -78,16 +82,17 @@ def report(
         outcome = found.outcomes[number]
         name = "correlation" if is_rcca else "F" if model.is_f else "t"
         record.warnings += [text for text in warnings_about(analysis, model, outcome) if text not in record.warnings]
-        own = maps_of(volume, tested, analysis, outcome, name, shown=not maps)
-        figures = {
-            "contrast": analysis.contrast.name,
-            "statistic": name,
-            "df": model.df,
-            "shuffling": "permutations",
-            "shuffles": count,
-            "exhaustive": False,
-            **figures_of(analysis, outcome),
-        }
+        figures: dict[str, Any] = {"contrast": analysis.contrast.name, "statistic": name, "df": model.df}
+        if count:
+            own = maps_of(volume, tested, analysis, outcome, name, shown=not maps)
+            figures |= {"shuffling": "permutations", "shuffles": count, "exhaustive": False}
+            figures |= figures_of(analysis, outcome)
+            tables[f"{prefix}null"] = pandas.DataFrame(outcome.maxima)
+        else:
+            statistic = volume.scatter(outcome.statistic.astype(np.float32), tested, name)
+            about = f"{name} of {analysis.contrast.name}"
+            own = {name: Map(statistic, "statistic", about, two_sided=analysis.two_sided, primary=not maps)}
+            figures["peak"] = float(outcome.statistic[outcome.scores["voxel"].argmax()])
         if not is_rcca:
             fit = found.whitened[number]
             contrast = analysis.contrast.name
@@ -104,7 +109,6 @@ def report(
                 own[f"p_parametric_{method}"] = Map(placed, "p", about, threshold=ALPHA)
                 figures[f"significant_parametric_{method}"] = int((p <= ALPHA).sum())
         maps += [replace(item, volume=replace(item.volume, name=prefix + title)) for title, item in own.items()]
-        tables[f"{prefix}null"] = pandas.DataFrame(outcome.maxima)
         summary |= {prefix + title: value for title, value in figures.items()}
     maps.append(_anatomy(volume, tested))
     maps.append(Map(volume.map_of(tested.astype(np.uint8), "mask"), "labels", "The voxels that were tested"))

@@ -57,6 +57,7 @@ class SubjectPanel(InferencePanel):
         for name in ("bold", "statistic", "as_is", *_MODEL):
             self.fields[name].widget.changed.connect(self._follow_choices)
         self.findings.changed.connect(self._follow_findings)
+        self.fields["n_permutations"].widget.min = 1  # its pages show what permutations find
         self.course.adjusted.toggled.connect(self._follow_findings)
         self.course.voxel.also_listens_in = self.findings
         self.course.voxel.clicked.connect(self._show_voxel)

@@ -1,0 +1,1 @@
+"""What a BIDS dataset, or fMRIPrep's derivatives of one, holds."""

@@ -1,0 +1,148 @@
+"""The pictures that the stages draw for the report. Each is a JPEG file's bytes."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy import ndimage
+
+from napari_medgpu.core.volume import Volume
+from napari_medgpu.figures.drawing import figure
+from napari_medgpu.figures.layouts import Layout
+from napari_medgpu.figures.snapshots import snapshot
+from napari_medgpu.io.tables.confounds import MOTION
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+_PIXELS = 900
+_DPI = 110
+_WIDTH_MM = 25.4 * _PIXELS / _DPI
+_NEAR_BRAIN_MM = 7.0  # which shows what a mask has missed, and ends within the skull
+_COARSE_MM = 3.0
+_ROW = Layout("row", slices=6)
+_COLOURS = ("#0072b2", "#e69f00", "#009e73")
+_Z_SHOWN = 3.1
+_MOST_NAMES = 48
+_LONGEST_NAME = 24
+
+
+def named(word: str) -> str:
+    """How the name of a picture's file ends."""
+    return f"desc-{word}_figure.jpg"
+
+
+def without_face(scan: Volume, brain: Volume) -> Volume:
+    """The scan, cleared but for a few mm around the voxels of `brain` that are not 0. It may be on another grid."""
+    steps = np.maximum(np.rint(_COARSE_MM / brain.spacing_mm), 1).astype(int)
+    coarse = np.pad(np.asarray(brain)[:: steps[0], :: steps[1], :: steps[2]] > 0, 4)
+    distance = ndimage.distance_transform_edt(~coarse, brain.spacing_mm * steps).astype(np.float32)
+    to_coarse = np.linalg.solve(brain.affine, scan.affine)[2::-1][:, [2, 1, 0, 3]] / steps[:, None]
+    distance = ndimage.affine_transform(
+        distance, to_coarse[:, :3], to_coarse[:, 3] + 4, scan.grid_shape, order=1, cval=2 * _NEAR_BRAIN_MM
+    )
+    return scan.map_of(np.where(distance <= _NEAR_BRAIN_MM, np.asarray(scan, np.float32), np.float32(0)), scan.name)
+
+
+def outlined(scan: Volume, mask: Volume, *, in_row: bool = False) -> bytes:
+    return _from_png(snapshot(scan, outline=mask, layout=_ROW if in_row else None, pixels=_PIXELS))
+
+
+def with_edges(scan: Volume, other: Volume) -> bytes:
+    return _from_png(snapshot(scan, edges=other, pixels=_PIXELS))
+
+
+def in_colour(image: Volume) -> bytes:
+    return as_jpeg(figure(image, layout="row", slices=6, underlay="none", title="", width=_WIDTH_MM, dpi=_DPI))
+
+
+def activity(z: Volume, underlay: Volume, title: str) -> bytes:
+    options: dict[str, Any] = {"underlay": underlay, "title": title, "width": _WIDTH_MM, "dpi": _DPI}
+    return as_jpeg(figure(z, layout="row", slices=6, threshold=_Z_SHOWN, **options))
+
+
+def time_courses(
+    columns: Mapping[str, np.ndarray], carpet: Mapping[str, np.ndarray], dummies: int, spikes: Sequence[int]
+) -> bytes:
+    """The head's motion, framewise displacement and DVARS, over a carpet plot if there is one."""
+    curves = {
+        "Shift (mm)": {name[-1]: columns[name] for name in MOTION[:3]},
+        "Turn (°)": {name[-1]: np.degrees(columns[name]) for name in MOTION[3:]},
+        "FD (mm)": {"": columns.get("framewise_displacement")},
+        "DVARS (%)": {"": columns.get("dvars")},
+    }
+    curves = {title: own for title, own in curves.items() if all(values is not None for values in own.values())}
+    heights = [1] * len(curves) + [3] * bool(carpet)
+    page = _page(0.6 + 0.68 * sum(heights))
+    margins = {"left": 0.085, "right": 0.94, "top": 0.98, "bottom": 0.45 / page.get_figheight(), "hspace": 0.15}
+    rows = page.subplots(len(heights), sharex=True, height_ratios=heights, gridspec_kw=margins)
+    frames = len(columns[MOTION[0]])
+    for axes, (title, own) in zip(rows, curves.items(), strict=False):
+        for colour, (name, values) in zip(_COLOURS, own.items(), strict=False):
+            axes.plot(values, color=colour if name else "#333333", linewidth=1, label=name)
+        if dummies:
+            axes.axvspan(-0.5, dummies - 0.5, color="#bbbbbb", linewidth=0)
+        if len(own) > 1:
+            axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=7, handlelength=1)
+        else:
+            axes.set_ylim(0, None)
+            axes.vlines(spikes, 0, 1, transform=axes.get_xaxis_transform(), color="#d55e00", alpha=0.4)
+        axes.set_ylabel(title, fontsize=8)
+    if carpet:
+        _draw_carpet(rows[-1], carpet, dummies)
+    for axes in rows:
+        axes.tick_params(labelsize=7)
+        axes.spines[["top", "right"]].set_visible(False)
+    rows[-1].set_xlim(-0.5, frames - 0.5)
+    rows[-1].set_xlabel("Volume", fontsize=8)
+    return as_jpeg(page)
+
+
+def _draw_carpet(axes: Any, carpet: Mapping[str, np.ndarray], dummies: int) -> None:
+    series = np.hstack(list(carpet.values())).astype(np.float64)
+    drift = np.vander(np.linspace(-1, 1, len(series)), 2)
+    series -= drift @ np.linalg.lstsq(drift[dummies:], series[dummies:])[0]
+    series /= np.maximum(series[dummies:].std(axis=0), 1e-12)
+    axes.imshow(series.T, cmap="gray", vmin=-2, vmax=2, aspect="auto", interpolation="nearest")
+    counts = np.array([own.shape[1] for own in carpet.values()])
+    axes.set_yticks(np.cumsum(counts) - counts / 2, list(carpet))
+    for border in np.cumsum(counts)[:-1]:
+        axes.axhline(border - 0.5, color=_COLOURS[1], linewidth=1)
+
+
+def design_matrix(design: "DataFrame") -> bytes:
+    page = _page(3.6)
+    axes = page.add_axes((0.085, 0.03, 0.855, 0.63))
+    values = design.to_numpy(float)
+    values = values / np.maximum(np.abs(values).max(axis=0), 1e-12)
+    axes.imshow(values, cmap="gray", vmin=-1, vmax=1, aspect="auto", interpolation="nearest")
+    names = [name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…" for name in design.columns]
+    names = names[:_MOST_NAMES] if len(names) <= 1.5 * _MOST_NAMES else names[:1]
+    axes.xaxis.tick_top()
+    axes.set_xticks(range(len(names)), names, rotation=90, parse_math=False)
+    axes.tick_params(labelsize=7)
+    axes.set_ylabel("Volume", fontsize=8)
+    return as_jpeg(page)
+
+
+def as_jpeg(page: "Figure") -> bytes:
+    content = io.BytesIO()
+    page.savefig(content, format="jpg", pil_kwargs={"quality": 85})
+    return content.getvalue()
+
+
+def _page(height_inches: float) -> "Figure":
+    from matplotlib.figure import Figure
+
+    return Figure((_PIXELS / _DPI, height_inches), dpi=_DPI, facecolor="white")
+
+
+def _from_png(png: bytes) -> bytes:
+    """A JPEG is a quarter of the size, which counts in a report of many subjects."""
+    from matplotlib import image
+
+    content = io.BytesIO()
+    image.imsave(content, image.imread(io.BytesIO(png)), format="jpg", pil_kwargs={"quality": 85})
+    return content.getvalue()
