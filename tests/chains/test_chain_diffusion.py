@@ -65,7 +65,7 @@ def test_the_floor_is_removed_once(head, tmp_path, route):
         assert not fiso.covered[:, 18:].any()
 
 
-@pytest.mark.parametrize(("kind", "options"), [("magnitude", []), ("magnitude", ["--noise", "rician"]), ("real", [])])
+@pytest.mark.parametrize(("kind", "options"), [("magnitude", []), ("magnitude", ["--noise", "gaussian"]), ("real", [])])
 def test_denoised_tissue_without_air_or_water_gives_the_true_density(tmp_path, kind, options):
     gradients = shells((1000, 3000 if kind == "magnitude" else 2000), directions=40, references=6)
     signals = noddi_signals(gradients, [NDI] * 4, kappa_of([0.25] * 4), [0.1] * 4, unit_vectors(4))
@@ -75,7 +75,7 @@ def test_denoised_tissue_without_air_or_water_gives_the_true_density(tmp_path, k
     medgpu("denoise", scan, tmp_path / "clean.nii", *options)
     (step,) = mg.load(tmp_path / "clean.nii").known.history
     assert step.details["sigma"] == pytest.approx(100, rel=0.03)
-    assert step.details["floor_removed"] == (kind == "real" or bool(options))
+    assert step.details["floor_removed"] == (not options)
     medgpu("fit", "noddi", tmp_path / "clean.nii", "-o", tmp_path / "out")
     assert np.median(mg.load(tmp_path / "out/ndi.nii.gz").data) == pytest.approx(NDI, abs=0.025)
 

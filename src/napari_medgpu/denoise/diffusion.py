@@ -1,6 +1,7 @@
 """Diffusion scans, which are denoised by local PCA: when that method is chosen, and the map of their noise."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any
 
 from napari_medgpu import compute
@@ -11,34 +12,46 @@ from napari_medgpu.core.operator import operator
 from napari_medgpu.core.result import Map, Record, Result
 from napari_medgpu.core.types import Device, Image, Mask, Reporter
 from napari_medgpu.core.volume import Volume
-from napari_medgpu.denoise.axes import Axes
+from napari_medgpu.denoise.axes import Axes, told_by_file
 from napari_medgpu.denoise.estimate import Request
+from napari_medgpu.denoise.frame_order import bright_voxels, has_references
 from napari_medgpu.denoise.noise import Noise
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.local_pca.noise import Floor, measure_noise, obstacle_to_pca
 from napari_medgpu.io import as_mask, as_volume
 from napari_medgpu.io.inputs import as_filter
+from napari_medgpu.io.metadata.gradient_files import gradient_fault
 
-_FLOORS: dict[str, Floor] = {"gaussian": "none", "rician": "rician"}
 
-
-def uses_pca(method: str, volume: Volume, axes: Axes, request: Request) -> bool:
+def uses_pca(method: str, volume: Volume, axes: Axes, fourth_axis: str, request: Request) -> bool:
     """Whether local PCA is named, or suits the scan and the options."""
     if method not in ("auto", "pca"):
         return False
     obstacle = _obstacle(volume, axes, request)
     if method == "pca" and obstacle:
         raise MedGPUError(f"{volume.name} cannot be denoised by local PCA, since {obstacle}. Choose another method.")
-    is_diffusion = volume.gradients is not None or volume.known.frames == "diffusion"
-    return method == "pca" or (is_diffusion and obstacle is None and not volume.known.steps("denoised", "smoothed"))
+    if method == "pca" or obstacle or volume.known.steps("denoised", "smoothed"):
+        return method == "pca"
+    if volume.gradients is not None or gradient_fault(volume) or volume.known.frames == "diffusion":
+        return True
+    if fourth_axis != "auto" or told_by_file(volume) != "time":
+        return False
+    series = bright_voxels(volume, request.mask)
+    return series is not None and has_references(series)
 
 
 def pca_noise(backend: Backend, volume: Volume, request: Request, progress: Progress) -> Noise:
-    floor = _FLOORS.get(request.model, "none" if volume.known.steps("denoised", "smoothed") else None)
+    floor: Floor | None = None
+    if request.model == "rician":
+        floor = "rician"
+    elif volume.known.steps("denoised", "smoothed"):
+        floor = "other"
     found = measure_noise(backend, volume, progress, mask=request.mask, sigma=request.sigma, floor=floor)
+    if request.model == "gaussian" and found.floor == "rician":
+        found = replace(found, floor="other")  # it stays, and the level is still that of the complex signal
     if request.varying is False:
         found = found.even()
-    is_real_valued = found.floor == "none" and floor is None
+    is_real_valued = found.floor == "none"
     return Noise(
         found.sigma, "rician" if found.floor == "rician" else "gaussian", is_real_valued=is_real_valued, pca=found
     )

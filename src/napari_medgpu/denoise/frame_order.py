@@ -65,6 +65,12 @@ def are_channels(series: np.ndarray) -> bool:
     return has_contrast and adjacent > _ABOVE_NOISE * noise and adjacent > _UNORDERED * two_apart
 
 
+def has_references(series: np.ndarray) -> bool:
+    """Whether channels are a diffusion scan's: some outshine the next as b = 0 does, and they do not just fade."""
+    means = series.mean(axis=1)
+    return _largest_jump(means) >= _JUMP and bool((np.diff(means) > 0).any()) and not _alternates(means)
+
+
 def _largest_jump(means: np.ndarray) -> float:
     """The factor by which a bright frame outshines the next, as one with b = 0 does. It may also come last."""
     drops = means[:-1] / means[1:]

@@ -164,7 +164,7 @@ def adaptive(
         record.warn(text)
         if caution is not None:
             caution(text)
-    by_pca = uses_pca(method, volume, axes, request)
+    by_pca = uses_pca(method, volume, axes, fourth_axis, request)
     method = "pca" if by_pca else "multiscale" if method == "auto" else method
     wanted, computed = _boxes(volume, axes, part)
     shape = tuple(span.stop - span.start for span in computed[-volume.ndim :])

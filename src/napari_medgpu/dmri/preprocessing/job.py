@@ -21,7 +21,7 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.filters.gaussian import Gaussian
 from napari_medgpu.filters.local_pca.denoiser import Denoiser
-from napari_medgpu.filters.local_pca.noise import ScanNoise, measure_noise
+from napari_medgpu.filters.local_pca.noise import Floor, ScanNoise, measure_noise
 from napari_medgpu.filters.values import LARGEST_VALUE
 
 WORK = {"denoise": 14, "unring": 8, "motion": estimation.N_STEPS, "resample": 2, "mask": 2, "bias": 1}
@@ -66,7 +66,7 @@ class Job:
         self._read()
 
     def measure_noise(self) -> ScanNoise:
-        floor = "none" if self._scan.known.steps("denoised", "smoothed") else None
+        floor: Floor | None = "other" if self._scan.known.steps("denoised", "smoothed") else None
         return measure_noise(self._backend, self._scan.with_data(self._values), self._progress, floor=floor)
 
     def noise_without_motion(self, noise: ScanNoise, motion: Motion) -> ScanNoise:
@@ -151,7 +151,7 @@ class Job:
         cancelling = Progress(lambda *_: self._progress.advance(0), brains.STEPS)
         brain = brains.find_brain(self._backend, scan, counter=cancelling)
         self._progress.advance(WORK["mask"])
-        return brain
+        return replace(brain, mask=brain.mask & (image > 0))
 
     def mean_signals(self, mask: np.ndarray) -> np.ndarray:
         """Of each volume, in the mask."""

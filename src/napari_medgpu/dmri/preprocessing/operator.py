@@ -148,7 +148,7 @@ def preprocess(
     counter = Progress(progress, _work_of(steps))
     field = None
     if has_field:
-        options = {"reverse": reverse, "fieldmap": fieldmap, "magnitude": magnitude, "device": device}
+        options: dict[str, Any] = {"reverse": reverse, "fieldmap": fieldmap, "magnitude": magnitude, "device": device}
         options |= {"phase_direction": phase_direction, "readout_time": readout_time}
         field = measure_field(scan, int(np.argmax(table.bvals <= HIGHEST_REFERENCE_B)), record, counter, **options)
     data = compute.empty_beside(scan.data, np.float32)  # first, since the budget comes from what is left
@@ -273,10 +273,7 @@ def _with_history(
     scan: Volume, steps: Sequence[str], noise: ScanNoise | None, sigma: float | None, details: dict[str, Any]
 ) -> Volume:
     if noise is not None and "denoise" in steps and sigma:
-        is_first = not scan.known.steps("denoised", "smoothed")
-        scan = scan.after(
-            "denoised", OPERATOR, sigma=sigma, floor_removed=is_first and noise.floor != "other", **details
-        )
+        scan = scan.after("denoised", OPERATOR, sigma=sigma, floor_removed=noise.floor != "other", **details)
     for step in steps:
         if step != "denoise" and step in plan.ACTIONS:
             scan = scan.after(plan.ACTIONS[step], OPERATOR, **details)

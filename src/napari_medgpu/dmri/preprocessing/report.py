@@ -60,7 +60,7 @@ def shell_table(bvals: np.ndarray, signals: np.ndarray, sigma: float | None, mot
 
     rows = []
     for shell in shells_of(bvals):
-        row = {"b": round(float(np.median(bvals[shell]))), "volumes": len(shell)}
+        row: dict[str, float] = {"b": round(float(np.median(bvals[shell]))), "volumes": len(shell)}
         row["snr"] = round(signals[shell].mean() / sigma, 2) if sigma else np.nan
         rows.append(row if motion is None else row | {"outlier_slices": int(motion.dropouts.found[shell].sum())})
     return pandas.DataFrame(rows)

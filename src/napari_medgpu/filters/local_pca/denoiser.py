@@ -11,6 +11,7 @@ from napari_medgpu import compute
 from napari_medgpu.compute import Array, Backend, Progress, Tile, spans
 from napari_medgpu.compute.tiles import TILE_BUFFERS
 from napari_medgpu.filters import rician
+from napari_medgpu.filters.gaussian import Gaussian
 from napari_medgpu.filters.local_pca import blocks
 from napari_medgpu.filters.local_pca.noise import ScanNoise, usable_voxels
 
@@ -20,8 +21,9 @@ _Rule: TypeAlias = Callable[[Backend, Array, Array], Array]
 # Where each grid of blocks begins, in parts of a block's side. Along any two axes, each pair of places occurs once.
 _FIRST_GRIDS = [(a / 2, b / 2, (a + b) % 2 / 2) for a in range(2) for b in range(2)]
 _SECOND_GRIDS = [(a / 3, b / 3, (a + b) % 3 / 3) for a in range(3) for b in range(3)]
-_WIENER_NOISE = 0.4
+_WIENER_NOISE = 0.55
 """Of the noise's power. The full power would flatten the faintest signal, which is the anisotropy."""
+_RESTORING_BLUR = 0.27  # of a small block's side
 _RIDGE = 1e-5  # keeps a covariance positive in float32, however little noise there is
 _FIELDS = 4  # float32 arrays of a tile's size, with all its volumes
 _GROUP_FIELDS = 14  # and those with one group of components
@@ -41,7 +43,10 @@ class Denoiser:
         """The voxels along z, y and x on which one depends."""
         large = self.noise.sides(blocks.LARGE)
         small = self.noise.sides(blocks.SMALL)
-        return [first - 1 + (second - 1) * self.refine for first, second in zip(large, small, strict=True)]
+        return [
+            first - 1 + (second - 1 + round(4 * _RESTORING_BLUR * second)) * self.refine
+            for first, second in zip(large, small, strict=True)
+        ]
 
     @property
     def n_passes(self) -> int:
@@ -115,6 +120,7 @@ class _Stages:
         self._small = noise.sides(blocks.SMALL)
         self._scan_shape = noise.shape
         self._corner = corner
+        self._n_signal = max(noise.n_signal, 1)
         self._inner = tuple(slice(side, side + length) for side, length in zip(self._large, usable.shape, strict=True))
         self._usable = self._padded(usable[None])
 
@@ -122,8 +128,14 @@ class _Stages:
         values = self._padded(components)
         estimate = self._averaged(values, None, _shrinkage, self._large, _FIRST_GRIDS)
         if refine:
+            estimate[: self._n_signal] += self._smoothed((values - estimate)[: self._n_signal])
             estimate = self._averaged(values, estimate, _wiener, self._small, _SECOND_GRIDS)
         return estimate[(slice(None), *self._inner)]
+
+    def _smoothed(self, removed: Array) -> Array:
+        """Signal that is too faint for the first stage to find in a block still shows where it is smooth."""
+        smoothing = Gaussian(self._backend, removed.shape[1:], _RESTORING_BLUR * np.array(self._small))
+        return smoothing(removed) / self._backend.xp.maximum(smoothing(self._usable), np.float32(1e-3)) * self._usable
 
     def _padded(self, values: Array) -> Array:
         return blocks.padded(values, self._large, self._large)

@@ -17,7 +17,7 @@ from napari_medgpu.filters.separable import along_axes
 from napari_medgpu.filters.values import LARGEST_VALUE
 
 Floor: TypeAlias = Literal["rician", "none", "other"]
-"""`other` is higher than the noise explains, as after averaging or a sum of squares over coils."""
+"""`other` is left alone. It may be higher than the noise explains, as after averaging or a sum of squares."""
 
 FEWEST_VOLUMES = 10
 """With fewer, no component holds noise alone."""
@@ -28,6 +28,7 @@ _BYTES_PER_VALUE = 40
 _MOST_GPU_VALUES = 1 << 27
 _RANK_TOLERANCE = 1e-13  # of the strongest component's power
 _LEAST_FILLED = 2  # voxels of a block for each component of a group
+_ABOVE_NOISE = 1.05
 _ROUNDS = 12
 _PROBED_VOLUMES = 16
 _PROBE_STRIDE = 7  # among a block's voxels
@@ -49,6 +50,8 @@ class ScanNoise:
 
     components: np.ndarray
     """(rank, volumes), orthonormal and the strongest first."""
+    n_signal: int
+    """How many of them vary more over the whole scan than noise alone would."""
     live: np.ndarray
     """Which volumes have any value."""
     shape: tuple[int, ...]
@@ -122,9 +125,10 @@ def measure_noise(
     """
     if obstacle := obstacle_to_pca(scan, mask):
         raise MedGPUError(f"The noise of {scan.name} cannot be told from its signal, since {obstacle}.")
-    components, order = _components(backend, scan, mask)
+    components, n_signal, order = _components(backend, scan, mask)
     live = np.isin(np.arange(scan.n_frames), order)
-    sides = blocks.sides_for(blocks.LARGE, scan.grid_shape, scan.spacing_mm)
+    spacing_mm = tuple(scan.spacing_mm.tolist())
+    sides = blocks.sides_for(blocks.LARGE, scan.grid_shape, spacing_mm)
     slabs = list(_slabs(backend, scan, sides[0]))
     found: dict[int, _Blocks] = {}
 
@@ -151,8 +155,7 @@ def measure_noise(
             shares = in_head.mean(axis=1)
             levels = _smooth_map(own, seen.counts * (shares + _AIR_WEIGHT), is_measured.reshape(grid))
             sigma = float(np.median(levels.ravel()[is_measured][shares >= min(0.5, shares.max())]))
-    spacing_mm = tuple(scan.spacing_mm.tolist())
-    return ScanNoise(components, live, scan.grid_shape, spacing_mm, levels, sigma or 0.0, floor or "none")
+    return ScanNoise(components, n_signal, live, scan.grid_shape, spacing_mm, levels, sigma or 0.0, floor or "none")
 
 
 def _slabs(backend: Backend, scan: Volume, side: int) -> Iterator[slice]:
@@ -163,15 +166,15 @@ def _slabs(backend: Backend, scan: Volume, side: int) -> Iterator[slice]:
     yield from spans(scan.grid_shape[0], layers * side)
 
 
-def _components(backend: Backend, scan: Volume, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """The principal components of a sample of the voxels, and the volumes with values there, dimmest first."""
+def _components(backend: Backend, scan: Volume, mask: np.ndarray | None) -> tuple[np.ndarray, int, np.ndarray]:
+    """From a sample: the principal components, how many hold signal, and the volumes with values, dimmest first."""
     voxels = math.prod(scan.grid_shape) if mask is None else int(mask.sum())
     stride = max(1, round((voxels / _SAMPLE_VOXELS) ** 0.5))
     values = backend.upload(scan.data[:, :, ::stride, ::stride], np.float32)
     is_finite = abs(values) < LARGEST_VALUE
     live = backend.download((is_finite & (values != 0)).any(axis=(1, 2, 3)))
     if not live.any():
-        return np.zeros((0, scan.n_frames)), np.arange(scan.n_frames)
+        return np.zeros((0, scan.n_frames)), 0, np.arange(scan.n_frames)
     usable = usable_voxels(backend, values, live, None if mask is None else mask[:, ::stride, ::stride])
     rows = values[:, usable][backend.upload(np.flatnonzero(live))].astype(np.float64)
     if rows.shape[1] < max(blocks.LARGE / 2, len(rows)) or len(rows) < 2:
@@ -182,7 +185,12 @@ def _components(backend: Backend, scan: Volume, mask: np.ndarray | None) -> tupl
     kept = columns.T[powers > _RANK_TOLERANCE * powers[-1]][::-1]  # a repeated volume adds no component
     components = np.zeros((len(kept), scan.n_frames))
     components[:, live] = kept
-    return components, np.flatnonzero(live)[np.argsort(backend.download(means), kind="stable")]
+    edge = _ABOVE_NOISE * (1 + math.sqrt(len(rows) / rows.shape[1])) ** 2 * np.median(powers[-len(kept) :])
+    return (
+        components,
+        int(np.count_nonzero(powers > edge)),
+        np.flatnonzero(live)[np.argsort(backend.download(means), kind="stable")],
+    )
 
 
 def _survey(

@@ -59,7 +59,7 @@ def _usual(shares: np.ndarray) -> float:
 
 def _spreads(losses: np.ma.MaskedArray) -> np.ndarray:
     """A robust standard deviation for each slice. It is larger where slices are small or hard to predict."""
-    sizes = abs(losses)
+    sizes = np.ma.abs(losses)
     overall = max(float(np.ma.median(sizes)), 1e-6)
     nearby = [sizes[:, max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS + 1].compressed() for at in range(losses.shape[1])]
     own = [column.compressed() for column in sizes.T]
