@@ -79,6 +79,12 @@ contributions:
       title: Correct bias
       python_name: napari_medgpu.plugin.panels:BiasPanel
 
+    - id: napari-medgpu.regions_panel
+      title: Regions
+      python_name: napari_medgpu.plugin.panels:RegionsPanel
+    - id: napari-medgpu.dwi_preprocess_panel
+      title: Preprocess diffusion
+      python_name: napari_medgpu.plugin.panels:DwiPreprocessPanel
   readers:
     - command: napari-medgpu.read
       accepts_directories: true
@@ -117,6 +123,8 @@ contributions:
     - { display_name: Preprocess fMRI, command: napari-medgpu.preprocess_panel }
     - { display_name: Subject test, command: napari-medgpu.subject_panel }
     - { display_name: Group test, command: napari-medgpu.group_panel }
+    - { display_name: Regions, command: napari-medgpu.regions_panel }
+    - { display_name: Preprocess diffusion, command: napari-medgpu.dwi_preprocess_panel }
     - { display_name: Diffusion fit, command: napari-medgpu.diffusion_panel }
     - { display_name: Cluster, command: napari-medgpu.cluster_panel }
     - { display_name: Real-time fMRI, command: napari-medgpu.realtime_panel }
@@ -135,6 +143,7 @@ contributions:
       - command: napari-medgpu.bias_panel
     napari/layers/register:
       - command: napari-medgpu.preprocess_panel
+      - command: napari-medgpu.dwi_preprocess_panel
       - command: napari-medgpu.register_panel
       - command: napari-medgpu.apply_panel
       - command: napari-medgpu.unwarp_panel
@@ -143,6 +152,7 @@ contributions:
       - command: napari-medgpu.realtime_panel
       - command: napari-medgpu.subject_panel
       - command: napari-medgpu.group_panel
+      - command: napari-medgpu.regions_panel
       - command: napari-medgpu.diffusion_panel
       - command: napari-medgpu.jacobian_panel
     napari/layers/segment:

@@ -14,7 +14,7 @@ import napari_medgpu as mg
 from napari_medgpu.core.result import Map, Record
 from napari_medgpu.core.volume import Header
 from napari_medgpu.plugin.layers import space
-from napari_medgpu.plugin.panels.viewer.orientation import PLANES
+from napari_medgpu.plugin.layers.orientation import PLANES
 from napari_medgpu.plugin.panels.viewer.panel import ViewerPanel
 
 pytestmark = [pytest.mark.canvas, pytest.mark.filterwarnings("error:Non-orthogonal slicing")]

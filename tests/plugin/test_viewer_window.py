@@ -10,7 +10,7 @@ from scipy import ndimage
 
 import napari_medgpu as mg
 from napari_medgpu.core.volume import Header
-from napari_medgpu.plugin.panels.viewer import orientation
+from napari_medgpu.plugin.layers import orientation
 from napari_medgpu.plugin.panels.viewer.panel import ViewerPanel
 
 pytestmark = pytest.mark.canvas

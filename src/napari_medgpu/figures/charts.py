@@ -13,8 +13,8 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.figures import colours
 from napari_medgpu.figures.content import Choices, chosen_contrasts
 from napari_medgpu.figures.page import FONT_POINTS, LINE_MM, Page, shortened, text_width_mm, wrapped
-from napari_medgpu.figures.significance import contrasts_in, shuffles_of
 from napari_medgpu.stats.inference import ALPHA
+from napari_medgpu.stats.reporting.inferences import Inference, inferences_in
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -44,7 +44,7 @@ class Chart:
 
 def charts_of(result: Result, choices: Choices) -> list[Chart]:
     """One for each contrast of a test over regions, or one of the measures."""
-    if contrasts_in(result):
+    if inferences_in(result):
         prefixes = chosen_contrasts(result, choices.contrast)
         return [_of_test(result, prefix, choices.alpha or ALPHA) for prefix in prefixes]
     if _TABLE not in result.tables:
@@ -105,8 +105,9 @@ def _part(shown: int, count: int, which: str) -> str:
 
 
 def _of_test(result: Result, prefix: str, alpha: float) -> Chart:
-    letter = result.summary[f"{prefix}statistic"]
-    table = result.tables[prefix + _TABLE]
+    test = Inference(result, prefix, "voxel")
+    letter = test.figure("statistic")
+    table = test.regions
     strongest = table.assign(size=-table[letter].abs()).sort_values(["p_fwe", "size"]).head(_MOST_NAMED)
     values = strongest[letter].to_numpy(float)
     passes = strongest["p_fwe"].to_numpy(np.float32) <= np.float32(alpha)
@@ -118,10 +119,10 @@ def _of_test(result: Result, prefix: str, alpha: float) -> Chart:
         axes.axvline(0, color="black", linewidth=0.5)
         _mark_gaps(axes, np.isnan(values))
 
-    level = f"p ≤ {alpha:g}, family-wise corrected over regions ({shuffles_of(result, prefix)})."
+    level = f"p ≤ {alpha:g}, family-wise corrected over regions ({test.shuffles})."
     note = f"In colour: {level}" if passes.any() else f"No region is significant at {level}"
     note += _part(len(strongest), len(table), "{} most significant")
-    return Chart(f"Contrast: {contrasts_in(result)[prefix]}", note, _names(strongest), letter, _ROW_MM, draw)
+    return Chart(f"Contrast: {test.contrast}", note, _names(strongest), letter, _ROW_MM, draw)
 
 
 def _of_measures(table: "DataFrame", title: str) -> Chart:

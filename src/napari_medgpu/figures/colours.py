@@ -7,6 +7,7 @@ COLD = [(0.4, 1, 1, 1), (0, 0.25, 1, 1)]
 HOT = [(0.9, 0, 0, 1), (1, 1, 0.3, 1)]
 """Positive values, from the weakest to the strongest."""
 
+_USUAL_CUT = 3.1  # a one-sided p of 0.001 for z
 _LABELS = bytes.fromhex(
     "782506 5bd5f8 9289e8 6c02c1 473a9f abec8a 8fadb2 86909a fef71c f7443b 034e39 71b260 69954a 3c1b87 2e4710 5cb7de "
     "479d76 474258 ef5665 b8507b a62a64 f1b4ec 4b1e20 b4c53e 9c602f 8a431b d8be9a b47dbd a65ea4 607a34 c1e357 d79555 "
@@ -41,6 +42,16 @@ def label_colours(labels: np.ndarray) -> np.ndarray:
     """(..., 3) colours, as a new Labels layer of napari gives them."""
     table = np.frombuffer(_LABELS, np.uint8).reshape(-1, 3) / np.float32(255)
     return np.asarray(table[(np.asarray(labels, np.int64) - 1) % len(table)])
+
+
+def fraction_colours(name: str, description: str) -> str:
+    """The colour map of a fraction. FA is grey by custom."""
+    return "gray" if name == "fa" or description.startswith("Fractional anisotropy") else "inferno"
+
+
+def usual_cut(top: float) -> float:
+    """Where to cut a statistic that names no threshold: at 3.1 if it goes well beyond that, else at half its peak."""
+    return _USUAL_CUT if top > 1.25 * _USUAL_CUT else float(f"{top / 2:.2g}") or 1.0
 
 
 def window(values: np.ndarray) -> tuple[float, float]:

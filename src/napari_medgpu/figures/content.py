@@ -10,12 +10,13 @@ from scipy import ndimage
 from napari_medgpu.core.result import Map, Result
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError, check_count
-from napari_medgpu.figures import significance, underlays
+from napari_medgpu.figures import colours, significance, underlays
 from napari_medgpu.figures.layers import Directions, Edges, Labels, Layer, Outline, Scale, Values, window_of
 from napari_medgpu.figures.picture import Picture
 from napari_medgpu.figures.planes import is_cut_aslant, single_frame, slab_axis
 from napari_medgpu.io.metadata import recognition
 from napari_medgpu.stats.inference import ALPHA
+from napari_medgpu.stats.reporting.inferences import first_shown, inferences_in
 
 _OF_A_FIT = ("fa", "md", "mk", "ndi", "odi", "fiso", "f1", "direction")
 _ACRONYMS = {"fa", "md", "ad", "rd", "mk", "ak", "rk", "mkt", "ndi", "odi", "fiso", "aic", "bic", "tfce", "s0"}
@@ -45,7 +46,7 @@ class Choices:
 def pictures_of(source: Result | Volume, choices: Choices | None = None) -> list[Picture]:
     """A picture for each contrast of a test, or for each main map of another result."""
     choices = choices or Choices()
-    if isinstance(source, Result) and not choices.maps and significance.contrasts_in(source):
+    if isinstance(source, Result) and not choices.maps and inferences_in(source):
         return [_of_contrast(source, prefix, choices) for prefix in chosen_contrasts(source, choices.contrast)]
     for option in ("contrast", "inference"):
         if getattr(choices, option) is not None:
@@ -61,7 +62,7 @@ def pictures_of(source: Result | Volume, choices: Choices | None = None) -> list
 
 def chosen_contrasts(result: Result, wanted: str | None) -> list[str]:
     """The prefixes of all contrasts, or of the one with that name or folder."""
-    contrasts = significance.contrasts_in(result)
+    contrasts = {item.prefix: item.contrast for item in inferences_in(result)}
     chosen = [prefix for prefix, name in contrasts.items() if wanted in (None, name, prefix.removesuffix("/"))]
     if not chosen:
         raise MedGPUError(f"The result has no contrast {wanted!r}. Choose from {', '.join(contrasts.values())}.")
@@ -97,18 +98,19 @@ def _recognised(volume: Volume) -> Map:
 
 
 def _of_contrast(result: Result, prefix: str, choices: Choices) -> Picture:
-    item = significance.statistic_of(result, prefix)
-    kinds = significance.inferences_in(result, prefix)
+    own = [item for item in inferences_in(result) if item.prefix == prefix]
+    kinds = [item.kind for item in own]
     if choices.inference not in (None, *kinds):
         raise MedGPUError(f"The test was not corrected by {choices.inference}. Choose from {', '.join(kinds)}.")
+    inference = first_shown(own, prefix, choices.inference)
+    item = inference.statistic
     if choices.threshold is None:
-        found = significance.corrected(result, prefix, choices.inference or kinds[-1], choices.alpha or ALPHA)
+        found = significance.corrected(inference, choices.alpha or ALPHA)
     else:
-        letter = result.summary[f"{prefix}statistic"]
-        found = significance.cut_statistic(
-            replace(item, threshold=0), single_frame(item.volume), letter, choices.threshold
-        )
-    return _over_anatomy(found, item, result, f"Contrast: {significance.contrasts_in(result)[prefix]}", choices)
+        letter = inference.figure("statistic")
+        volume = single_frame(item.volume)
+        found = significance.cut_statistic(replace(item, threshold=0), volume, letter, choices.threshold)
+    return _over_anatomy(found, item, result, f"Contrast: {inference.contrast}", choices)
 
 
 def _of_map(item: Map, result: Result | None, choices: Choices) -> list[Picture]:
@@ -258,7 +260,7 @@ def _of_quantity(item: Map, volume: Volume, result: Result | None, title: str, c
     shown = volume.map_of(np.where(inside, volume.data.astype(np.float32), np.nan), volume.name)
     low, high = window_of(shown)
     if item.kind == "fraction":
-        scale = Scale("gray" if volume.name == "fa" else "inferno", (0, 1))
+        scale = Scale(colours.fraction_colours(volume.name, item.description), (0, 1))
     elif low < -0.1 * high:
         scale = Scale("signed", (-max(-low, high), max(-low, high)))
     else:

@@ -19,11 +19,11 @@ from napari_medgpu.figures.content import Choices, pictures_of
 from napari_medgpu.figures.layouts import LAYOUTS, Layout, rows_of
 from napari_medgpu.figures.planes import AXES
 from napari_medgpu.figures.sheets import Row, sheet
-from napari_medgpu.figures.significance import CORRECTIONS
 from napari_medgpu.io import as_volume
 from napari_medgpu.io.atomic import check_writable, writing
 from napari_medgpu.io.files import checked_path
 from napari_medgpu.io.results.folder import is_result, read_result
+from napari_medgpu.stats.reporting.inferences import KINDS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -102,7 +102,7 @@ def figure(
     target = None if path is None else _checked_target(path)
     check_choice("layout", layout, (None, *LAYOUTS))
     check_choice("axis", axis, (None, *AXES))
-    check_choice("inference", inference, (None, *CORRECTIONS))
+    check_choice("inference", inference, (None, *KINDS))
     dpi = _checked_dpi(dpi)
     width = None if width is None else check_amount("width", width, zero=False)
     height = None if height is None else check_amount("height", height, zero=False)

@@ -4,16 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_medgpu.core.result import Map, Result
+from napari_medgpu.core.result import Map
 from napari_medgpu.core.volume import Volume
+from napari_medgpu.figures.colours import usual_cut
 from napari_medgpu.figures.layers import Scale, Values
 from napari_medgpu.figures.picture import peak_of
 from napari_medgpu.figures.planes import single_frame
 from napari_medgpu.stats.inference import ALPHA
+from napari_medgpu.stats.reporting.inferences import KINDS, Inference
 
-CORRECTIONS = {"voxel": "voxelwise", "extent": "by cluster extent", "mass": "by cluster mass", "tfce": "by TFCE"}
-
-_USUAL_CUT = 3.1  # a one-sided p of 0.001 for z
 _ALREADY_CUT = 0.1  # of its peak: a map with no value between 0 and this has been thresholded
 
 
@@ -27,48 +26,29 @@ class Thresholded:
     note: str
 
 
-def contrasts_in(result: Result) -> dict[str, str]:
-    """The name of each contrast of a permutation test, by the prefix of its maps. Other results have none."""
-    prefixes = [name.removesuffix("null") for name in result.tables if name.rpartition("/")[2] == "null"]
-    return {prefix: str(result.summary[f"{prefix}contrast"]) for prefix in prefixes}
-
-
-def inferences_in(result: Result, prefix: str) -> list[str]:
-    """Voxelwise inference is always there and first, so the last is the one that was asked for."""
-    return [kind for kind in CORRECTIONS if kind in result.tables[f"{prefix}null"]]
-
-
-def statistic_of(result: Result, prefix: str) -> Map:
-    return result.maps[prefix + result.summary[f"{prefix}statistic"]]
-
-
-def shuffles_of(result: Result, prefix: str) -> str:
-    """Such as "5,000 sign flips"."""
-    return f"{len(result.tables[f'{prefix}null']):,} {result.summary[f'{prefix}shuffling']}"
-
-
-def corrected(result: Result, prefix: str, inference: str, alpha: float) -> Thresholded:
+def corrected(inference: Inference, alpha: float) -> Thresholded:
     """A contrast's statistic where its family-wise corrected p is at most `alpha`."""
-    item = statistic_of(result, prefix)
-    letter = result.summary[f"{prefix}statistic"]
+    item = inference.statistic
+    volume = single_frame(item.volume)
+    letter = inference.figure("statistic")
     label = f"pseudo-{letter}" if item.description.startswith("pseudo-") else letter
-    p = single_frame(result[prefix + ("p_fwe" if inference == "voxel" else f"{inference}_p_fwe")]).data
-    passes = (p <= p.dtype.type(alpha)) & (p < 1)  # a p of 1 in 20 must count at 0.05, however it was rounded
-    how = CORRECTIONS[inference]
-    if inference in ("extent", "mass") and (forming := _forming_threshold(result, prefix, inference)) is not None:
+    passes = inference.passes(alpha).reshape(volume.shape)
+    how = KINDS[inference.kind] if inference.kind == "voxel" else f"by {KINDS[inference.kind]}"
+    if (forming := _forming_threshold(inference)) is not None:
         how += f" at {_size_of(label, item.two_sided)} > {forming:.3g}"
     sides = "" if letter != "t" else "two-sided, " if item.two_sided else "one-sided, "
-    note = f"p ≤ {alpha:g}, family-wise corrected {how} ({sides}{shuffles_of(result, prefix)})"
+    note = f"p ≤ {alpha:g}, family-wise corrected {how} ({sides}{inference.shuffles})"
     if not passes.any():
-        note = f"No voxel is significant at {note}. The least corrected p is {p.min():.2g}"
-    return _passing(single_frame(item.volume), passes, label, note, two_sided=item.two_sided)
+        note = f"No voxel is significant at {note}. The least corrected p is {inference.least_p:.2g}"
+    return _passing(volume, passes, label, note, two_sided=item.two_sided)
 
 
-def _forming_threshold(result: Result, prefix: str, inference: str) -> float | None:
+def _forming_threshold(inference: Inference) -> float | None:
     """The summary holds one, which is the extent's where there are both."""
-    if inference == "mass" and "extent" in inferences_in(result, prefix):
+    result = inference.result
+    if inference.kind != ("extent" if "extent" in result.tables[f"{inference.prefix}null"] else "mass"):
         return None
-    return result.summary.get(f"{prefix}cluster_threshold")
+    return result.summary.get(f"{inference.prefix}cluster_threshold")
 
 
 def cut_statistic(item: Map, volume: Volume, label: str, threshold: float | None) -> Thresholded:
@@ -86,8 +66,7 @@ def cut_statistic(item: Map, volume: Volume, label: str, threshold: float | None
         cut = float(sizes.min())
         why = "as thresholded in the file"
     else:
-        top = float(sizes.max(initial=0))
-        cut = _USUAL_CUT if top > 1.25 * _USUAL_CUT else float(f"{top / 2:.2g}") or 1.0
+        cut = usual_cut(float(sizes.max(initial=0)))
         why = "for display only, with no correction for multiple comparisons"
     passes = ((np.abs(values) if two_sided else values) >= np.float32(cut)) & (values != 0)
     note = f"{_size_of(label, two_sided)} ≥ {cut:.3g}: {why}"

@@ -73,7 +73,7 @@ _DEMOS = {
             "fmri.preprocess",
             {"bold": "task run"},
             {"tr": 2, "steps": ("slice-timing", "motion")},
-            (("task anatomy", "significant t (bold (task run))"),),
+            (("task anatomy", "significant t (task run)"),),
         ),
         _Step(
             None,
@@ -100,7 +100,7 @@ _DEMOS = {
             "Diffusion fit",
             "dmri.fit",
             {"dwi": "dwi", "mask": "dwi mask"},
-            {"model": "noddi"},
+            {"model": "noddi", "layers": ("odi",)},
             (("direction (dwi, noddi)",),),
             (("dwi",), ("ndi (dwi, noddi)",), ("odi (dwi, noddi)",)),
         )

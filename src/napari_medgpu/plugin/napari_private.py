@@ -20,6 +20,7 @@ from napari.layers.vectors.vectors import _VectorsSlicingState
 from napari.utils.transforms import Affine
 from qtpy.compat import isalive
 
+from napari_medgpu.plugin.layers.coverage import as_drawn
 from napari_medgpu.plugin.oblique import Plane, cut, flattening
 
 _guarded: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -227,6 +228,9 @@ class _Cut:
 class _CutVoxels(_Cut):
     def _make_slice_request_internal(self, **parts: Any) -> Any:
         request = super()._make_slice_request_internal(**parts)  # type: ignore[misc]
+        if request.slice_input.ndisplay == 2:
+            drawn = as_drawn(self.layer, request.data_at_data_level)
+            request = replace(request, data_at_data_level=drawn)
         if not isinstance(request.data_slice, _ObliqueSlice):
             return request
         if isinstance(self.layer, Labels):

@@ -21,6 +21,7 @@ from napari_medgpu.io.names import image_suffix
 from napari_medgpu.io.results import outputs
 from napari_medgpu.io.results.inputs import input_fields, input_from
 from napari_medgpu.io.results.superseded import DESCRIPTION, file_names, files_listed_in, sidecars_of, sort_earlier
+from napari_medgpu.io.results.view import View
 from napari_medgpu.io.tables.saved import layout_of, read_saved_table, write_table
 
 RESULT_FORMAT = 1
@@ -81,7 +82,9 @@ def check_result_folder(
         )
 
 
-def write_result(result: Result, folder: Path, pause: Callable[[], object] | None = None) -> None:
+def write_result(
+    result: Result, folder: Path, pause: Callable[[], object] | None = None, *, view: View | None = None
+) -> None:
     if image_suffix(folder):
         example = f", or save result[{next(iter(result))!r}]" if result.maps else ""
         raise MedGPUError(f"{folder} is named like an image, but a result is a folder. Rename it{example}.")
@@ -95,14 +98,19 @@ def write_result(result: Result, folder: Path, pause: Callable[[], object] | Non
     stale = [folder / name for name in (*earlier.deleted, *earlier.moved) if name not in (*overwritten, DESCRIPTION)]
     with writing(folder, stale=stale) as stage:
         earlier.copy_aside(stage)
-        _write_files(result, folder, earlier.left, stage, pause)
+        _write_files(result, folder, earlier.left, stage, pause, view)
     earlier.remove_empty_folders()
     if message := earlier.warning():
         warnings.warn(message, MedGPUWarning, stacklevel=3)
 
 
 def _write_files(
-    result: Result, folder: Path, left: dict[str, str | None], stage: Stage, pause: Callable[[], object] | None
+    result: Result,
+    folder: Path,
+    left: dict[str, str | None],
+    stage: Stage,
+    pause: Callable[[], object] | None,
+    view: View | None,
 ) -> None:
     for name, item in result.maps.items():
         write_volume(as_labels(item.volume) if item.kind == "labels" else item.volume, map_path(folder, name), stage)
@@ -122,6 +130,7 @@ def _write_files(
         "layouts": {name: layout_of(table) for name, table in result.tables.items()},
         "input": input_fields(result),
         **({"outputs": others} if others else {}),
+        **({"view": view.as_fields()} if view else {}),
         **({"left_behind": list(left), "left_by": left} if left else {}),
     }
     text = json.dumps(description, indent=2, allow_nan=False)
@@ -165,6 +174,15 @@ def read_result(path: Path, *, only: Collection[str] | None = None) -> Result:
         **{key: made[key] for key in _MAKING},
         **made["input"],
     )
+
+
+def read_view(path: Path) -> View:
+    """How a saved result was left. A contrast's own folder shows that contrast."""
+    folder, prefix = _locate(path)
+    view = View.from_fields(_description(folder).get("view"))
+    if prefix and prefix != view.contrast:
+        return replace(view, contrast=prefix, crosshair_mm=None, limits=None, label=None)
+    return view
 
 
 def _locate(path: Path) -> tuple[Path, str]:

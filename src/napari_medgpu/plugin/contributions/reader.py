@@ -15,7 +15,7 @@ from napari_medgpu.io.formats.intents import holds_colour
 from napari_medgpu.io.images import as_labels, holds_dicom
 from napari_medgpu.io.metadata.recognition import is_labels
 from napari_medgpu.io.names import image_suffix
-from napari_medgpu.io.results.folder import is_result, read_result
+from napari_medgpu.io.results.folder import is_result
 from napari_medgpu.plugin.layers.layer_data import LayerData, colour_data, layer_data, map_in
 from napari_medgpu.plugin.layers.to_layers import lone_map_data
 
@@ -49,11 +49,10 @@ def _paths(path: str | Sequence[str]) -> list[Path]:
 
 
 def _result_layers(folder: Path) -> list[LayerData]:
-    from napari_medgpu.plugin.layers.to_layers import result_data  # which imports the analyses
+    from napari_medgpu.plugin.layers.saved import saved_layers  # which imports the analyses
 
-    result = read_result(folder)
     try:
-        return result_data(result) or _NO_LAYERS
+        return saved_layers(folder) or _NO_LAYERS
     except (KeyError, TypeError) as error:
         raise MedGPUError(
             f"The result in {folder} was changed or cut short: its summary does not fit its maps. "

@@ -2,14 +2,21 @@
 
 from typing import Any
 
-from qtpy.QtCore import QEvent, QTimer
-from qtpy.QtWidgets import QDockWidget, QMainWindow, QScrollArea
+from qtpy.QtCore import QEvent, Qt, QTimer
+from qtpy.QtWidgets import QDockWidget, QMainWindow, QScrollArea, QTabBar, QWidget
+
+from napari_medgpu.plugin.widgets.controls import keep_titles
 
 _WIDTH = 340
+_SHARE = 0.3  # of a wide window, which leaves room for regions' names in a table
+_WIDEST = 460
 
 
 class Docked(QScrollArea):
     """Opens as a tab over the plugin's other panels, since a laptop has no room for one above another."""
+
+    stays_behind: QWidget | None = None
+    """A panel that keeps its place on top when this one arrives."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,6 +46,8 @@ class Docked(QScrollArea):
         dock = self.parentWidget()
         if isinstance(dock, QDockWidget) and isinstance(window := dock.parentWidget(), QMainWindow):
             self._join_the_others(dock, window)
+            if dock.width() < (width := min(round(_SHARE * window.width()), _WIDEST)) and not dock.isFloating():
+                window.resizeDocks([dock], [width], Qt.Orientation.Horizontal)
             self._settle()
 
     def _join_the_others(self, dock: QDockWidget, window: QMainWindow) -> None:
@@ -54,3 +63,9 @@ class Docked(QScrollArea):
             window.tabifyDockWidget(others[-1], dock)
             dock.show()
             dock.raise_()
+        if self.stays_behind is not None and (front := self.stays_behind.parentWidget()) is not None:
+            front.raise_()
+        self.stays_behind = None
+        for tabs in window.findChildren(QTabBar):
+            if tabs.parent() is window:
+                keep_titles(tabs)

@@ -9,8 +9,10 @@ from napari_medgpu.core.markers import NoField
 from napari_medgpu.core.operator import Operator
 from napari_medgpu.core.options import Option
 from napari_medgpu.plugin.forms import fields, layer_fields
+from napari_medgpu.plugin.forms.atlas_field import AtlasField
 from napari_medgpu.plugin.forms.fields import Field
 from napari_medgpu.plugin.forms.maps_field import Maps
+from napari_medgpu.regions.options import AtlasFile
 
 
 def fields_for(operator: Operator, own: Iterable[Field], viewer: ViewerModel) -> dict[str, Field]:
@@ -29,6 +31,8 @@ def _field_for(option: Option, *, is_input: bool) -> Field:
     match option.kind:
         case kinds.ImageFile() if is_input:
             return Maps() if option.kind.repeats else layer_fields.Scan()
+        case AtlasFile():
+            return AtlasField()
         case kinds.MaskAboveLevel():
             return layer_fields.MaskAbove()
         case kinds.ImageOrNumber():

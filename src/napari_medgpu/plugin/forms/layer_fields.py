@@ -1,5 +1,6 @@
 """The fields in which a layer is chosen."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -24,17 +25,24 @@ _FOUND_MASKS = ("brain mask", "mask")  # by the diffusion panel, and by preproce
 class Scan(Field):
     """The Image layer that an operator works on.
 
-    The layer that `suits` best is chosen unasked. Any can be chosen, and the operator says what is wrong with it.
+    It starts from the selected layer if `suits` gives that at least `enough`, until a better one is added. Otherwise
+    the layer that suits best is chosen unasked, but never one below 0. The user can choose any, and the operator says
+    what is wrong with it.
     """
 
     _is_picked = False
 
-    def __init__(self, name: str = "", suits: Callable[[Image], int] = lambda layer: not layer.rgb) -> None:
+    def __init__(
+        self, name: str = "", suits: Callable[[Image], int] = lambda layer: not layer.rgb, enough: int = 1
+    ) -> None:
         super().__init__(name)
         self.suits = suits
+        self._enough = enough
 
     def _make(self, default: Any, viewer: ViewerModel) -> Any:
         self._layers = viewer.layers
+        self._first = weakref.WeakSet(filter(None, [viewer.layers.selection.active]))
+        self._older = weakref.WeakSet(viewer.layers)
         box = widgets.ComboBox()
         box.native.activated.connect(lambda _: self.set(box.value))
         return box
@@ -51,14 +59,24 @@ class Scan(Field):
         self._is_picked &= self.widget.value in images
         if self._is_picked:
             return self.widget.value
-        candidates = [self.widget.value, self._layers.selection.active, *reversed(images)]
-        candidates = [layer for layer in candidates if layer in images]
+        if (first := self._selected_at_first(images)) is not None:
+            return first
+        visible = [layer for layer in images if layer.visible]
+        candidates = [self.widget.value, self._layers.selection.active, *reversed(visible), *reversed(images)]
+        candidates = [layer for layer in candidates if layer in images and self.suits(layer) >= 0]
         return max(candidates, key=self.suits, default=None)
+
+    def _selected_at_first(self, images: list[Image]) -> Image | None:
+        first = next((layer for layer in images if layer in self._first), None)
+        if first is None or (fit := self.suits(first)) < self._enough:
+            return None
+        return None if any(self.suits(layer) > fit for layer in images if layer not in self._older) else first
 
     def layers(self) -> list[Image]:
         """Those that a run reads. Its results are laid over the first."""
         if self.widget.value is None:
-            raise MedGPUError("No image is open. Open a scan, or try File > Open Sample > MedGPU.")
+            state = "chosen" if self.widget.choices else "open"
+            raise MedGPUError(f"No image is {state}. Open a scan, or try File > Open Sample > MedGPU.")
         return [self.widget.value]
 
     def value(self, scan: Layer | None) -> Any:

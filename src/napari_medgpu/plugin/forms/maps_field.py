@@ -127,8 +127,11 @@ class Maps(Scan):
         return list_code(repr(str(path)) for path in self.widget.value.files)
 
     def _offer(self, chosen: Any) -> None:
+        offer(self.widget, self._choices(), chosen)
+
+    def _choices(self) -> list[tuple[str, Any]]:
         choices: list[tuple[str, Any]] = [(layer.name, layer) for layer in self._layers if isinstance(layer, Image)]
-        offer(self.widget, [(self._several.title, self._several), *choices] if self._several else choices, chosen)
+        return [(self._several.title, self._several), *choices] if self._several else choices
 
     def _take_selected(self) -> None:
         self.set([layer for layer in self._layers if layer in self._layers.selection and isinstance(layer, Image)])

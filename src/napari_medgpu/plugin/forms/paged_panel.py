@@ -7,6 +7,7 @@ from napari.components import ViewerModel
 from qtpy.QtWidgets import QTabBar, QWidget
 
 from napari_medgpu.plugin.forms.panel import Panel
+from napari_medgpu.plugin.widgets.controls import keep_titles
 
 _SET_UP = 0
 _RESULTS = 1
@@ -20,6 +21,7 @@ class PagedPanel(Panel):
     ) -> None:
         self.tabs = QTabBar()
         self.tabs.setDrawBase(False)
+        keep_titles(self.tabs)
         for title in ("Set up", *pages):
             self.tabs.addTab(title)
         super().__init__(viewer, operator, **form)

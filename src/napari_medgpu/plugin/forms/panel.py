@@ -1,13 +1,16 @@
 """The panel of any operator. A subclass adds only what is its own: special fields, previews and pages."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Layer
 from qtpy import QtWidgets
+from qtpy.QtCore import QTimer
 
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.core.markers import Rare
@@ -15,7 +18,10 @@ from napari_medgpu.core.operator import declaration_of
 from napari_medgpu.core.options import REQUIRED
 from napari_medgpu.core.result import Result
 from napari_medgpu.core.volume import Volume
-from napari_medgpu.io import save
+from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.files import checked_path
+from napari_medgpu.io.results.folder import write_result
+from napari_medgpu.io.results.view import View
 from napari_medgpu.plugin.forms.export import export
 from napari_medgpu.plugin.forms.fields import Field
 from napari_medgpu.plugin.forms.generated import fields_for
@@ -24,12 +30,17 @@ from napari_medgpu.plugin.forms.rehearsal import Plan, Rehearsal, rehearsed
 from napari_medgpu.plugin.forms.rows import form, show_row
 from napari_medgpu.plugin.forms.runner import Runner
 from napari_medgpu.plugin.forms.script import Code, script
+from napari_medgpu.plugin.layers import saved as saved_results
+from napari_medgpu.plugin.layers import views
 from napari_medgpu.plugin.layers.edited_result import with_layer_edits
+from napari_medgpu.plugin.layers.figure_options import Subject, result_in_view
 from napari_medgpu.plugin.layers.from_layers import locate, unwrapped
 from napari_medgpu.plugin.layers.placement import Placement
 from napari_medgpu.plugin.layers.to_layers import layer_beneath, show_over
 from napari_medgpu.plugin.widgets.controls import button, column, row, scrolling, unfolder
+from napari_medgpu.plugin.widgets.figure_dialog import FigureDialog, open_figure
 from napari_medgpu.plugin.widgets.latest import Latest
+from napari_medgpu.plugin.widgets.three_planes import are_planes_shown, show_planes
 
 _PATIENCE = 0.2  # seconds for which the window may wait
 
@@ -38,7 +49,7 @@ Start: TypeAlias = Callable[[Callable[[ProgressCallback], Any], str, Sequence[La
 
 
 class Panel(Runner):
-    """Inputs, Run and Cancel, progress, the outcome, "Save result", "Copy as script" and "Export settings".
+    """Inputs, Run and Cancel, progress, the outcome, and the buttons that save, draw and export it.
 
     Parameters
     ----------
@@ -78,6 +89,12 @@ class Panel(Runner):
         self._copying = Latest(self)
         self._copying.answered.connect(self._to_clipboard)
         self._copying.failed.connect(self.report.fail)
+        self._reopening = QTimer(self)
+        self._reopening.setSingleShot(True)
+        self._reopening.timeout.connect(self._take_saved)
+        self.finished.connect(self.expect_saved)
+        saved_results.listen(self)
+        self.expect_saved()
         events = self.viewer.layers.events
         for event in (events.inserted, events.removed, events.reordered, events.renamed):
             event.connect(self._follow_layers)
@@ -89,6 +106,7 @@ class Panel(Runner):
 
     def _leave(self) -> None:
         super()._leave()
+        saved_results.stop_listening(self)
         if hasattr(self, "_rehearsal"):
             self._rehearsal.stop()
 
@@ -130,9 +148,10 @@ class Panel(Runner):
 
             def show(result: Result) -> None:
                 rehearsed.add(plan)
-                place = placement or layer_beneath(next(iter(result.values())), result.source, self.viewer)[0]
+                place = placement or self._place_of(result)
                 with self._adding_layers():
                     figures = self._present(result, place, layer)
+                    views.reveal(result, place, self.viewer)
                 self.result = result
                 status = f"Done in {result.seconds:.2f} s on {result.device}."
                 self.report.tell(status, figures, list(dict.fromkeys([*notes, *result.warnings])))
@@ -140,6 +159,17 @@ class Panel(Runner):
             self._start(self._work(arguments, layer), "Running", layers, show)
         if not self.busy:
             self._end()
+
+    def expect_saved(self) -> None:
+        """A saved result may be waiting. It is taken once napari has added its layers and any run has ended."""
+        self._reopening.start(0)
+
+    def make_figure(self) -> FigureDialog | None:
+        """Open the dialog that draws the result as it is seen now."""
+        if self.result is not None:
+            with self._errors_in_place():
+                return open_figure(self._figure(self.result), self)
+        return None
 
     def script(self) -> str:
         """Python that does what Run would do now."""
@@ -181,19 +211,56 @@ class Panel(Runner):
         return partial(script, operator.name, arguments, positional=positional, destination=destination)
 
     def save_result(self, folder: Path) -> None:
-        """Write the last result's maps, tables and settings, with what was painted on its layers."""
+        """Write the last result's maps, tables and settings, with what was painted on its layers and the view."""
         if self.result is None or self.busy:
             return
         self.error = None
         with self._errors_in_place():
             result = with_layer_edits(self.result, self.viewer.layers)
             message = " ".join([f"Saved in {folder}.", *result.warnings[len(self.result.warnings) :]])
-            self._start(lambda _: save(result, folder), "Saving", None, lambda _: self._aside(message))
+            write = partial(write_result, result, checked_path(folder), view=self._view(self.result))
+            self._start(lambda _: write(), "Saving", None, lambda _: self._aside(message))
 
     def _present(self, result: Result, placement: Placement, layer: Layer | None) -> Mapping[str, Any]:
         """Show a new result, and return the figures to list under the buttons."""
         show_over(result, self.viewer, placement, layer)
         return result.summary
+
+    def _reopen(self, saved: saved_results.Saved) -> Mapping[str, Any]:
+        """As `_present`, for a saved result whose layers are open already. Its inputs are not."""
+        return saved.result.summary
+
+    def _view(self, result: Result) -> View:
+        """What is saved with the result, so that it opens as it is now."""
+        return replace(views.view_of(result, self.viewer), three_planes=are_planes_shown(self.viewer))
+
+    def _figure(self, result: Result) -> Subject:
+        return result_in_view(result, self.viewer)
+
+    def _place_of(self, result: Result) -> Placement:
+        volume = next(iter(result.values())) if result.maps else Volume(np.zeros((1, 1, 1)))
+        return layer_beneath(volume, result.source, self.viewer)[0]
+
+    def _take_saved(self) -> None:
+        if self.busy or (saved := saved_results.take(self.viewer, self.declaration.name)) is None:
+            return
+        self.result = None
+        self._show_state()
+        with self._errors_in_place():
+            try:
+                figures = self._reopen(saved)
+            except (KeyError, TypeError) as error:
+                raise MedGPUError(f"The tables in {saved.folder} do not fit its maps. Save it again.") from error
+            self.result = saved.result
+            self.report.tell(f"Opened {saved.folder.name}, of {saved.result.source}.", figures, saved.result.warnings)
+            if saved.view.three_planes:
+                show_planes(self.viewer, self)
+        self._show_state()
+        if (dock := self.parentWidget()) is not None:
+            dock.raise_()
+
+    def _switch_planes(self) -> None:
+        show_planes(self.viewer, self, wanted=not are_planes_shown(self.viewer))
 
     def _lay_out(self, about: str, usual: Sequence[Field | QtWidgets.QWidget], rare: Sequence[Field]) -> None:
         self.run_button = button("Run", "Run in the background. Running again updates the layers.", self.run)
@@ -203,6 +270,8 @@ class Panel(Runner):
             "Export settings…", "Save these settings, for `medgpu batch` to run on a cohort.", self._ask_for_settings
         )
         self.save_button = button("Save result…", "Save the maps, tables and settings.", self._ask_and_save)
+        self.figure_button = button("Figure…", "Draw what is in view, for a paper.", self.make_figure)
+        self.planes_button = button("3 planes", "Show or hide the other planes and the crosshair.", self._switch_planes)
 
         if not self.declaration.in_batch:
             self.export_button.hide()
@@ -222,10 +291,10 @@ class Panel(Runner):
         content = QtWidgets.QWidget()
         self._column = QtWidgets.QVBoxLayout(content)
         self._column.addWidget(self.page_area, stretch=1)
-        self._column.addWidget(row(self.run_button, self.cancel_button, self.save_button))
-        self._column.addWidget(row(self.script_button, self.export_button))
-        for widget in (self.bar, self._note, self.report):
+        for widget in (self.report, self._note, self.bar):  # above the buttons, which then never move
             self._column.addWidget(widget)
+        self._column.addWidget(row(self.run_button, self.cancel_button, self.save_button, self.figure_button))
+        self._column.addWidget(row(self.planes_button, self.script_button, self.export_button))
         self._note.hide()
         self.setWidget(content)
 
@@ -241,7 +310,8 @@ class Panel(Runner):
         super()._show_state()
         self.run_button.setEnabled(not self.busy)
         self.cancel_button.setEnabled(self._task is not None and self._task.needs is not None)  # saving cannot stop
-        self.save_button.setEnabled(self.result is not None and not self.busy)
+        for needs_result in (self.save_button, self.figure_button):
+            needs_result.setEnabled(self.result is not None and not self.busy)
 
     def _copy_script(self) -> None:
         with self._errors_in_place():

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,18 +12,16 @@ from napari.utils.colormaps import Colormap
 from napari_medgpu.compute import to_host
 from napari_medgpu.core.result import Map
 from napari_medgpu.core.volume import Volume
+from napari_medgpu.figures.colours import COLD, HOT, fraction_colours, usual_cut, window
 
 THRESHOLD_KEY = "medgpu threshold"
 
 OVERLAY = {"blending": "translucent_no_depth", "interpolation3d": "nearest"}
 """In the 3D view the anatomy would bury an overlay, and interpolating with NaN would eat its edges."""
 
-_USUAL_CUT = 3.1  # a one-sided p of 0.001 for z
 _WELL_LABELLED = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7)
 _SAMPLES = 1 << 20
 _HUGE = 1 << 28
-_COLD = [(0.4, 1, 1, 1), (0, 0.25, 1, 1)]
-_HOT = [(0.9, 0, 0, 1), (1, 1, 0.3, 1)]
 _CLEAR = (0, 0, 0, 0)
 _EDGE = 1e-6
 _numbers = itertools.count(1)
@@ -65,23 +64,12 @@ def extremes(volume: Volume) -> tuple[float, float]:
 
 def contrast_limits(volume: Volume) -> tuple[float, float]:
     """Limits that ignore NaN and a few outliers."""
-    values = sampled_values(volume)
-    if not values.any():
-        return 0.0, 1.0
-    low, high = np.percentile(values[values != 0], (0.2, 99.8))
-    if low == high:  # the few others are all that there is to see, such as a phantom's point source
-        low = values.min()
-        high = values.max()
-    if low == high or not values.all():  # an empty background stays black
-        low = min(low, 0)
-        high = max(high, 0)
-    return float(low), float(high)
+    return window(sampled_values(volume))
 
 
 def first_threshold(volume: Volume) -> float:
-    """Where to cut a statistic that names no threshold: at 3.1 if it goes well beyond that, else at half its peak."""
-    top = max(map(abs, extremes(volume)))
-    return _USUAL_CUT if top > 1.25 * _USUAL_CUT else float(f"{top / 2:.2g}") or 1.0
+    """Where to cut a statistic that names no threshold."""
+    return usual_cut(max(map(abs, extremes(volume))))
 
 
 def appearance(item: Map) -> tuple[dict[str, Any], Threshold | None]:
@@ -90,23 +78,33 @@ def appearance(item: Map) -> tuple[dict[str, Any], Threshold | None]:
         return _statistic(item)
     if item.kind == "p" and item.threshold:
         cut = 1.002 * item.threshold  # permutation p values often equal the threshold, and then they count
-        return _thresholded((0.0, 1.25 * item.threshold), (cut,), [*_HOT[::-1], _CLEAR, _CLEAR], hides_small=False)
+        return _thresholded((0.0, 1.25 * item.threshold), (cut,), [*HOT[::-1], _CLEAR, _CLEAR], hides_small=False)
     if item.kind in ("p", "fraction"):
-        return {"contrast_limits": (0.0, 1.0), "colormap": "gray_r" if item.kind == "p" else "inferno"}, None
+        colormap = "gray_r" if item.kind == "p" else fraction_colours(item.volume.name, item.description)
+        return {"contrast_limits": (0.0, 1.0), "colormap": colormap}, None
     low, high = contrast_limits(item.volume)
     if item.kind == "scalar" and low < -0.1 * high:
         return _signed(max(-low, high)), None
     return {"contrast_limits": (low, high), "colormap": "gray"}, None
 
 
-def significant_appearance(item: Map) -> dict[str, Any]:
-    """For a statistic that is NaN, and so clear, where it is not significant. A value keeps its colour at any level."""
-    low, high = extremes(item.volume)
-    top = _rounded_up(max(high, -low * item.two_sided))
-    if not item.two_sided:
-        return {"contrast_limits": (0.0, top), "colormap": Colormap(_HOT, name="significant")}
-    colormap = Colormap([*_COLD, *_HOT], controls=[0, 0.5 - _EDGE, 0.5 + _EDGE, 1], name="significant, signed")
-    return {"contrast_limits": (-top, top), "colormap": colormap}
+def significant_appearance(values: np.ndarray) -> dict[str, Any]:
+    """For a statistic that is NaN, and so clear, where it is not significant. The colours span the rest."""
+    shown = values[np.isfinite(values)]
+    sizes = np.abs(shown) if shown.any() else np.array([0.0, 1.0])
+    least = _two_digits(float(sizes.min()), math.floor)
+    most = _two_digits(float(sizes.max()), math.ceil)
+    least = min(least, _two_digits(0.95 * most, math.floor))
+    if not (shown < 0).any():
+        return {"contrast_limits": (least, most), "colormap": Colormap(HOT, name="significant")}
+    if not (shown > 0).any():
+        return {"contrast_limits": (-most, -least), "colormap": Colormap(COLD, name="significant, negative")}
+    top = _rounded_up(most)
+    steps = np.clip([most / top, least / top, 0], [6 * _EDGE, 4 * _EDGE, 2 * _EDGE], 1 - _EDGE * np.arange(2, 7, 2)) / 2
+    controls = [0, *(0.5 - steps), *(0.5 + steps[::-1]), 1]
+    colours = [COLD[0], *COLD, COLD[1], HOT[0], *HOT, HOT[1]]
+    name = f"significant, {least:g} to {most:g} of either sign"  # napari shares colour maps by name
+    return {"contrast_limits": (-top, top), "colormap": Colormap(colours, controls=controls, name=name)}
 
 
 def threshold_of(layer: Any) -> Threshold | None:
@@ -165,10 +163,11 @@ def _statistic(item: Map) -> tuple[dict[str, Any], Threshold | None]:
     if item.threshold is None:
         return _signed(max(high, -low)), None
     cut = item.threshold
-    top = _rounded_up(max(high, -low * item.two_sided, 1.25 * abs(cut)))
+    top = max(high, -low * item.two_sided, 1.25 * abs(cut))
+    top = _two_digits(top, math.ceil) if cut > 0 and not item.two_sided else _rounded_up(top)
     if item.two_sided and cut > 0:
-        return _thresholded((-top, top), (-cut, cut), [*_COLD, _CLEAR, _CLEAR, *_HOT])
-    return _thresholded((0.0 if cut > 0 else -top, top), (cut,), [_CLEAR, _CLEAR, *_HOT])
+        return _thresholded((-top, top), (-cut, cut), [*COLD, _CLEAR, _CLEAR, *HOT])
+    return _thresholded((0.0 if cut > 0 else -top, top), (cut,), [_CLEAR, _CLEAR, *HOT])
 
 
 def _rounded_up(top: float) -> float:
@@ -179,9 +178,16 @@ def _rounded_up(top: float) -> float:
     return next((step * power for step in _WELL_LABELLED if step * power >= top), 10 * power)
 
 
+def _two_digits(size: float, rounding: Callable[[float], int]) -> float:
+    if not size:
+        return 0.0
+    step = 10.0 ** (math.floor(math.log10(size)) - 1)
+    return float(f"{rounding(size / step) * step:.2g}")
+
+
 def _signed(top: float) -> dict[str, Any]:
     top = _rounded_up(top)
-    return {"contrast_limits": (-top, top), "colormap": Colormap([*_COLD, (0, 0, 0, 1), *_HOT], name="signed")}
+    return {"contrast_limits": (-top, top), "colormap": Colormap([*COLD, (0, 0, 0, 1), *HOT], name="signed")}
 
 
 def _thresholded(

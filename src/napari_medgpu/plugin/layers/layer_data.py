@@ -12,6 +12,7 @@ from napari_medgpu.core.volume import Volume
 from napari_medgpu.io.images import holds_labels
 from napari_medgpu.io.metadata.recognition import ONE_MINUS_P, is_one_minus_p, is_p, is_statistic
 from napari_medgpu.plugin.layers import colours, space
+from napari_medgpu.plugin.layers.coverage import COVERAGE_KEY, coverage_of
 from napari_medgpu.plugin.layers.edits import MAP_KEY
 from napari_medgpu.plugin.layers.from_layers import VECTORS_KEY, remember
 from napari_medgpu.plugin.layers.placement import KIND_KEY, METADATA_KEY, Placement
@@ -99,6 +100,7 @@ def map_layer(item: Map, result: Result | None, placement: Placement) -> LayerDa
     layer = _by_kind(item, result, placement)
     layer.settings["metadata"].update({KIND_KEY: item.kind, "description": item.description, "unit": item.unit})
     layer.settings["metadata"][MAP_KEY] = weakref.ref(item.volume)
+    layer.settings["metadata"][COVERAGE_KEY] = coverage_of(item, result, layer.settings["metadata"][METADATA_KEY])
     return layer
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from napari.components import ViewerModel
 from napari.layers import Layer, Points
@@ -21,10 +22,19 @@ def go_to(point_mm: Sequence[float], layer: Layer, viewer: ViewerModel) -> None:
     show_index(layer.metadata[METADATA_KEY].index_of(point_mm), layer, viewer, _NAME)
 
 
+def look_at(point_mm: Any, layer: Layer, viewer: ViewerModel) -> None:
+    """As `go_to`, without a ring."""
+    _move_to(layer.metadata[METADATA_KEY].index_of(point_mm), layer, viewer)
+
+
 def show_index(index: Sequence[int], layer: Layer, viewer: ViewerModel, name: str) -> None:
     """Ring a place along a layer's spatial axes, and go there. The view pans only if it has to."""
     placement = locate(layer)[1]
     mark(index, placement, viewer, _RING_MM / placement.scan.spacing_mm.mean(), name)
+    _move_to(index, layer, viewer)
+
+
+def _move_to(index: Sequence[int], layer: Layer, viewer: ViewerModel) -> None:
     space.move_to(viewer, layer.data_to_world([0] * (layer.ndim - len(index)) + list(index))[-len(index) :])
 
 

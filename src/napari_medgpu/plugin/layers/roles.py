@@ -59,6 +59,13 @@ def put(viewer: ViewerModel, analysis: tuple[str, ...], layers: dict[str, LayerD
     return shown
 
 
+def with_roles(analysis: tuple[str, ...], layers: dict[str, LayerData]) -> list[LayerData]:
+    """For a reader: the layers, marked as `put` marks them."""
+    for name, new in layers.items():
+        new.settings["metadata"][ROLE_KEY] = Role(analysis, name, new.settings["name"], new.settings["name"])
+    return list(layers.values())
+
+
 def earlier_layers(viewer: ViewerModel, analysis: tuple[str, ...]) -> Iterator[tuple[str, Layer]]:
     for layer in viewer.layers:
         role = layer.metadata.get(ROLE_KEY)

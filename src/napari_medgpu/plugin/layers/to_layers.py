@@ -20,15 +20,16 @@ from napari_medgpu.plugin.layers import colour_bar, colours, fibres, warp_grid
 from napari_medgpu.plugin.layers.colour_bar import add_colour_bar, add_on_arrival
 from napari_medgpu.plugin.layers.edits import note_contents
 from napari_medgpu.plugin.layers.from_layers import locate, unwrapped
-from napari_medgpu.plugin.layers.inference_layers import inference_data, show_inference
-from napari_medgpu.plugin.layers.inferences import first_shown, inferences_in
+from napari_medgpu.plugin.layers.inference_layers import show_inference
 from napari_medgpu.plugin.layers.layer_data import (
     LayerData,
     layer_data,
     map_in,
     map_layer,
 )
+from napari_medgpu.plugin.layers.names import layer_name
 from napari_medgpu.plugin.layers.pacing import let_window_draw
+from napari_medgpu.plugin.layers.peak_marker import look_at
 from napari_medgpu.plugin.layers.placement import METADATA_KEY, Placement, origin_of
 from napari_medgpu.plugin.layers.roles import (
     ROLE_KEY,
@@ -37,9 +38,11 @@ from napari_medgpu.plugin.layers.roles import (
     input_of,
     operator_of,
     put,
+    with_roles,
 )
 from napari_medgpu.plugin.layers.run_history import after_preprocessing
 from napari_medgpu.stats.inference import ALPHA
+from napari_medgpu.stats.reporting.inferences import first_shown, inferences_in
 
 VECTORS = " vectors"
 
@@ -105,7 +108,10 @@ def show_over(
     With `only`, other maps get no new layer until `add_over` is asked for it, but one from an earlier run is updated.
     """
     if inferences := inferences_in(result):
-        return show_inference(first_shown(inferences), ALPHA, viewer, placement, source)
+        first = first_shown(inferences)
+        tested = show_inference(first, ALPHA, viewer, placement, source)
+        look_at(first.peak_mm(ALPHA), tested[-1], viewer)
+        return tested
     roles, visible = _roles_in(result)
     if only is not None:
         earlier = dict(earlier_layers(viewer, _analysis_of(result)))
@@ -125,20 +131,25 @@ def show_over(
     return list(shown.values())
 
 
-def result_data(result: Result) -> list[LayerData]:
-    """The layers that `show` would make, for a reader."""
-    others = list(_output_layers(result).values())
+def result_data(result: Result, chosen: str | None = None, *, only_visible: bool = False) -> list[LayerData]:
+    """For a reader, the layers that `show` would make of a result that is no test. `chosen` is the map to see."""
+    others = _output_layers(result)
     if not result.maps:
-        return others
+        return list(others.values())
     placement = Placement.of(next(iter(result.values())))
-    if inferences := inferences_in(result):
-        return inference_data(first_shown(inferences), ALPHA, placement)
     roles, visible = _roles_in(result)
-    layers = [_result_layer(result, role, placement, None, role in visible) for role in roles]
-    for role, layer in zip(roles, layers, strict=True):
+    visible = [chosen] if chosen in roles and chosen not in visible else visible
+    roles = visible if only_visible else roles
+    layers = {role: _result_layer(result, role, placement, None, role in visible) for role in roles}
+    for role, layer in layers.items():
         if _has_scale(result, role):
             add_on_arrival(layer.settings["metadata"])
-    return [*layers, *others]
+    return with_roles(_analysis_of(result), layers | others)
+
+
+def layers_of(result: Result, viewer: ViewerModel) -> list[Layer]:
+    """Those that `show_over` would update."""
+    return list(dict(earlier_layers(viewer, _analysis_of(result))).values())
 
 
 def add_over(result: Result, role: str, viewer: ViewerModel, placement: Placement, source: Layer | None) -> Layer:
@@ -174,7 +185,7 @@ def _output_layers(result: Result) -> dict[str, LayerData]:
     layers = {name: layer for name, output in result.outputs.items() if (layer := output_layer(output)) is not None}
     for name, layer in layers.items():
         layer.settings.setdefault("metadata", {})
-        layer.settings["name"] = f"{name} ({', '.join(_title_of(result))})"
+        layer.settings["name"] = layer_name(name, *_title_of(result))
     return layers
 
 
@@ -205,7 +216,7 @@ def _result_layer(result: Result, role: str, placement: Placement, source: Layer
             *fibres.lines(item.volume, result[item.weight] if item.weight else None, placement), "vectors"
         )
         layer.settings["metadata"].update(description=item.description, unit=item.unit)
-    layer.settings.update(name=f"{role} ({', '.join(_title_of(result))})", visible=visible)
+    layer.settings.update(name=layer_name(role, *_title_of(result)), visible=visible)
     if item.kind == "image" and result.operator == "fmri.preprocess":
         layer.settings["metadata"].update(after_preprocessing(result, source))
     if item.kind == "fraction":

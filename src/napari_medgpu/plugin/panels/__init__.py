@@ -3,11 +3,13 @@
 from napari_medgpu.plugin.panels.cluster.panel import ClusterPanel
 from napari_medgpu.plugin.panels.denoise.panel import DenoisePanel
 from napari_medgpu.plugin.panels.diffusion.panel import DiffusionPanel
+from napari_medgpu.plugin.panels.dwi_preprocess.panel import DwiPreprocessPanel
 from napari_medgpu.plugin.panels.fmri.group_panel import GroupPanel
 from napari_medgpu.plugin.panels.fmri.preprocess_panel import PreprocessPanel
 from napari_medgpu.plugin.panels.fmri.subject_panel import SubjectPanel
 from napari_medgpu.plugin.panels.light.panel import LightPanel
 from napari_medgpu.plugin.panels.realtime.panel import RealTimePanel
+from napari_medgpu.plugin.panels.regions.panel import RegionsPanel
 from napari_medgpu.plugin.panels.register.panel import RegisterPanel
 from napari_medgpu.plugin.panels.register.plain import (
     ApplyPanel,
@@ -26,12 +28,14 @@ __all__ = [
     "ClusterPanel",
     "DenoisePanel",
     "DiffusionPanel",
+    "DwiPreprocessPanel",
     "FollowPanel",
     "GroupPanel",
     "JacobianPanel",
     "LightPanel",
     "PreprocessPanel",
     "RealTimePanel",
+    "RegionsPanel",
     "RegisterPanel",
     "SubjectPanel",
     "UnwarpPanel",

@@ -1,44 +1,56 @@
-"""The cluster table on the screen."""
+"""The table of a test's clusters, or of its regions, on the screen."""
 
 from typing import TYPE_CHECKING
 
-import numpy as np
 from qtpy.QtCore import Signal
-from qtpy.QtWidgets import QHeaderView, QSizePolicy
+from qtpy.QtWidgets import QSizePolicy
 
 from napari_medgpu.plugin.widgets.row_table import ROW_HEIGHT, Column, RowTable
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_COLUMNS = (  # the table's name for it, the heading, the format and the tip
-    ("voxels", "voxels", "{:,.0f}", "The cluster's size. A row without one is a sub-peak of the cluster above"),
+_OF_CLUSTERS = (  # the table's name for it, the heading, the format and the tip
+    ("cluster", "#", "{:.0f}", "The cluster's label. A row without one is a sub-peak of the cluster above"),
+    ("voxels", "voxels", "{:,.0f}", "The cluster's size"),
     ("peak", "peak", "{:.3g}", "The statistic at the peak"),
     ("x_mm", "x", "{:z.0f}", "mm to the right"),
     ("y_mm", "y", "{:z.0f}", "mm to the front"),
     ("z_mm", "z", "{:z.0f}", "mm upward"),
     ("p_fwe", "p", "{:.3g}", "The cluster's smallest corrected p, or that at a sub-peak"),
+    ("region", "region", "{}", "The atlas's region at the peak, or the nearest within 10 mm"),
+)
+_OF_REGIONS = (
+    ("effect", "effect", "{:.3g}", "The contrast's estimate"),
+    ("t", "t", "{:.3g}", "The statistic"),
+    ("F", "F", "{:.3g}", "The statistic"),
+    ("p_fwe", "p", "{:.3g}", "Corrected family-wise over the regions. One without a p could not be tested"),
+    ("name", "region", "{}", "The most significant first"),
 )
 
 
 class ClusterList(RowTable):
-    picked = Signal(tuple)
-    """The peak, in RAS mm, of a row that was clicked or reached with the keys."""
+    picked = Signal(int)
+    """The row that was clicked, or reached with the keys."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.setToolTip("Click a cluster to go to its peak.")
-        self.setMinimumHeight(5 * ROW_HEIGHT)
+        self.setToolTip("Click a row to go to its peak, and to plot the subjects' values there.")
+        self.setMinimumHeight(4 * ROW_HEIGHT)
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
         self.fill(None)
 
     def fill(self, table: "DataFrame | None") -> None:
         self.table = table
-        shown = None if table is None else table.assign(voxels=table["voxels"].where(table["subpeak"] == 0))
-        self._show(Column(np.empty(0) if shown is None else shown[name].to_numpy(), *look) for name, *look in _COLUMNS)
-        if (top := self.horizontalHeader()) is not None:
-            top.setSectionResizeMode(len(_COLUMNS) - 1, QHeaderView.ResizeMode.ResizeToContents)
+        if table is None:
+            self._show(column._replace(values=column.values[:0]) for column in self._rows.columns)
+            return
+        columns = _OF_CLUSTERS if "cluster" in table else _OF_REGIONS
+        if "cluster" in table:
+            table = table.assign(**{name: table[name].where(table["subpeak"] == 0) for name in ("cluster", "voxels")})
+        self._show(Column(table[name].to_numpy(), *look) for name, *look in columns if name in table)
+        self._fit_columns()
 
     def _pick(self, row: int) -> None:
         if self.table is not None:
-            self.picked.emit(tuple(self.table[["x_mm", "y_mm", "z_mm"]].iloc[row]))
+            self.picked.emit(row)

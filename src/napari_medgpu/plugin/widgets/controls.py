@@ -3,18 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from qtpy.QtCore import QCoreApplication, QEventLoop
+from qtpy.QtCore import QCoreApplication, QEventLoop, Qt
 from qtpy.QtWidgets import (
     QComboBox,
     QHBoxLayout,
     QPushButton,
     QScrollArea,
     QSizePolicy,
+    QTabBar,
     QVBoxLayout,
     QWidget,
 )
 
-_LEAST_PAGE_HEIGHT = 300
+_LEAST_PAGE_HEIGHT = 160
 
 _pending_actions: set[Callable[[], None]] = set()
 
@@ -37,7 +38,7 @@ def when_destroyed(widget: QWidget, action: Callable[..., Any], *arguments: Any)
     widget.destroyed.connect(act)
 
 
-def button(text: str, tip: str, action: Callable[[], None]) -> QPushButton:
+def button(text: str, tip: str, action: Callable[[], object]) -> QPushButton:
     made = QPushButton(text)
     made.setToolTip(tip)
     made.clicked.connect(action)
@@ -49,6 +50,12 @@ def keep_narrow(box: QComboBox) -> QComboBox:
     box.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
     box.setMinimumContentsLength(8)
     return box
+
+
+def keep_titles(tabs: QTabBar) -> None:
+    """Tabs that do not fit are scrolled to, and not cut down to a letter."""
+    tabs.setElideMode(Qt.TextElideMode.ElideNone)
+    tabs.setUsesScrollButtons(True)
 
 
 def row(*widgets: QWidget) -> QWidget:

@@ -8,7 +8,7 @@ from qtpy.QtWidgets import QVBoxLayout, QWidget
 from napari_medgpu.plugin.widgets.plot import BLUE, GREY, ORANGE, Plot
 
 _BINS = 40
-_HEIGHT = 130
+_HEIGHTS = (85, 115)
 
 
 class NullHistogram(QWidget):
@@ -34,7 +34,8 @@ class NullHistogram(QWidget):
         layout = QVBoxLayout(self)
         layout.setContentsMargins(0, 0, 0, 0)
         layout.addWidget(self.plot)
-        self.setFixedHeight(_HEIGHT)
+        self.plot.limit_height(*_HEIGHTS)
+        self.setMaximumHeight(_HEIGHTS[1])
 
     def draw(self, maxima: np.ndarray, critical: float, title: str) -> None:
         """The first of `maxima` is the observed one. If it is far out, it would squeeze the rest into one bar."""

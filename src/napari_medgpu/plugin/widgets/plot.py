@@ -25,6 +25,11 @@ class Plot(pg.PlotWidget):
             self.getAxis(side).setStyle(maxTextLevel=0, maxTickLevel=0)
         self._is_built = True
 
+    def limit_height(self, least: int, most: int) -> None:
+        """It takes `most` where there is room."""
+        self.setMinimumHeight(least)
+        self.setMaximumHeight(most)
+
     def changeEvent(self, event: Any) -> None:
         if event.type() in (QEvent.Type.PaletteChange, QEvent.Type.StyleChange) and self._is_built:
             self.follow_theme()

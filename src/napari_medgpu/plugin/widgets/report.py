@@ -26,6 +26,20 @@ class Report(QLabel):
         policy.setHorizontalPolicy(QSizePolicy.Policy.Ignored)  # a long path must not widen the panel
         self.setSizePolicy(policy)
 
+    def setText(self, text: str | None) -> None:
+        super().setText(text)
+        self._keep_room()
+
+    def resizeEvent(self, event: Any) -> None:
+        super().resizeEvent(event)
+        self._keep_room()
+
+    def _keep_room(self) -> None:
+        """Within a form, Qt gives wrapped text too little height, and what follows is drawn over it."""
+        self.setMinimumHeight(0)
+        if self.isVisible():
+            self.setMinimumHeight(max(self.heightForWidth(self.width()), 0))
+
     def tell(self, status: str, figures: Mapping[str, Any] | None = None, warnings: Iterable[str] = ()) -> None:
         rows = [(name.replace("_", " "), _figure(value)) for name, value in (figures or {}).items()]
         warnings = list(dict.fromkeys(warnings))

@@ -1,6 +1,7 @@
-"""A compact table of numbers, one of whose rows can be picked."""
+"""A compact table of numbers and names, one of whose rows can be picked."""
 
 from collections.abc import Iterable
+from html import escape
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from qtpy.QtWidgets import QHeaderView, QTableView
 
 ROW_HEIGHT = 20
 _SWATCH = 12
+_PADDING = 10
+_ROWS_MEASURED = 200
 
 
 class Column(NamedTuple):
@@ -17,6 +20,14 @@ class Column(NamedTuple):
     heading: str
     pattern: str
     tip: str
+
+    @property
+    def is_text(self) -> bool:
+        return self.values.dtype.kind in "OU"
+
+    def text(self, row: int) -> str:
+        value = self.values[row]
+        return "" if not isinstance(value, str) and np.isnan(value) else self.pattern.format(value)
 
 
 class _Rows(QAbstractTableModel):
@@ -30,9 +41,13 @@ class _Rows(QAbstractTableModel):
         return len(self.columns)
 
     def data(self, index: QModelIndex, role: int = Qt.ItemDataRole.DisplayRole) -> Any:
+        column = self.columns[index.column()]
         if role == Qt.ItemDataRole.DisplayRole:
-            column = self.columns[index.column()]
-            return "" if np.isnan(value := column.values[index.row()]) else column.pattern.format(value)
+            return column.text(index.row())
+        if role == Qt.ItemDataRole.ToolTipRole and column.is_text:
+            return f"<p>{escape(column.text(index.row()))}</p>"
+        if role == Qt.ItemDataRole.TextAlignmentRole and column.is_text:
+            return Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignVCenter
         if role == Qt.ItemDataRole.DecorationRole and index.column() == 0 and self.colours is not None:
             swatch = QPixmap(_SWATCH, _SWATCH)
             swatch.fill(QColor.fromRgbF(*self.colours[index.row(), :3].tolist()))
@@ -74,6 +89,23 @@ class RowTable(QTableView):
         self._rows.columns = tuple(columns)
         self._rows.colours = colours
         self._rows.endResetModel()
+
+    def _fit_columns(self) -> None:
+        """Numbers get the width that they need, and names the rest. Without names, the rest is shared out."""
+        if (top := self.horizontalHeader()) is None:
+            return
+        self.ensurePolished()
+        self.setTextElideMode(Qt.TextElideMode.ElideMiddle)
+        top.setMinimumSectionSize(_PADDING)
+        has_text = any(column.is_text for column in self._rows.columns)
+        for number, column in enumerate(self._rows.columns):
+            texts = [f"{column.heading} ", *map(column.text, range(min(len(column.values), _ROWS_MEASURED)))]
+            is_fixed = not column.is_text if has_text else column.heading in ("#", "p")
+            top.setSectionResizeMode(
+                number, QHeaderView.ResizeMode.Fixed if is_fixed else QHeaderView.ResizeMode.Stretch
+            )
+            if is_fixed:
+                top.resizeSection(number, max(map(self.fontMetrics().horizontalAdvance, texts)) + _PADDING)
 
     def _pick(self, row: int) -> None:
         """A row was clicked, or reached with the keys."""

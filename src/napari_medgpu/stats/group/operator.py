@@ -9,7 +9,7 @@ import numpy as np
 
 from napari_medgpu.compute import Array
 from napari_medgpu.core import kinds, phantom
-from napari_medgpu.core.markers import MODEL, Expects, Flag, Label, NoField, Rare, Unit
+from napari_medgpu.core.markers import MODEL, Expects, Flag, Label, Rare, Unit
 from napari_medgpu.core.operator import operator
 from napari_medgpu.core.result import ReadOnly, Record, Result, announce
 from napari_medgpu.core.types import Client, Device, Images, Mask, Reporter, Seed, TableForm
@@ -106,7 +106,7 @@ def group_test(
     atlas: Annotated[Atlas, INFERENCE, Rare] = None,
     check_space: Annotated[CheckSpace, INFERENCE] = True,
     measure: Annotated[
-        Literal["mean", "median", "sd", "volume_mm3", "streamlines", "share", "length_mm"], MODEL, NoField
+        Literal["mean", "median", "sd", "volume_mm3", "streamlines", "share", "length_mm"], MODEL
     ] = "mean",
     seed: Seed = 0,
     device: Device = "auto",

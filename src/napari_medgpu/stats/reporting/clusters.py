@@ -110,6 +110,14 @@ def with_clusters(result: Result, atlas: Volume | None, level: float) -> Result:
     return replace(result, maps=ReadOnly(maps), tables=ReadOnly(tables), seconds=seconds)
 
 
+def named_by(result: Result, atlas: Any, warn: Callable[[str], object], *, check_space: bool = True) -> Result:
+    """The result with its clusters named by another atlas, or with None by none. Its settings stay as they are."""
+    maps = {name: item for name, item in result.maps.items() if name != ATLAS}
+    regions = atlas_for(atlas, next(iter(result.values())), check_space, warn)
+    named = with_clusters(replace(result, maps=ReadOnly(maps)), regions, result.settings.get("level", ALPHA))
+    return replace(named, seconds=result.seconds)
+
+
 def _labels_map(volume: Volume, description: str) -> Map:
     item = Map(volume, "labels", description)
     return replace(item, volume=volume.knowing(meaning=item.meaning))

@@ -23,8 +23,13 @@ def as_test(result: Result | FileName) -> Result:
 
 def kinds_in(result: Result) -> dict[str, list[str]]:
     """The kinds of inference, such as "voxel" and "tfce", by the prefix of each contrast's names."""
-    prefixes = [name.removesuffix("null") for name in result.tables if name.rpartition("/")[2] == "null"]
-    return {prefix: list(result.tables[f"{prefix}null"]) for prefix in prefixes if f"{prefix}p_fwe" in result}
+    tested = [prefix for prefix in prefixes_in(result) if f"{prefix}p_fwe" in result]
+    return {prefix: list(result.tables[f"{prefix}null"]) for prefix in tested}
+
+
+def prefixes_in(result: Result) -> list[str]:
+    """What the names of each contrast's maps and tables start with. Only a permutation test has any."""
+    return [name.removesuffix("null") for name in result.tables if name.rpartition("/")[2] == "null"]
 
 
 def labels_name(kind: str) -> str:

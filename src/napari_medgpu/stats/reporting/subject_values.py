@@ -59,11 +59,18 @@ def subject_values(
     check_choice("contrast", contrast := next(iter(prefixes)) if contrast is None else contrast, prefixes)
     prefix = prefixes[contrast]
     check_choice("inference", inference := inference or kinds[prefix][-1], kinds[prefix])
+    level = result.settings.get("level", ALPHA) if level is None else check_amount("level", level)
+    return values_in_clusters(result, prefix, inference, level, listing_of(result, prefix, inference, level))
+
+
+def values_in_clusters(
+    result: Result, prefix: str, inference: str, level: float, listing: ClusterListing
+) -> "DataFrame":
+    """`subject_values`, for the clusters that were found at `level`."""
     own_level = result.settings.get("level", ALPHA)
-    level = own_level if level is None else check_amount("level", level)
     if SUBJECTS not in result.tables:
         raise MedGPUError("This result holds no subjects' values. Run the group test again, or use regions.measure.")
-    table = values_table(result, {inference: listing_of(result, prefix, inference, level)})
+    table = values_table(result, {inference: listing})
     if table is None and level == own_level and (saved := result.tables.get(prefix + VALUES)) is not None:
         table = saved[[name for name in saved if name in result.tables[SUBJECTS] or name.startswith(f"{inference}_")]]
     if table is None:
@@ -71,6 +78,12 @@ def subject_values(
             f"The result does not hold the subjects' values for clusters at {level:g}. "
             "Use the level of its own table, or measure the maps in the clusters with regions.measure."
         )
+    return with_variable(table, result, prefix)
+
+
+def with_variable(table: "DataFrame", result: Result, prefix: str) -> "DataFrame":
+    """A copy of a table of subjects' values, whose `attrs` say what to plot them against for a contrast."""
+    table = table.copy()
     against = _variable_tested(result, prefix)
     table.attrs.update(against=against, is_grouping=against is not None and _is_grouping(table[against]))
     return table

@@ -40,7 +40,7 @@ class Centres:
 
     @classmethod
     def of(cls, result: Result, images: Sequence[Volume | str]) -> "Centres":
-        """`images` are the volumes or the files that were clustered."""
+        """`images` are the volumes or the files that were clustered. Of a saved result none are known."""
         values = centres_in(result.tables["clusters"])
         places = np.arange(values.shape[1])
         metric = result.settings.get("metric")
@@ -52,7 +52,9 @@ class Centres:
                 return cls(values, "Means, with label {} marked", places, ["mean"])
             names = [image.name if isinstance(image, Volume) else stem(Path(image)) for image in images]
             return cls(values, "Label {}'s means, as shares of the largest", places, names, differ_in_units=True)
-        scan = images[0]
+        if not images and len(places) == 1:
+            return cls(values, "Means, with label {} marked", places, ["mean"])
+        scan = images[0] if images else None
         along = "frame"
         if is_parcel and "time_s" in (courses := result.tables["time_courses"]):
             places = courses["time_s"].to_numpy()

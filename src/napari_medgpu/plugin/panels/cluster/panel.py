@@ -23,6 +23,7 @@ from napari_medgpu.plugin.forms.rows import show_row
 from napari_medgpu.plugin.layers.edited_result import UNEDITED, with_layer_edits
 from napari_medgpu.plugin.layers.from_layers import unwrapped
 from napari_medgpu.plugin.layers.placement import Placement, has_gradients
+from napari_medgpu.plugin.layers.saved import Saved
 from napari_medgpu.plugin.panels.cluster.centres import Centres
 from napari_medgpu.plugin.panels.cluster.inputs import Counts, Images
 from napari_medgpu.plugin.panels.cluster.methods import METHODS, holds_directions
@@ -79,6 +80,9 @@ class ClusterPanel(PagedPanel):
     def take(self, k: int) -> None:
         """Run k-means as the sweep did for `k`, so that the labels, the script and Save result are those of `k`."""
         if self._task is not None and self._task.needs is None:  # it is saving
+            return
+        if not self._swept:
+            self.report.fail("A saved sweep does not hold its images. Open them and run it again.")
             return
         data = self._swept["data"]
         mask, _ = self._swept["mask"]
@@ -169,9 +173,16 @@ class ClusterPanel(PagedPanel):
         elif self.sweep.table is not None:
             self.sweep.point_at(result.settings["k"])
         self.clusters.present(result, Centres.of(result, images), placement, layer)
-        if self.sweep.table is not None:
-            return {}
-        return {_FIGURES.get(name, name): value for name, value in result.summary.items() if name != "iterations"}
+        return {} if self.sweep.table is not None else _figures_of(result)
+
+    def _reopen(self, saved: Saved) -> Mapping[str, Any]:
+        result = saved.result
+        self.sweep.table = None
+        self._swept = {}
+        if result.operator == "cluster.sweep":
+            self.sweep.draw(result.tables["sweep"], result.summary["best_k"])
+        self.clusters.present(result, Centres.of(result, []), self._place_of(result), None, saved.view)
+        return {} if self.sweep.table is not None else _figures_of(result)
 
     def _show_state(self) -> None:
         """The sweep stays in view while one of its k is taken."""
@@ -189,6 +200,10 @@ class ClusterPanel(PagedPanel):
     def _ask_and_export(self, name: str) -> None:
         if path := QFileDialog.getSaveFileName(self, "Export the table", f"{name}.tsv", "*.tsv")[0]:
             self.export(name, Path(path))
+
+
+def _figures_of(result: Result) -> dict[str, Any]:
+    return {_FIGURES.get(name, name): value for name, value in result.summary.items() if name != "iterations"}
 
 
 def _method_for(layers: LayerList) -> str:

@@ -11,9 +11,10 @@ from qtpy import QtWidgets
 
 from napari_medgpu.cluster.outcome import POSITION
 from napari_medgpu.core.result import Result
+from napari_medgpu.io.results.view import View
 from napari_medgpu.plugin.layers.placement import METADATA_KEY, Placement
 from napari_medgpu.plugin.layers.roles import role_of
-from napari_medgpu.plugin.layers.to_layers import add_over, show_over
+from napari_medgpu.plugin.layers.to_layers import add_over, layers_of, show_over
 from napari_medgpu.plugin.panels.cluster.centres import Centres, CentresPlot
 from napari_medgpu.plugin.panels.cluster.table import ClusterTable
 from napari_medgpu.plugin.widgets.clicks import on_click
@@ -62,10 +63,21 @@ class Clusters(QtWidgets.QWidget):
         self.table.picked.connect(self._go_to)
         on_click(viewer, self, self._clicked)
 
-    def present(self, result: Result, centres: Centres, placement: Placement, source: Layer | None) -> None:
-        """The labels and the main map get layers at once, and the other maps when they are first chosen."""
+    def present(
+        self, result: Result, centres: Centres, placement: Placement, source: Layer | None, view: View | None = None
+    ) -> None:
+        """The labels and the main map get layers at once, and the other maps when they are first chosen.
+
+        A saved result comes with its `view`, and the layer of its map is open.
+        """
         main = next(name for name, item in result.maps.items() if item.primary)
-        layers = show_over(result, self._viewer, placement, source, only={main, "labels"})
+        if view is None:
+            layers = show_over(result, self._viewer, placement, source, only={main, "labels"})
+        else:
+            main = view.map if view.map in result else main
+            layers = layers_of(result, self._viewer)
+            if "labels" not in map(role_of, layers):
+                layers.append(add_over(result, "labels", self._viewer, placement, source))
         for layer in self._layers.values():  # an earlier run's would show through
             if role_of(layer) and layer not in layers and layer is not source:
                 layer.visible = False

@@ -27,7 +27,8 @@ STRONG = 6.0
 @dataclass(frozen=True, eq=False)
 class Fit:
     number: int
-    scan: Layer
+    scan: Layer | None
+    """None for a fit that was opened from its folder, which has no arguments either."""
     placement: Placement
     arguments: Mapping[str, Any]
     codes: Mapping[str, Code]
@@ -35,6 +36,9 @@ class Fit:
 
     @property
     def title(self) -> str:
+        if self.scan is None:
+            model = self.result.settings["model"]
+            return f"from a folder: {MODELS.get(model) or model}"
         given = self.arguments
         model = self.arguments["model"]
         settings = self.result.settings
@@ -62,7 +66,8 @@ class Fit:
         scan = self.arguments["dwi"]
         alone = np.zeros(scan.grid_shape, bool)
         alone[voxel] = True
-        keep = ("samples", "predicted") if self.result.settings["sampler"] else ("predicted",)
+        is_sampled = self.arguments.get("sampler") or "p_plus_sd" in self.result  # as the Standard Model is, unasked
+        keep = ("samples", "predicted") if is_sampled else ("predicted",)
         changes = {"dwi": _OneVoxel(**vars(scan)), "mask": scan.map_of(alone, "voxel"), "keep": keep}
         return {name: item.data[..., 0, 0, 0] for name, item in dmri.fit(**{**self.arguments, **changes}).items()}
 

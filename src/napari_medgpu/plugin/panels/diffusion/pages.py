@@ -9,16 +9,19 @@ from qtpy.QtCore import QSignalBlocker, Qt, Signal
 from qtpy.QtWidgets import QCheckBox, QComboBox, QFormLayout, QVBoxLayout, QWidget
 
 from napari_medgpu.core.result import Result
+from napari_medgpu.figures.colours import fraction_colours
+from napari_medgpu.io.results.view import View
 from napari_medgpu.plugin.layers.roles import role_of
-from napari_medgpu.plugin.layers.to_layers import VECTORS, add_over, show_over
-from napari_medgpu.plugin.panels.diffusion.fits import Fit, compare, fibre_axes, main_maps
+from napari_medgpu.plugin.layers.to_layers import VECTORS, add_over, layers_of, show_over
+from napari_medgpu.plugin.panels.diffusion.fits import Fit, compare, fibre_axes
 from napari_medgpu.plugin.panels.diffusion.voxel import Posterior, explain
 from napari_medgpu.plugin.widgets.controls import button, keep_narrow, row
 from napari_medgpu.plugin.widgets.latest import Latest
 from napari_medgpu.plugin.widgets.report import Report
 from napari_medgpu.plugin.widgets.voxel_plot import VoxelPlot
 
-_ALONE, _BENEATH_LINES = ("inferno", 1.0), ("gray", 1.8)
+_NO_SCAN = "A saved fit does not hold its scan. To plot a voxel's signal, open the scan and run the fit again."
+_BENEATH_LINES = ("gray", 1.8)
 """A fraction's colour map and gamma. Colour or brightness would drown the lines."""
 
 
@@ -33,6 +36,8 @@ class Results(QWidget):
         self.fit: Fit | None = None
         self._result: Result | None = None
         self._picked = ""
+        self.also_wanted: Sequence[str] = ()
+        """The maps that get a layer with every fit, besides the one in view and the direction."""
         self._layers: list[Layer] = []
         self.map = keep_narrow(QComboBox())
         self.vectors = QCheckBox("Fibre vectors")
@@ -49,18 +54,26 @@ class Results(QWidget):
         self.map.currentIndexChanged.connect(self._pick)
         self.vectors.toggled.connect(self.show_map)
 
-    def present(self, fit: Fit, result: Result) -> None:
+    def present(self, fit: Fit, result: Result, view: View | None = None) -> None:
         """`result` also has the large maps that `fit` does not keep.
 
-        napari is slow to add a layer and a fit can have 40 maps, so the lesser ones get theirs when they are chosen.
+        napari is slow to add a layer and a fit can have 40 maps, so the others get theirs when they are chosen.
+        A saved fit comes with its `view`, and its layer is open.
         """
         self.hide_maps()
+        if view is not None or self.fit is None or self.fit.scan is not fit.scan:
+            self._picked = (view and view.map) or ""
         self.fit = fit
         self._result = result
-        first = [*main_maps(result), *fibre_axes(result)]
-        self._layers = show_over(result, self._viewer, fit.placement, fit.scan, only=first)
         usual = next(name for name, item in result.maps.items() if item.primary)
         chosen = self._picked if self._picked in result else usual
+        if view is None:
+            first = [chosen, *self.also_wanted, *fibre_axes(result)[:1]]
+            self._layers = show_over(result, self._viewer, fit.placement, fit.scan, only=first)
+        else:
+            self._layers = layers_of(result, self._viewer)
+            with QSignalBlocker(self.vectors):
+                self.vectors.setChecked(view.shows_vectors)
         with QSignalBlocker(self.map):
             self.map.clear()
             for place, (name, item) in enumerate(result.maps.items()):
@@ -69,7 +82,11 @@ class Results(QWidget):
             self.map.setCurrentText(chosen)
         self.vectors.setVisible(bool(fibre_axes(result)))
         self.show_map()
-        self.voxel.watch(fit.scan, partial(explain, fit))
+        if fit.scan is None:
+            self.voxel.clear()
+            self.voxel.report.tell(_NO_SCAN)
+        else:
+            self.voxel.watch(fit.scan, partial(explain, fit))
 
     def forget(self) -> None:
         self.fit = None
@@ -96,7 +113,8 @@ class Results(QWidget):
         for role, layer in ours.items():
             if layer.visible != (role in roles):
                 layer.visible = role in roles
-        before, after = (_ALONE, _BENEATH_LINES) if len(roles) > 1 else (_BENEATH_LINES, _ALONE)
+        alone = fraction_colours(name, result.maps[name].description), 1.0
+        before, after = (alone, _BENEATH_LINES) if len(roles) > 1 else (_BENEATH_LINES, alone)
         if result.maps[name].kind == "fraction" and (ours[name].colormap.name, ours[name].gamma) == before:
             ours[name].colormap, ours[name].gamma = after
         for layer in map(ours.__getitem__, roles):

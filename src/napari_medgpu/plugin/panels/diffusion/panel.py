@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,11 +19,13 @@ from napari_medgpu.dmri import catalogue
 from napari_medgpu.dmri.models.layout import FROM_GRADIENTS, Layout
 from napari_medgpu.dmri.solvers.estimator import Status
 from napari_medgpu.io import as_mask
+from napari_medgpu.io.results.view import View
 from napari_medgpu.plugin.forms.layer_fields import Scan
 from napari_medgpu.plugin.forms.paged_panel import PagedPanel
 from napari_medgpu.plugin.layers.from_layers import locate, unwrapped
-from napari_medgpu.plugin.layers.placement import Placement, has_gradients
+from napari_medgpu.plugin.layers.placement import KIND_KEY, Placement, has_gradients
 from napari_medgpu.plugin.layers.roles import role_of
+from napari_medgpu.plugin.layers.saved import Saved
 from napari_medgpu.plugin.layers.to_layers import show_over
 from napari_medgpu.plugin.panels.diffusion.fits import Fit, fibre_axes, main_maps, only
 from napari_medgpu.plugin.panels.diffusion.gradients import GradientFiles, count_shells, shells_text, table_for
@@ -67,7 +70,7 @@ class DiffusionPanel(PagedPanel):
         self.model_report = Report()
         self.hint = Report()
         self.hint.tell("With one shell, NODDI needs fiso fixed, such as at 0. Do that on the Parameters page.")
-        scan = Scan("dwi", suits=lambda layer: has_gradients(layer) + (layer.ndim == 4))
+        scan = Scan("dwi", suits=_suits)
         super().__init__(
             viewer,
             mg.dmri.fit,
@@ -112,7 +115,11 @@ class DiffusionPanel(PagedPanel):
         self._offer_fits()
 
     def choose(self, **values: Any) -> None:
-        """A new scan clears the gradients, and a new model the table, so those two come first."""
+        """A new scan clears the gradients, and a new model the table, so those two come first.
+
+        `layers` names further maps that get a layer with the fit.
+        """
+        self.results.also_wanted = values.pop("layers", self.results.also_wanted)
         super().choose(**dict(sorted(values.items(), key=lambda item: item[0] not in ("dwi", "model"))))
 
     def run(self) -> None:
@@ -179,6 +186,17 @@ class DiffusionPanel(PagedPanel):
         shells = f", at b = {result.summary['shells']}" if "shells" in result.summary else ""
         return {"volumes": volumes + shells, "noise": result.summary["noise"], "voxels": outcomes}
 
+    def _reopen(self, saved: Saved) -> Mapping[str, Any]:
+        self.preview.stop()
+        self.results.present(Fit(0, None, self._place_of(saved.result), {}, {}, saved.result), saved.result, saved.view)
+        self._offer_fits()
+        self.tabs.setCurrentIndex(_RESULTS)
+        return {"voxels": saved.result.summary["voxels"]}
+
+    def _view(self, result: Result) -> View:
+        view = super()._view(result)
+        return replace(view, map=self.results.map.currentText(), shows_vectors=self.results.vectors.isChecked())
+
     def _prepare_preview(self, layer: Layer, part: Slice) -> Callable[[ProgressCallback], Result]:
         arguments = self._arguments(layer)
 
@@ -202,7 +220,7 @@ class DiffusionPanel(PagedPanel):
             self._follow_scan()
 
     def _offer_fits(self) -> None:
-        if self.results.fit not in self.fits:
+        if (shown := self.results.fit) is None or (shown.scan is not None and shown not in self.fits):
             self.results.forget()
             if self.tabs.currentIndex() >= _RESULTS:
                 self.tabs.setCurrentIndex(_SET_UP)
@@ -301,3 +319,11 @@ class DiffusionPanel(PagedPanel):
         self.shells.setVisible("gradients" not in idle)
         self.hint.setVisible(self._shell_count == 1 and "preset" not in idle)
         self.table.show_priors("priors" not in idle)
+
+
+def _suits(layer: Layer) -> int:
+    """No map is a scan, not even a direction with its three frames."""
+    is_direction = layer.ndim == 4 and layer.level_shapes[0][0] == 3 and "direction" in layer.name.lower()
+    if layer.rgb or is_direction or layer.metadata.get(KIND_KEY, "image") != "image":
+        return -1
+    return (layer.ndim == 4) * (1 + has_gradients(layer))

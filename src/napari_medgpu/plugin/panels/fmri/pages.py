@@ -17,13 +17,13 @@ from napari_medgpu.core.volume import Volume
 from napari_medgpu.fmri.subject.time_course import time_course
 from napari_medgpu.plugin.forms.panel import Start
 from napari_medgpu.plugin.layers.inference_layers import show_beside
-from napari_medgpu.plugin.layers.inferences import KINDS, Inference, Parametric
 from napari_medgpu.plugin.layers.roles import close_layers
 from napari_medgpu.plugin.layers.tiles import SideBySide
 from napari_medgpu.plugin.widgets.controls import keep_narrow
 from napari_medgpu.plugin.widgets.findings import Findings
 from napari_medgpu.plugin.widgets.report import Report
 from napari_medgpu.plugin.widgets.voxel_plot import Abscissa, Curve, Voxel, VoxelPlot
+from napari_medgpu.stats.reporting.inferences import KINDS, Inference, Parametric
 
 _PARAMETRIC = {"Bonferroni": "bonferroni", "random fields": "rft", "FDR": "fdr"}
 _STATISTICS = {"t": "linear model", "rcca": "restricted CCA"}

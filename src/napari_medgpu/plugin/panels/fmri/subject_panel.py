@@ -20,6 +20,7 @@ from napari_medgpu.plugin.forms.maps_field import Maps
 from napari_medgpu.plugin.layers import run_history as history
 from napari_medgpu.plugin.layers.from_layers import unwrapped
 from napari_medgpu.plugin.layers.placement import Placement
+from napari_medgpu.plugin.layers.saved import Saved
 from napari_medgpu.plugin.panels.fmri import inputs
 from napari_medgpu.plugin.panels.fmri.design_picture import TimeDesignPicture
 from napari_medgpu.plugin.panels.fmri.inference_panel import InferencePanel
@@ -84,6 +85,16 @@ class SubjectPanel(InferencePanel):
         self._asked = {}
         self._follow_findings()
         return {}
+
+    def _reopen(self, saved: Saved) -> Mapping[str, Any]:
+        self._forget()
+        return super()._reopen(saved)
+
+    def _offer_pages(self) -> None:
+        """A voxel's signal and the comparisons need the runs, which a saved result does not hold."""
+        super()._offer_pages()
+        for number in range(2, self.tabs.count()):
+            self.tabs.setTabEnabled(number, self.result is not None and bool(self._tested))
 
     def _follow_findings(self) -> None:
         if self._watched is not None:
@@ -177,4 +188,5 @@ def _design(runs: Sequence[Volume], model: Mapping[str, Any]) -> tuple[Design, S
 
 def _suits(layer: Layer) -> int:
     steps = history.steps_of(layer)
-    return 2 * history.likeness_to_a_run(layer) + (bool(steps) and "band-passed" not in steps)
+    likeness = history.likeness_to_a_run(layer)
+    return likeness and 2 * likeness + (bool(steps) and "band-passed" not in steps)

@@ -49,7 +49,7 @@ class LightPanel(Panel):
         super().__init__(
             viewer,
             light,
-            top=[Scan("activity", as_activity), self._anatomy, *sliders, row(*views)],
+            top=[Scan("activity", as_activity, enough=2), self._anatomy, *sliders, row(*views)],
             own=[Pixels("size")],
             about="A map shines inside the brain: warm where it is positive, and cool where it is negative.",
         )
@@ -61,6 +61,8 @@ class LightPanel(Panel):
         ):
             widget.setText(text)
             widget.setToolTip(tip)
+        self.figure_button.hide()
+        self.planes_button.hide()
         for name in ("threshold", "peak", "glow", "opacity", "cut"):
             self.fields[name].widget.changed.connect(self._adjust)
         self._cut.axis.currentIndexChanged.connect(self._follow_cut)

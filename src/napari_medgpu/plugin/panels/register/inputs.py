@@ -72,9 +72,11 @@ class Moving(Scan):
         super().__init__(name, suits=is_scan)
 
     def _best(self) -> Image | None:
-        """The scan that was opened last, since the fixed one is usually open first."""
+        """The selected scan or else that opened last, since the fixed one is usually open first."""
         best = super()._best()
-        return best if self._is_picked else next(filter(is_scan, reversed(self._layers)), best)
+        scans = [layer for layer in self._layers if is_scan(layer)]
+        is_selected = best in self._first and best in scans and all(scan in self._older for scan in scans)
+        return best if self._is_picked or is_selected or not scans else scans[-1]
 
     def value(self, scan: Layer | None) -> Volume:
         return unmoved(self.layers()[0])

@@ -11,6 +11,7 @@ import napari_medgpu as mg
 from napari_medgpu.core.result import Result
 from napari_medgpu.plugin.forms.layer_fields import Scan
 from napari_medgpu.plugin.forms.panel import Panel
+from napari_medgpu.plugin.layers.names import layer_name
 from napari_medgpu.plugin.layers.placement import Placement
 from napari_medgpu.plugin.layers.to_layers import show
 from napari_medgpu.plugin.panels.register.inputs import DrawnLabels, ImageOrLabels, Region, is_data
@@ -19,7 +20,7 @@ from napari_medgpu.plugin.panels.register.inputs import DrawnLabels, ImageOrLabe
 def show_transformed(result: Result, viewer: ViewerModel) -> None:
     """Show a filter's image as what it is: a scan, labels or a map."""
     ((name, volume),) = result.items()
-    show(replace(volume, name=f"{name} ({result.source})", filtered=None), viewer)
+    show(replace(volume, name=layer_name(name, result.source), filtered=None), viewer)
 
 
 class _MapPanel(Panel):

@@ -5,9 +5,8 @@ from napari.components import ViewerModel
 from napari.components.overlays import TextOverlay
 from vispy.scene.visuals import Line
 
-from napari_medgpu.plugin.layers import space
+from napari_medgpu.plugin.layers import orientation, space
 from napari_medgpu.plugin.napari_private import add_to_scene
-from napari_medgpu.plugin.panels.viewer import orientation
 from napari_medgpu.plugin.panels.viewer.scene import Scene
 
 COLOUR = (0.1, 0.85, 0.45, 0.8)

@@ -8,9 +8,9 @@ from qtpy import QtWidgets
 from qtpy.QtCore import QLineF, QRectF, Qt
 from qtpy.QtGui import QColor, QPainter, QPen
 
-from napari_medgpu.plugin.layers import space
+from napari_medgpu.plugin.layers import orientation, space
+from napari_medgpu.plugin.layers.coverage import as_drawn
 from napari_medgpu.plugin.oblique import Plane
-from napari_medgpu.plugin.panels.viewer import orientation
 from napari_medgpu.plugin.panels.viewer.crosshair import COLOUR, slice_caption
 from napari_medgpu.plugin.panels.viewer.picture import Palette, Picture, picture_of
 from napari_medgpu.plugin.panels.viewer.scene import Scene
@@ -142,7 +142,7 @@ class Pane(QtWidgets.QWidget):
             if layer not in self._palettes:
                 self._palettes[layer] = Palette(layer)
             plane = Plane(self._scene.placed[layer].geometry.matrix_mm, point, self._displayed)
-            data = self._scene.voxels(layer, frame)
+            data = as_drawn(layer, self._scene.voxels(layer, frame))
             self._pictures[layer] = state, picture_of(layer, data, plane, self._palettes[layer])
         return self._pictures[layer][1]
 

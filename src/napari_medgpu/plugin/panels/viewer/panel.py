@@ -11,11 +11,12 @@ from qtpy.QtCore import QSignalBlocker, QTimer
 
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.forms.docked import Docked
-from napari_medgpu.plugin.layers import space
+from napari_medgpu.plugin.layers import orientation, space
+from napari_medgpu.plugin.layers.figure_options import top_layer_in_view
 from napari_medgpu.plugin.layers.from_layers import locate, unwrapped
 from napari_medgpu.plugin.layers.layer_data import placed_layer
 from napari_medgpu.plugin.layers.placement import AXIS_LABELS
-from napari_medgpu.plugin.panels.viewer import default_reader, orientation
+from napari_medgpu.plugin.panels.viewer import default_reader
 from napari_medgpu.plugin.panels.viewer.atlas import Atlas
 from napari_medgpu.plugin.panels.viewer.axes import Axes
 from napari_medgpu.plugin.panels.viewer.contrast import Contrast
@@ -30,6 +31,7 @@ from napari_medgpu.plugin.panels.viewer.time_course import TimeCourse
 from napari_medgpu.plugin.panels.viewer.window_drag import drag_on_canvas
 from napari_medgpu.plugin.widgets.clicks import on_click
 from napari_medgpu.plugin.widgets.controls import button, keep_narrow, row
+from napari_medgpu.plugin.widgets.figure_dialog import FigureDialog, open_figure
 from napari_medgpu.plugin.widgets.report import Report
 
 _CONVENTIONS = ("Radiological (R on left)", "Neurological (R on right)")
@@ -91,6 +93,13 @@ class ViewerPanel(Docked):
         empty = volume.map_of(np.zeros(volume.grid_shape, np.uint8), f"{layer.name} mask")
         self.viewer.add_layer(Layer.create(*placed_layer(empty, place, "labels"))).mode = "paint"
 
+    def make_figure(self) -> FigureDialog | None:
+        try:
+            return open_figure(top_layer_in_view(self.viewer), self)
+        except MedGPUError as error:
+            self.selected.fail(str(error))
+            return None
+
     def _leave(self) -> None:
         """Letters that nothing keeps up to date must go with the panel."""
         if getattr(self, "_is_open", False):
@@ -143,6 +152,7 @@ class ViewerPanel(Docked):
         self.convention.addItems(_CONVENTIONS)
         self.convention.setSizePolicy(QtWidgets.QSizePolicy.Policy.Expanding, QtWidgets.QSizePolicy.Policy.Fixed)
         self.convention.setToolTip("The side of the screen on which the patient's right is shown.")
+        self.convention.setCurrentIndex(orientation.convention_is_neurological(self.viewer))
         self.convention.currentIndexChanged.connect(self._set_convention)
         self.letters = _switch("Letters", "R, L, A, P, S and I at the edges of the canvas.", self._show_letters)
         self.three_planes = _switch("Three planes", "Show the other planes beneath the canvas.", self._follow_view)
@@ -154,6 +164,7 @@ class ViewerPanel(Docked):
         self.mask_button = button("New 3D mask", "Add a layer to paint on the selected layer's grid.", self.new_mask)
         self.header_button = button("Header", "Show the selected layer's size, timing and affine.", self.refresh)
         self.header_button.setCheckable(True)
+        self.figure_button = button("Figure…", "Draw the top layer over what lies beneath it.", self.make_figure)
         self.header = QtWidgets.QPlainTextEdit()
         self.header.setReadOnly(True)
         self.header.setFixedHeight(190)
@@ -172,7 +183,7 @@ class ViewerPanel(Docked):
             ),
             (self.position, self.time_course),
             (self.readout, self.atlas),
-            (self.selected, self.contrast, row(self.mask_button, self.header_button), self.header),
+            (self.selected, self.contrast, row(self.mask_button, self.header_button, self.figure_button), self.header),
             (self.match,),
         )
         content = QtWidgets.QWidget()

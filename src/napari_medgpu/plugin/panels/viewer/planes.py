@@ -7,7 +7,7 @@ from qtpy import QtWidgets
 from qtpy.compat import isalive
 from qtpy.QtCore import QSize, Qt, QTimer
 
-from napari_medgpu.plugin.panels.viewer import orientation
+from napari_medgpu.plugin.layers import orientation
 from napari_medgpu.plugin.panels.viewer.pane import Pane
 from napari_medgpu.plugin.panels.viewer.readout import Reading
 from napari_medgpu.plugin.panels.viewer.scene import Scene

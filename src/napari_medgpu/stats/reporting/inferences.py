@@ -1,4 +1,4 @@
-"""The tests that a permutation `Result` holds, whichever operator made it. It knows nothing of Qt or of layers."""
+"""The tests that the `Result` of a permutation test holds, whichever operator made it."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,8 @@ from napari_medgpu.compute import to_host
 from napari_medgpu.core.result import Map, Result
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.stats.inference import critical_value, least_p
-from napari_medgpu.stats.reporting.cluster_table import cluster_table
+from napari_medgpu.stats.reporting.cluster_table import ClusterListing
+from napari_medgpu.stats.reporting.listings import listing_of, prefixes_in
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -32,6 +33,21 @@ class Inference:
     @property
     def contrast(self) -> str:
         return self.figure("contrast")
+
+    @property
+    def has_maps(self) -> bool:
+        """A test of a table of regions has none, but a table `regions`."""
+        return bool(self.result.maps)
+
+    @property
+    def is_two_sided(self) -> bool:
+        if self.has_maps:
+            return self.statistic.two_sided
+        return bool(self.result.settings.get("two_sided")) and self.figure("statistic") == "t"
+
+    @property
+    def regions(self) -> "DataFrame":
+        return self.result.tables[f"{self.prefix}regions"]
 
     @property
     def statistic(self) -> Map:
@@ -58,14 +74,18 @@ class Inference:
     def null_title(self) -> str:
         """What `maxima` holds, in words."""
         name = self.figure("statistic")
-        voxel = f"|{name}|" if self.statistic.two_sided else name
+        voxel = f"|{name}|" if self.is_two_sided else name
         score = voxel if self.kind == "voxel" else KINDS[self.kind].removeprefix("cluster ")
-        shuffles = f"{'all ' * self.figure('exhaustive')}{len(self.maxima):,} {self.figure('shuffling')}"
-        return f"largest {score} in {shuffles}"
+        return f"largest {score} in {'all ' * self.figure('exhaustive')}{self.shuffles}"
+
+    @property
+    def shuffles(self) -> str:
+        """Such as "5,000 sign flips"."""
+        return f"{len(self.maxima):,} {self.figure('shuffling')}"
 
     @property
     def least_p(self) -> float:
-        return float(self.p.volume.data.min())
+        return float(self.p.volume.data.min() if self.has_maps else self.regions["p_fwe"].min())
 
     @property
     def p_floor(self) -> float:
@@ -76,16 +96,26 @@ class Inference:
 
     def passes(self, alpha: float) -> np.ndarray:
         p = to_host(self.p.volume.data)
-        return p <= p.dtype.type(alpha)  # a p of 1 in 20 must count at 0.05, however it was rounded
+        return (p <= p.dtype.type(alpha)) & (p < 1)  # a p of 1 in 20 must count at 0.05, however it was rounded
 
     def significant(self, alpha: float) -> Volume:
         """The statistic where the corrected p is at most `alpha`. Elsewhere it is NaN, since 0 is a value too."""
         volume = self.statistic.volume
         return volume.with_data(np.where(self.passes(alpha), to_host(volume.data), np.float32(np.nan)))
 
-    def clusters(self, alpha: float) -> "DataFrame":
-        connectivity = self.result.settings.get("connectivity") or 26
-        return cluster_table(self.statistic.volume, self.p.volume, alpha, connectivity)
+    def peak_mm(self, alpha: float) -> np.ndarray:
+        """Where the strongest significant voxel is, or the strongest of all if none is significant."""
+        volume = self.statistic.volume
+        values = to_host(volume.data)
+        strength = np.nan_to_num(np.abs(values) if self.is_two_sided else values, nan=-np.inf)
+        if (passes := self.passes(alpha)).any():
+            strength = np.where(passes, strength, -np.inf)
+        voxel = (0, *np.unravel_index(strength.argmax(), strength.shape))[-3:]
+        return np.asarray(volume.affine @ [*voxel[::-1], 1])[:3]
+
+    def clusters(self, alpha: float) -> ClusterListing:
+        """They are named by the result's atlas, if it has one."""
+        return listing_of(self.result, self.prefix, self.kind, alpha)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,15 +131,19 @@ class Parametric(Inference):
 
 def inferences_in(result: Result) -> list[Inference]:
     """All of them, contrast by contrast. There are none unless the result is of a permutation test."""
-    prefixes = [name.removesuffix("null") for name in result.tables if name.rpartition("/")[2] == "null"]
     return [
         Inference(result, prefix, kind)
-        for prefix in prefixes
+        for prefix in prefixes_in(result)
         for kind in KINDS
         if kind in result.tables[f"{prefix}null"]
     ]
 
 
-def first_shown(inferences: list[Inference]) -> Inference:
-    """The first contrast. Voxelwise inference is always there, so any other kind is the one that was wanted."""
-    return [item for item in inferences if item.prefix == inferences[0].prefix][-1]
+def first_shown(inferences: list[Inference], prefix: str | None = None, kind: str | None = None) -> Inference:
+    """That of this contrast and kind where there is one, else of the first contrast and its last kind.
+
+    Voxelwise inference is always there and first, so any other kind is the one that was wanted.
+    """
+    prefix = prefix if any(item.prefix == prefix for item in inferences) else inferences[0].prefix
+    own = [item for item in inferences if item.prefix == prefix]
+    return next((item for item in own if item.kind == kind), own[-1])

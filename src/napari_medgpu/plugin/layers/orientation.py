@@ -1,5 +1,6 @@
 """Which way the patient lies on the screen: planes, conventions and the letters at the edges."""
 
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,8 @@ _RIGHT_LEFT = 2
 _EDGES = ("middle_right", "middle_left", "top_center", "bottom_center")
 _LEAST_SHARE = 0.3  # of a direction, for its letter to be shown
 INK = "#e8a317"
+
+_neurological: weakref.WeakSet[ViewerModel] = weakref.WeakSet()
 
 
 def show_plane(viewer: ViewerModel, plane: str, *, neurological: bool) -> None:
@@ -31,6 +34,10 @@ def plane_in_view(viewer: ViewerModel) -> str | None:
 
 def set_convention(viewer: ViewerModel, *, neurological: bool) -> None:
     """Neurological is the patient's right on the right. A sagittal view faces left in both conventions."""
+    if neurological:
+        _neurological.add(viewer)
+    else:
+        _neurological.discard(viewer)
     order = _spatial(viewer, viewer.dims.order[-3:])
     mirrored = neurological and order[-1] == _RIGHT_LEFT
     # Mirroring the screen, like swapping two axes, would make the 3D view a mirror image, unless depth is turned too.
@@ -44,6 +51,12 @@ def is_neurological(viewer: ViewerModel) -> bool | None:
     if _spatial(viewer, viewer.dims.order)[-1] != _RIGHT_LEFT:
         return None
     return str(viewer.scene.camera.orientation[2]) == "left"
+
+
+def convention_is_neurological(viewer: ViewerModel) -> bool:
+    """A sagittal view tells nothing, so there it is the convention that was last set."""
+    seen = is_neurological(viewer)
+    return viewer in _neurological if seen is None else seen
 
 
 def edge_letters(viewer: ViewerModel) -> tuple[str, ...]:
