@@ -77,6 +77,14 @@ def test_smt_is_recovered_whatever_the_dispersion(any_device, table):
     np.testing.assert_allclose(flat(result, "d"), d, rtol=0.01)
 
 
+def test_uneven_directions_do_not_bias_a_mean():
+    vectors = unit_vectors(64) * [1.6, 1, 1]
+    table = Gradients(np.repeat([0, 700, 1500], [4, 30, 30]), vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
+    signals = brute.smt(table, np.full(2, 0.5), np.full(2, 2e-3), brute.watson([4, 4], np.eye(3)[:2])[0])
+    assert np.ptp(signals[:, 34:].mean(axis=1)) > 0.05
+    np.testing.assert_allclose(flat(fit(signals, "smt", table, noise="gaussian"), "intra"), 0.5, atol=0.03)
+
+
 def test_shell_means_are_weighted_by_their_counts():
     counts = np.array([2, 60, 5, 20])
     bvals = np.array([0, 500, 1500, 2500])

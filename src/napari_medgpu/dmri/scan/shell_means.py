@@ -30,8 +30,9 @@ BYTES_PER_VALUE = 48
 
 _ORDERS = (8, 6, 4, 2)
 _LEAST_EFFICIENCY = 0.6  # of a fit's mean or anisotropy, against evenly spread directions
+_POOREST_EFFICIENCY = 0.25  # the same for degree 2, without which uneven directions bias the mean
 _MOST_TERMS = 0.65  # for each volume, in the fit whose scatter gives the noise
-_MOST_ALIGNED = 0.6  # the largest mean squared cosine of a shell's directions with any axis; even ones give 1/3
+_MOST_ALIGNED = 0.45  # the largest mean squared cosine of a shell's directions with any axis; even ones give 1/3
 _WIDEST_SHELL = 0.15  # of its b-value
 _SAME_REFERENCE = 20  # s/mm^2
 _LEAST_FREEDOM = 10
@@ -134,7 +135,7 @@ def _shell(volumes: np.ndarray, gradients: Gradients, wants_anisotropy: bool) ->
             continue
         weights = _harmonics_of_monomials(order) @ np.linalg.pinv(design)
         inflations = count * np.square(weights).sum(axis=1)
-        if max(inflations[0], inflations[1:].mean()) < 1 / _LEAST_EFFICIENCY:
+        if max(inflations[0], inflations[1:].mean()) < 1 / (_LEAST_EFFICIENCY if order > 2 else _POOREST_EFFICIENCY):
             return replace(plain, mean=weights[0], anisotropy=weights[1:] / math.sqrt(5) if wants_anisotropy else None)
     return plain
 
@@ -165,7 +166,7 @@ def _check(shell: _Shell, gradients: Gradients, model: str, scan: str) -> None:
             f"{model} is fitted to the means of shells, but the b-values of {scan} run from {bvals.min():.0f} to "
             f"{bvals.max():.0f} without a gap. Fit a model of volumes, such as noddi. {force}"
         )
-    if shell.shape != 0 and np.linalg.eigvalsh(vectors.T @ vectors / len(vectors))[-1] > _MOST_ALIGNED:
+    if shell.shape != 0 and np.linalg.eigvalsh((shell.mean * vectors.T) @ vectors)[-1] > _MOST_ALIGNED:
         raise MedGPUError(
             f"{model} is fitted to means over all directions, which the {len(bvals)} at b = {bvals.mean():.0f} in "
             f"{scan} do not give. Leave that shell out or, if its volumes are means already, make their vectors 0. "
