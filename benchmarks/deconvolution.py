@@ -27,7 +27,7 @@ def mrtrix_seconds(*words: object) -> float:
 
 
 def brain(voxels: int, shells: dict[int, int]) -> tuple[mg.Volume, mg.Volume]:
-    """A scan of winding, crossing fibres, grey matter and CSF at an SNR of 30, and its mask. `shells` counts volumes."""
+    """A scan of winding, crossing fibres, grey matter and CSF at an SNR of 30, and its mask."""
     rng = np.random.default_rng(0)
     mask = brain_mask(voxels)
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import napari_medgpu as mg
+from benchmarks.deconvolution import mrtrix_seconds
 from benchmarks.tracking import ALGORITHMS, tckgen_seconds_per_seed
 from napari_medgpu import compute
 from napari_medgpu.core import harmonics
@@ -107,7 +109,7 @@ def whole_brain(data: Path, device: str) -> None:
     tracker = mg.tracts.Tracker(fod, device=device)
     inside = np.argwhere(mask.data)[:, ::-1] @ mask.affine[:3, :3].T + mask.affine[:3, 3]
     for x in -25, 0, 25:
-        result, seconds = timed(partial(tracker.track, (*(inside.mean(axis=0) + (x, 0, 15)), 5), select=5000))
+        result, seconds = timed(partial(tracker.track, (*np.add(inside.mean(axis=0), (x, 0, 15)), 5), select=5000))
         print(f"5,000 lines from a sphere: {seconds:.2f} s, {result.outputs['tracks'].lengths_mm.mean():.0f} mm long")
 
 
@@ -124,6 +126,13 @@ def fibercup(data: Path, device: str) -> None:
     for method, algorithm in ALGORITHMS.items():
         files = [data / f"tracts/reference/fibercup_{algorithm}_{run}.csv" for run in (1, 2)]
         print(f"FiberCup, {algorithm}:", [score(np.loadtxt(file, delimiter=",")) for file in files])
+        if shutil.which("tckgen"):
+            with tempfile.TemporaryDirectory() as name:
+                mg.save(own["fod"], fod := Path(name, "fod.nii.gz"))
+                words = ["-algorithm", algorithm, "-seed_image", mask, "-mask", mask, "-seeds", 5000, "-select", 0]
+                mrtrix_seconds("tckgen", fod, tracks := Path(name, "tracks.tck"), *words)
+                matrix = mg.tracts.connectome(tracks, folder / "ends.nii.gz", end_radius=0).tables["matrix"]
+            print("  tckgen in our FODs:", score(matrix.iloc[:, 2:].to_numpy()))
         for title, source in sources.items():
             options = {"mask": mask, "count": 5000, "labels": folder / "ends.nii.gz", "end_radius": 0, "method": method}
             runs = [mg.tracts.track(source, mask, **options, seed=seed, device=device) for seed in range(5)]

@@ -129,6 +129,9 @@ def test_responses_serve_again_from_a_folder_a_table_or_mrtrixs_files(tmp_path):
     for responses in first, tmp_path / "first", tmp_path / "first" / "responses.tsv", files:
         again = mg.dmri.deconvolve(dwi, responses=responses, device="cpu")
         np.testing.assert_allclose(again["gm"].data, first["gm"].data, atol=1e-4)
+    first.tables["responses"].iloc[:, ::-1].to_csv(tmp_path / "excel.csv", sep=";", decimal=",", index=False)
+    again = mg.dmri.deconvolve(dwi, responses=tmp_path / "excel.csv", device="cpu")
+    np.testing.assert_allclose(again.tables["responses"]["l2"], first.tables["responses"]["l2"])
     assert mg.dmri.deconvolve(dwi, responses=files[::2], device="cpu").summary["tissues"] == "wm, gm"
     assert mg.dmri.deconvolve(dwi, responses=files[1:], device="cpu").summary["tissues"] == "wm, csf"
     with pytest.raises(mg.MedGPUError, match="is for b = 0, 1000, 3000"):

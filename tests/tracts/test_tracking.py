@@ -215,6 +215,20 @@ def test_it_says_what_no_line_met(tmp_path, options, message):
     assert len(mg.load(tmp_path).outputs["tracks"]) == result.summary["streamlines"]
 
 
+def test_a_job_that_would_fill_the_memory_is_refused_early_unless_nothing_is_stored(monkeypatch):
+    monkeypatch.setattr("napari_medgpu.tracts.following.run._WORTH_CHECKING", 1)
+    monkeypatch.setattr("napari_medgpu.compute.free_memory", lambda threads: 1 << 30)
+    with pytest.raises(mg.MedGPUError, match="--no-store"):
+        mg.tracts.track(CROSS, LEFT, count=10**8, device="cpu")
+
+    def cancel(done, total):
+        if done > 2000:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        mg.tracts.track(CROSS, LEFT, count=10**8, store=False, device="cpu", progress=cancel)
+
+
 def in_dipys_basis():
     degrees = harmonics.degrees(8)
     return image(fibres.fods(fibres.ring()).data[degrees * (degrees + 1) - np.arange(45)])

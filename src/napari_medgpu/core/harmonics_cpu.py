@@ -17,7 +17,7 @@ HIGHEST_DEGREE = 16
 MOST_TERMS = 160
 
 _H = float32(0.02)
-_LONGEST = float32(0.2)
+_LONGEST: Any = float32(0.2)
 _ARRIVED = float32(0.01)
 _TWO = float32(2)
 _POWERS = HIGHEST_DEGREE + 1

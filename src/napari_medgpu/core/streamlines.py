@@ -170,7 +170,7 @@ def _packed(given: Any, offsets: ArrayLike | None, name: str) -> tuple[np.ndarra
                 given = np.concatenate([np.empty((0, 3), np.float32), *filter(len, lines)])
             points = np.ascontiguousarray(given, np.float32)
     except (TypeError, ValueError):
-        points = np.empty(0)
+        points = np.empty(0, np.float32)
     if points.shape[1:] != (3,):
         raise MedGPUError(f"The lines of {name} must each be an (n, 3) array of x, y and z in mm.")
     if not all(in_threads(lambda part: np.isfinite(points[part]).all(), spans(len(points), _POINTS_PER_TASK))):

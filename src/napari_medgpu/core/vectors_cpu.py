@@ -31,7 +31,7 @@ def dot(a: Vector, b: Vector) -> Any:
 
 @inlined
 def unit(a: Vector) -> Vector:
-    return scaled(ONE / math.sqrt(dot(a, a)), a)  # type: ignore[no-any-return]
+    return scaled(ONE / math.sqrt(dot(a, a)), a)
 
 
 @inlined

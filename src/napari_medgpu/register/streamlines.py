@@ -37,7 +37,7 @@ def carried_streamlines(
     check_space: bool,
 ) -> Streamlines:
     """They go where an image of their space would. `reference` becomes their grid."""
-    image = lines.grid and lines.grid.blank(lines.name)
+    image = None if lines.grid is None else lines.grid.blank(lines.name)
     if image and lines.grid and lines.grid.subject:
         image = image.knowing(entities={**image.known.entities, "sub": lines.grid.subject})
     transform, *others = as_transforms(given, image, reference, inverse=inverse)

@@ -27,7 +27,7 @@ from napari_medgpu.tracts.following.run import Run
 from napari_medgpu.tracts.options import TRACKS, CheckSpace, EndRadius, RegionFile, RegionFiles, SourceFile
 from napari_medgpu.tracts.places import Placer, Region
 from napari_medgpu.tracts.sources import Method, source_of
-from napari_medgpu.tracts.visits.lines import add_stored
+from napari_medgpu.tracts.visits.lines import Tally, add_stored
 from napari_medgpu.tracts.visits.tallies import Connectome, Density
 
 _SEEDS = 100_000
@@ -164,7 +164,7 @@ def track(
         follower = plan.follower(backend, field, starts, inside or field.support, ends, seed)
         density = Density(backend, Grid.of(image))
         connectome = None if nodes is None else Connectome(backend, nodes, end_radius)
-        tallies = [density, *filter(None, [connectome])]
+        tallies: list[Tally] = [density] if connectome is None else [density, connectome]
         run = Run(follower, wanted, unwanted, [] if select else tallies, store=store or bool(select))
         if select:
             run.track_until(select, count, counter)

@@ -27,7 +27,8 @@ class _Model(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.width))
 
 
-def _address(context: Any, builder: Any, kind: Any, memory: Any, index: Any, vector: Any) -> Any:
+def _address(context: Any, builder: Any, kind: Any, arguments: Any, vector: Any) -> Any:
+    memory, index = arguments[:2]
     data = context.make_array(kind)(context, builder, memory).data if isinstance(kind, types.Array) else memory
     return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
 
@@ -39,14 +40,14 @@ def _load(typing: Any, memory: Any, index: Any, width: Any) -> Any:
     kind = Lanes(memory.dtype, width.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, memory, *arguments[:2], context.get_value_type(kind)), align=1)
+        return builder.load(_address(context, builder, memory, arguments, context.get_value_type(kind)), align=1)
 
     return kind(memory, types.intp, width), emit
 
 
 def _store(typing: Any, memory: Any, index: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(arguments[2], _address(context, builder, memory, *arguments[:2], arguments[2].type), align=1)
+        builder.store(arguments[2], _address(context, builder, memory, arguments, arguments[2].type), align=1)
         return context.get_dummy_value()
 
     return (types.none(memory, types.intp, value), emit) if value.dtype == memory.dtype else None

@@ -14,7 +14,8 @@ extern "C" __global__ void find_peaks(const float* all_terms, const float* heigh
     for (; start < AXES; ++start) {  // the lanes each find their next maximum, and then climb together
       const float own = heights[start * stride];
       bool is_top = own > least[voxel];
-      for (int n = 0; n < NEIGHBOURS && is_top; ++n) is_top = own >= heights[neighbours[start * NEIGHBOURS + n] * stride];
+      for (int n = 0; n < NEIGHBOURS && is_top; ++n)
+        is_top = own >= heights[neighbours[start * NEIGHBOURS + n] * stride];
       if (is_top) break;
     }
     if (start >= AXES) return;

@@ -117,7 +117,7 @@ def _read(item: Any, name: str) -> list[_Given]:
 
 def _read_file(path: Path) -> list[_Given]:
     text = read_table_text(path)
-    if re.search(r"(?im)^[^#\n]*\btissue\b.*\bl0\b", text) and (table := read_table(path)) is not None:
+    if re.search(r"(?im)^[^#\n]*\btissue\b", text) and (table := read_table(path)) is not None:
         return _of_table(table)
     rows = read_numbers(path)
     listed = _SHELLS_LINE.search(text)
@@ -130,6 +130,8 @@ def _of_table(table: Table) -> list[_Given]:
     if missing := [heading for heading in ("tissue", "b", *_COLUMNS) if heading not in headings]:
         raise MedGPUError(f"{table.name} has no column {missing[0]}. {_HOW}")
     tissues = np.char.lower(table.labels(headings["tissue"], "Give every row its tissue."))
+    if odd := [tissue for tissue in tissues.tolist() if tissue not in ("wm", "gm", "csf")]:
+        raise MedGPUError(f"{table.name} has the tissue {odd[0]!r}. Call each wm, gm or csf.")
     rows = np.column_stack([table.numbers(headings[heading]) for heading in _COLUMNS])
     bvals = table.numbers(headings["b"])
     return [

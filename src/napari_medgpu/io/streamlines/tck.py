@@ -62,7 +62,7 @@ def write(lines: Streamlines, path: Path) -> None:
         for part in spans(len(lines), LINES_PER_BLOCK):
             edges = lines.offsets[part.start : part.stop + 1]
             points = lines.points[edges[0] : edges[-1]].astype("<f4", copy=False)
-            file.write(np.insert(points.view(_POINT)[:, 0], edges[1:] - edges[0], end).view(np.uint8))
+            file.write(np.insert(points.view(_POINT)[:, 0], edges[1:] - edges[0], end).view(np.uint8).data)
         file.write(np.full(3, np.inf, "<f4").tobytes())
 
 

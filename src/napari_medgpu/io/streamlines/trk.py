@@ -91,7 +91,7 @@ def write(lines: Streamlines, path: Path) -> None:
                 [lines.points[own] @ from_mm[:3, :3].T + from_mm[:3, 3], per_point[own]]
             ).ravel()
             words[tails] = per_line[part]
-            file.write(words.view(np.uint8))
+            file.write(words.data)
 
 
 def _header(path: Path) -> tuple[dict[str, Any], str]:
@@ -102,7 +102,7 @@ def _header(path: Path) -> tuple[dict[str, Any], str]:
         raise MedGPUError(f"{path} is no .trk file: it does not begin with 'TRACK'. Check its name.")
     if len(content) < _HEADER_BYTES:
         raise damaged(path, "it ends within its header")
-    for order in "<>":
+    for order in "<", ">":
         record = np.frombuffer(content, trk.header_2_dtype.newbyteorder(order))[0]
         if record["hdr_size"] == _HEADER_BYTES:
             return {key: record[key] for key in trk.header_2_dtype.names or ()}, order

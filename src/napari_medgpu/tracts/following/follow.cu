@@ -21,8 +21,7 @@ __device__ inline Vector seed_point(const Rules& rules, const float* places, con
   const float4 u = uniforms(line, 0, 0, rules.seed);
   if (rules.has_spheres) return vector_at(place) + (place[3] * powf(u.z, 1.0f / 3)) * on_sphere(u.x, u.y);
   const Vector within = {u.x - 0.5f, u.y - 0.5f, u.z - 0.5f};
-  const Vector offset = {dot(vector_at(cell), within), dot(vector_at(cell + 3), within), dot(vector_at(cell + 6), within)};
-  return vector_at(place) + offset;
+  return vector_at(place) + times(cell, within);
 }
 
 // Each line has room for 2 reach + 1 points, with its seed in the middle.

@@ -111,7 +111,8 @@ __device__ inline bool step(const Rules& rules, const Field& field, unsigned lin
       if (!(bound > 0)) return false;
     }
     const float level = chance.y * (HEADROOM_PERCENT / 100.0f);
-    const unsigned votes = __ballot_sync(ALL_LANES, trial >= 0 && trial < TRIALS && level * level * level * bound < weight);
+    const bool is_accepted = trial >= 0 && trial < TRIALS && level * level * level * bound < weight;
+    const unsigned votes = __ballot_sync(ALL_LANES, is_accepted);
     if (votes) {
       const int lane = first_lane(votes);
       point = from_lane(point + arc[0] * heading + arc[1] * side, lane);
@@ -159,7 +160,8 @@ __device__ inline float nearest_stick(const Rules& rules, const float4* sticks, 
     const Vector own = {stick.x, stick.y, stick.z};
     const float cosine = dot(own, heading);
     const bool counts = stick.w > rules.cutoff || (n == 0 && rules.samples == 1);
-    if (counts && fabsf(cosine) > best) best = fabsf(cosine), weight = stick.w, axis = (cosine < 0 ? -1.0f : 1.0f) * own;
+    if (counts && fabsf(cosine) > best)
+      best = fabsf(cosine), weight = stick.w, axis = (cosine < 0 ? -1.0f : 1.0f) * own;
   }
   return weight;
 }
@@ -183,7 +185,8 @@ __device__ inline bool step(const Rules& rules, const Field& field, unsigned lin
   } else {
     for (int corner = 0; corner < 8; ++corner) {
       const int i = corner & 1, j = corner >> 1 & 1, k = corner >> 2;
-      const float weight = cell.weight(i, j, k) * nearest_stick(rules, sticks_of(rules, field, cell.at(i, j, k), 0), heading, axis);
+      const float4* sticks = sticks_of(rules, field, cell.at(i, j, k), 0);
+      const float weight = cell.weight(i, j, k) * nearest_stick(rules, sticks, heading, axis);
       sum = sum + weight * axis, total += weight;
     }
   }

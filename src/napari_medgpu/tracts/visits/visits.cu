@@ -40,7 +40,8 @@ template <class Visit> __device__ inline bool walk(const float* points, int coun
     Vector b = in_voxels(frame, vector_at(points + 3 * point));
     if (!(is_within(frame, a) && is_within(frame, b)) && !clip(frame, a, b)) continue;
     int i = voxel_along(a.x, frame[12]), j = voxel_along(a.y, frame[13]), k = voxel_along(a.z, frame[14]);
-    const int to_i = voxel_along(b.x, frame[12]), to_j = voxel_along(b.y, frame[13]), to_k = voxel_along(b.z, frame[14]);
+    const int to_i = voxel_along(b.x, frame[12]), to_j = voxel_along(b.y, frame[13]);
+    const int to_k = voxel_along(b.z, frame[14]);
     for (int left = abs(to_i - i) + abs(to_j - j) + abs(to_k - k);; --left) {
       const int voxel = flat_index(frame, i, j, k);
       if (voxel != current && visit(voxel)) return true;
@@ -102,7 +103,7 @@ extern "C" __global__ void label_ends(const float* points, const long long* star
         if (!is_within(frame, centre)) continue;
         const int own = labels[flat_index(frame, int(centre.x), int(centre.y), int(centre.z))];
         if (!own) continue;
-        const Vector mm = {dot(vector_at(cell), gap), dot(vector_at(cell + 3), gap), dot(vector_at(cell + 6), gap)};
+        const Vector mm = times(cell, gap);
         if (n == 0 || dot(mm, mm) < nearest) label = own, nearest = dot(mm, mm);
         if (n == 0) break;
       }
