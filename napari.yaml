@@ -24,6 +24,9 @@ contributions:
     - id: napari-medgpu.sample_group
       title: Group study
       python_name: napari_medgpu.plugin.contributions.sample_data:group
+    - id: napari-medgpu.sample_study
+      title: Raw BIDS study
+      python_name: napari_medgpu.plugin.contributions.sample_data:study
     - id: napari-medgpu.sample_diffusion
       title: Multi-shell diffusion scan
       python_name: napari_medgpu.plugin.contributions.sample_data:diffusion
@@ -33,6 +36,9 @@ contributions:
     - id: napari-medgpu.denoise_panel
       title: Denoise
       python_name: napari_medgpu.plugin.panels:DenoisePanel
+    - id: napari-medgpu.study_panel
+      title: Study
+      python_name: napari_medgpu.plugin.panels:StudyPanel
     - id: napari-medgpu.preprocess_panel
       title: Preprocess fMRI
       python_name: napari_medgpu.plugin.panels:PreprocessPanel
@@ -114,12 +120,14 @@ contributions:
     - { key: heart, display_name: Noisy beating heart (4D), command: napari-medgpu.sample_heart }
     - { key: task, display_name: Task fMRI run, command: napari-medgpu.sample_task }
     - { key: group, display_name: Group study, command: napari-medgpu.sample_group }
+    - { key: study, display_name: Raw BIDS study, command: napari-medgpu.sample_study }
     - { key: diffusion, display_name: Multi-shell diffusion scan, command: napari-medgpu.sample_diffusion }
     - { key: brain, display_name: Brain to cluster, command: napari-medgpu.sample_brain }
 
   widgets:
     - { display_name: Viewer, command: napari-medgpu.viewer_panel }
     - { display_name: Denoise, command: napari-medgpu.denoise_panel }
+    - { display_name: Study, command: napari-medgpu.study_panel }
     - { display_name: Preprocess fMRI, command: napari-medgpu.preprocess_panel }
     - { display_name: Subject test, command: napari-medgpu.subject_panel }
     - { display_name: Group test, command: napari-medgpu.group_panel }
@@ -150,6 +158,7 @@ contributions:
       - command: napari-medgpu.follow_panel
     napari/layers/measure:
       - command: napari-medgpu.realtime_panel
+      - command: napari-medgpu.study_panel
       - command: napari-medgpu.subject_panel
       - command: napari-medgpu.group_panel
       - command: napari-medgpu.regions_panel

@@ -18,7 +18,7 @@ def demo(
         str | None,
         typer.Argument(
             metavar="[NAME]",
-            help="denoise, subject, group, diffusion or cluster, and by default all five; or realtime or light.",
+            help="denoise, subject, group, diffusion or cluster, and by default all five; or realtime, light or study.",
         ),
     ] = None,
     screenshot: Annotated[

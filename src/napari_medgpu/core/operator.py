@@ -194,6 +194,8 @@ def declaration_of(function: Callable[..., Any]) -> Operator:
 
 def operator_named(name: str) -> Operator:
     """An operator that has been declared, or one of the package's own, which is then imported."""
+    if name not in DECLARED and "." not in name:  # one that joins others, such as the study, is no step or filter
+        return declaration_of(getattr(import_module("napari_medgpu"), name))
     if name not in DECLARED:
         package, _, function = name.partition(".")
         getattr(import_module(f"napari_medgpu.{package}"), function)

@@ -253,7 +253,23 @@ def _light(viewer: "Viewer", device: str) -> bool:
     return _is_open(viewer) and panel.brain is not None
 
 
-_ALONE = {"realtime": _real_time, "light": _light}
+def _study(viewer: "Viewer", device: str) -> bool:
+    """Six subjects, from their raw scans to the group's map."""
+    from napari.layers import Layer
+
+    from napari_medgpu.plugin.contributions import sample_data
+
+    raw = [viewer.add_layer(Layer.create(*layer)) for layer in sample_data.study()]
+    panel = _open(viewer, "Study")
+    panel.choose(device=device)
+    if not _run(viewer, panel):
+        return False
+    for layer in raw:
+        layer.visible = False
+    return True
+
+
+_ALONE = {"realtime": _real_time, "light": _light, "study": _study}
 
 
 def _open(viewer: "Viewer", title: str) -> Any:

@@ -10,6 +10,7 @@ import nibabel
 import numpy as np
 from scipy import ndimage
 
+from napari_medgpu.compute import in_threads
 from napari_medgpu.samples import head
 from napari_medgpu.samples.grid import Grid, depth_in
 from napari_medgpu.samples.task import block_response
@@ -56,12 +57,15 @@ def write_study(
 ) -> Path:
     """Write the dataset, and return its folder. The odd subjects are patients, who answer faces more strongly."""
     write_json(folder / "dataset_description.json", {"Name": "A generated study", "BIDSVersion": "1.10.0"})
-    rows = ["participant_id\tgroup\tage"]
-    for number in range(1, subjects + 1):
+    head.tissues()  # once, and not in each thread
+
+    def write(number: int) -> str:
         random = np.random.default_rng(number)
         own = generated_head(random, t1_mm, gain=1.3 if number % 2 else 1.0)
         write_subject(folder, f"sub-{number:02}", own, random, runs=runs, volumes=volumes, voxel_mm=epi_mm)
-        rows.append(f"sub-{number:02}\t{'patients' if number % 2 else 'controls'}\t{random.integers(20, 60)}")
+        return f"sub-{number:02}\t{'patients' if number % 2 else 'controls'}\t{random.integers(20, 60)}"
+
+    rows = ["participant_id\tgroup\tage", *in_threads(write, range(1, subjects + 1))]
     (folder / "participants.tsv").write_text("\n".join(rows) + "\n", "utf-8")
     return folder
 
@@ -147,8 +151,11 @@ class Scanner:
     def run(self, onsets: Mapping[str, np.ndarray], volumes: int) -> np.ndarray:
         random = self._random
         times = TR * np.arange(volumes)[:, None] + self.slice_times
-        steps = ndimage.gaussian_filter1d(random.standard_normal((volumes, 6)), 2, axis=0)
-        motion = np.cumsum(steps, axis=0) * np.repeat([0.08, 0.0012], 3)
+        time = np.linspace(0, 1, volumes)[:, None]
+        # The head sinks, trembles with each breath, and once moves at a stroke.
+        motion = time * random.normal(0, 1, 6) + random.normal(0, 0.03, (volumes, 6))
+        motion += (time > random.uniform(0.2, 0.8)) * random.normal(0, 0.3, 6)
+        motion *= np.repeat([1, np.pi / 180], 3)
         bold = np.stack([self.image(self._signal, own - motion.mean(axis=0)) for own in motion])
         for name, own in onsets.items():  # too faint for its own motion to matter
             change = self.image(self._signal * self.blurred(self._head.activity[name]))

@@ -102,6 +102,7 @@ def _study(
     client: Client = None,
     progress: Reporter = None,
     workers: Annotated[Workers | None, Internal] = None,
+    on_plan: Annotated[Callable[[Plan], object] | None, Internal] = None,
     on_stage: Annotated[Callable[[Stage, Outcome], object] | None, Internal] = None,
     on_tests: Annotated[Callable[[Study], object] | None, Internal] = None,
 ) -> Study:
@@ -151,7 +152,7 @@ def _study(
         The width of the smoothing. By default 6.
     confounds
         The columns of the confounds to fit, such as "trans_*, rot_*, global_signal". By default the six of motion,
-        white_matter and csf. Dummy volumes and spikes are always fitted.
+        and white_matter and csf unless they follow the task. Dummy volumes and spikes are always fitted.
     subject_permutations
         Give each subject family-wise p values too, from this many shuffles.
     diffusion_model
@@ -197,6 +198,8 @@ def _study(
         )
         check_design(plan, group)
     folder.check_folder(destination, plan.dataset)
+    if on_plan is not None:
+        on_plan(plan)
     if client is not None:
         workers = lambda: nullcontext((client, device))  # noqa: E731
     elif workers is None:
@@ -237,7 +240,7 @@ def _study(
 
 
 _study.__name__ = _study.__qualname__ = "study"
-STUDY = Operator(_study, "study", in_batch=False)
+STUDY = Operator(_study, "study", command="study", in_batch=False)
 study = published(STUDY)
 
 

@@ -1,14 +1,23 @@
 """File > Open Sample. The demo passes in samples that it has made ahead."""
 
+import atexit
+import shutil
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 from napari_medgpu import samples
 from napari_medgpu.core.volume import Volume
+from napari_medgpu.io import load
 from napari_medgpu.io.images import as_labels
 from napari_medgpu.plugin.layers.layer_data import LayerData, layer_data
 from napari_medgpu.plugin.layers.run_history import SUGGESTED_KEY
 from napari_medgpu.samples.head import CENTRE_MM
+from napari_medgpu.samples.study import CONTRAST, write_study
 from napari_medgpu.samples.task import TaskRun
+
+STUDY_KEY = "medgpu_study"
+"""In a layer's metadata: the Study panel's inputs for the dataset that the layer is from."""
 
 _DIM_ANATOMY = (60, 290)  # so that a statistic stands out
 _REGION_CHANGE = 0.025
@@ -54,6 +63,18 @@ def group(made: samples.GroupStudy | None = None) -> list[LayerData]:
     anatomy = layer_data(study.anatomy)
     anatomy.settings["contrast_limits"] = _DIM_ANATOMY
     return [anatomy, _hidden(as_labels(study.mask)), _hidden(study.maps)]
+
+
+def study() -> list[LayerData]:
+    """The first subject of a raw BIDS dataset, which lies in a temporary folder until napari is closed."""
+    folder = Path(tempfile.mkdtemp(prefix="medgpu-sample-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    bids = write_study(folder / "study")
+    anatomy, run = (load(next(bids.glob(f"sub-01/*/*_{suffix}.nii.gz"))) for suffix in ("T1w", "bold"))
+    layers = [_hidden(anatomy), layer_data(run)]
+    inputs = {"bids": str(bids), "contrast": CONTRAST, "inference": ("tfce",)}
+    layers[-1].settings["metadata"][STUDY_KEY] = inputs
+    return layers
 
 
 def diffusion(made: samples.DiffusionScan | None = None) -> list[LayerData]:

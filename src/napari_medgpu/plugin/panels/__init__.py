@@ -19,6 +19,7 @@ from napari_medgpu.plugin.panels.register.plain import (
     JacobianPanel,
     UnwarpPanel,
 )
+from napari_medgpu.plugin.panels.study.panel import StudyPanel
 from napari_medgpu.plugin.panels.viewer.panel import ViewerPanel
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "RealTimePanel",
     "RegionsPanel",
     "RegisterPanel",
+    "StudyPanel",
     "SubjectPanel",
     "UnwarpPanel",
     "ViewerPanel",

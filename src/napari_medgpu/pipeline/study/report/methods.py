@@ -6,6 +6,7 @@ from typing import Any
 
 from napari_medgpu.pipeline.study.dry_run import counted
 from napari_medgpu.pipeline.study.outcome import Study
+from napari_medgpu.pipeline.study.settings import Settings
 from napari_medgpu.pipeline.study.stages.anatomy import Anatomy
 from napari_medgpu.pipeline.study.stages.diffusion import DiffusionFit, DiffusionPreprocessing
 from napari_medgpu.pipeline.study.stages.model import Model
@@ -51,7 +52,7 @@ def subjects_methods(study: Study) -> str:
     if checks := of(Check):
         sentences.append(f"The fMRI runs had been preprocessed into the space {checks[0].space_label} beforehand.")
     if models := of(Model):
-        sentences += _model(models[0], study.plan.settings.max_motion)
+        sentences += _model(models, study.plan.settings)
     if scans := of(DiffusionPreprocessing):
         steps = _settings(scans[0], "dmri.preprocess")["steps"]
         corrected = "; ".join(words for step, words in _DIFFUSION_STEPS.items() if step in steps)
@@ -82,16 +83,19 @@ def _placing(stages: Sequence[EchoPlanar], rows: Sequence[Mapping[str, Any]]) ->
     return sentences
 
 
-def _model(model: Model, max_motion: float) -> list[str]:
-    settings = _settings(model, "fmri.subject_test")
-    confounds = [name for name in settings["confounds"] if not name.startswith((DUMMY, SPIKE))]
+def _model(models: Sequence[Model], chosen: Settings) -> list[str]:
+    settings = _settings(models[0], "fmri.subject_test")
+    fitted = (name for model in models for name in _settings(model, "fmri.subject_test")["confounds"])
+    confounds = [name for name in dict.fromkeys(fitted) if not name.startswith((DUMMY, SPIKE))]
+    exception = ["A tissue's signal was not fitted where the task explained more than a third of it."]
     return [
-        f"Runs with a mean framewise displacement above {max_motion:g} mm were left out.",
+        f"Runs with a mean framewise displacement above {chosen.max_motion:g} mm were left out.",
         f"Each subject's runs of a task and visit were smoothed within the brain to {settings['fwhm']:g} mm FWHM and "
         "fitted together by ordinary least squares, with SPM's canonical haemodynamic response for each condition.",
         f"Each run had a cubic drift, the confounds {', '.join(confounds)}, and a regressor for each dummy volume and "
         f"each volume with a framewise displacement above {SPIKE_MM:g} mm or a DVARS above {SPIKE_DVARS:g} times the "
         "run's median.",
+        *(exception if chosen.confounds is None else []),
         "Effects are in percent of each voxel's mean.",
     ]
 

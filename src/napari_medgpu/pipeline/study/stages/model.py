@@ -21,13 +21,15 @@ from napari_medgpu.pipeline.study.contrasts import Contrast
 from napari_medgpu.pipeline.study.dataset.scans import Scan
 from napari_medgpu.pipeline.study.report import pictures
 from napari_medgpu.pipeline.study.settings import Settings
+from napari_medgpu.pipeline.study.stages.overlap import TISSUE_SIGNALS, warnings_of_overlap, without_task_signals
 from napari_medgpu.pipeline.study.stages.placing import doubt_about
 from napari_medgpu.pipeline.study.stages.quality import DUMMY, SPIKE
 from napari_medgpu.pipeline.study.stages.runs import Run, mask_of
 from napari_medgpu.pipeline.study.stages.stage import Stage, Work
 from napari_medgpu.pipeline.study.stages.timing import check_timing
 
-_USUAL_CONFOUNDS = (*MOTION, "white_matter", "csf")
+_USUAL_CONFOUNDS = (*MOTION, *TISSUE_SIGNALS)
+_MARKS = (DUMMY, SPIKE)
 _STATISTICS = {"effect": "effect", "variance": "variance", "t": "t", "z": "z", "p_fwe": "pFwe"}
 
 
@@ -133,15 +135,19 @@ class Model(Stage):
         confounds = self._confounds(work, scan, run, bold)
         if self.chosen.check_timing:
             events = read_events(scan.events, bold.name, math.inf, [])
-            work.warnings += check_timing(bold, brain, events, timing, np.column_stack([*confounds.values()]))
+            of_motion = [values for name, values in confounds.items() if name in MOTION or name.startswith(_MARKS)]
+            work.warnings += check_timing(bold, brain, events, timing, np.reshape(of_motion, (-1, timing.volumes)).T)
         events = read_events(scan.events, bold.name, timing.volumes * timing.tr, work.warnings)
+        if self.chosen.confounds is None:
+            confounds = without_task_signals(confounds, events, timing, work.warnings)
+        work.warnings += warnings_of_overlap(confounds, events, timing)
         return _Ready(bold, brain, events, confounds)
 
     def _confounds(self, work: Work, scan: Scan, run: Run, bold: Volume) -> dict[str, np.ndarray]:
         """The chosen columns, and always one for each dummy volume and spike."""
         table = read_table(run.confounds)
         assert table is not None
-        marks = {name: table.numbers(name) for name in table.columns if name.startswith((DUMMY, SPIKE))}
+        marks = {name: table.numbers(name) for name in table.columns if name.startswith(_MARKS)}
         if self.chosen.confounds is None:
             return {name: table.numbers(name) for name in _USUAL_CONFOUNDS if name in table.columns} | marks
         given = scan.confounds or run.confounds
