@@ -50,6 +50,19 @@ def test_from_the_command_to_a_fit_with_no_option(simulated, brain, tmp_path):
         preprocess(corrected)
 
 
+def test_it_is_a_step_of_a_batch(noisy, brain, tmp_path):
+    folder = tmp_path / "bids/sub-01/dwi"
+    folder.mkdir(parents=True)
+    mg.save(noisy, folder / "sub-01_dwi.nii")
+    chain = "dwi-preprocess --steps denoise,bias, fit tensor --mask @mask"
+    done = CliRunner().invoke(app, ["batch", str(tmp_path / "bids"), "-o", str(tmp_path / "out"), "--run", chain])
+    assert done.exit_code == 0, done.output
+    (found,) = (tmp_path / "out").rglob("*_md.nii.gz")
+    md = mg.load(found)
+    assert np.median(md.data[brain.white > 0.9]) == pytest.approx(0.8e-3, rel=0.1)
+    assert md.covered.sum() == pytest.approx(brain.mask.sum(), rel=0.15)
+
+
 def test_denoising_alone_is_the_denoisers_and_reports_the_snr(noisy, moved, brain):
     result = preprocess(noisy, steps=["denoise"], mask=moved.mask)
     np.testing.assert_allclose(result["dwi"].data, mg.denoise.adaptive(noisy, device="cpu").data, atol=0.01)
