@@ -113,6 +113,7 @@ def test_only_what_a_change_bears_on_is_done_again(tiny, quick):
     assert computed(tiny.run()) == []  # though every file has been copied
     assert computed(tiny.run(formula="age", group_contrast="age")) == []
     assert mg.load(tiny.output / "group").settings["formula"] == "age"
+    assert [mg.load(path).settings["formula"] for path in tiny.output.glob("earlier/*")] == [None]
     study = tiny.run(contrast=["faces", {"scenes": "houses"}])
     assert computed(study) == ["model"]
     assert list(study.groups) == ["localiser: faces", "localiser: scenes"]

@@ -69,6 +69,11 @@ def test_a_run_takes_its_own_visits_t1_one_echo_and_no_phase(tmp_path):
     assert [run.anatomy.parts[-3] for run in runs] == ["ses-b", "ses-a"]
 
 
+def test_a_copy_of_a_subjects_folder_is_nobody(tmp_path):
+    dataset = dataset_of(tmp_path, {RUN: {}, RUN.replace("sub-01/", "sub-01 copy/"): {}})
+    assert {subject.label: len(subject.runs) for subject in dataset.subjects} == {"01": 1, "01 copy": 0}
+
+
 def test_contrasts_go_to_the_tasks_that_have_their_conditions(tmp_path):
     images = {f"sub-0{n}/func/sub-0{n}_task-{task}_bold": {} for n in (1, 2, 3) for task in ("see", "move", "rest")}
     header = "onset\tduration\ttrial_type\n"

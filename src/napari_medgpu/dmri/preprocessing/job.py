@@ -50,7 +50,7 @@ class Job:
         progress: Progress,
         warn: Callable[[str], None],
     ) -> None:
-        self._backend = backend
+        self.backend = backend
         self._scan = scan
         self._gradients = gradients
         self._axes = axes
@@ -67,7 +67,7 @@ class Job:
 
     def measure_noise(self) -> ScanNoise:
         floor: Floor | None = "other" if self._scan.known.steps("denoised", "smoothed") else None
-        return measure_noise(self._backend, self._scan.with_data(self._values), self._progress, floor=floor)
+        return measure_noise(self.backend, self._scan.with_data(self._values), self._progress, floor=floor)
 
     def noise_without_motion(self, noise: ScanNoise, motion: Motion) -> ScanNoise:
         """Motion passes for noise, and denoising by so high a level would flatten the anisotropy.
@@ -79,17 +79,17 @@ class Job:
         some = np.argwhere(motion.brain)[:: 1 + np.count_nonzero(motion.brain) // _SAMPLE].T
         known: dict[str, Any] = {"mask": motion.brain, "floor": noise.floor, "variance_left": warps.variance_left(some)}
         try:
-            aligned = measure_noise(self._backend, self._scan.with_data(self._spare), self._progress, **known)
+            aligned = measure_noise(self.backend, self._scan.with_data(self._spare), self._progress, **known)
         except MedGPUError:  # too little of the brain stayed in view
             return noise
         return replace(noise, levels=np.minimum(noise.levels, aligned.levels), sigma=min(noise.sigma, aligned.sigma))
 
     def denoise(self, noise: ScanNoise) -> None:
-        Denoiser(noise).of_scan(self._backend, self._values, self._spare, self._progress, WORK["denoise"])
+        Denoiser(noise).of_scan(self.backend, self._values, self._spare, self._progress, WORK["denoise"])
         self._swap()
 
     def unring(self) -> None:
-        backend = self._backend
+        backend = self.backend
         xp = backend.xp
         axis = self._axes.slices
         rows, columns = np.delete(self._scan.grid_shape, axis).tolist()
@@ -104,10 +104,10 @@ class Job:
         self._progress.advance(WORK["unring"])
 
     def warps(self, distortion: Distortion | None) -> Warps:
-        return Warps(self._backend, self._scan, self._axes.phase, distortion)
+        return Warps(self.backend, self._scan, self._axes.phase, distortion)
 
     def estimate_motion(self, warps: Warps, mask: np.ndarray | None, *, replace_slices: bool) -> Motion:
-        backend = self._backend
+        backend = self.backend
         scan = self._scan
         if mask is None:
             first = slice(self._references[0], self._references[0] + 1)
@@ -130,7 +130,7 @@ class Job:
 
     def resample(self, warps: Warps, motion: Motion | None) -> None:
         """The one interpolation. What a volume did not see is predicted if there is a prediction, and else 0."""
-        backend = self._backend
+        backend = self.backend
         slices.correct(self._frames, warps, self._values, self._spare)
         self._swap()
         if motion is None:
@@ -146,20 +146,27 @@ class Job:
 
     def find_brain(self) -> brains.Brain:
         """In the mean of the references, as a 4D scan, whose scalp is known to be dim."""
-        image = self._backend.download(self._frames.mean(self._values, self._references))
+        image = self.backend.download(self._frames.mean(self._values, self._references))
         scan = Volume(image[None], self._scan.affine, name=self._scan.name, placed=self._scan.placed)
         cancelling = Progress(lambda *_: self._progress.advance(0), brains.STEPS)
-        brain = brains.find_brain(self._backend, scan, counter=cancelling)
+        brain = brains.find_brain(self.backend, scan, counter=cancelling)
         self._progress.advance(WORK["mask"])
+        if brain.method != "template":
+            self._warn(f"The mask of {scan.name} goes by brightness alone, since {brain.obstacle}. Check it.")
         return replace(brain, mask=brain.mask & (image > 0))
+
+    def usable_part(self, mask: np.ndarray) -> np.ndarray:
+        if not (mask & self.usable).any():
+            raise MedGPUError(f"No voxel in the mask of {self._scan.name} has values. Check the scan and the mask.")
+        return np.asarray(mask & self.usable)
 
     def mean_signals(self, mask: np.ndarray) -> np.ndarray:
         """Of each volume, in the mask."""
-        return self._frames.sums(self._values, self._backend.upload(mask, np.float32)) / np.count_nonzero(mask)
+        return self._frames.sums(self._values, self.backend.upload(mask, np.float32)) / np.count_nonzero(mask)
 
     def remove_bias(self, mask: np.ndarray) -> np.ndarray:
         """Returns the field by which the scan was divided."""
-        backend = self._backend
+        backend = self.backend
         image = self._frames.mean(self._values, self._references)
         found = bias.find_field(backend, image, mask, self._scan.spacing_mm, levels=_BIAS_LEVELS)
         if found is None:
@@ -173,9 +180,9 @@ class Job:
 
     def finish(self, target: Array) -> None:
         """Copy the scan into the user's array."""
-        self._backend.synchronise()
+        self.backend.synchronise()
         self._frames.by_volumes(
-            lambda part: self._backend.copy(self._backend.upload(self._values[part]), target[part]), 4
+            lambda part: self.backend.copy(self.backend.upload(self._values[part]), target[part]), 4
         )
 
     def _swap(self) -> None:
@@ -183,13 +190,13 @@ class Job:
 
     def _change(self, function: Callable[[Array], Array]) -> None:
         def work(part: slice) -> None:
-            self._frames.write(function(self._backend.upload(self._values[part])), self._values[part])
+            self._frames.write(function(self.backend.upload(self._values[part])), self._values[part])
 
         self._frames.by_volumes(work, 16)
 
     def _read(self) -> None:
         """Take the scan's values. Those that are missing are filled in from their neighbours."""
-        backend = self._backend
+        backend = self.backend
         xp = backend.xp
         scan = self._scan
         gaps: list[np.ndarray] = []

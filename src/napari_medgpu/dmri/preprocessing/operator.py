@@ -1,4 +1,4 @@
-"""`dmri.preprocess`: its options, its checks and the order of its steps."""
+"""`dmri.preprocess`: its options, its checks and its result."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Backend, Progress
+from napari_medgpu.compute import Progress
 from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients, fsl_to_scanner, in_fsl_frame, with_directions
 from napari_medgpu.core.markers import Above, Between, Label, OfScan, Rare, Unit, When
@@ -22,12 +22,13 @@ from napari_medgpu.dmri.preprocessing.acquisition import (
     unringing_caveat,
     with_what_was_handed_on,
 )
-from napari_medgpu.dmri.preprocessing.job import WORK, Job, Motion
+from napari_medgpu.dmri.preprocessing.job import Job, Motion
 from napari_medgpu.dmri.preprocessing.motion.prediction import turned
 from napari_medgpu.dmri.preprocessing.plan import OPERATOR, STEPS
+from napari_medgpu.dmri.preprocessing.sequence import Findings, run_steps, work_of
 from napari_medgpu.dmri.preprocessing.susceptibility import Field, measure_field
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.filters.local_pca.noise import ScanNoise, obstacle_to_pca
+from napari_medgpu.filters.local_pca.noise import obstacle_to_pca
 from napari_medgpu.io import as_mask
 from napari_medgpu.io.metadata.gradient_files import (
     GradientsLike,
@@ -145,7 +146,7 @@ def preprocess(
     extras = {"noise": shows_noise, "field": has_field, "bias": "bias" in steps}
     announce(progress, ["dwi", "mask", *filter(extras.get, extras)], ["shells", *["motion", "slices"] * follows_head])
 
-    counter = Progress(progress, _work_of(steps))
+    counter = Progress(progress, work_of(steps))
     field = None
     if has_field:
         options: dict[str, Any] = {"reverse": reverse, "fieldmap": fieldmap, "magnitude": magnitude, "device": device}
@@ -154,39 +155,20 @@ def preprocess(
     data = compute.empty_beside(scan.data, np.float32)  # first, since the budget comes from what is left
     with compute.on(device) as backend:
         job = Job(backend, scan, table, axes, counter, record.warn)
-        noise = job.measure_noise() if shows_noise else None
-        distortion = None if field is None else field.distortion(backend)
-        motion = None
-        if follows_head:
-            motion = job.estimate_motion(job.warps(distortion), given_mask, replace_slices="slices" in steps)
-            noise = noise and job.noise_without_motion(noise, motion)
-        if noise is not None and "denoise" in steps:
-            job.denoise(noise)
-        if "unring" in steps:
-            job.unring()
-        if motion is not None and "motion" in steps:
-            job.resample(motion.estimator.warps, motion)
-            table = _turned_with_head(table, motion, scan)
-        elif has_field:
-            job.resample(job.warps(distortion), None)
-        brain, is_brain = _brain(job, given_mask, scan, record)
-        signals = job.mean_signals(brain)
-        level = None if noise is None else _noise_map(backend, noise, field)
-        shading = job.remove_bias(brain) if "bias" in steps else None
+        found = run_steps(job, steps, field, given_mask, shows_noise=shows_noise)
         job.finish(data)
     counter.finish()
 
-    sigma = None if level is None else float(np.median(level[brain]))
-    tables = {"shells": report.shell_table(table.bvals, signals, sigma, motion)}
-    summary: dict[str, Any] = report.shell_summary(tables["shells"]) | ({"sigma": sigma} if sigma else {})
+    tables = {"shells": report.shell_table(table.bvals, found.signals, found.sigma, found.motion)}
+    summary: dict[str, Any] = report.shell_summary(tables["shells"]) | ({"sigma": found.sigma} if found.sigma else {})
     settings: dict[str, Any] = {"steps": steps}
-    if motion is not None:
-        tables = {
-            "motion": report.movements(motion, scan, table.bvals, brain),
-            "slices": report.slice_table(motion),
-        } | tables
+    if (motion := found.motion) is not None:
+        tables["motion"] = report.movements(motion, scan, table.bvals, found.mask)
+        tables["slices"] = report.slice_table(motion)
         summary |= report.motion_summary(tables["motion"], motion, scan, record.warn)
         summary |= {"phase_axis": letter_of(motion.estimator.warps.axis), "slice_axis": letter_of(axes.slices)}
+        if "motion" in steps:
+            table = _turned_with_head(table, motion, scan)
         if axes.other is not None:
             record.warn(
                 f"No sidecar gives the PhaseEncodingDirection of {scan.name}. Its eddy currents were corrected along "
@@ -195,31 +177,18 @@ def preprocess(
     if field is not None:
         settings |= field.settings
         summary |= field.summary
-
+    summary["voxels_in_mask"] = int(found.mask.sum())
     corrected = scan.with_data(data, name="dwi", gradients=table, filtered=(OPERATOR, scan.name), notes=())
-    corrected = _with_history(corrected, steps, noise, sigma, handed_on(scan)).knowing(frames="diffusion")
-    covered = brain if is_brain else job.usable
-    corrected = corrected.knowing(covered=None if covered.all() else covered)
-    maps = [
-        Map(corrected, "image", "The corrected scan", primary=True),
-        Map(corrected.map_of(brain.astype(np.uint8), "mask"), "labels", "The brain"),
-    ]
-    if level is not None:
-        level = level if shading is None else level / shading
-        maps.append(Map(corrected.map_of(level, "noise"), "scalar", "The noise's standard deviation as acquired"))
-    if field is not None:
-        maps.append(Map(corrected.map_of(field.hz, "field"), "scalar", "The off-resonance field", unit="Hz"))
-    if shading is not None:
-        maps.append(Map(corrected.map_of(shading, "bias"), "scalar", "The shading by which the scan was divided"))
-    summary["voxels_in_mask"] = int(brain.sum())
+    corrected = _with_history(corrected, steps, found, handed_on(scan))
+    covered = None if found.covered.all() else found.covered
     return record.result(
         scan,
-        maps,
+        _maps(corrected.knowing(frames="diffusion", covered=covered), found, field),
         device=backend.description,
         settings=settings,
         summary=summary,
         tables=tables,
-        mask=brain,
+        mask=found.mask,
         gradients=table,
     )
 
@@ -237,44 +206,29 @@ def _gradients_of(scan: Volume, given: GradientsLike | None) -> Gradients:
     return in_fsl_frame(gradients, scan.affine)
 
 
-def _work_of(steps: Sequence[str]) -> int:
-    parts = {"motion" if step == "slices" else step for step in steps}
-    if "motion" in steps or "unwarp" in steps:
-        parts.add("resample")
-    return sum(WORK.get(part, 0) for part in parts)
-
-
 def _turned_with_head(gradients: Gradients, motion: Motion, scan: Volume) -> Gradients:
     in_head = turned(motion.estimator.directions, motion.estimator.warps.poses)
     return with_directions(gradients, in_head @ np.linalg.inv(fsl_to_scanner(scan.affine)).T)
 
 
-def _brain(job: Job, given: np.ndarray | None, scan: Volume, record: Record) -> tuple[np.ndarray, bool]:
-    """The mask, and whether it is sure to be the brain."""
-    is_sure = True
-    if given is None:
-        found = job.find_brain()
-        given = found.mask
-        is_sure = found.method == "template"
-        if not is_sure:
-            record.warn(f"The mask of {scan.name} goes by brightness alone, since {found.obstacle}. Check it.")
-    if not (given & job.usable).any():
-        raise MedGPUError(f"No voxel in the mask of {scan.name} has values. Check the scan and the mask.")
-    return given & job.usable, is_sure
-
-
-def _noise_map(backend: Backend, noise: ScanNoise, field: Field | None) -> np.ndarray:
-    """In the corrected scan's units. The map is too smooth for a shift to matter, but a stretch scales it."""
-    level = noise.level_in(backend)
-    return backend.download(level if field is None else level * field.distortion(backend).undoing[1])
-
-
-def _with_history(
-    scan: Volume, steps: Sequence[str], noise: ScanNoise | None, sigma: float | None, details: dict[str, Any]
-) -> Volume:
-    if noise is not None and "denoise" in steps and sigma:
-        scan = scan.after("denoised", OPERATOR, sigma=sigma, floor_removed=noise.floor != "other", **details)
+def _with_history(scan: Volume, steps: Sequence[str], found: Findings, details: dict[str, Any]) -> Volume:
+    if "denoise" in steps and found.sigma:
+        scan = scan.after("denoised", OPERATOR, sigma=found.sigma, floor_removed=found.floor != "other", **details)
     for step in steps:
         if step != "denoise" and step in plan.ACTIONS:
             scan = scan.after(plan.ACTIONS[step], OPERATOR, **details)
     return scan
+
+
+def _maps(corrected: Volume, found: Findings, field: Field | None) -> list[Map]:
+    maps = [
+        Map(corrected, "image", "The corrected scan", primary=True),
+        Map(corrected.map_of(found.mask.astype(np.uint8), "mask"), "labels", "The brain"),
+    ]
+    if found.level is not None:
+        maps.append(Map(corrected.map_of(found.level, "noise"), "scalar", "The noise's standard deviation as acquired"))
+    if field is not None:
+        maps.append(Map(corrected.map_of(field.hz, "field"), "scalar", "The off-resonance field", unit="Hz"))
+    if found.shading is not None:
+        maps.append(Map(corrected.map_of(found.shading, "bias"), "scalar", "The shading by which the scan was divided"))
+    return maps

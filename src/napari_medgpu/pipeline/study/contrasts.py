@@ -4,7 +4,6 @@ import math
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,11 +35,13 @@ class Task:
     conditions: Mapping[str, int]
     """How many subjects have each."""
     contrasts: tuple[Contrast, ...]
+    fault: str = ""
+    """That of an events file which cannot be read."""
 
 
 def tasks_of(dataset: Dataset, given: Any) -> dict[str, Task]:
     """A contrast applies to each task that has its conditions. One that applies to none is refused."""
-    counts = _conditions(dataset)
+    counts, unread = _conditions(dataset)
     wanted = _named(ALL if given is None else given)
     found: dict[str, list[tuple[str, dict[str, float]]]] = {task: [] for task in counts}
     for name, expression in wanted:
@@ -53,20 +54,29 @@ def tasks_of(dataset: Dataset, given: Any) -> dict[str, Task]:
                     faults.append(f"In the task {task}: {error}")
         if given is not None and len(faults) == sum(map(bool, counts.values())):
             remedy = "" if not dataset.space else " If they are in the raw dataset, give its folder as raw."
-            raise MedGPUError(" ".join(faults) or f"No run has events that can be read, for the contrast.{remedy}")
-    return {task: Task(dict(sorted(counts[task].items())), _labelled(own)) for task, own in found.items()}
+            raise MedGPUError(
+                " ".join(faults or unread.values()) or f"No run has events that can be read, for the contrast.{remedy}"
+            )
+    return {
+        task: Task(dict(sorted(counts[task].items())), _labelled(own), unread.get(task, ""))
+        for task, own in found.items()
+    }
 
 
-def _conditions(dataset: Dataset) -> dict[str, Counter[str]]:
+def _conditions(dataset: Dataset) -> tuple[dict[str, Counter[str]], dict[str, str]]:
+    """For each task, how many subjects have each condition; and why one of its files cannot be read."""
+    faults: dict[str, str] = {}
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for subject in dataset.subjects:
         own: dict[str, set[str]] = {run.task: set() for run in subject.runs}
         for run in subject.runs:
-            with suppress(MedGPUError):  # the subject's model names the fault
-                own[run.task] |= set(read_events(run.events, "", math.inf, [])) if run.events else set()
+            try:
+                own[run.task] |= set(read_events(run.events, run.path.name, math.inf, [])) if run.events else set()
+            except MedGPUError as error:  # the subject's model names it, unless no file of the task can be read
+                faults.setdefault(run.task, str(error))
         for task, conditions in own.items():
             counts[task].update(conditions)
-    return dict(sorted(counts.items()))
+    return dict(sorted(counts.items())), faults
 
 
 def _named(given: Any) -> list[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """A study's output folder: its locks, its description, the group's files and summary.tsv."""
 
+import itertools
 import json
 import os
 import tempfile
@@ -12,7 +13,7 @@ from typing import Any
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.figures.drawing import figure
 from napari_medgpu.io import save
-from napari_medgpu.io.atomic import check_writable
+from napari_medgpu.io.atomic import check_writable, writing
 from napari_medgpu.io.tables.saved import write_table
 from napari_medgpu.pipeline import derivatives
 from napari_medgpu.pipeline.bids import Name
@@ -23,10 +24,11 @@ from napari_medgpu.pipeline.study.group import Analysis
 from napari_medgpu.pipeline.summary import Outcome, Summary
 
 GROUP = "group"
+EARLIER = "earlier"
 REPORT = "report.html"
 FIGURE = "figure.png"
 
-_GROUP_FILES = SCRATCH.with_name("group.json")
+_GROUP_FILES = Path("code", "group.json")
 _WAIT_SECONDS = 10  # for the others of an array of jobs, which hold the folder's lock for a moment
 _IGNORED = """\
 # BIDS has names for preprocessed scans, masks and tissues, but none for the other maps, tables and pictures.
@@ -34,6 +36,8 @@ _IGNORED = """\
 /report.html
 /group
 /group/**
+/earlier
+/earlier/**
 *_provenance.json
 *_figure.jpg
 *_xfm.*
@@ -41,6 +45,8 @@ _IGNORED = """\
 *_boldmap.*
 *_statmap.*
 *_dwimap.*
+*_desc-preproc_dwi.bval
+*_desc-preproc_dwi.bvec
 *_desc-preproc_fieldmap.*
 *_timeseries.tsv
 *_design.tsv
@@ -103,28 +109,47 @@ def folder_of(analysis: Analysis, analyses: Sequence[Analysis]) -> Path:
     return Path(GROUP, analysis.name if len(analyses) > 1 else "")
 
 
-def write_group(output: Path, analyses: Sequence[Analysis]) -> None:
-    """Put these results in the place of the group's earlier ones. Files that no study wrote stay."""
+def write_group(output: Path, analyses: Sequence[Analysis], question: str) -> Path | None:
+    """Put these results in the place of the group's earlier ones. Files that no study wrote stay.
+
+    Earlier results that answer another `question`, or that nothing replaces, are moved to the folder that is returned.
+    """
     (output / SCRATCH).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output / SCRATCH, ignore_cleanup_errors=True) as name:
         scratch = Path(name)
         for analysis in analyses:
             _write_analysis(analysis, scratch / folder_of(analysis, analyses))
         files = [path.relative_to(scratch).as_posix() for path in sorted(scratch.rglob("*")) if path.is_file()]
-        earlier = _earlier_files(output)
+        earlier_question, earlier = _earlier_files(output)
         for file in files:
             if file not in earlier and os.path.lexists(output / file):
                 raise MedGPUError(f"{output / file} is of no earlier study, and would be overwritten. Move it.")
-        _list_files(output, [*earlier, *files])
-        for file in sorted(earlier, key=lambda file: not file.endswith("result.json")):
-            (output / file).unlink(missing_ok=True)
-        for folder in sorted({parent for file in earlier for parent in Path(file).parents[:-1]}, reverse=True):
-            with suppress(OSError):
-                (output / folder).rmdir()
+        aside = None
+        if earlier and (earlier_question != question or not files):
+            places = (output / EARLIER / f"group-{number}" for number in itertools.count(1))
+            aside = next(place for place in places if not os.path.lexists(place))
+        _list_files(output, earlier_question, [*earlier, *files])
+        _clear(output, earlier, aside)
         for file in sorted(files, key=lambda file: file.endswith("result.json")):  # it makes the others a result
-            (output / file).parent.mkdir(parents=True, exist_ok=True)
-            (scratch / file).replace(output / file)
-        _list_files(output, files)
+            _move(scratch / file, output / file)
+        _list_files(output, question, files)
+    return aside
+
+
+def _clear(output: Path, files: Sequence[str], aside: Path | None) -> None:
+    for file in sorted(files, key=lambda file: not file.endswith("result.json")):
+        if aside is None:
+            (output / file).unlink()
+        else:
+            _move(output / file, aside / Path(file).relative_to(GROUP))
+    for folder in sorted({parent for file in files for parent in Path(file).parents[:-1]}, reverse=True):
+        with suppress(OSError):
+            (output / folder).rmdir()
+
+
+def _move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(target)
 
 
 def _write_analysis(analysis: Analysis, folder: Path) -> None:
@@ -138,16 +163,20 @@ def _write_analysis(analysis: Analysis, folder: Path) -> None:
         write_table(analysis.regions.tables["regions"], folder / "subject_regions.tsv")
 
 
-def _earlier_files(output: Path) -> list[str]:
+def _earlier_files(output: Path) -> tuple[str, list[str]]:
+    """The last group tests' question, and those of their files that are still there."""
     try:
-        listed = list(map(str, json.loads((output / _GROUP_FILES).read_bytes())))
-    except (OSError, ValueError, TypeError):
-        return []
-    return [file for file in listed if _is_within((output / file).parent, output / GROUP)]
+        listing = json.loads((output / _GROUP_FILES).read_bytes())
+        question = str(listing["question"])
+        files = [file for file in dict.fromkeys(listing["files"]) if file.startswith(f"{GROUP}/")]
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        return "", []
+    return question, [file for file in files if _is_within(output / file, output / GROUP) and (output / file).is_file()]
 
 
-def _list_files(output: Path, files: list[str]) -> None:
-    (output / _GROUP_FILES).write_text(json.dumps(files), "utf-8")
+def _list_files(output: Path, question: str, files: list[str]) -> None:
+    with writing(output / _GROUP_FILES) as stage:
+        stage(output / _GROUP_FILES).write_text(json.dumps({"question": question, "files": files}), "utf-8")
 
 
 @dataclass(frozen=True)

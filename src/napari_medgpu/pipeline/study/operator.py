@@ -230,7 +230,12 @@ def _study(
                 outcome = _with_group_tests(outcome, group, device, lambda *_: counter.advance(0))
                 if on_tests is not None:
                     on_tests(outcome)
-                folder.write_group(destination, outcome.analyses)
+                question = repr([[own.title for own in outcome.analyses], formula, group_contrast])
+                if aside := folder.write_group(destination, outcome.analyses, question):
+                    outcome = replace(outcome, notes=[*outcome.notes, f"The group's earlier results are in {aside}."])
+            elif (destination / folder.GROUP).exists():
+                note = f"{folder.GROUP}/ is from an earlier run. Run the group level to bring it up to date."
+                outcome = replace(outcome, notes=[*outcome.notes, note])
             counter.advance()
         finally:
             folder.write_summary(destination, outcome.lines())

@@ -82,7 +82,8 @@ class Plan:
         for name, task in self.tasks.items():
             if not task.conditions:
                 where = " If they are in the raw dataset, give its folder as raw." if self.dataset.space else ""
-                notes.append(f"No run of the task {name} has events that can be read, so it gets no model.{where}")
+                why = f" {task.fault}" if task.fault else where
+                notes.append(f"No run of the task {name} has events that can be read, so it gets no model.{why}")
             elif not task.contrasts:
                 notes.append(f"No contrast fits the conditions of the task {name}, so it gets no model.")
         return notes

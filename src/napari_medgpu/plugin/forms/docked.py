@@ -59,13 +59,16 @@ class Docked(QScrollArea):
             if isinstance(other.widget(), Docked) and other.isVisible() and not other.isFloating()
             if window.dockWidgetArea(other) == window.dockWidgetArea(dock)
         ]
-        if others and not window.tabifiedDockWidgets(dock):
+        front = None if self.stays_behind is None else self.stays_behind.parentWidget()
+        self.stays_behind = None
+        if isinstance(front, QDockWidget) and not front.isFloating():
+            window.tabifyDockWidget(front, dock)
+            dock.show()
+            front.raise_()
+        elif others and not window.tabifiedDockWidgets(dock):
             window.tabifyDockWidget(others[-1], dock)
             dock.show()
             dock.raise_()
-        if self.stays_behind is not None and (front := self.stays_behind.parentWidget()) is not None:
-            front.raise_()
-        self.stays_behind = None
         for tabs in window.findChildren(QTabBar):
             if tabs.parent() is window:
                 keep_titles(tabs)

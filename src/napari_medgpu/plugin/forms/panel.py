@@ -37,7 +37,7 @@ from napari_medgpu.plugin.layers.figure_options import Subject, result_in_view
 from napari_medgpu.plugin.layers.from_layers import locate, unwrapped
 from napari_medgpu.plugin.layers.placement import Placement
 from napari_medgpu.plugin.layers.to_layers import layer_beneath, show_over
-from napari_medgpu.plugin.widgets.controls import button, column, row, scrolling, unfolder
+from napari_medgpu.plugin.widgets.controls import button, button_row, column, scrolling, unfolder
 from napari_medgpu.plugin.widgets.figure_dialog import FigureDialog, open_figure
 from napari_medgpu.plugin.widgets.latest import Latest
 from napari_medgpu.plugin.widgets.three_planes import are_planes_shown, show_planes
@@ -293,8 +293,8 @@ class Panel(Runner):
         self._column.addWidget(self.page_area, stretch=1)
         for widget in (self.report, self._note, self.bar):  # above the buttons, which then never move
             self._column.addWidget(widget)
-        self._column.addWidget(row(self.run_button, self.cancel_button, self.save_button, self.figure_button))
-        self._column.addWidget(row(self.planes_button, self.script_button, self.export_button))
+        self._column.addWidget(button_row(self.run_button, self.cancel_button, self.save_button, self.figure_button))
+        self._column.addWidget(button_row(self.planes_button, self.script_button, self.export_button))
         self._note.hide()
         self.setWidget(content)
 

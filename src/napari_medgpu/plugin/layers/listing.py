@@ -9,6 +9,7 @@ from napari_medgpu.core.result import Map
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.stats.reporting.cluster_table import ClusterListing
 from napari_medgpu.stats.reporting.inferences import Inference
+from napari_medgpu.stats.reporting.listings import ATLAS
 from napari_medgpu.stats.reporting.subject_values import VALUES, column_of, values_in_clusters, with_variable
 
 if TYPE_CHECKING:
@@ -44,6 +45,13 @@ class Listing:
         except MedGPUError as error:
             return cls(inference, alpha, clusters.table, clusters, why_no_values=str(error))
         return cls(inference, alpha, clusters.table, clusters, values)
+
+    @property
+    def atlas_names(self) -> list[str]:
+        if self.clusters is None:
+            return list(self.table["name"])
+        atlas = self.inference.result.get(ATLAS)
+        return [] if atlas is None else list(atlas.known.label_names.values())
 
     @property
     def outcome(self) -> str:

@@ -46,11 +46,12 @@ def checksum(volume: Volume) -> str:
     return digest.hexdigest()[:32]
 
 
-def remember(volume: Volume) -> str:
+def remember(layer: Layer) -> str:
     """Note the file of a scan, if it has one, and give its checksum."""
+    volume, placement = locate(layer)
     key = checksum(volume)
-    if volume.path is not None and (register := _register()) is not None:
-        files = {other: file for other, file in _files().items() if other != key} | {key: str(volume.path.absolute())}
+    if (path := placement.scan.path) is not None and (register := _register()) is not None:
+        files = {other: file for other, file in _files().items() if other != key} | {key: str(path.absolute())}
         with suppress(MedGPUError), writing(register) as stage:  # settings that cannot be written must not stop a save
             stage(register).write_text(json.dumps(dict([*files.items()][-_MOST_REMEMBERED:])), encoding="utf-8")
     return key

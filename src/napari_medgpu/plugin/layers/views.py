@@ -12,7 +12,7 @@ from napari_medgpu.io.results.view import NO_UNDERLAY, TEMPLATE, View
 from napari_medgpu.plugin.layers import orientation, space, underlays
 from napari_medgpu.plugin.layers.anatomy import TEMPLATE_KEY
 from napari_medgpu.plugin.layers.edits import MAP_KEY
-from napari_medgpu.plugin.layers.from_layers import locate, place_of
+from napari_medgpu.plugin.layers.from_layers import place_of
 from napari_medgpu.plugin.layers.inference_layers import inference_in
 from napari_medgpu.plugin.layers.placement import Placement
 
@@ -44,9 +44,11 @@ def view_of(result: Result, viewer: ViewerModel) -> View:
             plane=orientation.plane_in_view(viewer),
             neurological=orientation.convention_is_neurological(viewer),
         )
+    if result.maps[name].kind == "image":  # it covers whatever lies beneath
+        return view
     if (beneath := underlays.underlay_of(layer, viewer)) is None:
         return replace(view, underlay=NO_UNDERLAY)
-    underlay = TEMPLATE if TEMPLATE_KEY in beneath.metadata else underlays.remember(locate(beneath)[0])
+    underlay = TEMPLATE if TEMPLATE_KEY in beneath.metadata else underlays.remember(beneath)
     return replace(view, underlay=underlay, underlay_limits=_limits_of(beneath))
 
 

@@ -1,11 +1,12 @@
 """The table of a test's clusters, or of its regions, on the screen."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QSizePolicy
 
-from napari_medgpu.plugin.widgets.row_table import ROW_HEIGHT, Column, RowTable
+from napari_medgpu.plugin.widgets.row_table import ROW_HEIGHT, Column, RowTable, shared_prefix, without
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -40,7 +41,8 @@ class ClusterList(RowTable):
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
         self.fill(None)
 
-    def fill(self, table: "DataFrame | None") -> None:
+    def fill(self, table: "DataFrame | None", names: Iterable[str] = ()) -> None:
+        """`names` are all those of the atlas."""
         self.table = table
         if table is None:
             self._show(column._replace(values=column.values[:0]) for column in self._rows.columns)
@@ -48,6 +50,8 @@ class ClusterList(RowTable):
         columns = _OF_CLUSTERS if "cluster" in table else _OF_REGIONS
         if "cluster" in table:
             table = table.assign(**{name: table[name].where(table["subpeak"] == 0) for name in ("cluster", "voxels")})
+        prefix = shared_prefix(names)
+        table = table.assign(**{name: without(prefix, table[name]) for name in ("region", "name") if name in table})
         self._show(Column(table[name].to_numpy(), *look) for name, *look in columns if name in table)
         self._fit_columns()
 

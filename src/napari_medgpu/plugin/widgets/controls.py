@@ -16,6 +16,8 @@ from qtpy.QtWidgets import (
 )
 
 _LEAST_PAGE_HEIGHT = 160
+_BESIDE_SCROLL_BAR = 5
+_BESIDE_TEXT = 10
 
 _pending_actions: set[Callable[[], None]] = set()
 
@@ -67,6 +69,13 @@ def row(*widgets: QWidget) -> QWidget:
     return made
 
 
+def button_row(*buttons: QPushButton) -> QWidget:
+    """Each may shrink to its text, so that several fit a narrow panel."""
+    for item in buttons:
+        item.setMinimumWidth(item.fontMetrics().horizontalAdvance(item.text()) + _BESIDE_TEXT)
+    return row(*buttons)
+
+
 def column(*widgets: QWidget) -> QWidget:
     made = QWidget()
     layout = QVBoxLayout(made)
@@ -85,6 +94,8 @@ def scrolling(page: QWidget) -> QScrollArea:
     made.setStyleSheet("QScrollArea { padding: 0; margin: 0; border: none }")
     made.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Ignored)
     made.setMinimumHeight(_LEAST_PAGE_HEIGHT)
+    if (bar := made.verticalScrollBar()) is not None:
+        bar.rangeChanged.connect(lambda _, most: page.setContentsMargins(0, 0, _BESIDE_SCROLL_BAR * (most > 0), 0))
     return made
 
 

@@ -23,7 +23,7 @@ from napari_medgpu.plugin.layers.findings_layers import FindingsLayers
 from napari_medgpu.plugin.layers.listing import Listing
 from napari_medgpu.plugin.layers.placement import Placement
 from napari_medgpu.plugin.widgets.cluster_list import ClusterList
-from napari_medgpu.plugin.widgets.controls import button, keep_narrow, row
+from napari_medgpu.plugin.widgets.controls import button, button_row, keep_narrow, row
 from napari_medgpu.plugin.widgets.histogram import NullHistogram
 from napari_medgpu.plugin.widgets.latest import Latest, explained
 from napari_medgpu.plugin.widgets.naming import Naming
@@ -175,7 +175,7 @@ class Findings(QtWidgets.QWidget):
         column.addWidget(self.outcome)
         column.addWidget(self.clusters, stretch=2)
         column.addWidget(self.values, stretch=1)
-        column.addWidget(row(self.export_button, self.values_button, self.methods_button))
+        column.addWidget(button_row(self.export_button, self.values_button, self.methods_button))
         column.addWidget(self.note)
         self.note.hide()
 
@@ -217,7 +217,7 @@ class Findings(QtWidgets.QWidget):
 
     def _show_table(self, listing: Listing) -> None:
         self._listing = listing
-        self.clusters.fill(listing.table)
+        self.clusters.fill(listing.table, listing.atlas_names)
         least = listing.inference.p_floor
         floor = f"No p can be below {least:.2g} with these shuffles, so this level is out of reach."
         self.outcome.tell(listing.outcome, warnings=[floor] if self.alpha < least else [])

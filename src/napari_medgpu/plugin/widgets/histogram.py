@@ -8,7 +8,7 @@ from qtpy.QtWidgets import QVBoxLayout, QWidget
 from napari_medgpu.plugin.widgets.plot import BLUE, GREY, ORANGE, Plot
 
 _BINS = 40
-_HEIGHTS = (85, 115)
+_HEIGHTS = (100, 125)
 
 
 class NullHistogram(QWidget):
@@ -22,10 +22,10 @@ class NullHistogram(QWidget):
                 pen=pg.mkPen(colour, width=2, style=style),
                 span=(0, height),
                 label=" ",
-                labelOpts={"color": colour, "position": 0.92},
+                labelOpts={"color": colour, "position": 0.86},
             )
             for colour, style, height in [
-                (ORANGE, Qt.PenStyle.DashLine, 0.8),
+                (ORANGE, Qt.PenStyle.DashLine, 0.68),
                 (BLUE, Qt.PenStyle.SolidLine, 1.0),
             ]
         )

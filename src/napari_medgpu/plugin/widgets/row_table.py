@@ -1,5 +1,7 @@
 """A compact table of numbers and names, one of whose rows can be picked."""
 
+import os
+import re
 from collections.abc import Iterable
 from html import escape
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ ROW_HEIGHT = 20
 _SWATCH = 12
 _PADDING = 10
 _ROWS_MEASURED = 200
+_MANY_NAMES = 20
 
 
 class Column(NamedTuple):
@@ -119,3 +122,14 @@ class RowTable(QTableView):
         super().keyPressEvent(event)
         if self.currentIndex().row() != before:
             self._click(self.currentIndex())
+
+
+def shared_prefix(names: Iterable[object]) -> str:
+    """The words that begin all of an atlas's many names, such as "7Networks_". A narrow column is better without."""
+    texts = [str(name) for name in names]
+    words = re.match(r".*[_ -]", os.path.commonprefix(texts)) if len(texts) >= _MANY_NAMES else None
+    return "" if words is None or words[0] == "label " else words[0]
+
+
+def without(prefix: str, names: Iterable[object]) -> np.ndarray:
+    return np.array([str(name).removeprefix(prefix) for name in names], object)

@@ -23,7 +23,7 @@ class ValuesPlot(Plot):
     def __init__(self) -> None:
         super().__init__()
         self.dots = pg.ScatterPlotItem(size=6, pen=None, brush=BLUE, hoverable=True, tip=_tip)
-        self.line = pg.PlotDataItem(pen=pg.mkPen(ORANGE, width=2), connect="pairs")
+        self.line = pg.PlotDataItem(pen=pg.mkPen(ORANGE, width=2), connect="pairs", antialias=True)
         self.addItem(pg.InfiniteLine(0, 0, pg.mkPen(GREY, style=Qt.PenStyle.DotLine)), ignoreBounds=True)
         self.addItem(self.dots)
         self.addItem(self.line)

@@ -89,7 +89,8 @@ def images_in(subject: Path, datatype: str, suffix: str = "*") -> list[Path]:
         (path.parent, stem(path)): path
         for folder in (subject / datatype, *subject.glob(f"ses-*/{datatype}"))
         for ending in (".nii", ".nii.gz")
-        for path in folder.glob(f"sub-*_{suffix}{ending}")
+        for path in folder.glob(f"*_{suffix}{ending}")
+        if path.name.startswith(f"{subject.name}_")  # or a copy of a folder would count as a person
     }
     return in_natural_order(found.values())
 

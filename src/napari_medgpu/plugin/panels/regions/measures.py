@@ -9,10 +9,10 @@ import pyqtgraph as pg
 from qtpy import QtWidgets
 from qtpy.QtCore import QSignalBlocker, Signal
 
-from napari_medgpu.plugin.widgets.controls import button, keep_narrow, row
+from napari_medgpu.plugin.widgets.controls import button, button_row, keep_narrow, row
 from napari_medgpu.plugin.widgets.plot import BLUE, GREY, Plot
 from napari_medgpu.plugin.widgets.report import Report
-from napari_medgpu.plugin.widgets.row_table import ROW_HEIGHT, Column, RowTable
+from napari_medgpu.plugin.widgets.row_table import ROW_HEIGHT, Column, RowTable, shared_prefix, without
 from napari_medgpu.plugin.widgets.values_plot import ValuesPlot
 from napari_medgpu.regions.table import OK
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _HEIGHTS = (130, 170)
 _COLUMNS = (  # the table's name for it, the heading, the format and the tip
     ("volume_mm3", "mm³", "{:,.0f}", "The whole region's volume"),
-    ("coverage", "in", "{:.0%}", "The share of the region that has data"),
+    ("coverage", "data", "{:.0%}", "The share of the region that has data"),
     ("mean", "mean", "{:.4g}", "Empty where the region has no value"),
     ("median", "median", "{:.4g}", ""),
     ("sd", "SD", "{:.3g}", ""),
@@ -41,7 +41,7 @@ class _RegionList(RowTable):
 
     def fill(self, rows: "DataFrame") -> None:
         names = [_title(*own) for own in rows[["label", "name", "status"]].to_numpy()]
-        rows = rows.assign(name=names)
+        rows = rows.assign(name=without(shared_prefix(names), names))
         self._show(Column(rows[name].to_numpy(), *look) for name, *look in _COLUMNS)
         self._fit_columns()
 
@@ -85,7 +85,7 @@ class Measures(QtWidgets.QWidget):
             plot.limit_height(*_HEIGHTS)
             plot.hide()
             column.addWidget(plot)
-        column.addWidget(row(self.export_button, self.courses_button, self.test_button))
+        column.addWidget(button_row(self.export_button, self.courses_button, self.test_button))
         self.image.currentIndexChanged.connect(self._fill)
         self.frame.valueChanged.connect(self._fill)
         self.regions.picked.connect(self._pick)
