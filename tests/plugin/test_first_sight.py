@@ -110,7 +110,9 @@ def test_a_name_has_no_brackets_within_brackets():
 
 def test_a_long_message_of_the_design_is_not_drawn_over(qtbot, viewer, tmp_path):
     viewer.add_image(np.random.default_rng(0).normal(size=(6, 3, 4, 5)), rgb=False)
-    (tmp_path / "table.csv").write_text(",".join(f"a long name {n}" for n in range(20)) + ("\n" + ",".join("1" * 20)) * 6)
+    (tmp_path / "table.csv").write_text(
+        ",".join(f"a long name {n}" for n in range(20)) + ("\n" + ",".join("1" * 20)) * 6
+    )
     panel = GroupPanel(viewer)
     panel.resize(340, 500)
     panel.show()

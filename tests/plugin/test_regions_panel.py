@@ -42,7 +42,9 @@ def test_a_run_in_an_open_atlas_gives_a_table_time_courses_and_a_script(
     result = run(panel)
     page = panel.measures
     page.frame.setValue(3)
-    assert cells(page.regions, 5) == ["=cube", "<i>other</i>"] and cells(page.regions, 2)[1] == f"{MEANS[9][3] + 100:.4g}"
+    assert (
+        cells(page.regions, 5) == ["=cube", "<i>other</i>"] and cells(page.regions, 2)[1] == f"{MEANS[9][3] + 100:.4g}"
+    )
     page.regions.picked.emit(1)
     np.testing.assert_allclose(page.line.getData(), [2 * np.arange(12), MEANS[9] + 100], rtol=1e-5)
     qtbot.waitUntil(lambda: np.allclose(space.crosshair_of(viewer), nibabel.affines.apply_affine(AFFINE, (6, 6, 4))))

@@ -45,7 +45,9 @@ def files(write_scan, tmp_path):
     head = np.random.default_rng(1).uniform(50, 100, (33, 36, 27)).astype(np.float32)
     head[:, -1] = FACE
     halves = np.broadcast_to(np.where(np.arange(11) < 5, 1, 2)[:, None, None], MAPS.shape[:3]).astype(np.uint8)
-    pd.DataFrame({"index": NAMES.keys(), "name": NAMES.values()}).to_csv(tmp_path / "sides_dseg.tsv", sep="\t", index=False)
+    pd.DataFrame({"index": NAMES.keys(), "name": NAMES.values()}).to_csv(
+        tmp_path / "sides_dseg.tsv", sep="\t", index=False
+    )
     rows = {"group": np.where(IS_PATIENT, "patients", "controls"), "age (years)": AGE}
     pd.DataFrame(rows).to_csv(tmp_path / "people.tsv", sep="\t", index=False)
     return {
@@ -58,7 +60,9 @@ def files(write_scan, tmp_path):
 
 @pytest.fixture
 def own_settings(monkeypatch, tmp_path):
-    monkeypatch.setattr(napari.settings, "_SETTINGS", napari.settings.NapariSettings(tmp_path / "own" / "settings.yaml"))
+    monkeypatch.setattr(
+        napari.settings, "_SETTINGS", napari.settings.NapariSettings(tmp_path / "own" / "settings.yaml")
+    )
 
 
 @pytest.fixture
@@ -77,7 +81,14 @@ def tested(viewer, files, open_scan, run, settle, qapp):
     open_scan(files["maps"])
     panel = GroupPanel(viewer)
     contrasts = ["patients - controls", "age (years)"]
-    run(panel, design=files["table"], formula="group + age (years)", contrasts=contrasts, n_permutations=200, device="cpu")
+    run(
+        panel,
+        design=files["table"],
+        formula="group + age (years)",
+        contrasts=contrasts,
+        n_permutations=200,
+        device="cpu",
+    )
     settle(panel)
     return panel
 
@@ -89,7 +100,9 @@ def save(panel, folder, settle):
 
 def seen(viewer):
     """What a user would notice."""
-    images = {layer.name: layer for layer in viewer.layers if layer.visible and layer.ndim == 3 and layer.name != "peak"}
+    images = {
+        layer.name: layer for layer in viewer.layers if layer.visible and layer.ndim == 3 and layer.name != "peak"
+    }
     looks = {name: (np.nansum(layer.data), getattr(layer, "contrast_limits", None)) for name, layer in images.items()}
     return looks, space.crosshair_of(viewer).round(3).tolist(), orientation.plane_in_view(viewer)
 
@@ -199,7 +212,11 @@ def test_an_atlas_that_is_opened_later_names_the_clusters_and_a_wrong_one_is_ref
     assert "region" not in findings.clusters.table
     atlas = open_scan(files["atlas"])
     settle(tested)
-    assert findings.clusters.table["region"][0] == NAMES[1] == tested.result.tables["patients-controls/clusters"]["region"][0]
+    assert (
+        findings.clusters.table["region"][0]
+        == NAMES[1]
+        == tested.result.tables["patients-controls/clusters"]["region"][0]
+    )
     assert "<b>" not in findings.values.caption.text()
     findings.naming.choose(files["anatomy"])
     settle(tested)
@@ -239,7 +256,9 @@ def test_a_folder_holds_no_face_name_or_path_and_opens_without_the_scan(tested, 
     assert [layer.name.partition(" (")[0] for layer in layers if layer.visible] == ["t", "significant t"]
 
 
-@pytest.mark.parametrize("damage", [7, {"level": "x", "contrast": "gone/", "crosshair_mm": [1], "limits": [2, 1], "map": 3}])
+@pytest.mark.parametrize(
+    "damage", [7, {"level": "x", "contrast": "gone/", "crosshair_mm": [1], "limits": [2, 1], "map": 3}]
+)
 def test_a_damaged_view_does_not_keep_a_result_from_opening(viewer, qapp, tmp_path, settle, damage):
     shutil.copytree(STORED / "group", tmp_path / "group")
     file = tmp_path / "group" / "result.json"

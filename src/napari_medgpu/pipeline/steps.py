@@ -132,7 +132,8 @@ def _check_outputs_taken(
             raise MedGPUError(f"{text} stands for an earlier step's output, but {operator.name} is the first step.")
 
     with_texts(operator, options, check)
-    has_input = operator.input.name in options or operator.input.marker(FromStep) or OfResult in operator.input
+    from_step = operator.input.marker(FromStep)
+    has_input = operator.input.name in options or from_step is not None or OfResult in operator.input
     if earlier and not earlier[-1].declaration.image and not has_input:
         raise MedGPUError(
             f"{earlier[-1].operator} gives maps and no scan, so {operator.name} cannot follow it unless it names one, "

@@ -104,6 +104,7 @@ def apply(
     reference = None if like is None else as_volume(like, "like")
     if (lines := streamlines_in(image, warn)) is not None:
         return carried_streamlines(lines, transform, reference, warn, inverse=inverse, check_space=check_space)
+    assert not isinstance(image, Streamlines)
     volume = as_volume(image)
     transforms = as_transforms(transform, volume, reference, inverse=inverse)
     if len(transforms) not in (1, volume.n_frames):

@@ -42,7 +42,8 @@ class View:
         """A field that is unknown or damaged is left out, since the result is whole without it."""
         given = fields if isinstance(fields, Mapping) else {}
         sound: dict[str, Any] = {name: given[name] for name, check in _CHECKS.items() if check(given.get(name))}
-        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in sound.items()})
+        sound |= {name: tuple(value) for name, value in sound.items() if isinstance(value, list)}
+        return cls(**sound)
 
 
 def _is_number(value: Any) -> bool:

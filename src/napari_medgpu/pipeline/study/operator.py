@@ -259,7 +259,7 @@ def planned(bids: Path, output: Path, values: Mapping[str, Any]) -> Plan:
         template = str(_path(template, "template"))
     model = str(values["diffusion_model"])
     settings = Settings(**values)
-    settings = replace(settings, raw=raw and str(raw), template=template)
+    settings = replace(settings, raw=None if raw is None else str(raw), template=template)
     settings = replace(
         settings, diffusion_model=str(_path(model, "diffusion_model")) if model.endswith(".py") else model
     )

@@ -1,5 +1,6 @@
 """The field for an atlas: an open layer, a file, or a name."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ class AtlasField(Mask):
         self._before: Any = None
         self._others: dict[Any, str] = {}
         """The titles of files and the like that have been chosen."""
-        self._asking = {_FROM_FILE: ("From a file…", self._ask_for_file)}
+        self._asking: dict[object, tuple[str, Callable[[], Any]]] = {_FROM_FILE: ("From a file…", self._ask_for_file)}
         box.native.activated.connect(self._activated)
         return box
 

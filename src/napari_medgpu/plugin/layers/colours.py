@@ -107,6 +107,12 @@ def significant_appearance(values: np.ndarray) -> dict[str, Any]:
     return {"contrast_limits": (-top, top), "colormap": Colormap(colours, controls=controls, name=name)}
 
 
+def growing_appearance(top: float) -> dict[str, Any]:
+    """For a statistic that is clear where it is not significant, and whose values are yet to come."""
+    colormap = Colormap([*COLD, *HOT], controls=[0, 0.5 - _EDGE, 0.5 + _EDGE, 1], name="significant, signed")
+    return {"contrast_limits": (-top, top), "colormap": colormap}
+
+
 def threshold_of(layer: Any) -> Threshold | None:
     """None too if the user has chosen another colour map since."""
     threshold = layer.metadata.get(THRESHOLD_KEY)

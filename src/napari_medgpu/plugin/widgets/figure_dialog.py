@@ -67,7 +67,7 @@ class FigureDialog(QtWidgets.QDialog):
         if path.suffix[1:].lower() not in _FORMATS:
             path = path.with_name(f"{path.name}.{self.file_format.currentText().lower()}")
         source = self.subject.source
-        arguments = self._arguments() | {"dpi": self.dpi.value()}
+        arguments: dict[str, Any] = self._arguments() | {"dpi": self.dpi.value()}
 
         def write() -> Path:
             mg.figure(source, path, **arguments)

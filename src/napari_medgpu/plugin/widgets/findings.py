@@ -134,8 +134,8 @@ class Findings(QtWidgets.QWidget):
     def in_view(self, view: View) -> View:
         """Add this page's choices to the viewer's."""
         row = self.clusters.currentIndex().row()
-        choices = {"contrast": self.inference.prefix, "inference": self.inference.kind, "level": self.alpha}
-        return replace(view, **choices, map=None, label=None if row < 0 else row, shows_labels=self.labels.isChecked())
+        view = replace(view, contrast=self.inference.prefix, inference=self.inference.kind, level=self.alpha)
+        return replace(view, map=None, label=None if row < 0 else row, shows_labels=self.labels.isChecked())
 
     def export(self, path: Path) -> None:
         with self._errors_in_place():

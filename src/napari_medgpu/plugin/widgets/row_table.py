@@ -127,7 +127,8 @@ class RowTable(QTableView):
 def shared_prefix(names: Iterable[object]) -> str:
     """The words that begin all of an atlas's many names, such as "7Networks_". A narrow column is better without."""
     texts = [str(name) for name in names]
-    words = re.match(r".*[_ -]", os.path.commonprefix(texts)) if len(texts) >= _MANY_NAMES else None
+    common = os.path.commonprefix(texts)  # noqa: RUF071 (these are no paths)
+    words = re.match(r".*[_ -]", common) if len(texts) >= _MANY_NAMES else None
     return "" if words is None or words[0] == "label " else words[0]
 
 

@@ -74,7 +74,7 @@ class Clusters(QtWidgets.QWidget):
         if view is None:
             layers = show_over(result, self._viewer, placement, source, only={main, "labels"})
         else:
-            main = view.map if view.map in result else main
+            main = view.map if view.map and view.map in result else main
             layers = layers_of(result, self._viewer)
             if "labels" not in map(role_of, layers):
                 layers.append(add_over(result, "labels", self._viewer, placement, source))

@@ -58,8 +58,7 @@ class LiveLayers:
         self._top = _LEAST_TOP
         place = self._placement = layer_beneath(scan, name, viewer)[0]
         beneath = anatomy.open_anatomy(viewer, scan, place)
-        look = colours.significant_appearance(Map(volumes["activation"], "statistic", "", two_sided=True))
-        look |= {"contrast_limits": (-self._top, self._top), "rgb": False}
+        look = colours.growing_appearance(self._top) | {"rgb": False}
         signed = colours.appearance(Map(volumes["statistic"], "statistic", ""))[0]
         new: dict[str, LayerData] = {
             "volume": layer_data(scan, place),

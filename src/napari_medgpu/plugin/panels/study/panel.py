@@ -45,7 +45,9 @@ class StudyPanel(Runner):
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__()
         self.viewer = unwrapped(napari_viewer)
-        own = [fields.Text("task"), fields.Text("measures"), fields.Text("atlas")]
+        self._bids = fields.Text("bids")
+        self._output = fields.Text("output")
+        own = [self._bids, self._output, fields.Text("task"), fields.Text("measures"), fields.Text("atlas")]
         self.fields = fields_for(STUDY, own, self.viewer)
         self.study: Study | None = None
         self.found = Report()
@@ -113,10 +115,10 @@ class StudyPanel(Runner):
         self._reading.ask(partial(read_checks, stages, set(self._done)))
 
     def _arguments(self) -> dict[str, Any]:
-        bids = self.fields["bids"].path()
+        bids = self._bids.path()
         if not bids:
             raise MedGPUError("No dataset is chosen. Give the top folder of a BIDS dataset, or fMRIPrep's output.")
-        folders = {"bids": bids, "output": self.fields["output"].path() or str(_usual_output(Path(bids)))}
+        folders = {"bids": bids, "output": self._output.path() or str(_usual_output(Path(bids)))}
         return folders | {name: field.value(None) for name, field in self.fields.items() if name not in folders}
 
     def _launch(self, arguments: dict[str, Any], level: str, doing: str) -> None:
@@ -162,7 +164,7 @@ class StudyPanel(Runner):
         self._typing.start(_TYPING_MS)
 
     def _list(self) -> None:
-        if self.busy or not self.fields["bids"].path():
+        if self.busy or not self._bids.path():
             return
         with self._errors_in_place():
             arguments = STUDY.checked(**self._arguments())
@@ -225,7 +227,7 @@ class StudyPanel(Runner):
     def _take_sample(self) -> None:
         """The sample's layers name the study that they are from."""
         for layer in self.viewer.layers:
-            if STUDY_KEY in layer.metadata and not self.fields["bids"].path():
+            if STUDY_KEY in layer.metadata and not self._bids.path():
                 self.choose(**layer.metadata[STUDY_KEY])
 
     def _lay_out(self) -> None:
