@@ -26,7 +26,7 @@ _IN_ANY_ORDER = {"reassoc", "contract", "nsz", "arcp"}
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compile a serial loop that releases the GIL, for `in_threads`.
 
-    Numba's cache does not notice changes in other files, so such a function may call only those in its own file.
+    Numba's cache does not notice changes in other files, so one that calls them needs `compiled_across_files`.
     """
     try:
         return numba.njit(cache=True, fastmath=_IN_ORDER, **_OF_KERNELS, **options)(function)

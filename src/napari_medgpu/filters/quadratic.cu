@@ -43,17 +43,5 @@ extern "C" __global__ void sample_shifted(const float* __restrict__ splines, int
   const float* volume = splines + first;
   const Taps along_z = taps_at(place[0], depth), along_y = taps_at(place[1], height);
   const Taps along_x = taps_at(place[2], width);
-  float value = 0;
-#pragma unroll
-  for (int k = 0; k < TAPS; ++k) {
-#pragma unroll
-    for (int j = 0; j < TAPS; ++j) {
-      const int start = (along_z.index[k] * height + along_y.index[j]) * width;
-      float line = 0;
-#pragma unroll
-      for (int i = 0; i < TAPS; ++i) line += along_x.weight[i] * volume[start + along_x.index[i]];
-      value += along_z.weight[k] * along_y.weight[j] * line;
-    }
-  }
-  out[first + voxel] = gain * value;
+  out[first + voxel] = gain * spline_at(volume, height, width, along_z, along_y, along_x);
 }

@@ -1,32 +1,17 @@
-"""`quadratic.sample` on the CPU. Numba's cache follows only one file, so the spline's taps stand here again."""
+"""`quadratic.sample` on the CPU."""
 
 from typing import Any
 
 import numpy as np
 
-from napari_medgpu.compute.jit import compiled, part
+from napari_medgpu.compute.jit import compiled_across_files
+from napari_medgpu.filters.taps_cpu import cubic_at
 
-_ZERO, _ONE, _HALF, _SIXTH, _TWO_THIRDS = (np.float32(value) for value in (0, 1, 1 / 2, 1 / 6, 2 / 3))
-
-
-@part
-def _taps(place: Any, length: int, stride: int) -> Any:
-    place = min(max(place, _ZERO), np.float32(length - 1))
-    below = int(place)
-    t = place - np.float32(below)
-    s = _ONE - t
-    offsets = (
-        np.uint64(max(below - 1, 0) * stride),
-        np.uint64(below * stride),
-        np.uint64(min(below + 1, length - 1) * stride),
-        np.uint64(min(below + 2, length - 1) * stride),
-    )
-    inner = _TWO_THIRDS - t * t * (_ONE - _HALF * t)
-    outer = _TWO_THIRDS - s * s * (_ONE - _HALF * s)
-    return offsets, (s * s * s * _SIXTH, inner, outer, t * t * t * _SIXTH)
+_ZERO = np.float32(0)
+_HALF = np.float32(0.5)
 
 
-@compiled
+@compiled_across_files
 def sample(splines: Any, jobs: Any, field: Any, where: Any, reach: Any, out: Any) -> None:
     depth, height, width = splines.shape[1:]
     last_z = np.float32(depth - 1)
@@ -65,16 +50,7 @@ def sample(splines: Any, jobs: Any, field: Any, where: Any, reach: Any, out: Any
                     if not (is_inside and -reach <= x <= last_x + reach):
                         out[number, k, j, i] = np.nan
                         continue
-                    planes, plane_weights = _taps(z, depth, height * width)
-                    rows, row_weights = _taps(y, height, width)
-                    (x0, x1, x2, x3), (w0, w1, w2, w3) = _taps(x, width, 1)
-                    s0 = s1 = s2 = s3 = _ZERO
-                    for plane in range(4):
-                        for row in range(4):
-                            at = planes[plane] + rows[row]
-                            weight = plane_weights[plane] * row_weights[row]
-                            s0 += weight * volume[at + x0]
-                            s1 += weight * volume[at + x1]
-                            s2 += weight * volume[at + x2]
-                            s3 += weight * volume[at + x3]
-                    out[number, k, j, i] = gain * (w0 * s0 + w1 * s1 + w2 * s2 + w3 * s3)
+                    z = min(max(z, _ZERO), last_z)
+                    y = min(max(y, _ZERO), last_y)
+                    x = min(max(x, _ZERO), last_x)
+                    out[number, k, j, i] = gain * cubic_at(volume, depth, height, width, z, y, x)

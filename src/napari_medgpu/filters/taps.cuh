@@ -1,4 +1,4 @@
-// The indices and weights of a B-spline of ORDER 0, 1 or 3 along one axis.
+// A B-spline of ORDER 0, 1 or 3: its indices and weights along one axis, and its value from those of all three.
 
 constexpr int TAPS = ORDER + 1;
 
@@ -28,4 +28,21 @@ __device__ inline Taps taps_at(float place, int length) {
 #endif
 #endif
   return taps;
+}
+
+__device__ inline float spline_at(const float* __restrict__ volume, int height, int width, const Taps& along_z,
+                                  const Taps& along_y, const Taps& along_x) {
+  float value = 0;
+#pragma unroll
+  for (int k = 0; k < TAPS; ++k) {
+#pragma unroll
+    for (int j = 0; j < TAPS; ++j) {
+      const int start = (along_z.index[k] * height + along_y.index[j]) * width;
+      float line = 0;
+#pragma unroll
+      for (int i = 0; i < TAPS; ++i) line += along_x.weight[i] * volume[start + along_x.index[i]];
+      value += along_z.weight[k] * along_y.weight[j] * line;
+    }
+  }
+  return value;
 }
