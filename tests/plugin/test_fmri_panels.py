@@ -96,7 +96,7 @@ def test_from_a_raw_run_to_a_map_with_its_motion_as_confounds(viewer, panel, set
     assert result.settings["start_time"][0] > 0.9
     np.testing.assert_allclose(result.tables["design"]["trans_x"], table["trans_x"] - table["trans_x"].mean())
     assert result["p_fwe"].data[ACTIVE] <= 0.05
-    assert [layer.name for layer in viewer.layers if layer.visible][-2:] == ["bold (run)", "significant t (bold (run))"]
+    assert [layer.name for layer in viewer.layers if layer.visible][-2:] == ["bold (run)", "significant t (run)"]
 
     run(first, steps=["detrend"])
     assert "not corrected" in first.motion.report.plain_text

@@ -345,7 +345,6 @@ def test_over_a_real_anatomy_each_voxel_of_a_tilted_scan_meets_the_tissue_that_n
 def test_a_signed_colour_bar_has_a_label_on_either_side_of_0(top):
     from vispy.visuals.axis import _get_ticks_talbot
 
-    volume = mg.Volume(np.array([[top, -top / 2]]))
-    low, high = colours.significant_appearance(Map(volume, "statistic", "", two_sided=True))["contrast_limits"]
+    low, high = colours.significant_appearance(np.array([top, -top / 2]))["contrast_limits"]
     ticks = _get_ticks_talbot(low, high, 1 / 96, 2)
     assert top <= high < 1.5 * top and (np.abs(ticks) <= 1.0001 * high).sum() >= 3

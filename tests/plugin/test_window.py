@@ -59,7 +59,9 @@ def test_the_corrected_map_shows_on_screen_follows_the_slider_and_rings_its_peak
     panel = viewer.window.add_plugin_dock_widget("napari-medgpu", "Group test")[1]
     run(panel, n_permutations=200, device="cpu")
     qtbot.waitUntil(lambda: not panel.findings.busy)
-    viewer.layers[-1].colorbar.visible = False
+    panel.findings.layer.colorbar.visible = False
+    assert counts()[0] > 500  # the run ends on the peak's slice
+    viewer.dims.set_current_step(viewer.dims.ndim - 3, 2)
     assert counts() == (0, 0)  # the middle slice
     panel.findings.clusters.clicked.emit(panel.findings.clusters.model().index(0, 0))
     coloured, ring = counts()
@@ -141,7 +143,7 @@ def test_the_whole_demo_shows_six_tiles_and_a_heart_that_beats_along_the_slider(
     assert tiles == [
         ["heart"],
         ["denoised (heart)"],
-        ["task anatomy", "significant t (bold (task run))"],
+        ["task anatomy", "significant t (task run)"],
         ["anatomy", "significant t (subjects)"],
         ["direction (dwi, noddi)"],
         ["labels (brain, tissues)"],
