@@ -34,8 +34,8 @@ class Brain:
     """Fluid, cortex, and white matter with two crossing bundles, whose make-up varies from voxel to voxel."""
 
     def __init__(self, shape: tuple[int, int, int], spacing_mm: float, seed: int = 0) -> None:
-        grid = Grid(shape, spacing_mm)
-        fine = Grid((2 * shape[0], 2 * shape[1], 2 * shape[2]), spacing_mm / 2)
+        grid = Grid(shape, spacing_mm, head.CENTRE_MM)
+        fine = Grid((2 * shape[0], 2 * shape[1], 2 * shape[2]), spacing_mm / 2, head.CENTRE_MM)
         tissues = head.tissues(fine).reshape(3, shape[0], 2, shape[1], 2, shape[2], 2).mean(axis=(2, 4, 6))
         self.fluid, self.grey, self.white = tissues
         self.mask = tissues.sum(axis=0) > 0.5

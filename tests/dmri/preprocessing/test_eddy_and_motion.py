@@ -121,7 +121,7 @@ def test_a_scan_without_shells_and_with_a_blank_volume(simulated, brain, moved):
     scan = simulated.with_noise(simulated.with_faults(brain.scan(gradients, faults.poses), faults), 10)
     scan.data[7] = 0
     found = corrected(scan, moved.mask)
-    assert pose_errors(found, faults.motion).max() < 0.4
+    assert pose_errors(found, faults.motion).max() < 0.3
     assert any("Most slices lost signal" in text and " 7 " in text for text in found.warnings)
     expected = brain.scan(gradients).data[7, brain.mask].mean()
     assert found["dwi"].data[7, brain.mask].mean() == pytest.approx(expected, rel=0.1)
@@ -171,6 +171,12 @@ def test_a_shift_that_follows_the_gradient_is_no_movement(simulated):
     causes = simulated.protocol({0: 1, 1000: 30}).bvecs
     field = causes @ [0.8, -0.5, 0.3]
     np.testing.assert_allclose(constant_of_field(field + np.linspace(0, 2, 31), causes, 1), field, atol=0.1)
+
+
+def test_large_movements_that_follow_the_gradients_by_chance_are_no_field(simulated):
+    causes = simulated.protocol({0: 1, 1000: 20}).bvecs
+    movements = np.random.default_rng(0).uniform(-4, 4, (30, 21))
+    assert max(np.median(abs(constant_of_field(own, causes, 1))) for own in movements) < 0.5
 
 
 def test_faults_planted_in_a_real_scan(data, simulated, real_device):

@@ -34,8 +34,13 @@ class Frames:
         if self._is_on_device:
             target[...] = values
         else:
-            self.backend.synchronise()
-            self.backend.copy(self.backend.xp.ascontiguousarray(values), target)
+            self.send(values, target)
+
+    def send(self, values: Array, target: Array) -> None:
+        """Copy an array of the device into a view of any array."""
+        values = self.backend.xp.ascontiguousarray(values)
+        self.backend.synchronise()  # only now: that may launch a kernel, and a copy waits for none
+        self.backend.copy(values, target)
 
     def by_volumes(self, work: Callable[[slice], object], bytes_per_value: int) -> None:
         """Call `work` on spans of volumes, which it may process with so many bytes for each value."""

@@ -9,7 +9,7 @@ import numpy as np
 from napari_medgpu.anatomy import bias
 from napari_medgpu.anatomy import brain as brains
 from napari_medgpu.compute import Array, Backend, Progress
-from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients
+from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.dmri.preprocessing import unringing
 from napari_medgpu.dmri.preprocessing.acquisition import Axes, slice_groups
@@ -17,6 +17,7 @@ from napari_medgpu.dmri.preprocessing.frames import Frames
 from napari_medgpu.dmri.preprocessing.motion import estimation, slices
 from napari_medgpu.dmri.preprocessing.motion.dropouts import Dropouts
 from napari_medgpu.dmri.preprocessing.motion.warps import Distortion, Warps
+from napari_medgpu.dmri.preprocessing.weighting import Weighting
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.filters.gaussian import Gaussian
@@ -41,18 +42,21 @@ class Motion(NamedTuple):
 
 
 class Job:
+    """It holds the scan with each volume divided by its gain."""
+
     def __init__(
         self,
         backend: Backend,
         scan: Volume,
-        gradients: Gradients,
+        weighting: Weighting,
         axes: Axes,
         progress: Progress,
         warn: Callable[[str], None],
     ) -> None:
         self.backend = backend
         self._scan = scan
-        self._gradients = gradients
+        self._gradients = weighting.gradients
+        self._gains = weighting.gains[:, None, None, None]
         self._axes = axes
         self._progress = progress
         self._warn = warn
@@ -60,7 +64,8 @@ class Job:
         self._values = self._frames.empty()
         self._spare = self._frames.empty()
         self._is_signed = False
-        self._references = np.flatnonzero(gradients.bvals <= max(HIGHEST_REFERENCE_B, gradients.bvals.min()))
+        bvals = self._gradients.bvals
+        self._references = np.flatnonzero(bvals <= max(HIGHEST_REFERENCE_B, bvals.min()))
         self.usable = np.ones(scan.grid_shape, bool)
         """The voxels that have values of their own."""
         self._read()
@@ -179,11 +184,15 @@ class Job:
         return backend.download(field)
 
     def finish(self, target: Array) -> None:
-        """Copy the scan into the user's array."""
-        self.backend.synchronise()
-        self._frames.by_volumes(
-            lambda part: self.backend.copy(self.backend.upload(self._values[part]), target[part]), 4
-        )
+        """Copy the scan into the user's array, at the gains that it came with."""
+
+        def work(part: slice) -> None:
+            self._frames.send(self._scaled(self.backend.upload(self._values[part]), self._gains[part]), target[part])
+
+        self._frames.by_volumes(work, 8)
+
+    def _scaled(self, values: Array, factors: np.ndarray) -> Array:
+        return values if (factors == 1).all() else values * self.backend.upload(factors, np.float32)
 
     def _swap(self) -> None:
         self._values, self._spare = self._spare, self._values
@@ -203,7 +212,7 @@ class Job:
 
         def work(part: slice) -> None:
             with np.errstate(over="ignore"):
-                values = backend.upload(scan.data[part], np.float32)
+                values = self._scaled(backend.upload(scan.data[part], np.float32), 1 / self._gains[part])
             is_sound = abs(values) < LARGEST_VALUE
             if not bool(is_sound.all()):
                 gaps.append(backend.download((~is_sound).sum(axis=0)))

@@ -8,7 +8,7 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.compute import Progress
 from napari_medgpu.core import kinds, phantom
-from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients, fsl_to_scanner, in_fsl_frame, with_directions
+from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients, in_fsl_frame
 from napari_medgpu.core.markers import Above, Between, Label, OfScan, Rare, Unit, When
 from napari_medgpu.core.operator import operator
 from napari_medgpu.core.result import Map, Record, Result, announce
@@ -22,21 +22,16 @@ from napari_medgpu.dmri.preprocessing.acquisition import (
     unringing_caveat,
     with_what_was_handed_on,
 )
-from napari_medgpu.dmri.preprocessing.job import Job, Motion
-from napari_medgpu.dmri.preprocessing.motion.prediction import turned
+from napari_medgpu.dmri.preprocessing.job import Job
 from napari_medgpu.dmri.preprocessing.plan import OPERATOR, STEPS
 from napari_medgpu.dmri.preprocessing.sequence import Findings, run_steps, work_of
 from napari_medgpu.dmri.preprocessing.susceptibility import Field, measure_field
+from napari_medgpu.dmri.preprocessing.weighting import turned_with_head, weighting_of
+from napari_medgpu.dmri.scan.table import table_of
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.local_pca.noise import obstacle_to_pca
 from napari_medgpu.io import as_mask
-from napari_medgpu.io.metadata.gradient_files import (
-    GradientsLike,
-    as_gradients,
-    check_length,
-    gradient_fault,
-    without_gradient_fault,
-)
+from napari_medgpu.io.metadata.gradient_files import GradientsLike, without_gradient_fault
 from napari_medgpu.register.distortion.encoding import LONGEST_READOUT, Direction
 from napari_medgpu.register.distortion.scans import with_its_file
 
@@ -127,7 +122,7 @@ def preprocess(
     scan.require_frames(2, "diffusion preprocessing", "Give the whole scan, with a volume for each gradient.")
     if gradients is not None:
         scan = without_gradient_fault(scan)
-    table = _gradients_of(scan, gradients)
+    table = in_fsl_frame(table_of(scan, gradients), scan.affine)
     has_field = reverse is not None or fieldmap is not None
     if magnitude is not None and fieldmap is None:
         raise MedGPUError("magnitude belongs to a field map. Give fieldmap too, or leave it out.")
@@ -135,7 +130,9 @@ def preprocess(
     steps = plan.chosen_steps(
         scan, steps, axes.slices, has_field=has_field, replace_slices=replace_slices, warn=record.warn
     )
-    plan.check_protocol(scan, table, steps)
+    weighting = weighting_of(scan, table)
+    bvals = weighting.gradients.bvals
+    plan.check_protocol(scan, weighting.gradients, steps)
     given_mask = as_mask(mask, scan)
     follows_head = "motion" in steps or "slices" in steps
     shows_noise = "denoise" in steps or not (obstacle_to_pca(scan) or scan.known.history)
@@ -151,24 +148,24 @@ def preprocess(
     if has_field:
         options: dict[str, Any] = {"reverse": reverse, "fieldmap": fieldmap, "magnitude": magnitude, "device": device}
         options |= {"phase_direction": phase_direction, "readout_time": readout_time}
-        field = measure_field(scan, int(np.argmax(table.bvals <= HIGHEST_REFERENCE_B)), record, counter, **options)
+        field = measure_field(scan, int(np.argmax(bvals <= HIGHEST_REFERENCE_B)), record, counter, **options)
     data = compute.empty_beside(scan.data, np.float32)  # first, since the budget comes from what is left
     with compute.on(device) as backend:
-        job = Job(backend, scan, table, axes, counter, record.warn)
+        job = Job(backend, scan, weighting, axes, counter, record.warn)
         found = run_steps(job, steps, field, given_mask, shows_noise=shows_noise)
         job.finish(data)
     counter.finish()
 
-    tables = {"shells": report.shell_table(table.bvals, found.signals, found.sigma, found.motion)}
+    tables = {"shells": report.shell_table(bvals, found.signals, found.sigma, found.motion)}
     summary: dict[str, Any] = report.shell_summary(tables["shells"]) | ({"sigma": found.sigma} if found.sigma else {})
     settings: dict[str, Any] = {"steps": steps}
     if (motion := found.motion) is not None:
-        tables["motion"] = report.movements(motion, scan, table.bvals, found.mask)
+        tables["motion"] = report.movements(motion, scan, bvals, found.mask)
         tables["slices"] = report.slice_table(motion)
         summary |= report.motion_summary(tables["motion"], motion, scan, record.warn)
         summary |= {"phase_axis": letter_of(motion.estimator.warps.axis), "slice_axis": letter_of(axes.slices)}
         if "motion" in steps:
-            table = _turned_with_head(table, motion, scan)
+            table = turned_with_head(scan.with_data(data), table, motion.estimator.warps.poses, record.warn)
         if axes.other is not None:
             record.warn(
                 f"No sidecar gives the PhaseEncodingDirection of {scan.name}. Its eddy currents were corrected along "
@@ -191,24 +188,6 @@ def preprocess(
         mask=found.mask,
         gradients=table,
     )
-
-
-def _gradients_of(scan: Volume, given: GradientsLike | None) -> Gradients:
-    """In FSL's frame."""
-    gradients = scan.gradients if given is None else as_gradients(given)
-    if gradients is None:
-        raise MedGPUError(
-            gradient_fault(scan)
-            or f"{scan.name} has no gradients. Put its .bval and .bvec files beside it, with the same name, or "
-            "bvals and bvecs in its folder, or give them as the gradients."
-        )
-    check_length(gradients, scan)
-    return in_fsl_frame(gradients, scan.affine)
-
-
-def _turned_with_head(gradients: Gradients, motion: Motion, scan: Volume) -> Gradients:
-    in_head = turned(motion.estimator.directions, motion.estimator.warps.poses)
-    return with_directions(gradients, in_head @ np.linalg.inv(fsl_to_scanner(scan.affine)).T)
 
 
 def _with_history(scan: Volume, steps: Sequence[str], found: Findings, details: dict[str, Any]) -> Volume:

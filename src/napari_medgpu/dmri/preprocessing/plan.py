@@ -9,6 +9,7 @@ from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients
 from napari_medgpu.core.known import Action, Known
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.dmri.preprocessing.unringing import SHORTEST_SIDE
+from napari_medgpu.dmri.scan.protocol import check_unit
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.local_pca.noise import obstacle_to_pca
 from napari_medgpu.io.metadata.known_elsewhere import ANOTHER_TOOL
@@ -75,6 +76,7 @@ def check_protocol(scan: Volume, gradients: Gradients, steps: Collection[str]) -
             f"{', '.join(needing)}. Join one of the same session to it, or choose the steps denoise and unring."
         )
     if "motion" in steps or "slices" in steps:
+        check_unit(gradients, scan.name)
         count = int(is_weighted.sum())
         if count < _FEWEST_WEIGHTED or _largest_leverage(gradients, is_weighted) > _MOST_LEVERAGE:
             raise MedGPUError(

@@ -26,22 +26,27 @@ class Unringer:
 
     def __init__(self, backend: Backend, shape: tuple[int, int]) -> None:
         self._backend = backend
-        self._shape = shape
         self._shifting = [backend.upload(_shifting_matrix(length)) for length in shape]
+        self._transforms = [backend.upload(_hartley_matrix(length)) for length in shape]
         self._filters = [backend.upload(own, np.float32) for own in _split_filters(shape)]
         self._shifts = backend.upload(SHIFTS, np.float32)
 
     def __call__(self, slices: Array) -> Array:
         """(n, rows, columns) float32 values on the device."""
         xp = self._backend.xp
-        spectra = xp.fft.rfft2(slices)
+        spectra = self._transformed(slices)
         unrung = xp.zeros_like(slices)
         for axis, own in enumerate(self._filters):
-            share = xp.fft.irfft2(spectra * own, self._shape).astype(np.float32, copy=False)
+            share = self._transformed(spectra * own)
             lines = xp.ascontiguousarray(xp.moveaxis(share, axis + 1, 0))
             chosen = self._along_lines(lines.reshape(len(lines), -1), self._shifting[axis])
             unrung += xp.moveaxis(chosen.reshape(lines.shape), 0, axis + 1)
         return unrung
+
+    def _transformed(self, slices: Array) -> Array:
+        """To the spectrum or back. Unlike an FFT, a product leaves no plan behind that holds a GPU's memory."""
+        down, across = self._transforms
+        return down @ (slices.reshape(-1, len(across)) @ across).reshape(slices.shape)
 
     def _along_lines(self, lines: Array, shifting: Array) -> Array:
         """Unring the columns of a (length, lines) array."""
@@ -54,13 +59,14 @@ class Unringer:
             chosen = backend.empty(shifted.shape[1:])
             if backend.is_gpu:
                 kernels = backend.load(read_source(Path(__file__).with_suffix(".cu")))
-                arguments = shifted, self._shifts, *shifted.shape, chosen
-                kernels.launch("least_variation", blocks(chosen.size, _THREADS), _THREADS, *arguments)
+                grid = blocks(chosen.size, _THREADS)
+                kernels.launch("least_variation", grid, _THREADS, shifted, self._shifts, *shifted.shape, chosen)
             else:
                 from napari_medgpu.dmri.preprocessing.unringing_cpu import least_variation
 
                 least_variation(shifted, self._shifts, chosen)
             out[:, part] = chosen
+            del shifted  # before the next is made
         return out
 
 
@@ -76,9 +82,15 @@ def _shifting_matrix(length: int) -> np.ndarray:
     return matrices.reshape(-1, length).astype(np.float32)
 
 
+def _hartley_matrix(length: int) -> np.ndarray:
+    """A real transform that is its own inverse. For a filter that is even, it serves as Fourier's does."""
+    angles = 2 * np.pi * np.outer(np.arange(length), np.arange(length)) / length
+    return np.asarray((np.cos(angles) + np.sin(angles)) / np.sqrt(length), np.float32)
+
+
 def _split_filters(shape: tuple[int, int]) -> list[np.ndarray]:
-    """For each axis, the share of the half spectrum that is unrung along it."""
+    """For each axis, the share of the spectrum that is unrung along it."""
     down = 1 + np.cos(2 * np.pi * np.fft.fftfreq(shape[0]))[:, None]
-    across = 1 + np.cos(2 * np.pi * np.fft.rfftfreq(shape[1]))
+    across = 1 + np.cos(2 * np.pi * np.fft.fftfreq(shape[1]))
     total = np.maximum(down + across, 1e-30)
     return [across / total, down / total]

@@ -7,7 +7,7 @@ import numpy as np
 from napari_medgpu.dmri.preprocessing.motion.level import EDDY
 
 _LEAST_SCATTER_MM = 0.03  # about the linear model
-_FIELD_CONSTANTS_MM = (0.0, 0.25, 0.5, 1.0)  # for a human head; larger ones are found too, if the data insist
+_FIELD_CONSTANTS_MM = (0.0, 0.125, 0.25, 0.5, 1.0)  # for a human head; larger ones are found too, if the data insist
 _MOVEMENTS_MM = np.geomspace(0.02, 5, 9)
 
 
@@ -37,17 +37,18 @@ def without_offsets(fields: np.ndarray, causes: np.ndarray, bands: list[np.ndarr
 def constant_of_field(shifts_mm: np.ndarray, causes: np.ndarray, scale: float) -> np.ndarray:
     """The part of each volume's shift along the phase-encoding axis that is due to eddy currents, and is no movement.
 
-    Movement is taken for jitter plus a random walk, and the field for linear in the gradient. The likeliest sizes of
-    the three decide, so that chance likeness between large movements and the gradients counts for little.
+    Movement is taken for jitter plus a random walk, and the field for linear in the gradient. The answer is the mean
+    over the sizes that the three may have, each weighted by its likelihood. The likeliest sizes alone would take a
+    chance likeness between large movements and the gradients for a field.
     """
     times = np.arange(len(shifts_mm))
     walk = np.minimum.outer(times, times)
-    best = np.inf, np.zeros(len(times))
+    costs = []
+    fields = []
     for size, jitter, stride in itertools.product(_FIELD_CONSTANTS_MM, _MOVEMENTS_MM, [0, *_MOVEMENTS_MM[:-2:2]]):
         of_field = size**2 * causes @ causes.T
         covariance = scale**2 * (of_field + jitter**2 * np.eye(len(times)) + stride**2 * walk + 100)
         weights = np.linalg.solve(covariance, shifts_mm)
-        cost = shifts_mm @ weights + np.linalg.slogdet(covariance)[1]
-        if cost < best[0]:
-            best = cost, scale**2 * of_field @ weights
-    return best[1]
+        costs.append(shifts_mm @ weights + np.linalg.slogdet(covariance)[1])
+        fields.append(scale**2 * of_field @ weights)
+    return np.asarray(np.average(fields, axis=0, weights=np.exp((min(costs) - np.array(costs)) / 2)))

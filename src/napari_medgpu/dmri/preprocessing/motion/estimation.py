@@ -89,6 +89,7 @@ class Estimator:
         for number, own in enumerate(_ROUNDS):
             fwhm_mm = max(own.fwhm_mm * self._scale, _LEAST_FWHM * self._scan.spacing_mm.min())
             level = Level(self._frames, self.warps, self._brain, fwhm_mm)
+            groups = predictor.runs if own.by_process else predictor.bands
             for iteration in range(own.iterations):
                 level.load(self._acquired, self._around, predictor)
                 if own.by_process and iteration == 0:
@@ -97,11 +98,11 @@ class Estimator:
                 if own.has_eddy and other_axis is not None:
                     self._choose_axis(level, other_axis)
                     other_axis = None
-                self._step(level, own.has_eddy)
+                self._step(level, own.has_eddy, groups)
                 progress.advance()
             del level
             if number % 2:
-                self._align_bands()
+                self._align_bands(groups)
             progress.advance()
             dropouts = repair(self.warps, predictor, self.prediction, self._spare)
             progress.advance()
@@ -116,7 +117,7 @@ class Estimator:
             gains[self.warps.axis] = np.median(gain[self.predictor.weighted])
         self.warps.axis = other if gains[other] > _CLEARLY_MORE * gains[guess] else guess
 
-    def _step(self, level: Level, has_eddy: bool) -> None:
+    def _step(self, level: Level, has_eddy: bool, groups: list[np.ndarray]) -> None:
         warps = self.warps
         predictor = self.predictor
         weighted = predictor.weighted
@@ -132,7 +133,7 @@ class Estimator:
             steps[weighted] = eddy.drawn_to_model(*own)
         sizes_mm = np.linalg.norm(steps[:, : EDDY.stop] * np.r_[1, 1, 1, [warps.unit_mm / 2] * 3, [0.5] * 9], axis=1)
         steps /= np.maximum(sizes_mm / (_LARGEST_STEP_MM * self._scale), 1)[:, None]
-        references, *bands = predictor.bands
+        references, *bands = groups
         for band in bands:  # where a band lies as a whole is for `_align_bands` to say
             steps[band, RIGID] -= steps[band, RIGID].mean(axis=0)
         warps.poses = warps.poses @ small_movements(steps[:, RIGID])
@@ -141,17 +142,17 @@ class Estimator:
             warps.eddy[weighted] += steps[weighted, EDDY]
             warps.eddy[weighted] = eddy.without_offsets(warps.eddy, self.causes, bands)[weighted]
 
-    def _align_bands(self) -> None:
+    def _align_bands(self, bands: list[np.ndarray]) -> None:
         """Align the mean of each band with that of the one below, whose contrast is the nearest."""
         frames = self._frames
         backend = frames.backend
         slices.correct(frames, self.warps, self._acquired, self._spare)
         affine = self.warps.to_mm[:, [2, 1, 0, 3]]
-        means = [Volume(backend.download(self._mean_of(band)), affine) for band in self.predictor.bands]
+        means = [Volume(backend.download(self._mean_of(band)), affine) for band in bands]
         # At b = 0 the fluid around the brain is bright, which moves its outline. The edges within it stay.
         mask = backend.download(self._inner)
         movement = np.eye(4)
-        for band, fixed, moving in zip(self.predictor.bands[1:], means, means[1:], strict=False):
+        for band, fixed, moving in zip(bands[1:], means, means[1:], strict=False):
             try:
                 fit = find_linear(backend, moving, fixed, model="rigid", fixed_mask=mask, start=np.eye(4), search=False)
             except MedGPUError:

@@ -34,11 +34,24 @@ def bands_of(bvals: np.ndarray) -> list[np.ndarray]:
     return [np.sort(band) for band in (references, *bands)]
 
 
+def _runs_of(bands: list[np.ndarray], bvals: np.ndarray) -> list[np.ndarray]:
+    """Join the weighted bands between whose b-values there is no gap, as in a scan without shells."""
+    runs = bands[:2]
+    for band in bands[2:]:
+        if bvals[band].min() < _BAND_RATIO * bvals[runs[-1]].max():
+            runs[-1] = np.r_[runs[-1], band]
+        else:
+            runs.append(band)
+    return runs
+
+
 class Predictor:
     """`brightness` is each volume's mean in the brain."""
 
     def __init__(self, gradients: Gradients, directions: np.ndarray, brightness: np.ndarray) -> None:
         self.bands = bands_of(gradients.bvals)
+        self.runs = _runs_of(self.bands, gradients.bvals)
+        """The groups of volumes that the process can align with one another."""
         self.weighted = np.flatnonzero(gradients.bvals > HIGHEST_REFERENCE_B)
         self._directions = directions[self.weighted]
         self._shapes = gradients.b_delta[self.weighted]
