@@ -151,3 +151,9 @@ def test_the_panel_turns_the_slices_to_a_layer_and_back(qtbot, viewer, panel, ob
         box.activated.emit(number)
         qtbot.wait(1)
         assert box.currentText() == text and [layer for layer in viewer.layers if space.is_tilted(layer)] == [tilted]
+
+
+def test_a_layers_source_is_named_only_where_it_tells_two_apart(viewer, read_at):
+    for value, name in enumerate(["significant t (contrasts_30, mean)", "fa (a, tensor)", "fa (b, tensor)"]):
+        mg.show(mg.Volume(np.full((4, 4, 4), value), np.eye(4), name=name), viewer)
+    assert read_at(1, 1, 1) == {"significant t": "0", "fa (a, tensor)": "1", "fa (b, tensor)": "2"}

@@ -82,7 +82,10 @@ def test_the_group_panel_tests_a_table_of_regions_and_reopens_it(
     regions.export("regions", tmp_path / "regions.tsv")
     qtbot.waitUntil(lambda: not regions.busy)
     table = regions.measured() if way == "panel" else tmp_path / "regions.tsv"
+    run(group, maps=files, n_permutations=100, device="cpu")
+    earlier = group.findings.layer
     result = run(group, maps=table, inference=("tfce",), n_permutations=100, device="cpu")
+    assert not earlier.visible
     findings = group.findings
     qtbot.waitUntil(lambda: not (findings.busy or group.preview.busy))
     assert group.preview.report.plain_text.startswith("12 maps") and "1 of 2 regions" in findings.outcome.plain_text

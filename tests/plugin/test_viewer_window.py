@@ -162,3 +162,17 @@ def test_on_screen_a_saved_result_covers_its_place_in_the_anatomy(
         red, _, blue = canvas(viewer).transpose(2, 0, 1)
         pixels = np.subtract(ndimage.center_of_mass(red > blue + 100), ndimage.center_of_mass(blue > 35))
         assert np.linalg.norm(pixels) / viewer.scene.camera.zoom < 1.5  # mm
+
+
+def test_the_letters_stand_out_from_the_canvas_in_both_themes(qapp, viewer, panel):
+    def luminance(colour):
+        return 0.05 + np.dot(np.asarray(colour)[:3] ** 2.2, (0.2126, 0.7152, 0.0722))
+
+    mg.show(mg.Volume(np.ones((4, 4, 4)), AFFINE), viewer)
+    panel.has_crosshair.setChecked(True)
+    qapp.processEvents()
+    for theme in ("light", "dark"):
+        viewer.theme = theme
+        for key in ("medgpu_top_center", "medgpu_slice"):
+            both = luminance(viewer.canvas.overlays[key].color), luminance(viewer.canvas.background_color)
+            assert max(both) / min(both) > 4.5  # WCAG's least contrast for text

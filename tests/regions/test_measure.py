@@ -59,6 +59,13 @@ def test_overlapping_spheres_equal_nilearns(tmp_path):
     assert table_of(scan, {"far": (500, 0, 0)})[["name", "status"]].iloc[0].tolist() == ["far", "outside the image"]
 
 
+@pytest.mark.parametrize("last", ["Total,6,8,10", "MEAN,3,4,5", "Grand total,,,"])
+def test_a_row_of_totals_is_no_sphere(tmp_path, last):
+    (tmp_path / "seeds.csv").write_text(f"area,x,y,z\na,2,3,4\nb,4,5,6\n{last}\n")
+    with pytest.raises(mg.MedGPUError, match="line 4, which sums up"):
+        table_of(mg.Volume(np.ones((12, 12, 12)), np.eye(4)), tmp_path / "seeds.csv")
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_values_that_are_not_finite_never_count(seed):
     rng = np.random.default_rng(seed)

@@ -19,6 +19,7 @@ from napari_medgpu.regions.placing import Placed
 LARGEST_RADIUS_MM = 100
 
 _TABLES = (".tsv", ".csv", ".txt", ".xlsx", ".xls", ".ods")
+_SUMMARY = re.compile(r"(?i)(grand |sub-?)?totals?:?|sum:?|mean:?|average:?")
 _MOST_VOXELS = 1 << 25
 _HOW = "Give x, y and z in mm for each, as in [(-42, 20, 8)] or a table with those columns."
 
@@ -67,6 +68,12 @@ def _from_table(table: Table, radius_mm: float) -> Spheres:
     columns: Mapping[str, str] = {re.sub(r"[\W_]|mm|mni", "", name.lower()): name for name in table.columns}
     if not {"x", "y", "z"} <= columns.keys():
         raise MedGPUError(f"{table.name} has no columns x, y and z, so it lists no spheres. {_HOW}")
+    for cells in table.columns.values():
+        if _SUMMARY.fullmatch(cells[-1]) and len(table) > 1:
+            raise MedGPUError(
+                f"{table.name} ends with {cells[-1]!r}, in {table.places[-1]}, which sums up the rows "
+                "and is no sphere. Remove that row."
+            )
     centres = np.column_stack([table.numbers(columns[axis], _HOW) for axis in "xyz"])
     radii = table.numbers(columns["radius"], "Give each a radius.") if "radius" in columns else radius_mm
     if np.min(radii) < 0 or np.max(radii) > LARGEST_RADIUS_MM:

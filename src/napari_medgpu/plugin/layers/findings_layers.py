@@ -37,6 +37,9 @@ class FindingsLayers:
 
     def begin(self, result: Result, placement: Placement, source: Layer | None) -> None:
         """A saved result has its layers already."""
+        if not result.maps and self.corrected is not None:  # an earlier test's map must not pass for this one's
+            self.corrected.visible = False
+            unmark(self._viewer)
         self._place = placement, source
         shown = {layer: inference_in(layer) for layer in self._viewer.layers}
         self._layer = next((layer for layer, own in shown.items() if own and own[0].result is result), None)

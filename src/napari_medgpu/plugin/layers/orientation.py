@@ -14,7 +14,8 @@ _TOWARDS, _AWAY = "IPL", "SAR"  # along each spatial axis of the world
 _RIGHT_LEFT = 2
 _EDGES = ("middle_right", "middle_left", "top_center", "bottom_center")
 _LEAST_SHARE = 0.3  # of a direction, for its letter to be shown
-INK = "#e8a317"
+_INK_ON_DARK = "#e8a317"
+_INK_ON_LIGHT = "#9a5b00"
 
 _neurological: weakref.WeakSet[ViewerModel] = weakref.WeakSet()
 
@@ -81,6 +82,11 @@ def plane_letters(plane: str, *, neurological: bool) -> tuple[str, ...]:
     return (*(sides[::-1] if is_mirrored else sides), _AWAY[down], _TOWARDS[down])
 
 
+def ink(viewer: ViewerModel) -> str:
+    """The colour of words on the canvas, which can be read on the theme's background and on a scan's black."""
+    return _INK_ON_LIGHT if np.mean(viewer.canvas.background_color[:3]) > 0.5 else _INK_ON_DARK
+
+
 def show_letters(viewer: ViewerModel, letters: Sequence[str] = ("",) * 4) -> None:
     overlays = viewer.canvas.overlays
     for edge, text in zip(_EDGES, letters, strict=True):
@@ -88,9 +94,9 @@ def show_letters(viewer: ViewerModel, letters: Sequence[str] = ("",) * 4) -> Non
         if not text:
             overlays.pop(key, None)
         elif key in overlays:
-            overlays[key].text = text
+            overlays[key].update({"text": text, "color": ink(viewer)})
         else:  # one set serves all tiles: with a set for each, napari fails when their number grows
-            overlays[key] = TextOverlay(text=text, position=edge, visible=True, color=INK, font_size=13)
+            overlays[key] = TextOverlay(text=text, position=edge, visible=True, color=ink(viewer), font_size=13)
 
 
 def _spatial(viewer: ViewerModel, axes: Sequence[int]) -> tuple[int, ...]:

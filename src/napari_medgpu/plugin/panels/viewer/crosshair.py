@@ -61,10 +61,11 @@ class Crosshair:
 
     def _write(self, text: str) -> None:
         overlays = self._scene.viewer.canvas.overlays
+        ink = orientation.ink(self._scene.viewer)
         if not text:
             overlays.pop(_CAPTION_KEY, None)
         elif _CAPTION_KEY in overlays:
-            overlays[_CAPTION_KEY].text = text
+            overlays[_CAPTION_KEY].update({"text": text, "color": ink})
         else:
-            look = {"position": "top_left", "color": orientation.INK, "font_size": 10}
+            look = {"position": "top_left", "color": ink, "font_size": 10}
             overlays[_CAPTION_KEY] = TextOverlay(text=text, visible=True, **look)

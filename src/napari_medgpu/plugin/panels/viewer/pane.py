@@ -157,7 +157,7 @@ class Pane(QtWidgets.QWidget):
     def _draw_words(self, painter: QPainter) -> None:
         flags = Qt.AlignmentFlag
         inner = self.rect().adjusted(5, 2, -5, -2)
-        painter.setPen(QColor(orientation.INK))
+        painter.setPen(QColor(orientation.ink(self._scene.viewer)))
         painter.drawText(inner, flags.AlignLeft | flags.AlignTop, slice_caption(self._scene.viewer, self._across))
         if large := [layer.name for layer in self._scene.in_sight if self._scene.is_too_large(layer)]:
             painter.drawText(inner, flags.AlignLeft | flags.AlignBottom, f"Too large to show: {large[0]}")

@@ -134,6 +134,7 @@ class ViewerPanel(Docked):
             (viewer.layers.events, self._note_edit),
             (viewer.canvas.grid.events.enabled, self._follow_view),
             (viewer.events.theme, self.other_planes.refresh),
+            (viewer.events.theme, self._follow_view),
             (dims.point, self._follow_crosshair),
             (dims.point, self.time_course.follow_frame),
             (dims.order, self._follow_roll),

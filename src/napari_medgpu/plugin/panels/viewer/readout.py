@@ -25,7 +25,8 @@ def readings(scene: Scene) -> list[Reading]:
     """From the top layer down, each from the layer's own voxel."""
     point = space.crosshair_of(scene.viewer).tolist()
     visible = [layer for layer in scene.placed if layer.visible]
-    return [Reading(_shortened(layer.name), _text_at(point, layer, scene)) for layer in visible]
+    names = _short_names([layer.name for layer in visible])
+    return [Reading(name, _text_at(point, layer, scene)) for name, layer in zip(names, visible, strict=True)]
 
 
 class Readout(QtWidgets.QLabel):
@@ -92,6 +93,12 @@ def _number(value: np.generic) -> str:
     if value.dtype.kind != "f":
         return str(int(value.item()))
     return _NOTHING if np.isnan(value) else f"{value.item():z.5g}"
+
+
+def _short_names(names: list[str]) -> list[str]:
+    """A result's layer loses the brackets that name its source, unless only they tell it from another."""
+    titles = [name.partition(" (")[0] for name in names]
+    return [_shortened(title if titles.count(title) == 1 else name) for name, title in zip(names, titles, strict=True)]
 
 
 def _shortened(name: str) -> str:
