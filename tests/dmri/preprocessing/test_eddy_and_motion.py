@@ -175,8 +175,9 @@ def test_a_shift_that_follows_the_gradient_is_no_movement(simulated):
 
 def test_large_movements_that_follow_the_gradients_by_chance_are_no_field(simulated):
     causes = simulated.protocol({0: 1, 1000: 20}).bvecs
-    movements = np.random.default_rng(0).uniform(-4, 4, (30, 21))
-    assert max(np.median(abs(constant_of_field(own, causes, 1))) for own in movements) < 0.5
+    movements = np.random.default_rng(0).uniform(-4, 4, (100, 21))
+    errors = [np.median(abs(constant_of_field(own, causes, 1))) for own in movements]
+    assert np.quantile(errors, 0.9) < 0.3
 
 
 def test_faults_planted_in_a_real_scan(data, simulated, real_device):
