@@ -42,7 +42,7 @@ def app_with(wanted: Collection[str]) -> typer.Typer:
         summary = (function.__doc__ or "").partition("\n")[0]  # or the list of commands cuts it short
         app.command(cls=Command, short_help=summary, context_settings=settings)(function)
 
-    for function in (tools.demo, tools.doctor, compiling.compile, convert.convert):
+    for function in (tools.demo, tools.sample, tools.doctor, compiling.compile, convert.convert):
         add(function)
     for name, (summary, _) in catalogue.commands().items():
         app.command(name, cls=Command, short_help=summary)(_from_operators(name) if name in wanted else lambda: None)

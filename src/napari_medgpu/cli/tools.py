@@ -2,12 +2,13 @@
 
 import platform
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 import napari_medgpu as mg
 from napari_medgpu.cli.running import Device
+from napari_medgpu.errors import MedGPUError
 
 _PACKAGES = ("napari", "numpy", "numba", "nibabel", "cupy-cuda12x", "cupy-cuda13x")
 _QT_BINDINGS = ("PyQt6", "PySide6", "PyQt5")
@@ -18,7 +19,8 @@ def demo(
         str | None,
         typer.Argument(
             metavar="[NAME]",
-            help="denoise, subject, group, diffusion or cluster, and by default all five; or realtime, light or study.",
+            help="denoise, subject, group, diffusion or cluster, and by default all five; "
+            "or realtime, light, study or tracts.",
         ),
     ] = None,
     screenshot: Annotated[
@@ -30,6 +32,28 @@ def demo(
     from napari_medgpu.plugin.demo import run_demo
 
     run_demo(name, screenshot=screenshot, device=device)
+
+
+def sample(
+    name: Annotated[
+        Literal["fmri", "diffusion", "heart"],
+        typer.Argument(metavar="NAME", help="fmri or diffusion, which are raw BIDS studies, or heart."),
+    ],
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.")],
+) -> None:
+    """Write the generated scans of a tutorial."""
+    from napari_medgpu.samples.diffusion_study import write_diffusion_study
+    from napari_medgpu.samples.heart import write_heart
+    from napari_medgpu.samples.study import write_study
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise MedGPUError(f"{folder} is not empty. Give a new folder, so that no scan is mixed with the sample's.")
+        {"fmri": write_study, "diffusion": write_diffusion_study, "heart": write_heart}[name](folder)
+    except OSError as error:
+        raise MedGPUError(f"{folder} cannot be written: {error.strerror}.") from error
+    print(f"Wrote {folder}")
 
 
 def doctor(device: Device = "auto") -> None:

@@ -22,6 +22,7 @@ REGIONS = {"faces": (42.0, -52.0, -14.0), "houses": (-26.0, -44.0, -8.0)}
 TR = 2.0
 DUMMIES = 2
 READOUT_SECONDS = 0.04
+EPI_FIELDS = {"PhaseEncodingDirection": "j-", "TotalReadoutTime": READOUT_SECONDS, "B0FieldSource": "field"}
 
 _RADII_MM = (13, 17, 13)
 _CHANGE = 0.04
@@ -41,6 +42,8 @@ class Head:
     """(3, k, j, i): the shares of fluid, grey matter and white matter."""
     activity: Mapping[str, np.ndarray]
     """For each condition, the relative signal change in a long block."""
+    origins: np.ndarray | None = None
+    """(3, k, j, i): the x, y and z in the template from which each voxel was made."""
 
     @property
     def centre_mm(self) -> np.ndarray:
@@ -85,13 +88,28 @@ def generated_head(random: np.random.Generator, voxel_mm: float, gain: float = 1
         name: _CHANGE * np.clip(depth_in(points, place, _RADII_MM) / 6, 0, 1).reshape(grid.shape).astype(np.float32)
         for name, place in REGIONS.items()
     }
-    return Head(grid.affine, t1, tissues, activity | {"faces": gain * activity["faces"]})
+    activity["faces"] *= gain
+    return Head(grid.affine, t1, tissues, activity, points.reshape(3, *grid.shape))
 
 
 def write_subject(
     folder: Path, subject: str, own: Head, random: np.random.Generator, *, runs: int, volumes: int, voxel_mm: float
 ) -> None:
-    """Scan a head: a T1, a field map and the runs. Between the T1 and the others, it moves by a few mm."""
+    """Scan a head: a T1, a field map and the runs."""
+    scanner = start_visit(folder, subject, own, random, voxel_mm)
+    for run in range(1, runs + 1):
+        onsets = np.arange(8.0, TR * volumes - _BLOCK_SECONDS, _BLOCK_EVERY)
+        kinds = np.resize(np.roll(list(REGIONS), random.integers(2)), len(onsets))
+        start = folder / subject / "func" / f"{subject}_task-{TASK}{f'_run-{run}' * (runs > 1)}"
+        fields = {"TaskName": TASK, "RepetitionTime": TR, "SliceTiming": scanner.slice_times.tolist()}
+        bold = scanner.run({name: onsets[kinds == name] for name in REGIONS}, volumes)
+        write_image(Path(f"{start}_bold.nii.gz"), bold, scanner.affine, fields | EPI_FIELDS)
+        rows = [f"{onset:g}\t{_BLOCK_SECONDS:g}\t{kind}\n" for onset, kind in zip(onsets, kinds, strict=True)]
+        Path(f"{start}_events.tsv").write_text("".join(["onset\tduration\ttrial_type\n", *rows]), "utf-8")
+
+
+def start_visit(folder: Path, subject: str, own: Head, random: np.random.Generator, voxel_mm: float) -> "Scanner":
+    """Write a T1 and a field map. Between the T1 and the other scans, the head moves by a few mm."""
     shaded = own.t1 * np.exp(0.12 * _smooth_noise(random, own.t1.shape, 3))
     noisy = np.abs(shaded + 0.02 * own.t1.max() * random.standard_normal(shaded.shape, np.float32))
     write_image(folder / subject / "anat" / f"{subject}_T1w.nii.gz", noisy, own.affine, {})
@@ -100,16 +118,7 @@ def write_subject(
     start = folder / subject / "fmap" / subject
     write_image(Path(f"{start}_fieldmap.nii.gz"), scanner.field_hz, scanner.affine, identifier | {"Units": "Hz"})
     write_image(Path(f"{start}_magnitude.nii.gz"), scanner.undistorted(), scanner.affine, identifier)
-    for run in range(1, runs + 1):
-        onsets = np.arange(8.0, TR * volumes - _BLOCK_SECONDS, _BLOCK_EVERY)
-        kinds = np.resize(np.roll(list(REGIONS), random.integers(2)), len(onsets))
-        start = folder / subject / "func" / f"{subject}_task-{TASK}{f'_run-{run}' * (runs > 1)}"
-        fields = {"TaskName": TASK, "RepetitionTime": TR, "SliceTiming": scanner.slice_times.tolist()}
-        fields |= {"PhaseEncodingDirection": "j-", "TotalReadoutTime": READOUT_SECONDS, "B0FieldSource": "field"}
-        bold = scanner.run({name: onsets[kinds == name] for name in REGIONS}, volumes)
-        write_image(Path(f"{start}_bold.nii.gz"), bold, scanner.affine, fields)
-        rows = [f"{onset:g}\t{_BLOCK_SECONDS:g}\t{kind}\n" for onset, kind in zip(onsets, kinds, strict=True)]
-        Path(f"{start}_events.tsv").write_text("".join(["onset\tduration\ttrial_type\n", *rows]), "utf-8")
+    return scanner
 
 
 class Scanner:
@@ -147,6 +156,9 @@ class Scanner:
         """Of values on the head's grid, without noise."""
         seen = self._head.at(values, self._in_head(self._sources, self._pose + motion)).reshape(self.shape)
         return np.asarray(seen * self._squeeze * self._shading)
+
+    def direction_in_head(self, direction: np.ndarray, motion: np.ndarray) -> np.ndarray:
+        return np.asarray(_rotation((self._pose + motion)[3:]).T @ direction)
 
     def run(self, onsets: Mapping[str, np.ndarray], volumes: int) -> np.ndarray:
         random = self._random
