@@ -12,6 +12,9 @@ contributions:
     - id: napari-medgpu.write_labels
       title: Save labels as NIfTI, MGZ, NRRD or MRtrix
       python_name: napari_medgpu.plugin.contributions.writers:write_labels
+    - id: napari-medgpu.write_lines
+      title: Save streamlines as TCK, TRK or TRX
+      python_name: napari_medgpu.plugin.contributions.writers:write_lines
     - id: napari-medgpu.write_folder
       title: Save layers as a folder of NIfTI files
       python_name: napari_medgpu.plugin.contributions.writers:write_folder
@@ -30,6 +33,9 @@ contributions:
     - id: napari-medgpu.sample_diffusion
       title: Multi-shell diffusion scan
       python_name: napari_medgpu.plugin.contributions.sample_data:diffusion
+    - id: napari-medgpu.sample_bundles
+      title: Crossing bundles to track
+      python_name: napari_medgpu.plugin.contributions.sample_data:bundles
     - id: napari-medgpu.sample_brain
       title: Brain to cluster
       python_name: napari_medgpu.plugin.contributions.sample_data:brain
@@ -91,6 +97,21 @@ contributions:
     - id: napari-medgpu.dwi_preprocess_panel
       title: Preprocess diffusion
       python_name: napari_medgpu.plugin.panels:DwiPreprocessPanel
+    - id: napari-medgpu.deconvolve_panel
+      title: Deconvolve
+      python_name: napari_medgpu.plugin.panels:DeconvolvePanel
+    - id: napari-medgpu.track_panel
+      title: Track fibres
+      python_name: napari_medgpu.plugin.panels:TrackPanel
+    - id: napari-medgpu.bundle_panel
+      title: Bundle mean
+      python_name: napari_medgpu.plugin.panels:BundlePanel
+    - id: napari-medgpu.profile_panel
+      title: Bundle profile
+      python_name: napari_medgpu.plugin.panels:ProfilePanel
+    - id: napari-medgpu.connectome_panel
+      title: Connectome
+      python_name: napari_medgpu.plugin.panels:ConnectomePanel
   readers:
     - command: napari-medgpu.read
       accepts_directories: true
@@ -99,7 +120,7 @@ contributions:
         [
           "*.nii", "*.nii.gz", "*.hdr", "*.img", "*.hdr.gz", "*.img.gz", "*.mgh", "*.mgz", "*.mnc", "*.mnc.gz",
           "*.par", "*.rec", "*.head", "*.brik", "*.brik.gz", "*.brik.bz2", "*.nrrd", "*.nhdr", "*.mha", "*.mhd",
-          "*.mif", "*.mif.gz", "*.v",
+          "*.mif", "*.mif.gz", "*.v", "*.tck", "*.trk", "*.trx",
           "*.dcm", "*.dicom", "*.ima", "*[0-9][0-9]", "*DICOMDIR", "*result.json",
         ]
 
@@ -115,6 +136,10 @@ contributions:
     - command: napari-medgpu.write_folder
       display_name: folder of NIfTI files
       layer_types: ["image*", "labels*", "vectors*"]
+    - command: napari-medgpu.write_lines
+      display_name: streamlines
+      layer_types: [vectors]
+      filename_extensions: [.tck, .trk, .trx]
 
   sample_data:
     - { key: heart, display_name: Noisy beating heart (4D), command: napari-medgpu.sample_heart }
@@ -122,6 +147,7 @@ contributions:
     - { key: group, display_name: Group study, command: napari-medgpu.sample_group }
     - { key: study, display_name: Raw BIDS study, command: napari-medgpu.sample_study }
     - { key: diffusion, display_name: Multi-shell diffusion scan, command: napari-medgpu.sample_diffusion }
+    - { key: bundles, display_name: Crossing bundles to track, command: napari-medgpu.sample_bundles }
     - { key: brain, display_name: Brain to cluster, command: napari-medgpu.sample_brain }
 
   widgets:
@@ -134,6 +160,11 @@ contributions:
     - { display_name: Regions, command: napari-medgpu.regions_panel }
     - { display_name: Preprocess diffusion, command: napari-medgpu.dwi_preprocess_panel }
     - { display_name: Diffusion fit, command: napari-medgpu.diffusion_panel }
+    - { display_name: Deconvolve, command: napari-medgpu.deconvolve_panel }
+    - { display_name: Track fibres, command: napari-medgpu.track_panel }
+    - { display_name: Bundle mean, command: napari-medgpu.bundle_panel }
+    - { display_name: Bundle profile, command: napari-medgpu.profile_panel }
+    - { display_name: Connectome, command: napari-medgpu.connectome_panel }
     - { display_name: Cluster, command: napari-medgpu.cluster_panel }
     - { display_name: Real-time fMRI, command: napari-medgpu.realtime_panel }
     - { display_name: Activity as light, command: napari-medgpu.light_panel }
@@ -163,6 +194,11 @@ contributions:
       - command: napari-medgpu.group_panel
       - command: napari-medgpu.regions_panel
       - command: napari-medgpu.diffusion_panel
+      - command: napari-medgpu.deconvolve_panel
+      - command: napari-medgpu.track_panel
+      - command: napari-medgpu.bundle_panel
+      - command: napari-medgpu.profile_panel
+      - command: napari-medgpu.connectome_panel
       - command: napari-medgpu.jacobian_panel
     napari/layers/segment:
       - command: napari-medgpu.cluster_panel

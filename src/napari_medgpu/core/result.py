@@ -31,7 +31,7 @@ class Map:
     description: str
     unit: str = ""
     threshold: float | None = None
-    """The value from which a statistic is significant, or up to which a p value is."""
+    """The value from which a statistic is significant, or up to which a p value is. A count is drawn only above it."""
     two_sided: bool = False
     """Whether the threshold holds for a statistic's negative values too."""
     weight: str | None = None

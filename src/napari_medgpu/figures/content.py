@@ -8,12 +8,14 @@ import numpy as np
 from scipy import ndimage
 
 from napari_medgpu.core.result import Map, Result
+from napari_medgpu.core.streamlines import Streamlines
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError, check_count
-from napari_medgpu.figures import colours, significance, underlays
+from napari_medgpu.figures import colours, significance, streamlines, underlays
 from napari_medgpu.figures.layers import Directions, Edges, Labels, Layer, Outline, Scale, Values, window_of
 from napari_medgpu.figures.picture import Picture
 from napari_medgpu.figures.planes import is_cut_aslant, single_frame, slab_axis
+from napari_medgpu.figures.segments import Segments
 from napari_medgpu.io.metadata import recognition
 from napari_medgpu.stats.inference import ALPHA
 from napari_medgpu.stats.reporting.inferences import first_shown, inferences_in
@@ -41,9 +43,11 @@ class Choices:
     is_bare: bool = False
     """Whether no anatomy is wanted."""
     frame: int | None = None
+    is_sliced: bool = False
+    """Whether streamlines are cut to each slice, and not shown whole."""
 
 
-def pictures_of(source: Result | Volume, choices: Choices | None = None) -> list[Picture]:
+def pictures_of(source: Result | Volume | Streamlines, choices: Choices | None = None) -> list[Picture]:
     """A picture for each contrast of a test, or for each main map of another result."""
     choices = choices or Choices()
     if isinstance(source, Result) and not choices.maps and inferences_in(source):
@@ -51,6 +55,10 @@ def pictures_of(source: Result | Volume, choices: Choices | None = None) -> list
     for option in ("contrast", "inference"):
         if getattr(choices, option) is not None:
             raise MedGPUError(f"{option} applies only to the corrected maps of a permutation test. Leave it out.")
+    if isinstance(source, Streamlines):
+        return [_of_streamlines(source, choices)]
+    if isinstance(source, Result) and not choices.maps and isinstance(source.outputs.get("tracks"), Streamlines):
+        return [_of_streamlines(source.outputs["tracks"], choices)]
     if isinstance(source, Volume):
         if choices.maps:
             raise MedGPUError(f"{source.name} is one image, so it has no maps to choose from. Leave maps out.")
@@ -203,6 +211,16 @@ def _analysed(item: Map, result: Result | None) -> Volume:
     return volume.map_of(inside.reshape(volume.shape).astype(np.uint8), "analysed")
 
 
+def _of_streamlines(lines: Streamlines, choices: Choices) -> Picture:
+    if choices.maps or choices.threshold is not None or choices.limits is not None:
+        raise MedGPUError("Streamlines take no maps, threshold or limits. For a result's density, give maps=density.")
+    segments = Segments.of(lines)
+    interest = streamlines.visited(lines, segments)
+    beneath = _anatomy(interest, None, choices)
+    picture = streamlines.picture_of(lines, segments, interest, beneath, is_sliced=choices.is_sliced)
+    return picture if beneath is None else replace(picture, ground=f"Shown on {_name_of(beneath)}.")
+
+
 def _of_labels(volume: Volume, result: Result | None, title: str, frame: int, choices: Choices) -> Picture:
     inside = np.nan_to_num(volume.data) != 0
     beneath = _anatomy(volume, result, choices, frame)
@@ -257,6 +275,8 @@ def content_of(volume: Volume) -> np.ndarray:
 def _of_quantity(item: Map, volume: Volume, result: Result | None, title: str, choices: Choices) -> Picture:
     covered = item.volume.covered
     inside = np.isfinite(volume.data) & (volume.data != 0 if covered is None else covered.reshape(volume.shape))
+    if item.threshold is not None:
+        inside &= volume.data > item.threshold
     shown = volume.map_of(np.where(inside, volume.data.astype(np.float32), np.nan), volume.name)
     low, high = window_of(shown)
     if item.kind == "fraction":

@@ -11,9 +11,11 @@ import numpy as np
 
 from napari_medgpu.anatomy.templates import is_template_name, template
 from napari_medgpu.core.result import Result
+from napari_medgpu.core.streamlines import Streamlines
 from napari_medgpu.core.types import Image
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
+from napari_medgpu.figures import tract_charts
 from napari_medgpu.figures.charts import Chart, chart_sheet, charts_of
 from napari_medgpu.figures.content import Choices, pictures_of
 from napari_medgpu.figures.layouts import LAYOUTS, Layout, rows_of
@@ -23,6 +25,7 @@ from napari_medgpu.io import as_volume
 from napari_medgpu.io.atomic import check_writable, writing
 from napari_medgpu.io.files import checked_path
 from napari_medgpu.io.results.folder import is_result, read_result
+from napari_medgpu.io.streamlines.files import is_streamlines, read_streamlines
 from napari_medgpu.stats.reporting.inferences import KINDS
 
 if TYPE_CHECKING:
@@ -36,7 +39,7 @@ _MOST_SLICES = 200
 
 
 def figure(
-    result: Result | Image,
+    result: Result | Image | Streamlines,
     path: str | os.PathLike[str] | None = None,
     *,
     layout: Literal["planes", "row", "mosaic", "glass"] | None = None,
@@ -61,8 +64,9 @@ def figure(
 
     Parameters
     ----------
-    result : Result, image or path
-        A result, its folder, or any one map or scan. A table of regions is drawn as a chart.
+    result : Result, image, Streamlines or path
+        A result, its folder, or any one map or scan. A table of regions is drawn as a chart. Streamlines are drawn
+        whole on three planes, and cut to each slice of a row or a mosaic.
     path : str or path, optional
         A .png, .pdf or .svg file to write.
     layout : {"planes", "row", "mosaic", "glass"}, optional
@@ -119,6 +123,7 @@ def figure(
         underlay=None if underlay is None or is_bare else _read_underlay(underlay),
         is_bare=is_bare,
         frame=frame,
+        is_sliced=layout in ("row", "mosaic") or axis is not None or slices is not None,
     )
     point = None if at is None else _numbers("at", at, 3, "x, y and z in mm")
     cutting = Layout(layout, point, axis, _checked_slices(slices), bool(radiological))
@@ -130,8 +135,11 @@ def figure(
         of_images |= {"threshold": threshold, "limits": limits, "underlay": underlay}
         if given := [name for name, value in of_images.items() if value is not None]:
             raise MedGPUError(f"This result of {source.operator} has no maps, so {given[0]} does not apply to it.")
-        charts = _titled(charts_of(source, choices), title)
-        page = chart_sheet(charts, width=width, height=height, dpi=dpi, title=str(title or ""))
+        if source.operator in tract_charts.OPERATORS:
+            page = tract_charts.tract_sheet(source, width=width, height=height, dpi=dpi, title=title)
+        else:
+            charts = _titled(charts_of(source, choices), title)
+            page = chart_sheet(charts, width=width, height=height, dpi=dpi, title=str(title or ""))
     else:
         rows = _titled(rows_of(pictures_of(source, choices), cutting), title)
         page = sheet(rows, width=width, height=height, dpi=dpi, title=str(title or ""))
@@ -149,9 +157,11 @@ def _titled(rows: list[Titled], title: str | None) -> list[Titled]:
     return rows
 
 
-def _read(source: Any) -> Result | Volume:
-    if isinstance(source, Result):
+def _read(source: Any) -> Result | Volume | Streamlines:
+    if isinstance(source, Result | Streamlines):
         return source
+    if isinstance(source, str | os.PathLike) and is_streamlines(file := checked_path(source)):
+        return read_streamlines(file)
     if isinstance(source, str | os.PathLike) and is_result(folder := checked_path(source)):
         return read_result(folder)
     return as_volume(source)

@@ -64,6 +64,11 @@ def painted(layers: Iterable[Layer], plane: Plane, pixel_mm: float, *, backgroun
     return np.rint(255 * canvas).astype(np.uint8)
 
 
+def direction_key(*, is_placed: bool) -> Key:
+    names = ("left-right", "front-back", "head-foot") if is_placed else ("x", "y", "z")
+    return Key(swatches=tuple(zip(names, ((1, 0, 0), (0, 1, 0), (0, 0, 1)), strict=True)))
+
+
 def window_of(volume: Volume) -> tuple[float, float]:
     """Contrast limits, from up to a million voxels."""
     low, high = colours.window(_sample_of(volume))
@@ -116,8 +121,7 @@ class Directions:
 
     @property
     def key(self) -> Key:
-        names = ("left-right", "front-back", "head-foot") if self.channels[0].placed else ("x", "y", "z")
-        return Key(swatches=tuple(zip(names, ((1, 0, 0), (0, 1, 0), (0, 0, 1)), strict=True)))
+        return direction_key(is_placed=self.channels[0].placed)
 
     def paint(self, canvas: np.ndarray, plane: Plane) -> None:
         values = np.dstack([plane.sample(channel, canvas.shape[:2], smooth=self.smooth) for channel in self.channels])

@@ -269,7 +269,36 @@ def _study(viewer: "Viewer", device: str) -> bool:
     return True
 
 
-_ALONE = {"realtime": _real_time, "light": _light, "study": _study}
+def _tracts(viewer: "Viewer", device: str) -> bool:
+    """Deconvolve the sample, and leave a seed in a crossing for the user to drag."""
+    from napari.layers import Layer
+    from qtpy.QtCore import QEventLoop, QTimer
+
+    from napari_medgpu.plugin.contributions import sample_data
+    from napari_medgpu.plugin.layers import orientation, space
+    from napari_medgpu.samples.tracts import SEED_MM
+
+    anatomy, mask, _ = (viewer.add_layer(Layer.create(*layer)) for layer in sample_data.bundles())
+    fods = _open(viewer, "Deconvolve")
+    fods.choose(mask=mask, device=device)
+    if not _run(viewer, fods):
+        return False
+    for layer in viewer.layers:
+        layer.visible = layer is anatomy
+    orientation.show_plane(viewer, "Coronal", neurological=False)
+    viewer.reset_view()
+    space.move_crosshair(viewer, SEED_MM)
+    panel = _open(viewer, "Track fibres")
+    panel.choose(device=device)
+    panel.seeds.sphere_button.click()
+    while _is_open(viewer) and panel.live.busy:
+        loop = QEventLoop()
+        QTimer.singleShot(50, loop.quit)
+        loop.exec()
+    return _is_open(viewer) and _wait(viewer, panel)
+
+
+_ALONE = {"realtime": _real_time, "light": _light, "study": _study, "tracts": _tracts}
 
 
 def _open(viewer: "Viewer", title: str) -> Any:

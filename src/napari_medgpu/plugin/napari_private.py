@@ -99,6 +99,43 @@ def to_world(layer: Layer) -> np.ndarray:
     return np.asarray(layer._data_to_world.affine_matrix)
 
 
+def slice_of(layer: Layer) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """A layer's displayed axes, the world's point that it is sliced at, and the margins below and above that."""
+    point, *margins = layer._slice_input.world_slice.as_array()
+    return list(layer._slice_input.displayed), point, np.array(margins)
+
+
+@cache
+def draw_vectors_as_lines(
+    applies_to: Callable[[Layer], bool], segments_of: Callable[[Layer], tuple[np.ndarray, np.ndarray]]
+) -> None:
+    """In place of such a Vectors layer's own data, draw segments: their ends in the world, and their colours."""
+    from napari._vispy.layers.base import VispyBaseLayer
+    from napari._vispy.utils.visual import layer_to_visual
+
+    from napari_medgpu.plugin import line_node
+
+    class VispyLines(VispyBaseLayer):
+        def __init__(self, layer: Vectors, font_info: Any) -> None:
+            super().__init__(layer, line_node.LineNode(), font_info=font_info)
+            layer.events.edge_color.connect(self._on_data_change)
+            self.reset()
+            self._on_data_change()
+
+        def _on_data_change(self) -> None:
+            layer = self.layer
+            ends, colours = segments_of(layer)
+            to_world = layer._transforms.simplified.set_slice(layer._slice_input.displayed).affine_matrix
+            self.node.show(ends, colours, np.linalg.inv(to_world), layer.edge_width)
+            layer.thumbnail = line_node.thumbnail(ends, colours, layer._thumbnail_shape)
+            self._on_matrix_change()
+
+    usual = layer_to_visual[Vectors]
+    layer_to_visual[Vectors] = lambda layer, **rest: (VispyLines if applies_to(layer) else usual)(layer, **rest)
+    usual_thumbnail = Vectors._update_thumbnail
+    Vectors._update_thumbnail = lambda layer: None if applies_to(layer) else usual_thumbnail(layer)
+
+
 def forget_first_affine(layer: Layer) -> None:
     """Make the present affine the one that napari's Reset transform goes back to."""
     layer._initial_affine = layer.affine

@@ -1,6 +1,7 @@
 """A single-shell diffusion scan of the template's white matter, with drawn bundles that cross."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.interpolate import CubicSpline
@@ -28,7 +29,7 @@ _FIBRES_IN_A_FAN = 15
 _POINTS_ALONG = 60
 
 # Of the right hemisphere, in MNI mm: a radius, and the courses of fibres between which the bundle fans out.
-_BUNDLES = {
+_BUNDLES: dict[str, tuple[Any, ...]] = {
     "corticospinal tract": (
         5.0,
         ((5, -27, -48), (13, -19, -14), (22, -14, 4), (24, -20, 30), (17, -30, 52), (11, -34, 68)),

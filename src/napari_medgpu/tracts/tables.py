@@ -46,7 +46,7 @@ class Owner:
 
 def density_map(grid: Volume, counts: np.ndarray) -> Map:
     volume = grid.map_of(counts.astype(np.float32), "density").knowing(covered=np.broadcast_to(True, counts.shape))
-    return Map(volume, "scalar", "The number of streamlines that pass through a voxel", primary=True)
+    return Map(volume, "scalar", "The number of streamlines that pass through a voxel", threshold=0.5, primary=True)
 
 
 def of_connectome(

@@ -13,10 +13,9 @@ from numpy.typing import DTypeLike
 
 from napari_medgpu.compute import Array, Backend, blocks, read_source
 from napari_medgpu.core import harmonics
+from napari_medgpu.dmri.deconvolution.layout import LANES
 
 CONSTRAINED_AXES = 300
-LANES = 32
-"""The voxels that the CPU solves side by side."""
 
 _WARPS = 4  # in a block, as in systems.cu
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from napari_medgpu.compute.jit import compiled_across_files, inlined
 from napari_medgpu.compute.numba_internals.lanes import inverse_root, load, multiply, multiply_add, store, subtract
-from napari_medgpu.dmri.deconvolution.systems import LANES
+from napari_medgpu.dmri.deconvolution.layout import LANES
 
 
 @compiled_across_files

@@ -16,8 +16,9 @@ from napari_medgpu.io.images import as_labels, holds_dicom
 from napari_medgpu.io.metadata.recognition import is_labels
 from napari_medgpu.io.names import image_suffix
 from napari_medgpu.io.results.folder import is_result
+from napari_medgpu.io.streamlines.files import is_streamlines, read_streamlines
 from napari_medgpu.plugin.layers.layer_data import LayerData, colour_data, layer_data, map_in
-from napari_medgpu.plugin.layers.to_layers import lone_map_data
+from napari_medgpu.plugin.layers.to_layers import lone_map_data, streamlines_data
 
 _SERIES_KEY = "medgpu series"
 _CENTRE_KEY = "medgpu centre"
@@ -27,7 +28,8 @@ _CHANNELS = ("red", "green", "blue")
 
 
 def get_reader(path: str | Sequence[str]) -> Callable[[str | Sequence[str]], list[Any]] | None:
-    return read if all(image_suffix(path) or is_result(path) or holds_dicom(path) for path in _paths(path)) else None
+    kinds = (image_suffix, is_streamlines, is_result, holds_dicom)
+    return read if all(any(is_kind(own) for is_kind in kinds) for own in _paths(path)) else None
 
 
 def read(path: str | Sequence[str]) -> list[Any]:
@@ -35,6 +37,8 @@ def read(path: str | Sequence[str]) -> list[Any]:
     paths = _paths(path)
     if len(paths) == 1 and is_result(paths[0]):
         return _result_layers(paths[0])
+    if all(map(is_streamlines, paths)):
+        return [layer for file in paths for layer in _streamline_layers(file)]
     if len(paths) > 1 and not all(map(holds_dicom, paths)):
         return _layers([as_stack([load(path) for path in paths], "files")], paths[0])
     volumes: list[Volume] = []
@@ -58,6 +62,13 @@ def _result_layers(folder: Path) -> list[LayerData]:
             f"The result in {folder} was changed or cut short: its summary does not fit its maps. "
             "Save it again, or open its maps singly."
         ) from error
+
+
+def _streamline_layers(file: Path) -> list[LayerData]:
+    lines = read_streamlines(file)
+    for note in lines.notes if len(lines.points) else [f"{file} holds no streamlines."]:
+        show_warning(note)
+    return list(streamlines_data(lines).values())
 
 
 def _came_with_another(file: Path) -> bool:

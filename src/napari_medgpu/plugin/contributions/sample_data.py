@@ -84,6 +84,15 @@ def diffusion(made: samples.DiffusionScan | None = None) -> list[LayerData]:
     return [anatomy, _hidden(as_labels(scan.mask)), layer_data(scan.dwi)]
 
 
+def bundles() -> list[LayerData]:
+    from napari_medgpu.samples.tracts import crossing_bundles  # the other samples need not wait for its imports
+
+    scan = crossing_bundles()
+    anatomy = _hidden(scan.anatomy)
+    anatomy.settings["contrast_limits"] = _DIM_ANATOMY
+    return [anatomy, _hidden(as_labels(scan.mask)), layer_data(scan.dwi)]
+
+
 def brain(made: samples.Brain | None = None) -> list[LayerData]:
     sample = made or samples.brain()
     return [_hidden(as_labels(sample.mask)), layer_data(sample.t1)]

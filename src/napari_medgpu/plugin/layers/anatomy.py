@@ -11,8 +11,9 @@ from napari_medgpu.anatomy.templates import template
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.metadata.spaces import box_mm
+from napari_medgpu.plugin.layers.colours import THRESHOLD_KEY
 from napari_medgpu.plugin.layers.from_layers import locate
-from napari_medgpu.plugin.layers.placement import KIND_KEY, METADATA_KEY, Placement
+from napari_medgpu.plugin.layers.placement import KIND_KEY, LINES_KEY, METADATA_KEY, Placement
 
 TEMPLATE_KEY = "medgpu template"
 
@@ -42,7 +43,7 @@ def open_anatomy(viewer: ViewerModel, statistic: Volume, placement: Placement) -
 
 
 def put_beneath_overlays(new: Layer, viewer: ViewerModel) -> None:
-    """An anatomy that is opened after a statistic or a result's labels must not cover them."""
+    """An anatomy that is opened after a statistic, a result's labels or streamlines must not cover them."""
     if (
         viewer.canvas.grid.enabled
         or new not in viewer.layers
@@ -52,6 +53,9 @@ def put_beneath_overlays(new: Layer, viewer: ViewerModel) -> None:
     lowest = top = viewer.layers.index(new)
     for number in reversed(range(top)):
         layer = viewer.layers[number]
+        if layer.visible and isinstance(new, Image) and _is_of_streamlines(layer):
+            lowest = number
+            continue
         if not (layer.visible and METADATA_KEY in layer.metadata):
             continue
         if layer.metadata.get(KIND_KEY) not in _OVERLAYS or not is_anatomy(new, layer.metadata[METADATA_KEY]):
@@ -59,6 +63,11 @@ def put_beneath_overlays(new: Layer, viewer: ViewerModel) -> None:
         lowest = number
     if lowest < top:
         viewer.layers.move(top, lowest)
+
+
+def _is_of_streamlines(layer: Layer) -> bool:
+    is_density = layer.metadata.get(KIND_KEY) == "scalar" and layer.metadata.get(THRESHOLD_KEY) is not None
+    return is_density or LINES_KEY in layer.metadata
 
 
 def is_anatomy(layer: Layer, placement: Placement) -> bool:

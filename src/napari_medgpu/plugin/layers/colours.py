@@ -23,6 +23,7 @@ _WELL_LABELLED = (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7)
 _SAMPLES = 1 << 20
 _HUGE = 1 << 28
 _CLEAR = (0, 0, 0, 0)
+_FAINT = ((1, 0.55, 0.1, 0.12), (1, 1, 0.6, 0.9))
 _EDGE = 1e-6
 _numbers = itertools.count(1)
 
@@ -82,10 +83,20 @@ def appearance(item: Map) -> tuple[dict[str, Any], Threshold | None]:
     if item.kind in ("p", "fraction"):
         colormap = "gray_r" if item.kind == "p" else fraction_colours(item.volume.name, item.description)
         return {"contrast_limits": (0.0, 1.0), "colormap": colormap}, None
+    if item.kind == "scalar" and item.threshold:
+        settings, threshold = _thresholded(count_limits(item), (item.threshold,), [_CLEAR, _CLEAR, *_FAINT])
+        return settings | OVERLAY, threshold  # faint, so that the streamlines that it counts stand out
     low, high = contrast_limits(item.volume)
     if item.kind == "scalar" and low < -0.1 * high:
         return _signed(max(-low, high)), None
     return {"contrast_limits": (low, high), "colormap": "gray"}, None
+
+
+def count_limits(item: Map) -> tuple[float, float]:
+    """Contrast limits for counts that are 0 in most voxels."""
+    values = to_host(item.volume.data)
+    counted = values[values > 0]
+    return 0.0, _two_digits(max(float(np.percentile(counted, 99)) if len(counted) else 0, 2), math.ceil)
 
 
 def significant_appearance(values: np.ndarray) -> dict[str, Any]:

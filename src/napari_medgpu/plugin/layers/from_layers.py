@@ -4,18 +4,20 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, overload
 
 import napari
 import numpy as np
-from napari.layers import Image, Labels, Layer
+from napari.layers import Image, Labels, Layer, Vectors
 
 from napari_medgpu.compute import Array, is_cupy, is_dask
 from napari_medgpu.core.known import Known
+from napari_medgpu.core.streamlines import Streamlines
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.layers.geometry import Geometry
 from napari_medgpu.plugin.layers.placement import AXIS_LABELS, BESIDE_KEY, METADATA_KEY, Placement
+from napari_medgpu.plugin.layers.streamlines import has_lines, lines_in
 
 VECTORS_KEY = "medgpu vectors"
 """In the metadata of direction colours: the vectors themselves, as three frames in the layer's order."""
@@ -25,11 +27,16 @@ VECTORS_KEY = "medgpu vectors"
 _shown: deque[Placement] = deque(maxlen=1000)
 
 
-def from_layer(layer: Layer, *, like: Layer | None = None) -> Volume:
+@overload
+def from_layer(layer: Image | Labels, *, like: Layer | None = None) -> Volume: ...
+@overload
+def from_layer(layer: Vectors) -> Streamlines: ...  # type: ignore[overload-cannot-match]
+def from_layer(layer: Layer, *, like: Layer | None = None) -> Volume | Streamlines:
     """An Image or Labels layer as it is now, in the voxel order of its source, with its affine, TR and gradients.
 
     A layer that was drawn on a scan gets the grid of that scan. Any other layer keeps its array as it is and is
     placed where it is shown. Direction colours give their vectors, and other colour images their channels as frames.
+    A layer of streamlines gives all of them, as `Streamlines`.
 
     Parameters
     ----------
@@ -38,6 +45,8 @@ def from_layer(layer: Layer, *, like: Layer | None = None) -> Volume:
     like : napari.layers.Image, optional
         The scan that `layer` is a mask for. Without it, the scan is found by its grid.
     """
+    if isinstance(layer, Vectors) and has_lines(layer):
+        return lines_in(unwrapped(layer).as_layer_data_tuple()[1])
     volume = locate(layer, like)[0]
     if isinstance(layer, Labels) and isinstance(volume.data, np.ndarray):
         return volume.with_data(np.array(volume.data, order="C"))

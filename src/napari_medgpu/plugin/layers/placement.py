@@ -24,6 +24,8 @@ KIND_KEY = "medgpu kind"
 """In the metadata of a layer that shows a result: the kind of its map."""
 BESIDE_KEY = "medgpu beside"
 """In the metadata of lines and points: the placement of the grid that they are drawn on."""
+LINES_KEY = "medgpu streamlines"
+"""In the metadata of streamlines: all of them, and the sample that is drawn."""
 AXIS_LABELS = ("S-I", "A-P", "R-L")
 
 WORLD_TO_RAS = np.array([[0, 0, -1, 0], [0, -1, 0, 0], [-1, 0, 0, 0], [0, 0, 0, 1.0]])  # its own inverse

@@ -15,8 +15,8 @@ from napari_medgpu.io.results.folder import read_result, read_view
 from napari_medgpu.io.results.view import NO_UNDERLAY, TEMPLATE, View
 from napari_medgpu.plugin import napari_private
 from napari_medgpu.plugin.layers import underlays, views
-from napari_medgpu.plugin.layers.edits import note_contents
-from napari_medgpu.plugin.layers.from_layers import unwrapped
+from napari_medgpu.plugin.layers.edits import MAP_KEY, note_contents
+from napari_medgpu.plugin.layers.from_layers import locate, unwrapped
 from napari_medgpu.plugin.layers.inference_layers import inference_data, note_inference, template_data
 from napari_medgpu.plugin.layers.layer_data import LayerData, layer_data
 from napari_medgpu.plugin.layers.peak_marker import look_at
@@ -31,6 +31,11 @@ PANELS = {
     "fmri.group_test": "Group test",
     "fmri.subject_test": "Subject test",
     "dmri.fit": "Diffusion fit",
+    "dmri.deconvolve": "Deconvolve",
+    "tracts.track": "Track fibres",
+    "tracts.measure": "Bundle mean",
+    "tracts.profile": "Bundle profile",
+    "tracts.connectome": "Connectome",
     "regions.measure": "Regions",
     "cluster": "Cluster",
 }
@@ -102,6 +107,15 @@ def listen(panel: Any) -> None:
 
 def stop_listening(panel: Any) -> None:
     _panels.discard(panel)
+
+
+def result_behind(layer: Layer) -> Result | None:
+    """The result of an open panel whose map a layer shows, unless the layer has been moved."""
+    shown = layer.metadata.get(MAP_KEY, lambda: None)()
+    if shown is None or not locate(layer)[1].holds(shown):
+        return None
+    results = (panel.result for panel in _panels if panel.result is not None)
+    return next((result for result in results if any(volume is shown for volume in result.values())), None)
 
 
 def take(viewer: ViewerModel, operator: str) -> Saved | None:

@@ -10,13 +10,15 @@ from napari.components import ViewerModel
 from napari.layers import Image, Labels, Layer
 
 from napari_medgpu.core.result import Map, Record, Result
+from napari_medgpu.core.streamlines import Streamlines
 from napari_medgpu.core.transform import Transform
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.figures.segments import MOST_LINES, grid_for
 from napari_medgpu.io import as_volume
 from napari_medgpu.io.images import holds_labels
 from napari_medgpu.io.metadata.layer_names import without_number
-from napari_medgpu.plugin.layers import colour_bar, colours, fibres, warp_grid
+from napari_medgpu.plugin.layers import colour_bar, colours, fibres, space, streamlines, warp_grid
 from napari_medgpu.plugin.layers.colour_bar import add_colour_bar, add_on_arrival
 from napari_medgpu.plugin.layers.edits import note_contents
 from napari_medgpu.plugin.layers.from_layers import locate, unwrapped
@@ -48,13 +50,16 @@ VECTORS = " vectors"
 
 
 @singledispatch
-def output_layer(output: object) -> LayerData | None:
-    """The layer of an output that is neither a map nor a table. Each type that can be shown registers one maker."""
+def output_layer(output: object, placement: Placement | None = None) -> LayerData | None:
+    """The layer of an output that is neither a map nor a table. Each type that can be shown registers one maker.
+
+    `placement` is that of the result's maps.
+    """
     return None
 
 
 @output_layer.register
-def _transform_layer(output: Transform) -> LayerData | None:
+def _transform_layer(output: Transform, placement: Placement | None = None) -> LayerData | None:
     """Hidden, since it would cover the result's image."""
     if output.fixed is None:
         return None
@@ -64,14 +69,34 @@ def _transform_layer(output: Transform) -> LayerData | None:
     return layer
 
 
-def show(result: Result | Volume | Transform, viewer: ViewerModel) -> list[Layer]:
-    """Show a result, a volume or a transform as the panels do, and return its layers.
+@output_layer.register
+def _lines_layer(output: Streamlines, placement: Placement | None = None) -> LayerData:
+    space.prepare()
+    return LayerData(*streamlines.lines_data(output, placement), "vectors")
+
+
+def streamlines_data(lines: Streamlines) -> dict[str, LayerData]:
+    """The layer of lone streamlines and, if only a sample of them is drawn, beneath it the density of them all."""
+    layers = {"lines": _lines_layer(lines)}
+    if len(lines) > MOST_LINES and len(lines.points):
+        from napari_medgpu.tracts import density  # which imports the analyses
+
+        counted = density(lines, like=grid_for(lines).blank(lines.name), check_space=False, device="cpu")
+        layers = {"density": lone_map_data(counted.maps["density"]), **layers}
+        layers["density"].settings["name"] = layer_name("density", lines.name)
+    return layers
+
+
+def show(result: Result | Volume | Transform | Streamlines, viewer: ViewerModel) -> list[Layer]:
+    """Show a result, a volume, a transform or streamlines as the panels do, and return its layers.
 
     Showing the same analysis of the same input again updates its layers. One that was renamed or painted on is kept.
     """
     if not isinstance(viewer, ViewerModel):
         raise MedGPUError(f"show needs a napari viewer, not {type(viewer).__name__}. Pass napari.Viewer().")
     viewer = unwrapped(viewer)
+    if isinstance(result, Streamlines):
+        return put(viewer, ("streamlines", result.name, str(result.origin)), streamlines_data(result))
     if isinstance(result, Transform):
         place = layer_beneath(result.fixed.blank("transform"), "", viewer)[0] if result.fixed else None
         shown = put(viewer, ("transform",), {"transform": warp_grid.grid_data(result, place)})
@@ -117,7 +142,7 @@ def show_over(
         earlier = dict(earlier_layers(viewer, _analysis_of(result)))
         roles = [role for role in roles if role in only or role in earlier]
     layers = {role: _result_layer(result, role, placement, source, role in visible) for role in roles}
-    layers |= _output_layers(result)
+    layers |= _output_layers(result, placement)
     shown = dict(zip(layers, put(viewer, _analysis_of(result), layers), strict=True))
     if result.outputs:
         warp_grid.follow_view(viewer)
@@ -133,9 +158,8 @@ def show_over(
 
 def result_data(result: Result, chosen: str | None = None, *, only_visible: bool = False) -> list[LayerData]:
     """For a reader, the layers that `show` would make of a result that is no test. `chosen` is the map to see."""
-    others = _output_layers(result)
     if not result.maps:
-        return list(others.values())
+        return list(_output_layers(result).values())
     placement = Placement.of(next(iter(result.values())))
     roles, visible = _roles_in(result)
     visible = [chosen] if chosen in roles and chosen not in visible else visible
@@ -144,7 +168,7 @@ def result_data(result: Result, chosen: str | None = None, *, only_visible: bool
     for role, layer in layers.items():
         if _has_scale(result, role):
             add_on_arrival(layer.settings["metadata"])
-    return with_roles(_analysis_of(result), layers | others)
+    return with_roles(_analysis_of(result), layers | _output_layers(result, placement))
 
 
 def layers_of(result: Result, viewer: ViewerModel) -> list[Layer]:
@@ -181,8 +205,9 @@ def layer_beneath(volume: Volume, name: str, viewer: ViewerModel) -> tuple[Place
     return Placement.of(volume), None
 
 
-def _output_layers(result: Result) -> dict[str, LayerData]:
-    layers = {name: layer for name, output in result.outputs.items() if (layer := output_layer(output)) is not None}
+def _output_layers(result: Result, placement: Placement | None = None) -> dict[str, LayerData]:
+    made = {name: output_layer(output, placement) for name, output in result.outputs.items()}
+    layers = {name: layer for name, layer in made.items() if layer is not None}
     for name, layer in layers.items():
         layer.settings.setdefault("metadata", {})
         layer.settings["name"] = layer_name(name, *_title_of(result))

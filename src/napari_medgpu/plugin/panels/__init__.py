@@ -20,13 +20,19 @@ from napari_medgpu.plugin.panels.register.plain import (
     UnwarpPanel,
 )
 from napari_medgpu.plugin.panels.study.panel import StudyPanel
+from napari_medgpu.plugin.panels.tracts.deconvolve import DeconvolvePanel
+from napari_medgpu.plugin.panels.tracts.measures import BundlePanel, ConnectomePanel, ProfilePanel
+from napari_medgpu.plugin.panels.tracts.panel import TrackPanel
 from napari_medgpu.plugin.panels.viewer.panel import ViewerPanel
 
 __all__ = [
     "ApplyPanel",
     "BiasPanel",
     "BrainMaskPanel",
+    "BundlePanel",
     "ClusterPanel",
+    "ConnectomePanel",
+    "DeconvolvePanel",
     "DenoisePanel",
     "DiffusionPanel",
     "DwiPreprocessPanel",
@@ -35,11 +41,13 @@ __all__ = [
     "JacobianPanel",
     "LightPanel",
     "PreprocessPanel",
+    "ProfilePanel",
     "RealTimePanel",
     "RegionsPanel",
     "RegisterPanel",
     "StudyPanel",
     "SubjectPanel",
+    "TrackPanel",
     "UnwarpPanel",
     "ViewerPanel",
 ]

@@ -1,0 +1,1 @@
+"""The panels that deconvolve a scan, track fibres, and measure the streamlines."""
