@@ -10,17 +10,16 @@ from numpy import array, float32
 
 from napari_medgpu.compute.jit import inlined, shared
 from napari_medgpu.compute.numba_internals.lanes import inverse_root, load, multiply, multiply_add, store, subtract
+from napari_medgpu.compute.numba_internals.polynomials import polynomial
 from napari_medgpu.compute.numba_internals.stack import Floats, scratch
 from napari_medgpu.core.vectors_cpu import HALF, ONE, ZERO, Vector, across, moved, unit
 
-HIGHEST_DEGREE = 16
 MOST_TERMS = 160
 
 _H = float32(0.02)
 _LONGEST: Any = float32(0.2)
 _ARRIVED = float32(0.01)
 _TWO = float32(2)
-_POWERS = HIGHEST_DEGREE + 1
 _LANES = 8
 _ALONG_U = _H * array([0, 1, -1, 0, 0, 1, 0, 0], float32)
 _ALONG_W = _H * array([0, 0, 0, 1, -1, 1, 0, 0], float32)
@@ -28,19 +27,8 @@ _ALONG_W = _H * array([0, 0, 0, 1, -1, 1, 0, 0], float32)
 
 @inlined
 def amplitude(terms: Floats, degree: tuple[int, ...], v: Vector) -> Any:
-    x, y, z = v
-    powers = scratch(_POWERS)
-    powers[0] = ONE
-    for k in range(len(degree)):
-        powers[k + 1] = powers[k] * z
-    total = ZERO
-    for rest in range(len(degree) + 1):
-        inner = ZERO
-        for k in range(len(degree) + 1):  # bounds that do not vary are unrolled more readily
-            if k <= rest:
-                inner = inner * y + terms[rest * (rest + 1) // 2 + k] * powers[k]
-        total = total * x + inner
-    return total
+    """The terms must be filled up with zeros to a multiple of 16."""
+    return polynomial(terms, degree, v[0], v[1], v[2])
 
 
 @inlined

@@ -76,7 +76,7 @@ class Run:
         """Track about as many seeds as it takes to keep so many lines. The `progress` is in lines."""
         waiting = Progress(lambda *_: progress.advance(max(0, self.kept - progress.done)), 1)
         while self.kept < lines and self.seeds < most_seeds:
-            needed = 1.05 * lines * self.seeds / self.kept + 32 if self.kept else 8 * self.seeds
+            needed = 1.02 * lines * self.seeds / self.kept + 32 if self.kept else 8 * self.seeds
             self.track(int(min(max(needed, lines), most_seeds)), waiting)
 
     def stored(self, most: int | None = None) -> tuple[np.ndarray, np.ndarray, int]:
