@@ -9,6 +9,7 @@ from support.figures import MNI_AFFINE, MNI_SHAPE, blob, is_cold, is_warm, panel
 import napari_medgpu as mg
 from napari_medgpu import samples
 from napari_medgpu.core.known import Meaning
+from napari_medgpu.core.volume import Header
 from napari_medgpu.figures import colours
 from napari_medgpu.figures.content import Choices, pictures_of
 
@@ -116,6 +117,19 @@ def test_labels_have_naparis_colours_and_their_names():
     assert {r"$\bad{$", "7"} <= set(words(figure))
     shown = {tuple(colour) for colour in panels(figure)[0].images[0].get_array().reshape(-1, 3)}
     assert shown == {(0, 0, 0), *map(tuple, np.rint(255 * expected[[1, 6]]))} and pixels(figure).any()
+
+
+@pytest.mark.parametrize(("channels", "intent", "seen"), [((200, 40, 10), 2003, 1), ((200, 40, 10, 51), 2004, 0.2)])
+def test_a_colour_image_keeps_its_colours_unless_one_channel_is_asked_for(channels, intent, seen):
+    data = np.array(channels, np.uint8)[:, None, None, None] * np.ones((20, 20, 20), np.uint8)
+    image = mg.Volume(data, NATIVE, header=Header(intent_code=intent))
+
+    def middle(**options):
+        picture = panels(mg.figure(image, dpi=60, **options))[-1].images[0].get_array()
+        return picture[len(picture) // 2, picture.shape[1] // 2, :3]
+
+    np.testing.assert_allclose(middle(), seen * np.array(channels[:3]), atol=1)
+    assert np.ptp(middle(frame=1)) == 0
 
 
 def test_a_registration_bears_the_edges_of_its_fixed_file(tmp_path):

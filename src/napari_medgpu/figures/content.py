@@ -12,10 +12,11 @@ from napari_medgpu.core.streamlines import Streamlines
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError, check_count
 from napari_medgpu.figures import colours, significance, streamlines, underlays
-from napari_medgpu.figures.layers import Directions, Edges, Labels, Layer, Outline, Scale, Values, window_of
+from napari_medgpu.figures.layers import Colours, Directions, Edges, Labels, Layer, Outline, Scale, Values, window_of
 from napari_medgpu.figures.picture import Picture
 from napari_medgpu.figures.planes import is_cut_aslant, single_frame, slab_axis
 from napari_medgpu.figures.segments import Segments
+from napari_medgpu.io.formats.intents import holds_colour
 from napari_medgpu.io.metadata import recognition
 from napari_medgpu.stats.inference import ALPHA
 from napari_medgpu.stats.reporting.inferences import first_shown, inferences_in
@@ -126,6 +127,8 @@ def _of_map(item: Map, result: Result | None, choices: Choices) -> list[Picture]
     title = item.description or name
     if item.kind == "direction":
         return [_of_direction(item, result, choices)]
+    if holds_colour(item.volume) and item.volume.data.dtype == np.uint8 and choices.frame is None:
+        return [_of_colours(item.volume, title)]
     frame = _frame_of(item, choices)
     volume = single_frame(item.volume, frame)
     if item.volume.n_frames > 1:
@@ -261,6 +264,12 @@ def _of_scan(volume: Volume, result: Result | None, title: str, frame: int, choi
     is_alike = abs(own[1] - limits[1]) < 0.5 * max(abs(own[1]), abs(limits[1]))
     before = replace(layer, volume=other, scales=(Scale(colormap, limits if is_alike or choices.limits else own),))
     return [replace(picture, layers=(before,), title=other.name), picture]
+
+
+def _of_colours(volume: Volume, title: str) -> Picture:
+    channels = tuple(single_frame(volume, channel) for channel in range(volume.n_frames))
+    inside = np.any([channel.data > 0 for channel in channels[:3]], axis=0)
+    return Picture((Colours(channels),), channels[0].map_of(inside, "interest"), title)
 
 
 def content_of(volume: Volume) -> np.ndarray:

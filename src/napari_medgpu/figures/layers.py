@@ -130,6 +130,21 @@ class Directions:
 
 
 @dataclass(frozen=True, eq=False)
+class Colours:
+    """An image in its own colours."""
+
+    channels: tuple[Volume, ...]
+    """Red, green, blue and perhaps opacity, from 0 to 255."""
+    key: Key | None = None
+
+    def paint(self, canvas: np.ndarray, plane: Plane) -> None:
+        values = np.dstack([plane.sample(channel, canvas.shape[:2]) for channel in self.channels]) / 255
+        shown = np.isfinite(values).all(axis=-1)
+        opacity = values[shown][:, 3:] if len(self.channels) == 4 else 1
+        canvas[shown] += opacity * (values[shown][:, :3] - canvas[shown])
+
+
+@dataclass(frozen=True, eq=False)
 class Labels:
     """Filled regions. 0 is clear."""
 

@@ -78,10 +78,12 @@ def study() -> list[LayerData]:
 
 
 def diffusion(made: samples.DiffusionScan | None = None) -> list[LayerData]:
+    """The mask takes in the fluid, which would otherwise shine white through the holes of a fit's maps."""
     scan = made or samples.diffusion_scan()
+    brain = scan.mask.with_data((scan.dwi.data[0] > 0).astype("uint8"))
     anatomy = _hidden(replace(scan.anatomy, name="dwi anatomy"))
     anatomy.settings["contrast_limits"] = _DIM_ANATOMY
-    return [anatomy, _hidden(as_labels(scan.mask)), layer_data(scan.dwi)]
+    return [anatomy, _hidden(as_labels(brain)), layer_data(scan.dwi)]
 
 
 def bundles() -> list[LayerData]:

@@ -21,6 +21,7 @@ from napari_medgpu.plugin.forms.fields import (
 )
 from napari_medgpu.plugin.forms.paged_panel import PagedPanel
 from napari_medgpu.plugin.layers import run_history as history
+from napari_medgpu.plugin.layers import space
 from napari_medgpu.plugin.layers.from_layers import locate, unwrapped
 from napari_medgpu.plugin.layers.placement import Placement
 from napari_medgpu.plugin.panels.fmri.inputs import Events
@@ -31,6 +32,7 @@ from napari_medgpu.plugin.panels.realtime.light import LiveLight
 from napari_medgpu.plugin.panels.realtime.traces import LivePage
 from napari_medgpu.plugin.widgets.controls import button
 from napari_medgpu.plugin.widgets.report import Report
+from napari_medgpu.samples.head import CENTRE_MM
 
 _SAMPLE = {"classify": "faces, houses, rest", "train_seconds": 124, "speed": 8, "output": None, "tr": 2}
 _MOST_COLOURED = 32
@@ -89,7 +91,8 @@ class RealTimePanel(PagedPanel):
             regions.contour = 1
             regions.opacity = 0.6
             regions.colormap = {None: "transparent", 1: "#2fc85f", 2: "#d070f0"}
-            self.viewer.dims.set_point(range(self.viewer.dims.ndim), [0] * self.viewer.dims.ndim)
+            self.viewer.dims.set_point(0, 0)
+            space.move_crosshair(self.viewer, CENTRE_MM)  # this slice has both regions
         else:
             run = layers["task run"]
             regions = layers["feedback regions"]
