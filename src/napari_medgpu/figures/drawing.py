@@ -15,7 +15,7 @@ from napari_medgpu.core.streamlines import Streamlines
 from napari_medgpu.core.types import Image
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
-from napari_medgpu.figures import tract_charts
+from napari_medgpu.figures import tract_charts, volume_curves
 from napari_medgpu.figures.charts import Chart, chart_sheet, charts_of
 from napari_medgpu.figures.content import Choices, pictures_of
 from napari_medgpu.figures.layouts import LAYOUTS, Layout, rows_of
@@ -129,11 +129,13 @@ def figure(
     cutting = Layout(layout, point, axis, _checked_slices(slices), bool(radiological))
 
     source = _read(result)
-    if isinstance(source, Result) and not source.maps:
-        of_images: dict[str, Any] = {"layout": layout, "at": at, "axis": axis, "slices": slices, "maps": maps}
-        of_images |= {"frame": frame, "inference": inference}
-        of_images |= {"threshold": threshold, "limits": limits, "underlay": underlay}
-        if given := [name for name, value in of_images.items() if value is not None]:
+    of_images: dict[str, Any] = {"layout": layout, "at": at, "axis": axis, "slices": slices, "maps": maps}
+    of_images |= {"frame": frame, "inference": inference, "threshold": threshold, "limits": limits}
+    given = [name for name, value in (of_images | {"underlay": underlay}).items() if value is not None]
+    if isinstance(source, Result) and source.operator == volume_curves.OPERATOR and not given:
+        page = volume_curves.volume_sheet(source, width=width, height=height, dpi=dpi, title=title)
+    elif isinstance(source, Result) and not source.maps:
+        if given:
             raise MedGPUError(f"This result of {source.operator} has no maps, so {given[0]} does not apply to it.")
         if source.operator in tract_charts.OPERATORS:
             page = tract_charts.tract_sheet(source, width=width, height=height, dpi=dpi, title=title)
