@@ -124,3 +124,19 @@ def test_a_long_message_of_the_design_is_not_drawn_over(qtbot, viewer, tmp_path)
     assert report.heightForWidth(report.width()) > 100
     bottom = report.mapTo(panel, report.rect().topLeft()).y() + report.heightForWidth(report.width())
     assert bottom <= below.mapTo(panel, below.rect().topLeft()).y()
+
+
+@pytest.mark.canvas
+def test_the_colour_map_of_a_two_sided_test_does_not_widen_the_layer_controls(qapp):
+    viewer = napari.Viewer()
+    try:
+        controls = viewer.window._qt_viewer.dockLayerControls
+        viewer.add_image(np.ones((4, 4)))
+        qapp.processEvents()
+        usual = controls.minimumSizeHint().width()
+        for values in ([0.00123, -0.00456], [-3.0, -5]):
+            viewer.add_image(np.ones((4, 4)), **colours.significant_appearance(np.array(values)))
+            qapp.processEvents()
+            assert controls.minimumSizeHint().width() <= usual
+    finally:
+        viewer.close()

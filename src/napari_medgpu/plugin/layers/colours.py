@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -109,18 +110,18 @@ def significant_appearance(values: np.ndarray) -> dict[str, Any]:
     if not (shown < 0).any():
         return {"contrast_limits": (least, most), "colormap": Colormap(HOT, name="significant")}
     if not (shown > 0).any():
-        return {"contrast_limits": (-most, -least), "colormap": Colormap(COLD, name="significant, negative")}
+        return {"contrast_limits": (-most, -least), "colormap": Colormap(COLD, name="significant < 0")}
     top = _rounded_up(most)
     steps = np.clip([most / top, least / top, 0], [6 * _EDGE, 4 * _EDGE, 2 * _EDGE], 1 - _EDGE * np.arange(2, 7, 2)) / 2
     controls = [0, *(0.5 - steps), *(0.5 + steps[::-1]), 1]
     colours = [COLD[0], *COLD, COLD[1], HOT[0], *HOT, HOT[1]]
-    name = f"significant, {least:g} to {most:g} of either sign"  # napari shares colour maps by name
+    name = _signed_name(least, most)
     return {"contrast_limits": (-top, top), "colormap": Colormap(colours, controls=controls, name=name)}
 
 
 def growing_appearance(top: float) -> dict[str, Any]:
     """For a statistic that is clear where it is not significant, and whose values are yet to come."""
-    colormap = Colormap([*COLD, *HOT], controls=[0, 0.5 - _EDGE, 0.5 + _EDGE, 1], name="significant, signed")
+    colormap = Colormap([*COLD, *HOT], controls=[0, 0.5 - _EDGE, 0.5 + _EDGE, 1], name="significant ±")
     return {"contrast_limits": (-top, top), "colormap": colormap}
 
 
@@ -213,6 +214,12 @@ def _thresholded(
     threshold = Threshold(cuts, _new_name(), hides_small)
     colormap = Colormap(colours, controls=threshold.controls(limits), name=threshold.colormap)
     return {"contrast_limits": limits, "colormap": colormap}, threshold
+
+
+@cache
+def _signed_name(least: float, most: float) -> str:
+    """One for each span, since napari shares colour maps by name. A long name would widen the layer controls."""
+    return f"significant #{next(_numbers)}"
 
 
 def _new_name() -> str:
