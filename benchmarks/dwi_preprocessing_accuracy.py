@@ -185,11 +185,26 @@ def real_motion(folder: Path, device: str) -> None:
     )
 
 
+def by_splines(scan: mg.Volume, log: Path) -> mg.Volume:
+    """The scan moved by the matrices in eddy_correct's log, but with the cubic splines that we use."""
+    rows = [line.split() for line in log.read_text().splitlines()]
+    matrices = np.array([row for row in rows if len(row) == 4], float).reshape(-1, 4, 4)
+    to_fsl = np.diag([*scan.spacing_mm[::-1], 1])
+    if np.linalg.det(scan.affine) > 0:
+        to_fsl[0] = to_fsl[0, 0] * np.array([-1, 0, 0, scan.grid_shape[2] - 1])
+    volumes = [
+        ndimage.affine_transform(np.float32(volume.T), np.linalg.solve(matrix @ to_fsl, to_fsl), mode="nearest").T
+        for volume, matrix in zip(scan.data, matrices, strict=True)
+    ]
+    return scan.with_data(np.array(volumes))
+
+
 def beside_eddy_correct(folder: Path, device: str) -> None:
-    """Its trilinear interpolation smooths the noise away, so the scans are also compared after a wide smoothing."""
+    """Its trilinear interpolation smooths the noise away, so the scans are also compared in two ways without that."""
     scan = mg.load(folder / "tracts/fsl/raw.nii.gz")
     mask = ndimage.binary_erosion(mg.load(folder / "tracts/fsl/bedpostX/nodif_brain_mask.nii.gz").data > 0)
     ways = {"raw": scan, "eddy_correct": mg.load(folder / "tracts/fsl/data.nii.gz")}
+    ways["eddy_correct's matrices, by splines"] = by_splines(scan, folder / "tracts/fsl/data.ecclog")
     for way, steps in ("motion alone", ["motion"]), ("all steps", None):
         ways[way] = mg.dmri.preprocess(scan, steps=steps, device=device)["dwi"]
     for way, own in ways.items():

@@ -200,7 +200,8 @@ def fit(
         FSL's two files, MRtrix's .b file or a Camino scheme. By default the scan's own: the .bval and .bvec files of
         its name, or bvals and bvecs in its folder.
     mask
-        The voxels to fit, or auto for the brain. By default every voxel that has signal.
+        The voxels to fit, or auto for the brain. By default the brain of a preprocessed scan, or else every voxel that
+        has signal.
     shells
         The b-values to fit besides the references, such as "1000,2000" or "0-1500", or all. auto takes those where the
         model holds: up to 1500 for the tensor and free water, and up to 3000 for kurtosis.
@@ -457,6 +458,9 @@ def _numbers_among(values: Mapping[str, Any]) -> dict[str, Any]:
 def _voxels_to_fit(
     volume: Volume, mask: Mask, find_table: Callable[[], Gradients] | None, device: str, progress: Reporter
 ) -> np.ndarray | None:
+    if mask is None:
+        covered = volume.covered
+        return None if covered is None or covered.all() else covered
     if not (isinstance(mask, str) and mask == kinds.AUTO):
         return as_mask(mask, volume)
     from napari_medgpu.anatomy.brain import STEPS, find_brain

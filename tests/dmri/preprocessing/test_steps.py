@@ -46,6 +46,9 @@ def test_from_the_command_to_a_fit_with_no_option(simulated, brain, tmp_path):
             mg.dmri.fit(own, model, device="cpu")[name].data[white] for own in (corrected, brain.scan(gradients))
         )
         assert np.median(found) == pytest.approx(np.median(truth), rel=tolerance)
+    maps = mg.dmri.fit(corrected, "tensor", device="cpu")
+    np.testing.assert_array_equal(maps["fa"].covered, mask)
+    assert not maps.warnings
     with pytest.raises(mg.MedGPUError, match="corrected already"):
         preprocess(corrected)
 
@@ -54,7 +57,7 @@ def test_it_is_a_step_of_a_batch(noisy, brain, tmp_path):
     folder = tmp_path / "bids/sub-01/dwi"
     folder.mkdir(parents=True)
     mg.save(noisy, folder / "sub-01_dwi.nii")
-    chain = "dwi-preprocess --steps denoise,bias, fit tensor --mask @mask"
+    chain = "dwi-preprocess --steps denoise,bias, fit tensor"
     done = CliRunner().invoke(app, ["batch", str(tmp_path / "bids"), "-o", str(tmp_path / "out"), "--run", chain])
     assert done.exit_code == 0, done.output
     (found,) = (tmp_path / "out").rglob("*_md.nii.gz")
@@ -99,6 +102,8 @@ def test_distortion_alone_is_unwarps_and_may_follow_an_earlier_step(simulated, n
     mg.save(preprocess(tmp_path / "ap.nii", steps=["bias"], mask=moved.mask), tmp_path / "first")
     later = preprocess(tmp_path / "first/dwi.nii.gz", steps=["unwarp"], reverse=reverse, mask=moved.mask)
     assert (later.settings["phase_direction"], later.settings["readout_time"]) == ("j", 0.05)
+    with pytest.raises(mg.MedGPUError, match="corrected already"):
+        preprocess(later["dwi"], reverse=reverse, mask=moved.mask)
 
 
 def test_only_the_mask_leaves_the_values_alone(noisy, brain):

@@ -151,7 +151,7 @@ def measure_noise(
         in_head = brightness >= brightness[brightness != 0].mean() if brightness.any() else brightness == 0
         floor = floor or _floor(seen, in_head)
         if sigma is None:
-            own = _complex_sigma(seen) if floor == "rician" else seen.spread
+            own = _complex_sigma(backend, seen) if floor == "rician" else seen.spread
             shares = in_head.mean(axis=1)
             levels = _smooth_map(own, seen.counts * (shares + _AIR_WEIGHT), is_measured.reshape(grid))
             sigma = float(np.median(levels.ravel()[is_measured][shares >= min(0.5, shares.max())]))
@@ -254,14 +254,19 @@ def _floor(seen: _Blocks, in_head: np.ndarray) -> Floor:
     return "other" if len(in_air) >= _FEWEST_AIR_BLOCKS and np.quantile(in_air, 0.25) > _HIGH_FLOOR else "rician"
 
 
-def _complex_sigma(seen: _Blocks) -> np.ndarray:
+def _complex_sigma(backend: Backend, seen: _Blocks) -> np.ndarray:
     """A magnitude varies less where it is weak, so its spread understates sigma."""
-    means = seen.means.reshape(len(seen.means), -1)
-    sigma = seen.spread / math.sqrt(2 - rician.FLOOR**2)
+    xp = backend.xp
+    spread = backend.upload(seen.spread)
+    means = backend.upload(seen.means.reshape(len(seen.means), -1))
+    is_usable = means == means
+    means = xp.where(is_usable, means, 0)
+    counts = xp.maximum(is_usable.sum(axis=1), 1)
+    sigma = spread / math.sqrt(2 - rician.FLOOR**2)
     for _ in range(_ROUNDS // 2):
-        variance = _mean(rician.variance(means / sigma[:, None]), axis=1)
-        sigma = seen.spread / np.sqrt(np.where(variance > 0, variance, 1))
-    return np.asarray(sigma)
+        variance = (rician.variance(means / sigma[:, None]) * is_usable).sum(axis=1) / counts
+        sigma = spread / xp.sqrt(xp.where(variance > 0, variance, 1))
+    return backend.download(sigma)
 
 
 def _mean(values: np.ndarray, axis: int) -> np.ndarray:
