@@ -90,6 +90,13 @@ def test_a_sample_is_drawn_over_the_density_of_all_and_all_are_saved(suffix, vie
     np.testing.assert_allclose(nibabel.streamlines.load(written).streamlines.get_data(), lines.points, atol=1e-4)
 
 
+def test_a_file_whose_header_misses_its_lines_opens_with_their_whole_density(viewer, tmp_path):
+    lines = many_lines(segments.MOST_LINES + 1)
+    mg.save(mg.Streamlines(lines.points + 100, lines.offsets, grid=scan("dwi", 4, 2)), tmp_path / "far.trk")
+    density, _ = viewer.open(tmp_path / "far.trk", plugin="napari-medgpu")
+    assert density.data.sum() > len(lines)
+
+
 def test_lines_that_were_moved_by_hand_are_saved_where_they_are_seen_with_their_values(viewer, tmp_path):
     lines = many_lines(5)
     mg.show(scan("T1", 10, 4), viewer)

@@ -5,11 +5,13 @@ import json
 import napari
 import numpy as np
 import pytest
+from PIL import Image
 from qtpy.QtCore import QPoint, Qt
 from qtpy.QtTest import QTest
 
 import napari_medgpu as mg
 from napari_medgpu.core import harmonics, phantom
+from napari_medgpu.plugin import demo
 from napari_medgpu.plugin.layers import space
 from napari_medgpu.plugin.panels import (
     BundlePanel,
@@ -248,3 +250,10 @@ def test_the_samples_seed_gives_the_three_bundles_that_cross_there():
     shares = {name: reached[voxels & right].mean() for name, voxels in sample.bundles.items()}
     assert min(shares[name] for name in ("corticospinal tract", "lateral callosal fibres", "arcuate fasciculus")) > 0.5
     assert shares["cingulum"] < 0.3 and not fods.warnings
+
+
+@pytest.mark.canvas
+def test_the_demo_leaves_a_bundle_in_direction_colours(tmp_path):
+    demo.run_demo("tracts", screenshot=tmp_path / "demo.png", device="cpu")
+    red, green, blue = np.asarray(Image.open(tmp_path / "demo.png"), int).transpose(2, 0, 1)
+    assert min(((one > 230) & (other < 60) & (green < 60)).sum() for one, other in ((red, blue), (blue, red))) > 1000

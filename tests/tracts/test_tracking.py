@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import spatial, stats
 from scipy.spatial.transform import Rotation
 from support import fibres
 
 import napari_medgpu as mg
-from napari_medgpu.core import harmonics
+from napari_medgpu.core import harmonics, phantom
 
 CROSS = fibres.fods(fibres.cross())
 X, Y, Z = fibres.positions()
@@ -198,8 +198,8 @@ def test_a_density_and_a_connectome_need_no_stored_lines(device):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"waypoints": image((X > 15) & (Y > 11), "corner")}, "met the waypoint corner"),
-        ({"exclude": (0, 90, 0, 2)}, "met the exclusion region the sphere at (0, 90, 0)"),
+        ({"waypoints": image((X > 15) & (Y > 11), "corner")}, "met the waypoint, corner"),
+        ({"exclude": (0, 90, 0, 2)}, "met the exclusion region, the sphere at (0, 90, 0)"),
         ({"stop": (0, 90, 0, 2)}, "met the stopping region"),
         ({"waypoints": [(0, 1.5, 0, 0.7), (0, -1.5, 0, 0.7)]}, "met every waypoint"),
         ({"exclude": image(X == 0)}, "avoided the exclusion regions"),
@@ -247,7 +247,7 @@ def in_dipys_basis():
         (CROSS, {"method": "peaks"}, "no maps of peaks"),
         (image(X), {}, "no FOD: it has 1 volume,"),
         (image(0 * CROSS.data), {}, "is empty"),
-        (image(np.random.default_rng(0).random(CROSS.shape)), {}, "no FOD: read as harmonics"),
+        (image(np.random.default_rng(0).normal(size=CROSS.shape)), {}, "no FOD: read as harmonics"),
         (image(np.ones((6, *X.shape))), {}, "no FOD and no image of peaks"),
         (image(fibres.ring()[0][0] * fibres.ring()[0][1]), {}, "nothing says whether"),
         (in_dipys_basis(), {}, "descoteaux07"),
@@ -272,3 +272,35 @@ def test_bad_input_is_refused(source, options, message):
 def test_the_examples_in_the_docstrings_run(module):
     outcome = doctest.testmod(importlib.import_module(f"napari_medgpu.{module}"))
     assert outcome.attempted and not outcome.failed
+
+
+def test_a_fit_without_a_mask_is_not_tracked_in_the_air(tmp_path):
+    scan = phantom.diffusion_scan()
+    signal = np.zeros((scan.n_frames, 12, 12, 24))
+    signal[:, 4:8, 4:8] = scan.data[:, :1, :1, :1]
+    noise = np.random.default_rng(0).normal(0, signal.max() / 100, (2, *signal.shape))
+    fit = mg.dmri.fit(scan.with_data(np.hypot(signal + noise[0], noise[1])), "tensor", device="cpu")
+    mg.save(fit, tmp_path / "fit")
+    for source in (fit, tmp_path / "fit", tmp_path / "fit" / "direction.nii.gz"):
+        density = mg.tracts.track(source, count=500, min_length=0, device="cpu")["density"].data
+        assert density[4:8, 4:8].sum() == density.sum() > 0
+    everywhere = fit["fa"].with_data(np.ones(signal.shape[1:]))
+    assert mg.tracts.track(fit, mask=everywhere, count=500, min_length=0, device="cpu")["density"].data[:3].any()
+
+
+def test_a_real_fit_without_a_mask_is_tracked_in_the_brain(data):
+    fit = mg.dmri.fit(data("dmri/wholebrain/ortho.nii.gz"), "tensor", device="cpu")
+    density = mg.tracts.track(fit, count=3000, device="cpu")["density"].data
+    brain = np.argwhere(mg.load(data("dmri/wholebrain/ortho_mask.nii.gz")).data)  # it leaves out dark, deep tissue
+    hull = spatial.ConvexHull(brain).equations
+    is_within = (np.argwhere(density) @ hull[:, :3].T + hull[:, 3]).max(axis=1) < 1
+    assert density[density > 0][is_within].sum() > 0.99 * density.sum()
+
+
+@pytest.mark.parametrize("volumes", [3, 6, 15, 28, 45])
+def test_a_scan_that_lost_its_gradients_is_no_source(volumes):
+    scan = np.random.default_rng(0).normal(0, 3, (volumes, 8, 8, 8))  # resampling leaves both signs in the air
+    scan[:, 2:6, 2:6] += 100
+    scan[0] *= 3
+    with pytest.raises(mg.MedGPUError, match="is no FOD"):
+        mg.tracts.track(scan, count=10, device="cpu")

@@ -1,5 +1,6 @@
 """A sample of streamlines as straight segments in direction colours, for figures and for napari."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,9 @@ _MOST_SEGMENTS = 500_000
 _VOXEL_MM = 2.0  # of the grid for lines that record none
 _FEWEST_VOXELS = 32
 _MOST_VOXELS = 256
+_LARGEST_GRID = 1 << 26  # voxels
+_POINTS_CHECKED = 1000
+_MOSTLY = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +60,12 @@ class Segments:
 
 
 def grid_for(lines: Streamlines) -> Grid:
-    """The grid that they record, or else one along RAS axes that holds them all."""
-    if lines.grid is not None:
-        return lines.grid
+    """The grid that they record if it suits them, as a foreign header's may not, or else one along RAS axes."""
+    grid = lines.grid
+    if grid is not None and len(grid.shape) == 3 and math.prod(grid.shape) <= _LARGEST_GRID:
+        is_held = grid.contains(lines.points[:: 1 + len(lines.points) // _POINTS_CHECKED])
+        if is_held.sum() >= _MOSTLY * len(is_held):
+            return grid
     axes = (lines.points if len(lines.points) else np.zeros((1, 3))).T
     least = np.array([axis.min() for axis in axes], np.float64)
     extent = np.array([axis.max() for axis in axes]) - least

@@ -6,7 +6,7 @@ _ROUNDS = 5
 _COURSES = ("from left to right", "from back to front", "from below to above")
 _NEAREST = 0.1  # standard deviations; a streamline on the core would otherwise have all the weight
 _LEAST_VARIANCE_MM2 = 1e-4
-_WIDEST = 0.5  # of the core's length
+_WIDEST = 0.25  # of the core's length. Dissected bundles have up to 0.16, and all lines from a seed 0.34
 
 
 def oriented(points: np.ndarray, along: str) -> tuple[np.ndarray, str]:

@@ -10,6 +10,8 @@ _AXES = 200
 _MOST_NEGATIVE = 0.5  # the volume of the negative lobes, over that of the positive ones
 _CLEARLY_LESS = 0.5
 _NEGLIGIBLE = 0.05
+_ONE_SIGN = 0.5  # a coefficient's mean, over that of its size
+_ALIKE = 0.1
 
 
 def check_fods(values: np.ndarray, order: int, name: str) -> None:
@@ -19,6 +21,11 @@ def check_fods(values: np.ndarray, order: int, name: str) -> None:
     sample = values[:, np.linspace(0, values.shape[1] - 1, min(values.shape[1], _VOXELS)).astype(int)].astype(
         np.float64
     )
+    means = sample[1:].mean(axis=1)
+    if (means > _ONE_SIGN * np.abs(sample[1:]).mean(axis=1)).all() and means.min() > _ALIKE * np.median(means):
+        raise MedGPUError(
+            f"{name} is no FOD: its volumes are all positive, as a scan's are. Deconvolve it first, with its gradients."
+        )
     basis = harmonics.basis(harmonics.spiral(_AXES), order)
 
     def negative_share(coefficients: np.ndarray) -> float:

@@ -36,6 +36,7 @@ _MOST_SEEDS = 2**31 - 2
 
 _REGIONS = Section("Regions")
 _STEPS = Section("Steps")
+_OWN_MASK = Label(empty="the source's")
 _Length = Annotated[float | None, Unit("mm"), _STEPS, Rare, Label(empty="by the source")]
 
 
@@ -59,7 +60,7 @@ def track(
     ] = None,
     select: Annotated[int | None, Between(1, _MOST_SEEDS), Rare, Label("Streamlines", empty="all there are")] = None,
     method: Method = "auto",
-    mask: Annotated[Mask, kinds.MaskFile((kinds.AUTO,), finds_brain=True), _REGIONS] = None,
+    mask: Annotated[Mask, kinds.MaskFile((kinds.AUTO,), finds_brain=True), _REGIONS, _OWN_MASK] = None,
     waypoints: Annotated[Any, RegionFiles(), _REGIONS, Flag("--waypoint")] = None,
     exclude: Annotated[Any, RegionFiles(), _REGIONS] = None,
     stop: Annotated[Any, RegionFile(), _REGIONS, Label("Stop in")] = None,
@@ -95,7 +96,8 @@ def track(
     method
         auto is probabilistic where the source allows it. peaks is deterministic, along a result's direction maps.
     mask
-        Streamlines end where they leave it. By default, and with auto, it is where the source has values.
+        Streamlines end where they leave it. By default, and with auto, the source's own mask, or for a fit that had
+        none, the brain.
     waypoints
         A streamline is kept only if it passes through every one of these regions, in any order.
     exclude
@@ -160,8 +162,9 @@ def track(
 
     with compute.on(field.device if field else device) as backend:
         field = field or Field(backend, fibres)
-        starts = starts or inside or field.support
-        follower = plan.follower(backend, field, starts, inside or field.support, ends, seed)
+        allowed = inside or field.support(backend)
+        starts = starts or allowed
+        follower = plan.follower(backend, field, starts, allowed, ends, seed)
         density = Density(backend, Grid.of(image))
         connectome = None if nodes is None else Connectome(backend, nodes, end_radius)
         tallies: list[Tally] = [density] if connectome is None else [density, connectome]
@@ -233,9 +236,9 @@ def _warnings(
             f"Every streamline was shorter than {plan.min_length:g} mm. Lower min_length or cutoff, or move the seeds."
         ]
     roles = [*(("waypoint", own) for own in waypoints), *(("exclusion region", own) for own in exclusions)]
-    missed = [f"{role} {region.name}" for (role, region), met in zip(roles, run.met, strict=True) if not met]
+    missed = [f"{role}, {region.name}" for (role, region), met in zip(roles, run.met, strict=True) if not met]
     if stop and not run.outcomes[Outcome.STOPPED]:
-        missed.append(f"stopping region {stop.name}")
+        missed.append(f"stopping region, {stop.name}")
     texts = [f"None of the {tracked:,} streamlines met the {name}. Check where it lies." for name in missed]
     if not run.kept and run.met[: len(waypoints)].all():
         rules = ["met every waypoint"] if waypoints else []

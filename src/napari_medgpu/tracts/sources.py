@@ -26,6 +26,8 @@ _CUTOFF = 0.1
 _STICKS_CUTOFF = 0.01  # probtrackx's fibthresh
 _AXES = ("direction", "direction2", "direction3")
 _WEIGHTS = ("fa", "ndi", "f1", "f2", "f3", "peak1", "peak2", "peak3")
+_SIGNAL = "s0"
+_ONE_SIGN = 0.9  # of the sum of the sizes
 _FSL_AXES = re.compile(r"(?P<start>.*)_V1|dyads(?P<stick>\d)")
 _HOW = "Give an FOD image, the folder of a deconvolution or a fit, or a bedpostx folder."
 
@@ -42,6 +44,8 @@ class Source:
     cutoff: float = _CUTOFF
     is_weighted: bool = True
     """False for bare unit vectors, which nothing but a mask can stop."""
+    signal: Volume | None = None
+    """S0, of a fit that had no mask. In air it has directions and a high FA too."""
 
 
 def source_of(given: Any, method: Method) -> Source:
@@ -76,7 +80,7 @@ def _result_in(folder: Path, method: Method) -> Result:
     """With only the maps that tracking needs."""
     if method != "peaks" and (result := read_result(folder, only=["fod"])).maps:
         return result
-    names = [*_AXES, *_WEIGHTS]
+    names = [*_AXES, *_WEIGHTS, _SIGNAL]
     if method in ("auto", "probabilistic"):
         names += [f"{name}_samples" for name in names]
     return read_result(folder, only=names)
@@ -98,7 +102,11 @@ def _of_result(result: Result, method: Method) -> Source:
         weights = next((result[own] for own in (weight + suffix, weight) if own in result), None)
         sticks.append((axes.reshape(-1, 3, axes.shape[1]), None if weights is None else weights.gather(has_values)))
     cutoff = _STICKS_CUTOFF if suffix and result.maps[names[0]].weight == "f1" else _CUTOFF
-    return _of_sticks(image, has_values, sticks, cutoff)
+    return replace(_of_sticks(image, has_values, sticks, cutoff), signal=_unmasked_signal(result))
+
+
+def _unmasked_signal(result: Result | None) -> Volume | None:
+    return result.get(_SIGNAL) if result and result.mask is None else None
 
 
 def _of_image(image: Volume) -> Source:
@@ -128,17 +136,18 @@ def _of_vectors(image: Volume) -> Source:
         image.n_frames // 3, 1, 3, -1
     )
     lengths = np.linalg.norm(vectors, axis=2)
-    if vectors.size and image.known.kind != "direction" and (vectors[0] > 0).mean() > 0.95:
+    is_unsigned = vectors[0, 0].sum(axis=1) > _ONE_SIGN * np.abs(vectors[0, 0]).sum(axis=1)
+    if image.known.kind != "direction" and is_unsigned.all():
         raise MedGPUError(f"{image.name} is no FOD and no image of peaks: its first volumes are not signed. {_HOW}")
     if not np.allclose(lengths[0], 1, atol=0.02):
         return _of_sticks(image, has_values, list(zip(vectors, lengths, strict=True)))
     if image.known.kind == "direction":
         folder = image.path and image.path.parent
         is_saved = folder and image.name in _AXES and is_result(folder)
-        result = read_result(folder, only=[image.name, *_WEIGHTS]) if folder and is_saved else None
+        result = read_result(folder, only=[image.name, *_WEIGHTS, _SIGNAL]) if folder and is_saved else None
         weight = result.maps[image.name].weight if result and image.name in result else None
         weights = result[weight].gather(has_values) if result and weight and weight in result else None
-        return _of_sticks(image, has_values, [(vectors[0], weights)])
+        return replace(_of_sticks(image, has_values, [(vectors[0], weights)]), signal=_unmasked_signal(result))
     if image.path and (named := _FSL_AXES.fullmatch(stem(image.path))):
         beside = f"mean_f{named['stick']}samples" if named["stick"] else f"{named['start']}_FA"
         file = _image_at(image.path.with_name(beside))

@@ -30,6 +30,7 @@ from napari_medgpu.io.metadata.gradient_files import GradientsLike, without_grad
 _VOLUMES = Section("Volumes")
 _SCALINGS = {None: "as the signal shows", True: "scale the b-values", False: "are ignored"}
 _TISSUES = {"auto": "as the shells allow", 1: "white matter", 2: "white matter and CSF", 3: "white, grey and CSF"}
+_MASKS = Label(titles={None: "the brain, if it is a head", kinds.ALL: "all voxels"})
 _ISOTROPIC = {"gm": "grey matter", "csf": "CSF"}
 _ORDINALS = ("highest", "second", "third")
 _DIRECTIONS = ("direction", "direction2", "direction3")
@@ -48,7 +49,7 @@ def deconvolve(
     dwi: Annotated[Image, Label("Scan")],
     *,
     gradients: Annotated[GradientsLike | None, kinds.GradientFiles(), OfScan] = None,
-    mask: Annotated[Mask, kinds.MaskFile((kinds.AUTO, kinds.ALL), finds_brain=True), FromStep("mask")] = None,
+    mask: Annotated[Mask, kinds.MaskFile((kinds.AUTO, kinds.ALL), finds_brain=True), FromStep("mask"), _MASKS] = None,
     tissues: Annotated[Literal["auto", 1, 2, 3], MODEL, Defining, Label(titles=_TISSUES)] = "auto",
     responses: Annotated[Any, ResponseFiles(), MODEL, Rare, Flag("--response"), Label(empty="from the scan")] = None,
     lmax: Annotated[Literal[2, 4, 6, 8], MODEL, Rare, Label("Highest order")] = 8,

@@ -12,6 +12,7 @@ from napari_medgpu.tracts.following.rules import ARCS, HEADROOM_PERCENT, ROUNDNE
 from napari_medgpu.tracts.frames import frame_of, in_ras_order
 from napari_medgpu.tracts.places import Region
 from napari_medgpu.tracts.sources import Source
+from napari_medgpu.tracts.tissue import tissue_of
 from napari_medgpu.tracts.visits.lines import Lines
 
 _THREADS = 128
@@ -26,7 +27,7 @@ class Field:
         self.source = source
         self.device = backend.description.split()[0]
         has_values = source.has_values.reshape(Grid.of(source.image).shape_3d)
-        self.support = Region.of_voxels(source.image.name, has_values, source.image.affine)
+        self._support: Region | None = None
         voxels = int(np.count_nonzero(has_values))
         rows = np.zeros(has_values.shape, np.int32)
         rows[has_values] = np.arange(1, voxels + 1)
@@ -47,6 +48,14 @@ class Field:
         index = backend.upload(np.pad(rows, 1, mode="edge").ravel())
         self.arrays = backend.upload(frame_of(affine, rows.shape)), index, values.ravel()
         self.nbytes = index.nbytes + values.nbytes
+
+    def support(self, backend: Backend) -> Region:
+        """The mask, if none is given. It is found once."""
+        if self._support is None:
+            image = self.source.image
+            voxels = tissue_of(self.source, backend).reshape(Grid.of(image).shape_3d)
+            self._support = Region.of_voxels(image.name, voxels, image.affine)
+        return self._support
 
 
 @dataclass(frozen=True, eq=False)

@@ -134,7 +134,8 @@ def step_on_arcs(
 ) -> Moved:
     u, w = across(heading)
     bound = ZERO
-    chances = ZERO, ZERO, ZERO, ZERO
+    coming = uniforms(line, draw, 0, rules.seed)  # drawn a turn ahead, so that no trial waits for its numbers
+    chances = coming
     is_found = False
     arc = 0
     side = u
@@ -142,7 +143,8 @@ def step_on_arcs(
         if trial == 0 and not bound > 0:
             break
         if trial >= 0 and trial % 2 == 0:
-            chances = uniforms(line, draw, trial // 2, rules.seed)
+            chances = coming
+            coming = uniforms(line, draw, trial // 2 + 1, rules.seed)
         choice, chance = (chances[2], chances[3]) if trial % 2 else (chances[0], chances[1])
         arc = ARCS + rules.probes + trial if trial < 0 else int(choice * float32(ARCS))
         side = moved(scaled(arcs[arc, 12], u), arcs[arc, 13], w)

@@ -97,7 +97,8 @@ class TrackPanel(Panel):
         return self._arguments(None)
 
     def live_started(self) -> None:
-        self._abandon("Cancelled, because the inputs changed.")
+        if self._task is not None and self._task.needs is not None:  # saving goes on
+            self._abandon("Cancelled, because the inputs changed.")
         self.result = None
         self._show_state()
         self.cancel_button.setEnabled(True)
