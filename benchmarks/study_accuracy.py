@@ -1,6 +1,6 @@
 """Slow checks of a whole study: a real run beside ANTs and nilearn, real field maps, a planted cohort and null ones.
 
-python -m benchmarks.study_accuracy ANATOMY_DATA WORK_FOLDER [real] [fieldmaps] [cohort] [null]
+python -m benchmarks.study_accuracy ANATOMY_DATA WORK_FOLDER [real] [fieldmaps] [diffusion] [cohort] [null]
 
 The work folder keeps the datasets and their preprocessing, which a second call reuses.
 """
@@ -12,16 +12,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-import nibabel
 import numpy as np
 import pandas
 from scipy import ndimage
 
 import napari_medgpu as mg
+from benchmarks import study_peer
 from benchmarks.timing import peer
-from napari_medgpu.io.tables.confounds import MOTION
-from napari_medgpu.pipeline.study.space import Space
-from napari_medgpu.pipeline.study.stages.quality import tissue_signals
+from napari_medgpu.fmri.subject.runs import timings_of
+from napari_medgpu.pipeline.study.stages.overlap import without_task_signals
 from napari_medgpu.samples import study as simulated
 
 _BRAINS = ("1000", "1001", "1002", "1003", "1004", "1005", "1119", "1128")
@@ -54,56 +53,11 @@ def real(data: Path, work: Path, device: str) -> None:
     if peer("ants") is None:
         print("antspyx is not installed, so there is no comparison.")
         return
-    if not (work / "peer_z.nii.gz").exists():
-        _ants_and_nilearn(data / "bids_task/sub-02", output / "sub-02", work)
-    for name, own in ours.items():
-        theirs = mg.load(work / f"peer_{name}.nii.gz").data_on_grid_of(own)
+    for name, path in study_peer.maps(data / "bids_task/sub-02", output / "sub-02", work / "peer").items():
+        own = ours[name]
+        theirs = mg.load(path).data_on_grid_of(own)
         both = (own.data != 0) & (theirs != 0)
         print(f"{name}: r = {np.corrcoef(own.data[both], theirs[both])[0, 1]:.3f} in {both.sum():,} voxels")
-
-
-def _ants_and_nilearn(subject: Path, ours: Path, work: Path) -> None:
-    """ANTs finds no brain without a template that has a skull, so it is given our masks."""
-    import ants
-    from nilearn.glm.first_level import FirstLevelModel
-
-    space = Space("mni", 3.0)
-    mg.save(space.brain, work / "template.nii.gz")
-    mg.save(space.mask, work / "grid.nii.gz")
-    times = {"start": time.process_time()}
-    template, grid = (ants.image_read(str(work / f"{name}.nii.gz")) for name in ("template", "grid"))
-    mask = ants.image_read(str(_only(ours, "anat/*brain_mask.nii.gz")))
-    head = ants.image_read(str(_only(subject, "anat/*T1w.nii.gz")))
-    brain = ants.n4_bias_field_correction(head, mask) * mask
-    to_template = ants.registration(template, brain, "SyN", random_seed=1)["fwdtransforms"]
-    times["N4 and SyN"] = time.process_time()
-    moved = ants.motion_correction(ants.image_read(str(_only(subject, "func/*bold.nii.gz"))))
-    times["motion"] = time.process_time()
-    mean = ants.get_average_of_timeseries(moved["motion_corrected"])
-    to_t1 = ants.registration(brain, mean, "Rigid", random_seed=1)["fwdtransforms"]
-    whole = ants.apply_transforms(grid, mean, [*to_template, *to_t1], compose=str(work / "peer_"))
-    bold = ants.apply_transforms(grid, moved["motion_corrected"], [whole], imagetype=3).numpy()
-    times["EPI to the template"] = time.process_time()
-    inside = mg.load(_only(ours, "func/*brain_mask.nii.gz")).data > 0
-    matrices = np.array([ants.read_transform(files[0]).parameters for files in moved["motion_parameters"]])
-    confounds = dict(zip(MOTION, matrices[:, [9, 10, 11, 5, 2, 1]].T, strict=True))
-    confounds |= tissue_signals(bold.T[:, inside], inside, space.tissues())
-    model = FirstLevelModel(
-        t_r=2,
-        hrf_model="spm",
-        drift_model="polynomial",
-        drift_order=3,
-        smoothing_fwhm=6,
-        mask_img=nibabel.Nifti1Image(inside.T.astype(np.uint8), space.mask.affine),
-    )
-    events = pandas.read_csv(_only(subject, "func/*events.tsv"), sep="\t")[["onset", "duration", "trial_type"]]
-    model.fit(nibabel.Nifti1Image(bold, space.mask.affine), events, pandas.DataFrame(confounds))
-    weights = model.design_matrices_[0].columns.isin(events["trial_type"]) / events["trial_type"].nunique()
-    for name, kind in ("effect", "effect_size"), ("z", "z_score"):
-        model.compute_contrast(weights, output_type=kind).to_filename(work / f"peer_{name}.nii.gz")
-    times["nilearn"] = time.process_time()
-    spent = dict(zip(list(times)[1:], np.diff(list(times.values())).round().tolist(), strict=True))
-    print(f"ANTs and nilearn, CPU seconds: {spent}, {sum(spent.values()):.0f} in all")
 
 
 def fieldmaps(data: Path, work: Path, device: str) -> None:
@@ -131,6 +85,24 @@ def _detail(values: np.ndarray, inside: np.ndarray) -> np.ndarray:
     local = ndimage.gaussian_filter(values * inside, 3.0) / np.maximum(ndimage.gaussian_filter(1.0 * inside, 3.0), 1e-6)
     core = ndimage.binary_erosion(inside, iterations=2)
     return np.asarray(values[core] / local[core])
+
+
+def diffusion(data: Path, work: Path, device: str) -> None:
+    """A real pair of opposite phase directions, whose two FA maps should agree in the template's space."""
+    subject = work / "ap_pa/sub-01"
+    given = data.parent / "tracts/ap_pa"
+    names = {given / "t1.nii.gz": "anat/sub-01_T1w.nii.gz"}
+    for path in (*given.glob("ap.*"), *given.glob("pa.*")):
+        direction, _, ending = path.name.partition(".")
+        names[path] = f"dwi/sub-01_dir-{direction.upper()}_dwi.{ending}"
+    for path, name in names.items():
+        (subject / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, subject / name)
+    study = mg.study(subject.parent, work / "ap_pa_out", device=device)
+    ap, pa = (mg.load(path) for path in sorted(work.glob("ap_pa_out/sub-01/dwi/*param-fa_dwimap.nii.gz")))
+    both = ap.covered & pa.covered
+    print(f"The FA maps correlate at {np.corrcoef(ap.data[both], pa.data[both])[0, 1]:.3f}")
+    print(study.analyses[0].regions.tables["regions"][["image", "name", "mean"]].to_string())
 
 
 def _cohort(data: Path, work: Path) -> Path:
@@ -180,7 +152,7 @@ def null(data: Path, work: Path, device: str) -> None:
     """Each cohort is the eight preprocessed runs of rest, with one new random design for all, and new groups."""
     if (work / "deformable").exists() and not (work / "null").exists():  # for its anatomies
         shutil.copytree(work / "deformable", work / "null")
-    mg.study(_cohort(data, work), work / "null", task="rest", resolution=4, level="participant", device=device)
+    mg.study(_cohort(data, work), work / "null", task="rest", resolution=6, level="participant", device=device)
     subjects = []
     for folder in sorted(work.glob("null/sub-*/func")):
         bold, mask = (mg.load(_only(folder, f"*rest*{ending}.nii.gz")) for ending in ("preproc_bold", "brain_mask"))
@@ -192,21 +164,25 @@ def null(data: Path, work: Path, device: str) -> None:
         lengths = random.uniform(2, 20, (12, 2))
         onsets = np.cumsum(lengths.ravel())[::2]
         events = {"task": np.column_stack([onsets, lengths[:, 1]])[onsets < simulated.TR * (_VOLUMES - 4)]}
+        blocks = {"task": np.column_stack([events["task"], np.ones(len(events["task"]))])}
         options: dict[str, Any] = {"confound_columns": "*", "fwhm": 6, "n_permutations": 0, "device": device}
-        effects = [
-            mg.fmri.subject_test(bold, events, mask=mask, confounds=table, **options)["effect"]
-            for bold, mask, table in subjects
-        ]
+        effects = []
+        for bold, mask, table in subjects:
+            (timing,) = timings_of([bold], None, [])
+            columns = {name: values.to_numpy() for name, values in table.items()}
+            confounds = pandas.DataFrame(without_task_signals(columns, blocks, timing, []))
+            effects.append(mg.fmri.subject_test(bold, events, mask=mask, confounds=confounds, **options)["effect"])
         groups = {"group": random.permutation(["a", "b"] * 4)}
         tests = [mg.fmri.group_test(effects, seed=number, device=device)]
         tests.append(mg.fmri.group_test(effects, groups, "a - b", formula="group", seed=number, device=device))
         for name, test in zip(found, tests, strict=True):
             found[name] += bool(test.summary["significant_voxel"])
-    print(f"Of {_COHORTS} null cohorts, these had a voxel with a family-wise p of at most 0.05: {found}")
+        if (number + 1) % 50 == 0:
+            print(f"Of {number + 1} null cohorts, these had a voxel with a family-wise p of at most 0.05: {found}")
 
 
 def main() -> None:
-    checks = {check.__name__: check for check in (real, fieldmaps, cohort, null)}
+    checks = {check.__name__: check for check in (real, fieldmaps, diffusion, cohort, null)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)

@@ -102,7 +102,7 @@ def test_the_distortion_is_undone_in_the_preprocessed_run(tiny, quick):
         truth = mg.filters.resample(signal, mean, device="cpu").data
         z, y, x = np.indices(mean.shape) * 6 + mean.affine[2::-1, 3, None, None, None]
         frontal = (y > 10) & (z < 10) & (abs(x) < 35) & (truth > 500)
-        return np.mean((mean.data[frontal] / np.median(mean.data[frontal]) - truth[frontal] / 900) ** 2)
+        return 1 - np.corrcoef(mean.data[frontal], truth[frontal])[0, 1]
 
     corrected = error()
     tiny.run(distortion=False, participant_label="01", level="participant")
@@ -163,6 +163,21 @@ def replace_t1_by_noise(tiny):
     nibabel.save(nibabel.Nifti1Image(np.random.default_rng(0).random(image.shape, np.float32), image.affine), path)
 
 
+def scramble_slices(tiny):
+    """The run keeps its outline in each slice and its activity, but no longer matches its T1."""
+    shutil.rmtree(tiny.bids / "sub-03/fmap")  # or that correction would notice first
+    path = next(tiny.bids.glob("sub-03/func/*bold.nii.gz"))
+    image = nibabel.load(path)
+    values = np.asarray(image.dataobj)[:, :, np.random.default_rng(0).permutation(image.shape[2])]
+    nibabel.save(nibabel.Nifti1Image(values, image.affine, image.header), path)
+
+
+def misstate_tr(tiny):
+    """Too long, so that no event overruns."""
+    path = next(tiny.bids.glob("sub-03/func/*bold.json"))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"RepetitionTime": 2.4}))
+
+
 def shake(tiny):
     path = next(tiny.bids.glob("sub-03/func/*bold.nii.gz"))
     image = nibabel.load(path)
@@ -175,12 +190,11 @@ FAULTS = {
     "no events.tsv": lambda tiny: next(tiny.bids.glob("sub-03/func/*events.tsv")).unlink(),
     "No run has houses": lambda tiny: spoil_events(tiny, "03", lambda table: table[table.trial_type == "faces"]),
     "events start later": lambda tiny: spoil_events(tiny, "03", lambda table: table.assign(onset=table.onset + 45)),
-    "far better at a TR": lambda tiny: spoil_events(
-        tiny, "03", lambda table: table.assign(onset=table.onset / 2, duration=table.duration / 2)
-    ),
+    "far better at a TR": misstate_tr,
     "motion is heavy": shake,
     "sub-03_task-localiser_bold.nii.gz": cut_short,
     "brain was found": replace_t1_by_noise,
+    "The registration of sub-03": scramble_slices,
 }
 
 

@@ -7,14 +7,18 @@ import pytest
 
 import napari_medgpu as mg
 from napari_medgpu.fmri.subject.design import Timing
+from napari_medgpu.io.tables.events import read_events
 from napari_medgpu.pipeline.study.contrasts import tasks_of
 from napari_medgpu.pipeline.study.dataset.finding import find_dataset
 from napari_medgpu.pipeline.study.dataset.participants import Participants
+from napari_medgpu.pipeline.study.group import analyses_of
+from napari_medgpu.pipeline.study.operator import planned
 from napari_medgpu.pipeline.study.report.measures import MEASURES, flagged
 from napari_medgpu.pipeline.study.stages import quality
 from napari_medgpu.pipeline.study.stages.overlap import warnings_of_overlap, without_task_signals
 from napari_medgpu.pipeline.study.stages.runs import _read_fmriprep
 from napari_medgpu.pipeline.study.stages.timing import check_timing
+from napari_medgpu.pipeline.summary import Outcome
 from napari_medgpu.samples.task import block_response
 
 RUN = "sub-01/func/sub-01_task-a_bold"
@@ -167,6 +171,22 @@ def test_a_wrong_tr_is_caught_though_no_event_overruns(true_tr):
     assert float(str(error.value).split("TR of ")[1].split()[0]) == pytest.approx(true_tr, abs=0.02)
 
 
+@pytest.mark.parametrize("volumes", [156, 120])
+def test_a_real_runs_wrong_tr_is_caught_and_its_right_one_passes(data, volumes):
+    """dcm2niix wrote 1.79 s for this run. Of the shorter piece, only the events that fit into it are kept."""
+    folder = data("anatomy/bids_task/sub-02/func")
+    run = mg.load(folder / "sub-02_task-oneback_bold.nii.gz")
+    run = run.with_data(np.asarray(run.data[:volumes], np.float32))
+    brain = run.data[0] > run.data[0].mean()
+    events = read_events(folder / "sub-02_task-oneback_events.tsv", "run", np.inf, [])
+    if volumes < 156:
+        events = {name: own[own[:, 0] < 1.79 * volumes] for name, own in events.items()}
+    no_confounds = np.empty((volumes, 0))
+    assert check_timing(run, brain, events, Timing("run", volumes, 2.0), no_confounds) == []
+    with pytest.raises(mg.MedGPUError, match=r"far better at a TR of (2|1\.9[89]|2\.0[12]) s than at 1\.79 s"):
+        check_timing(run, brain, events, Timing("run", volumes, 1.79), no_confounds)
+
+
 def test_onsets_that_do_not_count_from_the_first_volume_are_warned_of():
     assert "10 s later" in timing_check(0, shift=10)[0]
 
@@ -188,3 +208,28 @@ def test_only_values_far_on_the_bad_side_are_flagged():
     values = [80, 82, 79, 81, 76, 40, 150]
     assert flagged([{"tsnr": value} for value in values] + [{}], tsnr) == [value == 40 for value in values] + [False]
     assert flagged([{"tsnr": 10}, {"tsnr": 80}], tsnr) == [True, False]
+
+
+def diffusion_analyses(folder, highest):
+    """`highest` has each scan's highest b-value, or None if its preprocessing failed."""
+    dataset_of(folder, {f"{name.partition('_')[0]}/dwi/{name}_dwi": {} for name in highest})
+    plan = planned(folder, folder / "out", {})
+    outcomes = {stage.key: Outcome({"status": "failed"}) for own in plan.stages.values() for stage in own}
+    for name, b in highest.items():
+        outcomes[f"{name} diffusion preprocessing"] = Outcome({"highest_b": b} if b else {})
+    return list(analyses_of(plan, outcomes, ["md"]))
+
+
+def test_a_visits_scans_of_different_b_values_are_not_averaged(tmp_path):
+    highest = {"sub-1_acq-a": 1000, "sub-1_acq-b": 2500, "sub-2_acq-a": 1005, "sub-2_acq-b": None}
+    low, high = diffusion_analyses(tmp_path, highest)
+    assert (low.name, high.title) == ("dwi_b-1000_param-md", "diffusion up to b = 2500: md")
+    assert [stage.title for stage in high.stages] == ["sub-1_acq-b", "sub-2_acq-b"]
+    assert "sub-1_acq-b" not in [stage.title for stage in low.stages]
+
+
+@pytest.mark.parametrize(("other", "is_warned"), [(1010, False), (2000, True)])
+def test_subjects_whose_b_values_differ_are_tested_together_with_a_warning(tmp_path, other, is_warned):
+    (analysis,) = diffusion_analyses(tmp_path, {"sub-1_dir-AP": 1000, "sub-1_dir-PA": 1000, "sub-2": other})
+    assert len(analysis.stages) == 3
+    assert ("highest b-value" in analysis.warning) == is_warned

@@ -7,6 +7,7 @@ from support.tiny_study import analysed
 
 import napari_medgpu as mg
 from napari_medgpu.plugin.contributions import sample_data
+from napari_medgpu.plugin.layers.anatomy import TEMPLATE_KEY
 from napari_medgpu.plugin.panels import StudyPanel
 
 
@@ -61,6 +62,14 @@ def test_unticking_a_subject_tests_the_group_again_and_a_click_opens_its_checks(
     assert "sub-03 T1" in names
     assert "sub-03_task-localiser mask" in names
     assert all(name.startswith("sub-03") for name in names)
+
+
+def test_the_group_map_lies_over_the_template_and_not_a_subjects_raw_t1(panel, run, viewer, tiny):
+    (raw,) = mg.show(mg.load(tiny.bids / "sub-01/anat/sub-01_T1w.nii.gz"), viewer)
+    raw.visible = False
+    run(panel)
+    assert not raw.visible
+    assert any(layer.visible and TEMPLATE_KEY in layer.metadata for layer in viewer.layers)
 
 
 def test_a_failed_subject_is_marked_and_the_rest_go_on(panel, run, tiny):

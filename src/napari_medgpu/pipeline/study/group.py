@@ -17,6 +17,7 @@ from napari_medgpu.io import load
 from napari_medgpu.pipeline.bids import label
 from napari_medgpu.pipeline.study.dataset.participants import Participants, Visit
 from napari_medgpu.pipeline.study.plan import Plan
+from napari_medgpu.pipeline.study.protocols import protocols_of
 from napari_medgpu.pipeline.study.space import Space
 from napari_medgpu.pipeline.study.stages.diffusion import DiffusionFit
 from napari_medgpu.pipeline.study.stages.model import Model
@@ -64,6 +65,7 @@ class Analysis:
     region_test: Result | None = None
     note: str = ""
     """Why there is no test, where that is no fault."""
+    warning: str = ""
     error: str = ""
 
 
@@ -89,13 +91,17 @@ def analyses_of(plan: Plan, outcomes: Mapping[str, Outcome], measures: Sequence[
     if fits := [stage for stage in stages if isinstance(stage, DiffusionFit)]:
         done = next((fit for fit in fits if fit.key in outcomes and outcomes[fit.key].row["status"] == "ok"), None)
         offered = list(done.record()["maps"]) if done else list(measures or _USUAL_MEASURES)
-        for name in measures or [name for name in _USUAL_MEASURES if name in offered] or offered:
-            analysis = Analysis(
-                f"dwi_param-{label(name)}", f"diffusion: {name}", fits, name, fits[0].preprocessing.space
-            )
-            if name not in offered:
-                analysis.error = f"The diffusion model has no map {name!r}. Choose measures among {', '.join(offered)}."
-            yield analysis
+        names = measures or [name for name in _USUAL_MEASURES if name in offered] or offered
+        for protocol in protocols_of(fits, outcomes):
+            for name in names:
+                folder = "_".join(filter(None, ["dwi", protocol.label, f"param-{label(name)}"]))
+                title = f"diffusion{protocol.title}: {name}"
+                analysis = Analysis(folder, title, protocol.fits, name, fits[0].preprocessing.space)
+                analysis.warning = protocol.warning
+                if name not in offered:
+                    remedy = f"Choose measures among {', '.join(offered)}."
+                    analysis.error = f"The diffusion model has no map {name!r}. {remedy}"
+                yield analysis
 
 
 def run_analysis(

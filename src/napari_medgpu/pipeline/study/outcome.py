@@ -101,7 +101,8 @@ class Study:
     def warnings(self) -> list[str]:
         of_tests = [text for result in self.groups.values() for text in result.warnings]
         untested = [f"{analysis.title}: {analysis.note}" for analysis in self.analyses if analysis.note]
-        return list(dict.fromkeys([*self.notes, *untested, *of_tests]))
+        of_scans = [analysis.warning for analysis in self.analyses if analysis.warning]
+        return list(dict.fromkeys([*self.notes, *untested, *of_scans, *of_tests]))
 
     def lines(self) -> list[Line]:
         """The rows of the summary, subject by subject."""

@@ -8,6 +8,7 @@ from napari.components import ViewerModel
 from napari.layers import Image, Layer
 
 from napari_medgpu.anatomy.templates import template
+from napari_medgpu.core.grid import is_own_space
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.metadata.spaces import box_mm
@@ -36,6 +37,8 @@ def open_anatomy(viewer: ViewerModel, statistic: Volume, placement: Placement) -
         derived = "description" in layer.metadata or TEMPLATE_KEY in layer.metadata
         if not derived and is_anatomy(layer, placement):
             scan, place = locate(layer)
+            if _is_unregistered(scan, statistic):
+                continue
             in_one_space = place.is_anatomical and placement.is_anatomical
             if _covers(scan, statistic) and (in_one_space or np.allclose(place.tilt, placement.tilt, atol=0.02)):
                 return layer
@@ -82,6 +85,12 @@ def is_anatomy(layer: Layer, placement: Placement) -> bool:
     finer = scan.spacing_mm.prod() < 0.9 * placement.scan.spacing_mm.prod()
     named = any(map(_ANATOMY_WORD.fullmatch, words))
     return scan.placed and placement.scan.placed and (bool(finer) or named) and "mask" not in words
+
+
+def _is_unregistered(scan: Volume, statistic: Volume) -> bool:
+    """Whether it is a subject's raw BIDS scan, while the statistic is in a template's space."""
+    is_in_template = bool(space := statistic.known.space) and not is_own_space(str(space))
+    return is_in_template and "sub" in scan.known.entities and is_own_space(scan.known.space or "T1w")
 
 
 def _covers(scan: Volume, statistic: Volume) -> bool:

@@ -1,7 +1,7 @@
 """The table of each scan's measures of quality, with its outliers flagged."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ MEASURES = (
     Measure("mean_framewise_displacement_mm", "Mean FD", "{:.2f}", 1, 0.5, "Framewise displacement, in mm"),
     Measure("largest_framewise_displacement_mm", "Max FD", "{:.2f}", 1, 3.0, "Framewise displacement, in mm"),
     Measure("spikes", "Spikes", "{:.0f}", 1, help="Volumes that were left out of the fit"),
+    Measure("outlier_slices_percent", "Lost slices", "{:.1f}", 1, 5.0, "Those that lost signal, in percent"),
     Measure("dvars_percent", "DVARS", "{:.2f}", 1, help="The median change from volume to volume, in percent"),
     Measure("tsnr", "tSNR", "{:.0f}", -1, 15, "The median temporal signal-to-noise ratio"),
     Measure("brain_covered", "Covered", "{:.0%}", -1, help="The share of the template's brain that has signal"),
@@ -34,7 +35,17 @@ MEASURES = (
     Measure("template_correlation", "Template match", "{:.2f}", -1, help="The T1's local correlation with it"),
     Measure("brain_ml", "Brain (ml)", "{:.0f}", 0, help="The volume of the T1's mask"),
 )
-_LEAST_SPREAD = {"spikes": 1.5, "mean_framewise_displacement_mm": 0.03, "largest_framewise_displacement_mm": 0.25}
+_LEAST_SPREAD = {
+    "spikes": 1.5,
+    "outlier_slices_percent": 0.3,
+    "mean_framewise_displacement_mm": 0.03,
+    "largest_framewise_displacement_mm": 0.25,
+}
+
+
+def for_diffusion(measure: Measure) -> Measure:
+    """The limits on motion are those of fMRI. A diffusion scan's is only compared with the other scans'."""
+    return replace(measure, limit=None) if "framewise" in measure.key else measure
 
 
 def flagged(rows: Sequence[Mapping[str, Any]], measure: Measure) -> list[bool]:

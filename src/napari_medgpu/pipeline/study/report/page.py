@@ -16,10 +16,11 @@ from napari_medgpu.pipeline.study.folder import FIGURE, folder_of
 from napari_medgpu.pipeline.study.group import Analysis
 from napari_medgpu.pipeline.study.outcome import Study
 from napari_medgpu.pipeline.study.report import pictures
-from napari_medgpu.pipeline.study.report.measures import MEASURES, flagged
+from napari_medgpu.pipeline.study.report.measures import MEASURES, flagged, for_diffusion
 from napari_medgpu.pipeline.study.report.methods import subjects_methods
 from napari_medgpu.pipeline.study.schedule import NOT_RUN
 from napari_medgpu.pipeline.study.stages.anatomy import Anatomy
+from napari_medgpu.pipeline.study.stages.diffusion import DiffusionPreprocessing
 from napari_medgpu.pipeline.study.stages.stage import Stage
 from napari_medgpu.version import __version__
 
@@ -80,7 +81,8 @@ def _quality_table(study: Study) -> tuple[list[Any], list[dict[str, Any]]]:
     for kind in {scan["kind"] for scan in scans}:
         alike = [scan for scan in scans if scan["kind"] == kind]
         for measure in measures:
-            for scan, is_flagged in zip(alike, flagged([scan["values"] for scan in alike], measure), strict=True):
+            applied = for_diffusion(measure) if kind == DiffusionPreprocessing.kind else measure
+            for scan, is_flagged in zip(alike, flagged([scan["values"] for scan in alike], applied), strict=True):
                 value = scan["values"].get(measure.key)
                 scan["cells"].append((value, "" if value is None else measure.pattern.format(value), is_flagged))
     return measures, scans
@@ -95,11 +97,11 @@ def _sections(study: Study, stages: Sequence[Stage]) -> list[dict[str, Any]]:
 def _section(study: Study, stage: Stage) -> dict[str, Any]:
     row = study.outcomes[stage.key].row
 
-    def figures() -> Iterator[tuple[str, str]]:
+    def figures() -> Iterator[tuple[str, str, str]]:
         files = stage.record()["files"] if row["status"] == "ok" else {}  # an older result's would mislead
         for word, caption in _CAPTIONS.items():
             if (path := stage.path(pictures.named(word))).name in files:
-                yield _embedded(path, "jpeg"), caption
+                yield word, _embedded(path, "jpeg"), caption
 
     return {"title": f"{stage.kind.capitalize()} of {stage.title}", "row": row, "figures": figures()}
 

@@ -96,6 +96,7 @@ def time_courses(
         axes.tick_params(labelsize=7)
         axes.spines[["top", "right"]].set_visible(False)
     rows[-1].set_xlim(-0.5, frames - 0.5)
+    rows[-1].locator_params(axis="x", integer=True)
     rows[-1].set_xlabel("Volume", fontsize=8)
     return as_jpeg(page)
 

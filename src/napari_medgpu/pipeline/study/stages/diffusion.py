@@ -36,7 +36,8 @@ class DiffusionPreprocessing(EchoPlanar):
         corrected = result["dwi"]
         distorted = _unweighted(scan, scan.name, most=1) if options else None
         self.place(work, _unweighted(corrected, scan.name), distorted, "dwiref")
-        work.figures |= {"volumes": scan.n_frames}
+        assert corrected.gradients is not None
+        work.figures |= {"volumes": scan.n_frames, "highest_b": round(float(corrected.gradients.bvals.max()))}
         work.figures |= {name: value for name, value in result.summary.items() if name in _FIGURES or "slices" in name}
         work.save_scan(corrected, _SCAN)
         work.save_mask(result["mask"], _MASK)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from napari_medgpu.plugin.forms.rows import form
 from napari_medgpu.plugin.forms.runner import Runner
 from napari_medgpu.plugin.forms.script import call_code
 from napari_medgpu.plugin.layers.from_layers import unwrapped
+from napari_medgpu.plugin.layers.roles import close_layers, earlier_layers, input_of
 from napari_medgpu.plugin.layers.to_layers import layer_beneath
 from napari_medgpu.plugin.panels.study.checks import Picture, read_checks, show_checks
 from napari_medgpu.plugin.panels.study.subjects import Subjects
@@ -60,6 +62,7 @@ class StudyPanel(Runner):
         """The arguments of the last run that ended, with which the group is tested again."""
         self._events = deque[Callable[[], None]]()
         self._checks: list[Layer] = []
+        self._shown: tuple[str, ...] | None = None
         self._lay_out()
 
         self._listing = Latest(self)
@@ -197,11 +200,15 @@ class StudyPanel(Runner):
         self._show_state()
 
     def _show_analysis(self) -> None:
-        self.result = self.study.groups.get(self.analysis.currentText()) if self.study else None
+        title = self.analysis.currentText()
+        result = self.study.groups.get(title) if self.study else None
+        self.result = None if result is None else replace(result, source=title)
         self._close_checks()
+        shown = None if self.result is None else input_of(self.result)
+        if self._shown is not None and self._shown != shown:  # they must not pass for the present subjects' maps
+            close_layers(self.viewer, [layer for _, layer in earlier_layers(self.viewer, self._shown)])
+        self._shown = shown
         if self.result is None:
-            if (earlier := self.findings.layer) is not None:  # it must not pass for the present subjects' map
-                earlier.visible = False
             return
         with self._adding_layers():
             placement = layer_beneath(next(iter(self.result.values())), self.result.source, self.viewer)[0]
