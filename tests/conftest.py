@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 from support import emulator
 
 from napari_medgpu.compute import devices, thread_count
@@ -21,6 +22,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of whatever is imported, so examples would depend on the tests that ran before.
+providers._get_local_constants = lambda: providers._local_constants
 
 DATA = Path(os.environ.get("MEDGPU_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 

@@ -247,7 +247,7 @@ def test_progress_ends_complete_and_can_cancel(device):
         ((9,), {}, "2, 3 or 4 axes"),
         ((5, 5), {"sigma": -1}, "sigma must be"),
         ((5, 5), {"sigma": math.nan}, "sigma must be"),
-        ((5, 5), {"method": "median"}, "method must be one of 'multiscale'"),
+        ((5, 5), {"method": "median"}, "method must be one of 'auto', 'multiscale'"),
     ],
 )
 def test_bad_input_is_explained(shape, options, message):

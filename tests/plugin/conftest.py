@@ -27,9 +27,11 @@ def _plugin_is_registered():
 
 @pytest.fixture(scope="session", autouse=True)
 def _default_settings():
-    """Neither read the developer's napari settings nor save the tests' window sizes in them."""
+    """Neither read the developer's napari settings nor pass one test's window size on to the next."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(napari.settings, "_SETTINGS", napari.settings.NapariSettings(config_path=None))
+        own = napari.settings.NapariSettings(config_path=None)
+        own.application.save_window_geometry = own.application.save_window_state = False
+        patch.setattr(napari.settings, "_SETTINGS", own)
         yield
 
 

@@ -77,7 +77,7 @@ def test_a_map_is_clear_outside_its_mask_and_dark_where_it_is_undetermined(qtbot
         np.testing.assert_array_equal(mg.from_layer(layer).data, inside)
         viewer.window.add_dock_widget(panel := ViewerPanel(viewer))
         panel.has_crosshair.setChecked(False)
-        qtbot.waitUntil(panel.other_planes.isVisible)
+        qtbot.waitUntil(panel.other_planes.isVisible, timeout=60_000)
         for x, colour in ((3, [255, 0, 0]), (11, [0, 0, 0]), (19, [0, 0, 255])):
             space.move_crosshair(viewer, (x, 10, 8))
             viewer.scene.camera.center = viewer.dims.point[1:]

@@ -46,6 +46,7 @@ def letters(viewer):
 
 
 def test_the_letters_follow_the_picture_under_every_roll_and_flip_and_in_3d(qapp, viewer, panel):
+    viewer.window.resize(1300, 600)  # so that no ball is cut off
     for axis, colour in enumerate(("red", "green", "blue")):  # balls to the right, the front and the top
         values = np.zeros((SIDE,) * 3, np.float32)
         values[tuple(slice(16, 21) if n == 2 - axis else slice(8, 13) for n in range(3))] = 1

@@ -3,4 +3,4 @@
 from napari_medgpu.cli import app_with
 from napari_medgpu.core import catalogue
 
-app = app_with(catalogue.COMMANDS)
+app = app_with([*catalogue.COMMANDS, "study"])

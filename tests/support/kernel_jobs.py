@@ -8,7 +8,8 @@ from pathlib import Path
 def tiny_jobs(field="*"):
     """Between them, these must launch every kernel. Each takes a device, and gives maps on which the devices agree."""
     for path in sorted(Path(__file__).parents[1].glob(f"{field}/tiny_*.py")):
-        yield from runpy.run_path(str(path))["jobs"]()
+        if path.parent != Path(__file__).parent:
+            yield from runpy.run_path(str(path))["jobs"]()
 
 
 if __name__ == "__main__":

@@ -50,7 +50,13 @@ def sample(
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
             raise MedGPUError(f"{folder} is not empty. Give a new folder, so that no scan is mixed with the sample's.")
-        {"fmri": write_study, "diffusion": write_diffusion_study, "heart": write_heart}[name](folder)
+        match name:
+            case "fmri":
+                write_study(folder)
+            case "diffusion":
+                write_diffusion_study(folder)
+            case "heart":
+                write_heart(folder)
     except OSError as error:
         raise MedGPUError(f"{folder} cannot be written: {error.strerror}.") from error
     print(f"Wrote {folder}")
