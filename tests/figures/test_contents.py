@@ -12,6 +12,7 @@ from napari_medgpu.core.known import Meaning
 from napari_medgpu.core.volume import Header
 from napari_medgpu.figures import colours
 from napari_medgpu.figures.content import Choices, pictures_of
+from napari_medgpu.io.tables.saved import write_table
 
 NATIVE = np.diag([3.0, 3, 3, 1])
 
@@ -180,6 +181,30 @@ def test_regions_are_charted_with_their_values_and_tests(atlas):
     first, second = panels(figure, "chart")[0].patches
     assert first.get_width() == pytest.approx(np.mean(dots[0]) / np.std(dots[0], ddof=1) * 8**0.5, rel=1e-3)
     assert first.get_facecolor() == colours.HOT[0] != second.get_facecolor()
+
+
+@pytest.mark.parametrize("two_sided", [False, True])
+def test_regions_with_equal_p_are_ranked_in_the_direction_that_was_tested(two_sided):
+    maps = np.random.default_rng(0).normal(size=(12, 1, 1, 80)) + np.linspace(-2, 0, 80)
+    measured = mg.regions.measure(maps, np.arange(1, 81).reshape(1, 1, 80))
+    tested = mg.fmri.group_test(measured, two_sided=two_sided, n_permutations=200, device="cpu")
+    t = maps.mean(axis=0).ravel() / maps.std(axis=0, ddof=1).ravel() * 12**0.5
+    expected = sorted(t, key=abs if two_sided else None, reverse=True)[:60]
+    shown = [bar.get_width() for bar in panels(mg.figure(tested, dpi=30), "chart")[0].patches]
+    assert shown == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_saved_table_is_charted_with_its_quantities_apart(atlas, tmp_path):
+    images = [mg.Volume(np.full(MNI_SHAPE, value), MNI_AFFINE) for value in (0.4, 0.6, 0.001)]
+    table = mg.regions.measure(images, atlas).tables["regions"].assign(quantity=["fa"] * 4 + ["md"] * 2)
+    write_table(table, tmp_path / "regions.tsv")
+    for source in (tmp_path / "regions.tsv", tmp_path):
+        figure = mg.figure(source, dpi=30)
+        means = [axes.lines[1].get_xdata()[0] for axes in panels(figure, "chart")]
+        assert means == pytest.approx([0.5, 0.001]) and {"fa", "md", "$right$"} <= set(words(figure))
+    write_table(table.drop(columns="mean"), tmp_path / "other.tsv")
+    with pytest.raises(mg.MedGPUError, match="no table of measures"):
+        mg.figure(tmp_path / "other.tsv")
 
 
 def test_a_series_regions_are_charted_over_time(atlas):

@@ -68,6 +68,18 @@ def test_halfway_between_two_slices_the_readout_and_the_planes_give_the_one_on_t
         assert int(text) == on_canvas == picture.image.pixelColor(1, 1).red() / 51
 
 
+@pytest.mark.parametrize("signs", [(1, 1, 1), (-1, 1, -1)])
+def test_midway_between_two_regions_the_readout_names_the_one_that_is_measured(viewer, read_at, signs):
+    labels = np.arange(1, 65, dtype=np.uint8).reshape(4, 4, 4)
+    affine = nibabel.affines.from_matvec(np.diag(signs), -np.array(signs))
+    atlas = mg.regions.atlas(mg.Volume(labels, affine, name="atlas"), {n: f"region {n}" for n in range(1, 65)})
+    mg.show(atlas, viewer)
+    for point in ((0.5, 0.5, 0.5), (-0.5, -0.5, -0.5)):
+        voxel = mg.Volume(np.ones((1, 1, 1)), nibabel.affines.from_matvec(np.eye(3), point))
+        table = mg.regions.measure(voxel, atlas).tables["regions"].query("voxels > 0")
+        assert read_at(*point)["atlas"] == f"{table['name'].item()} ({table['label'].item()})"
+
+
 def test_a_frame_on_disk_is_read_once_however_the_crosshair_moves(viewer, panel, read_at):
     import dask.array
 

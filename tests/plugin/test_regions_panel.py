@@ -57,6 +57,13 @@ def test_a_run_in_an_open_atlas_gives_a_table_time_courses_and_a_script(
     pd.testing.assert_frame_equal(names["result"].tables["regions"], result.tables["regions"])
 
 
+def test_a_scanners_large_values_are_listed_without_an_exponent(viewer, write_scan, open_scan, atlas, run):
+    open_scan(write_scan(FRAMES[..., 0] + 12000, AFFINE))
+    open_scan(atlas)
+    run(panel := RegionsPanel(viewer))
+    assert cells(panel.measures.regions, 2) == [f"{MEANS[label][0] + 12000:,.0f}" for label in (4, 9)]
+
+
 def test_spheres_and_drawn_labels_and_their_faults(viewer, write_scan, open_scan, run):
     scan = open_scan(write_scan(FRAMES[..., 0], AFFINE))
     panel = RegionsPanel(viewer)

@@ -81,6 +81,12 @@ def test_names_that_do_not_match_are_refused_but_the_image_opens(tmp_path, text,
         mg.regions.measure(LABELS, tmp_path / "a.nii")
 
 
+def test_colours_are_not_taken_for_names(tmp_path):
+    (tmp_path / "a.tsv").write_text("index\tcolor\n1\t#ff0000\n2\t#00ff00\n")
+    with pytest.raises(mg.MedGPUError, match="columns index and name"):
+        mg.regions.atlas(LABELS, tmp_path / "a.tsv")
+
+
 def test_the_names_of_a_finer_atlas_are_warned_of():
     assert "finer atlas" in mg.regions.measure(LABELS, LABELS, names=NAMES | {3: "c", 4: "d"}).warnings[0]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,7 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.figures import colours
 from napari_medgpu.figures.content import Choices, chosen_contrasts
 from napari_medgpu.figures.page import FONT_POINTS, LINE_MM, Page, shortened, text_width_mm, wrapped
+from napari_medgpu.io.tables.saved import read_saved_table
 from napari_medgpu.stats.inference import ALPHA
 from napari_medgpu.stats.reporting.inferences import Inference, inferences_in
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _TABLE = "regions"
+_NUMBERS = ("frame", "label", "mean")
 _WIDTH_MM = 180.0
 _BORDER_MM = 2.0
 _AXIS_MM = 3 * LINE_MM  # for an axis's numbers and its label
@@ -49,11 +52,31 @@ def charts_of(result: Result, choices: Choices) -> list[Chart]:
         return [_of_test(result, prefix, choices.alpha or ALPHA) for prefix in prefixes]
     if _TABLE not in result.tables:
         raise MedGPUError(f"This result of {result.operator} has no map or table of regions to draw. Give an image.")
-    table = result.tables[_TABLE]
-    is_series = table["frame"].nunique() > 1 and table["time_s"].notna().all()
-    if not is_series:
-        return [_of_measures(table, result.source)]
-    return [_of_time_courses(rows, str(image)) for image, rows in table.groupby("image", sort=False)]
+    return charts_of_measures(result.tables[_TABLE], result.source)
+
+
+def charts_of_measures(table: "DataFrame", title: str) -> list[Chart]:
+    """One for each run, or else for each quantity, since a mean over FA and MD would mean nothing."""
+    if table["frame"].nunique() > 1 and table["time_s"].notna().all():
+        runs = table.groupby("scan" if "scan" in table else "image", sort=False)
+        return [_of_time_courses(rows, str(name)) for name, rows in runs]
+    if "quantity" not in table or table["quantity"].nunique(dropna=False) == 1:
+        return [_of_measures(table, title)]
+    return [_of_measures(rows, str(name)) for name, rows in table.groupby("quantity", sort=False, dropna=False)]
+
+
+def read_measures(path: Path) -> "DataFrame":
+    """The file of a table that `regions.measure` or a batch of it made."""
+    table = read_saved_table(path, None)
+    numbers = table.select_dtypes("number")
+    if (
+        not (set(_NUMBERS) <= set(numbers) and {"image", "name", "time_s", "sd"} <= set(table))
+        or table["label"].isna().any()
+    ):
+        raise MedGPUError(
+            f"{path} is no table of measures. Give one that `medgpu regions` wrote, or a result's folder."
+        )
+    return table.astype({"label": int})
 
 
 def chart_sheet(charts: Sequence[Chart], *, width: float | None, height: float | None, dpi: float, title: str) -> Page:
@@ -107,8 +130,8 @@ def _part(shown: int, count: int, which: str) -> str:
 def _of_test(result: Result, prefix: str, alpha: float) -> Chart:
     test = Inference(result, prefix, "voxel")
     letter = test.figure("statistic")
-    table = test.regions
-    strongest = table.assign(size=-table[letter].abs()).sort_values(["p_fwe", "size"]).head(_MOST_NAMED)
+    table = test.ranked_regions
+    strongest = table.head(_MOST_NAMED)
     values = strongest[letter].to_numpy(float)
     passes = strongest["p_fwe"].to_numpy(np.float32) <= np.float32(alpha)
 

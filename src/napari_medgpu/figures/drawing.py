@@ -16,7 +16,7 @@ from napari_medgpu.core.types import Image
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice, check_count
 from napari_medgpu.figures import tract_charts, volume_curves
-from napari_medgpu.figures.charts import Chart, chart_sheet, charts_of
+from napari_medgpu.figures.charts import Chart, chart_sheet, charts_of, charts_of_measures, read_measures
 from napari_medgpu.figures.content import Choices, pictures_of
 from napari_medgpu.figures.layouts import LAYOUTS, Layout, rows_of
 from napari_medgpu.figures.planes import AXES
@@ -26,6 +26,7 @@ from napari_medgpu.io.atomic import check_writable, writing
 from napari_medgpu.io.files import checked_path
 from napari_medgpu.io.results.folder import is_result, read_result
 from napari_medgpu.io.streamlines.files import is_streamlines, read_streamlines
+from napari_medgpu.stats.group.region_sources import table_file
 from napari_medgpu.stats.reporting.inferences import KINDS
 
 if TYPE_CHECKING:
@@ -134,6 +135,11 @@ def figure(
     given = [name for name, value in (of_images | {"underlay": underlay}).items() if value is not None]
     if isinstance(source, Result) and source.operator == volume_curves.OPERATOR and not given:
         page = volume_curves.volume_sheet(source, width=width, height=height, dpi=dpi, title=title)
+    elif isinstance(source, Path):
+        if given:
+            raise MedGPUError(f"{source.name} is a table, so {given[0]} does not apply to it.")
+        charts = _titled(charts_of_measures(read_measures(source), source.stem), title)
+        page = chart_sheet(charts, width=width, height=height, dpi=dpi, title=str(title or ""))
     elif isinstance(source, Result) and not source.maps:
         if given:
             raise MedGPUError(f"This result of {source.operator} has no maps, so {given[0]} does not apply to it.")
@@ -159,13 +165,16 @@ def _titled(rows: list[Titled], title: str | None) -> list[Titled]:
     return rows
 
 
-def _read(source: Any) -> Result | Volume | Streamlines:
+def _read(source: Any) -> Result | Volume | Streamlines | Path:
+    """What is to be drawn, or the file of a table of regions."""
     if isinstance(source, Result | Streamlines):
         return source
     if isinstance(source, str | os.PathLike) and is_streamlines(file := checked_path(source)):
         return read_streamlines(file)
     if isinstance(source, str | os.PathLike) and is_result(folder := checked_path(source)):
         return read_result(folder)
+    if isinstance(source, str | os.PathLike) and (table := table_file(checked_path(source))) and table.is_file():
+        return table
     return as_volume(source)
 
 

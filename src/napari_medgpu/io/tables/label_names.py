@@ -14,6 +14,7 @@ from napari_medgpu.io.tables.text import read_table_text, read_text
 _LABEL_HEADINGS = ("index", "label", "labelid", "id", "value", "labelvalue", "number", "no", "roi", "roiid", "roilabel")
 _NAME_HEADINGS = ("name", "labelname", "roiname", "regionname", "region", "structure", "label", "roi", "description")
 _WHOLE = re.compile(r"\+?(\d{1,10})(?:[.,]0*)?")
+_COLOUR = re.compile(r"#[0-9a-fA-F]{6,8}")
 _ITK_SNAP = re.compile(r'\s*(\d+)(?:\s+[\d.]+){6}\s+"(.*)"\s*')
 _FREESURFER = re.compile(r"\s*(\d+)\s+([^\s,;]+)(?:\s+\d+){4}\s*(?:#.*)?")
 
@@ -98,7 +99,7 @@ def _pairs_in(rows: list[list[str]], separator: str, path: Path) -> list[tuple[s
     pairs = []
     for cells in rows[first:]:
         labels = [cell for cell in cells[:2] if _WHOLE.fullmatch(cell)]
-        words = [cell for cell in cells if re.search(r"[^\W\d_]", cell)]
+        words = [cell for cell in cells if re.search(r"[^\W\d_]", cell) and not _COLOUR.fullmatch(cell)]
         if not labels or not words:
             raise NoNamesError(
                 f"{path} has a row without a label and a name: {' '.join(cells)[:60]!r}. "

@@ -32,11 +32,10 @@ class Listing:
     def of(cls, inference: Inference, alpha: float) -> "Listing":
         result = inference.result
         if not inference.has_maps:
-            regions = inference.regions
-            order = np.lexsort((-regions[inference.figure("statistic")].abs(), regions["p_fwe"]))
-            table = regions.assign(significant=regions["p_fwe"].astype(np.float32) <= np.float32(alpha)).iloc[order]
+            regions = inference.ranked_regions
+            table = regions.assign(significant=regions["p_fwe"].astype(np.float32) <= np.float32(alpha))
             values = with_variable(result.tables[VALUES], result, inference.prefix)
-            return cls(inference, alpha, table.reset_index(drop=True), values=values)
+            return cls(inference, alpha, table, values=values)
         clusters = inference.clusters(alpha)
         if result.operator != "fmri.group_test":
             return cls(inference, alpha, clusters.table, clusters)

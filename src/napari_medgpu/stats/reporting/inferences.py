@@ -50,6 +50,13 @@ class Inference:
         return self.result.tables[f"{self.prefix}regions"]
 
     @property
+    def ranked_regions(self) -> "DataFrame":
+        """The most significant first. Many share a p of 1, and go by the statistic in the direction that was tested."""
+        statistic = self.regions[self.figure("statistic")]
+        strength = statistic.abs() if self.is_two_sided else statistic
+        return self.regions.iloc[np.lexsort((-strength, self.regions["p_fwe"]))].reset_index(drop=True)
+
+    @property
     def statistic(self) -> Map:
         return self.result.maps[self.prefix + self.figure("statistic")]
 

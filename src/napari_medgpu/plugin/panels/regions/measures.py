@@ -42,7 +42,7 @@ class _RegionList(RowTable):
     def fill(self, rows: "DataFrame") -> None:
         names = [_title(*own) for own in rows[["label", "name", "status"]].to_numpy()]
         rows = rows.assign(name=without(shared_prefix(names), names))
-        self._show(Column(rows[name].to_numpy(), *look) for name, *look in _COLUMNS)
+        self._show(_plain(Column(rows[name].to_numpy(), *look)) for name, *look in _COLUMNS)
         self._fit_columns()
 
     def _pick(self, row: int) -> None:
@@ -154,6 +154,13 @@ def time_courses(table: "DataFrame") -> "DataFrame":
     names = regions.where(~is_unclear, regions + " " + regions.index.astype(str))
     wide = table.pivot(index=["image", "frame", "time_s"], columns="label", values="mean")
     return wide.loc[table["image"].unique()].rename(columns=names).rename_axis(columns=None).reset_index()
+
+
+def _plain(column: Column) -> Column:
+    """A scanner's large values are written out, without an exponent."""
+    if column.pattern.endswith("g}") and 1e3 <= np.nanmax(np.abs(column.values), initial=0) < 1e7:
+        return column._replace(pattern="{:.6g}" if np.nanmin(np.abs(column.values)) < 100 else "{:,.0f}")
+    return column
 
 
 def _title(label: int, name: object, status: str) -> str:

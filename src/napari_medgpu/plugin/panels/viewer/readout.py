@@ -13,6 +13,7 @@ from napari_medgpu.plugin.layers.from_layers import VECTORS_KEY
 from napari_medgpu.plugin.panels.viewer.scene import Scene, index_within
 
 _LONGEST_NAME = 22
+_NUDGE = 1e-5  # voxels
 _NOTHING = "\N{EN DASH}"
 
 
@@ -65,7 +66,10 @@ class Readout(QtWidgets.QLabel):
 
 
 def _text_at(point_mm: list[float], layer: Layer, scene: Scene) -> str:
-    index = index_within(scene.placed[layer], point_mm)
+    place = scene.placed[layer]
+    if place.scan.known.label_names:  # midway between two voxels the file's later one counts, as in a cluster table
+        point_mm = (point_mm + _NUDGE * place.scan.affine[:3, :3].sum(axis=1)).tolist()
+    index = index_within(place, point_mm)
     frame = scene.frame_in_view(layer)
     if index is None or frame is None:
         return "outside"
