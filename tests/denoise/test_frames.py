@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
@@ -85,6 +85,8 @@ def test_the_course_of_the_brightness_tells_what_the_frames_are(brightness, kind
 
 @settings(max_examples=15)
 @given(frames=st.integers(2, 30), sigma=st.floats(0.001, 0.4), width=st.sampled_from([0, 1]), seed=st.integers(0, 99))
+@example(frames=2, sigma=0.25, width=0, seed=1)
+@example(frames=30, sigma=0.3, width=1, seed=4)
 def test_noise_alone_never_makes_channels_of_a_series(frames, sigma, width, seed):
     clean = beating_ball(frames)
     noise = ndimage.gaussian_filter(normal(clean.shape, seed), (0, width, width, width))

@@ -29,14 +29,18 @@ def bright_voxels(volume: Volume, mask: np.ndarray | None) -> np.ndarray | None:
     frames = min(volume.n_frames, _MOST_FRAMES)
     sample = take_sample(volume.data, mask, frames, _BLOCK_VOXELS, _SAMPLE_VOXELS, first_frames=frames)
     series = sample.values.reshape(frames, -1)
+    roughness = _roughness(sample.values)
     missing = np.isnan(series)
     if missing.any():
         live = ~missing.all(axis=1)
         series = series[live][:, ~missing[live].any(axis=0)]
+        roughness = roughness[live]
     if not series.size:
         return None
     image = series.mean(axis=0, dtype=float)
-    bright = image >= image.mean()
+    # The plain mean is high where a noisy frame happens to be, so in its bright voxels that frame would seem to jump.
+    steady = (1 / roughness) @ series if roughness.all() else image
+    bright = steady >= steady.mean()
     if not bright.any():  # by rounding, in a constant image
         return None
     brightness = image[bright].mean()
@@ -46,6 +50,11 @@ def bright_voxels(volume: Volume, mask: np.ndarray | None) -> np.ndarray | None:
     means = series.mean(axis=1)
     series = series[means > _EMPTY * means.max()]
     return series if len(series) > 1 else None
+
+
+def _roughness(values: np.ndarray) -> np.ndarray:
+    """Each frame's sum of squared differences between neighbours along x, which grows with its noise's variance."""
+    return np.nansum(np.diff(values.astype(float), axis=3) ** 2, axis=(1, 2, 3, 4))
 
 
 def are_channels(series: np.ndarray) -> bool:
@@ -90,14 +99,17 @@ def _distances(series: np.ndarray) -> tuple[float, float, float]:
     """The typical mean square difference, beyond noise, of frames one and two apart, and the noise's variance.
 
     A frame's noise is what a regression on the other frames leaves of it, whatever its level or spatial correlation.
+    It is fitted in half of the voxels and tried in the rest, since correlated noise would be fitted too well.
     """
     count, voxels = series.shape
     gram = series @ series.T / voxels
-    precision = np.linalg.inv(gram + 1e-9 * np.trace(gram) / count * np.eye(count))
-    noise = voxels / (voxels - count + 1) / np.diag(precision)
+    fitted, others = np.array_split(series, 2, axis=1)
+    precision = np.linalg.inv(fitted @ fitted.T + 1e-9 * voxels * np.trace(gram) / count * np.eye(count))
+    residuals = precision @ others / np.diag(precision)[:, None]
+    noise = (1 - (count - 1) / fitted.shape[1]) * np.mean(residuals**2, axis=1)
     power = np.diag(gram) - noise
     distances = power[:, None] + power - 2 * gram
-    return float(np.median(np.diag(distances, 1))), float(np.median(np.diag(distances, 2))), float(np.median(noise))
+    return float(np.median(np.diag(distances, 1))), float(np.median(np.diag(distances, 2))), float(noise.mean())
 
 
 def has_bolus(series: np.ndarray) -> bool:
