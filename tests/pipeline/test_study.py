@@ -191,6 +191,7 @@ FAULTS = {
     "No run has houses": lambda tiny: spoil_events(tiny, "03", lambda table: table[table.trial_type == "faces"]),
     "events start later": lambda tiny: spoil_events(tiny, "03", lambda table: table.assign(onset=table.onset + 45)),
     "far better at a TR": misstate_tr,
+    "onsets count volumes": lambda tiny: spoil_events(tiny, "03", lambda table: table.assign(onset=table.onset / 2)),
     "motion is heavy": shake,
     "sub-03_task-localiser_bold.nii.gz": cut_short,
     "brain was found": replace_t1_by_noise,
@@ -208,6 +209,25 @@ def test_a_failed_subject_is_named_everywhere_and_its_older_maps_stay_out(tiny, 
         assert cause in (tiny.output / "summary.tsv").read_text("utf-8")
         assert cause in study.report.read_text("utf-8")
     assert tiny.only(EFFECT.format("03")).exists()
+
+
+@pytest.mark.parametrize(
+    ("stage", "figure", "cause"),
+    [("func", "epi_quality", "match with the T1w"), ("anat", "template_quality", "T1's match with the template")],
+)
+def test_a_registration_in_doubt_leaves_its_subject_out_until_it_is_overruled(tiny, quick, stage, figure, cause):
+    """The stage's record is given a quality between that of a failure and that of a good match."""
+    (record,) = (own for own in tiny.output.glob(f"sub-03/{stage}/*_provenance.json") if figure in own.read_text())
+    record.write_text(re.sub(rf'("{figure}": )[\d.]+', r"\g<1>0.1", record.read_text()))
+    study = tiny.run()
+    (text,) = study.left_out
+    assert text.startswith("sub-03")
+    assert f"{cause} is weak (quality 0.10)" in text
+    assert study.group.summary["subjects"] == 2
+    assert "is weak" in study.report.read_text("utf-8")
+    study = tiny.run(check_registration=False)
+    assert not study.left_out
+    assert study.group.summary["subjects"] == 3
 
 
 def test_a_missing_covariate_leaves_out_its_subject_and_rows_go_by_id(tiny, quick):

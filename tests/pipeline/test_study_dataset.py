@@ -187,6 +187,37 @@ def test_a_real_runs_wrong_tr_is_caught_and_its_right_one_passes(data, volumes):
         check_timing(run, brain, events, Timing("run", volumes, 1.79), no_confounds)
 
 
+def short_check(seed, units=(1, 1), strength=3.0, blocks=4):
+    """Two conditions take turns in 60 volumes. The events' onsets and durations are given in `units` of seconds."""
+    random = np.random.default_rng(seed)
+    onsets = (8 + 26 * np.arange(4) + random.uniform(-2, 2, 4))[:blocks]
+    run = random.normal(size=(60, 8, 10, 10))
+    events = {}
+    for number, name in enumerate(("faces", "houses")):
+        own = onsets[number::2]
+        run[:, 4 * number : 4 * number + 2, :3, :3] += (
+            strength * block_response(2.0 * np.arange(60), own)[:, None, None, None]
+        )
+        events[name] = np.column_stack([own, 0 * own + 16, 0 * own + 1]) / [*units, 1]
+    volume = mg.Volume(run + 100, np.diag([7, 7, 7, 1]))
+    return check_timing(volume, np.ones(run.shape[1:], bool), events, Timing("run", 60, 2.0), np.empty((60, 0)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("units", [(2, 1), (2, 2)])
+def test_onsets_in_volumes_are_refused_or_without_activity_warned_of(seed, units):
+    with pytest.raises(mg.MedGPUError, match="onsets count volumes of 2 s"):
+        short_check(seed, units)
+    assert "do not count volumes" in short_check(seed, units, strength=0)[0]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_right_events_are_never_refused_though_the_runs_second_half_is_rest(seed):
+    assert short_check(seed) == short_check(seed, strength=0) == short_check(seed, blocks=2, strength=5) == []
+    for strength in (0, 1, 2):
+        assert all("end at" in text for text in short_check(seed, blocks=2, strength=strength))
+
+
 def test_onsets_that_do_not_count_from_the_first_volume_are_warned_of():
     assert "10 s later" in timing_check(0, shift=10)[0]
 

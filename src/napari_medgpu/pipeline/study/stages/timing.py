@@ -1,4 +1,4 @@
-"""Whether a run's events fit it: they must start within the scan, and not suit another TR far better."""
+"""Whether a run's events fit it: they must start within the scan, and not suit another TR or unit far better."""
 
 import math
 from collections.abc import Mapping
@@ -22,6 +22,7 @@ _SHIFTS = (-16, -12, -10, -8, -6, -4, 4, 6, 8, 10, 12, 16)  # s
 _CLEAR_FIT = 50.0  # a score that noise does not reach: a t of 7
 _FAR_BETTER = 3.0
 _MOST_CONDITIONS = 12
+_EARLY_END = 0.7  # of the run
 _OVERRULE = "If the timing is right, turn off check_timing."
 
 
@@ -40,13 +41,24 @@ def check_overrun(events: Mapping[str, Events], timing: Timing) -> str:
 def check_timing(
     run: Volume, brain: np.ndarray, events: Mapping[str, Events], timing: Timing, confounds: np.ndarray
 ) -> list[str]:
-    """Refuse events that overrun the scan or fit it far better at another TR. Returns a warning if a shift does."""
+    """Refuse events that overrun the scan, or fit it far better at another TR or counted in volumes.
+
+    Returns a warning if a shift fits far better, or if they look like volumes and the run's activity does not decide.
+    """
     fit = _Fit(_blocks(run, brain), events, timing, confounds)
-    enough = max(_CLEAR_FIT + 2 * fit.columns, _FAR_BETTER * fit.score(1, 0))
+    clear = _CLEAR_FIT + 2 * fit.columns
+    as_given = fit.score(1, 0)
+    enough = max(clear, _FAR_BETTER * as_given)
     step = max(_STEP_SECONDS / (timing.volumes * timing.tr), 2 * math.log(_WIDEST_RATIO) / _MOST_TRIALS)
     ratios = [*np.exp(np.arange(-math.log(_WIDEST_RATIO), math.log(_WIDEST_RATIO), step)), *_OTHER_RATIOS]
     best, ratio = max((fit.score(ratio, 0), ratio) for ratio in ratios)
     shifted, shift = max((fit.score(1, shift), shift) for shift in _SHIFTS)
+    in_volumes = max(fit.score(1, 0, (timing.tr, unit)) for unit in (1, timing.tr))
+    if in_volumes > max(enough, best, shifted):
+        raise MedGPUError(
+            f"Its events fit it far better if their onsets count volumes of {timing.tr:g} s. "
+            f"Give onsets and durations in seconds. {_OVERRULE}"
+        )
     faults = [check_overrun(events, timing)]
     if best > max(enough, shifted):
         ratio = max(ratio * np.exp(np.linspace(-step, step, 9)), key=lambda near: fit.score(near, 0))
@@ -55,10 +67,23 @@ def check_timing(
         fault = " ".join(filter(None, faults))
         raise MedGPUError(f"{fault} Correct its RepetitionTime, or its events. {_OVERRULE}")
     if shifted <= enough:
-        return []
+        return [] if as_given > max(clear, in_volumes) else _warnings_of_early_end(events, timing)
     return [
         f"The events of {timing.name} fit it far better {abs(shift)} s {'later' if shift > 0 else 'earlier'}. "
         "Check that their onsets count from the first volume in the file."
+    ]
+
+
+def _warnings_of_early_end(events: Mapping[str, Events], timing: Timing) -> list[str]:
+    """For events that leave the run's end empty, and would fill it if their onsets counted volumes."""
+    onsets, durations, _ = np.vstack(list(events.values())).T
+    seconds = timing.volumes * timing.tr
+    end = (onsets + durations).max()
+    if end > _EARLY_END * seconds or end < _EARLY_END * timing.volumes or onsets.max() > timing.volumes:
+        return []
+    return [
+        f"The events of {timing.name} end at {end:g} s, but it lasts {seconds:g} s. "
+        "Check that their onsets are in seconds, and do not count volumes."
     ]
 
 
@@ -92,14 +117,18 @@ class _Fit:
         residuals = self._cleaned(residuals[:, squares > 0])
         self._series = (residuals / np.linalg.norm(residuals, axis=0)).astype(np.float32)
 
-    def score(self, ratio: float, shift: float) -> float:
-        """For a TR that is `ratio` times the stated one, and events that are `shift` seconds later."""
+    def score(self, ratio: float, shift: float, units: tuple[float, float] = (1, 1)) -> float:
+        """For a TR that is `ratio` times the stated one, and events that are `shift` seconds later.
+
+        `units` are those of the onsets and the durations, in seconds.
+        """
+        events = [own * [*units, 1] for own in self._events]
         times = ratio * self._timing.times - shift
         offset = times[0]
         times = times - offset
         task = [
             regressors(own - [offset, 0, 0], times, "spm", derivative=False, earliest=-RESPONSE_SECONDS)
-            for own in (own[own[:, 0] - offset < times[-1]] for own in self._events)
+            for own in (own[own[:, 0] - offset < times[-1]] for own in events)
             if len(own)
         ]
         if not task or not self._series.size:
