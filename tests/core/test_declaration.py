@@ -155,7 +155,7 @@ def test_a_new_type_of_output_needs_one_saver_and_one_maker_of_layers(toy, monke
 
     saver = outputs.Saver(Landmarks, ".points", write, lambda path: Landmarks(json.loads(path.read_text())))
     monkeypatch.setitem(outputs.SAVERS, "landmarks", saver)
-    output_layer.register(Landmarks, lambda points: LayerData(np.array(points), {}, "points"))
+    output_layer.register(Landmarks, lambda points, placement: LayerData(np.array(points), {}, "points"))
     result = replace(toy(VALUES), outputs={"peaks": Landmarks([[0, 1, 2], [2, 3, 4]])})
     mg.save(result, "out")
     mg.save(result, "out")

@@ -30,6 +30,8 @@ class Subject:
     at: tuple[float, ...] | None = None
     axis: str | None = None
     is_slab: bool = False
+    chart: str = ""
+    """The title of what a result with maps gives when no layout is asked for, if that is a chart."""
 
     @property
     def is_chart(self) -> bool:
@@ -38,6 +40,8 @@ class Subject:
     def arguments(self, layout: str | None) -> dict[str, Any]:
         if self.is_chart:
             return dict(self.options)
+        if self.chart and layout is None:
+            return {}
         cutting = {"planes": {"at": self.at}, "glass": {}}.get(layout or "", {"axis": self.axis})
         return {**self.options, "layout": layout, **cutting}
 

@@ -10,12 +10,12 @@ from napari_medgpu.plugin.panels.fmri.subject_panel import SubjectPanel
 from napari_medgpu.plugin.panels.light.panel import LightPanel
 from napari_medgpu.plugin.panels.realtime.panel import RealTimePanel
 from napari_medgpu.plugin.panels.regions.panel import RegionsPanel
+from napari_medgpu.plugin.panels.register.follow import FollowPanel
 from napari_medgpu.plugin.panels.register.panel import RegisterPanel
 from napari_medgpu.plugin.panels.register.plain import (
     ApplyPanel,
     BiasPanel,
     BrainMaskPanel,
-    FollowPanel,
     JacobianPanel,
     UnwarpPanel,
 )

@@ -28,6 +28,9 @@ class FigureDialog(QtWidgets.QDialog):
         for name, title in _LAYOUTS.items():
             self.layout_choice.addItem(title, name)
         self.layout_choice.setCurrentIndex(int(subject.is_slab))
+        if subject.chart:
+            self.layout_choice.insertItem(0, subject.chart, None)
+            self.layout_choice.setCurrentIndex(0)
         self.layout_choice.setEnabled(not subject.is_chart)
         self.layout_choice.setToolTip("Three planes meet at the crosshair. Slices follow the plane on the canvas.")
         self.width_mm = _amount(1000, " mm", "85 for one column of a journal, and 180 for two.", "automatic")

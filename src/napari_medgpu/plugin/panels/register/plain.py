@@ -14,7 +14,7 @@ from napari_medgpu.plugin.forms.panel import Panel
 from napari_medgpu.plugin.layers.names import layer_name
 from napari_medgpu.plugin.layers.placement import Placement
 from napari_medgpu.plugin.layers.to_layers import show
-from napari_medgpu.plugin.panels.register.inputs import DrawnLabels, ImageOrLabels, Region, is_data
+from napari_medgpu.plugin.panels.register.inputs import ImageOrLabels, Region, is_data
 
 
 def show_transformed(result: Result, viewer: ViewerModel) -> None:
@@ -42,12 +42,6 @@ class JacobianPanel(_MapPanel):
 class UnwarpPanel(Panel):
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__(napari_viewer, mg.register.unwarp, own=[Scan("epi", is_data)])
-
-
-class FollowPanel(Panel):
-    def __init__(self, napari_viewer: ViewerModel) -> None:
-        own = [Scan("series", lambda layer: layer.ndim == 4), DrawnLabels("labels")]
-        super().__init__(napari_viewer, mg.register.follow, own=own)
 
 
 class BrainMaskPanel(Panel):
