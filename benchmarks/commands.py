@@ -45,3 +45,5 @@ def run(device: str, quick: bool) -> Iterator[Row]:
         for job, command in COMMANDS.items():
             words = [word.format(data=Path(data).absolute()) for word in command.split()]
             yield {"job": job, **timed(["-m", "napari_medgpu.cli", *words, "--device", device], 1 if quick else 3)}
+    else:
+        yield {"job": "The commands", "note": "not timed: MEDGPU_TEST_DATA names no folder of scans"}

@@ -1,4 +1,4 @@
-"""Times the microstructure models and the gradient check, from the user's array to the user's result."""
+"""Times the microstructure models, from the user's array to the user's result."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +9,6 @@ from threadpoolctl import threadpool_limits
 import napari_medgpu as mg
 from benchmarks.diffusion import protocol, simulate
 from benchmarks.timing import Row, brain_mask, measure, peer, seconds
-from napari_medgpu.dmri.scan.orientation import check_orientation
-from napari_medgpu.samples.diffusion import diffusion_scan
 
 _PEER_VOXELS = 200
 _CPU_POSTERIORS = 500
@@ -44,7 +42,7 @@ def run(device: str, quick: bool) -> list[Row]:
     if not fit("smt").device.startswith("cuda"):  # a whole brain takes a CPU minutes
         mask = mask & (np.cumsum(mask).reshape(mask.shape) <= _CPU_POSTERIORS)
     jobs[f"Standard Model's posterior, the default, {mask.sum():,} x 105"] = partial(fit, "standard", mask=mask)
-    return [water, *({"job": f"`dmri.fit` {name}"} | measure(job, 3) for name, job in jobs.items()), _check()]
+    return [water, *({"job": f"`dmri.fit` {name}"} | measure(job, 3) for name, job in jobs.items())]
 
 
 def _fit_of(
@@ -63,15 +61,6 @@ def _six_shells() -> mg.dmri.Gradients:
         vectors.append(np.column_stack([np.sqrt(1 - z**2) * np.cos(azimuth), np.sqrt(1 - z**2) * np.sin(azimuth), z]))
     bvals = np.repeat(list(_SHELLS), list(_SHELLS.values()))
     return mg.dmri.Gradients(bvals, np.vstack(vectors), big_delta=0.022, small_delta=0.012)
-
-
-def _check() -> Row:
-    scan = diffusion_scan().dwi
-    check = partial(check_orientation, scan, scan.gradients)
-    size = " x ".join(map(str, scan.shape[::-1]))
-    return {"job": f"The check of the gradients, which runs on the host, {size}", "note": check().finding} | measure(
-        check
-    )
 
 
 def _dipy_seconds(signals: np.ndarray, gradients: mg.dmri.Gradients) -> float:

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.page import duration
 from benchmarks.timing import Row, noise
 
-TARGET_SECONDS = 0.05
 CASES = (
     "Moving the crosshair: 1 mm anatomy, with a 2 mm statistic and 2 mm labels tilted by 17 degrees",
     "The same, sliced along the overlays, so that the anatomy is cut obliquely",
@@ -29,7 +29,7 @@ def run(device: str, quick: bool) -> Iterator[Row]:
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         yield {"job": "Three planes", "note": "not timed: there is no display"}
         return
-    command = [sys.executable, "-m", "benchmarks.planes", "10" if quick else "40"]
+    command = [sys.executable, "-m", "benchmarks.planes", "40"]
     printed = subprocess.run(command, capture_output=True, check=True).stdout
     yield from json.loads(printed.splitlines()[-1])
 
@@ -55,7 +55,7 @@ def _time_cases(moves: int) -> list[Row]:
         times = [(_time_move(viewer, panel, point), _time_move(plain, None, point)) for point in points.tolist()]
         own = [whole - napari_alone for whole, napari_alone in times]
         whole_seconds = statistics.median(whole for whole, _ in times)
-        note = f"our own time; slowest {max(own):.3f} s; with napari's {whole_seconds:.3f} s; target {TARGET_SECONDS} s"
+        note = f"our own time; slowest of {moves}: {duration(max(own))}; with napari's {duration(whole_seconds)}"
         rows.append({"job": job, "seconds": statistics.median(own), "note": note})
     viewer.close()
     plain.close()

@@ -1,15 +1,18 @@
 """Measuring a 4D run in 200 regions, beside nilearn's masker."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import nibabel
 import numpy as np
 
 import napari_medgpu as mg
+from benchmarks.page import duration
 from benchmarks.timing import Row, brain_mask, measure, noise, peer, seconds
 
 _MNI_2_MM = np.array([[-2.0, 0, 0, 90], [0, 2, 0, -126], [0, 0, 2, -72], [0, 0, 0, 1]])
 _REGIONS = 200
+_FRAMES = 300
 _LABELLED_VOXELS = 132_000  # as many as Schaefer's cortex has at 2 mm
 
 
@@ -27,7 +30,7 @@ def parcels() -> np.ndarray:
 def run(device: str, quick: bool) -> Iterator[Row]:
     """The operator has no GPU path, so `device` makes no difference."""
     labels = parcels()
-    bold = noise((100 if quick else 300, *labels.shape))
+    bold = noise((_FRAMES, *labels.shape))
     bold += 1000
 
     def ours() -> mg.Result:
@@ -43,8 +46,8 @@ def run(device: str, quick: bool) -> Iterator[Row]:
             return np.asarray(masker.fit_transform(image))
 
         means = ours().tables["regions"]["mean"].to_numpy().reshape(len(bold), -1)
-        row["largest_difference"] = float(np.abs(theirs("mean") - means).max())
-        row["nilearn_mean_seconds"] = seconds(lambda: theirs("mean"))
-        row["nilearn_median_seconds"] = seconds(lambda: theirs("median"))
-        row["nilearn_sd_seconds"] = seconds(lambda: theirs("standard_deviation"))
+        np.testing.assert_allclose(theirs("mean"), means, rtol=1e-6)
+        mean, median, sd = (seconds(partial(theirs, name)) for name in ("mean", "median", "standard_deviation"))
+        note = f"its median takes {duration(median)} and its SD {duration(sd)}"
+        row |= {"peer": "nilearn, the mean alone", "peer_seconds": mean, "note": note}
     yield row
