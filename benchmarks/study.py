@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks.page import duration
 from benchmarks.timing import Row
 from napari_medgpu.samples import study as sample
 
@@ -32,15 +33,16 @@ def run(device: str, quick: bool) -> list[Row]:
             rows = [row for row in csv.DictReader(file, delimiter="\t") if row["finished"] != "n/a"]
         ends = sorted(datetime.fromisoformat(row["finished"]).timestamp() for row in rows if row["stage"] == "model")
         later = ends[len(ends) // 4 :]  # the first wait for the worker to start and compile
-        whole: Row = {
-            "job": f"{subjects} subjects, from raw scans to the group map and the report",
-            "seconds": seconds,
-            "seconds_per_later_subject": (later[-1] - later[0]) / (len(later) - 1),
-            "peak_memory_gb": peak_bytes / 1e9,
-        }
+        each = (later[-1] - later[0]) / (len(later) - 1)
+        stages = []
         for stage in ("anatomy", "preprocessing", "model"):
             own = [float(row["compute_seconds"]) for row in rows if row["stage"] == stage]
-            whole[f"{stage}_compute_seconds"] = float(np.median(own))
+            stages.append(f"{stage} {duration(float(np.median(own)))}")
+        whole: Row = {
+            "job": f"{subjects} subjects, from raw scans (1 mm T1, 80x80x35x156) to the group map and the report",
+            "seconds": seconds,
+            "note": f"{duration(each)} a later subject; {', '.join(stages)}; {peak_bytes / 1e9:.1f} GB at most",
+        }
         return [
             whole,
             {"job": "another contrast", "seconds": _timed(folder, device, "--contrast", "faces")[0]},
