@@ -178,6 +178,14 @@ def misstate_tr(tiny):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"RepetitionTime": 2.4}))
 
 
+def test_a_dry_run_names_events_that_overrun_their_scan(tiny):
+    spoil_events(tiny, "03", lambda table: table.assign(onset=table.onset + 45))
+    assert re.findall(r"(\S+) would be left out.*start later", tiny.run(dry_run=True).description) == [
+        "sub-03_task-localiser"
+    ]
+    assert "left out" not in tiny.run(dry_run=True, check_timing=False).description
+
+
 def shake(tiny):
     path = next(tiny.bids.glob("sub-03/func/*bold.nii.gz"))
     image = nibabel.load(path)
@@ -345,6 +353,18 @@ def test_the_report_is_one_file_with_each_subjects_pictures(first):
     assert all(link.startswith(("data:image/", "#")) for link in links)
     assert sum(tag == "img" for tag, _ in page.tags) == 9 * len(SUBJECTS) + 1
     assert "Distortion was corrected from a field map in all" in page.text
+
+
+def test_the_saved_group_result_is_named_for_its_contrast(first):
+    assert mg.load(first[0].output / "group").source == "localiser: faces - houses"
+
+
+def test_a_dummy_volume_does_not_flatten_the_picture_of_the_design():
+    from napari_medgpu.pipeline.study.report.pictures import _shades
+
+    tissue, dummy, constant = [300, -1, 0, 1], [0.75, -0.25, -0.25, -0.25], [1, 1, 1, 1]
+    shades = _shades(np.array([tissue, dummy, constant], float).T)
+    np.testing.assert_allclose(shades.T, [[1, 0, 0.5, 1], [1, 0, 0, 0], constant])
 
 
 def test_users_text_stays_text_in_the_report_and_out_of_file_names(tiny):

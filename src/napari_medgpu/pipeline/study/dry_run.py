@@ -1,15 +1,19 @@
 """What a study has found and would do, in words."""
 
+import math
 from collections.abc import Collection, Mapping
 
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.metadata.sidecars import seconds
+from napari_medgpu.io.tables.events import read_events
 from napari_medgpu.pipeline.study.dataset.participants import Participants
-from napari_medgpu.pipeline.study.dataset.scans import Scan
+from napari_medgpu.pipeline.study.dataset.scans import Scan, fields_of
 from napari_medgpu.pipeline.study.group import GroupOptions, analyses_of
 from napari_medgpu.pipeline.study.plan import Plan
 from napari_medgpu.pipeline.study.stages.model import Model
 from napari_medgpu.pipeline.study.stages.placing import EchoPlanar
 from napari_medgpu.pipeline.study.stages.stage import Stage
+from napari_medgpu.pipeline.study.stages.timing import check_overrun
 from napari_medgpu.pipeline.summary import Outcome
 
 
@@ -52,7 +56,9 @@ def counted(count: int, what: str) -> str:
 def _details(stage: Stage, scan: Scan | None) -> list[str]:
     if isinstance(stage, Model):
         lacking = [f"{run.name.prefix} has no events" for own, run in stage.runs if own.events is None]
-        return [counted(len(stage.runs), "run"), *lacking]
+        overruns = {run.name.prefix: _overrun(own) for own, run in stage.runs if stage.chosen.check_timing}
+        late = [f"{name} would be left out. {cause}" for name, cause in overruns.items() if cause]
+        return [counted(len(stage.runs), "run"), *lacking, *late]
     if scan is None or stage.is_from_results:
         return []
     details = [counted(scan.volumes, "volume") if scan.volumes else "its header cannot be read"]
@@ -61,6 +67,17 @@ def _details(stage: Stage, scan: Scan | None) -> list[str]:
         details.append("to its T1 and the template" if stage.anatomy else "no T1, so straight to the template")
         details.append(f"{stage.space.voxel_mm:g} mm")
     return [*details, *scan.notes]
+
+
+def _overrun(scan: Scan) -> str:
+    """What is wrong if its events start after its end, going by the sidecar's TR."""
+    tr = seconds(fields_of(scan.path).get("RepetitionTime"))
+    if scan.events is None or not scan.volumes or not tr:
+        return ""
+    try:
+        return check_overrun(read_events(scan.events, scan.path.name, math.inf, []), scan.volumes, tr)
+    except MedGPUError:  # its model names the fault
+        return ""
 
 
 def _without_values(plan: Plan, chosen: Collection[str], group: GroupOptions) -> list[str]:

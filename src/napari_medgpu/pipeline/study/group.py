@@ -197,7 +197,8 @@ def _test(
     if analysis.space is not None:
         fwhm = HUMAN_FWHM if plan.settings.fwhm is None else plan.settings.fwhm
         maps = [_smoothed(own, fwhm, device) for own in maps]
-    analysis.result = fmri.group_test(maps, inference=options.inference, atlas=options.atlas, **shared)
+    result = fmri.group_test(maps, inference=options.inference, atlas=options.atlas, **shared)
+    analysis.result = replace(result, source=analysis.title)  # which names its layers
     if analysis.regions is not None:
         analysis.region_test = fmri.group_test(analysis.regions, **shared)
 

@@ -27,7 +27,7 @@ MEASURES = (
     Measure("mean_framewise_displacement_mm", "Mean FD", "{:.2f}", 1, 0.5, "Framewise displacement, in mm"),
     Measure("largest_framewise_displacement_mm", "Max FD", "{:.2f}", 1, 3.0, "Framewise displacement, in mm"),
     Measure("spikes", "Spikes", "{:.0f}", 1, help="Volumes that were left out of the fit"),
-    Measure("outlier_slices_percent", "Lost slices", "{:.1f}", 1, 5.0, "Those that lost signal, in percent"),
+    Measure("outlier_slices_percent", "Lost slices", "{:.1f}%", 1, 5.0, "Those that lost signal, in percent"),
     Measure("dvars_percent", "DVARS", "{:.2f}", 1, help="The median change from volume to volume, in percent"),
     Measure("tsnr", "tSNR", "{:.0f}", -1, 15, "The median temporal signal-to-noise ratio"),
     Measure("brain_covered", "Covered", "{:.0%}", -1, help="The share of the template's brain that has signal"),

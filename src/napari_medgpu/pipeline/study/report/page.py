@@ -128,11 +128,10 @@ def _contrasts(result: Result, table: str) -> Iterator[Mapping[str, Any]]:
         methods = ""
         with suppress(MedGPUError):  # too few subjects allow no p of 0.05, which the result warns of
             methods = methods_text(result, prefix, list(result.tables[f"{prefix}null"].columns)[-1])
-        yield {
-            "name": result.summary[f"{prefix}contrast"],
-            "table": _table(result.tables[prefix + table]),
-            "methods": methods,
-        }
+        rows = result.tables[prefix + table]
+        if "subpeak" in rows:  # a sub-peak's size of 0 would read as an empty cluster
+            rows = rows.assign(**{name: rows[name].where(rows["subpeak"] == 0) for name in ("voxels", "volume_mm3")})
+        yield {"name": result.summary[f"{prefix}contrast"], "table": _table(rows), "methods": methods}
 
 
 def _table(table: Any) -> dict[str, Any]:

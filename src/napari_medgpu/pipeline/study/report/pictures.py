@@ -26,7 +26,7 @@ _ROW = Layout("row", slices=6)
 _COLOURS = ("#0072b2", "#e69f00", "#009e73")
 _Z_SHOWN = 3.1
 _MOST_NAMES = 48
-_LONGEST_NAME = 24
+_LONGEST_NAME = 26
 
 
 def named(word: str) -> str:
@@ -114,11 +114,9 @@ def _draw_carpet(axes: Any, carpet: Mapping[str, np.ndarray], dummies: int) -> N
 
 
 def design_matrix(design: "DataFrame") -> bytes:
-    page = _page(3.6)
-    axes = page.add_axes((0.085, 0.03, 0.855, 0.63))
-    values = design.to_numpy(float)
-    values = values / np.maximum(np.abs(values).max(axis=0), 1e-12)
-    axes.imshow(values, cmap="gray", vmin=-1, vmax=1, aspect="auto", interpolation="nearest")
+    page = _page(4.0)
+    axes = page.add_axes((0.085, 0.03, 0.855, 0.55))
+    axes.imshow(_shades(design.to_numpy(float)), cmap="gray", vmin=0, vmax=1, aspect="auto", interpolation="nearest")
     names = [name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…" for name in design.columns]
     names = names[:_MOST_NAMES] if len(names) <= 1.5 * _MOST_NAMES else names[:1]
     axes.xaxis.tick_top()
@@ -126,6 +124,20 @@ def design_matrix(design: "DataFrame") -> bytes:
     axes.tick_params(labelsize=7)
     axes.set_ylabel("Volume", fontsize=8)
     return as_jpeg(page)
+
+
+def _shades(design: np.ndarray) -> np.ndarray:
+    """Scale each column from 0 to 1, ignoring the volumes that have a regressor of their own.
+
+    A dummy volume is so bright that it would flatten the tissues' signals.
+    """
+    is_unusual = design != np.median(design, axis=0)
+    is_mark = is_unusual.sum(axis=0) == 1
+    is_censored = is_unusual[:, is_mark].any(axis=1)
+    kept = design if is_censored.all() else design[~is_censored]
+    spans = np.ptp(kept, axis=0)
+    scaled = (design - kept.min(axis=0)) / np.where(spans > 0, spans, 1)
+    return np.asarray(np.where(spans > 0, scaled.clip(0, 1), is_unusual | ~is_mark))
 
 
 def as_jpeg(page: "Figure") -> bytes:

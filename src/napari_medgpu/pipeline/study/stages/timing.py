@@ -26,14 +26,14 @@ _EARLY_END = 0.7  # of the run
 _OVERRULE = "If the timing is right, turn off check_timing."
 
 
-def check_overrun(events: Mapping[str, Events], timing: Timing) -> str:
+def check_overrun(events: Mapping[str, Events], volumes: int, tr: float) -> str:
     """What is wrong if events start after the scan has ended, or an empty string."""
     onsets = np.concatenate([own[:, 0] for own in events.values()])
-    seconds = timing.volumes * timing.tr
-    if not (late := int((onsets > seconds + timing.tr).sum())):
+    seconds = volumes * tr
+    if not (late := int((onsets > seconds + tr).sum())):
         return ""
     return (
-        f"Its {timing.volumes} volumes at a TR of {timing.tr:g} s last {seconds:g} s, but {late} of its events start "
+        f"Its {volumes} volumes at a TR of {tr:g} s last {seconds:g} s, but {late} of its events start "
         f"later, up to {onsets.max():g} s."
     )
 
@@ -59,7 +59,7 @@ def check_timing(
             f"Its events fit it far better if their onsets count volumes of {timing.tr:g} s. "
             f"Give onsets and durations in seconds. {_OVERRULE}"
         )
-    faults = [check_overrun(events, timing)]
+    faults = [check_overrun(events, timing.volumes, timing.tr)]
     if best > max(enough, shifted):
         ratio = max(ratio * np.exp(np.linspace(-step, step, 9)), key=lambda near: fit.score(near, 0))
         faults.append(f"Its events fit it far better at a TR of {ratio * timing.tr:.3g} s than at {timing.tr:g} s.")
