@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from qtpy.QtCore import Qt
+from qtpy.QtWidgets import QFileDialog, QPushButton
 from support.tiny_study import analysed
 
 import napari_medgpu as mg
@@ -62,6 +63,17 @@ def test_unticking_a_subject_tests_the_group_again_and_a_click_opens_its_checks(
     assert "sub-03 T1" in names
     assert "sub-03_task-localiser mask" in names
     assert all(name.startswith("sub-03") for name in names)
+    in_view = [layer.name for layer in viewer.layers if layer.visible]
+    assert in_view[-3:] == ["sub-03 T1", "sub-03_task-localiser mean", "sub-03 T1 edges"]  # over the group's map
+
+
+@pytest.mark.parametrize("name", ["bids", "output"])
+def test_the_folders_can_be_browsed_for(viewer, monkeypatch, tmp_path, name):
+    panel = StudyPanel(viewer)
+    monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda *_: str(tmp_path))
+    (browse,) = panel.fields[name].widget.native.parent().findChildren(QPushButton)
+    browse.click()
+    assert panel.fields[name].path() == str(tmp_path)
 
 
 def test_the_group_map_lies_over_the_template_and_not_a_subjects_raw_t1(panel, run, viewer, tiny):

@@ -32,7 +32,6 @@ VIEWS = {
     "flick": "By flicking",
     "alone": "Alone",
 }
-_RED_OVER_NOTHING = {"colors": [(1, 0, 0, 0), (1, 0, 0, 0.8)], "name": "edges"}
 _FLICK_MS = 500
 _ANALYSIS = ("register", "comparison")
 
@@ -92,7 +91,7 @@ class CheckPage(QWidget):
         self._shown = shown
         layers = {}
         for name, volume in made.items():
-            look: dict[str, Any] = {"colormap": _RED_OVER_NOTHING} if name == "edges" else {}
+            look: dict[str, Any] = {"colormap": pictures.EDGE_COLOURS} if name == "edges" else {}
             layers[name] = placed_layer(volume, shown.placement, "image", rgb=False, contrast_limits=(0, 1), **look)
             layers[name].settings["metadata"].update({KIND_KEY: "image", PICTURE_KEY: True})
             layers[name].settings["visible"] = False

@@ -6,6 +6,8 @@ from scipy import ndimage
 from napari_medgpu.compute import to_host
 from napari_medgpu.core.volume import Volume
 
+EDGE_COLOURS = {"colors": [(1, 0, 0, 0), (1, 0, 0, 0.8)], "name": "edges"}
+
 _SQUARES = 8  # along the longest side
 _EDGE_SHARE = 0.5  # of the ridges of the gradient within the head, the strongest are drawn
 _AIR = 0.05

@@ -15,30 +15,37 @@ from napari_medgpu.pipeline.study.stages.diffusion import DiffusionFit
 from napari_medgpu.pipeline.study.stages.model import Model
 from napari_medgpu.pipeline.study.stages.runs import Check, Preprocessing, mask_of, mean_of, tsnr_of
 from napari_medgpu.pipeline.study.stages.stage import Stage
-from napari_medgpu.plugin.layers.to_layers import show
-
-_OVERLAY_OPACITY = 0.5
+from napari_medgpu.plugin.layers.layer_data import placed_layer
+from napari_medgpu.plugin.layers.placement import KIND_KEY
+from napari_medgpu.plugin.layers.roles import put
+from napari_medgpu.plugin.layers.to_layers import layer_beneath, show
+from napari_medgpu.plugin.panels.register.inputs import PICTURE_KEY
+from napari_medgpu.plugin.panels.register.pictures import EDGE_COLOURS, edges
 
 
 class Picture(NamedTuple):
     volume: Volume
     is_visible: bool
-    is_overlay: bool = False
+    is_outline: bool = False
 
 
 def read_checks(stages: Sequence[Stage], done: Collection[str]) -> list[Picture]:
-    """From the bottom up. The first scan is in view over the T1, and the rest wait hidden."""
+    """From the bottom up. The first scan is in view under the T1's edges, and the rest wait hidden."""
 
     def read(path: Path, name: str) -> Volume:
         return replace(load(path), name=name, filtered=None)
 
     def pictures() -> Iterator[Picture]:
         is_first = True
+        outline = None
         for stage in (stage for stage in stages if stage.key in done):
             if isinstance(stage, Anatomy):
-                yield Picture(read(stage.path(f"{stage.in_template}.nii.gz"), f"{stage.title} T1"), True)
+                t1 = read(stage.path(f"{stage.in_template}.nii.gz"), f"{stage.title} T1")
+                if outline is None:
+                    outline = replace(edges(t1), name=f"{t1.name} edges")
+                yield Picture(t1, True)
             elif isinstance(stage, Preprocessing | Check):
-                yield Picture(read(mean_of(stage), f"{stage.title} mean"), is_first, bool(stage.needs))
+                yield Picture(read(mean_of(stage), f"{stage.title} mean"), is_first)
                 yield Picture(read(tsnr_of(stage), f"{stage.title} tSNR"), False)
                 yield Picture(read(mask_of(stage), f"{stage.title} mask"), False)
                 is_first = False
@@ -46,20 +53,27 @@ def read_checks(stages: Sequence[Stage], done: Collection[str]) -> list[Picture]
                 for name, files in stage.record()["maps"].items():
                     if file := files.get("z") or files.get("effect"):
                         title = f"{stage.title} {'z of ' * ('z' in files)}{name}"
-                        yield Picture(
-                            read(stage.output / stage.name.folder / Path(file).name, title), is_first, is_first
-                        )
+                        yield Picture(read(stage.output / stage.name.folder / Path(file).name, title), is_first)
                         is_first = False
+        if outline is not None:
+            yield Picture(outline, True, is_outline=True)
 
     return list(pictures())
 
 
 def show_checks(pictures: Sequence[Picture], viewer: ViewerModel) -> list[Layer]:
+    """They go on top, so that the group's map is not taken for the subject's."""
     layers = []
     for picture in pictures:
-        for layer in show(picture.volume, viewer):
+        for layer in _show_edges(picture.volume, viewer) if picture.is_outline else show(picture.volume, viewer):
             layer.visible = picture.is_visible
-            if picture.is_overlay:
-                layer.opacity = _OVERLAY_OPACITY
+            viewer.layers.move(viewer.layers.index(layer), len(viewer.layers))
             layers.append(layer)
     return layers
+
+
+def _show_edges(outline: Volume, viewer: ViewerModel) -> list[Layer]:
+    placement, _ = layer_beneath(outline, outline.name, viewer)
+    new = placed_layer(outline, placement, "image", rgb=False, contrast_limits=(0, 1), colormap=EDGE_COLOURS)
+    new.settings["metadata"].update({KIND_KEY: "image", PICTURE_KEY: True})
+    return put(viewer, ("study", "edges"), {"edges": new})

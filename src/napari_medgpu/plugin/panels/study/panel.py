@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,8 +46,8 @@ class StudyPanel(Runner):
     def __init__(self, napari_viewer: ViewerModel) -> None:
         super().__init__()
         self.viewer = unwrapped(napari_viewer)
-        self._bids = fields.Text("bids")
-        self._output = fields.Text("output")
+        self._bids = fields.Folder("bids")
+        self._output = fields.Folder("output")
         own = [self._bids, self._output, fields.Text("task"), fields.Text("measures"), fields.Text("atlas")]
         self.fields = fields_for(STUDY, own, self.viewer)
         self.study: Study | None = None
@@ -201,8 +200,7 @@ class StudyPanel(Runner):
 
     def _show_analysis(self) -> None:
         title = self.analysis.currentText()
-        result = self.study.groups.get(title) if self.study else None
-        self.result = None if result is None else replace(result, source=title)
+        self.result = self.study.groups.get(title) if self.study else None
         self._close_checks()
         shown = None if self.result is None else input_of(self.result)
         if self._shown is not None and self._shown != shown:  # they must not pass for the present subjects' maps
