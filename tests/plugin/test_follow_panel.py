@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from napari.layers import Labels
 
 import napari_medgpu as mg
 from napari_medgpu.plugin import panels
@@ -38,6 +39,12 @@ def test_it_plots_the_volumes_lists_the_fraction_and_goes_to_a_frame(viewer, pan
     assert not viewer.layers["drawn"].visible
     page.picked.emit(2)
     assert viewer.dims.current_step[0] == page.frame_line.value() == 2
+
+
+def test_a_labels_readout_holds_only_what_is_true_of_every_frame(viewer, panel):
+    (followed,) = (layer for layer in viewer.layers if isinstance(layer, Labels) and layer.ndim == 4)
+    assert "volume_ml" not in followed.features
+    assert followed.features["end_systolic_frame"].tolist() == [2]
 
 
 def test_its_figure_is_the_curve_or_the_labels_in_view(qtbot, panel):

@@ -108,7 +108,8 @@ def _by_kind(item: Map, result: Result | None, placement: Placement) -> LayerDat
     volume = item.volume
     if item.kind == "labels":
         layer = placed_layer(whole_numbers(volume) or volume, placement, "labels")
-        table = next((table for table in (result.tables.values() if result else ()) if "label" in table), None)
+        tables = result.tables.values() if result else ()
+        table = next((table for table in tables if "label" in table and table["label"].is_unique), None)
         if table is not None:
             layer.settings["features"] = table.rename(columns={"label": "index"})  # napari's name for it
         return layer
