@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -31,9 +30,7 @@ def run(device: str, quick: bool) -> list[Row]:
         seconds, peak_bytes = _timed(folder, device)
         with (folder / "out" / "summary.tsv").open(encoding="utf-8") as file:
             rows = [row for row in csv.DictReader(file, delimiter="\t") if row["finished"] != "n/a"]
-        ends = sorted(datetime.fromisoformat(row["finished"]).timestamp() for row in rows if row["stage"] == "model")
-        later = ends[len(ends) // 4 :]  # the first wait for the worker to start and compile
-        each = (later[-1] - later[0]) / (len(later) - 1)
+        each = duration(seconds / subjects)
         stages = []
         for stage in ("anatomy", "preprocessing", "model"):
             own = [float(row["compute_seconds"]) for row in rows if row["stage"] == stage]
@@ -41,7 +38,7 @@ def run(device: str, quick: bool) -> list[Row]:
         whole: Row = {
             "job": f"{subjects} subjects, from raw scans (1 mm T1, 80x80x35x156) to the group map and the report",
             "seconds": seconds,
-            "note": f"{duration(each)} a later subject; {', '.join(stages)}; {peak_bytes / 1e9:.1f} GB at most",
+            "note": f"{each} a subject; computing: {', '.join(stages)}; {peak_bytes / 1e9:.1f} GB at most",
         }
         return [
             whole,
