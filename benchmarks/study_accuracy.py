@@ -9,6 +9,7 @@ import argparse
 import json
 import shutil
 import time
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
@@ -53,11 +54,14 @@ def real(data: Path, work: Path, device: str) -> None:
     if peer("ants") is None:
         print("antspyx is not installed, so there is no comparison.")
         return
-    for name, path in study_peer.maps(data / "bids_task/sub-02", output / "sub-02", work / "peer").items():
-        own = ours[name]
-        theirs = mg.load(path).data_on_grid_of(own)
-        both = (own.data != 0) & (theirs != 0)
-        print(f"{name}: r = {np.corrcoef(own.data[both], theirs[both])[0, 1]:.3f} in {both.sum():,} voxels")
+    chains = {"ours": {name: own.data for name, own in ours.items()}}
+    for warp in study_peer.WARPS:
+        files = study_peer.maps(data / "bids_task/sub-02", output / "sub-02", work / "peer", warp)
+        chains[warp] = {name: mg.load(path).data_on_grid_of(z) for name, path in files.items()}
+    for pair, name in product(combinations(chains, 2), ours):
+        maps = np.stack([chains[chain][name] for chain in pair])
+        both = (maps != 0).all(axis=0)
+        print(f"{' and '.join(pair)}, {name}: r = {np.corrcoef(maps[:, both])[0, 1]:.3f} in {both.sum():,} voxels")
 
 
 def fieldmaps(data: Path, work: Path, device: str) -> None:

@@ -19,17 +19,22 @@ from napari_medgpu.pipeline.study.space import Space
 from napari_medgpu.pipeline.study.stages.quality import tissue_signals
 
 _SPACE = Space("mni", 3.0)
+_CAREFUL_MM = 2
+_CAREFUL = {"syn_metric": "CC", "syn_sampling": 4, "grad_step": 0.1, "reg_iterations": (100, 70, 50)}
+"""The metric, step and levels of fMRIPrep's SyN, without its last level, of 1 mm."""
+WARPS = ("SyN", "SyNCC")
+"""ANTsPy's default, and the careful one."""
 
 
-def maps(subject: Path, ours: Path, work: Path) -> dict[str, Path]:
-    """The files of z and the effect, for all stimuli against rest."""
+def maps(subject: Path, ours: Path, work: Path, warp: str) -> dict[str, Path]:
+    """The files of z and the effect, for all stimuli against rest, with one of `WARPS`."""
     work.mkdir(exist_ok=True)
     mg.save(_SPACE.brain, work / "template.nii.gz")
     mg.save(_SPACE.mask, work / "grid.nii.gz")
     _correct_both(subject, ours, work)
-    _carry_to_template(work)
+    _carry_to_template(work, warp)
     with _timed("nilearn"):
-        return _fit(subject, ours, work)
+        return _fit(subject, ours, work, warp)
 
 
 @contextmanager
@@ -67,14 +72,27 @@ def _correct_both(subject: Path, ours: Path, work: Path) -> None:
             ants.registration(_read(work, "brain.nii"), mean, "Rigid", random_seed=1, outprefix=str(work / "rigid_"))
 
 
-def _carry_to_template(work: Path) -> None:
+def _register(work: Path, warp: str, start: str) -> None:
     import ants
 
-    start = str(work / "SyN_")
+    template = _read(work, "template.nii.gz")
+    brain = _read(work, "brain.nii")
+    if warp == "SyN":
+        ants.registration(template, brain, "SyN", random_seed=1, outprefix=start)
+        return
+    smoothed = (ants.smooth_image(image, _CAREFUL_MM, FWHM=True) for image in (template, brain))
+    template, brain = (ants.resample_image(image, [_CAREFUL_MM] * 3, interp_type=0) for image in smoothed)
+    template = ants.pad_image(ants.crop_image(template), pad_width=[(5, 5)] * 3)
+    ants.registration(template, brain, "SyN", random_seed=1, outprefix=start, **_CAREFUL)
+
+
+def _carry_to_template(work: Path, warp: str) -> None:
+    import ants
+
+    start = str(work / f"{warp}_")
     if not Path(f"{start}1Warp.nii.gz").exists():
-        with _timed("SyN"):
-            template = _read(work, "template.nii.gz")
-            ants.registration(template, _read(work, "brain.nii"), "SyN", random_seed=1, outprefix=start)
+        with _timed(warp):
+            _register(work, warp, start)
     if not Path(f"{start}bold.nii").exists():
         with _timed("resampling"):
             grid = _read(work, "grid.nii.gz")
@@ -84,11 +102,11 @@ def _carry_to_template(work: Path) -> None:
             ants.image_write(bold, f"{start}bold.nii")
 
 
-def _fit(subject: Path, ours: Path, work: Path) -> dict[str, Path]:
+def _fit(subject: Path, ours: Path, work: Path, warp: str) -> dict[str, Path]:
     from nilearn.glm.first_level import FirstLevelModel
 
     affine = _SPACE.mask.affine
-    bold = _read(work, "SyN_bold.nii").numpy()
+    bold = _read(work, f"{warp}_bold.nii").numpy()
     inside = _read(ours, "func/*brain_mask.nii.gz").numpy() > 0
     confounds = dict(zip(MOTION, np.loadtxt(work / "motion.txt").T, strict=True))
     confounds |= tissue_signals(bold.T[:, inside.T], inside.T, _SPACE.tissues())
@@ -103,7 +121,7 @@ def _fit(subject: Path, ours: Path, work: Path) -> dict[str, Path]:
     events = pandas.read_csv(next(subject.glob("func/*events.tsv")), sep="\t")[["onset", "duration", "trial_type"]]
     model.fit(nibabel.Nifti1Image(bold, affine), events, pandas.DataFrame(confounds))
     weights = model.design_matrices_[0].columns.isin(events["trial_type"]) / events["trial_type"].nunique()
-    files = {name: work / f"{name}.nii.gz" for name in ("z", "effect")}
+    files = {name: work / f"{warp}_{name}.nii.gz" for name in ("z", "effect")}
     for name, kind in ("effect", "effect_size"), ("z", "z_score"):
         model.compute_contrast(weights, output_type=kind).to_filename(files[name])
     return files
