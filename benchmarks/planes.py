@@ -18,6 +18,7 @@ import numpy as np
 from benchmarks.page import duration
 from benchmarks.timing import Row, noise
 
+_MOVES = 40
 CASES = (
     "Moving the crosshair: 1 mm anatomy, with a 2 mm statistic and 2 mm labels tilted by 17 degrees",
     "The same, sliced along the overlays, so that the anatomy is cut obliquely",
@@ -29,12 +30,12 @@ def run(device: str, quick: bool) -> Iterator[Row]:
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         yield {"job": "Three planes", "note": "not timed: there is no display"}
         return
-    command = [sys.executable, "-m", "benchmarks.planes", "40"]
+    command = [sys.executable, "-m", "benchmarks.planes"]
     printed = subprocess.run(command, capture_output=True, check=True).stdout
     yield from json.loads(printed.splitlines()[-1])
 
 
-def _time_cases(moves: int) -> list[Row]:
+def _time_cases() -> list[Row]:
     import napari
     from qtpy.QtTest import QTest
 
@@ -51,11 +52,11 @@ def _time_cases(moves: int) -> list[Row]:
     for job, layer in zip(CASES, layers, strict=False):
         space.choose_axes(viewer, layer)
         QTest.qWait(300)
-        points = np.random.default_rng(0).uniform(-40, 40, (moves, 3))
+        points = np.random.default_rng(0).uniform(-40, 40, (_MOVES, 3))
         times = [(_time_move(viewer, panel, point), _time_move(plain, None, point)) for point in points.tolist()]
         own = [whole - napari_alone for whole, napari_alone in times]
         whole_seconds = statistics.median(whole for whole, _ in times)
-        note = f"our own time; slowest of {moves}: {duration(max(own))}; with napari's {duration(whole_seconds)}"
+        note = f"our own time; slowest of {_MOVES}: {duration(max(own))}; with napari's {duration(whole_seconds)}"
         rows.append({"job": job, "seconds": statistics.median(own), "note": note})
     viewer.close()
     plain.close()
@@ -99,4 +100,4 @@ def _time_move(viewer: Any, panel: Any, point_mm: list[float]) -> float:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_time_cases(int(sys.argv[1]))))
+    print(json.dumps(_time_cases()))

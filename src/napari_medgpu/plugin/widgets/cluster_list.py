@@ -7,6 +7,7 @@ from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QSizePolicy
 
 from napari_medgpu.plugin.widgets.row_table import ROW_HEIGHT, Column, RowTable, shared_prefix, without
+from napari_medgpu.stats.reporting.cluster_table import blank_at_subpeaks
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -49,7 +50,7 @@ class ClusterList(RowTable):
             return
         columns = _OF_CLUSTERS if "cluster" in table else _OF_REGIONS
         if "cluster" in table:
-            table = table.assign(**{name: table[name].where(table["subpeak"] == 0) for name in ("cluster", "voxels")})
+            table = blank_at_subpeaks(table, "cluster", "voxels")
         prefix = shared_prefix(names)
         table = table.assign(**{name: without(prefix, table[name]) for name in ("region", "name") if name in table})
         self._show(Column(table[name].to_numpy(), *look) for name, *look in columns if name in table)

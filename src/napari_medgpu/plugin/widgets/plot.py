@@ -2,12 +2,21 @@
 
 from typing import Any
 
+import numpy as np
 import pyqtgraph as pg
 from qtpy.QtCore import QEvent
 from qtpy.QtGui import QColor
 
 GREY, ORANGE, BLUE = "#8a93a0", "#e0691a", "#2590e0"
 """Each can be read on the dark theme and on the light one."""
+_LEGIBLE = 0.5, 0.6  # the lightness at which a thin line shows on either theme
+
+
+def legible(colour: np.ndarray) -> QColor:
+    """A label's RGB colour for a thin line: the same hue, at a middle lightness."""
+    paint: QColor = QColor.fromRgbF(*colour[:3].tolist())
+    lightness = float(np.clip(paint.lightnessF(), *_LEGIBLE))
+    return QColor.fromHslF(paint.hslHueF(), paint.hslSaturationF(), lightness)
 
 
 class Plot(pg.PlotWidget):

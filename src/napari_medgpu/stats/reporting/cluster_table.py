@@ -39,6 +39,11 @@ class ClusterListing:
         return statistic.map_of(labels, name).knowing(label_names=names)
 
 
+def blank_at_subpeaks(table: "DataFrame", *columns: str) -> "DataFrame":
+    """For showing: these columns are NaN in the rows of sub-peaks, where a size of 0 would read as an empty cluster."""
+    return table.assign(**{name: table[name].where(table["subpeak"] == 0) for name in columns})
+
+
 def cluster_table(
     statistic: Volume, p: Volume, alpha: float, connectivity: int = 26, atlas: Volume | None = None
 ) -> "DataFrame":

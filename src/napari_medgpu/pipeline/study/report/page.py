@@ -22,6 +22,7 @@ from napari_medgpu.pipeline.study.schedule import NOT_RUN
 from napari_medgpu.pipeline.study.stages.anatomy import Anatomy
 from napari_medgpu.pipeline.study.stages.diffusion import DiffusionPreprocessing
 from napari_medgpu.pipeline.study.stages.stage import Stage
+from napari_medgpu.stats.reporting.cluster_table import blank_at_subpeaks
 from napari_medgpu.version import __version__
 
 _CAPTIONS = {
@@ -129,8 +130,8 @@ def _contrasts(result: Result, table: str) -> Iterator[Mapping[str, Any]]:
         with suppress(MedGPUError):  # too few subjects allow no p of 0.05, which the result warns of
             methods = methods_text(result, prefix, list(result.tables[f"{prefix}null"].columns)[-1])
         rows = result.tables[prefix + table]
-        if "subpeak" in rows:  # a sub-peak's size of 0 would read as an empty cluster
-            rows = rows.assign(**{name: rows[name].where(rows["subpeak"] == 0) for name in ("voxels", "volume_mm3")})
+        if "subpeak" in rows:
+            rows = blank_at_subpeaks(rows, "voxels", "volume_mm3")
         yield {"name": result.summary[f"{prefix}contrast"], "table": _table(rows), "methods": methods}
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from napari.components import ViewerModel
 from napari.layers import Image, Layer
-from qtpy.QtGui import QColor
 
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.core.result import Result
@@ -31,12 +30,12 @@ from napari_medgpu.plugin.panels.realtime.layers import LiveLayers, new_region
 from napari_medgpu.plugin.panels.realtime.light import LiveLight
 from napari_medgpu.plugin.panels.realtime.traces import LivePage
 from napari_medgpu.plugin.widgets.controls import button
+from napari_medgpu.plugin.widgets.plot import legible
 from napari_medgpu.plugin.widgets.report import Report
 from napari_medgpu.samples.head import CENTRE_MM
 
 _SAMPLE = {"classify": "faces, houses, rest", "train_seconds": 124, "speed": 8, "output": None, "tr": 2}
 _MOST_COLOURED = 32
-_LEGIBLE = 0.5, 0.6  # the lightness at which a thin line shows on either theme
 
 
 class RealTimePanel(PagedPanel):
@@ -141,9 +140,7 @@ class RealTimePanel(PagedPanel):
         colours: dict[str, str] = {}
         for label in [] if region is None else np.unique(region.data)[:_MOST_COLOURED].tolist():
             if (colour := self.region.widget.value.get_color(label)) is not None:
-                paint: QColor = QColor.fromRgbF(*map(float, colour[:3]))
-                lightness = float(np.clip(paint.lightnessF(), *_LEGIBLE))
-                colours[str(label)] = QColor.fromHslF(paint.hslHueF(), paint.hslSaturationF(), lightness).name()
+                colours[str(label)] = legible(colour).name()
         return colours
 
     def _poll(self) -> None:

@@ -17,11 +17,10 @@ from napari_medgpu.core.volume import Volume
 from napari_medgpu.plugin.forms.fields import plain_option
 from napari_medgpu.plugin.forms.panel import Start
 from napari_medgpu.plugin.layers.from_layers import from_layer
-from napari_medgpu.plugin.layers.layer_data import placed_layer
-from napari_medgpu.plugin.layers.placement import KIND_KEY, Placement
+from napari_medgpu.plugin.layers.placement import Placement
 from napari_medgpu.plugin.layers.roles import put
 from napari_medgpu.plugin.panels.register import pictures
-from napari_medgpu.plugin.panels.register.inputs import PICTURE_KEY, ImageOrLabels, unmoved
+from napari_medgpu.plugin.panels.register.inputs import ImageOrLabels, unmoved
 from napari_medgpu.plugin.panels.register.plain import show_transformed
 from napari_medgpu.plugin.widgets.controls import button, keep_narrow
 from napari_medgpu.plugin.widgets.report import Report
@@ -91,9 +90,7 @@ class CheckPage(QWidget):
         self._shown = shown
         layers = {}
         for name, volume in made.items():
-            look: dict[str, Any] = {"colormap": pictures.EDGE_COLOURS} if name == "edges" else {}
-            layers[name] = placed_layer(volume, shown.placement, "image", rgb=False, contrast_limits=(0, 1), **look)
-            layers[name].settings["metadata"].update({KIND_KEY: "image", PICTURE_KEY: True})
+            layers[name] = pictures.picture_layer(volume, shown.placement, is_edges=name == "edges")
             layers[name].settings["visible"] = False
         self._pictures = dict(zip(layers, put(self._viewer, _ANALYSIS, layers), strict=True))
         stack = self._viewer.layers

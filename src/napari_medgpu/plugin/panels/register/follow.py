@@ -21,7 +21,7 @@ from napari_medgpu.plugin.layers.placement import Placement
 from napari_medgpu.plugin.layers.saved import Saved
 from napari_medgpu.plugin.layers.views import maps_in_view
 from napari_medgpu.plugin.panels.register.inputs import DrawnLabels
-from napari_medgpu.plugin.widgets.plot import GREY, ORANGE, Plot
+from napari_medgpu.plugin.widgets.plot import GREY, ORANGE, Plot, legible
 from napari_medgpu.plugin.widgets.row_table import ROW_HEIGHT, Column, RowTable
 
 _PLOT_HEIGHTS = (150, 240)
@@ -70,7 +70,7 @@ class VolumesPage(QWidget):
         self.plot.clear()
         self.plot.addItem(self.frame_line, ignoreBounds=True)
         for curve, colour in zip(shown, colours, strict=False):
-            self.plot.plot(curve, pen=pg.mkPen(_legible(colour), width=2), antialias=True)
+            self.plot.plot(curve, pen=pg.mkPen(legible(colour), width=2), antialias=True)
         self.plot.setTitle(f"The first {len(shown)} labels" if len(shown) < len(colours) else None)
         self.plot.setRange(xRange=(0, self._frames - 1), yRange=(0, shown.max()), padding=0.04)
         self.plot.follow_theme()
@@ -123,12 +123,6 @@ class FollowPanel(PagedPanel):
     def _point_at_frame(self, result: Result | None) -> None:
         if (layer := self._layer_of(result)) is not None and self.viewer.dims.ndim >= 4:
             self.volumes.frame_line.setPos(round(layer.world_to_data(self.viewer.dims.point)[0]))
-
-
-def _legible(colour: np.ndarray) -> QColor:
-    """The same hue at a middle lightness. napari's first label is too dark for a line on the dark theme."""
-    own: QColor = QColor.fromRgbF(*colour[:3].tolist())
-    return QColor.fromHslF(own.hslHueF(), own.hslSaturationF(), 0.5)
 
 
 def _colour_of(label: int, layer: Labels | None) -> np.ndarray:

@@ -1,17 +1,29 @@
 """Images by which an alignment is judged."""
 
+from typing import Any
+
 import numpy as np
 from scipy import ndimage
 
 from napari_medgpu.compute import to_host
 from napari_medgpu.core.volume import Volume
+from napari_medgpu.plugin.layers.layer_data import LayerData, placed_layer
+from napari_medgpu.plugin.layers.placement import KIND_KEY, Placement
+from napari_medgpu.plugin.panels.register.inputs import PICTURE_KEY
 
-EDGE_COLOURS = {"colors": [(1, 0, 0, 0), (1, 0, 0, 0.8)], "name": "edges"}
-
+_RED_OVER_NOTHING = {"colors": [(1, 0, 0, 0), (1, 0, 0, 0.8)], "name": "edges"}
 _SQUARES = 8  # along the longest side
 _EDGE_SHARE = 0.5  # of the ridges of the gradient within the head, the strongest are drawn
 _AIR = 0.05
 _DIMMED = 0.8  # or the squares would vanish where the two images agree
+
+
+def picture_layer(picture: Volume, placement: Placement, *, is_edges: bool) -> LayerData:
+    """A layer that is only for looking at, so that no panel offers it as an input."""
+    look: dict[str, Any] = {"colormap": _RED_OVER_NOTHING} if is_edges else {}
+    layer = placed_layer(picture, placement, "image", rgb=False, contrast_limits=(0, 1), **look)
+    layer.settings["metadata"].update({KIND_KEY: "image", PICTURE_KEY: True})
+    return layer
 
 
 def edges(image: Volume) -> Volume:

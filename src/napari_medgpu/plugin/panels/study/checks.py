@@ -15,12 +15,9 @@ from napari_medgpu.pipeline.study.stages.diffusion import DiffusionFit
 from napari_medgpu.pipeline.study.stages.model import Model
 from napari_medgpu.pipeline.study.stages.runs import Check, Preprocessing, mask_of, mean_of, tsnr_of
 from napari_medgpu.pipeline.study.stages.stage import Stage
-from napari_medgpu.plugin.layers.layer_data import placed_layer
-from napari_medgpu.plugin.layers.placement import KIND_KEY
 from napari_medgpu.plugin.layers.roles import put
 from napari_medgpu.plugin.layers.to_layers import layer_beneath, show
-from napari_medgpu.plugin.panels.register.inputs import PICTURE_KEY
-from napari_medgpu.plugin.panels.register.pictures import EDGE_COLOURS, edges
+from napari_medgpu.plugin.panels.register.pictures import edges, picture_layer
 
 
 class Picture(NamedTuple):
@@ -74,6 +71,4 @@ def show_checks(pictures: Sequence[Picture], viewer: ViewerModel) -> list[Layer]
 
 def _show_edges(outline: Volume, viewer: ViewerModel) -> list[Layer]:
     placement, _ = layer_beneath(outline, outline.name, viewer)
-    new = placed_layer(outline, placement, "image", rgb=False, contrast_limits=(0, 1), colormap=EDGE_COLOURS)
-    new.settings["metadata"].update({KIND_KEY: "image", PICTURE_KEY: True})
-    return put(viewer, ("study", "edges"), {"edges": new})
+    return put(viewer, ("study", "edges"), {"edges": picture_layer(outline, placement, is_edges=True)})
