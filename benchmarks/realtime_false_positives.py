@@ -2,10 +2,9 @@
 
 python -m benchmarks.realtime_false_positives [--runs 1000] [--processes N] [--noise-model ols] [--effect 1]
 
-Each run gets a random design, and is fed to a session volume by volume. A look is an error if any voxel lies beyond
-the threshold, in either direction. The threshold is for one look; the last column shows what looking often costs.
-With --effect, a cube of voxels responds by so many times the white noise's SD, and the table gives how often it is
-found.
+Each run gets a random design, and is fed to a session volume by volume. The map is looked at after every volume,
+and a look is an error if any voxel lies beyond the threshold, in either direction. With --effect, a cube of voxels
+responds by so many times the white noise's SD, and the table gives how often it is found.
 """
 
 import argparse
@@ -22,8 +21,6 @@ import napari_medgpu as mg
 
 TRS = (0.4, 0.5, 1.0, 2.0, 3.0)
 SHAPE = (8, 14, 14)
-LOOKS = 12  # evenly spaced
-REPORTED = (3, 6, 12)
 ACTIVE = np.s_[3:6, 6:9, 6:9]
 
 
@@ -69,7 +66,7 @@ def response(events: np.ndarray, tr: float, volumes: int) -> np.ndarray:
 
 
 def trial(tr: float, seconds: float, shape: tuple[int, ...], effect: float, seed: int, **options: Any) -> list[bool]:
-    """For each look, whether a voxel was beyond the threshold."""
+    """For each volume, whether a voxel was beyond the threshold."""
     rng = np.random.default_rng([seed, round(1000 * tr)])
     volumes = round(seconds / tr)
     run = null_run(rng, tr, volumes, shape)
@@ -78,9 +75,8 @@ def trial(tr: float, seconds: float, shape: tuple[int, ...], effect: float, seed
     reference = run.with_data(run.data[0])
     found = []
     with mg.fmri.RealTimeSession(reference, {"task": events}, n_volumes=volumes, motion=False, **options) as session:
-        for look in range(1, LOOKS + 1):
-            for frame in run.data[session.count : volumes * look // LOOKS]:
-                session.add(frame)
+        for frame in run.data:
+            session.add(frame)
             t = session.statistic()
             found.append(t is not None and (t.data[ACTIVE] if effect else abs(t.data)).max() > session.threshold())
     return found
@@ -101,8 +97,7 @@ def main() -> None:
     options = parser.parse_args()
     high = stats.binom.interval(0.995, options.runs, 0.05)[1] / options.runs
     print(f"The 99.5% binomial interval around 5% ends at {high:.1%}.\n")
-    columns = [f"One look at {options.seconds * look / LOOKS:g} s" for look in REPORTED]
-    print(f"| TR | {' | '.join(columns)} | Any of {LOOKS} looks |\n|{'---|' * (len(columns) + 2)}")
+    print("| TR | In the first half | After any volume | After the last |\n|---|---|---|---|")
     if options.processes > 1:
         os.environ.update(MEDGPU_THREADS="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     settings = {"fwhm": options.fwhm, "noise_model": options.noise_model, "device": options.device}
@@ -113,10 +108,9 @@ def main() -> None:
             found = np.array(
                 pool.map(partial(trial, tr, options.seconds, tuple(options.shape), options.effect, **settings), seeds)
             )
-            rates = [*found.mean(axis=0)[np.subtract(REPORTED, 1)], found.any(axis=1).mean()]
-            worst = max(worst, found.mean(axis=0).max())
+            rates = [looks.any(axis=1).mean() for looks in (found[:, : found.shape[1] // 2], found, found[:, -1:])]
+            worst = max(worst, *rates)
             print(f"| {tr:g} s | {' | '.join(f'{rate:.1%}' for rate in rates)} |", flush=True)
-    print(f"\nThe highest rate of any one look is {worst:.1%}.")
     sys.exit(0 if options.effect or worst <= high else "The live map is too liberal.")
 
 

@@ -11,6 +11,7 @@ from napari_medgpu import compute
 from napari_medgpu.fmri import RealTimeSession
 from napari_medgpu.fmri.realtime import autoregression
 from napari_medgpu.fmri.realtime.lagged_sums import LaggedSums
+from napari_medgpu.fmri.realtime.threshold import p_for_each_look
 from napari_medgpu.fmri.realtime.whitened_design import DesignSoFar
 
 AFFINE = np.diag([3.0, 3.0, 3.0, 1.0])
@@ -114,11 +115,11 @@ def test_null_t_has_a_spread_of_1_in_slow_noise_and_in_white_noise_beside_it(rea
     assert fed(data, tr, order=order, noise_model="ols").statistic().data[..., :14].std() > 1.2
 
 
-def test_null_f_has_a_mean_of_1_and_the_threshold_of_t_is_for_both_signs(real_device):
+def test_null_f_has_a_mean_of_1_and_the_threshold_of_t_is_for_both_signs_and_all_looks(real_device):
     data = 1000 + slow_noise(150, (4, 16, 16), 0.6)
     result = fed(data, 2, {"both": "faces; houses", "faces": "faces"}, device=real_device).result()
     assert 0.8 < result["both/F"].data.mean() < 1.1
-    expected = stats.t.isf(0.025 / 1024, result.summary["faces/df"])
+    expected = stats.t.isf(p_for_each_look(0.05 / 1024, 150, 1) / 2, result.summary["faces/df"])
     assert result.maps["faces/t"].two_sided and result.maps["faces/t"].threshold == pytest.approx(expected)
 
 
@@ -149,3 +150,35 @@ def test_a_mouse_gets_lengths_that_suit_its_head():
     reference = mg.Volume(np.ones((4, 8, 8)), np.diag([0.4, 0.4, 0.4, 1]), tr=1)
     with RealTimeSession(reference, motion=False, device="cpu") as session:
         assert (session.fwhm, session.head_radius) == (0.8, 6.7)
+
+
+@settings(max_examples=10)
+@given(power=st.integers(-30, 30))
+def test_the_residuals_do_not_depend_on_the_size_of_a_regressor(power):
+    random = np.random.default_rng(0)
+    plain = np.c_[np.arange(20) == 19, np.vander(np.arange(20) / 100, 4)]
+    rows, values = plain * [10.0**power, 1, 1, 1, 1], random.normal(size=20)
+    to_coefficients, to_fitted = DesignSoFar(rows, 5, np.ones((1, 20), bool)).residual_terms()
+    sums = rows.T @ values
+    rss = values @ values + (to_coefficients @ sums) @ (to_fitted[0] @ sums - 2 * sums)
+    assert rss == pytest.approx(np.linalg.lstsq(plain, values)[1][0], rel=1e-9)
+
+
+def test_whole_numbers_that_the_drift_fits_by_chance_give_no_activity_in_the_first_volumes():
+    data = np.random.default_rng(0).normal(1000, 5, (14, 10, 20, 20)).round()
+    with RealTimeSession(data[0], "rest 9, task 20", tr=2, motion=False, fwhm=0, device="cpu") as session:
+        for frame in data:
+            session.add(frame)
+            assert (t := session.statistic()) is None or abs(t.data).max() < session.threshold()
+    assert t is not None
+
+
+@pytest.mark.parametrize(("volumes", "rank"), [(1, 1), (30, 1), (300, 1), (100, 2)])
+def test_a_random_walk_that_is_tested_after_every_step_errs_as_often_as_it_is_allowed(volumes, rank):
+    random = np.random.default_rng(0)
+    sums, crossed = np.zeros((rank, 100_000)), False
+    threshold = stats.chi2.isf(p_for_each_look(0.005, volumes, rank), rank)
+    for count in range(1, volumes + 1):
+        sums += random.standard_normal(sums.shape)
+        crossed |= (sums**2).sum(axis=0) > count * threshold
+    assert crossed.mean() == pytest.approx(0.005, rel=0.2)

@@ -65,7 +65,7 @@ class _Noise:
 
 
 class PrewhitenedModel(RunningModel):
-    """The least-squares fit still says which contrasts can be estimated."""
+    """The least-squares fit says which contrasts can be estimated, once there are volumes for one lag of the noise."""
 
     def __init__(self, backend: Backend, design: Design, cubic: bool, voxels: int, tr: float, pooling: Pooling) -> None:
         super().__init__(backend, design, cubic, voxels)
@@ -91,7 +91,7 @@ class PrewhitenedModel(RunningModel):
         self._noise = None
 
     def split(self, contrast: Contrast) -> Model | None:
-        if (model := super().split(contrast)) is None:
+        if (model := super().split(contrast)) is None or model.df < _DF_PER_LAG:
             return None
         if self._noise is None:
             self._noise = self._fit_noise(model.df)
@@ -134,7 +134,7 @@ class PrewhitenedModel(RunningModel):
         came = np.flatnonzero(self._sums.paired[0])
         span = slice(came[0], came[-1] + 1)
         rows = self.rows(np.arange(span.start, span.stop)) * self._sums.paired[0, span, None]
-        lags = min(self._sums.lags, max(df // _DF_PER_LAG, 1))
+        lags = min(self._sums.lags, df // _DF_PER_LAG)
         design = DesignSoFar(rows, self.count - df, self._sums.paired[: lags + 1, span])
         rss, own = self._residual_correlations(design, lags)
         pooled = backend.xp.concatenate([self._pooling.smooth(own[lag : lag + 1]) for lag in range(lags + 1)])

@@ -9,13 +9,12 @@ from napari_medgpu.core.result import Map, Record, Result
 from napari_medgpu.fmri.realtime.history import LATE, MISSING, UNALIGNED, motion_so_far
 from napari_medgpu.fmri.realtime.pipeline import Estimate, Pipeline
 from napari_medgpu.fmri.realtime.plan import Plan
+from napari_medgpu.fmri.realtime.threshold import threshold_for
 from napari_medgpu.stats.analysis import Analysis
-from napari_medgpu.stats.glm import Model
-from napari_medgpu.stats.inference import ALPHA
 from napari_medgpu.stats.reporting.findings import prefixes
 
 _METHODS = {  # by whether the fit is prewhitened
-    True: "from a prewhitened fit; its threshold is Bonferroni's for one look",
+    True: "from a prewhitened fit; its threshold is Bonferroni's, for a look after every volume",
     False: "by ordinary least squares; its threshold is for display only",
 }
 
@@ -41,12 +40,6 @@ class Snapshot:
         rows = np.arange(history.highest + 1)
         tables = history.columns(), history.motion[rows], model.rows(rows), model.columns
         return cls(estimates, pipeline.tested(), *tables, history.duplicates, history.repaired)
-
-
-def threshold_for(plan: Plan, model: Model, voxels: int) -> float:
-    """Bonferroni's. A prewhitened t is tested in both directions, since the live map shows both."""
-    sides = 2 if plan.is_prewhitened and not model.is_f else 1
-    return model.statistic_at(ALPHA / sides / max(voxels, 1))
 
 
 def report(record: Record, plan: Plan, snapshot: Snapshot, device: str) -> Result:

@@ -35,7 +35,8 @@ from napari_medgpu.fmri.realtime.options import (
 )
 from napari_medgpu.fmri.realtime.pipeline import Pipeline
 from napari_medgpu.fmri.realtime.plan import make_plan
-from napari_medgpu.fmri.realtime.report import Snapshot, report, threshold_for
+from napari_medgpu.fmri.realtime.report import Snapshot, report
+from napari_medgpu.fmri.realtime.threshold import threshold_for
 from napari_medgpu.fmri.subject.design import Recipe
 from napari_medgpu.io import as_volume
 from napari_medgpu.stats.analysis import Contrast
@@ -224,7 +225,7 @@ class RealTimeSession:
         return self._plan.reference.volume.scatter(found.statistic, self._plan.mask, "tF"[chosen.is_f])
 
     def threshold(self, contrast: str | None = None) -> float | None:
-        """Bonferroni's threshold for `statistic`, of either sign. The family-wise error of one look is at most 5%."""
+        """The threshold for `statistic`, of either sign. It holds the family-wise error of the whole run at 5%."""
         if (chosen := self._contrast(contrast)) is None:
             return None
         with self._lock:

@@ -31,6 +31,7 @@ class DesignSoFar:
         left, singular, right = np.linalg.svd(rows / lengths, full_matrices=False)
         self._basis = left[:, :rank]
         self._to_columns = right[:rank].T / singular[:rank] / lengths[:, None]
+        self._from_columns = right[:rank].T * singular[:rank] * lengths[:, None]
         self._paired = paired
         self._lagged = np.array([_neighbours(self._basis, lag, pairs) for lag, pairs in enumerate(paired)])
         self._grams = self._basis.T @ self._lagged
@@ -40,8 +41,7 @@ class DesignSoFar:
 
     def residual_terms(self) -> tuple[np.ndarray, np.ndarray]:
         """What takes X'y to the least-squares coefficients b, and for each lag what takes X'y to X'D_k X b."""
-        from_columns = np.linalg.pinv(self._to_columns.T, 0)
-        return self._to_columns @ self._to_columns.T, from_columns @ self._grams @ self._to_columns.T
+        return self._to_columns @ self._to_columns.T, self._from_columns @ self._grams @ self._to_columns.T
 
     def _expected(self) -> np.ndarray:
         orders = len(self._paired)
