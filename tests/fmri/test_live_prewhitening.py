@@ -182,3 +182,15 @@ def test_a_random_walk_that_is_tested_after_every_step_errs_as_often_as_it_is_al
         sums += random.standard_normal(sums.shape)
         crossed |= (sums**2).sum(axis=0) > count * threshold
     assert crossed.mean() == pytest.approx(0.005, rel=0.2)
+
+
+@pytest.mark.parametrize("noise_model", ["ar", "ols"])
+def test_a_response_that_has_begun_only_by_rounding_has_no_map(noise_model):
+    data = np.random.default_rng(0).normal(1000, 5, (21, 2, 3, 4))
+    options = {"tr": 1, "n_volumes": 240, "motion": False, "fwhm": 0, "noise_model": noise_model, "device": "cpu"}
+    with RealTimeSession(data[0], {"task": [[18.97, 23.4]]}, **options) as session:
+        for frame in data[:20]:
+            session.add(frame)
+        assert session.statistic() is None
+        session.add(data[20])
+        assert session.statistic() is not None

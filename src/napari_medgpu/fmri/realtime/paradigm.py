@@ -14,6 +14,7 @@ from napari_medgpu.stats.analysis import Design
 REST = "rest"
 BASELINE_SECONDS = 20.0
 """How much rest a baseline averages."""
+_ROUNDING = 1e-15  # of a regressor's peak; a response below it has not begun, and its estimate would overflow
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,4 +59,6 @@ def design_of(events: Mapping[str, Events] | None, contrast: Any, timing: Timing
         return Design(np.column_stack(columns), names, ())
     if contrast is None:
         contrast = dict(zip(sorted(events), np.eye(len(events)), strict=True))
-    return design_from_events([timing], events, contrast, recipe)[0]
+    design = design_from_events([timing], events, contrast, recipe)[0]
+    sizes = np.abs(design.matrix)
+    return replace(design, matrix=np.where(sizes < _ROUNDING * sizes.max(axis=0), 0, design.matrix))
