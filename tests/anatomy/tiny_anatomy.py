@@ -1,9 +1,10 @@
-"""The smallest job that launches the kernel of the brain's search."""
+"""The smallest jobs that launch the kernels of the brain's search and of the bias field."""
 
 import numpy as np
 
 from napari_medgpu import compute
 from napari_medgpu.anatomy.extraction.probe import probe
+from napari_medgpu.anatomy.sharpening import excess
 
 
 def jobs():
@@ -19,5 +20,12 @@ def jobs():
                 probe(backend, on_device, matrices, backend.upload(points, np.float32), slopes=slopes)
             )
 
+    logs = random.normal(random.choice([-0.6, 0, 0.3], 700), 0.08)
+
+    def sharpen(device):
+        with compute.on(device) as backend:
+            return 100 * backend.download(excess(backend, backend.upload(logs, np.float32)))
+
+    yield sharpen
     yield lambda device: read(device, False)
     yield lambda device: read(device, True)

@@ -75,6 +75,27 @@ def test_transfers_keep_every_value_of_a_strided_array(real_device, dtype):
     np.testing.assert_array_equal(back, array + 1)
 
 
+@pytest.mark.parametrize("length", [0, 1, 5000, 1 << 14, 100_003])
+@pytest.mark.parametrize("share", [0, 1e-4, 0.5, 1])
+def test_flags_are_counted_as_by_numpy(real_device, length, share):
+    flags = np.random.default_rng(length).random((3, length)) < share
+    with compute.on(real_device) as backend:
+        there = backend.upload(flags)
+        for given, known in (there, flags), (there[1], flags[1]), (there[::2, 1:], flags[::2, 1:]):
+            found = compute.any_true(given), compute.all_true(given), compute.count_true(given)
+            assert found == (known.any(), known.all(), known.sum())
+
+
+def test_a_job_compiles_no_block_reductions_and_leaves_cupy_as_it_was(gpu):
+    """These calls are private to CuPy. If an upgrade moves them, `compute/cuda.py` must follow."""
+    import cupy
+
+    before = cupy._core.get_reduction_accelerators()
+    with compute.on(gpu):
+        assert cupy._core.get_reduction_accelerators() == []
+    assert cupy._core.get_reduction_accelerators() == before
+
+
 def test_threads_keep_the_order_and_stop_when_cancelled(monkeypatch):
     monkeypatch.setenv("MEDGPU_THREADS", "3")
     assert compute.in_threads(lambda n: n * n, range(50)) == [n * n for n in range(50)]

@@ -302,7 +302,7 @@ def test_a_gpu_gives_no_new_memory_during_a_run_and_gets_all_back_at_its_end(gpu
     from napari_medgpu.compute import cuda
 
     pools, job_pool, bold = [], cuda.JobPool, moving_head(3, (40, 90, 90))
-    monkeypatch.setattr(cuda, "JobPool", lambda limit: pools.append(job_pool(limit)) or pools[-1])
+    monkeypatch.setattr(cuda, "JobPool", lambda: pools.append(job_pool()) or pools[-1])
 
     def taken():
         return sum(pool.total_bytes() for pool in pools[-1]._pools.values())
@@ -313,6 +313,12 @@ def test_a_gpu_gives_no_new_memory_during_a_run_and_gets_all_back_at_its_end(gpu
             session.add(frame)
         assert taken() == at_first > 0
     assert taken() == 0
+
+
+def test_a_device_that_cannot_be_opened_gives_its_error(monkeypatch):
+    monkeypatch.setattr("napari_medgpu.compute.Backend.active", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        RealTimeSession(noise(1)[0], BLOCKS, **PLAIN)
 
 
 def test_other_threads_may_look_and_add_meanwhile(real_device):

@@ -129,6 +129,27 @@ def test_each_worker_sees_its_own_gpu(monkeypatch, visible, usable, count, expec
 
 
 @pytest.mark.parametrize(
+    ("cores", "gpus", "gigabytes", "limit", "expected"),
+    [
+        (16, 1, 60, "", 4),
+        (16, 2, 60, "", 4),
+        (8, 1, 60, "", 2),
+        (2, 2, 60, "", 2),
+        (16, 1, 9, "", 2),
+        (16, 1, 60, "60GB", 1),
+    ],
+)
+def test_workers_share_a_gpu_as_far_as_cores_and_memory_allow(monkeypatch, cores, gpus, gigabytes, limit, expected):
+    monkeypatch.setenv("MEDGPU_THREADS", str(cores))
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", limit)
+    monkeypatch.setattr(workers, "free_shared_memory", lambda: 1 << 40)
+    monkeypatch.setattr(workers, "_in_another_process", lambda device: dict.fromkeys(range(gpus), gigabytes * 10**9))
+    environments = workers.worker_environments("auto", None, per_gpu=4)
+    assert len(environments) == expected
+    assert sum(int(own.get("MEDGPU_MEMORY_LIMIT", 0)) for own in environments) <= gpus * gigabytes * 10**9
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"device": "gpu"}, "device must be"),

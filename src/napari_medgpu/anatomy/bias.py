@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from napari_medgpu.anatomy.extraction.intensities import is_hounsfield
+from napari_medgpu.anatomy.sharpening import excess
 from napari_medgpu.compute import Array, Backend, Progress, to_host
 from napari_medgpu.core.volume import Volume
-from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, bounding_box
+from napari_medgpu.filters.gaussian import bounding_box
 from napari_medgpu.filters.separable import Separable, along_axes
 from napari_medgpu.filters.values import LARGEST_VALUE
 
@@ -18,11 +19,6 @@ _CHECK_EVERY = 5
 _FIRST_SPAN_MM = 200.0
 _SAMPLES_ACROSS = 45  # along the mask's longest side: 4 mm in a human brain
 _SAMPLES_ACROSS_SLICE = 128
-_BINS = 200
-_STEPS_PER_BIN = 16  # values are counted in whole steps, since sums of floats differ from run to run on a GPU
-_BLUR_FWHM = 0.15  # of the log values, by the field that remains
-_WIENER_NOISE = 0.01
-_PADDED_BINS = 512
 _OUTLIERS = 0.001  # the share of the samples at each end that may not stretch the histogram
 _LEAST_SAMPLES = 32
 _CT_SAMPLES_ACROSS = 32
@@ -106,7 +102,7 @@ def find_field(
         spline = _Spline(backend, [_basis(*axis) for axis in axes], usable)
         total = xp.zeros(spline.shape, np.float32)
         for iteration in range(1, _ITERATIONS + 1):
-            update = spline.fit(_excess(backend, logs))
+            update = spline.fit(excess(backend, logs))
             change = spline.at_samples(update)
             total += update
             logs = logs - change
@@ -148,33 +144,6 @@ class _Spline:
 
     def at_samples(self, coefficients: Array) -> Array:
         return self._evaluate(coefficients[None]).reshape(-1).take(self._places)
-
-
-def _excess(backend: Backend, logs: Array) -> Array:
-    """How far each log value lies above what a sharpened histogram leads one to expect."""
-    xp = backend.xp
-    low, high = backend.download(xp.stack([logs.min(), logs.max()])).tolist()
-    width = max(high - low, 1e-3) / (_BINS - 1)
-    steps = ((logs - low) * (_STEPS_PER_BIN / width) + 0.5).astype(np.int32)
-    counts = backend.download(xp.bincount(steps))
-    places = np.arange(len(counts)) / _STEPS_PER_BIN
-    below = places.astype(int)
-    upper_share = places - below
-    histogram = np.bincount(below, counts * (1 - upper_share), _BINS + 1)
-    histogram += np.bincount(below + 1, counts * upper_share, _BINS + 1)
-    expected = np.interp(places, np.arange(_BINS + 1), _expected_bins(histogram, _BLUR_FWHM / FWHM_PER_SIGMA / width))
-    return backend.upload((places - expected) * width, np.float32).take(steps)
-
-
-def _expected_bins(histogram: np.ndarray, sigma_bins: float) -> np.ndarray:
-    """For each bin, the mean bin that its values came from before a Gaussian blur."""
-    bins = np.fft.fftfreq(_PADDED_BINS, 1 / _PADDED_BINS)
-    gaussian = np.exp(-0.5 * (bins / sigma_bins) ** 2)
-    blur = np.fft.rfft(gaussian / gaussian.sum()).real
-    sharp = np.fft.irfft(np.fft.rfft(histogram, _PADDED_BINS) * blur / (blur**2 + _WIENER_NOISE)).clip(0)
-    unwrapped = (np.arange(_PADDED_BINS) + (_PADDED_BINS - _BINS) // 2) % _PADDED_BINS - (_PADDED_BINS - _BINS) // 2
-    moment, mass = np.fft.irfft(np.fft.rfft([sharp * unwrapped, sharp]) * blur)[:, : len(histogram)]
-    return np.divide(moment, mass, out=np.arange(len(histogram), dtype=float), where=mass > 1e-9 * mass.max())
 
 
 def _basis(positions: np.ndarray, part: slice, count: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from napari_medgpu.anatomy.extraction.head import Head
 from napari_medgpu.anatomy.extraction.intensities import normalised
 from napari_medgpu.anatomy.extraction.outline import FAR_MM, on_grid, outline
 from napari_medgpu.anatomy.templates import template
-from napari_medgpu.compute import Array, Backend, Progress, to_host
+from napari_medgpu.compute import Array, Backend, Progress, count_true, to_host
 from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
@@ -156,7 +156,7 @@ def by_template(backend: Backend, image: Array, scan: Volume, counter: Progress 
     depth_mm = on_grid(backend, Head(fit.depth_mm, atlas_to_mm), whole, FAR_MM)
     near = depth_mm > -_NEAR_MM
     has_data = whole.values > 0
-    was_stripped = bool((has_data & ~near).sum() < _MOST_BEYOND_IF_STRIPPED * has_data.sum())
+    was_stripped = count_true(has_data & ~near) < _MOST_BEYOND_IF_STRIPPED * count_true(has_data)
     if was_stripped:
         mask = has_data | (depth_mm > _NEAR_MM)
     elif scan.ndim == 4 and fit.levels[SKULL] < _DIM_SCALP * fit.levels[GREY]:

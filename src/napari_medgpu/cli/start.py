@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -46,4 +47,5 @@ def start_gpu_driver() -> None:
                 driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device)
 
     if find_spec("cupy") is not None:
+        os.environ.setdefault("CUPY_NVRTC_USE_PCH", "1")  # halves the time that CuPy takes to compile each small kernel
         threading.Thread(target=start, name="medgpu driver").start()

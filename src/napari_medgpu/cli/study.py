@@ -24,6 +24,7 @@ from napari_medgpu.pipeline.workers import client_of
 _OUT = Flag("[OUT]", help="The folder for the results, in place of -o.")
 _LEVEL = Flag("[participant|group]", help="Do only the subjects, or only the group. By default both.")
 _STAGES_AT_ONCE = 3  # on a worker, which computes one and reads, draws or writes the others
+_WORKERS_PER_GPU = 4  # a subject keeps a GPU busy for a tenth of the time that it keeps Python
 _MOST_PRINTED = 20
 
 
@@ -64,7 +65,7 @@ def _perform(own: _StudyCommand, typed: Typed) -> None:
 
     @contextmanager
     def workers() -> Iterator[tuple[Any, str]]:
-        with client_of(scheduler, device, count, _STAGES_AT_ONCE) as client:
+        with client_of(scheduler, device, count, _STAGES_AT_ONCE, per_gpu=_WORKERS_PER_GPU) as client:
             yield client, device if scheduler else device.partition(":")[0]  # a new worker sees one GPU
 
     def tell(stage: Any, outcome: Outcome) -> None:

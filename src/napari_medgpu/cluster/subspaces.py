@@ -15,7 +15,7 @@ from napari_medgpu import compute
 from napari_medgpu.cluster.lloyd import Fit
 from napari_medgpu.cluster.metrics import with_largest_positive
 from napari_medgpu.cluster.points import IN_DOUBT, UNDERFLOW, Points
-from napari_medgpu.compute import Array, array_module, blocks, spans
+from napari_medgpu.compute import Array, all_true, array_module, blocks, spans
 
 _THREADS, _POINTS, _ROWS = 128, 4, 12  # a thread projects so many points on so many rows at once
 _GPU_VALUES, _CPU_VALUES = 1 << 23, 1 << 18  # in a block of points
@@ -104,7 +104,7 @@ def fit_subspaces(points: Points, model: Subspaces, max_iter: int, tol: float) -
         before = error
         error = moments.error(model)
         iterations = iterations + 1
-        converged = not was_empty and (bool((labels == earlier).all()) or before - error <= tol * before)
+        converged = not was_empty and (all_true(labels == earlier) or before - error <= tol * before)
         points.progress.advance()
     variances = moments.along(model) / xp.maximum(moments.sizes, 1)[:, None]
     arrays = (

@@ -4,6 +4,7 @@ from napari_medgpu.compute.arrays import Array, array_module, empty_beside, is_c
 from napari_medgpu.compute.backend import Backend, Work
 from napari_medgpu.compute.devices import Choice, choose, on
 from napari_medgpu.compute.executor import Client, Executor, Part
+from napari_medgpu.compute.flags import all_true, any_true, count_true
 from napari_medgpu.compute.kernels import Kernels, blocks, read_source
 from napari_medgpu.compute.limits import free_memory
 from napari_medgpu.compute.progress import Progress, ProgressCallback, announce, cancellable
@@ -24,11 +25,14 @@ __all__ = [
     "ProgressCallback",
     "Tile",
     "Work",
+    "all_true",
     "announce",
+    "any_true",
     "array_module",
     "blocks",
     "cancellable",
     "choose",
+    "count_true",
     "empty_beside",
     "executor_for",
     "free_memory",

@@ -24,6 +24,7 @@ _OLDEST_ARCHITECTURE = 75
 _PROBE = 'extern "C" __global__ void probe(int* out) { *out = 42; }'
 
 _chain = threading.local()
+_USUAL_REDUCTIONS = cupy._core.get_reduction_accelerators()
 
 
 @cache
@@ -70,7 +71,8 @@ class CudaBackend(Backend):
     @contextmanager
     def active(self) -> Iterator[None]:
         pool = self._shared_pool or JobPool()
-        with super().active(), self._device, pool.granting(self.budget), cupy.cuda.using_allocator(pool.malloc):
+        allocating = cupy.cuda.using_allocator(pool.malloc)
+        with super().active(), _plain_reductions(), self._device, pool.granting(self.budget), allocating:
             try:
                 yield
             except cupy.cuda.memory.OutOfMemoryError as error:
@@ -136,11 +138,25 @@ class CudaBackend(Backend):
         return Graph(work, examples)
 
     def load(self, source: str, **defines: int) -> Kernels:
-        return _compile(with_defines(source, defines), self._index)
+        return _compile(self._index, source, **defines)
+
+
+@contextmanager
+def _plain_reductions() -> Iterator[None]:
+    """Keep CuPy from compiling CUB's block reductions, which takes seconds for each operation, type and size.
+
+    The sums and extremes that come compiled stay in use, and `flags` covers large arrays of booleans.
+    """
+    cupy._core.set_reduction_accelerators([])
+    try:
+        yield
+    finally:
+        cupy._core.set_reduction_accelerators(_USUAL_REDUCTIONS)
 
 
 @cache
-def _compile(source: str, index: int) -> Kernels:
+def _compile(index: int, text: str, **defines: int) -> Kernels:
+    source = with_defines(text, defines)
     module = cupy.RawModule(code=source, options=("--std=c++17",))
     module.compile()
     function = cache(module.get_function)

@@ -70,34 +70,43 @@ class Kernels:
     """The compiled kernels of one source."""
 
     def __init__(self, source: str, launcher: Launcher, array_type: type) -> None:
-        self._signatures = signatures(source)
         self._launcher = launcher
-        self._array_type = array_type
+        self._packers = {
+            name: [_packer(f"{name}({parameter})", kind, is_pointer, array_type) for parameter, kind, is_pointer in own]
+            for name, own in signatures(source).items()
+        }
 
     def launch(self, name: str, grid: Dimensions, block: Dimensions, *arguments: Any, shared: int = 0) -> None:
         """Start a kernel. Numbers are converted to the declared types; arrays must have them and be contiguous."""
-        packed = tuple(
-            self._pack(f"{name}({parameter})", kind, is_pointer, value)
-            for (parameter, kind, is_pointer), value in zip(self._signatures[name], arguments, strict=True)
-        )
+        packed = tuple([pack(value) for pack, value in zip(self._packers[name], arguments, strict=True)])
         self._launcher(name, _triple(grid), _triple(block), packed, int(shared))
 
-    def _pack(self, where: str, kind: str, is_pointer: bool, value: Any) -> Any:
-        number = _NUMBERS.get(kind)
-        if is_pointer:
-            if value is None:
-                return np.uint64(0)
-            array: Any = value
-            if not isinstance(value, self._array_type) or not array.flags.c_contiguous:
-                raise TypeError(f"{where} needs a contiguous array on the device")
-            if number is not None and array.dtype != number:
-                raise TypeError(f"{where} needs {kind}, not {array.dtype}")
-            return array
-        if number is not None:
-            return number(value.item() if isinstance(value, np.generic) else value)  # a Python int cannot wrap around
+
+def _packer(where: str, kind: str, is_pointer: bool, array_type: type) -> Callable[[Any], Any]:
+    """Checks one argument, and gives it as the launcher takes it."""
+    number = _NUMBERS.get(kind)
+    dtype = number and np.dtype(number)
+
+    def as_pointer(value: Any) -> Any:
+        if value is None:
+            return np.uint64(0)
+        array: Any = value
+        if not isinstance(value, array_type) or not array.flags.c_contiguous:
+            raise TypeError(f"{where} needs a contiguous array on the device")
+        if dtype is not None and array.dtype != dtype:
+            raise TypeError(f"{where} needs {kind}, not {array.dtype}")
+        return array
+
+    def as_struct(value: Any) -> Any:
         if not isinstance(value, np.ndarray) or value.size != 1 or value.dtype.names is None:
             raise TypeError(f"{where} needs a structured array of one element")
         return value
+
+    if is_pointer:
+        return as_pointer
+    if number is None:
+        return as_struct
+    return lambda value: number(value.item() if isinstance(value, np.generic) else value)  # a Python int cannot wrap
 
 
 def _triple(dimensions: Dimensions) -> tuple[int, ...]:

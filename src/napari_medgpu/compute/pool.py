@@ -46,6 +46,8 @@ class JobPool:
         if size < _SMALL:
             return shared.malloc(size)
         fits_in_shared = shared.total_bytes() + size <= self._limit // SHARED_PART
+        if fits_in_shared and len(self._pools) == 1:  # the usual case, in which the limit is far away
+            return shared.malloc(size)
         pool = shared if fits_in_shared else self._pools[int(math.log2(size) * _CLASSES_PER_DOUBLING)]
         if pool.free_bytes() < size and sum(own.total_bytes() for own in self._pools.values()) + size > self._limit:
             self.release()  # a pool that meets its limit would first run Python's garbage collector, which is slow

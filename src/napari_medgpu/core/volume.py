@@ -304,7 +304,10 @@ class Volume:
         def fill(part: slice) -> None:
             values = np.asarray(frames[part]).reshape(-1, voxels)
             with np.errstate(over="ignore"):
-                rows[part] = values if index is None else values.take(index, axis=1, mode="clip")
+                if index is not None and values.dtype == rows.dtype:
+                    values.take(index, axis=1, mode="clip", out=rows[part])
+                else:
+                    rows[part] = values if index is None else values.take(index, axis=1, mode="clip")
 
         in_threads(fill, spans(self.n_frames, max(1, _VALUES_PER_TASK // voxels)))
         return rows
@@ -315,9 +318,17 @@ class Volume:
         if mask is None:
             return self.map_of(values.reshape(shape), name).knowing(covered=np.broadcast_to(True, self.grid_shape))
         data = np.full(shape, outside, values.dtype) if outside else np.zeros(shape, values.dtype)
-        for frame, row in zip(data.reshape(-1, *self.grid_shape), np.atleast_2d(values), strict=True):
-            frame[mask] = row
-        return self.map_of(data, name).knowing(covered=mask)
+        frames = data.reshape(-1, *self.grid_shape)
+        rows = np.atleast_2d(values)
+
+        def fill(part: slice) -> None:
+            for frame, row in zip(frames[part], rows[part], strict=True):
+                frame[mask] = row
+
+        in_threads(fill, spans(len(rows), max(1, _VALUES_PER_TASK // mask.size)))
+        image = self.map_of(data, name)
+        count = int(np.count_nonzero(values != 0)) if len(rows) == 1 else 0
+        return replace(image, known=replace(image.known, covered=mask, n_values=count))
 
 
 def _three(shape: tuple[int, ...]) -> tuple[int, ...]:

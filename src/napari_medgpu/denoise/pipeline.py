@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback, Tile
+from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback, Tile, any_true, count_true
 from napari_medgpu.compute.tiles import TILE_BUFFERS
 from napari_medgpu.denoise import dct, gaps, rician
 from napari_medgpu.denoise.axes import Axes
@@ -109,7 +109,7 @@ class _PcaRun:
 
         def work(tile: Tile, image: Array, core: Array) -> None:
             inner = Tile(moved(tile.core, [span.start for span in part]), tile.padded).inner
-            missing.append(int((~(abs(image[inner]) < LARGEST_VALUE)).sum()))
+            missing.append(count_true(~(abs(image[inner]) < LARGEST_VALUE)))
             core[...] = denoiser.of_tile(backend, image, tile.padded[1:], progress)[inner]
 
         compute.process_tiles(backend, source, target, tiles, work)
@@ -190,7 +190,7 @@ class _Run:
         noise = self.noise
         box = tile.inner
         skipped = self._skipped(tile, image, is_float)
-        if noise.model == "poisson" and bool((image < 0 if skipped is None else (image < 0) & ~skipped).any()):
+        if noise.model == "poisson" and any_true(image < 0 if skipped is None else (image < 0) & ~skipped):
             raise MedGPUError(
                 f"{self.job.name} has negative values, which counts cannot have. Use the image from before any "
                 "background was subtracted, or choose automatic noise, which allows for an offset."
@@ -248,7 +248,7 @@ class _Run:
             if not self.fills:
                 raise _FoundMissingError
             skipped = ~(abs(image) < LARGEST_VALUE)
-            self.n_missing += int(skipped[tile.inner].sum())
+            self.n_missing += count_true(skipped[tile.inner])
         if self.noise.background:
             found = self.noise.background.where(image.transpose(np.argsort(axes.order).tolist())).transpose(axes.order)
             skipped = found if skipped is None else skipped | found
@@ -257,7 +257,7 @@ class _Run:
             own = tuple(span if length > 1 else slice(1) for span, length in zip(tile.padded, mask.shape, strict=True))
             outside = self.backend.xp.broadcast_to(~self.backend.upload(mask[own]), image.shape)
             skipped = outside if skipped is None else skipped | outside
-        return skipped if skipped is not None and skipped.any() else None
+        return skipped if skipped is not None and any_true(skipped) else None
 
     def _levels(self, box: Box) -> Array | None:
         """The factor on sigma in a box. It has length 1 along the axes where it does not vary."""

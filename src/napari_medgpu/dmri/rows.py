@@ -101,18 +101,21 @@ def maps_from(
     names = [*(quantity.name for quantity in quantities), "status"]
     fitted = is_fitted(status)
     flags = rows[len(rows) - 1 - _flag_rows(estimator) : -1].astype(np.uint32)
-    usual = volume.scatter(fitted, inside, "covered").data
+    is_all_fitted = inside is not None and fitted.all()
+    usual = np.asarray(volume.scatter(fitted, inside, "covered").data)
 
     def covered(name: str) -> np.ndarray:
         if name in estimator.uncertain:
             row, bit = divmod(estimator.uncertain.index(name), _BITS)
             if (is_open := flags[row] & (1 << bit)).any():
                 return np.asarray(volume.scatter(fitted & (is_open == 0), inside, "covered").data)
-        return np.asarray(usual)
+        return usual
 
     def image_of(index: int) -> Volume:
         image = volume.scatter(values[index], inside, names[index])
-        return image if values[index] is status else image.knowing(covered=covered(names[index]))
+        if values[index] is status or ((own := covered(names[index])) is usual and is_all_fitted):
+            return image
+        return image.knowing(covered=own)
 
     *images, labels = compute.in_threads(image_of, range(len(names)))
     meanings = {

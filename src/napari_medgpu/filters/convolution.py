@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback, Tile
+from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback, Tile, count_true
 from napari_medgpu.core import kinds
 from napari_medgpu.core.operator import operator
 from napari_medgpu.core.types import (
@@ -201,7 +201,7 @@ def _convolve_tiles(
             share *= image[tile.inner]
             core += share
             xp.copyto(core, given, where=missing[tile.inner])
-            n_missing += int(missing[tile.inner].sum())
+            n_missing += count_true(missing[tile.inner])
         progress.advance()
 
     compute.process_tiles(backend, source, target, tiles, work)

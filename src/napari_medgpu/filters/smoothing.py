@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Progress, Tile
+from napari_medgpu.compute import Progress, Tile, all_true
 from napari_medgpu.core import phantom
 from napari_medgpu.core.markers import (
     Label,
@@ -90,7 +90,7 @@ def smooth(
             if inside is not None:
                 wanted = backend.upload(inside[tile.padded][: None if differs_by_frame else 1])
             finite = abs(values) <= LARGEST_VALUE
-            if finite.all():
+            if all_true(finite):
                 smoothed = gaussian(values, wanted)
             else:
                 wanted = xp.ones_like(finite) if wanted is None else wanted

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _LOOPBACK = "127.0.0.1"
 _CORES_PER_CPU_WORKER = 4
 _BYTES_PER_CPU_WORKER = 2 << 30
+_BYTES_PER_SHARING_WORKER = 4 << 30  # of a GPU
 _MOST_WORKERS = 256
 _CONNECT_SECONDS = 15
 _OWN_TLS = ("distributed.comm.tls.ca-file", "distributed.client.security-loader")
@@ -80,8 +81,10 @@ def jobqueue_options() -> dict[str, Any]:
 
 
 @contextmanager
-def client_of(scheduler: str | None, device: str, workers: int | None, threads: int) -> Iterator["Client"]:
-    """`connect`, with new workers that each take `threads` tasks at once."""
+def client_of(
+    scheduler: str | None, device: str, workers: int | None, threads: int, *, per_gpu: int = 1
+) -> Iterator["Client"]:
+    """`connect`, with new workers that each take `threads` tasks at once. By default a GPU gets up to `per_gpu`."""
     import dask
     from distributed import Client
 
@@ -91,7 +94,7 @@ def client_of(scheduler: str | None, device: str, workers: int | None, threads: 
         )
     with ExitStack() as stack:
         if scheduler is None:
-            environments = worker_environments(device, workers)
+            environments = worker_environments(device, workers, per_gpu)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="medgpu-", ignore_cleanup_errors=True))
             stack.enter_context(dask.config.set(_RESTART_SETTINGS))
             with dask.config.set({**_DASK_SETTINGS, "temporary-directory": scratch}):
@@ -131,7 +134,7 @@ def can_get_workers(client: "Client") -> bool:
     return client.cluster is None or any(nanny.status.name != "closed" for nanny in client.cluster.workers.values())
 
 
-def worker_environments(device: str, workers: int | None) -> list[dict[str, str]]:
+def worker_environments(device: str, workers: int | None, per_gpu: int = 1) -> list[dict[str, str]]:
     """For each new worker, the variables that give it its GPU and its share of the cores and the memory."""
     if workers is not None:
         check_count("workers", workers, most=_MOST_WORKERS)
@@ -143,7 +146,10 @@ def worker_environments(device: str, workers: int | None) -> list[dict[str, str]
     else:
         places = [("", compute.choose("cpu").backend.budget)]
     on_the_cpu = min(cores // _CORES_PER_CPU_WORKER, free_shared_memory() // _BYTES_PER_CPU_WORKER)
-    count = workers or len(budgets) or max(1, on_the_cpu)
+    count = workers or max(1, on_the_cpu)
+    if budgets and not workers:
+        room = 1 if memory_limit() else min(budgets.values()) // _BYTES_PER_SHARING_WORKER
+        count = len(budgets) * max(1, min(per_gpu, room, on_the_cpu // len(budgets)))
     chosen = [places[number % len(places)] for number in range(count)]
     environments = []
     for visible, budget in chosen:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Progress, ProgressCallback
+from napari_medgpu.compute import Progress, ProgressCallback, any_true, count_true
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError, check_amount
 from napari_medgpu.filters.gaussian import bounding_box
@@ -124,7 +124,7 @@ class Scene:
         self.lit_by = None
         with compute.on(self._device) as backend:
             source = backend.xp.zeros(tissue.shape, np.float32)
-            if shining.any():
+            if any_true(shining):
                 active = bounding_box(shining)
                 shift = np.eye(4)
                 shift[:3, 3] = [part.start - 0.5 for part in active[::-1]]
@@ -137,7 +137,7 @@ class Scene:
             self._lit = gather.emitted(backend, self._density, source, sphere, _OWN_LIGHT, self._light, counter)
             del source  # before the job's memory is given back
         self.lit_by = (activity, threshold, peak)
-        self.shining = int(shining.sum())
+        self.shining = count_true(shining)
 
     def picture(
         self,

@@ -80,8 +80,8 @@ def test_gradients_turn_with_the_head(result, moved):
 
 def test_the_devices_agree_and_a_small_budget_changes_nothing(device, result, moved, monkeypatch):
     """Two copies of the scan take too much of this budget, so a GPU streams it from the host."""
-    monkeypatch.setattr(frames, "_SHARE_FOR_COPIES", 0.3)
-    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "14MB")
+    monkeypatch.setattr(frames, "_SHARE_FOR_COPIES", 0.15)
+    monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", "28MB")
     other = corrected(moved.scan, moved.mask, device)
     assert outliers(other) == outliers(result)
     np.testing.assert_allclose(other.tables["motion"][POSE], result.tables["motion"][POSE], atol=0.03)

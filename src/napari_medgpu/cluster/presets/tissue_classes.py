@@ -15,7 +15,7 @@ from napari_medgpu.cluster.presets.raw_head import brain_in_head, without_bias
 from napari_medgpu.cluster.presets.scalp import has_scalp
 from napari_medgpu.cluster.presets.shared import STEPS, centres_in, share_of_border, stage, sums_by_label
 from napari_medgpu.cluster.voxels import LARGEST_VALUE
-from napari_medgpu.compute import Array, Backend, Progress
+from napari_medgpu.compute import Array, Backend, Progress, count_true
 from napari_medgpu.core import phantom
 from napari_medgpu.core.markers import (
     Between,
@@ -196,7 +196,7 @@ def _usable_values(
 ) -> tuple[Array, np.ndarray]:
     values = backend.upload(volume.gather(inside))
     usable = (abs(values) < LARGEST_VALUE).all(axis=0)
-    count = int(usable.sum())
+    count = count_true(usable)
     if count < k:
         raise MedGPUError(f"k is {k}, but {volume.name} has {count} usable voxels. Lower k or check it.")
     if count == len(usable):

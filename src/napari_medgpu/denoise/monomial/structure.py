@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback, Tile
+from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback, Tile, any_true
 from napari_medgpu.compute.tiles import TILE_BUFFERS
 from napari_medgpu.core.result import Map, Record, Result
 from napari_medgpu.core.types import Image
@@ -96,7 +96,7 @@ def _fill_maps(
     def work(tile: Tile, image: Array, core: Array) -> None:
         fields = memory[: method.n_fields * image.size].reshape(-1, *image.shape)
         missing = ~(abs(image) < LARGEST_VALUE)
-        if missing.any():
+        if any_true(missing):
             usable = image[~missing]
             typical = float(np.median(sample_of(usable))) if len(usable) else 0.0
             image = filled(xp, steps_for(task), axes.rates, image, missing, typical, fields)

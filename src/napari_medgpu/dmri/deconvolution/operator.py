@@ -134,6 +134,7 @@ def deconvolve(
     summary: dict[str, Any] = {"gradients": verdict.finding}
 
     with compute.on(device) as backend:
+        signals = backend.kept(signals)
         sketch = estimation.Sketch.of(backend, signals, scheme, Progress(lambda *_: counter.advance(0), 1))
         if not (has_signal := sketch.has_signal).any():
             raise MedGPUError(f"No voxel of {volume.name} has a finite signal above 0. Check the scan and the mask.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Progress, spans
+from napari_medgpu.compute import Array, Backend, Progress, is_cupy, spans
 from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients
 from napari_medgpu.dmri.scan.shells import listed, shells_of
 from napari_medgpu.errors import MedGPUError
@@ -71,7 +71,7 @@ def per_voxel(
     measurements, voxels = signals.shape
     each = backend.workers * (bytes_per_voxel + 16 * (measurements + rows))
     most = _VOXELS_PER_MULTIPROCESSOR * backend.multiprocessors if backend.is_gpu else _CPU_VOXELS
-    size = backend.how_many_fit(each, most=most)
+    size = backend.how_many_fit(each, reserved=signals.nbytes * is_cupy(signals), most=most)
     out = np.empty((rows, voxels), np.float32)
 
     def run(part: slice) -> None:

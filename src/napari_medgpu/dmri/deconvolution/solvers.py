@@ -39,7 +39,6 @@ class OneShell:
     """One tissue on one shell: the negative lobes are penalised until they stay where they are (Tournier 2007)."""
 
     def __init__(self, backend: Backend, vectors: np.ndarray, response: np.ndarray, order: int) -> None:
-        self._xp = backend.xp
         design = fibre_design(vectors, response[None], order) / response[0]
         normal = design.T @ design
         normal += _RIDGE * normal[0, 0] * np.eye(len(normal))
@@ -54,22 +53,8 @@ class OneShell:
         self.bytes_per_voxel = 20 * CONSTRAINED_AXES
 
     def __call__(self, signals: Array) -> Array:
-        xp = self._xp
-        sides = self._sides @ signals
-        fods = xp.empty_like(sides)
-        is_negative = self._start @ signals < 0
-        open_voxels = xp.arange(sides.shape[1])
-        for _ in range(_MOST_ROUNDS):
-            found = self._systems.solve(is_negative.astype(np.float32), sides)
-            fods[:, open_voxels] = found
-            is_negative_now = self._amplitudes @ found < 0
-            changed = xp.flatnonzero((is_negative_now != is_negative).any(axis=0))
-            if not len(changed):
-                break
-            open_voxels = open_voxels[changed]
-            sides = sides.take(changed, axis=1)
-            is_negative = is_negative_now.take(changed, axis=1)
-        return fods
+        first = signals.T @ self._start.T
+        return self._systems.penalised(first, self._amplitudes, self._sides @ signals, _MOST_ROUNDS)
 
 
 class SeveralShells:

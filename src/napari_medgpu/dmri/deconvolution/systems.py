@@ -37,7 +37,8 @@ class Systems:
         if backend.is_gpu:
             source = read_source(Path(__file__).with_name("systems.cu"))
             is_double = np.dtype(dtype) == np.float64
-            self._kernels = backend.load(source, UNKNOWNS=len(base), MOMENTS=len(to_moments), DOUBLE=is_double)
+            sizes = {"UNKNOWNS": len(base), "MOMENTS": len(to_moments), "AXES": CONSTRAINED_AXES}
+            self._kernels = backend.load(source, DOUBLE=is_double, **sizes)
 
     def room_for_factors(self, voxels: int) -> Array:
         base = self._tables[0]
@@ -51,6 +52,33 @@ class Systems:
     def solve_again(self, factors: Array, sides: Array) -> Array:
         """The solutions of the same matrices for other sides."""
         return self._solve(None, factors, sides)
+
+    def penalised(self, first: Array, amplitudes: Array, sides: Array, rounds: int) -> Array:
+        """Solve with a weight of 1 on the negative axes, until those stay the same in a voxel.
+
+        `first` has the amplitudes to start from, as (voxels, axes). `amplitudes` takes a solution to the next ones.
+        """
+        if self._backend.is_gpu:
+            upload = self._backend.upload
+            x = sides.copy(order="C")
+            voxels = x.shape[1]
+            arguments = upload(first), upload(amplitudes.T), upload(self._to_moments.T), *self._tables, rounds, x
+            self._kernels.launch("penalise", blocks(voxels, _WARPS), 32 * _WARPS, *arguments, voxels)
+            return x
+        solutions = np.empty_like(sides)
+        is_negative = np.ascontiguousarray(first.T < 0)
+        open_voxels = np.arange(sides.shape[1])
+        for _ in range(rounds):
+            found = self.solve(is_negative.astype(np.float32), sides)
+            solutions[:, open_voxels] = found
+            is_negative_now = amplitudes @ found < 0
+            changed = np.flatnonzero((is_negative_now != is_negative).any(axis=0))
+            if not len(changed):
+                break
+            open_voxels = open_voxels[changed]
+            sides = sides.take(changed, axis=1)
+            is_negative = is_negative_now.take(changed, axis=1)
+        return solutions
 
     def _solve(self, moments: Array | None, factors: Array | None, sides: Array) -> Array:
         x = sides.copy(order="C")

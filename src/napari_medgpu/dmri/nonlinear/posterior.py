@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from napari_medgpu.compute import Array, array_module
+from napari_medgpu.compute import Array, any_true, array_module
 
 _SQUARINGS = 14  # eigenvalues that differ by a thousandth are told apart
 
@@ -27,7 +27,7 @@ def spread(samples: Array) -> tuple[Array, Array]:
         both = sum((centred[: count - k] * centred[k:]).sum(axis=0) for k in (lag, lag + 1))
         pair = xp.maximum(xp.minimum(both, pair), 0)
         time += 2 * pair
-        if not pair.any():
+        if not any_true(pair != 0):
             break
     size = xp.where(squares > 0, count / xp.maximum(time, 1), 1)
     return xp.sqrt(squares / (count - 1)).astype(np.float32), size.astype(np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 
 from napari_medgpu.anatomy import bias
 from napari_medgpu.anatomy import brain as brains
-from napari_medgpu.compute import Array, Backend, Progress
+from napari_medgpu.compute import Array, Backend, Progress, all_true, any_true
 from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.dmri.preprocessing import unringing
@@ -214,13 +214,13 @@ class Job:
             with np.errstate(over="ignore"):
                 values = self._scaled(backend.upload(scan.data[part], np.float32), 1 / self._gains[part])
             is_sound = abs(values) < LARGEST_VALUE
-            if not bool(is_sound.all()):
+            if not all_true(is_sound):
                 gaps.append(backend.download((~is_sound).sum(axis=0)))
                 values = xp.where(is_sound, values, np.float32(0))
                 smoothing = Gaussian(backend, scan.grid_shape, np.full(3, 0.7))
                 nearby = smoothing(values) / xp.maximum(smoothing(is_sound.astype(np.float32)), np.float32(1e-3))
                 values = xp.where(is_sound, values, nearby)
-            if bool((values < 0).any()):
+            if any_true(values < 0):
                 self._is_signed = True
             self._frames.write(values, self._values[part])
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array
+from napari_medgpu.compute import Array, all_true
 from napari_medgpu.dmri.models.priors import Prior
 from napari_medgpu.dmri.solvers.batches import Batch
 from napari_medgpu.dmri.solvers.mcmc import Chain
@@ -95,5 +95,5 @@ class Sampler:
                 batch.measurements, batch.voxels, start, powers, members, spare,
             )  # fmt: skip
             batch.report(min(stage / USUAL_STAGES, 0.95))
-            if stage % 4 == 3 and bool((powers >= 1).all()):
+            if stage % 4 == 3 and all_true(powers >= 1):
                 break

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Progress, spans
+from napari_medgpu.compute import Array, Backend, Progress, count_true, spans
 from napari_medgpu.filters.values import LARGEST_VALUE
 
 PASS = 100
@@ -30,7 +30,7 @@ class Series:
         missing = []
 
         def count_missing(volumes: Array, _: slice) -> Array:
-            missing.append(volumes.size - int(backend.xp.count_nonzero(abs(volumes) <= LARGEST_VALUE)))
+            missing.append(volumes.size - count_true(abs(volumes) <= LARGEST_VALUE))
             return volumes
 
         self._pass(source, self._volume_parts(12 * self.voxels), count_missing)

@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
@@ -53,7 +53,13 @@ class DeviceThread:
 
 
 def _serve(backend: Backend, jobs: SimpleQueue[Any], idle_tasks: IdleTasks) -> None:
-    with backend.active():
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(backend.active())
+        except Exception as error:  # or the callers would wait for ever
+            for answer, *_ in iter(jobs.get, None):
+                answer.set_exception(error)
+            return
         while _do(_next(jobs, idle_tasks), idle_tasks):
             pass
         idle_tasks.clear()

@@ -125,7 +125,7 @@ def checksum(volume: Volume) -> int:
         frame = frame[len(frame) // 2]
     with np.errstate(all="ignore"):
         values = np.ascontiguousarray(to_host(frame), "<f4")
-    return zlib.crc32(values.tobytes(), volume.n_frames)
+    return zlib.crc32(values.data, volume.n_frames)
 
 
 def _plain(value: object) -> object:

@@ -93,4 +93,5 @@ def _some_slices(volume: Volume) -> np.ndarray:
 
 
 def _are_counts(values: np.ndarray) -> bool:
-    return bool(values.min() >= 0 and values.max() < 2**31 and (values.dtype.kind != "f" or not (values % 1).any()))
+    is_in_range = values.min() >= 0 and values.max() < 2**31
+    return bool(is_in_range and (values.dtype.kind != "f" or (values == np.rint(values)).all()))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend
+from napari_medgpu.compute import Array, Backend, any_true
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.register.deformable.loops import Loops, gaussian_taps
 from napari_medgpu.register.deformable.pyramid import Raster
@@ -25,7 +25,7 @@ def unfold(backend: Backend, field: Array, grid: Raster) -> None:
     loops = Loops(backend, field.shape[1:])
     for number in range(_UNFOLDING_ROUNDS):
         is_folded = ~(jacobians(backend, field)[1] >= np.float32(LEAST_JACOBIAN))
-        if not bool(is_folded.any()):
+        if not any_true(is_folded):
             return
         # Thick slices move on their own, so they are mixed only if smoothing within each does not help.
         taps = backend.upload(gaussian_taps(np.maximum(grid.voxels_per_unit, min(number / _GENTLE_ROUNDS, 1))))

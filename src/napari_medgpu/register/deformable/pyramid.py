@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend
+from napari_medgpu.compute import Array, Backend, all_true
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.affine import without_tiny_weights
@@ -120,7 +120,7 @@ def _uploaded(backend: Backend, data: Array, grid: Raster, mask: np.ndarray | No
     valid = backend.xp.isfinite(values)
     if mask is not None:
         valid &= backend.upload(mask, bool).reshape(grid.shape)
-    return values, None if bool(valid.all()) else valid
+    return values, None if all_true(valid) else valid
 
 
 def _window(backend: Backend, values: Array, valid: Array | None, name: str) -> tuple[float, float]:

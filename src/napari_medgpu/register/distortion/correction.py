@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Progress, spans
+from napari_medgpu.compute import Array, Backend, Progress, all_true, spans
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.affine import spline_matrix
@@ -65,6 +65,6 @@ class Correction:
 def finite(backend: Backend, values: Array, name: str) -> Array:
     """Upload values as float32, refusing NaN and infinity."""
     values = backend.upload(values, np.float32)
-    if not bool(backend.xp.isfinite(values).all()):
+    if not all_true(backend.xp.isfinite(values)):
         raise MedGPUError(f"{name} holds NaN or infinite values. Use the scan as it was acquired, or set them to 0.")
     return values

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Progress
+from napari_medgpu.compute import Array, Backend, Progress, spans
 from napari_medgpu.register.linear import loops
 from napari_medgpu.register.linear.pyramid import Pyramid
 
@@ -19,6 +19,8 @@ _FLOOR = 0.003**2  # a variance, for values from 0 to 1, below which a patch cou
 _DAMPING = 1e-3  # of the mean curvature; it holds still what the images do not decide
 _TRIANGLE = np.array([[0, 1, 3], [1, 2, 4], [3, 4, 5]])
 _LEAST_GAIN, _MOST_GAIN = 0.5, 6.0
+_BYTES_PER_SAMPLE = 28
+_PARTS_OF_BUDGET = 16
 
 
 class Match(NamedTuple):
@@ -90,8 +92,11 @@ class Patches:
         # More than a few patches for each sample's cell would add nothing.
         centres = _scattered(source, min(count, max(200, round(4 * source.size / step_mm**dimensions))))
         self.centres = backend.upload(centres, np.float32)
-        values = own.probe(backend, (self.centres[:, None] + self._offsets).reshape(-1, 3))[:, 0]
-        values = values.reshape(len(centres), -1)
+        values = backend.empty((len(centres), len(self._offsets)))
+        room = backend.budget // _PARTS_OF_BUDGET
+        for part in spans(len(centres), max(1, room // (_BYTES_PER_SAMPLE * len(self._offsets)))):
+            samples = (self.centres[part, None] + self._offsets).reshape(-1, 3)
+            values[part] = own.probe(backend, samples)[:, 0].reshape(-1, len(self._offsets))
         is_known = ~xp.isnan(values)
         known = is_known.sum(axis=1, keepdims=True).astype(np.float32)
         mean = xp.where(is_known, values, np.float32(0)).sum(axis=1, keepdims=True) / xp.maximum(known, np.float32(1))

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, spans, to_host
+from napari_medgpu.compute import Array, Backend, all_true, spans, to_host
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.affine import without_tiny_weights
 from napari_medgpu.filters.separable import along_axes
@@ -135,7 +135,7 @@ def _shrunk(
         slab = xp.clip(slab, low, high)
         slab -= low
         slab /= high - low
-        if bool(usable.all()):
+        if all_true(usable):
             planes[1, part] = 1
         else:
             slab = xp.where(usable, slab, np.float32(0))
@@ -154,12 +154,13 @@ def local_mean(backend: Backend, values: Array, inside: Array, sigma_voxels: np.
     """The mean of the values `inside` under a Gaussian about each voxel of a volume."""
     xp = backend.xp
     bands = [backend.upload(_band(n, n, sigma)) for n, sigma in zip(values.shape, sigma_voxels, strict=True)]
-    if bool(inside.all()):
+    if all_true(inside):
         return along_axes(values[None], bands)[0]
     sums, weights = along_axes(xp.stack([xp.where(inside, values, np.float32(0)), inside.astype(np.float32)]), bands)
     return sums / xp.maximum(weights, np.float32(1e-12))
 
 
+@lru_cache(128)
 def _band(old: int, new: int, sigma: float) -> np.ndarray:
     """A (new, old) matrix that smooths an axis and samples it over the same extent."""
     places = (np.arange(new) + 0.5) * old / new - 0.5

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Progress, blocks, cancellable, spans
+from napari_medgpu.compute import Progress, blocks, cancellable, count_true, spans
 from napari_medgpu.compute.memory import format_size
 from napari_medgpu.core.streamlines import offsets_of
 from napari_medgpu.errors import MedGPUError
@@ -104,7 +104,7 @@ class Run:
         for number, region in enumerate(self._regions):
             meets = lines.meet(*region)
             is_kept &= meets if number < self._waypoints else ~meets
-            met.append(int(meets.sum()))
+            met.append(count_true(meets))
         lines = replace(lines, counts=lines.counts * is_kept)
         for tally in self._tallies:
             tally.add(lines)

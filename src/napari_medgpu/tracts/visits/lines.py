@@ -64,6 +64,8 @@ class Lines:
 
 
 class Tally(Protocol):
+    needs_lengths: bool
+
     def add(self, lines: Lines) -> None:
         """Count some more lines. Threads may call it at once, and in any order."""
 
@@ -71,6 +73,8 @@ class Tally(Protocol):
 def add_stored(backend: Backend, stored: Streamlines, tallies: Sequence[Tally], progress: Progress) -> None:
     """Count streamlines that are on the host."""
     most = backend.how_many_fit(backend.workers * _BYTES_PER_POINT, most=_GPU_POINTS if backend.is_gpu else _CPU_POINTS)
+
+    needs_lengths = any(tally.needs_lengths for tally in tallies)
 
     def add(part: slice) -> None:
         edges = stored.offsets[part.start : part.stop + 1]
@@ -80,7 +84,7 @@ def add_stored(backend: Backend, stored: Streamlines, tallies: Sequence[Tally], 
             backend.upload(np.require(own.points, requirements="W")),
             backend.upload(own.offsets[:-1]),
             backend.upload(own.counts, np.int32),
-            backend.upload(own.lengths_mm, np.float32),
+            backend.upload(own.lengths_mm, np.float32) if needs_lengths else None,
         )
         for tally in tallies:
             tally.add(lines)

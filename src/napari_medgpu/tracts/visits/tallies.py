@@ -30,6 +30,8 @@ class _Counts:
 class Density:
     """How many lines pass through each voxel of a grid."""
 
+    needs_lengths = False
+
     def __init__(self, backend: Backend, grid: Grid) -> None:
         self._backend = backend
         self._grid = grid
@@ -68,6 +70,8 @@ class Density:
 
 class Connectome:
     """How many lines join each two labels, and their lengths."""
+
+    needs_lengths = True
 
     def __init__(self, backend: Backend, atlas: Volume, radius_mm: float) -> None:
         if atlas.ndim > 3:

@@ -27,6 +27,7 @@ _SEEN_POWER = 12
 _LEAST_VARIANCE = 1.0  # of the median voxel's
 _VOXELS_PER_SAMPLE = 12  # residuals are smooth, so this many tell as much as one that stands alone
 _BYTES_PER_ROW = 4 * 3 * N_UNKNOWNS
+_BYTES_PER_VALUE = 32  # of a level, with its prediction, residuals and weights
 _MOST_GPU_ROWS = 1 << 22
 
 
@@ -60,7 +61,7 @@ class Level:
         self._grid = self._fine.coarser(fwhm_mm / _VOXELS_PER_FWHM)
         self._sigma_mm = fwhm_mm / FWHM_PER_SIGMA
         size = len(warps.poses) * math.prod(self._grid.shape)
-        backend.how_many_fit(4 * 4 * size)
+        backend.how_many_fit(_BYTES_PER_VALUE * size)
         is_near = backend.download(self._blurred(brain[None])[0] > _NEAR_BRAIN)
         self._places = backend.upload(np.flatnonzero(is_near))
         self._points = self._grid.to_mm[:3, :3] @ np.array(np.nonzero(is_near)) + self._grid.to_mm[:3, 3:]

@@ -1,6 +1,7 @@
 """The pictures that the stages draw for the report. Each is a JPEG file's bytes."""
 
 import io
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from napari_medgpu.core.volume import Volume
 from napari_medgpu.figures.drawing import figure
 from napari_medgpu.figures.layouts import Layout
 from napari_medgpu.figures.snapshots import snapshot
+from napari_medgpu.filters.gaussian import bounding_box
 from napari_medgpu.io.tables.confounds import MOTION
 
 if TYPE_CHECKING:
@@ -40,10 +42,19 @@ def without_face(scan: Volume, brain: Volume) -> Volume:
     coarse = np.pad(np.asarray(brain)[:: steps[0], :: steps[1], :: steps[2]] > 0, 4)
     distance = ndimage.distance_transform_edt(~coarse, brain.spacing_mm * steps).astype(np.float32)
     to_coarse = np.linalg.solve(brain.affine, scan.affine)[2::-1][:, [2, 1, 0, 3]] / steps[:, None]
-    distance = ndimage.affine_transform(
-        distance, to_coarse[:, :3], to_coarse[:, 3] + 4, scan.grid_shape, order=1, cval=2 * _NEAR_BRAIN_MM
-    )
-    return scan.map_of(np.where(distance <= _NEAR_BRAIN_MM, np.asarray(scan, np.float32), np.float32(0)), scan.name)
+    linear = to_coarse[:, :3]
+    offset = to_coarse[:, 3] + 4
+    kept = np.zeros(scan.grid_shape, np.float32)
+    if coarse.any():
+        corners = itertools.product(*((part.start - 1, part.stop) for part in bounding_box(distance <= _NEAR_BRAIN_MM)))
+        reached = np.linalg.solve(linear, (np.array(list(corners)) - offset).T)
+        first, last = np.clip([reached.min(axis=1), reached.max(axis=1) + 1], 0, scan.grid_shape).astype(int)
+        box = tuple(map(slice, first, last))
+        near = ndimage.affine_transform(
+            distance, linear, offset + linear @ first, tuple(last - first), order=1, cval=2 * _NEAR_BRAIN_MM
+        )
+        np.copyto(kept[box], np.asarray(scan)[box], casting="unsafe", where=near <= _NEAR_BRAIN_MM)
+    return scan.map_of(kept, scan.name)
 
 
 def outlined(scan: Volume, mask: Volume, *, in_row: bool = False) -> bytes:
