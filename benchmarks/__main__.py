@@ -27,6 +27,7 @@ TITLES = {
     "microstructure": "Free water, the spherical mean, SANDI and the Standard Model",
     "deconvolution": "Spherical deconvolution",
     "tracking": "Tractography",
+    "gpu_peers": "Beside FireANTs and cuslines",
     "diffusion_limits": "Diffusion: first use, little memory, threads for each voxel",
     "clustering": "k-means",
     "tissues": "Tissue classes",

@@ -20,6 +20,13 @@ COMMANDS = {
     "`fit noddi`, the same scan": "fit noddi {data}/dmri/b1k_b2k/dwi.nii.gz -o out",
     "`denoise`, 11 frames": "denoise {data}/files/itksnap/img4d_11f.nii.gz out.nii.gz",
     "`cluster --method tissues`, a 2 mm T1": "cluster {data}/files/nifti/mniLR.nii.gz --method tissues -o out",
+    "`register`, a 2 mm head to MNI": "register {data}/anatomy/heads/mrtrix_t1.nii.gz mni -o out",
+    "`unwarp`, a reversed pair": (
+        "unwarp {data}/anatomy/reversed/ge_AP.nii.gz --reverse {data}/anatomy/reversed/ge_PA.nii.gz -o out"
+    ),
+    "`dwi-preprocess`, 21 volumes": "dwi-preprocess {data}/dmri/wholebrain/ortho.nii.gz -o out",
+    "`deconvolve`, the same scan": "deconvolve {data}/dmri/wholebrain/ortho.nii.gz -o out",
+    "`track`, its FODs": "track {data}/tracts/reference/ortho_fod.nii.gz -o out",
 }
 BARE_GPU = "import nibabel, cupy; cupy.RawKernel('extern \"C\" __global__ void empty() {}', 'empty')((1,), (1,), ())"
 BARE_CPU = "import numpy, nibabel, numba; numba.njit(lambda: None)()"

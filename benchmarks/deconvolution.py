@@ -80,4 +80,7 @@ def run(device: str, quick: bool) -> list[Row]:
             row |= {"peer": PEER, "peer_seconds": voxels * _peer_seconds_per_voxel(scan, mask, job(), count)}
             row["note"] = f"{row['note']}; the peer's FODs alone, scaled up from {count:,} voxels"
         rows.append(row)
+        if device != "cpu":
+            given = partial(job, responses=job(), gradient_check="skip")
+            rows.append({"job": "The same with given responses, and no check of the gradients"} | measure(given, 3))
     return rows

@@ -1,6 +1,8 @@
 """An affine and deformable registration of two brains, and labels followed through a gated CT scan."""
 
+import os
 from functools import partial
+from unittest import mock
 
 import numpy as np
 from scipy import ndimage
@@ -52,6 +54,9 @@ def run(device: str, quick: bool) -> list[Row]:
     moving, fixed = brains(size_mm)
     register = partial(mg.register.align, moving, fixed, model="deformable", device=device)
     rows = [{"job": f"`register.align`, affine and deformable, {size_mm} mm brains"} | measure(register, repeats=3)]
+    if device != "cpu":
+        with mock.patch.dict(os.environ, MEDGPU_MEMORY_LIMIT="2GB"):
+            rows.append({"job": "The same within 2 GB"} | measure(register, repeats=1))
     scan, labels = gated_scan((56, 64, 64) if quick else (224, 256, 256), 20)
     follow = partial(mg.register.follow, scan, labels, frame=0, device=device)
     rows.append({"job": f"`register.follow`, {'x'.join(map(str, scan.shape[::-1]))}"} | measure(follow, repeats=1))

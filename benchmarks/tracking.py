@@ -10,9 +10,10 @@ import numpy as np
 
 import napari_medgpu as mg
 from benchmarks.deconvolution import PEER, brain, mrtrix_seconds
-from benchmarks.timing import Row, measure
+from benchmarks.timing import Row, measure, seconds
 
 PEER_SEEDS = 2000
+_MOST_SEEDS = 100_000_000
 ALGORITHMS = {"probabilistic": "iFOD2", "deterministic": "SD_Stream"}
 
 
@@ -47,6 +48,9 @@ def run(device: str, quick: bool) -> list[Row]:
     labels = mg.Volume((1 + x + 6 * y + 42 * z) * mask.data, mask.affine)
     job = partial(mg.tracts.track, fod, count=seeds, labels=labels, store=False, device=device)
     rows.append({"job": f"The density and connectome of {seeds:,} seeds, not stored", **measure(job, repeats)})
+    if not quick and device != "cpu":
+        time = seconds(partial(job, count=_MOST_SEEDS, method="deterministic"))
+        rows.append({"job": f"The same for {_MOST_SEEDS:,} seeds, deterministic", "seconds": time})
 
     places = itertools.cycle((-90.0 + step, 108.0, 90.0, 5.0) for step in range(-4, 5, 2))
     for method in ALGORITHMS:
