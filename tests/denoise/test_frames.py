@@ -8,6 +8,7 @@ from scipy import ndimage
 
 import napari_medgpu as mg
 from napari_medgpu.denoise.axes import identify_frames
+from napari_medgpu.denoise.frame_order import bright_voxels, has_references
 from napari_medgpu.denoise.operator import adaptive_result
 
 pytestmark = pytest.mark.filterwarnings("ignore:The TR of")
@@ -81,6 +82,33 @@ def test_the_course_of_the_brightness_tells_what_the_frames_are(brightness, kind
     clean = beating_ball(1) * per_frame(brightness)
     found = identify_frames(mg.Volume(clean + 0.01 * normal(clean.shape), tr=2))
     assert (found.kind, found.is_fmri) == (kind, is_fmri)
+
+
+class LargeBall:
+    """A ball with a sharp edge that beats, made only where it is read."""
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, frames, side, stroke):
+        self.shape = (frames, side * 7 // 8, side, side)
+        self.radii = 0.6 + stroke * np.cos(2 * np.pi * np.arange(frames) / frames)
+
+    def __getitem__(self, box):
+        squares = sum(
+            np.ix_(*(np.linspace(-1, 1, n)[part] ** 2 for n, part in zip(self.shape[1:], box[1:], strict=True)))
+        )
+        inside = np.sqrt(squares) < per_frame(self.radii[box[0]])
+        return inside + 0.1 * normal(inside.shape, [part.start for part in box])
+
+
+@given(frames=st.integers(10, 30), side=st.integers(200, 700), stroke=st.floats(0.02, 0.12))
+def test_an_edge_that_sweeps_over_the_sample_of_a_large_scan_is_no_change_of_weighting(frames, side, stroke):
+    assert not has_references(bright_voxels(mg.Volume(LargeBall(frames, side, stroke)), None))
+
+
+@pytest.mark.parametrize("frames", [10, 20])
+def test_a_beating_ball_of_a_cardiac_cts_size_is_a_time_series(frames):
+    assert identify_frames(mg.Volume(LargeBall(frames, 512, 0.1))).kind == "time"
 
 
 @settings(max_examples=15)

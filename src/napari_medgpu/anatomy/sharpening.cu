@@ -41,7 +41,9 @@ excess(const float* __restrict__ logs, int count, double blur, double wiener_noi
   const double width = fmax(largest_in_block(most, of_warps) - low, least_range) / (BINS - 1);
   const float steps_per_unit = STEPS_PER_BIN / width;
   const auto step_of = [&](int n) { return min(max(int((logs[n] - low) * steps_per_unit + 0.5f), 0), STEPS - 1); };
-  for (int n = bin; n < count; n += PADDED_BINS) atomicAdd(counts + step_of(n), 1);
+  // All threads add equally often. After a loop of atomics that they leave apart, CUDA 13.0 does not rejoin a warp.
+  for (int first = 0; first < count; first += PADDED_BINS)
+    atomicAdd(counts + step_of(min(first + bin, count - 1)), int(first + bin < count));
   share(cosines, cos(TURN * bin / PADDED_BINS));
 
   double histogram = 0;

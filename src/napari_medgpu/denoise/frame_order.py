@@ -12,6 +12,8 @@ _VOXELS_PER_FRAME = 10  # the least, for a regression of each frame on the other
 _EMPTY = 1e-3  # of the brightest frame
 _BRIGHT = 0.7  # of the brightest frame
 _JUMP = 1.4  # diffusion weighting of b = 500 dims a brain by more
+_TOP = 0.9  # the quantile of the brightest voxels
+_DIMMED = 1.15  # the least factor by which they fall at such a jump
 _LARGEST_SETTLING = 2.0  # by which the first frames of an fMRI run can be brighter
 _LEAST_DIRECTIONS = 6
 _CONTRAST = (
@@ -60,7 +62,7 @@ def _roughness(values: np.ndarray) -> np.ndarray:
 def are_channels(series: np.ndarray) -> bool:
     """Whether the brightness of `bright_voxels` jumps, or their contrast changes in no order."""
     means = series.mean(axis=1)
-    jump = _largest_jump(means)
+    jump = _largest_jump(series)
     if jump >= _LARGEST_SETTLING or _alternates(means):
         return True
     series = series[: series.shape[1] // _VOXELS_PER_FRAME]
@@ -77,14 +79,20 @@ def are_channels(series: np.ndarray) -> bool:
 def has_references(series: np.ndarray) -> bool:
     """Whether channels are a diffusion scan's: some outshine the next as b = 0 does, and they do not just fade."""
     means = series.mean(axis=1)
-    return _largest_jump(means) >= _JUMP and bool((np.diff(means) > 0).any()) and not _alternates(means)
+    return _largest_jump(series) >= _JUMP and bool((np.diff(means) > 0).any()) and not _alternates(means)
 
 
-def _largest_jump(means: np.ndarray) -> float:
-    """The factor by which a bright frame outshines the next, as one with b = 0 does. It may also come last."""
+def _largest_jump(series: np.ndarray) -> float:
+    """The factor by which a bright frame outshines the next, as one with b = 0 does. It may also come last.
+
+    Weighting dims even the brightest voxels. An object that moves out of some of the sample leaves those as they are.
+    """
+    means = series.mean(axis=1)
+    tops = np.quantile(series, _TOP, axis=1)
     drops = means[:-1] / means[1:]
-    jump = drops[means[:-1] >= _BRIGHT * means.max()].max(initial=1)
-    if len(means) > _LEAST_DIRECTIONS:
+    is_dimmed = tops[:-1] >= _DIMMED * tops[1:]
+    jump = drops[is_dimmed & (means[:-1] >= _BRIGHT * means.max())].max(initial=1)
+    if len(means) > _LEAST_DIRECTIONS and tops[-1] >= _DIMMED * np.median(tops):
         jump = max(jump, means[-1] / means[:-1].max())
     return float(jump)
 
