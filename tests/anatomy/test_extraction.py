@@ -1,5 +1,6 @@
 """The brain mask, on invented and real heads, and where other operators use it."""
 
+import nibabel
 import numpy as np
 import pytest
 from scipy import ndimage
@@ -81,6 +82,18 @@ def test_a_gpu_gives_the_same_mask_twice_and_nearly_the_cpus(gpu):
     scan = head(T1)[0]
     first, second, on_cpu = (mg.anatomy.brain_mask(scan, device=name).data > 0 for name in (gpu, gpu, "cpu"))
     assert np.array_equal(first, second) and dice(first, on_cpu) > 0.995
+
+
+@pytest.mark.parametrize("order", [[[0, -1], [1, 1], [2, 1]], [[1, -1], [2, -1], [0, 1]]], ids=["LAS", "PIR"])
+@pytest.mark.parametrize("frames", [(), (1,)], ids=["3D", "4D"])
+def test_the_order_in_which_a_head_is_stored_changes_no_voxel(real_device, order, frames):
+    scan = head((1000, 480, 340, 60, 100, 0))[0]
+    stored = nibabel.Nifti1Image(scan.data.T, scan.affine).as_reoriented(np.array(order))
+    masks = [
+        mg.anatomy.brain_mask(mg.Volume(values.reshape(frames + values.shape), affine), device=real_device)
+        for values, affine in ((scan.data, scan.affine), (np.asarray(stored.dataobj).T, stored.affine))
+    ]
+    np.testing.assert_array_equal(masks[1].data_on_grid_of(masks[0]), masks[0].data)
 
 
 def test_an_image_of_something_else_is_refused():

@@ -193,6 +193,13 @@ def test_a_deconvolution_and_a_fit_are_tracked_from_their_layers_and_folders(vie
     with pytest.raises(mg.MedGPUError, match="Save that"):
         panel.script()
 
+    for layer in [layer for layer in viewer.layers if layer.name.startswith("direction")]:
+        viewer.layers.remove(layer)
+    np.testing.assert_array_equal(
+        run(TrackPanel(viewer), count=50, min_length=0, device="cpu").outputs["tracks"].points,
+        expected.outputs["tracks"].points,
+    )
+
     fods = DeconvolvePanel(viewer)
     run(fods, tissues=1, device="cpu")
     fods.map.setCurrentIndex(0)

@@ -12,6 +12,7 @@ from scipy.spatial.transform import Rotation
 from support import fibres
 
 import napari_medgpu as mg
+from napari_medgpu.cli import main
 from napari_medgpu.core import harmonics, phantom
 
 CROSS = fibres.fods(fibres.cross())
@@ -304,3 +305,44 @@ def test_a_scan_that_lost_its_gradients_is_no_source(volumes):
     scan[0] *= 3
     with pytest.raises(mg.MedGPUError, match="is no FOD"):
         mg.tracts.track(scan, count=10, device="cpu")
+
+
+@pytest.mark.parametrize(
+    "order", ["xx yy zz xy xz yz", "xx xy xz yy yz zz", "xx xy yy xz yz zz", "xx xy xz yx yy yz zx zy zz"]
+)
+def test_a_tensor_in_any_order_is_no_image_of_peaks(order):
+    roots = np.random.default_rng(0).normal(size=(6, 6, 6, 3, 3))
+    tensors = roots @ roots.swapaxes(-1, -2)
+    image = np.array([tensors[..., "xyz".index(a), "xyz".index(b)] for a, b in order.split()])
+    with pytest.raises(mg.MedGPUError, match="tensor"):
+        mg.tracts.track(image, count=10, device="cpu")
+
+
+def test_a_line_whose_fibre_ends_does_not_go_on_along_one_that_crosses_it():
+    peaks = np.zeros((6, 3, 30, 30))
+    peaks[0, :, :, :15] = -0.8
+    peaks[3:5] = np.reshape([-0.5 * np.cos(np.radians(50)), -0.5 * np.sin(np.radians(50))], (2, 1, 1, 1))
+    lines = lines_of(peaks, (5, 10, 1, 0.3), count=10)
+    assert len(lines) == 10 and np.abs(lines.points[:, 1] - 10).max() < 0.5 and lines.points[:, 0].max() > 14
+
+
+def test_a_sampled_fit_that_kept_no_samples_says_how_it_is_tracked():
+    dwi = fibres.scan([(fibres.ring()[0][0], 0.6 * (Z == 0))], (1000,), noise=10)
+    options = {"sticks": 1, "sampler": "mcmc", "burn_in": 10, "length": 10, "thin": 2, "gradient_check": "skip"}
+    fit = mg.dmri.fit(dwi, "ball-sticks", **options, device="cpu")
+    for method, count in ("auto", 1), ("deterministic", 0):
+        warnings = mg.tracts.track(fit, (9, 0, 0, 0.2), count=5, method=method, device="cpu").warnings
+        assert sum("kept no samples" in text for text in warnings) == count
+
+
+def test_the_commands_carry_a_trackings_folder_and_convert_its_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = mg.tracts.track(mg.Volume(np.full((3, 12, 12, 12), -0.5), np.eye(4)), count=20, device="cpu")
+    mg.save(result, "tracks")
+    mg.save(mg.Transform.linear(np.eye(4) - 2 * np.eye(4, k=3)), "shift.h5")
+    for command, shift in ("apply tracks out.trk --transform shift.h5", 2), ("convert tracks/tracks.tck out.trx", 0):
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main(command.split())
+        np.testing.assert_allclose(
+            mg.load(command.split()[2]).points, np.add(result.outputs["tracks"].points, (shift, 0, 0)), atol=1e-4
+        )

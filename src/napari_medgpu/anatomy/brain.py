@@ -13,6 +13,7 @@ from napari_medgpu.anatomy.extraction.outline import FAR_MM, on_grid, outline
 from napari_medgpu.anatomy.templates import template
 from napari_medgpu.compute import Array, Backend, Progress, count_true, to_host
 from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B
+from napari_medgpu.core.storage_order import in_own_order, in_ras_order
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.brain_mask import brain_in
@@ -131,7 +132,7 @@ def by_template(backend: Backend, image: Array, scan: Volume, counter: Progress 
     if (known := known_brain(scan)) is not None:
         return known
     counter = counter or Progress(None, STEPS)
-    whole = normalised(backend, image, scan.affine)
+    whole = normalised(backend, *in_ras_order(backend.upload(image, np.float32), scan.affine))
     if whole is None:
         return None
     fine = whole.reduced(backend, _OUTLINE_MM)
@@ -161,5 +162,6 @@ def by_template(backend: Backend, image: Array, scan: Volume, counter: Progress 
         mask = has_data | (depth_mm > _NEAR_MM)
     elif scan.ndim == 4 and fit.levels[SKULL] < _DIM_SCALP * fit.levels[GREY]:
         # EPI is distorted further than the warp follows, but what is bright near the brain is brain.
-        mask |= near & backend.upload(brain_in(to_host(image), scan))
+        mask |= near & backend.upload(in_ras_order(brain_in(to_host(image), scan), scan.affine)[0])
+    mask = backend.upload(in_own_order(mask, scan.affine))
     return Brain(backend.download(mask), "template", round(fit.inner_correlation, 3), was_stripped)

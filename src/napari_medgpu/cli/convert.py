@@ -34,6 +34,7 @@ def convert(
     """Write a scan as NIfTI, with its .json, .bval and .bvec files.
 
     Several series or parts get a file each. Patients' names and IDs are left out, but a face is not removed.
+    Streamlines go between .tck, .trk and .trx.
     """
     from napari_medgpu.compute import choose
     from napari_medgpu.io.atomic import check_writable, writing
@@ -41,10 +42,14 @@ def convert(
     from napari_medgpu.io.images import check_image_name, write_volume
     from napari_medgpu.io.metadata.companions import holds
     from napari_medgpu.io.names import image_suffix, safe_names
+    from napari_medgpu.io.streamlines.files import is_streamlines
 
     if device != "auto":
         choose(device)
     target = Path(destination)
+    if is_streamlines(source):
+        _convert_streamlines(source, target)
+        return
     is_folder = destination.endswith(("/", os.sep)) or os.path.isdir(target) or not _has_suffix(target)  # noqa: PTH112
     if not is_folder:
         check_image_name(target)
@@ -68,6 +73,17 @@ def convert(
     warn(dict.fromkeys(note for volume in volumes for note in volume.notes))
     for volume, path in zip(volumes, paths, strict=True):
         print(f"wrote {path.name}: {'x'.join(map(str, volume.shape[::-1]))}, {volume.data.dtype}")
+
+
+def _convert_streamlines(source: Path, target: Path) -> None:
+    from napari_medgpu.cli.operator_run import save_streamlines
+    from napari_medgpu.io.streamlines.files import check_streamlines_name, read_streamlines
+
+    check_streamlines_name(target)
+    protect([source], [target])
+    lines = read_streamlines(source)
+    warn(lines.notes)
+    save_streamlines(lines, target)
 
 
 def _has_suffix(path: Path) -> bool:

@@ -10,12 +10,13 @@ from napari_medgpu.cli.operator_command import OperatorCommand, Typed
 from napari_medgpu.cli.running import report, run, save, warn
 from napari_medgpu.core import kinds
 from napari_medgpu.core.operator import Operator
+from napari_medgpu.core.streamlines import Streamlines
 from napari_medgpu.errors import MedGPUError, MedGPUWarning
 from napari_medgpu.io.atomic import check_not_inputs, check_writable
 from napari_medgpu.io.images import check_image_name
 from napari_medgpu.io.results.folder import check_result_folder
 from napari_medgpu.io.streaming import streamed
-from napari_medgpu.io.streamlines.files import check_streamlines_name, is_streamlines, write_streamlines
+from napari_medgpu.io.streamlines.files import check_streamlines_name, streamlines_file, write_streamlines
 from napari_medgpu.pipeline.files import read_files, with_levels_applied, with_texts
 
 _MOST_PRINTED_ROWS = 100
@@ -28,7 +29,7 @@ def perform(command: OperatorCommand, typed: Typed) -> None:
         operator.options[name].checked(value)
     destination = Path(typed[command.output.name])
     inputs = files_among(operator, {operator.input.name: given, **options})
-    if isinstance(operator.input.kind, kinds.ImageOrStreamlines) and is_streamlines(Path(given)):
+    if isinstance(operator.input.kind, kinds.ImageOrStreamlines) and streamlines_file(Path(given)):
         _filter_streamlines(operator, Path(given), destination, options, inputs)
         return
     _check_destination(destination, inputs, is_folder=not operator.is_filter)
@@ -54,9 +55,14 @@ def _filter_streamlines(
     operator: Operator, source: Path, destination: Path, options: Mapping[str, Any], inputs: list[Path]
 ) -> None:
     check_streamlines_name(destination)
-    check_not_inputs(inputs, [destination])
+    check_not_inputs([*inputs, streamlines_file(source) or source], [destination])
     check_writable(destination, is_folder=False)
-    lines = operator.call(source, **read_options(operator, options), caution=lambda text: warn([text]))
+    save_streamlines(
+        operator.call(source, **read_options(operator, options), caution=lambda text: warn([text])), destination
+    )
+
+
+def save_streamlines(lines: Streamlines, destination: Path) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", MedGPUWarning)
         write_streamlines(lines, destination)

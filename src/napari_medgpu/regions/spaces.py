@@ -39,15 +39,15 @@ def _conflict(atlas: Volume, image: Volume) -> str | None:
     is_telling = bool(grid.space and other.space) or not grid.has_voxels_of(other) or _was_only_resampled(image)
     is_telling = is_telling or (_MNI in (mine, theirs) and bool(grid.space or other.space))
     if mine and theirs and mine.casefold() != theirs.casefold() and is_telling:
-        return f"it lies in {mine}, and the image in {theirs}"
+        return f"it lies in {mine}, and the other in {theirs}"
     if mine == theirs == _OWN:
         if grid.subject and other.subject and grid.subject != other.subject:
             return "they are of different subjects"
         named = {space.casefold() for space in (grid.space, other.space) if space}
         if len(named) > 1 and not named <= _OF_THE_ANATOMY:
-            return f"it lies in the space {grid.space}, and the image in {other.space}"
+            return f"it lies in the space {grid.space}, and the other in {other.space}"
     if mine == _MNI and theirs is None and spaces.is_far_from_mni_space(image):
-        return "it lies in MNI space, and the image far from where that has a brain"
+        return "it lies in MNI space, and the other far from where that has a brain"
     if mine != _MNI and not grid.meets_box_of(other.lattice(2)):
         return "their fields of view do not overlap"
     return None

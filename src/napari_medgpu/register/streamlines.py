@@ -9,7 +9,8 @@ from napari_medgpu.core.grid import Grid
 from napari_medgpu.core.streamlines import Streamlines
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.io.streamlines.files import is_streamlines, read_streamlines
+from napari_medgpu.io.results.folder import read_result
+from napari_medgpu.io.streamlines.files import read_streamlines, streamlines_file
 from napari_medgpu.io.tables.text import as_path
 from napari_medgpu.io.transforms.chains import as_transforms
 from napari_medgpu.register import spaces
@@ -19,9 +20,9 @@ _LEAST_INSIDE = 0.5
 
 
 def streamlines_in(given: Any, warn: Callable[[str], object]) -> Streamlines | None:
-    """None if `given` is neither streamlines nor their file."""
-    if isinstance(given, str | os.PathLike) and is_streamlines(as_path(given)):
-        given = read_streamlines(as_path(given))
+    """None if `given` is neither streamlines, nor their file, nor the folder of a tracking."""
+    if isinstance(given, str | os.PathLike) and (file := streamlines_file(as_path(given))):
+        given = read_streamlines(file) if file == as_path(given) else read_result(file.parent).outputs[file.stem]
         for note in given.notes:
             warn(note)
     return given if isinstance(given, Streamlines) else None

@@ -1,7 +1,6 @@
 """Grids as the kernels take them (frames.cuh)."""
 
 import numpy as np
-from nibabel import orientations
 
 from napari_medgpu.errors import MedGPUError
 
@@ -15,10 +14,3 @@ def frame_of(affine: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     to_voxels = np.linalg.inv(affine)[:3]
     to_voxels[:, 3] += 0.5
     return np.concatenate([to_voxels.ravel(), shape[::-1]]).astype(np.float32)
-
-
-def in_ras_order(values: np.ndarray, affine: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A (k, j, i) image and its affine with i, j and k nearest to R, A and S, so that its storage has no effect."""
-    order = orientations.io_orientation(affine)
-    turned = orientations.apply_orientation(values.T, order).T
-    return turned, affine @ orientations.inv_ornt_aff(order, values.shape[::-1])

@@ -111,7 +111,8 @@ def track(
     step
         By default half a voxel for iFOD2, 0.5 mm for samples, and a tenth of a voxel otherwise.
     angle
-        The sharpest turn in a step. By default 45 for iFOD2, 78.5 for samples, and 60 otherwise.
+        The sharpest turn in a step. By default 45 for iFOD2, 78.5 for samples, 35 for several directions in a voxel,
+        and 60 otherwise.
     cutoff
         Streamlines end where the FOD's amplitude, FA or a stick's share is lower. By default 0.1, or 0.01 for samples
         of sticks.

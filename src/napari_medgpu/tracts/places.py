@@ -11,13 +11,14 @@ import numpy as np
 
 from napari_medgpu.compute import to_host
 from napari_medgpu.core.grid import Grid
+from napari_medgpu.core.storage_order import in_ras_order
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import as_volume
 from napari_medgpu.regions.options import COORDINATES
 from napari_medgpu.regions.spaces import check_same_space
 from napari_medgpu.regions.spheres import LARGEST_RADIUS_MM, Spheres, spheres_in
-from napari_medgpu.tracts.frames import frame_of, in_ras_order
+from napari_medgpu.tracts.frames import frame_of
 
 _VOXELS_PER_RADIUS = 16
 _MOST_SPHERE_VOXELS = 200  # along an axis

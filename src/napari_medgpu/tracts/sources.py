@@ -16,6 +16,7 @@ from napari_medgpu.core.result import Result
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import as_volume, load, stem
+from napari_medgpu.io.formats.parts import COLOUR_NOTE
 from napari_medgpu.io.results.folder import is_result, read_result
 from napari_medgpu.io.tables.text import as_path
 from napari_medgpu.tracts.fod_check import check_fods
@@ -28,6 +29,7 @@ _AXES = ("direction", "direction2", "direction3")
 _WEIGHTS = ("fa", "ndi", "f1", "f2", "f3", "peak1", "peak2", "peak3")
 _SIGNAL = "s0"
 _ONE_SIGN = 0.9  # of the sum of the sizes
+_DIAGONALS = {6: [(0, 3, 5), (0, 2, 5)], 9: [(0, 4, 8)]}  # of tensors that are not stored diagonal first
 _FSL_AXES = re.compile(r"(?P<start>.*)_V1|dyads(?P<stick>\d)")
 _HOW = "Give an FOD image, the folder of a deconvolution or a fit, or a bedpostx folder."
 
@@ -53,7 +55,8 @@ def source_of(given: Any, method: Method) -> Source:
     if method == "probabilistic" and source.kind == "axes":
         raise MedGPUError(
             f"{source.image.name} has one direction for each fibre, so it can only be tracked deterministically. For "
-            "probabilistic tracking, deconvolve the scan, or fit ball-sticks with sampler='mcmc' and keep='samples'."
+            "probabilistic tracking, deconvolve the scan, or fit ball-sticks with sampler='mcmc' and keep='samples' "
+            "(--mcmc --keep samples)."
         )
     if method == "peaks" and source.kind == "fod":
         raise MedGPUError(f"{source.image.name} has no maps of peaks. Give the deconvolution's folder.")
@@ -94,6 +97,12 @@ def _of_result(result: Result, method: Method) -> Source:
         raise MedGPUError(f"The result of {result.operator} has neither FODs nor a map named direction. {_HOW}")
     suffix = "_samples" * (method in ("auto", "probabilistic") and all(f"{name}_samples" in result for name in names))
     image = replace(result[names[0]], name=f"the fit of {result.source}")
+    if method == "auto" and not suffix and result.settings.get("sampler") == "mcmc":
+        note = (
+            f"The fit of {result.source} kept no samples, so its mean directions were tracked deterministically. "
+            "For probabilistic tracking, fit with keep='samples' (--keep samples)."
+        )
+        image = replace(image, notes=(*image.notes, note))
     has_values = _is_filled(image)
     sticks = []
     for name in names:
@@ -131,14 +140,19 @@ def _of_image(image: Volume) -> Source:
 
 def _of_vectors(image: Volume) -> Source:
     """A map of directions, or MRtrix's peaks, whose lengths are their heights."""
+    image = replace(image, notes=tuple(note for note in image.notes if COLOUR_NOTE not in note))  # as FSL marks vectors
     has_values = _is_filled(image)
     vectors = np.nan_to_num(to_host(image.gather(has_values)), posinf=0, neginf=0).reshape(
         image.n_frames // 3, 1, 3, -1
     )
     lengths = np.linalg.norm(vectors, axis=2)
-    is_unsigned = vectors[0, 0].sum(axis=1) > _ONE_SIGN * np.abs(vectors[0, 0]).sum(axis=1)
-    if image.known.kind != "direction" and is_unsigned.all():
-        raise MedGPUError(f"{image.name} is no FOD and no image of peaks: its first volumes are not signed. {_HOW}")
+    is_unsigned = (vectors.sum(axis=3) > _ONE_SIGN * np.abs(vectors).sum(axis=3)).ravel()
+    diagonals = [(0, 1, 2), *_DIAGONALS.get(image.n_frames, ())]
+    if image.known.kind != "direction" and any(is_unsigned[list(own)].all() for own in diagonals):
+        raise MedGPUError(
+            f"{image.name} is no FOD and no image of peaks: three of its volumes are not signed, as in a scan or a "
+            f"tensor. {_HOW}"
+        )
     if not np.allclose(lengths[0], 1, atol=0.02):
         return _of_sticks(image, has_values, list(zip(vectors, lengths, strict=True)))
     if image.known.kind == "direction":

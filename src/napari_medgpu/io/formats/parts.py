@@ -27,6 +27,9 @@ class Contents(NamedTuple):
     """The names and IDs in its header, so that they can be kept out of everything else."""
 
 
+COLOUR_NOTE = "is a colour image, so its frames are its channels"
+
+
 def split(
     data: Array, name: str, make: Callable[[Array, str], Volume], allocator: Allocator, *, colour: bool = False
 ) -> list[Volume]:
@@ -86,7 +89,7 @@ def _explained(volume: Volume, others: Sequence[Volume], holder: str) -> Volume:
         )
     if intents.holds_colour(volume):
         channels = ", ".join(CHANNELS[: volume.n_frames])
-        notes.append(f"{volume.name} is a colour image, so its frames are its channels: {channels}.")
+        notes.append(f"{volume.name} {COLOUR_NOTE}: {channels}.")
     return replace(volume, notes=tuple(notes))
 
 

@@ -11,11 +11,19 @@ from napari_medgpu.io.streamlines import tck, trk, trx
 
 _FORMATS = {".tck": tck, ".trk": trk, ".trx": trx}
 SUFFIXES = tuple(_FORMATS)
+_IN_FOLDER = "tracks.tck"
 
 
 def is_streamlines(path: Path) -> bool:
     """Whether a file is named as streamlines are."""
     return path.suffix.lower() in _FORMATS
+
+
+def streamlines_file(path: Path) -> Path | None:
+    """`path` itself if it is named as streamlines are, or the lines in the folder of a tracking."""
+    if is_streamlines(path):
+        return path
+    return path / _IN_FOLDER if os.path.isfile(path / _IN_FOLDER) else None  # noqa: PTH113 - it never raises
 
 
 def read_streamlines(path: Path) -> Streamlines:

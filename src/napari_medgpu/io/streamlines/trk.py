@@ -35,7 +35,7 @@ def read(path: Path) -> Streamlines:
         header["voxel_to_rasmm"] = np.eye(4)
         notes.append(
             f"{path} does not record where its image lay. As in nibabel, its points are given in that image's voxels, "
-            "and not in mm. Convert it with the image as its reference."
+            "and not in mm. Multiply them by that image's affine, or export them again as .tck."
         )
     if not header["voxel_order"]:
         header["voxel_order"] = b"LPS"

@@ -88,6 +88,8 @@ def appearance(item: Map) -> tuple[dict[str, Any], Threshold | None]:
         settings, threshold = _thresholded(count_limits(item), (item.threshold,), [_CLEAR, _CLEAR, *_FAINT])
         return settings | OVERLAY, threshold  # faint, so that the streamlines that it counts stand out
     low, high = contrast_limits(item.volume)
+    if item.kind == "scalar" and item.volume.name == "fod":  # its first frame is the amount of fibres
+        return {"contrast_limits": (0.0, high), "colormap": "gray"}, None
     if item.kind == "scalar" and low < -0.1 * high:
         return _signed(max(-low, high)), None
     return {"contrast_limits": (low, high), "colormap": "gray"}, None

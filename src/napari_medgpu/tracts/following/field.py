@@ -8,8 +8,9 @@ import numpy as np
 from napari_medgpu.compute import Array, Backend, blocks, read_source, spans
 from napari_medgpu.core import harmonics
 from napari_medgpu.core.grid import Grid
+from napari_medgpu.core.storage_order import in_ras_order
 from napari_medgpu.tracts.following.rules import ARCS, HEADROOM_PERCENT, ROUNDNESS_PERMILLE, TRIALS, Stepping
-from napari_medgpu.tracts.frames import frame_of, in_ras_order
+from napari_medgpu.tracts.frames import frame_of
 from napari_medgpu.tracts.places import Region
 from napari_medgpu.tracts.sources import Source
 from napari_medgpu.tracts.tissue import tissue_of

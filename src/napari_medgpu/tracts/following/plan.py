@@ -20,6 +20,7 @@ _MOST_CHECKS = 64
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _NOWHERE = Region("nowhere", np.zeros((1, 1, 1), bool), np.eye(4))
 _ROUNDING = 1e-4
+_BETWEEN_PEAKS = 35  # degrees. Peaks are resolved no closer, so a line cannot change to one that crosses it
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Plan:
         elif source.kind == "axes":
             stepping = Stepping.ALONG_AXES
             algorithm = "deterministic, along directions"
+            usual |= {"angle": _BETWEEN_PEAKS} if source.values.shape[2] > 1 else {}
         elif method == "deterministic":
             stepping = Stepping.TO_PEAKS
             algorithm = "deterministic, along FOD peaks"

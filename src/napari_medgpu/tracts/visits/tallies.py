@@ -9,9 +9,10 @@ import numpy as np
 
 from napari_medgpu.compute import Backend, to_host
 from napari_medgpu.core.grid import Grid
+from napari_medgpu.core.storage_order import in_ras_order
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.tracts.frames import frame_of, in_ras_order
+from napari_medgpu.tracts.frames import frame_of
 from napari_medgpu.tracts.visits.lines import Lines
 
 _MOST_NODES = 2500

@@ -22,11 +22,11 @@ _LEAST_ORDER = 4
 
 
 def _suits(layer: Image) -> int:
-    """FODs come first, and then a result's main direction."""
+    """FODs come first, and then a result's main direction. Any other map of such a result stands for it too."""
     if VECTORS_KEY in layer.metadata:
         return 1 + (role_of(layer) == "direction")
     if layer.ndim != 4 or has_gradients(layer):
-        return -1
+        return 1 if "direction" in (result_behind(layer) or ()) else -1
     frames = layer.data.shape[0]
     return 3 if (harmonics.order_of(frames) or 0) >= _LEAST_ORDER else 0 if frames in (3, 6, 9, 12) else -1
 
