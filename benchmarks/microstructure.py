@@ -36,11 +36,12 @@ def run(device: str, quick: bool) -> list[Row]:
     jobs = {
         f"free water with Rician noise, the default, {size}": partial(fit, "free-water"),
         f"SMT, {size}": partial(fit, "smt"),
-        f"SANDI, {size}": partial(fit_six, "sandi"),
+        f"SANDI by least squares, {size}": partial(fit_six, "sandi", search="lm"),
         f"Standard Model by least squares, {size}": partial(fit_six, "standard", search="lm", force=True),
     }
     if not fit("smt").device.startswith("cuda"):  # a whole brain takes a CPU minutes
         mask = mask & (np.cumsum(mask).reshape(mask.shape) <= _CPU_POSTERIORS)
+    jobs[f"SANDI's posterior, the default, {mask.sum():,} x 105"] = partial(fit_six, "sandi", mask=mask)
     jobs[f"Standard Model's posterior, the default, {mask.sum():,} x 105"] = partial(fit, "standard", mask=mask)
     return [water, *({"job": f"`dmri.fit` {name}"} | measure(job, 3) for name, job in jobs.items())]
 

@@ -45,7 +45,7 @@ def test_timings_come_from_a_flag_a_file_or_a_batchs_sidecar_and_stay_with_the_r
     run = "smooth --fwhm 0.01, fit sandi --mask all"
     outcome = medgpu("batch", "bids", "-o", "batch", "--run", run, "--device", "cpu")
     assert outcome.code == 0, outcome.err
-    (found,) = Path("batch").rglob("*fsoma*.nii.gz")
+    (found,) = Path("batch").rglob("*_fsoma.nii.gz")
     np.testing.assert_allclose(mg.load(found).data, result["fsoma"].data, atol=0.02)
 
 

@@ -1,5 +1,7 @@
 """The free-water tensor and the models of shell means, against simulations with a known truth and against DIPY."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from dmri import microstructure_truth as brute
@@ -77,6 +79,25 @@ def test_smt_is_recovered_whatever_the_dispersion(any_device, table):
     np.testing.assert_allclose(flat(result, "d"), d, rtol=0.01)
 
 
+@pytest.mark.parametrize("counts", [[30, 30, 30], [6, 12, 18]])
+def test_the_anisotropy_of_parallel_fibres_is_not_taken_for_noise(real_device, counts):
+    table = brute.protocol([1000, 2000, 3000], counts)
+    along = table.bvals * 2e-3 * (unit_vectors(4096) @ table.bvecs.T) ** 2
+    clean = 0.6 * np.exp(-along) + 0.4 * np.exp(-0.6 * along - 0.4 * 2e-3 * table.bvals)
+    real, imaginary = np.random.default_rng(0).normal(0, 0.02, (2, *clean.shape))
+    scan = 1000 * np.hypot(clean + real, imaginary).T.reshape(-1, 16, 16, 16)
+    found, known = (mg.dmri.fit(scan, "smt", gradients=table, sigma=own, device=real_device) for own in (None, 20.0))
+    assert np.median(found["intra"].data) == pytest.approx(np.median(known["intra"].data), abs=0.04)
+
+
+def test_the_tracts_of_a_real_scan_with_few_directions_keep_their_neurites(data, real_device):
+    fit_b6k = partial(mg.dmri.fit, data("dmri/b6k/dwi.nii.gz"), mask=data("dmri/b6k/mask.nii.gz"), device=real_device)
+    tracts = fit_b6k("tensor")["fa"].data > 0.7
+    assert np.median(fit_b6k("smt")["intra"].data[tracts]) > 0.55
+    sandi = fit_b6k("sandi", mask=tracts, big_delta=0.042, small_delta=0.0317)
+    assert sandi["fneurite"].data[tracts].min() > 0 and "fneurite_sd" in sandi
+
+
 def test_uneven_directions_do_not_bias_a_mean():
     vectors = unit_vectors(64) * [1.6, 1, 1]
     table = Gradients(np.repeat([0, 700, 1500], [4, 30, 30]), vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
@@ -130,7 +151,12 @@ def test_sandi_is_recovered(any_device):
     truth = {"fneurite": [0.3, 0.45], "fsoma": [0.4, 0.25], "radius": [6, 5], "d_neurite": [2e-3, 2.3e-3]}
     truth = {name: np.array(values) for name, values in (truth | {"d_extra": [1.5e-3, 1.2e-3]}).items()}
     result = fit(
-        brute.sandi(TIMED, *truth.values(), fibres(2, 3)[0]), "sandi", TIMED, noise="gaussian", device=any_device
+        brute.sandi(TIMED, *truth.values(), fibres(2, 3)[0]),
+        "sandi",
+        TIMED,
+        noise="gaussian",
+        search=("grid", "lm"),
+        device=any_device,
     )
     for name, values in truth.items():
         np.testing.assert_allclose(flat(result, name), values, rtol=0.03, err_msg=name)

@@ -482,3 +482,11 @@ def test_a_diffusion_study_recovers_the_planted_fa_and_tests_regions(tiny, quick
     regions = mg.load(tiny.output / "group/dwi_param-fa/by_region").tables["regions"].set_index("name")
     assert regions["t"]["right white matter"] < -3
     assert json.loads((tiny.output / "code/study.json").read_text())["subjects"]["task"] == ["dwi"]
+
+    study = tiny.run(task="dwi", contrast=None, formula="age", group_contrast="age", gradient_check="skip")
+    assert computed(study) == ["diffusion fit"]
+    assert all(
+        '"gradient_check": "skip"' in json.dumps(fits[-1].record()["steps"]) for fits in study.plan.stages.values()
+    )
+    described = tiny.run(task="dwi", contrast=None, diffusion_model="smt", dry_run=True).description
+    assert "diffusion: each map" in described and "diffusion: fa" not in described

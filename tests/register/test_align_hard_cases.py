@@ -110,3 +110,41 @@ def test_a_symmetric_object_goes_by_its_marks_or_else_by_the_headers(degrees, ha
     points = 30 * np.eye(3)
     assert np.linalg.norm(result.transform.points(points) - turn.inv().apply(points), axis=1).max() < 1
     assert any("symmetric" in text for text in result.warnings) != has_marks
+
+
+def brain_share(transform, fixed_brain, moving):
+    """The volume of the fixed brain in the moving image, over that of the moving one's own."""
+    carried = mg.register.apply(mg.Volume(fixed_brain.astype(np.float32), AFFINE), transform, inverse=True, like=moving)
+    return carried.data.sum() / shares()[:3].sum()
+
+
+@pytest.mark.parametrize("is_head_fixed", [True, False])
+def test_a_bare_brain_and_a_whole_head_are_matched_brain_to_brain(is_head_fixed, real_device):
+    noise = np.random.default_rng(0).normal(0, 10, shares().shape[1:])
+    head = mg.Volume(np.abs(drawn(T1) + noise), AFFINE)
+    bare = mg.Volume(drawn((*T1[:3], 0, 0, 0)), AFFINE)
+    moving, fixed = (bare, head) if is_head_fixed else (head, bare)
+    result = mg.register.align(moving, fixed, model="deformable", device=real_device)
+    assert brain_share(result.transform, shares()[:3].sum(axis=0), moving) == pytest.approx(1, abs=0.1)
+
+
+def test_a_brain_mask_does_not_free_the_templates_outline(data, real_device):
+    """This scan's cortex is far brighter than its white matter, whose edge the outline could take instead."""
+    scan = mg.load(data("dmri/wholebrain/ortho.nii.gz"))
+    unweighted = scan.map_of(scan.data[0], "b0")
+    mask = mg.anatomy.brain_mask(unweighted, device=real_device)
+    result = mg.register.align(unweighted, "mni", moving_mask=mask, device=real_device)
+    carried = mg.register.apply(mg.anatomy.template(), result.transform, inverse=True, like=unweighted)
+    assert (carried.data > 0)[mask.data > 0].mean() > 0.93
+
+
+@pytest.mark.parametrize(
+    ("moving", "fixed", "model"),
+    [
+        ("anatomy/contrasts/demo_epi", "anatomy/contrasts/demo_t1_neck", "rigid"),
+        ("files/nifti/someones_epi", "files/nifti/someones_anatomy", "affine"),
+    ],
+)
+def test_an_epi_image_is_not_warped_onto_a_persons_anatomy_that_has_no_bids_name(data, moving, fixed, model):
+    result = mg.register.align(data(f"{moving}.nii.gz"), data(f"{fixed}.nii.gz"), device="cpu")
+    assert result.summary["model"] == model and result["aligned"].known.space is None

@@ -11,6 +11,7 @@ from support.commands import app
 from typer.testing import CliRunner
 
 import napari_medgpu as mg
+from napari_medgpu.cli import main
 from napari_medgpu.core.gradients import Gradients, fsl_to_scanner
 from napari_medgpu.core.known import Meaning
 from napari_medgpu.pipeline.chain import run_chain
@@ -222,3 +223,61 @@ def test_the_commands(tmp_path, monkeypatch):
     assert mg.load("back.nii").shape == moving().shape
     step = Step("register.apply", {"transform": ["t.h5"], "interpolation": "cubic"})
     np.testing.assert_allclose(run_chain(moving(), [step], "cpu")[0]["transformed"].data, expected.data, atol=1e-5)
+
+
+def of_a_subject(shape, size_mm, **entities):
+    affine = np.diag([size_mm] * 3 + [1.0])
+    affine[:3, 3] = -size_mm * (np.array(shape[::-1]) - 1.3) / 2
+    return mg.Volume(np.ones(shape, np.float32), affine).knowing(entities=entities)
+
+
+@pytest.mark.parametrize("subject", [{"sub": "01"}, {}])
+def test_a_runs_map_reaches_the_template_only_by_both_transforms_in_their_order(subject):
+    run = of_a_subject((20, 40, 40), 5, task="faces", **subject)
+    t1 = of_a_subject((60, 64, 64), 4, **subject)
+    template = of_a_subject((40, 50, 40), 4, space="MNI152NLin2009aSym")
+    to_t1 = mg.Transform.linear(np.eye(4), moving=run, fixed=t1)
+    to_mni = mg.Transform.linear(np.eye(4), moving=t1, fixed=template)
+    assert mg.register.apply(run, [to_t1, to_mni], device="cpu").known.space == "MNI152NLin2009aSym"
+    with pytest.raises(mg.MedGPUError, match="Check the order"):
+        mg.register.apply(run, [to_mni, to_t1], device="cpu")
+    with pytest.raises(mg.MedGPUError, match="give both transforms"):
+        mg.register.apply(run, to_mni, device="cpu")
+    assert mg.register.apply(run, to_mni, check_space=False, device="cpu").shape == template.shape
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_atlas_in_mni_space_goes_to_a_subject_only_by_the_inverse():
+    atlas = mg.Volume(
+        np.ones((46, 55, 46), np.uint8), np.diag([4.0, 4, 4, 1]) + np.outer([-90, -126, -72, 0], [0, 0, 0, 1])
+    )
+    t1 = of_a_subject((60, 64, 64), 4)
+    to_mni = mg.Transform.linear(np.eye(4), moving=t1, fixed=of_a_subject((40, 50, 40), 4, space="MNI152NLin6Asym"))
+    assert mg.register.apply(atlas, to_mni, inverse=True, device="cpu").shape == t1.shape
+    with pytest.raises(mg.MedGPUError, match="in MNI space already"):
+        mg.register.apply(atlas, to_mni, device="cpu")
+
+
+def test_distortion_is_not_corrected_twice():
+    scan = of_a_subject((8, 9, 10), 3)
+    shifts = np.random.default_rng(0).normal(0, 0.2, (3, *scan.shape))
+    distortion, warp = (
+        mg.Transform.deformable(np.eye(4), own, scan.affine, fixed=scan, moving=scan)
+        for own in (np.multiply.outer([0.1, 1, 0.2], shifts[0]), shifts)
+    )
+    onwards = mg.Transform.linear(np.eye(4) + np.eye(4, k=3), fixed=scan, moving=scan)
+    corrected = scan.after("unwarped", "register.unwarp")
+    for image, transform in (scan, distortion), (corrected, warp), (corrected, distortion.inverse):
+        assert mg.register.apply(image, [transform, onwards], device="cpu").shape == scan.shape
+    with pytest.raises(mg.MedGPUError, match="corrected already"):
+        mg.register.apply(corrected, [distortion, onwards], device="cpu")
+
+
+def test_the_command_converts_a_transform(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scan = of_a_subject((8, 9, 10), 3)
+    transform = mg.Transform.linear(np.eye(4) + np.eye(4, k=3), fixed=scan, moving=scan)
+    mg.save(transform, "shift.h5")
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["convert", "shift.h5", "shift.lta"])
+    np.testing.assert_allclose(mg.load("shift.lta").matrix, transform.matrix, atol=1e-5)

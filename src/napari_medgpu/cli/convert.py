@@ -34,21 +34,29 @@ def convert(
     """Write a scan as NIfTI, with its .json, .bval and .bvec files.
 
     Several series or parts get a file each. Patients' names and IDs are left out, but a face is not removed.
-    Streamlines go between .tck, .trk and .trx.
+    Streamlines go between .tck, .trk and .trx, and transforms between the formats of ITK, FSL and FreeSurfer.
     """
     from napari_medgpu.compute import choose
+    from napari_medgpu.io import scripting
     from napari_medgpu.io.atomic import check_writable, writing
     from napari_medgpu.io.files import load, load_all
     from napari_medgpu.io.images import check_image_name, write_volume
     from napari_medgpu.io.metadata.companions import holds
     from napari_medgpu.io.names import image_suffix, safe_names
     from napari_medgpu.io.streamlines.files import is_streamlines
+    from napari_medgpu.io.transforms.files import is_transform
 
     if device != "auto":
         choose(device)
     target = Path(destination)
     if is_streamlines(source):
         _convert_streamlines(source, target)
+        return
+    if is_transform(source):
+        protect([source], [target])
+        frame = int(series) if series and series.isdecimal() else series
+        scripting.save(scripting.load(source, series=frame), target)
+        print(f"wrote {target}")
         return
     is_folder = destination.endswith(("/", os.sep)) or os.path.isdir(target) or not _has_suffix(target)  # noqa: PTH112
     if not is_folder:

@@ -83,7 +83,7 @@ class Gradients:
             raise MedGPUError(
                 f"Volume {faulty[0]} (counting from 0) has b = {values[faulty[0]]:g} but no gradient direction. "
                 "If it is a trace image that the scanner added, remove it from the scan and the table. "
-                "If its encoding is spherical, give b_delta."
+                "If its encoding is spherical, give b_delta to the fit, or BDelta in the sidecar."
             )
         vectors[missing] = lengths[missing] = 0
         vectors[~missing] /= lengths[~missing, None]

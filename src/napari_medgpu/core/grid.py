@@ -90,6 +90,17 @@ class Grid:
             return "their fields of view hardly overlap"
         return None
 
+    def conflict_of_kind(self, other: "Grid") -> str | None:
+        """BIDS names no space for a subject's raw scans, so a subject without a space lies in a scanner."""
+        for one, two in (self, other), (other, self):
+            if one.is_in_template and two.subject and not two.space and not one.has_voxels_of(two):
+                return f"one is in the space {one.space} and the other in a subject's own"
+        return None
+
+    @property
+    def is_in_template(self) -> bool:
+        return self.space is not None and not is_own_space(self.space)
+
 
 def is_own_space(label: str) -> bool:
     """Whether a BIDS `space` is one that each subject has for itself."""

@@ -93,12 +93,23 @@ class Transform:
     def __matmul__(self, other: "Transform") -> "Transform":
         if not isinstance(other, Transform):
             return NotImplemented
-        if self.fixed and other.moving and (conflict := self.fixed.conflict_with(other.moving)):
+        if conflict := self._conflict_before(other):
             raise MedGPUError(
-                f"In a @ b, the fixed image of a must be in the space of the moving image of b, but {conflict}. "
+                f"Of two transforms in a row, the first must end where the second starts, but {conflict}. "
                 "Check the order, and whether one needs its inverse."
             )
         return self.of_parts([*other.parts, *self.parts], fixed=other.fixed, moving=self.moving)
+
+    def _conflict_before(self, other: "Transform") -> str | None:
+        if not (self.fixed and other.moving):
+            return None
+        if conflict := self.fixed.conflict_with(other.moving) or self.fixed.conflict_of_kind(other.moving):
+            return conflict
+        if not (other.fixed and self.moving and other.fixed.has_voxels_of(self.moving)):
+            return None
+        is_one_template = self.fixed.is_in_template and other.moving.is_in_template
+        is_joined = is_one_template or any(other.moving.has_voxels_of(end) for end in (self.fixed, other.fixed))
+        return None if is_joined else "they join only in the other order"
 
     @property
     def is_linear(self) -> bool:

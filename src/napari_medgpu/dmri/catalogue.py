@@ -27,6 +27,8 @@ TITLES = {
 }
 NAMES = tuple(TITLES)
 OF_SHELLS = ("smt", "sandi", "standard")
+SAMPLED = ("sandi", "standard")
+"""Very different tissues fit these alike, and least squares would pick one by chance."""
 """Those that are fitted to shell means or invariants, and have no axis."""
 
 

@@ -56,6 +56,7 @@ from napari_medgpu.dmri.options import (
 )
 from napari_medgpu.dmri.rows import fit_rows, is_fitted, maps_from
 from napari_medgpu.dmri.scan.noise import Noise, noise_of
+from napari_medgpu.dmri.scan.noise_map import mapped_sigmas
 from napari_medgpu.dmri.scan.orientation import GradientCheck, check_orientation
 from napari_medgpu.dmri.scan.protocol import protocol_of, unchecked, warnings_about
 from napari_medgpu.dmri.scan.shells import Numbers, as_setting, listed, not_dropped
@@ -186,8 +187,8 @@ def fit(
     """Fit a diffusion model to each voxel.
 
     The tensor is fitted by weighted least squares, unless an option of fitting or sampling is given. Kurtosis always
-    is. NODDI needs two or more shells, or a fixed fiso. The Standard Model gives its posterior, unless a search is
-    named.
+    is. NODDI needs two or more shells, or a fixed fiso. SANDI and the Standard Model give posteriors, unless a search
+    is named.
 
     Parameters
     ----------
@@ -292,7 +293,7 @@ def fit(
     selection = Selection(shells, drop, b_scaling, match_gains)
     if "tensor" in keep and name not in _WITH_A_TENSOR:
         raise MedGPUError(f"keep=tensor needs a model that has one: {', '.join(_WITH_A_TENSOR)}. Leave it out.")
-    if name == "standard" and search is None:  # least squares would pick one of its solutions by chance
+    if name in catalogue.SAMPLED and search is None:
         sampler = "mcmc"
     asks_for_a_search = bool(fixed or bounds or start or sampler) or search is not None or sigma is not None
     asks_for_a_search |= noise == "rician"
@@ -366,7 +367,9 @@ def fit(
             typical = None if sigmas is None else float(sigma if isinstance(sigma, float) else np.median(sigmas))
             found = noise_of(measurements.survey, volume.known, noise, typical)
             found = _usable(found, request) if is_of_volumes else found
-        estimator = ModelFit(entry, request, voxels_to_fit, measurements, protocol, found, sigmas)
+        is_mapped = found.likelihood == "rician" and not is_of_volumes and not volume.known.steps("denoised")
+        mapped = mapped_sigmas(volume, inside, device, counter) if is_mapped else None
+        estimator = ModelFit(entry, request, voxels_to_fit, measurements, protocol, found, sigmas, mapped)
     if "tensor" in keep:
         estimator.quantities = components.added_to(estimator.quantities)
         estimator.working_bytes += components.WORKING_BYTES

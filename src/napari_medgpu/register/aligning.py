@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.anatomy.bias import may_be_shaded
 from napari_medgpu.anatomy.brain import STEPS as BRAIN_STEPS
 from napari_medgpu.anatomy.brain import find_brain, rehearsal_brain
 from napari_medgpu.anatomy.templates import MNI, NAMES, is_template_name
@@ -23,7 +22,7 @@ from napari_medgpu.errors import MedGPUError, check_count
 from napari_medgpu.filters.values import LARGEST_VALUE, largest_size
 from napari_medgpu.io import as_mask, as_volume
 from napari_medgpu.io.transforms.chains import as_transforms
-from napari_medgpu.register import ct, to_template
+from napari_medgpu.register import ct, default_model, to_template
 from napari_medgpu.register.applying import apply
 from napari_medgpu.register.deformable import find_warp
 from napari_medgpu.register.linear import find_linear
@@ -33,8 +32,6 @@ from napari_medgpu.register.linear.frames import dimensions_of
 
 OPERATOR = "register.align"
 
-_EPI_VOXEL_MM = 2.2  # an image with larger voxels may be an EPI though nothing says so
-_T1_VOXEL_MM = 2.05  # larger ones do not show the cortex
 _SHARE = 100  # of the progress, for one stage
 
 
@@ -85,7 +82,8 @@ def align(
     fixed
         The image to align it with, or a template's name. mni is ICBM 2009a symmetric, which needs no download.
     model
-        auto is deformable to a template, rigid for a run or for two images of one subject, and otherwise affine.
+        auto is deformable to a template; rigid for a run, for an EPI image on a T1, or for two images of one subject;
+        and otherwise affine.
     lesion
         The voxels of the moving image that must have no influence.
     moving_mask
@@ -103,7 +101,7 @@ def align(
         End a rigid fit on the white matter's boundary. auto does so for an EPI image on a T1.
     extract_brain
         Estimate the transform from the moving image's brain, without its shading. auto does so for an affine or
-        deformable fit to a template that has no skull.
+        deformable fit to a brain without a skull, and takes the fixed head's brain if only the moving image has none.
     smoothness
         Above 1, the warp is smoother and follows the images less closely.
     space
@@ -128,11 +126,13 @@ def align(
     target = _one_frame(to_template.as_fixed(fixed, space), None, is_moving=False)
     is_flat = dimensions_of(source, target) == 2
     _note_inputs(source, target, record)
+    may_be_epi = not is_flat and default_model.may_be_epi_on_t1(given, target)
+    is_on_trial = model == "auto" and boundary == "auto" and may_be_epi and default_model.are_unnamed(given, target)
     if model == "auto":
-        model = "rigid" if boundary == "yes" else _usual_model(given, target)
+        model = "rigid" if boundary == "yes" else default_model.usual_model(given, target)
     ends_on_boundary = model == "rigid" and boundary == "yes"
     if model == "rigid" and boundary == "auto":
-        ends_on_boundary = not is_flat and _may_be_epi_on_t1(given, target)
+        ends_on_boundary = may_be_epi
     extracts = extract_brain == "yes"
     if extract_brain == "auto":
         extracts = to_template.is_template(target) and model != "rigid" and to_template.is_bare_brain(target)
@@ -146,16 +146,31 @@ def align(
     announce(progress, ["aligned"])
     counter = Progress(progress, BRAIN_STEPS * extracts + _SHARE * (2 + 2 * (model == "deformable")))
     with compute.on(device) as backend:
-        counts = region = _region(backend, moving_mask, source)
-        if spared is not None:
-            counts = spared if counts is None else counts & spared
+        region = _region(backend, moving_mask, source)
         fixed_counts = _region(backend, fixed_mask, target)
         matched, reference = ct.comparable(backend, source, target)
+        if (
+            is_on_trial
+            and model == "affine"
+            and default_model.is_epi_on_t1(
+                backend, source, target, to_template.both(region, spared), fixed_counts, first, search
+            )
+        ):
+            model = "rigid"
+            ends_on_boundary = True
         brain = None
         if extracts:
-            brain = region if _is_auto(moving_mask) else None
-            brain = to_template.brain_of(backend, source, counter) if brain is None else brain
-            matched = to_template.even_brain(backend, matched, brain, counts, is_shaded=may_be_shaded(source))
+            brain = region if _is_auto(moving_mask) else to_template.brain_of(backend, source, counter)
+        elif extract_brain == "auto" and model != "rigid" and not is_flat:
+            # A brain would be stretched over a head, and a skull drawn into a brain.
+            is_bare, fixed_is_bare = map(to_template.is_bare_brain, (source, target))
+            if fixed_is_bare and not is_bare:
+                brain = to_template.brain_if_head(backend, source)
+            elif is_bare and not fixed_is_bare and (own := to_template.brain_if_head(backend, target)) is not None:
+                reference, fixed_counts = to_template.extracted(backend, reference, target, own, fixed_counts, None)
+        counts = to_template.both(region, spared)
+        if brain is not None:
+            matched, counts = to_template.extracted(backend, matched, source, brain, region, spared)
         matrix, quality = find_linear(
             backend,
             matched,
@@ -168,7 +183,7 @@ def align(
             progress=_stage(counter, _SHARE),
             warn=record.warn,
         )
-        summary: dict[str, Any] = {"quality": round(quality, 3)}
+        summary: dict[str, Any] = {"model": model, "quality": round(quality, 3)}
         if ends_on_boundary and (
             fit := _on_boundary(backend, source, target, matrix, (counts, fixed_counts), boundary == "yes", record)
         ):
@@ -238,18 +253,6 @@ def _note_inputs(moving: Volume, fixed: Volume, record: Record) -> None:
         record.warn(f"{name} has no voxel size, so 1 mm is assumed. Give it as mg.Volume(data, affine).")
 
 
-def _is_run(image: Volume) -> bool:
-    return image.tr is not None or image.gradients is not None or image.known.frames in ("time", "diffusion")
-
-
-def _usual_model(moving: Volume, fixed: Volume) -> Literal["rigid", "affine", "deformable"]:
-    if to_template.is_template(fixed):
-        return "deformable"
-    subjects = {image.known.identity("sub") for image in (moving, fixed)}
-    is_same_head = _is_run(moving) if None in subjects else len(subjects) == 1
-    return "rigid" if is_same_head else "affine"
-
-
 def _on_boundary(
     backend: Backend,
     epi: Volume,
@@ -273,12 +276,6 @@ def _on_boundary(
         )
         return None
     return fit
-
-
-def _may_be_epi_on_t1(moving: Volume, fixed: Volume) -> bool:
-    """By what is known and by the voxel sizes. The boundary fit itself checks the contrasts."""
-    is_epi = _is_run(moving) or bool(moving.known.steps("unwarped")) or moving.voxel_mm3 >= _EPI_VOXEL_MM**3
-    return is_epi and fixed.voxel_mm3 <= _T1_VOXEL_MM**3
 
 
 def _start_matrix(start: Any, moving: Volume, fixed: Volume) -> np.ndarray | None:

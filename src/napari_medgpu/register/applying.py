@@ -115,7 +115,8 @@ def apply(
     reference = spaces.reference_for(transforms[0], reference)
     if check_space:
         spaces.check_ends(transforms[0], volume, reference)
-        spaces.warn_if_unproven(transforms[0], volume, warn)
+        spaces.check_unproven(transforms[0], volume, warn)
+        spaces.check_distortion(transforms[0], volume)
     spaces.check_overlap(transforms[0], volume, reference)
 
     directions = directions or volume.known.kind == "direction"

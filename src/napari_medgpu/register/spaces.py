@@ -4,12 +4,16 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from napari_medgpu.core.grid import Grid, is_own_space
+from napari_medgpu.core.displacement import Field
+from napari_medgpu.core.grid import Grid
 from napari_medgpu.core.transform import Transform
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.metadata.spaces import fits_mni_space, lies_in_mni_space
 
 _SAMPLES_PER_AXIS = 12
+_OF_RUNS = ("fmri.", "dmri.")
+_ALONG_ONE_LINE = 1e-8  # of the shifts' power
 _OVERRULE = "If it is right all the same, say check_space=False or --no-check-space."
 
 
@@ -33,7 +37,7 @@ def check_ends(transform: Transform, image: Volume | None, reference: Volume) ->
         if volume is None or end is None:
             continue
         grid = Grid.of(volume)
-        conflict = grid.conflict_with(end) or _template_conflict(grid, end)
+        conflict = grid.conflict_with(end) or grid.conflict_of_kind(end)
         is_at_other_end = other is not None and grid.has_voxels_of(other) and not grid.has_voxels_of(end)
         if is_at_other_end and (conflict or not (grid.space and end.space)):
             raise MedGPUError(
@@ -47,30 +51,58 @@ def check_ends(transform: Transform, image: Volume | None, reference: Volume) ->
             )
 
 
-def warn_if_unproven(transform: Transform, image: Volume, warn: Callable[[str], object]) -> None:
-    """Warn of an image that nothing ties to the transform's moving one: no space, subject or field of view."""
+def check_unproven(transform: Transform, image: Volume, warn: Callable[[str], object]) -> None:
+    """For an image that neither a space nor its field of view ties to the transform's moving one."""
     grid = Grid.of(image)
     end = transform.moving
-    if end is None or (grid.space and end.space) or (grid.subject and end.subject):
+    if end is None or (grid.space and end.space):
         return
     corners = np.linalg.norm(grid.lattice(2)[:, None] - end.lattice(2), axis=-1).min(axis=1)
-    if corners.max() > max(np.linalg.norm(own.affine[:3, :3]) for own in (grid, end)):
-        warn(
-            f"{image.name} has another field of view than the image that the transform was found for. "
-            "The result is right only if the two are aligned by their headers, as scans of one visit are."
-        )
-
-
-def _template_conflict(a: Grid, b: Grid) -> str | None:
-    """BIDS names no space for a subject's raw scans, so a subject without a space lies in a scanner."""
-    for one, other in ((a, b), (b, a)):
-        if one.space and not is_own_space(one.space) and other.subject and not other.space:
-            return (
-                None
-                if one.has_voxels_of(other)
-                else f"one is in the space {one.space} and the other in a subject's own"
+    if corners.max() <= max(np.linalg.norm(own.affine[:3, :3]) for own in (grid, end)):
+        return
+    if not grid.space and not grid.subject and (lies_in_mni_space(image) or fits_mni_space(image)):
+        if _is_mni(end):
+            return
+        if transform.fixed and _is_mni(transform.fixed):
+            raise MedGPUError(
+                f"{image.name} lies in MNI space already, which the transform leads to. To carry it from there, give "
+                f"inverse or --inverse. {_OVERRULE}"
             )
-    return None
+    if _is_of_a_run(image) and not grid.space and not image.known.steps("registered"):
+        raise MedGPUError(
+            f"{image.name} lies as its run was scanned, and the transform was found for another image. Register the "
+            f"run to that image, and give both transforms, the run's first. {_OVERRULE}"
+        )
+    warn(
+        f"{image.name} has another field of view than the image that the transform was found for. "
+        "The result is right only if the two are aligned by their headers, as scans of one visit are."
+    )
+
+
+def _is_mni(grid: Grid) -> bool:
+    return (grid.space or "").upper().startswith("MNI")
+
+
+def _is_of_a_run(image: Volume) -> bool:
+    """A head moves between scans, and echo-planar ones are shifted too, so their headers are not enough."""
+    is_series = image.gradients is not None or "task" in image.known.entities
+    return is_series or any(step.by.startswith(_OF_RUNS) for step in image.history)
+
+
+def check_distortion(transform: Transform, image: Volume) -> None:
+    """Refuse to correct distortion twice. Its field lies on the scan's grid, and moves all voxels along one line."""
+    first = next((part for part in transform.parts[::-1] if isinstance(part, Field) or (part != np.eye(4)).any()), None)
+    if not (image.known.steps("unwarped") and isinstance(first, Field)) or first.inverted:
+        return
+    if not Grid(first.displacement.shape[1:], first.affine).has_voxels_of(Grid.of(image)):
+        return
+    vectors = first.displacement.reshape(3, -1).astype(np.float64)
+    powers = np.linalg.eigvalsh(vectors @ vectors.T)
+    if powers[1] < _ALONG_ONE_LINE * powers[2]:
+        raise MedGPUError(
+            f"The distortion of {image.name} has been corrected already, and the transform would do that again. "
+            f"Leave out that of unwarp, or give the scan as it was acquired. {_OVERRULE}"
+        )
 
 
 def check_overlap(transform: Transform, image: Volume, reference: Volume) -> None:

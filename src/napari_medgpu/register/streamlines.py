@@ -47,7 +47,7 @@ def carried_streamlines(
     if check_space and (reference or transform.fixed):
         spaces.check_ends(transform, image, spaces.reference_for(transform, reference))
     if check_space and image:
-        spaces.warn_if_unproven(transform, image, warn)
+        spaces.check_unproven(transform, image, warn)
     elif check_space and transform.moving and len(lines.points):
         inside = transform.moving.contains(lines.points[:: 1 + len(lines.points) // _SAMPLED_POINTS]).mean()
         if inside < _LEAST_INSIDE:

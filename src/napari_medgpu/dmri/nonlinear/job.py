@@ -132,7 +132,9 @@ class Job:
         is_gpu = self._backend.is_gpu
         acquired = None if fit.sigmas is None else self._sigmas(batch)
         floor = acquired if fit.noise.floor_sigma else None
-        rows, scatter = self._reducer(batch.signals if is_gpu else batch.signals.T, floor, is_rician=fit.is_rician)
+        mapped = None if fit.mapped is None else self._backend.upload(fit.mapped[batch.part])
+        signals = batch.signals if is_gpu else batch.signals.T
+        rows, scatter = self._reducer(signals, floor, is_rician=fit.is_rician, mapped=mapped)
         reduced = replace(batch, signals=xp.ascontiguousarray(rows if is_gpu else rows.T), measurements=len(rows))
         levels = [level / peak for level in (scatter, acquired) if level is not None]
         return reduced, reduce(xp.maximum, levels, np.float32(_LEAST_NOISE)) if levels else None

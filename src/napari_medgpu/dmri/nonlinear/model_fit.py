@@ -41,8 +41,9 @@ class ModelFit(Estimator):
         protocol: Protocol | None,
         noise: Noise,
         sigmas: np.ndarray | None,
+        mapped: np.ndarray | None,
     ) -> None:
-        """`sigmas` has the noise level that the user gave: one, or one for each voxel."""
+        """`sigmas` has the noise level that the user gave: one, or one for each voxel. `mapped` is the scan's own."""
         layout = given.narrowed(entry.code.layout, request.bounds)
         chain = request.chain
         volume = voxels.volume
@@ -54,6 +55,7 @@ class ModelFit(Estimator):
         self.own_code = entry.code
         """With the model's own bounds."""
         self.noise = noise
+        self.mapped = mapped
         self.is_rician = noise.likelihood == "rician"
         self.sigmas = _acquired_sigmas(sigmas, noise, volume.known)
         """The noise's level before any denoising, if that is known: one, or one for each voxel."""
@@ -98,7 +100,7 @@ class ModelFit(Estimator):
         self.quantities = sorted(listed, key=lambda item: item.name != entry.shown)
         self.statuses = self._statuses()
         self.settings = self._settings()
-        if self.means and self.is_rician and not self.means.has_noise:
+        if self.means and self.is_rician and not self.means.has_noise and mapped is None:
             self.warnings.append(
                 "The shells have too few volumes to show the noise, so its floor is not allowed for. If the weakest "
                 "signals are near it, give the noise's standard deviation in one acquired volume as sigma (--sigma)."
@@ -132,7 +134,7 @@ class ModelFit(Estimator):
         for item in layout.parameters[1:]:
             if item.name not in self.fixed and math.isinf(item.upper - item.lower):
                 raise MedGPUError(f"Sampling {layout.data} begins everywhere within the bounds. Give {item.name} two.")
-        if not self.means.has_noise and self.sigmas is None:
+        if not self.means.has_noise and self.sigmas is None and self.mapped is None:
             raise MedGPUError(
                 f"The shells of {scan} have too few volumes to show its noise, which a posterior needs. Give the "
                 "noise's standard deviation as sigma (--sigma)."

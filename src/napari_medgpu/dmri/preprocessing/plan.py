@@ -82,7 +82,7 @@ def check_protocol(scan: Volume, gradients: Gradients, steps: Collection[str]) -
             raise MedGPUError(
                 f"{scan.name} has too few directions to predict each volume from the others: it has {count} weighted "
                 f"volumes, and needs {_FEWEST_WEIGHTED} or more, of which no direction stands alone in setting the "
-                "tensor. Leave out motion and slices, as with the steps denoise,unring,bias."
+                "tensor. Leave out motion and slices, as with the steps unring,bias."
             )
 
 

@@ -1,7 +1,8 @@
 """A scan's shells as a few numbers that do not depend on how the tissue lies: their means, and their anisotropy.
 
 Each shell is fitted with even polynomials of the gradient, which span the even spherical harmonics. The mean is that of
-the fit, so it is right for unevenly spread directions, and the scatter about the fit gives the noise.
+the fit, so it is right for unevenly spread directions. The scatter about the fit gives the noise. With few directions
+that is largely anisotropy, and a noise map takes its place.
 
 The floor of a magnitude image lifts each volume by what its own signal decides, so it is taken from each volume, as
 the Rician mean's excess at the fitted signal, before any mean is formed. For that, each degree of the fit is shrunk by
@@ -39,7 +40,8 @@ _LEAST_FREEDOM = 10
 _FAINT_MEAN, _FAINT_SLOPE = 1.3636, 0.3598
 """The Rician mean of 0.6 sigma, and its slope. Below, the inverse is so steep that its tangent stands in for it."""
 _LEAST_MEAN = 0.95  # in sigmas; a fit that is further below the floor has missed the signal's shape
-_OUTLYING = 2.0  # standard deviations of a shell's variance, beyond which its scatter is taken for anisotropy
+_OUTLYING = 2.5  # standard deviations of the log of a ratio of variances, beyond which scatter is taken for anisotropy
+_INFLATED = 1.25  # the scatter over the noise map, which chance seldom reaches
 _ROUNDS = 3
 
 
@@ -189,15 +191,20 @@ class Reducer:
         ]
         self._weights = backend.upload(plan.weights[:, None])
 
-    def __call__(self, signals: Array, floor: Array | None, *, is_rician: bool) -> tuple[Array, Array | None]:
+    def __call__(
+        self, signals: Array, floor: Array | None, *, is_rician: bool, mapped: Array | None = None
+    ) -> tuple[Array, Array | None]:
         """(rows, voxels) of (volumes, voxels), and each voxel's sigma as its scatter shows it, if it does.
 
-        `floor` is the sigma of a floor that denoising left. That of Rician noise is the scatter's.
+        `floor` is the sigma of a floor that denoising left. That of Rician noise is the scatter's, or the one
+        `mapped` from the neighbouring voxels if that is clearly less.
         """
         xp = array_module(signals)
         blocks = [signals[shell.volumes].astype(np.float64) for shell in self._shells]
         fits = [shell.basis.T @ block for shell, block in zip(self._shells, blocks, strict=True)]
         sigma = self._sigma(blocks, fits, is_rician) if self._plan.has_noise else None
+        if mapped is not None:
+            sigma = mapped if sigma is None else xp.where(sigma > _INFLATED * mapped, mapped, sigma)
         floor = sigma if is_rician else floor
         if floor is not None:
             floor = xp.maximum(floor, 1e-30).astype(np.float32)
@@ -210,22 +217,30 @@ class Reducer:
         return (xp.stack(rows) * self._weights).astype(np.float32), sigma
 
     def _sigma(self, blocks: list[Array], fits: list[Array], is_rician: bool) -> Array:
-        """A magnitude scatters less where it is near the floor, and a high shell more where its fit is too smooth."""
+        """A magnitude scatters less where it is near the floor, and a high shell more where its fit is too smooth.
+
+        So a shell counts only if it scatters about as little as those below it.
+        """
         xp = array_module(blocks[0])
         chosen = [index for index, shell in enumerate(self._shells) if self._plan.shows_noise[index] and shell.freedom]
         freedoms = [self._shells[index].freedom for index in chosen]
         squares = [_sum_of_squares(blocks[index]) - _sum_of_squares(fits[index]) for index in chosen]
         means = [blocks[index].mean(axis=0) for index in chosen]
         variance = xp.maximum(sum(squares) / sum(freedoms), 1e-60)
-        for number in range(_ROUNDS + 1):
+        for _ in range(_ROUNDS + 1):
             sigma = xp.sqrt(variance)
-            total = 0.0
-            expected = 0.0
+            total = expected = 0.0
+            below = 0
             for freedom, square, mean in zip(freedoms, squares, means, strict=True):
                 share = freedom * (rician.variance(mean / sigma) if is_rician else 1)
-                limit = variance * share * (1 + _OUTLYING * math.sqrt(2 / freedom))
-                total = total + (xp.minimum(square, limit) if number else square)
-                expected = expected + share
+                counts = True
+                if below >= _LEAST_FREEDOM:
+                    counts = square * expected < total * share * math.exp(
+                        _OUTLYING * math.sqrt(2 / freedom + 2 / below)
+                    )
+                total = total + counts * square
+                expected = expected + counts * share
+                below += freedom
             variance = xp.maximum(total / expected, 1e-60)
         return xp.sqrt(variance).astype(np.float32)
 

@@ -33,6 +33,7 @@ def checked_target(run: Volume, given: Any, like: Any) -> tuple[Transform, Volum
         raise MedGPUError("The transform has a matrix for each frame. Give one that was found for a single volume.")
     target = spaces.reference_for(transform, target)
     spaces.check_ends(transform, run, target)
+    spaces.check_distortion(transform, run)
     spaces.check_overlap(transform, run, target)
     return transform, target
 

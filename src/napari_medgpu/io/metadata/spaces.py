@@ -47,8 +47,13 @@ def lies_in_mni_space(volume: Volume) -> bool:
     template = _STANDARD_BOXES_MM[0]
     if _code(volume) == _MNI:
         return bool((box[0] >= template[0] - _PADDING_MM).all() and (box[1] <= template[1] + _PADDING_MM).all())
+    return has_standard_box(volume)
+
+
+def has_standard_box(volume: Volume) -> bool:
+    """Whether the grid spans what one of the usual MNI templates does."""
     voxel_mm = np.abs(volume.affine[:3, :3]).max(axis=1)
-    return bool((np.abs(_STANDARD_BOXES_MM - box) <= np.clip(voxel_mm, 2, 5)).all(axis=(1, 2)).any())
+    return bool((np.abs(_STANDARD_BOXES_MM - box_mm(volume)) <= np.clip(voxel_mm, 2, 5)).all(axis=(1, 2)).any())
 
 
 def fits_mni_space(volume: Volume) -> bool:

@@ -29,6 +29,7 @@ EXCLUDED = "It was excluded on request."
 NOT_CHOSEN = "It is not among the participants that were chosen."
 
 _USUAL_MEASURES = ("fa", "md")
+_WITH_USUAL_MEASURES = ("tensor", "kurtosis", "free-water")
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,8 @@ def analyses_of(plan: Plan, outcomes: Mapping[str, Outcome], measures: Sequence[
             yield Analysis(f"task-{task}_contrast-{contrast.label}", f"{task}: {contrast.name}", models, contrast.name)
     if fits := [stage for stage in stages if isinstance(stage, DiffusionFit)]:
         done = next((fit for fit in fits if fit.key in outcomes and outcomes[fit.key].row["status"] == "ok"), None)
-        offered = list(done.record()["maps"]) if done else list(measures or _USUAL_MEASURES)
+        expected = _USUAL_MEASURES if fits[0].model in _WITH_USUAL_MEASURES else ["each map"]
+        offered = list(done.record()["maps"]) if done else list(measures or expected)
         names = measures or [name for name in _USUAL_MEASURES if name in offered] or offered
         for protocol in protocols_of(fits, outcomes):
             for name in names:

@@ -15,6 +15,7 @@ from napari_medgpu.core.markers import MODEL, Above, Between, Flag, Internal, La
 from napari_medgpu.core.operator import Operator, published
 from napari_medgpu.core.types import Client, Device, FileName, Reporter, Seed
 from napari_medgpu.dmri.options import ModelName
+from napari_medgpu.dmri.scan.orientation import GradientCheck
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.tables.text import as_path
 from napari_medgpu.pipeline.study import folder
@@ -91,6 +92,7 @@ def _study(
     max_motion: Annotated[float, Above(0), Unit("mm"), _CHECKS, Rare] = 0.5,
     check_timing: Annotated[bool, _CHECKS, Rare] = True,
     check_registration: Annotated[bool, _CHECKS, Rare] = True,
+    gradient_check: Annotated[GradientCheck, _CHECKS, Rare] = "refuse",
     participants: Annotated[FileName | None, kinds.TableFile(), _GROUP, Rare, Label(empty="participants.tsv")] = None,
     measures: Annotated[_Words, _GROUP, Rare, Flag("", "NAME"), Label("Diffusion maps", empty="fa, md")] = None,
     atlas: Annotated[Atlas, _GROUP] = None,
@@ -163,6 +165,8 @@ def _study(
         Leave out a run whose events start after its end, or fit it far better at another TR.
     check_registration
         Leave out a scan whose registration is in doubt.
+    gradient_check
+        What to do with a diffusion scan whose gradients clearly do not match its anatomy.
     participants
         A table in place of participants.tsv.
     measures

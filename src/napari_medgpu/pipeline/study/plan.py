@@ -73,7 +73,8 @@ class Plan:
             first = DiffusionPreprocessing(output, name, scan.path, of_diffusion, *placing(scan))
             yield first
             name = _name(subject, scan.entities, "dwi", "model")
-            yield DiffusionFit(output, name, scan.path, first, settings.diffusion_model, settings.check_registration)
+            checks = settings.check_registration, settings.gradient_check
+            yield DiffusionFit(output, name, scan.path, first, settings.diffusion_model, *checks)
 
     @property
     def notes(self) -> list[str]:

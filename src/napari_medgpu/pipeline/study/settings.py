@@ -31,6 +31,7 @@ class Settings:
     check_registration: bool
     subject_permutations: int
     diffusion_model: str
+    gradient_check: str
     seed: int
 
     @classmethod

@@ -34,6 +34,7 @@ _FAILED_MISMATCH = 0.15
 _CLEARLY_LESS = 0.75
 _LEAST_SPREAD = 0.1  # voxels: the standard deviation of the shifts in the head
 _MOST_HEAD_MOVEMENT_MM = 3.0
+_STATE_DIRECTION = "say so by PhaseEncodingDirection in its sidecar, or by unwarp's reverse_direction"
 _TWO_STEPS = "Correct one image of a matched pair, and give its field as this scan's fieldmap."
 
 
@@ -112,7 +113,7 @@ class FromReverse:
         if mismatches[0] > _SLIGHT_MISMATCH and mismatches[best] < _CLEARLY_LESS * mismatches[0]:
             raise MedGPUError(
                 f"{self._scan.name} and {self._reverse.name} seem to be distorted along {names[best]}, not along "
-                f"{names[0]}. Set phase_direction and reverse_direction, which name the axes of the stored arrays."
+                f"{names[0]}. Correct their phase directions, which name the axes of the stored arrays."
             )
 
     def _judge(self, summary: dict[str, float], spread: float, mismatch: float) -> None:
@@ -130,7 +131,7 @@ class FromReverse:
         if spread < _LEAST_SPREAD:
             alike = f"{names} are distorted alike, so they seem to have the same phase direction."
             if self._is_assumed:
-                raise MedGPUError(f"{alike} Give one of the opposite direction, or set reverse_direction if it is.")
+                raise MedGPUError(f"{alike} Give one of the opposite direction or, if it is one, {_STATE_DIRECTION}.")
             self._warn(f"{alike} The correction changes next to nothing.")
         if summary["movement_mm"] > _MOST_HEAD_MOVEMENT_MM:
             self._warn(
@@ -168,6 +169,6 @@ def _ratio(scan: Volume, encoding: Encoding, reverse: Volume, reversed_encoding:
     if cosine > 0:
         raise MedGPUError(
             f"{names} have the same phase direction in the scanner. Give a reverse image of the opposite direction, "
-            "or set reverse_direction if its sidecar is wrong."
+            f"or, if it is one, {_STATE_DIRECTION}."
         )
     return float(ours @ theirs / (ours @ ours))

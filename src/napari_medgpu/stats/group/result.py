@@ -123,7 +123,7 @@ def _testable(volume: Volume, mask: np.ndarray | None, values: Array, record: Re
 def _warnings(analysis: Analysis, shuffles: Shuffles, outcome: Outcome) -> list[str]:
     name = analysis.contrast.name
     warnings = [*shuffles.warnings, *warnings_about(analysis, shuffles.model, outcome)]
-    if (least := least_p(outcome.maxima["voxel"])) > ALPHA:
+    if (least := max(least_p(outcome.maxima["voxel"]), 1 / len(shuffles))) > ALPHA:
         few = shuffles.wanted < 1 / ALPHA and not shuffles.exhaustive
         cause = "the design allows" if shuffles.exhaustive else "there are"
         ties = round(least * len(shuffles))

@@ -61,6 +61,7 @@ class DiffusionFit(Stage):
     preprocessing: DiffusionPreprocessing
     model: str
     check_registration: bool
+    gradient_check: str
 
     kind = "diffusion fit"
     operators = ("dmri.fit", "register.apply")
@@ -77,7 +78,7 @@ class DiffusionFit(Stage):
         return self
 
     def options(self) -> dict[str, Any]:
-        return self.preprocessing.space.settings | {"model": Path(self.model).name}
+        return self.preprocessing.space.settings | {"model": Path(self.model).name, "gradients": self.gradient_check}
 
     def sources(self) -> list[Path]:
         earlier = self.preprocessing
@@ -87,7 +88,7 @@ class DiffusionFit(Stage):
     def run(self, work: Work) -> None:
         space = self.preprocessing.space
         scan, mask = map(work.load, self.sources()[:2])
-        fit = work.call(dmri.fit, scan, self.model, mask=mask)
+        fit = work.call(dmri.fit, scan, self.model, mask=mask, gradient_check=self.gradient_check)
         del scan
         transforms = [scripting.load(path) for path in self.preprocessing.transforms()]
         model = label(Path(self.model).stem)

@@ -302,8 +302,8 @@ class DiffusionPanel(PagedPanel):
         if needed := [*series, *(item.name for item in layout.parameters if item.is_constant)]:
             self.model_report.tell(f"Give {', '.join(needed)} on the Parameters page.")
             self.model_report.show()
-        elif self.model.widget.value == "standard":
-            self.model_report.tell("It has two solutions, so it gives its posterior unless you choose a Search.")
+        elif self.model.widget.value in catalogue.SAMPLED:
+            self.model_report.tell("It has several solutions, so it gives its posterior unless you choose a Search.")
             self.model_report.show()
         self._show_rows()
         self.preview.renew()
