@@ -66,7 +66,7 @@ class Fit:
         scan = self.arguments["dwi"]
         alone = np.zeros(scan.grid_shape, bool)
         alone[voxel] = True
-        is_sampled = self.arguments.get("sampler") or self.result.settings.get("sampler")  # some models are, unasked
+        is_sampled = any(name.endswith("_ess") for name in self.result)  # as some models are, unasked
         keep = ("samples", "predicted") if is_sampled else ("predicted",)
         changes = {"dwi": _OneVoxel(**vars(scan)), "mask": scan.map_of(alone, "voxel"), "keep": keep}
         return {name: item.data[..., 0, 0, 0] for name, item in dmri.fit(**{**self.arguments, **changes}).items()}
