@@ -9,6 +9,8 @@ from napari_medgpu import compute
 
 TITLES = {
     "commands": "Whole commands, later and with empty caches",
+    "small_jobs": "Small commands: the default device beside the CPU",
+    "cores": "The CPU path on all cores",
     "window": "The window: a panel's first Run, adding layers, and the demo",
     "planes": "Moving the crosshair",
     "denoising": "Denoising",

@@ -33,6 +33,11 @@ BARE_CPU = "import numpy, nibabel, numba; numba.njit(lambda: None)()"
 _CACHES = ("XDG_CACHE_HOME", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH", "NUMBA_CACHE_DIR")
 
 
+def arguments_of(command: str, data: str, device: str) -> list[str]:
+    words = [word.format(data=Path(data).absolute()) for word in command.split()]
+    return ["-m", "napari_medgpu.cli", *words, "--device", device]
+
+
 def timed(arguments: Sequence[str], repeats: int = 3) -> Row:
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {name: str(Path(folder, "caches", name)) for name in _CACHES}
@@ -50,7 +55,6 @@ def run(device: str, quick: bool) -> Iterator[Row]:
     yield {"job": f"A bare start: {bare}", **timed(["-c", BARE_CPU if on_cpu else BARE_GPU])}
     if data := os.environ.get("MEDGPU_TEST_DATA"):
         for job, command in COMMANDS.items():
-            words = [word.format(data=Path(data).absolute()) for word in command.split()]
-            yield {"job": job, **timed(["-m", "napari_medgpu.cli", *words, "--device", device], 1 if quick else 3)}
+            yield {"job": job, **timed(arguments_of(command, data, device), 1 if quick else 3)}
     else:
         yield {"job": "The commands", "note": "not timed: MEDGPU_TEST_DATA names no folder of scans"}
