@@ -21,7 +21,7 @@ import numpy as np
 from scipy import stats
 
 import napari_medgpu as mg
-from benchmarks.subject_nulls import BLUR, CASES, Maker, simulated
+from benchmarks.subject_nulls import BLUR, CASES, PERIODS, Maker, simulated
 
 PERMUTATIONS, MOST_ON_REST = 20, 0.08  # with 20, the level of 5% is exact
 TESTS: dict[str, dict[str, Any]] = {
@@ -64,12 +64,18 @@ def random_events(rng: np.random.Generator, seconds: float) -> np.ndarray:
     return np.column_stack([onsets, lengths[1::2]])[onsets < seconds]
 
 
+def regular_blocks(rng: np.random.Generator, seconds: float, period: float) -> np.ndarray:
+    onsets = np.arange(rng.uniform(0, period / 2), seconds, period)
+    return np.column_stack([onsets, np.full(len(onsets), period / 2)])
+
+
 def trial(name: str, source: Source, tests: Sequence[str], options: dict[str, Any], seed: int) -> list[float]:
     """Whether the run was refused, and for each column whether anything was significant, or NaN if it was not run."""
     rng = np.random.default_rng([seed, *name.encode()])
     bold, mask = resting(*source) if isinstance(source, tuple) else (source(rng), None)
     first = bold[0] if isinstance(bold, list) else bold
-    events = {"task": random_events(rng, first.n_frames * (first.tr or 0))}
+    design = partial(regular_blocks, period=PERIODS[name]) if name in PERIODS else random_events
+    events = {"task": design(rng, first.n_frames * (first.tr or 0))}
     test = partial(mg.fmri.subject_test, bold, events, mask=mask, seed=seed, **options)
     try:
         found = {own: test(**TESTS[own]).summary for own in tests}

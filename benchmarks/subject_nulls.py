@@ -107,8 +107,20 @@ def unequal_runs(rng: np.random.Generator) -> list[mg.Volume]:
     return [first, second.with_data(4 * second.data), third.with_data(2 * third.data - BASELINE)]
 
 
+def breathing_runs(rng: np.random.Generator, count: int) -> list[mg.Volume]:
+    """At a TR of 3 s, where the breathing repeats every 30 s."""
+    return [physiological(rng, 3) for _ in range(count)]
+
+
+_ALIASED = {
+    f"TR 3 s, blocks every {period} s{f', {runs} runs' * (runs > 1)}": (period, runs)
+    for period, runs in ((28, 1), (30, 1), (32, 1), (30, 2), (30, 4))
+}
+PERIODS = {name: period for name, (period, _) in _ALIASED.items()}
+"""The cases whose task has the breathing's pace."""
 CASES: dict[str, Maker] = {
     **{f"TR {tr:g} s, breathing and pulse": partial(physiological, tr=tr) for tr in (0.4, 0.5, 0.72, 1, 2, 3)},
+    **{name: partial(breathing_runs, count=runs) for name, (_, runs) in _ALIASED.items()},
     "TR 0.5 s, the slow noise smooth": partial(physiological, tr=0.5, blur=BLUR),
     "Smoothed and detrended": smoothed_and_detrended,
     "Cosines removed": without_cosines,

@@ -86,6 +86,8 @@ class SubjectMethods(Methods):
         smoothed_once = settings.get("null_model") == "adaptive" and self._letter != "correlation"
         residuals = "smoothed residuals" if smoothed_once else "residuals"
         then = "fitted" if smoothed_once else "analysed"
+        excess = self._own.get("excess_variance")
+        widened = [f"For noise at the task's frequency, their variance was raised {excess:.2f}-fold."] if excess else []
         return [
             f"The null distribution was built from the observed data and {self._own['shuffles'] - 1:,} random "
             f"permutations in time (seed {settings['seed']}; Eklund et al., 2011).",
@@ -94,4 +96,5 @@ class SubjectMethods(Methods):
             *(["They were then given the spatial smoothness of their slow part."] if smoothed_once else []),
             f"In each permutation they were reordered{' within runs' * (len(settings['volumes']) > 1)}, alike in all "
             f"voxels, then recoloured and {then} like the observed data.",
+            *widened,
         ]

@@ -46,6 +46,8 @@ class NullModel:
     """Of the model behind the parametric p values, which have no maximum over voxels to make up for its errors."""
     adaptive: bool
     """If not, the plain AR(4) recipe, in which each permutation is smoothed."""
+    is_aliased: bool = False
+    """Whether the TR is so long that breathing may appear at the task's frequency."""
 
     @classmethod
     def of(cls, name: str, timings: Sequence[Timing]) -> "NullModel":
@@ -57,7 +59,7 @@ class NullModel:
         order = max(LOWEST_ORDER, min(wanted, volumes // _VOLUMES_PER_LAG, _HIGHEST_ORDER))
         whitening_order = max(order, min(_ALIASED_ORDER, volumes // _VOLUMES_PER_ALIASED_LAG))
         is_aliased = max(timing.tr for timing in timings) > _ALIASING_TR
-        return cls(whitening_order if is_aliased else order, whitening_order, True)
+        return cls(whitening_order if is_aliased else order, whitening_order, True, is_aliased)
 
 
 def longest_lag(order: int) -> int:

@@ -183,8 +183,8 @@ def subject_test(
         adaptive suits the order of the noise's autoregressive model to the TR. ar4 keeps it at 4 and smooths each
         permutation anew, as in the paper; it is not valid at a short TR.
     as_is
-        Take no account of earlier smoothing, filtering or cleaning, of wild volumes, or of runs that share their
-        noise. The p values may then be too small.
+        Take no account of earlier smoothing, filtering or cleaning, of wild volumes, of aliased breathing, or of runs
+        that share their noise. The p values may then be too small.
 
     Returns
     -------
@@ -294,6 +294,7 @@ def subject_test(
             filters,
             tests,
             noise_model == "ar",
+            null.is_aliased and not as_is,
         )
         found = run_tests(executor, plan, runs, counter)
 

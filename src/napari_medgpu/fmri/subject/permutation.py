@@ -11,7 +11,7 @@ from napari_medgpu.compute import Array, Backend, Executor, Part, Progress, canc
 from napari_medgpu.compute.memory import SHARED_PART
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.filters.gaussian import MaskedGaussian
-from napari_medgpu.fmri.subject import innovations, noise, prewhitening
+from napari_medgpu.fmri.subject import aliasing, innovations, noise, prewhitening
 from napari_medgpu.fmri.subject.parametric import Neighbours
 from napari_medgpu.fmri.subject.passes import smooth_in_place
 from napari_medgpu.fmri.subject.prewhitening import Partition, WhitenedFit
@@ -45,6 +45,7 @@ class Plan:
     filters: Gaussian | Basis
     tests: Sequence[tuple[Analysis, Model]]
     prewhiten: bool
+    looks_for_aliasing: bool
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Tested:
     """Each voxel's smoothed mean in the effect's units, or NaN where that is lost in the noise."""
     whitened: list[WhitenedFit]
     """For each contrast of the linear model, with variances in the effect's units."""
+    excesses: list[aliasing.Excess]
 
 
 def draw_orders(runs: Sequence[slice], seed: int, part: slice) -> np.ndarray:
@@ -153,12 +155,21 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
 
     noises = []
     whitened = []
+    models = [model for _, model in tests]
+    excesses = [aliasing.Excess()] * len(tests)
+    if plan.looks_for_aliasing:  # both orders are then the same
+        noises = noise_models(null.order, smooth)
+        explained = plan.partition.shared, shared_fit
+        excesses = aliasing.excesses_of(backend, fit.residuals, smooth, explained, space, noises, models)
+        for tally, excess in zip(tallies, excesses, strict=True):
+            tally.allow_for(excess.plain)
     if share.start == 0 and isinstance(filters, Gaussian):
-        noises = noise_models(null.whitening_order, smooth)
+        noises = noises or noise_models(null.whitening_order, smooth)
         whitened = _fit_whitened(backend, plan, fit, shared_fit, noises, smooth, held, progress)
+        whitened = list(map(aliasing.Excess.in_fit, excesses, whitened, models))
     if not tests[0][0].n_permutations:
         progress.advance()
-        return Tested([tally.outcome() for tally in tallies], fwhm_voxels, baseline, whitened)
+        return Tested([tally.outcome() for tally in tallies], fwhm_voxels, baseline, whitened, excesses)
     if not noises or null.order != null.whitening_order:
         noises = noise_models(null.order, smooth)
     if isinstance(filters, Basis) and null.adaptive:
@@ -198,7 +209,7 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
     progress.advance(share.start == 0)  # the first "permutation" is the observed data
     parts = map(part_from, range(max(1, share.start), stop, summer.batch))
     backend.each(evaluate, parts, lambda part: progress.advance(part.stop - part.start))
-    return Tested([tally.outcome() for tally in tallies], fwhm_voxels, baseline, whitened)
+    return Tested([tally.outcome() for tally in tallies], fwhm_voxels, baseline, whitened, excesses)
 
 
 def _fit_whitened(
@@ -238,6 +249,8 @@ class _Tally:
         self._backend = backend
         self._statistic = statistic
         self._ceiling = model.ceiling
+        self._is_f = model.is_f
+        self._widening = 1.0
         self._two_sided = analysis.two_sided
         self._observed = observed
         self._loops = loops_for(backend)
@@ -259,10 +272,16 @@ class _Tally:
         spatial = max(part.bytes_per_map if part else 0 for part in (self._clusters, self._enhancer))
         self.bytes_per_map = 4 * len(values) * (statistic.maps_needed + 2) + spatial
 
+    def allow_for(self, excess: float) -> None:
+        """Give the permuted maps that many times their variance."""
+        self._widening = excess if self._is_f else excess**0.5
+
     def add(self, sums: Sums, part: slice) -> None:
         backend = self._backend
         xp = self._backend.xp
         maps = self._statistic(sums)
+        if self._widening > 1:
+            maps *= self._widening
         scores = xp.abs(maps) if self._two_sided else maps
         reached = (scores >= self._bar).sum(axis=0, dtype=np.int32)
         with self._adding:

@@ -66,6 +66,8 @@ class WhitenedFit:
     """Of a t contrast's effect by generalised least squares."""
     plain_variance: np.ndarray
     """Of its effect by ordinary least squares, in the same noise."""
+    plain_statistic: np.ndarray
+    """That effect over its SD."""
 
 
 def whitened_sums(
@@ -126,12 +128,13 @@ def fit_whitened(
     # Weights that are estimated make a weighted mean less certain than it seems (Meier 1953).
     inflation = 1 + 4 * (1 - 1 / len(runs)) / float(np.mean(run_dfs))
     rotations = [backend.upload(_tested_last(model.tested.T @ columns.shared)) for model in models]
-    waves = backend.upload(_waves(order), np.float32)
+    estimators = backend.upload(np.array([model.estimator[0] for model in models]) @ columns.shared, np.float32)
+    harmonics = backend.upload(waves(order), np.float32)
     passed = [
-        backend.upload(np.array([_passed_power(model.estimator[0, run]) for model in models]), np.float32)
+        backend.upload(np.array([passed_power(model.estimator[0, run]) for model in models]), np.float32)
         for run in columns.runs
     ]
-    out = backend.empty((len(models), 3, voxels))
+    out = backend.empty((len(models), 4, voxels))
 
     def fit(part: slice) -> None:
         total: Array = 0
@@ -141,7 +144,7 @@ def fit_whitened(
             system = _eliminated(system, columns.own[number].shape[1])
             innovation = xp.maximum(system[-1, -1], _TINY) / run_dfs[number]
             total = total + (system / innovation if len(runs) > 1 else system)
-            response = waves[:, :1] - waves[:, 1:] @ noise.coefficients[:, part]
+            response = harmonics[:, :1] - harmonics[:, 1:] @ noise.coefficients[:, part]
             response *= response
             spectrum = 1 / xp.maximum(response[:_FREQUENCIES] + response[_FREQUENCIES:], 1e-12)
             plain = plain + passed[number] @ spectrum * innovation
@@ -150,14 +153,15 @@ def fit_whitened(
             out[number, 0, part] = statistic
             out[number, 1, part] = variance * float((model.estimator[0] ** 2).sum())
             out[number, 2, part] = plain[number]
+            out[number, 3, part] = estimators[number] @ fitted[:, part] / xp.sqrt(xp.maximum(plain[number], _TINY))
 
     values = (order + 1) ** 2 + 4 * max(len(own) for own in sums) ** 2 + 2 * _FREQUENCIES
     most = voxels if backend.is_gpu else max(256, _VALUES_IN_CACHE // values)
     size = backend.how_many_fit(12 * values * backend.workers, reserved=held, most=most)
     backend.each(fit, spans(voxels, size), lambda _: progress.advance(0))
     return [
-        WhitenedFit(statistic, _effective_df(df, model, columns.runs, order), variance, plain)
-        for model, (statistic, variance, plain) in zip(models, backend.download(out), strict=True)
+        WhitenedFit(statistic, _effective_df(df, model, columns.runs, order), *others)
+        for model, (statistic, *others) in zip(models, backend.download(out), strict=True)
     ]
 
 
@@ -171,13 +175,13 @@ def _effective_df(df: float, model: Model, runs: Sequence[slice], order: int) ->
     return max(df / (1 + 2 * float(correlations @ correlations)), _FEWEST_DF)
 
 
-def _waves(order: int) -> np.ndarray:
+def waves(order: int) -> np.ndarray:
     """(cosines and then sines, lags from 0), at the middles of equal bands up to the Nyquist frequency."""
     angles = np.outer(np.pi * (np.arange(_FREQUENCIES) + 0.5) / _FREQUENCIES, np.arange(order + 1))
     return np.vstack([np.cos(angles), np.sin(angles)])
 
 
-def _passed_power(estimator: np.ndarray) -> np.ndarray:
+def passed_power(estimator: np.ndarray) -> np.ndarray:
     """The variance of a weighted sum over time, as weights on the noise's spectrum in those bands."""
     points = _FREQUENCIES * math.ceil(len(estimator) / _FREQUENCIES)
     power = np.abs(np.fft.rfft(estimator, 4 * points)[1::2]) ** 2

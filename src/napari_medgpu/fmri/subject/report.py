@@ -26,6 +26,7 @@ from napari_medgpu.stats.reporting.findings import (
 from napari_medgpu.stats.reporting.listings import ATLAS
 
 _ANATOMY_FRAMES = 8
+_NOTABLE_EXCESS = 1.5
 
 
 def expected_names(
@@ -83,6 +84,14 @@ def report(
         name = "correlation" if is_rcca else "F" if model.is_f else "t"
         record.warnings += [text for text in warnings_about(analysis, model, outcome) if text not in record.warnings]
         figures: dict[str, Any] = {"contrast": analysis.contrast.name, "statistic": name, "df": model.df}
+        if (excess := found.excesses[number].plain) > 1:
+            figures["excess_variance"] = excess
+        if excess > _NOTABLE_EXCESS:
+            record.warn(
+                f"Much of the brain varies at the pace of {analysis.contrast.name} but out of step with it, as "
+                f"breathing can at this TR. The p values allow for {excess:.1f} times the modelled variance. "
+                "Recordings of breathing as confounds would give more power, and so would the right onsets."
+            )
         if count:
             own = maps_of(volume, tested, analysis, outcome, name, shown=not maps)
             figures |= {"shuffling": "permutations", "shuffles": count, "exhaustive": False}

@@ -1,0 +1,54 @@
+"""Breathing at 0.3 Hz repeats every 30 s at a TR of 3 s, as these blocks do."""
+
+import numpy as np
+import pytest
+
+import napari_medgpu as mg
+from benchmarks.subject_nulls import breathing_runs, simulated
+from napari_medgpu.fmri.methods_text import methods_text
+
+BLOCKS = "rest 15, task 15"
+KINDS = ("voxel", "mass", "tfce", "parametric_bonferroni")
+pytestmark = pytest.mark.filterwarnings("ignore:Much of the brain varies")
+
+
+def null_runs_with_findings(count, runs, device, **options):
+    found = dict.fromkeys(KINDS, 0)
+    for seed in range(count):
+        bold = breathing_runs(np.random.default_rng(seed), runs)
+        result = mg.fmri.subject_test(
+            bold, BLOCKS, n_permutations=20, inference=("mass", "tfce"), seed=seed, device=device, **options
+        )
+        for kind in KINDS:
+            found[kind] += result.summary[f"significant_{kind}"] > 0
+    return found
+
+
+@pytest.mark.parametrize("runs", [1, 3])
+def test_it_is_not_taken_for_activity(runs, device):
+    """At a rate of 5%, more than 3 of 16 has a chance of 0.7%."""
+    assert max(null_runs_with_findings(16, runs, device).values()) <= 3
+
+
+def test_as_is_takes_no_account_of_it():
+    assert null_runs_with_findings(16, 1, "cpu", as_is=True)["parametric_bonferroni"] > 3
+
+
+def test_the_result_says_what_was_allowed_for():
+    result = mg.fmri.subject_test(breathing_runs(np.random.default_rng(1), 1), BLOCKS, n_permutations=20, device="cpu")
+    excess = result.summary["excess_variance"]
+    assert excess > 1.5
+    assert any(f"{excess:.1f} times the modelled variance" in text for text in result.warnings)
+    assert f"raised {excess:.2f}-fold" in methods_text(result)
+
+
+@pytest.mark.parametrize("runs", [1, 3])
+def test_a_late_response_in_much_of_the_brain_is_not_taken_for_it(runs, device):
+    rng = np.random.default_rng(0)
+    late = np.sin(2 * np.pi * (3 * np.arange(80) - 22) / 30)
+    bold = [mg.Volume(simulated(rng, 80).data, np.diag([3, 3, 3, 1]), tr=3) for _ in range(runs)]
+    for run in bold:
+        run.data[:, :, :6] += 3 * late[:, None, None, None]
+    result = mg.fmri.subject_test(bold, BLOCKS, n_permutations=100, device=device)
+    assert result.summary.get("excess_variance", 1) < 1.2
+    assert (result["p_fwe"].data[:, :5] <= 0.05).mean() > 0.8
