@@ -7,6 +7,7 @@ from napari_medgpu.compute.executor import Client, Executor, Part
 from napari_medgpu.compute.flags import all_true, any_true, count_true
 from napari_medgpu.compute.kernels import Kernels, blocks, read_source
 from napari_medgpu.compute.limits import free_memory
+from napari_medgpu.compute.products import product
 from napari_medgpu.compute.progress import Progress, ProgressCallback, announce, cancellable
 from napari_medgpu.compute.scheduler import turn
 from napari_medgpu.compute.sharing import executor_for
@@ -42,6 +43,7 @@ __all__ = [
     "on",
     "plan_tiles",
     "process_tiles",
+    "product",
     "read_source",
     "spans",
     "thread_count",

@@ -5,8 +5,10 @@ Numba function of its own during a job.
 """
 
 import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 from napari_medgpu.compute.limits import usable_cores
@@ -14,6 +16,12 @@ from napari_medgpu.errors import MedGPUError
 
 Part = TypeVar("Part")
 Output = TypeVar("Output")
+
+_WORKER = "medgpu part"
+_MOST_IDLE_POOLS = 2
+
+# Starting threads takes as long as a small step, so pools are kept. A forked process has none of its parent's threads.
+_idle: dict[tuple[int, int], list[ThreadPoolExecutor]] = {}
 
 
 def thread_count() -> int:
@@ -34,14 +42,36 @@ def in_threads(
     `done(part)` is called in the caller's thread. If it or `work` raises, the parts not yet begun are dropped.
     """
     parts = list(parts)
-    threads = min(thread_count(), len(parts))
+    threads = thread_count()
     outputs = []
-    pool = ThreadPoolExecutor(max(1, threads), "medgpu")
-    try:
-        for part, output in zip(parts, (pool.map if threads > 1 else map)(work, parts), strict=True):
+    with _started(work, parts, threads) if min(threads, len(parts)) > 1 else nullcontext(map(work, parts)) as found:
+        for part, output in zip(parts, found, strict=True):
             outputs.append(output)
             if done is not None:
                 done(part)
-    finally:
-        pool.shutdown(cancel_futures=True)
     return outputs
+
+
+def is_worker() -> bool:
+    """Whether this thread works on a part for `in_threads`, so that the other cores are busy too."""
+    return threading.current_thread().name.startswith(_WORKER)
+
+
+@contextmanager
+def _started(work: Callable[[Part], Output], parts: list[Part], threads: int) -> Iterator[Iterator[Output]]:
+    """The outputs as they come, from a pool that nothing else uses meanwhile, so calls may nest."""
+    idle = _idle.setdefault((os.getpid(), threads), [])
+    try:
+        pool = idle.pop()
+    except IndexError:
+        pool = ThreadPoolExecutor(threads, _WORKER)
+    futures: list[Future[Output]] = []
+    try:
+        futures.extend(pool.submit(work, part) for part in parts)
+        yield (future.result() for future in futures)
+    finally:
+        wait([future for future in futures if not future.cancel()])
+        if len(idle) < _MOST_IDLE_POOLS:
+            idle.append(pool)
+        else:
+            pool.shutdown()

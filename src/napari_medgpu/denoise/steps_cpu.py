@@ -4,13 +4,11 @@ The unit of work is a (y, x) slice. A box limits only which slices are computed.
 """
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import numpy as np
 
-from napari_medgpu.compute import blocks, spans
-from napari_medgpu.compute.threads import thread_count
+from napari_medgpu.compute import blocks, in_threads, spans, thread_count
 from napari_medgpu.denoise import loops_cpu as loops
 from napari_medgpu.denoise import scales
 from napari_medgpu.denoise.method import Box
@@ -29,7 +27,6 @@ class CpuSteps:
         self._cyclic_axis = cyclic_axis
         self._may_cancel = may_cancel
         self._threads = thread_count()
-        self._pool = ThreadPoolExecutor(self._threads, "medgpu")  # kept, since starting threads takes as long as a step
         self._halfway = np.empty(0, np.float32)
         self._first = np.outer(rates, scales.FIRST_DERIVATIVE)
         self._second = np.outer(np.square(rates), -np.pad(scales.SECOND_DERIVATIVE, 1))
@@ -103,9 +100,7 @@ class CpuSteps:
         share = blocks(len(slices), _TASKS_PER_THREAD * self._threads)
         size = min(max(share, _LEAST_VOXELS_PER_TASK // area), _MOST_VOXELS_PER_TASK // area)
         tasks = spans(len(slices), max(1, size))
-        each = self._pool.map if min(self._threads, len(tasks)) > 1 else map
-        for _ in each(lambda task: kernel(slices[task], field, *arguments), tasks):
-            self._may_cancel()
+        in_threads(lambda task: kernel(slices[task], field, *arguments), tasks, lambda _: self._may_cancel())
 
 
 def _single(values: object) -> np.ndarray:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, blocks, read_source
+from napari_medgpu.compute import Array, Backend, blocks, product, read_source
 
 _THREADS = 256
 MOST_WITHOUT_BLAS = 1 << 21
@@ -20,9 +20,9 @@ def along_axes(volumes: Array, matrices: Sequence[Array]) -> Array:
     """
     along_z, along_y, along_x = matrices
     count, depth, height, width = volumes.shape
-    volumes = volumes.reshape(-1, width) @ along_x.T
-    volumes = along_y @ volumes.reshape(count * depth, height, -1)
-    volumes = along_z @ volumes.reshape(count, depth, -1)
+    volumes = product(volumes.reshape(-1, width), along_x.T)
+    volumes = product(along_y, volumes.reshape(count * depth, height, -1))
+    volumes = product(along_z, volumes.reshape(count, depth, -1))
     return volumes.reshape(count, len(along_z), len(along_y), len(along_x))
 
 

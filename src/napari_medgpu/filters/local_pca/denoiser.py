@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array, Backend, Progress, Tile, spans
+from napari_medgpu.compute import Array, Backend, Progress, Tile, product, spans
 from napari_medgpu.compute.tiles import TILE_BUFFERS
 from napari_medgpu.filters import rician
 from napari_medgpu.filters.gaussian import Gaussian
@@ -94,11 +94,11 @@ class Denoiser:
         corner = [span.start for span in box]
         stages = _Stages(backend, usable, corner, noise, progress)
         components = backend.upload(noise.components, np.float32)
-        rotated = (components @ values.reshape(len(values), -1)).reshape(-1, *usable.shape)
+        rotated = product(components, values.reshape(len(values), -1)).reshape(-1, *usable.shape)
         for group in blocks.groups_of(len(components)):
             # The later groups hold little but noise, of which small blocks would keep more.
             rotated[group] -= stages.denoised(rotated[group], refine=self.refine and group.start == 0)
-        values -= (components.T @ rotated.reshape(len(rotated), -1)).reshape(values.shape)
+        values -= product(components.T, rotated.reshape(len(rotated), -1)).reshape(values.shape)
         del rotated
         values *= self.strength * level
         if noise.floor == "rician":

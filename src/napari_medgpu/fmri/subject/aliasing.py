@@ -92,8 +92,7 @@ def excesses_of(
         evidence = _bulk_variance(out_of_step - np.linalg.lstsq(pattern.T, out_of_step.T)[0].T @ pattern)
         if evidence <= (_HARMLESS if len(runs) == 1 else 1):
             return Excess(runs=len(runs))
-        most = evidence**2  # the residuals keep only a part of the breathing
-        return Excess(float(np.clip(_bulk_variance(in_step), 1, most)), most, len(runs))
+        return Excess(float(np.clip(_bulk_variance(in_step), 1, evidence)), evidence, len(runs))
 
     return [excess(model) for model in models]
 

@@ -162,7 +162,7 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
         explained = plan.partition.shared, shared_fit
         excesses = aliasing.excesses_of(backend, fit.residuals, smooth, explained, space, noises, models)
         for tally, excess in zip(tallies, excesses, strict=True):
-            tally.allow_for(excess.plain)
+            tally.allow_for(excess)
     if share.start == 0 and isinstance(filters, Gaussian):
         noises = noises or noise_models(null.whitening_order, smooth)
         whitened = _fit_whitened(backend, plan, fit, shared_fit, noises, smooth, held, progress)
@@ -250,7 +250,7 @@ class _Tally:
         self._statistic = statistic
         self._ceiling = model.ceiling
         self._is_f = model.is_f
-        self._widening = 1.0
+        self._widening = self._voxel_widening = 1.0
         self._two_sided = analysis.two_sided
         self._observed = observed
         self._loops = loops_for(backend)
@@ -272,16 +272,17 @@ class _Tally:
         spatial = max(part.bytes_per_map if part else 0 for part in (self._clusters, self._enhancer))
         self.bytes_per_map = 4 * len(values) * (statistic.maps_needed + 2) + spatial
 
-    def allow_for(self, excess: float) -> None:
-        """Give the permuted maps that many times their variance."""
-        self._widening = excess if self._is_f else excess**0.5
+    def allow_for(self, excess: aliasing.Excess) -> None:
+        """Give the permuted maps the variance that they lack. One run's voxel test holds its level without."""
+        self._widening = excess.plain if self._is_f else excess.plain**0.5
+        self._voxel_widening = self._widening if excess.runs > 1 else 1.0
 
     def add(self, sums: Sums, part: slice) -> None:
         backend = self._backend
         xp = self._backend.xp
         maps = self._statistic(sums)
-        if self._widening > 1:
-            maps *= self._widening
+        if self._voxel_widening > 1:
+            maps *= self._voxel_widening
         scores = xp.abs(maps) if self._two_sided else maps
         reached = (scores >= self._bar).sum(axis=0, dtype=np.int32)
         with self._adding:
@@ -289,7 +290,9 @@ class _Tally:
         found = {"voxel": backend.download(scores[xp.arange(len(scores)), self._loops.peaks(scores, 1)])}
         if np.isnan(found["voxel"]).any():  # the loops of clusters and TFCE would index with it
             raise FloatingPointError("A permuted map holds NaN.")
-        if found["voxel"].max() > self._ceiling:
+        if (rest := self._widening / self._voxel_widening) > 1:
+            maps *= rest
+        if found["voxel"].max() * rest > self._ceiling:
             xp.clip(maps, -self._ceiling, self._ceiling, out=maps)
         found |= self._clusters.maxima(maps) if self._clusters else {}
         if self._enhancer:

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, all_true, spans, to_host
+from napari_medgpu.compute import Array, Backend, all_true, product, spans, to_host
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.filters.affine import without_tiny_weights
 from napari_medgpu.filters.separable import along_axes
@@ -143,7 +143,7 @@ def _shrunk(
         planes[0, part] = within_slices(slab)
 
     backend.each(work, spans(int(shape[0]), max(1, _VOXELS_PER_SLAB // int(shape[1:].prod()))), lambda _: None)
-    sums, weights = (along_z @ planes.reshape(2, int(shape[0]), -1)).reshape(2, *lengths.tolist())
+    sums, weights = product(along_z, planes.reshape(2, int(shape[0]), -1)).reshape(2, *lengths.tolist())
     values = xp.where(weights > 0.4, sums / xp.maximum(weights, np.float32(0.4)), np.float32(np.nan))
     to_old = np.diag([*ratios, 1.0])
     to_old[:3, 3] = (ratios - 1) / 2

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from napari_medgpu.compute import Array, spans
+from napari_medgpu.compute import Array, product, spans
 from napari_medgpu.dmri.preprocessing.frames import Frames
 from napari_medgpu.dmri.preprocessing.motion import warps as warping
 from napari_medgpu.dmri.preprocessing.motion.prediction import Predictor
@@ -86,8 +86,8 @@ class Level:
         seen = self._seen.reshape(values.shape)
         means = backend.upload(predictor.by_means(), np.float32)
         shares = backend.upload(predictor.by_means() * predictor.scales / predictor.scales[:, None], np.float32)
-        filling = means @ values
-        filling /= xp.maximum(shares @ seen, np.float32(0.05))
+        filling = product(means, values)
+        filling /= xp.maximum(product(shares, seen), np.float32(0.05))
         filling *= 1 - seen
         values += filling
 
@@ -102,7 +102,7 @@ class Level:
         xp = backend.xp
         count = len(prediction)
         matrix = backend.upload(prediction / predictor.scales[:, None], np.float32)
-        predicted = (matrix @ self._values.reshape(count, -1)).reshape(self._values.shape)
+        predicted = product(matrix, self._values.reshape(count, -1)).reshape(self._values.shape)
         residuals = self._near(self._values) / backend.upload(-predictor.scales[:, None], np.float32)
         residuals += self._near(predicted)
         weights = self._weights(residuals, predictor)
