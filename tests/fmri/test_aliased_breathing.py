@@ -1,5 +1,7 @@
 """Breathing at 0.3 Hz repeats every 30 s at a TR of 3 s, as these blocks do."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -8,16 +10,17 @@ from benchmarks.subject_nulls import breathing_runs, simulated
 from napari_medgpu.fmri.methods_text import methods_text
 
 BLOCKS = "rest 15, task 15"
+THREE_BLOCKS = "rest 10, faces 10, houses 10"
 KINDS = ("voxel", "mass", "tfce", "parametric_bonferroni")
 pytestmark = pytest.mark.filterwarnings("ignore:Much of the brain varies")
 
 
-def null_runs_with_findings(count, runs, device, **options):
+def null_runs_with_findings(count, runs, device, events=BLOCKS, **options):
     found = dict.fromkeys(KINDS, 0)
     for seed in range(count):
         bold = breathing_runs(np.random.default_rng(seed), runs)
         result = mg.fmri.subject_test(
-            bold, BLOCKS, n_permutations=20, inference=("mass", "tfce"), seed=seed, device=device, **options
+            bold, events, n_permutations=20, inference=("mass", "tfce"), seed=seed, device=device, **options
         )
         for kind in KINDS:
             found[kind] += result.summary[f"significant_{kind}"] > 0
@@ -28,6 +31,24 @@ def null_runs_with_findings(count, runs, device, **options):
 def test_it_is_not_taken_for_activity(runs, device):
     """At a rate of 5%, more than 3 of 16 has a chance of 0.7%."""
     assert max(null_runs_with_findings(16, runs, device).values()) <= 3
+
+
+@pytest.mark.parametrize(
+    "options", [{"derivative": True, "contrast": "task"}, {"events": THREE_BLOCKS, "contrast": "faces - houses"}]
+)
+def test_nor_where_the_design_fits_it_in_both_phases(options):
+    assert max(null_runs_with_findings(16, 1, "cpu", **options).values()) <= 3
+
+
+def test_activity_in_a_third_of_the_brain_is_still_found():
+    run = mg.Volume(simulated(np.random.default_rng(0), 80).data, np.diag([3, 3, 3, 1]), tr=3)
+    test = partial(mg.fmri.subject_test, events=THREE_BLOCKS, contrast="faces - houses", n_permutations=100, fwhm=0)
+    design = test(run, device="cpu").tables["design"]
+    run.data[:, 0] += 8 * design["faces"].to_numpy()[:, None, None]
+    run.data[:, 3] += 8 * (design["faces"] + design["houses"]).to_numpy()[:, None, None]
+    result = test(run, device="cpu")
+    assert result.summary.get("excess_variance", 1) < 2
+    assert (result["p_fwe"].data[0] <= 0.05).mean() > 0.9
 
 
 def test_as_is_takes_no_account_of_it():

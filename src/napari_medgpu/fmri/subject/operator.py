@@ -294,7 +294,7 @@ def subject_test(
             filters,
             tests,
             noise_model == "ar",
-            null.is_aliased and not as_is,
+            linear.matrix if null.is_aliased and not as_is else None,
         )
         found = run_tests(executor, plan, runs, counter)
 

@@ -45,7 +45,8 @@ class Plan:
     filters: Gaussian | Basis
     tests: Sequence[tuple[Analysis, Model]]
     prewhiten: bool
-    looks_for_aliasing: bool
+    aliasable: np.ndarray | None
+    """The design matrix, if breathing is to be looked for at its frequencies."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,9 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
     smooth: Smoother = MaskedGaussian(backend, box.mask, filters.sigma_voxels)
     shared_fit = backend.upload(plan.partition.shared.T @ space.basis, np.float32) @ fit.coefficients
     smooth_in_place(backend, shared_fit, smooth, held, progress)
+    explained = np.empty(0)
+    if plan.aliasable is not None:
+        explained = space.basis @ aliasing.sample_of(backend, fit.coefficients, smooth)
     smooth_once = plan.null_model.adaptive and isinstance(filters, Gaussian)
     if smooth_once:
         if filters.sigma_voxels.any():
@@ -157,10 +161,11 @@ def _run_share(plan: Plan, share: slice, backend: Backend, progress: Progress, *
     whitened = []
     models = [model for _, model in tests]
     excesses = [aliasing.Excess()] * len(tests)
-    if plan.looks_for_aliasing:  # both orders are then the same
+    if plan.aliasable is not None:  # both orders are then the same
         noises = noise_models(null.order, smooth)
-        explained = plan.partition.shared, shared_fit
-        excesses = aliasing.excesses_of(backend, fit.residuals, smooth, explained, space, noises, models)
+        excesses = aliasing.excesses_of(
+            backend, fit.residuals, smooth, explained, plan.aliasable, space, noises, models
+        )
         for tally, excess in zip(tallies, excesses, strict=True):
             tally.allow_for(excess)
     if share.start == 0 and isinstance(filters, Gaussian):
@@ -273,9 +278,10 @@ class _Tally:
         self.bytes_per_map = 4 * len(values) * (statistic.maps_needed + 2) + spatial
 
     def allow_for(self, excess: aliasing.Excess) -> None:
-        """Give the permuted maps the variance that they lack. One run's voxel test holds its level without."""
+        """Give the permuted maps the variance that they lack."""
+        is_spared = excess.is_in_maxima and not isinstance(self._statistic, RestrictedCorrelation)
         self._widening = excess.plain if self._is_f else excess.plain**0.5
-        self._voxel_widening = self._widening if excess.runs > 1 else 1.0
+        self._voxel_widening = 1.0 if is_spared else self._widening
 
     def add(self, sums: Sums, part: slice) -> None:
         backend = self._backend
