@@ -198,3 +198,8 @@ def test_an_epi_is_not_drawn_to_a_bright_scalp(data, real_device):
     with compute.on(real_device) as backend:
         fit = find_linear(backend, mg.Volume(epi.data, header @ epi.affine), t1, model="rigid")
     assert error_mm(fit.matrix, header) < 5  # one session, but the EPI is distorted
+
+
+def test_a_template_as_the_moving_image_is_refused_with_the_remedy():
+    with pytest.raises(mg.MedGPUError, match="mni is a template, which goes second"):
+        mg.register.align("mni", np.ones((8, 8, 8)))

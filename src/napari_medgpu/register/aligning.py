@@ -121,6 +121,11 @@ def align(
     -7
     """
     record = Record(OPERATOR)
+    if is_template_name(moving):
+        raise MedGPUError(
+            f"{moving} is a template, which goes second. Align your scan to it: the transform's inverse then brings "
+            "the template, or an atlas, to the scan."
+        )
     given = as_volume(moving, "moving")
     source = _one_frame(given, frame)
     target = _one_frame(to_template.as_fixed(fixed, space), None, is_moving=False)

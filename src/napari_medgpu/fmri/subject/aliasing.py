@@ -19,38 +19,27 @@ from napari_medgpu.stats.glm import Model
 _MOST_VOXELS = 4096
 _FEWEST_VOXELS = 100
 _FRAMES_AT_ONCE = 8
-_QUANTILES = np.array([0.5, 0.9, 0.99])
+_MOST_OF_ONE_SIGN = 0.8  # of the voxels; more is a response of the whole brain, as to holding the breath
 _LEAST_OUTSIDE = 0.5  # of a course's energy; otherwise the design fits it, as a derivative or a third condition does
 _RELATED = 0.2  # a column's correlation with the task or with that course
-_HARMLESS = 1.5  # in one run, the tests hold their level up to this excess, which a response of another shape can give
-_HARMLESS_IF_FITTED = 2.0  # the noise models then take up none of it
+# In one run, motion and a response of another shape give up to the first of these variances out of step, and the tests
+# hold their level that far. From the second on, it counts in full.
+_HARMLESS, _HARMFUL = 2.0, 3.0
 
 
 @dataclass(frozen=True)
 class Excess:
+    factor: float = 1.0
     """How many times as much one contrast's estimate varies as the noise models say."""
-
-    plain: float = 1.0
-    """Of the estimate by least squares."""
-    most: float = 1.0
-    """What breathing can account for. More than that is activity."""
     runs: int = 1
     """How many were searched together."""
-    is_in_maxima: bool = False
-    """Whether the residuals keep so much of the breathing that the largest permuted t allows for it already."""
 
     def in_fit(self, fit: WhitenedFit, model: Model) -> WhitenedFit:
-        """The prewhitened fit has an excess of its own."""
-        from scipy import special
-
-        f = fit.statistic if model.is_f else fit.statistic**2
-        ratios = np.quantile(f, _QUANTILES) / special.fdtri(model.rank, fit.df, _QUANTILES)
-        own = float(np.clip(ratios.max(), 1, self.most))
-        statistic = fit.statistic / (own if model.is_f else math.sqrt(own))
-        plain = fit.plain_statistic / math.sqrt(self.plain)
+        statistic = fit.statistic / (self.factor if model.is_f else math.sqrt(self.factor))
+        plain = fit.plain_statistic / math.sqrt(self.factor)
         if self.runs > 1 and not model.is_f:  # it trusts most the runs whose design has absorbed the breathing
             statistic = np.clip(statistic, -np.abs(plain), np.abs(plain))
-        return WhitenedFit(statistic, fit.df, fit.variance * own, fit.plain_variance * self.plain, plain)
+        return WhitenedFit(statistic, fit.df, fit.variance * self.factor, fit.plain_variance * self.factor, plain)
 
 
 def sample_of(backend: Backend, maps: Array, smooth: Callable[[Array], Array] = lambda maps: maps) -> np.ndarray:
@@ -88,29 +77,33 @@ def excesses_of(
 
     def excess(model: Model) -> Excess:
         runs = [run for run in space.runs if np.abs(model.tested[run]).max() > 1e-9]
-        courses, is_fitted = _out_of_step(model.tested, design, runs)
+        courses = _out_of_step(model.tested, design, runs)
         if not courses.size:
             return Excess()
         in_step = z_maps(model.tested)
-        out_of_step = z_maps(courses)
-        # A response that comes early or late shows out of step too, but in the pattern of the activity.
-        pattern = np.vstack([in_step, np.ones(in_step.shape[1])])
-        unlike_activity = out_of_step - np.linalg.lstsq(pattern.T, out_of_step.T)[0].T @ pattern
-        shares = _QUANTILES[: 1 if len(runs) == 1 else 2]  # one run's upper tenth may be another condition's activity
-        observed = _variance_by(shares, in_step)
-        evidence = min(_variance_by(shares, z) for z in (out_of_step, unlike_activity))
-        if evidence <= (1 if len(runs) > 1 else _HARMLESS_IF_FITTED if is_fitted else _HARMLESS):
+        if np.abs(np.sign(in_step).mean(axis=1)).max() > 2 * _MOST_OF_ONE_SIGN - 1:
             return Excess(runs=len(runs))
-        return Excess(float(np.clip(observed, 1, evidence)), evidence, len(runs), not is_fitted and len(runs) == 1)
+        shares = [0.5] if len(runs) == 1 else [0.5, 0.75]  # in a sum over runs, it is stronger in fewer voxels
+        pattern, out_of_step = in_step, z_maps(courses)
+        if courses is model.tested:  # the strongest mixture of its columns stands for the task
+            mixtures = np.linalg.eigh(in_step @ in_step.T)[1].T @ in_step
+            pattern, out_of_step = mixtures[-1:], mixtures[:-1]
+        # A response that comes early or late shows out of step too, but in the pattern of the activity.
+        pattern = np.vstack([pattern, np.ones(pattern.shape[1])])
+        unlike_activity = out_of_step - np.linalg.lstsq(pattern.T, out_of_step.T)[0].T @ pattern
+        evidence = min(_variance_by(shares, out_of_step), _variance_by(shares, unlike_activity))
+        if len(runs) == 1 and evidence < _HARMFUL:
+            evidence = float(np.interp(evidence, [_HARMLESS, _HARMFUL], [1, _HARMFUL]))
+        return Excess(max(1.0, min(evidence, _variance_by(shares, in_step))), len(runs))
 
     return [excess(model) for model in models]
 
 
-def _variance_by(shares: np.ndarray, z: np.ndarray) -> float:
+def _variance_by(shares: list[float], z: np.ndarray) -> float:
     """The largest variance that these quantiles of the squares imply."""
     from scipy import special
 
-    return float((np.quantile(z * z, shares) / special.chdtri(1, 1 - shares)).max())
+    return float((np.quantile(z * z, shares) / special.chdtri(1, np.subtract(1, shares))).max())
 
 
 def _spectrum(coefficients: np.ndarray, residuals: np.ndarray, design: np.ndarray) -> np.ndarray:
@@ -121,26 +114,39 @@ def _spectrum(coefficients: np.ndarray, residuals: np.ndarray, design: np.ndarra
     return np.asarray(shape * (residuals**2).sum(axis=0) / np.maximum(kept @ shape, 1e-12))
 
 
-def _out_of_step(tested: np.ndarray, design: np.ndarray, runs: Sequence[slice]) -> tuple[np.ndarray, bool]:
-    """Time courses with the tested ones' frequencies, a quarter of a period later; and whether the design fits those.
+def _out_of_step(tested: np.ndarray, design: np.ndarray, runs: Sequence[slice]) -> np.ndarray:
+    """Orthonormal time courses with the tested ones' frequencies, a quarter of a period later.
 
-    With several runs, they hold only what differs between the runs: a response is the same in each.
+    With several runs, they hold only what differs between the runs: each condition's response is the same in all.
     """
-    courses = np.zeros((len(tested), len(runs), tested.shape[1]))
-    for number, run in enumerate(runs):
-        count = run.stop - run.start
-        courses[run, number] = np.fft.irfft(1j * np.fft.rfft(tested[run], 2 * count, axis=0), axis=0)[:count]
-    flat = courses.reshape(len(tested), -1)
-    columns = design / np.maximum(np.linalg.norm(design, axis=0), math.ulp(0))
+    courses = np.hstack([_quarter_later(tested, run) for run in runs])
+    columns = _unit(design)
 
     def without(*known: np.ndarray) -> np.ndarray:
         basis = orthonormal(np.hstack(known))
-        return np.asarray(flat - basis @ (basis.T @ flat))
+        return np.asarray(courses - basis @ (basis.T @ courses))
+
+    def is_related(these: np.ndarray, *those: np.ndarray) -> np.ndarray:
+        return np.asarray(np.abs(these.T @ _unit(np.hstack(those))).max(axis=1) > _RELATED)
 
     if len(runs) > 1:
-        return orthonormal(without(columns, courses.sum(axis=1))), False
-    outside = without(columns)
-    if np.square(outside).sum() > _LEAST_OUTSIDE * np.square(flat).sum():
-        return orthonormal(outside), False
-    is_unrelated = np.abs(columns.T @ np.hstack([flat, tested])).max(axis=1) < _RELATED
-    return orthonormal(without(columns[:, is_unrelated], tested)), True
+        late = np.sum([_quarter_later(np.hstack([tested, columns]), run) for run in runs], axis=0)
+        return orthonormal(without(columns, late[:, is_related(late, courses)]))
+    least = _LEAST_OUTSIDE * np.square(courses).sum()
+    if np.square(outside := without(columns)).sum() > least:
+        return orthonormal(outside)
+    if tested.shape[1] > 1 and np.square(without(tested)).sum() <= least:  # an F test of both phases
+        return tested
+    return orthonormal(without(columns[:, ~is_related(columns, courses, tested)], tested))
+
+
+def _quarter_later(columns: np.ndarray, run: slice) -> np.ndarray:
+    """In one run, and 0 in the others."""
+    own = columns[run] - columns[run].mean(axis=0)
+    later = np.zeros_like(columns)
+    later[run] = np.fft.irfft(1j * np.fft.rfft(own, 2 * len(own), axis=0), axis=0)[: len(own)]
+    return later
+
+
+def _unit(columns: np.ndarray) -> np.ndarray:
+    return np.asarray(columns / np.maximum(np.linalg.norm(columns, axis=0), math.ulp(0)))

@@ -255,7 +255,7 @@ class _Tally:
         self._statistic = statistic
         self._ceiling = model.ceiling
         self._is_f = model.is_f
-        self._widening = self._voxel_widening = 1.0
+        self._widening = 1.0
         self._two_sided = analysis.two_sided
         self._observed = observed
         self._loops = loops_for(backend)
@@ -279,16 +279,14 @@ class _Tally:
 
     def allow_for(self, excess: aliasing.Excess) -> None:
         """Give the permuted maps the variance that they lack."""
-        is_spared = excess.is_in_maxima and not isinstance(self._statistic, RestrictedCorrelation)
-        self._widening = excess.plain if self._is_f else excess.plain**0.5
-        self._voxel_widening = 1.0 if is_spared else self._widening
+        self._widening = excess.factor if self._is_f else excess.factor**0.5
 
     def add(self, sums: Sums, part: slice) -> None:
         backend = self._backend
         xp = self._backend.xp
         maps = self._statistic(sums)
-        if self._voxel_widening > 1:
-            maps *= self._voxel_widening
+        if self._widening > 1:
+            maps *= self._widening
         scores = xp.abs(maps) if self._two_sided else maps
         reached = (scores >= self._bar).sum(axis=0, dtype=np.int32)
         with self._adding:
@@ -296,9 +294,7 @@ class _Tally:
         found = {"voxel": backend.download(scores[xp.arange(len(scores)), self._loops.peaks(scores, 1)])}
         if np.isnan(found["voxel"]).any():  # the loops of clusters and TFCE would index with it
             raise FloatingPointError("A permuted map holds NaN.")
-        if (rest := self._widening / self._voxel_widening) > 1:
-            maps *= rest
-        if found["voxel"].max() * rest > self._ceiling:
+        if found["voxel"].max() > self._ceiling:
             xp.clip(maps, -self._ceiling, self._ceiling, out=maps)
         found |= self._clusters.maxima(maps) if self._clusters else {}
         if self._enhancer:

@@ -26,7 +26,7 @@ from napari_medgpu.stats.reporting.findings import (
 from napari_medgpu.stats.reporting.listings import ATLAS
 
 _ANATOMY_FRAMES = 8
-_NOTABLE_EXCESS = 1.5
+_NOTABLE_EXCESS = 1.2
 
 
 def expected_names(
@@ -84,13 +84,13 @@ def report(
         name = "correlation" if is_rcca else "F" if model.is_f else "t"
         record.warnings += [text for text in warnings_about(analysis, model, outcome) if text not in record.warnings]
         figures: dict[str, Any] = {"contrast": analysis.contrast.name, "statistic": name, "df": model.df}
-        if (excess := found.excesses[number].plain) > 1:
+        if (excess := found.excesses[number].factor) > 1:
             figures["excess_variance"] = excess
         if excess > _NOTABLE_EXCESS:
             record.warn(
-                f"Much of the brain varies at the pace of {analysis.contrast.name} but out of step with it, as "
+                f"Most tested voxels vary at the pace of {analysis.contrast.name} but out of step with it, as "
                 f"breathing can at this TR. The p values allow for {excess:.1f} times the modelled variance. "
-                "Recordings of breathing as confounds would give more power, and so would the right onsets."
+                "Check the onsets. Confounds for breathing and motion would give more power."
             )
         if count:
             own = maps_of(volume, tested, analysis, outcome, name, shown=not maps)
@@ -110,7 +110,10 @@ def report(
                 baseline = found.baseline if in_percent else None
                 own |= _effect_maps(volume, tested, contrast, outcome.effect, variance, baseline)
             z = volume.scatter(as_z(fit.statistic, model, fit.df).astype(np.float32), tested, "z")
-            own["z"] = Map(z, "statistic", f"z of {contrast}, from the prewhitened fit", two_sided=analysis.two_sided)
+            limit = ", and no larger than by least squares" * (found.excesses[number].runs > 1 and not model.is_f)
+            own["z"] = Map(
+                z, "statistic", f"z of {contrast}, from the prewhitened fit{limit}", two_sided=analysis.two_sided
+            )
             figures["effective_df"] = fit.df
             for method, p in corrections(fit.statistic, model, analysis.two_sided, counts, fit.df).items():
                 placed = volume.scatter(p.astype(np.float32), tested, "p", outside=1)
