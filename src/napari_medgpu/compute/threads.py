@@ -6,9 +6,10 @@ Numba function of its own during a job.
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TypeVar
 
 from napari_medgpu.compute.limits import usable_cores
@@ -19,6 +20,7 @@ Output = TypeVar("Output")
 
 _WORKER = "medgpu part"
 _MOST_IDLE_POOLS = 2
+_LOOK_IN_SECONDS = 0.02
 
 # Starting threads takes as long as a small step, so pools are kept. A forked process has none of its parent's threads.
 _idle: dict[tuple[int, int], list[ThreadPoolExecutor]] = {}
@@ -59,18 +61,44 @@ def is_worker() -> bool:
 
 @contextmanager
 def _started(work: Callable[[Part], Output], parts: list[Part], threads: int) -> Iterator[Iterator[Output]]:
-    """The outputs as they come, from a pool that nothing else uses meanwhile, so calls may nest."""
+    """The outputs in order, from a pool that nothing else uses meanwhile, so calls may nest.
+
+    Each thread takes part after part, and the caller looks in only now and then.
+    Waking it for every part would pass the GIL twice as often, which is what limits many cores.
+    """
+    waiting = deque(enumerate(parts))
+    outputs: dict[int, Output] = {}
+    errors: dict[int, BaseException] = {}
+
+    def serve() -> None:
+        with suppress(IndexError):  # none is left
+            while not errors:
+                number, part = waiting.popleft()
+                try:
+                    outputs[number] = work(part)
+                except BaseException as error:
+                    errors[number] = error
+
+    def output_of(number: int) -> Output:
+        while number not in outputs:
+            if number in errors:
+                raise errors[number]
+            wait(servers, _LOOK_IN_SECONDS)
+        return outputs.pop(number)
+
     idle = _idle.setdefault((os.getpid(), threads), [])
     try:
         pool = idle.pop()
     except IndexError:
         pool = ThreadPoolExecutor(threads, _WORKER)
-    futures: list[Future[Output]] = []
+    servers: list[Future[None]] = []
     try:
-        futures.extend(pool.submit(work, part) for part in parts)
-        yield (future.result() for future in futures)
+        servers.extend(pool.submit(serve) for _ in range(min(threads, len(parts))))
+        yield map(output_of, range(len(parts)))
     finally:
-        wait([future for future in futures if not future.cancel()])
+        waiting.clear()
+        wait(servers)
+        errors.clear()  # their tracebacks would keep the parts' arrays
         if len(idle) < _MOST_IDLE_POOLS:
             idle.append(pool)
         else:
