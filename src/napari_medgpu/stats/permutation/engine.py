@@ -108,9 +108,10 @@ def run_test(
         if len(new):
             rows = rows if len(new) == len(rows) else rows[new]
             weights = shuffles.moved_weights(order[new])
-            maps = data.shuffled(rows, weights, reached["voxel"])
-            found = {"voxel": data.maxima(maps, rows, weights)}
-            if found["voxel"].max() > model.ceiling:
+            is_spatial = bool(clusters or enhancer)
+            highest, maps = data.shuffled(rows, weights, reached["voxel"], needs_maps=is_spatial)
+            found = {"voxel": highest}
+            if is_spatial and highest.max() > model.ceiling:
                 backend.xp.clip(maps, -model.ceiling, model.ceiling, out=maps)
             found |= clusters.maxima(maps) if clusters else {}
             if enhancer:

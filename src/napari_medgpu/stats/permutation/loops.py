@@ -9,6 +9,8 @@ from napari_medgpu.stats.permutation.grid import Grid, Levels, Residual
 
 
 class Loops(Protocol):
+    """The CPU's also have `sweep`, which stands for a product, `statistics` and `peaks` in the usual designs."""
+
     def bytes_per_map(self, grid: Grid) -> int:
         """The working memory that `cluster_maxima` and `tfce` take for each map."""
 

@@ -3,8 +3,11 @@
 import numpy as np
 
 from napari_medgpu.compute.jit import compiled
+from napari_medgpu.compute.rows import ROW_BYTES, blocks_of
 from napari_medgpu.stats.glm import LEAST_RSS
+from napari_medgpu.stats.permutation import voxelwise_cpu
 from napari_medgpu.stats.permutation.grid import NO_RANK, Grid, Levels, Residual
+from napari_medgpu.stats.permutation.voxelwise_cpu import BLOCK
 from napari_medgpu.stats.permutation.welch_cpu import welch_f
 
 
@@ -24,15 +27,36 @@ class CpuLoops:
         maps: np.ndarray,
         first: int,
     ) -> None:
-        model = residual.model
-        limits = np.float32(model.df), np.float32(LEAST_RSS[4])
         outputs = bar[first:], counts[first:], maps, first
         if residual.groups:
-            welch_f(products, residual.totals, residual.signs, *residual.groups, *limits, *outputs)
+            welch_f(products, residual.totals, residual.signs, *residual.groups, *_limits(residual), *outputs)
         else:
-            _statistics(
-                products, residual.totals, residual.signs, model.rank * model.is_f, *limits, two_sided, *outputs
-            )
+            room = np.empty(products.shape[2], np.float32)
+            voxelwise_cpu.statistics(products, residual.totals, *_statistic(residual, two_sided), *outputs, room)
+
+    def sweep(
+        self,
+        rows: np.ndarray,
+        unit: np.ndarray,
+        residual: Residual,
+        two_sided: bool,
+        bar: np.ndarray,
+        counts: np.ndarray,
+        maps: np.ndarray | None,
+    ) -> np.ndarray:
+        """The products of the shuffled bases `rows` with all the `unit` residuals, their `statistics`, and the `peaks`.
+
+        It is one call without the GIL, so it keeps many cores busy. It knows no Welch's F, and no moved weights.
+        """
+        shuffles, vectors, count = rows.shape
+        bases = np.ascontiguousarray(rows.reshape(-1, count), np.float32)
+        peaks = np.zeros(shuffles, np.intp)
+        strips = 4 * BLOCK // ROW_BYTES
+        panel, products, lines = blocks_of(np.float32, count * strips, shuffles * vectors * strips, 2 * strips)
+        room = panel, products.reshape(-1, BLOCK), lines.reshape(-1, BLOCK), np.full(shuffles, -np.inf, np.float32)
+        outputs = bar, counts, unit[:0] if maps is None else maps, peaks
+        voxelwise_cpu.sweep(bases, unit, residual.totals[0, 0], *_statistic(residual, two_sided), *outputs, room)
+        return peaks
 
     def peaks(self, maps: np.ndarray, side: int) -> np.ndarray:
         if side:
@@ -68,44 +92,14 @@ class CpuLoops:
         return out if whole else out[:, 0]
 
 
-@compiled
-def _statistics(
-    products: np.ndarray,
-    totals: np.ndarray,
-    signs: np.ndarray,
-    f_rank: int,
-    df: float,
-    least_rss: float,
-    two_sided: bool,
-    bar: np.ndarray,
-    counts: np.ndarray,
-    maps: np.ndarray,
-    first: int,
-) -> None:
-    shuffles, vectors, width = products.shape
-    explained = np.empty(width, np.float32)
-    mirror = np.float32(-1 if two_sided else 1)
-    for s in range(shuffles):
-        out = maps[s, first : first + width]
-        a = products[s, 0]
-        total = totals[min(s, len(totals) - 1), 0]
-        explained.fill(0)
-        for k in range(vectors):
-            row = products[s, k]
-            sign = signs[k]
-            for v in range(width):
-                explained[v] += sign * row[v] * row[v]
-            if k == f_rank - 1:
-                for v in range(width):
-                    out[v] = explained[v] / np.float32(f_rank)
-        if f_rank:
-            for v in range(width):
-                out[v] *= df / max(total[v] - explained[v], least_rss)
-        else:
-            for v in range(width):
-                out[v] = a[v] * np.sqrt(df / max(total[v] - explained[v], least_rss))
-        for v in range(width):
-            counts[v] += np.int32((out[v] >= bar[v]) | (mirror * out[v] >= bar[v]))
+def _limits(residual: Residual) -> tuple[np.float32, np.float32]:
+    return np.float32(residual.model.df), np.float32(LEAST_RSS[4])
+
+
+def _statistic(residual: Residual, two_sided: bool) -> tuple[object, ...]:
+    """What tells the voxelwise loops which statistic to make."""
+    model = residual.model
+    return residual.signs, model.rank * model.is_f, _limits(residual), np.float32(-1 if two_sided else 1)
 
 
 @compiled

@@ -58,9 +58,15 @@ class Residuals:
         most = max(1, _MOST_VALUES // n) if backend.is_gpu else _CPU_TILE
         width = backend.how_many_fit(n * _BYTES_WHILE_FITTING, reserved=0.6 * backend.budget, most=most)
         self._parts = spans(self.voxels, width)
-        self._tiles = [
-            (backend.empty if resident else np.empty)((n, p.stop - p.start), np.float32) for p in self._parts
-        ]
+        self._sweep = None
+        if smooth is None and not self._groups and (welch is None or shuffles.flips):
+            self._sweep = getattr(loops, "sweep", None)
+        if self._sweep is not None:
+            self._unit = backend.empty(values.shape)
+            self._tiles = [self._unit[:, part] for part in self._parts]
+        else:
+            empty = backend.empty if resident else np.empty
+            self._tiles = [empty((n, part.stop - part.start), np.float32) for part in self._parts]
         self.held_bytes = self._product_bytes + 24 * self.voxels + 4 * n * (self.voxels if resident else 2 * width)
         self.held_bytes += self._totals.nbytes + 4 * n * width * (welch is not None)
         self.held_bytes *= backend.is_gpu
@@ -106,11 +112,24 @@ class Residuals:
             statistic = statistic * xp.sqrt(variance / xp.maximum(self._smooth(variance[None])[0], 1e-300))
         return backend.download(effect), backend.download(statistic), (energy * gain).astype(np.float32)
 
-    def shuffled(self, rows: np.ndarray, weights: np.ndarray | None, counts: Array) -> Array:
-        """The float32 maps of the shuffled bases `rows`. Adds to `counts` where they reach the observed statistic.
+    def shuffled(
+        self, rows: np.ndarray, weights: np.ndarray | None, counts: Array, *, needs_maps: bool
+    ) -> tuple[np.ndarray, Array]:
+        """The largest statistic of each of the shuffled bases `rows`, and their float32 maps, which may else be None.
 
+        Adds to `counts` where they reach the observed statistic.
         `weights` are Welch's, as (shuffles, components, maps), if the shuffles move them.
         """
+        if self._sweep is None:
+            maps = self._maps(rows, weights, counts)
+            peaks = self._backend.download(self._loops.peaks(maps, 0 if self._two_sided else 1))
+        else:
+            maps = self._backend.empty((len(rows), self.voxels)) if needs_maps else None
+            residual = Residual(self._model, self._totals[None], self._signs, self._groups)
+            peaks = self._sweep(rows, self._unit, residual, self._two_sided, self._bar, counts, maps)
+        return self._maxima(maps, peaks, rows, weights), maps
+
+    def _maps(self, rows: np.ndarray, weights: np.ndarray | None, counts: Array) -> Array:
         backend = self._backend
         xp = self._backend.xp
         shuffles, vectors, n = rows.shape
@@ -146,9 +165,8 @@ class Residuals:
             counts += ((abs(maps) if self._two_sided else maps) >= self._bar).sum(axis=0, dtype=np.int32)
         return maps
 
-    def maxima(self, maps: Array, rows: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    def _maxima(self, maps: Array, peaks: np.ndarray, rows: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         """Each map's largest statistic. Float32 has found its voxel, and its value is worked out again in float64."""
-        peaks = self._backend.download(self._loops.peaks(maps, 0 if self._two_sided else 1))
         if self._smooth is None:
             values = compute.to_host(self._values.take(peaks, axis=1)).astype(np.float64)
             unit = _restored(_unit_residuals(values, self._model.nuisance)[0], self._restoration)[0]
