@@ -13,7 +13,7 @@ from napari_medgpu.errors import MedGPUError
 _LEAST_DIRECTIONS = 12
 _SAME_AXIS = np.cos(np.radians(3))
 _WIDEST_SHELL = 1.25  # its highest b-value over its lowest
-_CPU_VOXELS = 256  # in a task, whose arrays then stay in the processor's cache
+_CPU_VOXELS = 1024  # in a task; fewer leave more lanes idle at its end, and pass the GIL more often
 _VOXELS_PER_MULTIPROCESSOR = 2048  # keeps a launch well under a second on any card
 
 

@@ -1,4 +1,4 @@
-"""The two kinds of constrained deconvolution, as array code for both devices.
+"""The two kinds of constrained deconvolution.
 
 Signals are (measurements, voxels). Solutions have the FOD's coefficients, and then a row for each isotropic tissue.
 """
@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend
+from napari_medgpu.compute.rows import blocks_of
 from napari_medgpu.core import harmonics
 from napari_medgpu.dmri.deconvolution.systems import CONSTRAINED_AXES, Systems
 
@@ -66,6 +67,7 @@ class SeveralShells:
     def __init__(self, backend: Backend, vectors: np.ndarray, responses: Sequence[np.ndarray], order: int) -> None:
         """Each of `responses` has a row for each measurement. The first is the fibres', and the rest are isotropic."""
         self._xp = backend.xp
+        self._minimised = self._on_gpu if backend.is_gpu else self._on_cpu
         design = np.column_stack([fibre_design(vectors, responses[0], order), *(own[:, 0] for own in responses[1:])])
         count = harmonics.coefficient_count(order)
         tissues = [0, *range(count, design.shape[1])]
@@ -89,11 +91,31 @@ class SeveralShells:
         signals = signals.astype(np.float64)
         lengths = xp.sqrt((signals * signals).sum(axis=0))
         sides = self._design.T @ signals / xp.maximum(lengths, 1e-300)
+        return (self._minimised(sides) * lengths / self._sizes).astype(np.float32)
+
+    def _starts(self, voxels: int) -> tuple[Array, Array, Array]:
+        x = self._xp.repeat(self._start, voxels, axis=1)
+        slack = self._constraints @ x
+        return x, slack, 0.01 / len(slack) / slack
+
+    def _on_cpu(self, sides: np.ndarray) -> np.ndarray:
+        from napari_medgpu.dmri.deconvolution.interior_cpu import minimise
+
+        solutions = sides.copy(order="C")
+        constraints, unknowns = self._constraints.shape
+        matrices = self._normal, self._constraints, self._constraints.T.copy()
+        state = blocks_of(np.float64, unknowns, unknowns, constraints, constraints, 1)
+        room = blocks_of(np.float64, unknowns, unknowns, constraints, constraints, constraints)
+        places = np.zeros((2, room[0].shape[1]), int)
+        limits = _MOST_ROUNDS, _GAP, _TO_THE_EDGE
+        minimise(self._systems.for_lanes(), matrices, self._starts(1), limits, solutions, places, state, room)
+        return solutions
+
+    def _on_gpu(self, sides: Array) -> Array:
+        xp = self._xp
         solutions = xp.empty_like(sides)
         open_voxels = xp.arange(sides.shape[1])
-        x = xp.repeat(self._start, sides.shape[1], axis=1)
-        slack = self._constraints @ x
-        duals = 0.01 / len(slack) / slack
+        x, slack, duals = self._starts(sides.shape[1])
         for _ in range(_MOST_ROUNDS):
             x, slack, duals = self._step(sides, x, slack, duals)
             solutions[:, open_voxels] = x
@@ -103,7 +125,7 @@ class SeveralShells:
             if len(left) < len(open_voxels):
                 open_voxels = open_voxels[left]
                 sides, x, slack, duals = (array.take(left, axis=1) for array in (sides, x, slack, duals))
-        return (solutions * lengths / self._sizes).astype(np.float32)
+        return solutions
 
     def _step(self, sides: Array, x: Array, slack: Array, duals: Array) -> tuple[Array, Array, Array]:
         """Predict the step to the optimum, and correct it towards the central path. Changes are relative."""

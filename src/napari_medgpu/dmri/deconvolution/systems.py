@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from napari_medgpu.compute import Array, Backend, blocks, read_source
+from napari_medgpu.compute.rows import blocks_of
 from napari_medgpu.core import harmonics
-from napari_medgpu.dmri.deconvolution.layout import LANES
 
 CONSTRAINED_AXES = 300
 
@@ -21,7 +21,7 @@ _WARPS = 4  # in a block, as in systems.cu
 
 
 class Systems:
-    """Arrays are (rows, voxels), on the device. `scale` multiplies C."""
+    """Arrays are (rows, voxels), on the device. `scale` multiplies C. Only a GPU takes single steps."""
 
     def __init__(self, backend: Backend, base: np.ndarray, order: int, dtype: DTypeLike, scale: float = 1) -> None:
         self._backend = backend
@@ -40,14 +40,18 @@ class Systems:
             sizes = {"UNKNOWNS": len(base), "MOMENTS": len(to_moments), "AXES": CONSTRAINED_AXES}
             self._kernels = backend.load(source, DOUBLE=is_double, **sizes)
 
+    def for_lanes(self) -> tuple[np.ndarray, ...]:
+        """The system as `systems_cpu` takes it, with room for one thread."""
+        base = self._tables[0]
+        return *blocks_of(base.dtype, len(base), len(self._to_moments)), self._to_moments, *self._tables
+
     def room_for_factors(self, voxels: int) -> Array:
         base = self._tables[0]
-        return self._backend.empty(blocks(voxels, LANES) * LANES * len(base), base.dtype)
+        return self._backend.empty(voxels * len(base), base.dtype)
 
-    def solve(self, weights: Array, sides: Array, factors: Array | None = None) -> Array:
-        """The solutions. The matrices' `factors` are kept if there is room for them."""
-        moments = weights.T @ self._to_moments.T if self._backend.is_gpu else self._to_moments @ weights
-        return self._solve(self._backend.xp.ascontiguousarray(moments), factors, sides)
+    def solve(self, weights: Array, sides: Array, factors: Array) -> Array:
+        """The solutions. The matrices' `factors` are kept."""
+        return self._solve(self._backend.xp.ascontiguousarray(weights.T @ self._to_moments.T), factors, sides)
 
     def solve_again(self, factors: Array, sides: Array) -> Array:
         """The solutions of the same matrices for other sides."""
@@ -58,41 +62,23 @@ class Systems:
 
         `first` has the amplitudes to start from, as (voxels, axes). `amplitudes` takes a solution to the next ones.
         """
+        x = sides.copy(order="C")
+        unknowns, voxels = x.shape
+        upload = self._backend.upload
         if self._backend.is_gpu:
-            upload = self._backend.upload
-            x = sides.copy(order="C")
-            voxels = x.shape[1]
             arguments = upload(first), upload(amplitudes.T), upload(self._to_moments.T), *self._tables, rounds, x
             self._kernels.launch("penalise", blocks(voxels, _WARPS), 32 * _WARPS, *arguments, voxels)
             return x
-        solutions = np.empty_like(sides)
-        is_negative = np.ascontiguousarray(first.T < 0)
-        open_voxels = np.arange(sides.shape[1])
-        for _ in range(rounds):
-            found = self.solve(is_negative.astype(np.float32), sides)
-            solutions[:, open_voxels] = found
-            is_negative_now = amplitudes @ found < 0
-            changed = np.flatnonzero((is_negative_now != is_negative).any(axis=0))
-            if not len(changed):
-                break
-            open_voxels = open_voxels[changed]
-            sides = sides.take(changed, axis=1)
-            is_negative = is_negative_now.take(changed, axis=1)
-        return solutions
+        from napari_medgpu.dmri.deconvolution.penalised_cpu import penalise
 
-    def _solve(self, moments: Array | None, factors: Array | None, sides: Array) -> Array:
+        room = blocks_of(x.dtype, unknowns, unknowns, len(amplitudes), len(amplitudes), 1)
+        penalise(self.for_lanes(), upload(first), amplitudes, rounds, x, np.zeros((2, room[0].shape[1]), int), room)
+        return x
+
+    def _solve(self, moments: Array | None, factors: Array, sides: Array) -> Array:
         x = sides.copy(order="C")
         voxels = x.shape[1]
-        if self._backend.is_gpu:
-            self._kernels.launch(
-                "solve", blocks(voxels, _WARPS), 32 * _WARPS, moments, *self._tables, factors, x, voxels
-            )
-        else:
-            from napari_medgpu.dmri.deconvolution.systems_cpu import solve
-
-            room = np.zeros((len(self._tables[0]) + len(x) + len(self._to_moments)) * LANES, x.dtype)
-            kept = room[:0] if factors is None else factors
-            solve(x[:0] if moments is None else moments, *self._tables, kept, x, room)
+        self._kernels.launch("solve", blocks(voxels, _WARPS), 32 * _WARPS, moments, *self._tables, factors, x, voxels)
         return x
 
 

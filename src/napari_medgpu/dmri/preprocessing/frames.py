@@ -5,13 +5,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Progress, spans
+from napari_medgpu.compute import Array, Backend, Progress, blocks, spans
 
 _COPIES = 2  # of the scan that a job holds at once
 _SHARE_FOR_COPIES = 0.45  # of a GPU's budget
 _SHARE_FOR_BATCHES = 0.4
 _MOST_GPU_VALUES = 1 << 25
 _CPU_VALUES = 1 << 20
+_LEAST_CPU_TASKS = 16  # whatever the cores, so that rounding does not depend on them
 
 
 class Frames:
@@ -70,6 +71,7 @@ class Frames:
     def _walk(self, work: Callable[[slice], object], count: int, values_each: int, bytes_per_value: int) -> None:
         backend = self.backend
         most = max(1, (_MOST_GPU_VALUES if backend.is_gpu else _CPU_VALUES) // values_each)
+        most = most if backend.is_gpu else min(most, blocks(count, _LEAST_CPU_TASKS))
         reserved = (1 - _SHARE_FOR_BATCHES) * backend.budget if backend.is_gpu else 0
         batch = backend.how_many_fit(bytes_per_value * values_each, reserved=reserved, most=most)
         backend.each(work, spans(count, batch), lambda _: self.progress.advance(0))

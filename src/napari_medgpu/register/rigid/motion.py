@@ -125,9 +125,9 @@ def cleared_by_mask(volumes: Sequence[np.ndarray]) -> np.ndarray | None:
     cleared = volumes[0] == 0
     if not cleared.any() or cleared.all():
         return None
-    from scipy import ndimage
-
-    edge = ndimage.binary_dilation(cleared) & ~cleared
+    framed = np.pad(cleared, 1)
+    beside = [np.roll(framed, step, axis) for axis in range(cleared.ndim) for step in (-1, 1)]
+    edge = np.any(beside, axis=0)[(slice(1, -1),) * cleared.ndim] & ~cleared  # SciPy would take longer to import
     brightness = np.abs(volumes[0])
     is_hard = np.median(brightness[edge]) > _HARD_EDGE * np.median(brightness[~cleared])
     is_air = np.median(brightness[~cleared]) < _HARD_EDGE * np.percentile(brightness[~cleared], 90)

@@ -29,6 +29,7 @@ _VOXELS_PER_SAMPLE = 12  # residuals are smooth, so this many tell as much as on
 _BYTES_PER_ROW = 4 * 3 * N_UNKNOWNS
 _BYTES_PER_VALUE = 32  # of a level, with its prediction, residuals and weights
 _MOST_GPU_ROWS = 1 << 22
+_MOST_CPU_ROWS = 1 << 16
 
 
 class Equations(NamedTuple):
@@ -124,7 +125,8 @@ class Level:
             sums[part] = rows @ rows.transpose(0, 2, 1)
 
         voxels = max(points.shape[1], 1)
-        batch = max(1, min(_MOST_GPU_ROWS, backend.budget // 8 // _BYTES_PER_ROW) // voxels) if backend.is_gpu else 1
+        most = _MOST_GPU_ROWS if backend.is_gpu else _MOST_CPU_ROWS
+        batch = max(1, min(most, backend.budget // 8 // backend.workers // _BYTES_PER_ROW) // voxels)
         backend.each(add, spans(count, batch), lambda _: self._frames.progress.advance(0))
         totals = backend.download(sums).astype(np.float64)
         totals /= np.maximum(
