@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import typer
@@ -17,7 +18,13 @@ from napari_medgpu.cli import batch, compiling, convert, figure, tools
 from napari_medgpu.cli.fsl import bedpostx, randomise
 from napari_medgpu.cli.help import Command
 from napari_medgpu.cli.running import printed_warnings
-from napari_medgpu.cli.start import import_nibabel_alone, importing, start_gpu_driver
+from napari_medgpu.cli.start import (
+    import_cupy_alone,
+    import_nibabel_alone,
+    importing,
+    put_off_numpy_tools,
+    start_gpu_driver,
+)
 from napari_medgpu.core import catalogue
 from napari_medgpu.errors import MedGPUError
 
@@ -111,10 +118,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _app_of_this_process() -> typer.Typer:
     words = sys.argv[1:]
     is_operator = not catalogue.COMMANDS.keys().isdisjoint(_first_word(words))
-    if is_operator and not _NO_OWN_GPU.search(" ".join(words)):
+    wants_gpu = is_operator and not _NO_OWN_GPU.search(" ".join(words)) and find_spec("cupy") is not None
+    if wants_gpu:
         start_gpu_driver()
     with importing():
         app = app_with(_first_word(words))
+        if is_operator:
+            put_off_numpy_tools()
+        if wants_gpu:
+            import_cupy_alone()
     atexit.register(gc.freeze)  # or Python would search all that was imported for garbage before it ends
     return app
 

@@ -2,7 +2,8 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -77,9 +78,6 @@ def run(
     `into` is the folder that the result will be saved to, and the job's inputs. It is checked as soon as the operator
     has named its outputs.
     """
-    from rich.console import Console
-    from rich.progress import Progress
-
     if workers is not None or scheduler is not None:
         from napari_medgpu.pipeline.workers import connect
 
@@ -89,17 +87,12 @@ def run(
             return run(
                 operator, *arguments, quiet=quiet, has_progress=has_progress, into=into, **options, client=client
             )
-    console = Console(stderr=True)
     given = {name: value for name, value in options.items() if value is not None}
-    with Progress(console=console, transient=True, disable=quiet or not console.is_terminal) as bar:
-        task = bar.add_task("Working", total=None)
-
-        def progress(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total)
+    with _progress_bar(is_shown=sys.stderr.isatty() and not quiet) as progress:
 
         def note(text: str) -> None:
             if text and not quiet:
-                console.print(text, markup=False, highlight=False, soft_wrap=True)
+                print(text, file=sys.stderr)
 
         progress.note = note  # type: ignore[attr-defined]
         if into is not None:
@@ -107,6 +100,20 @@ def run(
 
             progress.expect = partial(check_result_folder, into[0], inputs=into[1])  # type: ignore[attr-defined]
         return operator(*arguments, **given, **({"progress": progress} if has_progress else {}))
+
+
+@contextmanager
+def _progress_bar(*, is_shown: bool) -> Iterator[Callable[[int, int], None]]:
+    """What is printed meanwhile appears above it."""
+    if not is_shown:
+        yield lambda done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True, soft_wrap=True), transient=True) as bar:
+        task = bar.add_task("Working", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def protect(inputs: Sequence[Path | None], outputs: Sequence[Path]) -> None:

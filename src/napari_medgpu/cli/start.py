@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.util import LazyLoader, find_spec, module_from_spec
 
 
 @contextmanager
@@ -22,15 +22,41 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
+@contextmanager
+def _without(package: str) -> Iterator[None]:
+    """Hide a package from imports that can do without it."""
+    if package in sys.modules:
+        yield
+        return
+    sys.modules[package] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[package]
+
+
 def import_nibabel_alone() -> None:
     """nibabel would spend a fifth of a second importing pydicom, for a kind of NIfTI extension that we pass over."""
-    if "pydicom" in sys.modules:
-        return
-    sys.modules["pydicom"] = None  # type: ignore[assignment]
-    try:
+    with _without("pydicom"):
         import_module("nibabel")
-    finally:
-        del sys.modules["pydicom"]
+
+
+def import_cupy_alone() -> None:
+    """CuPy's first comparison would import SciPy's sparse matrices, which takes longer than CuPy itself."""
+    with _without("scipy.sparse"), suppress(Exception):  # choosing the device will say what is wrong
+        import_module("cupyx")
+
+
+def put_off_numpy_tools() -> None:
+    """SciPy touches every part of NumPy. Its Fortran wrapper and its tests' helpers then load only if they are used."""
+    numpy = import_module("numpy")
+    for name in "f2py", "testing":
+        spec = None if f"numpy.{name}" in sys.modules else find_spec(f"numpy.{name}")
+        if spec is not None and spec.loader is not None:
+            spec.loader = LazyLoader(spec.loader)
+            module = sys.modules[spec.name] = module_from_spec(spec)
+            spec.loader.exec_module(module)
+            setattr(numpy, name, module)
 
 
 def start_gpu_driver() -> None:
@@ -46,6 +72,5 @@ def start_gpu_driver() -> None:
             if driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(device), 0) == 0:
                 driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device)
 
-    if find_spec("cupy") is not None:
-        os.environ.setdefault("CUPY_NVRTC_USE_PCH", "1")  # halves the time that CuPy takes to compile each small kernel
-        threading.Thread(target=start, name="medgpu driver").start()
+    os.environ.setdefault("CUPY_NVRTC_USE_PCH", "1")  # halves the time that CuPy takes to compile each small kernel
+    threading.Thread(target=start, name="medgpu driver").start()

@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-import psutil
-
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 _THREAD_BYTES = 128 << 20  # of address space: a stack, a malloc arena and a BLAS buffer
@@ -28,6 +26,8 @@ def usable_cores() -> int:
 
 def free_memory(threads: int = 0) -> int:
     """Bytes that this process can still take, once it has started so many more `threads`."""
+    import psutil
+
     free = free_shared_memory()
     for kind, limit in _ulimits().items():
         taken = getattr(psutil.Process().memory_info(), kind)
@@ -37,6 +37,8 @@ def free_memory(threads: int = 0) -> int:
 
 def free_shared_memory() -> int:
     """Bytes that this process and those it starts can still take together. A `ulimit` holds for each by itself."""
+    import psutil
+
     free = int(psutil.virtual_memory().available)
     for group in _groups("memory"):
         limits = _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")

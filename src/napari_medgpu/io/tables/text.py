@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import charset_normalizer
 import numpy as np
 
 from napari_medgpu.errors import MedGPUError
@@ -91,6 +90,8 @@ def as_path(name: str | os.PathLike[str]) -> Path:
 def decode(content: bytes) -> str:
     """The text in the bytes of a user's file. Letters that differ stay different, even if the code page is mistaken."""
     # Tables are no prose, so no reading is ruled out for looking odd.
+    import charset_normalizer
+
     readings = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
     # They come best first, but with only a few letters to go by a code page can outrank valid UTF-8.
     return str(min(readings, key=lambda reading: "utf_8" not in reading.could_be_from_charset))
