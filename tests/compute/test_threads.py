@@ -66,3 +66,21 @@ def test_a_large_product_is_right_and_the_same_on_any_cores(shapes, monkeypatch)
         on_one = compute.product(left, right)
     np.testing.assert_allclose(on_four, left.astype(float) @ right, atol=1e-4)
     assert np.array_equal(on_four, on_one) and np.array_equal(on_four, in_a_worker)
+
+
+def test_progress_is_told_in_order_and_may_stop_the_work():
+    begun, told = [], []
+
+    def work(number):
+        begun.append(number)
+        time.sleep(0.01)
+
+    def done(number):
+        told.append(number)
+        if number == 5:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        compute.in_threads(work, range(10_000), done)
+    assert told == list(range(6))
+    assert len(begun) < 10_000

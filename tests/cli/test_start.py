@@ -1,0 +1,57 @@
+"""A command in a process of its own, where some imports are put off."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import napari_medgpu as mg
+
+COMMAND = [sys.executable, "-m", "napari_medgpu.cli"]
+
+
+def test_what_the_start_passes_over_can_be_used_afterwards():
+    script = """
+import sys
+from napari_medgpu.cli import start
+start.import_nibabel_alone(), start.put_off_numpy_tools(), start.import_cupy_alone()
+import numpy, scipy.special
+print(*(name in sys.modules for name in ("pydicom", "scipy.sparse", "unittest")))
+import pydicom, scipy.sparse
+numpy.testing.assert_allclose(scipy.sparse.eye(2).toarray(), numpy.eye(2))
+print("unittest" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["False"] * 3 + ["True"]
+
+
+@pytest.fixture
+def maps(tmp_path):
+    values = np.random.default_rng(0).normal(size=(12, 6, 7, 8)).astype(np.float32)
+    mg.save(mg.Volume(values, np.eye(4)), tmp_path / "maps.nii")
+    return tmp_path / "maps.nii"
+
+
+def test_it_gives_the_library_s_numbers(maps, tmp_path, real_device):
+    arguments = ["group", maps, "--tfce", "-o", tmp_path / "out", "--device", real_device]
+    printed = subprocess.run([*COMMAND, *arguments], check=True, capture_output=True)
+    assert b"Working" not in printed.stderr
+    expected = mg.fmri.group_test(maps, inference="tfce", device=real_device)
+    for name in "t", "p_fwe", "tfce", "tfce_p_fwe":
+        np.testing.assert_allclose(mg.load(tmp_path / "out" / f"{name}.nii.gz").data, expected[name].data, rtol=1e-5)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_terminal_shows_progress(maps, tmp_path):
+    screen, terminal = os.openpty()
+    arguments = ["group", maps, "-o", tmp_path / "out", "--device", "cpu"]
+    shown = b""
+    with subprocess.Popen([*COMMAND, *arguments], stderr=terminal, env=os.environ | {"TERM": "xterm"}) as command:
+        os.close(terminal)
+        with os.fdopen(screen, "rb", buffering=0) as text, suppress(OSError):  # Linux's way to end
+            while part := text.read(4096):
+                shown += part
+    assert command.returncode == 0
+    assert b"Working" in shown
