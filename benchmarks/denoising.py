@@ -2,13 +2,13 @@
 
 import math
 import os
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 import napari_medgpu as mg
-from benchmarks.timing import Row, measure, noise, peer, seconds
+from benchmarks.timing import Row, measure, noise, on_all_cores, peer, side_by_side
 from napari_medgpu.compute import in_threads
 
 
@@ -32,10 +32,9 @@ def _diffusion(device: str, quick: bool) -> Row:
     if pca := peer("dipy.denoise.localpca"):
         small = scan[:, :12, :16, :16].T.copy()
         patches = [math.prod(n - 4 for n in grid) for grid in (shape[1:], small.shape[:3])]
-        row["peer"] = "DIPY MP-PCA, one core"
-        with threadpool_limits(1):
-            row["peer_seconds"] = seconds(lambda: pca.mppca(small, suppress_warning=True)) * patches[0] / patches[1]
-        row["note"] = f"peer scaled up from {patches[1]:,} patches"
+        row["peer"] = on_all_cores("DIPY MP-PCA")
+        row["peer_seconds"] = side_by_side(partial(pca.mppca, small, suppress_warning=True)) * patches[0] / patches[1]
+        row["note"] = f"peer scaled up from {patches[1]:,} patches a core"
     return row
 
 
@@ -46,9 +45,10 @@ def run(device: str, quick: bool) -> list[Row]:
     row |= measure(lambda: mg.denoise.adaptive(image, device=device), repeats=3)
     if restoration := peer("skimage.restoration"):
         small = beating_ball((20, 56, 64, 64))
-        row["peer"] = "scikit-image TV, one core"
-        row["peer_seconds"] = seconds(lambda: restoration.denoise_tv_chambolle(small, 0.1)) * image.size / small.size
-        row["note"] = "" if quick else "peer scaled up from 64x64x56x20"
+        row["peer"] = on_all_cores("scikit-image TV")
+        each = side_by_side(partial(restoration.denoise_tv_chambolle, small, 0.1))
+        row["peer_seconds"] = each * image.size / small.size
+        row["note"] = "" if quick else "peer scaled up from 64x64x56x20 a core"
     first_stage: Row = {"job": "the same with `refine=False`"}
     first_stage |= measure(lambda: mg.denoise.adaptive(image, refine=False, device=device), repeats=1)
     with patch.dict(os.environ, MEDGPU_MEMORY_LIMIT="4GB"):

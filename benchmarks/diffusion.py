@@ -11,12 +11,14 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import napari_medgpu as mg
-from benchmarks.timing import Row, brain_mask, measure, peer, seconds
+from benchmarks.timing import Row, brain_mask, measure, on_all_cores, peer, seconds, side_by_side
+from napari_medgpu.compute import thread_count
 
 _TISSUES = 4096  # distinct truths; every voxel has noise of its own
 _SPHERE_POINTS = 2000
 _S0, _SNR = 1000, 25
-_PEER_VOXELS = 5000
+_PEER_VOXELS = 5000  # for each core
+_AMICO_MAPS = "MAPs", "DIRs", "RMSE"
 _CPU_CHAINS = 500
 
 
@@ -36,14 +38,15 @@ def run(device: str, quick: bool) -> list[Row]:
     noddi: Row = {"job": f"`dmri.fit` NODDI by least squares, {voxels:,} x {len(gradients)}"} | measure(least_squares)
     error = np.median(np.abs(least_squares()["ndi"].data[mask] - true_ndi))
     noddi["note"] = f"median NDI error {error:.3f} at SNR {_SNR}"
-    some = np.ascontiguousarray(signals[:, :_PEER_VOXELS].T)
+    some = np.ascontiguousarray(signals[:, : _PEER_VOXELS * thread_count()].T)
     with threadpool_limits(1):
         if peer("dipy.reconst.dti"):
-            tensor |= {"peer": "DIPY, one core", "peer_seconds": _dipy_seconds(some, gradients) * voxels / len(some)}
-            tensor["note"] = f"peer scaled up from {len(some):,} voxels"
+            time = _dipy_seconds(some[:_PEER_VOXELS], gradients)
+            tensor |= {"peer": on_all_cores("DIPY"), "peer_seconds": time * voxels / _PEER_VOXELS}
+            tensor["note"] = f"peer scaled up from {_PEER_VOXELS:,} voxels a core"
         if peer("amico"):
             time, peer_ndi, peer_residuals = _amico(some, gradients)
-            noddi |= {"peer": "AMICO, one core", "peer_seconds": time * voxels / len(some)}
+            noddi |= {"peer": on_all_cores("AMICO"), "peer_seconds": time * voxels / len(some)}
             peer_error = np.median(np.abs(peer_ndi - true_ndi[: len(some)]))
             ours = least_squares()["residual"].data[mask][: len(some)]
             against = ", ".join(
@@ -117,8 +120,7 @@ def _dipy_seconds(signals: np.ndarray, gradients: mg.dmri.Gradients) -> float:
     from dipy.reconst.dti import TensorModel
 
     model = TensorModel(gradient_table(gradients.bvals, bvecs=gradients.bvecs), fit_method="WLS")
-    model.fit(signals[:100])
-    return seconds(lambda: model.fit(signals))
+    return side_by_side(partial(model.fit, signals))
 
 
 def _amico(signals: np.ndarray, gradients: mg.dmri.Gradients) -> tuple[float, np.ndarray, dict[str, np.ndarray]]:
@@ -126,23 +128,24 @@ def _amico(signals: np.ndarray, gradients: mg.dmri.Gradients) -> tuple[float, np
     import amico
 
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        mg.save(signals.T[:, None, None, :], Path(folder, "dwi.nii"))
+        mg.save(signals.T.reshape(len(gradients), 1, -1, _PEER_VOXELS), Path(folder, "dwi.nii"))
         scheme = np.column_stack([gradients.bvecs, gradients.bvals])
         np.savetxt(Path(folder, "dwi.scheme"), scheme, header="VERSION: BVECTOR", comments="")
         amico.lut.precompute_rotation_matrices(12, 500)  # amico.setup() for the default directions alone
         evaluation = amico.Evaluation(folder, ".")
-        evaluation.set_config("nthreads", 1)
+        evaluation.set_config("nthreads", thread_count())
         evaluation.set_config("doComputeRMSE", True)
         evaluation.load_data("dwi.nii", "dwi.scheme")
         evaluation.set_model("NODDI")
         evaluation.generate_kernels()
         evaluation.load_kernels()
         time = seconds(evaluation.fit)
-    (ndi, odi, fiso), axes = evaluation.RESULTS["MAPs"][:, 0, 0].T, evaluation.RESULTS["DIRs"][:, 0, 0]
+    maps, axes, rmse = (evaluation.RESULTS[name].swapaxes(0, 1).reshape(len(signals), -1) for name in _AMICO_MAPS)
+    ndi, odi, fiso = maps.T
     s0 = signals[:, gradients.bvals == 0].mean(axis=1)
     implied = s0[:, None] * _noddi(gradients, ndi[:, None], np.maximum(odi, 0.01)[:, None], fiso[:, None], axes)
     residuals = {
-        "AMICO's mixture of atoms": evaluation.RESULTS["RMSE"][:, 0, 0] * s0,
+        "AMICO's mixture of atoms": rmse[:, 0] * s0,
         "NODDI at AMICO's maps": np.sqrt(np.mean((signals - implied) ** 2, axis=1)),
     }
     return time, ndi, residuals

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import ndimage
 
 import napari_medgpu as mg
-from benchmarks.timing import Row, brain_mask, measure, noise, peer, seconds
+from benchmarks.timing import Row, brain_mask, measure, noise, on_all_cores, peer, seconds
 from napari_medgpu.compute import in_threads, thread_count
 
 SUBJECTS, VOXELS = 49, 230_000
@@ -38,7 +38,7 @@ def _nilearn(maps: np.ndarray, mask: np.ndarray, count: int, shuffles: int, **op
     test(n_perm=cores, tfce=False, threshold=None)  # starts its workers
     few, many = (seconds(partial(test, n_perm=n * cores)) for n in (1, 1 + count))  # the difference has no set-up in it
     return {
-        "peer": f"nilearn, {cores} cores" if cores > 1 else "nilearn, one core",
+        "peer": on_all_cores("nilearn"),
         "peer_seconds": few + (many - few) * shuffles / (count * cores),
         "note": f"peer scaled up from {count * cores:,} shuffles",
     }

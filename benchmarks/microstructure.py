@@ -4,11 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 import napari_medgpu as mg
 from benchmarks.diffusion import protocol, simulate
-from benchmarks.timing import Row, brain_mask, measure, peer, seconds
+from benchmarks.timing import Row, brain_mask, measure, on_all_cores, peer, side_by_side
 
 _PEER_VOXELS = 200
 _CPU_POSTERIORS = 500
@@ -26,10 +25,9 @@ def run(device: str, quick: bool) -> list[Row]:
         partial(fit, "free-water", noise="gaussian"), 3
     )
     if peer("dipy.reconst.fwdti"):
-        with threadpool_limits(1):
-            time = _dipy_seconds(np.ascontiguousarray(signals[:, :_PEER_VOXELS].T), two_shells)
-        water |= {"peer": "DIPY, one core", "peer_seconds": time * voxels / _PEER_VOXELS}
-        water["note"] = f"peer scaled up from {_PEER_VOXELS} voxels"
+        time = _dipy_seconds(np.ascontiguousarray(signals[:, :_PEER_VOXELS].T), two_shells)
+        water |= {"peer": on_all_cores("DIPY"), "peer_seconds": time * voxels / _PEER_VOXELS}
+        water["note"] = f"peer scaled up from {_PEER_VOXELS} voxels a core"
 
     six_shells = _six_shells()
     fit_six = _fit_of(simulate(six_shells, voxels)[0], six_shells, mask, device)
@@ -69,5 +67,4 @@ def _dipy_seconds(signals: np.ndarray, gradients: mg.dmri.Gradients) -> float:
     from dipy.reconst.fwdti import FreeWaterTensorModel
 
     model = FreeWaterTensorModel(gradient_table(gradients.bvals, bvecs=gradients.bvecs))
-    model.fit(signals[:5])
-    return seconds(lambda: model.fit(signals))
+    return side_by_side(partial(model.fit, signals))

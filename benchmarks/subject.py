@@ -11,7 +11,7 @@ import numpy as np
 import pandas
 
 import napari_medgpu as mg
-from benchmarks.timing import Row, measure, noise, peer, seconds
+from benchmarks.timing import Row, measure, noise, on_all_cores, peer, seconds, side_by_side
 
 
 def scan(shape: tuple[int, ...], voxel_mm: float, tr: float) -> tuple[mg.Volume, pandas.DataFrame]:
@@ -28,8 +28,8 @@ def _nilearn(bold: mg.Volume, events: pandas.DataFrame, permutations: int) -> Ro
         t_r=bold.tr, mask_img=False, smoothing_fwhm=6, noise_model="ols", drift_model="polynomial", drift_order=3
     )
     image = nibabel.Nifti1Image(bold.data.T, bold.affine)
-    once = seconds(lambda: model.fit(image, events).compute_contrast("task"))
-    return {"peer": "nilearn's smoothing and fit, once, times as many", "peer_seconds": once * permutations}
+    once = side_by_side(lambda: model.fit(image, events).compute_contrast("task"))
+    return {"peer": on_all_cores("nilearn's smoothing and fit, as often"), "peer_seconds": once * permutations}
 
 
 def run(device: str, quick: bool) -> Iterator[Row]:

@@ -8,8 +8,9 @@ from types import ModuleType
 from typing import TypeAlias
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
-from napari_medgpu.compute import in_threads
+from napari_medgpu.compute import in_threads, thread_count
 
 Row: TypeAlias = dict[str, object]
 
@@ -26,6 +27,23 @@ def seconds(job: Callable[[], object]) -> float:
 def measure(job: Callable[[], object], repeats: int = 5) -> Row:
     """The first call, which loads and may compile, and the median of the calls after it."""
     return {"first_call_seconds": seconds(job), "seconds": statistics.median(seconds(job) for _ in range(repeats))}
+
+
+def side_by_side(job: Callable[[], object]) -> float:
+    """The time for each part of a peer's job, while every core runs one in a process of its own."""
+    import joblib
+
+    def part() -> float:
+        with threadpool_limits(1):
+            job()  # loads what it needs
+            return seconds(job)
+
+    cores = thread_count()
+    return float(statistics.mean(joblib.Parallel(cores)(joblib.delayed(part)() for _ in range(cores))) / cores)
+
+
+def on_all_cores(name: str) -> str:
+    return f"{name}, {thread_count()} cores" if thread_count() > 1 else f"{name}, one core"
 
 
 def peer(name: str) -> ModuleType | None:
