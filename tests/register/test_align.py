@@ -203,3 +203,9 @@ def test_an_epi_is_not_drawn_to_a_bright_scalp(data, real_device):
 def test_a_template_as_the_moving_image_is_refused_with_the_remedy():
     with pytest.raises(mg.MedGPUError, match="mni is a template, which goes second"):
         mg.register.align("mni", np.ones((8, 8, 8)))
+
+
+def test_the_command_gives_that_remedy_too(tmp_path):
+    mg.save(brain(), tmp_path / "t1.nii")
+    outcome = CliRunner().invoke(app, ["register", "mni", str(tmp_path / "t1.nii"), "-o", str(tmp_path / "out")])
+    assert "mni is a template, which goes second" in str(outcome.exception)

@@ -42,13 +42,18 @@ def perform(command: OperatorCommand, typed: Typed) -> None:
             stream.save(*result.values())
         report(result, destination)
         return
-    images = [Path(name) for name in given] if command.input.repeats else Path(given)
+    images = [Path(name) for name in given] if command.input.repeats else _file_or_word(operator.input.kind, given)
     options |= read_options(operator, {operator.input.name: images})
     into = None if operator.is_filter else (destination, inputs)
     result = run(operator.result, **options, into=into, has_progress="progress" in operator.options)
     save(result, destination, inputs, as_image=operator.is_filter)
     if (table := result.tables.get(operator.method)) is not None:  # a table of the method's own name is its answer
         print(table.head(_MOST_PRINTED_ROWS).to_string(index=False, float_format="{:.4g}".format))
+
+
+def _file_or_word(kind: kinds.Kind, given: str) -> Path | str:
+    """A word, such as a template's name, is left for the operator."""
+    return given if isinstance(kind, kinds.ImageFile) and not kind.reading(given) else Path(given)
 
 
 def _filter_streamlines(

@@ -52,7 +52,7 @@ def _rehearsals() -> list[dict[str, Any]]:
 
 @operator(OPERATOR, command="register", image="aligned", gives=("transform",), rehearsals=_rehearsals)
 def align(
-    moving: Annotated[Image, Label("Moving image")],
+    moving: Annotated[Image, _ImageOrTemplate(), Label("Moving image")],
     fixed: Annotated[Image, _ImageOrTemplate(NAMES), Argument, Label("Fixed image", {MNI: "the MNI template"})],
     *,
     model: Literal["auto", "rigid", "affine", "deformable"] = "auto",
