@@ -19,7 +19,8 @@ def compile(
     """Compile the operators ahead, so that no first run waits.
 
     It runs each on a tiny phantom, in as many processes as there are cores. Run it once on each kind of machine, or
-    while building a container. Your own models, and loops that depend on a scan's size, still compile at first use.
+    while building a container. Your own models, rare options and loops that depend on a scan's size still compile
+    at first use.
     """
     from napari_medgpu.pipeline.rehearsal import rehearse_all
 

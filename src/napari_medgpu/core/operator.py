@@ -124,7 +124,11 @@ class Operator:
         """Import and compile what the usual jobs need, or `only` the one of that number."""
         for number, arguments in enumerate(self.rehearsals()):
             if only in (None, number):
-                self.call(**arguments, device=device, progress=progress)
+                self.call(**arguments, **self.computing(device, progress))
+
+    def computing(self, device: str, progress: ProgressCallback | None) -> dict[str, Any]:
+        """Those of the two that it takes."""
+        return {name: value for name, value in (("device", device), ("progress", progress)) if name in self.options}
 
     def _recorded(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """An option that had no effect is recorded as None."""

@@ -96,7 +96,9 @@ _ESTIMATES = {None: "best fit", "mcmc": "posterior, by MCMC"}
 def _rehearsals() -> list[dict[str, Any]]:
     sandi = {"dwi": phantom.diffusion_scan((500, 1000, 2000, 4000, 6000)), "big_delta": 0.02, "small_delta": 0.01}
     usual = {"dwi": phantom.diffusion_scan()}
-    return [{"model": model, "force": True, **(sandi if model == "sandi" else usual)} for model in catalogue.NAMES]
+    jobs: list[dict[str, Any]] = [{"model": name, **(sandi if name == "sandi" else usual)} for name in catalogue.NAMES]
+    jobs += [{"model": "noddi", "dwi": phantom.diffusion_scan((1000, 2000, b))} for b in list(catalogue.ORDERS)[1:]]
+    return [job | {"force": True} for job in jobs]
 
 
 @operator("dmri.fit", command="fit", suffix="dwi", revision=3, figures=quality.medians, rehearsals=_rehearsals)

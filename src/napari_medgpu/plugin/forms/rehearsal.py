@@ -49,8 +49,11 @@ class Plan(NamedTuple):
         defining = {name: value for name, value in self.choices if Defining in options[name]}
         others = {name: value for name, value in self.choices if name not in defining}
         for declared in self.operator.rehearsals():
-            if all(declared[name] == value for name, value in defining.items() if isinstance(declared.get(name), str)):
+            named = [name for name in defining if isinstance(declared.get(name), str)]
+            if all(declared[name] == defining[name] for name in named):
                 yield {**declared, **others}, declared
+                if named:  # a model's usual scan comes first, and a panel spares the rest
+                    return
 
 
 rehearsed: set[Plan] = set()
@@ -106,7 +109,7 @@ def _perform(plan: Plan, attempts: list[Mapping[str, Any]], progress: ProgressCa
     for arguments in attempts:
         progress(0, 1)
         with suppress(MedGPUError):
-            prepare_layers(plan.operator.result(**arguments, device=plan.device, progress=progress))
+            prepare_layers(plan.operator.result(**arguments, **plan.operator.computing(plan.device, progress)))
             return
 
 
