@@ -77,8 +77,7 @@ def test_the_command_streams_to_the_result_that_the_library_gives(tmp_path, monk
     assert [step.action for step in mg.load(tmp_path / output).history] == ["denoised"]
 
 
-def test_flushing_and_handing_pages_back_change_no_value(tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "_FLUSH_SECONDS", 1e-4)
+def test_handing_pages_back_changes_no_value(tmp_path, monkeypatch):
     monkeypatch.setattr(streaming, "_RELEASE_SECONDS", 1e-4)
     values = write_scan(tmp_path / "in.nii", shape=(64, 64, 20))
     with streamed(tmp_path / "in.nii", tmp_path / "out.nii") as stream:

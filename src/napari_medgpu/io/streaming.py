@@ -10,7 +10,6 @@ import math
 import mmap
 import os
 import shutil
-import sys
 import tempfile
 import threading
 import weakref
@@ -36,7 +35,6 @@ from napari_medgpu.io.tables.text import as_path
 _MOST_IN_MEMORY = 1 << 27  # bytes of one array
 _FLOAT = np.dtype(np.float32)
 _RELEASE_SECONDS = 0.05
-_FLUSH_SECONDS = 0.25
 _ROOM_FOR_A_STEP = 1 << 16  # bytes by which the history may grow after the voxels have their place in the file
 
 
@@ -64,31 +62,9 @@ def streamed(source: Path, destination: Path) -> Iterator[Stream]:
                 out = mappings.map(file, volume.shape, _FLOAT, offset)
         else:
             out = mappings.allocate(volume.shape, _FLOAT)
-        with _flushed(out):
-            yield Stream(volume, out, lambda filtered: write_volume(filtered, destination, stage))
-
-
-@contextmanager
-def _flushed(out: np.ndarray) -> Iterator[None]:
-    """Put a mapped file on the disk, so that a fault shows before it gets its name. Linux begins while it is filled."""
-    if not (isinstance(out, np.memmap) and out.filename):
-        yield
-        return
-    path = Path(out.filename)
-    ended = threading.Event()
-
-    def keep_flushing() -> None:
-        with suppress(OSError), path.open("rb") as file:  # each open file hears of a fault, so the last flush does too
-            while not ended.wait(_FLUSH_SECONDS):
-                os.fsync(file.fileno())
-
-    if sys.platform == "linux":
-        threading.Thread(target=keep_flushing, name="medgpu-flush", daemon=True).start()
-    try:
-        yield
-    finally:
-        ended.set()
-    out.flush()
+        yield Stream(volume, out, lambda filtered: write_volume(filtered, destination, stage))
+        if isinstance(out, np.memmap) and out.filename:
+            out.flush()  # so that a fault of the disk shows before the file gets its name
 
 
 def _is_large(shape: tuple[int, ...], dtype: np.dtype) -> bool:
