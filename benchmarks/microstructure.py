@@ -67,4 +67,4 @@ def _dipy_seconds(signals: np.ndarray, gradients: mg.dmri.Gradients) -> float:
     from dipy.reconst.fwdti import FreeWaterTensorModel
 
     model = FreeWaterTensorModel(gradient_table(gradients.bvals, bvecs=gradients.bvecs))
-    return side_by_side(partial(model.fit, signals))
+    return side_by_side(lambda: model.fit(signals))
