@@ -1,4 +1,4 @@
-"""Prints the figures on diffusion scans in docs/methods/dwi-preprocessing.md and docs/methods/denoising.md.
+"""Prints the figures on diffusion scans in docs/methods: dwi-preprocessing.md, denoising.md and diffusion.md.
 
 python -m benchmarks.dwi_preprocessing_accuracy DATA [PART ...]
 """
@@ -75,7 +75,8 @@ def tissue_maps(brain: simulated.Brain, scan: mg.Volume, device: str) -> dict[st
     tensor = fitted(scan, tissue, device)
     maps = {"FA": tensor["fa"].data, "MD": 1000 * tensor["md"].data}
     if scan.gradients is not None and scan.gradients.bvals.max() > 1500:
-        maps["MK"] = fitted(scan, tissue, device, "kurtosis")["mk"].data
+        maps["MK"] = fitted(scan, tissue, device, "kurtosis", noise="gaussian")["mk"].data
+        maps["MK by the default fit"] = fitted(scan, tissue, device, "kurtosis")["mk"].data
     return maps
 
 
@@ -99,6 +100,23 @@ def denoising(folder: Path, device: str) -> None:
             print(
                 "    noise map over truth, centiles 1, 50, 99:", np.percentile(ratios[brain.mask], [1, 50, 99]).round(3)
             )
+
+
+def kurtosis(folder: Path, device: str) -> None:
+    """White matter's medians at an SNR of 20, with the noise floor left in, allowed for, and removed."""
+    brain = simulated.Brain((14, 90, 74), 2.0, seed=7)
+    for shells in {0: 5, 1000: 30, 2000: 30}, {0: 5, 1000: 30, 2000: 30, 3000: 30}:
+        clean = brain.scan(simulated.protocol(shells, seed=7))
+        noisy = simulated.with_noise(clean, simulated.WHITE_S0 / 20, seed=20)
+        ways = [("no noise", clean, "auto"), ("as acquired", noisy, "auto"), ("as acquired", noisy, "rician")]
+        ways.append(("our denoiser", mg.denoise.adaptive(noisy, device=device), "auto"))
+        if shutil.which("dwidenoise"):
+            theirs = by_mrtrix("dwidenoise", noisy)
+            ways += [("dwidenoise", theirs, "gaussian"), ("dwidenoise", theirs, "auto")]
+        for way, scan, noise in ways:
+            result = fitted(scan, brain.white > 0.8, device, "kurtosis", noise=noise)
+            medians = (f"{name} {np.median(result[name].data[brain.white > 0.8]):.2f}" for name in ("mk", "mkt"))
+            print(shells, f"{way}, noise={noise}:", ", ".join(medians))
 
 
 def unringing(folder: Path, device: str) -> None:
@@ -226,6 +244,7 @@ PARTS = {
     part.__name__: part
     for part in (
         denoising,
+        kurtosis,
         unringing,
         planted,
         without_shells,

@@ -1,12 +1,36 @@
+import itertools
+
 import numpy as np
 import pytest
-from dmri.truth import as_scan, degrees_between, flat, frames, shells
+from dmri.truth import as_scan, degrees_between, flat, frames, shells, unit_vectors
+from scipy import stats
+from scipy.optimize import least_squares
 
 import napari_medgpu as mg
 
+THREE_SHELLS = shells((1000, 2000, 3000), directions=30, references=6)
+WATER = np.tile(2 * np.exp(-THREE_SHELLS.bvals * 3e-3), (60, 1))
+MD, MKT = 0.8, 0.6
 
-def fit(signals, gradients, device):
-    return mg.dmri.fit(as_scan(signals), "kurtosis", gradients=gradients, device=device)
+
+def fit(signals, gradients, device, **options):
+    return mg.dmri.fit(as_scan(signals), "kurtosis", gradients=gradients, device=device, **options)
+
+
+def fibres(count):
+    """Their diffusivities are 1.4, 0.5 and 0.5, and their quartic form is the same along every direction."""
+    b = THREE_SHELLS.bvals / 1000
+    along = 0.5 + 0.9 * (unit_vectors(count, seed=1) @ THREE_SHELLS.bvecs.T) ** 2
+    return np.exp(-b * along + b**2 / 6 * MKT * MD**2)
+
+
+def magnitudes(signals, sigma):
+    real, imaginary = np.random.default_rng(0).normal(0, sigma, (2, *signals.shape))
+    return np.hypot(signals + real, imaginary)
+
+
+def median(result, name, count):
+    return np.median(flat(result, name)[:count])
 
 
 def test_recovers_the_kurtosis_of_two_compartments_as_summed_over_directions(device):
@@ -52,12 +76,70 @@ def test_matches_dipy_on_a_real_scan(device, data, two_shells):
         assert differences.max() < limit and np.median(differences) < 1e-4
 
 
+def test_a_floor_that_denoising_left_is_found_and_allowed_for(device):
+    clean = np.vstack([fibres(100), WATER])
+    denoised = stats.rice.mean(clean / 0.07, scale=0.07) + np.random.default_rng(0).normal(0, 0.007, clean.shape)
+    result = fit(denoised, THREE_SHELLS, device)
+    assert result.settings["floor_sigma"] == pytest.approx(0.07, rel=0.05)
+    assert median(result, "mkt", 100) == pytest.approx(MKT, abs=0.03)
+    assert median(result, "md", 100) == pytest.approx(MD / 1000, rel=0.01)
+    assert median(result, "residual", 100) == pytest.approx(0.007, rel=0.15)
+    assert median(fit(denoised, THREE_SHELLS, device, noise="gaussian"), "mkt", 100) > MKT + 0.2
+
+
+def test_a_floor_that_was_removed_is_not_removed_again():
+    scan = mg.Volume(as_scan(fibres(20)), gradients=THREE_SHELLS)
+    result = mg.dmri.fit(scan.after("denoised", "denoise.adaptive", sigma=0.07, floor_removed=True), "kurtosis")
+    np.testing.assert_allclose(flat(result, "mkt"), MKT, atol=1e-4)
+
+
+def test_a_noise_map_sets_each_voxels_floor(device):
+    sigmas = np.linspace(0.03, 0.06, 12)
+    means = stats.rice.mean(fibres(12) / sigmas[:, None]) * sigmas[:, None]
+    inside = np.arange(12).reshape(1, 1, 12) > 1
+    result = fit(means, THREE_SHELLS, device, sigma=sigmas.reshape(1, 1, 12), mask=inside)
+    np.testing.assert_allclose(flat(result, "mkt")[2:], MKT, atol=0.01)
+
+
+def test_the_fit_above_a_floor_is_scipys_least_squares_of_the_rician_mean():
+    measured = magnitudes(fibres(3), 0.03)
+    result = fit(measured, THREE_SHELLS, "cpu", sigma=0.03, keep="predicted")
+    b = THREE_SHELLS.bvals[:, None] / 1000
+    powers = [list(itertools.combinations_with_replacement(range(3), order)) for order in (2, 4)]
+    squares, quartics = (THREE_SHELLS.bvecs[:, own].prod(axis=2) for own in powers)
+    design = np.column_stack([np.ones(len(b)), b * squares, b**2 * quartics])
+
+    def misfit(unknowns, values):
+        return stats.rice.mean(np.exp(design @ unknowns) / 0.03, scale=0.03) - values
+
+    for voxel, values in enumerate(measured):
+        start = np.linalg.lstsq(design, np.log(fibres(3)[voxel]))[0]
+        best = least_squares(misfit, start, args=(values,))
+        np.testing.assert_allclose(result["predicted"].data[:, 0, 0, voxel], np.exp(design @ best.x), atol=0.002)
+        assert flat(result, "residual")[voxel] == pytest.approx(np.sqrt(np.mean(best.fun**2)), rel=1e-3)
+
+
+def test_a_scan_as_acquired_is_told_to_be_denoised_or_is_fitted_as_rician(device):
+    measured = magnitudes(np.vstack([fibres(300), WATER]), 0.05)
+    plain = fit(measured, THREE_SHELLS, device)
+    assert any("medgpu denoise" in warning for warning in plain.warnings)
+    assert median(plain, "mkt", 300) > MKT + 0.1
+    asked = fit(measured, THREE_SHELLS, device, noise="rician", keep="predicted")
+    assert not any("floor" in warning for warning in asked.warnings)
+    assert median(asked, "mkt", 300) == pytest.approx(MKT, abs=0.05)
+    predicted, sigmas = asked["predicted"].data[:, 0, 0, :20].T[..., None], np.linspace(0.03, 0.07, 80)
+    deviances = -2 * stats.rice.logpdf(measured[:20, :, None], predicted / sigmas, scale=sigmas).sum(axis=1)
+    np.testing.assert_allclose(flat(asked, "aic")[:20], deviances.min(axis=1) + 2 * 23, atol=0.5)
+    assert not any("floor" in warning for warning in fit(magnitudes(fibres(50), 0.005), THREE_SHELLS, device).warnings)
+
+
 @pytest.mark.filterwarnings("error")
-def test_noise_and_unusable_voxels_give_finite_maps(device):
+@pytest.mark.parametrize("options", [{}, {"noise": "rician"}, {"sigma": 1.0}], ids=str)
+def test_noise_and_unusable_voxels_give_finite_maps(device, options):
     gradients = shells()
     signals = np.random.default_rng(0).normal(size=(200, len(gradients))) * np.geomspace(1e-30, 1e30, 200)[:, None]
     signals[0, 0], signals[1], signals[2], signals[3] = np.nan, 5, 0, np.geomspace(1e-30, 1e30, len(gradients))
-    result = fit(signals, gradients, device)
+    result = fit(np.abs(signals) if options else signals, gradients, device, **options)
     assert flat(result, "status")[:3].tolist() == [3, 3, 0]
     assert all(np.isfinite(result[name].data).all() for name in result)
 

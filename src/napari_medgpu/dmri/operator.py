@@ -55,7 +55,7 @@ from napari_medgpu.dmri.options import (
     ValuesByName,
 )
 from napari_medgpu.dmri.rows import fit_rows, is_fitted, maps_from
-from napari_medgpu.dmri.scan.noise import Noise, noise_of
+from napari_medgpu.dmri.scan.noise import Noise, noise_for_kurtosis, noise_of
 from napari_medgpu.dmri.scan.noise_map import mapped_sigmas
 from napari_medgpu.dmri.scan.orientation import GradientCheck, check_orientation
 from napari_medgpu.dmri.scan.protocol import protocol_of, unchecked, warnings_about
@@ -101,7 +101,7 @@ def _rehearsals() -> list[dict[str, Any]]:
     return [job | {"force": True} for job in jobs]
 
 
-@operator("dmri.fit", command="fit", suffix="dwi", revision=3, figures=quality.medians, rehearsals=_rehearsals)
+@operator("dmri.fit", command="fit", suffix="dwi", revision=4, figures=quality.medians, rehearsals=_rehearsals)
 def fit(
     dwi: Annotated[Image, Label("Scan")],
     model: Annotated[Union[FileName, "Model"], ModelName(), Argument, Defining],
@@ -152,14 +152,11 @@ def fit(
         Flag("--search", "grid|lm|grid,lm|none"),
         Label(titles={"lm": "Levenberg-Marquardt"}),
     ] = None,
-    noise: Annotated[
-        Literal["auto", "gaussian", "rician"], When(model=Not("kurtosis")), _FITTING, Label(titles=_NOISES)
-    ] = "auto",
+    noise: Annotated[Literal["auto", "gaussian", "rician"], _FITTING, Label(titles=_NOISES)] = "auto",
     sigma: Annotated[
         Image | float | None,
         NoiseLevel(),
         Flag("--sigma", "FILE|X"),
-        _NONLINEAR,
         Needs(noise=Not("gaussian")),
         _FITTING,
         Rare,
@@ -188,9 +185,9 @@ def fit(
 ) -> Result:
     """Fit a diffusion model to each voxel.
 
-    The tensor is fitted by weighted least squares, unless an option of fitting or sampling is given. Kurtosis always
-    is. NODDI needs two or more shells, or a fixed fiso. SANDI and the Standard Model give posteriors, unless a search
-    is named.
+    The tensor is fitted by weighted least squares, unless an option of fitting or sampling is given. Kurtosis starts
+    from such a fit. NODDI needs two or more shells, or a fixed fiso. SANDI and the Standard Model give posteriors,
+    unless a search is named.
 
     Parameters
     ----------
@@ -244,8 +241,8 @@ def fit(
         By default both: a grid search over the parameters that have a grid, and then Levenberg-Marquardt. The tensor's
         default is weighted least squares.
     noise
-        auto allows once for the noise floor of a magnitude image, as the scan's history and values show it. rician does
-        the same, for the tensor too. gaussian is plain least squares. Weighted least squares allows for none.
+        auto allows once for the noise floor of a magnitude image, as the scan's history and values show it. It does not
+        for the tensor, or for kurtosis of a scan that was not denoised; rician does. gaussian is plain least squares.
     sigma
         The standard deviation of the noise as it was acquired, which sets the floor: a number, or the noise map that
         denoising gave. By default it is found.
@@ -290,8 +287,6 @@ def fit(
     """
     record = Record("dmri.fit")
     name = model if isinstance(model, str) and model in catalogue.NAMES else None
-    if name == "kurtosis" and noise == "rician":
-        raise MedGPUError("noise='rician' does not go with model='kurtosis'. Leave one of them out.")
     selection = Selection(shells, drop, b_scaling, match_gains)
     if "tensor" in keep and name not in _WITH_A_TENSOR:
         raise MedGPUError(f"keep=tensor needs a model that has one: {', '.join(_WITH_A_TENSOR)}. Leave it out.")
@@ -352,21 +347,26 @@ def fit(
     used = measurements.gradients
     protocol = protocol_of(used, volume.name) if used and has_axes else None
     found = Noise("gaussian")
+    voxels_to_fit = given.Voxels(volume, inside, to_scanner)
+    sigmas, gaps = (None, []) if sigma is None else voxels_to_fit.sigmas(sigma)
+    record.warnings += gaps
+    typical = None if sigmas is None else float(sigma if isinstance(sigma, float) else np.median(sigmas))
     estimator: Estimator
     if protocol and measurements.table and not is_generated:
         predicted = unchecked(measurements.table) if "predicted" in request.keep else None
-        estimator = Tensor(protocol, predicted) if name == "tensor" else Kurtosis(protocol, volume.name, predicted)
+        if name == "tensor":
+            estimator = Tensor(protocol, predicted)
+        else:
+            if noise != "gaussian":
+                found = noise_for_kurtosis(measurements.survey, volume.known, noise, typical)
+            estimator = Kurtosis(protocol, volume.name, predicted, found, sigmas)
     else:
         if entry and used and name:
             entry = catalogue.for_protocol(entry, used, volume.name, request.fixed, force=force)
         entry = entry or cancellable(
             partial(catalogue.with_axes, name, protocol, volume.name, request.fixed, sticks, gamma, tissue), counter
         )
-        voxels_to_fit = given.Voxels(volume, inside, to_scanner)
-        sigmas, gaps = (None, []) if sigma is None else voxels_to_fit.sigmas(sigma)
-        record.warnings += gaps
         if noise != "gaussian":
-            typical = None if sigmas is None else float(sigma if isinstance(sigma, float) else np.median(sigmas))
             found = noise_of(measurements.survey, volume.known, noise, typical)
             found = _usable(found, request) if is_of_volumes else found
         is_mapped = found.likelihood == "rician" and not is_of_volumes and not volume.known.steps("denoised")
@@ -381,7 +381,7 @@ def fit(
     record.shared_settings = {
         "model": name or "your own",
         "shells": as_setting(shells),
-        "noise": noise if is_generated else "auto",
+        "noise": noise if is_generated or name == "kurtosis" else "auto",
         "sticks": sticks,
         "gamma": gamma,
         "preset": preset,

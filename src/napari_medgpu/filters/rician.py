@@ -24,6 +24,14 @@ def _table() -> tuple[np.ndarray, np.ndarray]:
     return signal, FLOOR * ((1 + 2 * x) * i0e(x) + 2 * x * i1e(x))
 
 
+def mean(signals: Array) -> Array:
+    """The mean magnitudes of these signals."""
+    xp = array_module(signals)
+    signal, means = _table()
+    variances = xp.interp(signals, xp.asarray(signal), xp.asarray(signal**2 + 2 - means**2))
+    return xp.sqrt(signals * signals + 2 - variances)
+
+
 def variance(means: Array) -> Array:
     """The variance of magnitudes that have these means."""
     xp = array_module(means)

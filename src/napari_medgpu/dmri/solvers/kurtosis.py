@@ -4,6 +4,7 @@ log S = log s0 - b D(g) + b^2 V(g) / 6, where V is a quartic form and the kurtos
 code in float64, since the normal equations of 22 unknowns are too ill-conditioned for float32.
 """
 
+import copy
 import itertools
 import math
 from collections.abc import Callable
@@ -12,10 +13,12 @@ from functools import partial
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, array_module
+from napari_medgpu.dmri.scan.noise import Noise
 from napari_medgpu.dmri.scan.protocol import Protocol
-from napari_medgpu.dmri.solvers import criteria, tensor
+from napari_medgpu.dmri.solvers import criteria, rician, tensor
 from napari_medgpu.dmri.solvers.batches import Batch, peaks
 from napari_medgpu.dmri.solvers.estimator import Estimate, Estimator, Quantity, Status
+from napari_medgpu.dmri.solvers.log_linear import LogLinear
 from napari_medgpu.errors import MedGPUError
 
 LEAST, MOST = -3 / 7, 10.0
@@ -30,7 +33,6 @@ _QUARTICS = list(itertools.combinations_with_replacement(range(3), 4))
 _PAIRS = ((0, 1), (0, 2), (1, 2))
 _UNKNOWNS = 7 + len(_QUARTICS)
 _WORST_CONDITION = 1000
-_RIDGE = 1e-13  # of the diagonal; it keeps a voxel whose weights vanish from being singular
 _LEAST_EIGENVALUE = 1e-4  # um^2/ms; below it the mean of V / D^2 is meaningless
 _LOG_NODES = range(-9, 21)  # the trapezoid rule in log t is within 1e-5 for eigenvalues from that to 10
 
@@ -60,8 +62,10 @@ def is_determined_by(protocol: Protocol) -> bool:
 class Kurtosis(Estimator):
     uncertain = ("mk", "ak", "rk", "mkt", *tensor.Tensor.uncertain)
 
-    def __init__(self, protocol: Protocol, name: str, predicted: Protocol | None) -> None:
-        """`predicted` has the volumes whose signal is wanted, if any is."""
+    def __init__(
+        self, protocol: Protocol, name: str, predicted: Protocol | None, noise: Noise, sigmas: np.ndarray | None
+    ) -> None:
+        """`predicted` has the volumes whose signal is wanted, if any is. `sigmas` is one, or one for each voxel."""
         if not is_determined_by(protocol):
             raise MedGPUError(
                 f"The volumes of {name} cannot determine kurtosis, which needs two shells, a reference or a third, and "
@@ -69,39 +73,68 @@ class Kurtosis(Estimator):
             )
         self._design = _design_of(protocol)
         self._wanted = _design_of(predicted) if predicted else None
+        self._is_rician = noise.likelihood == "rician"
+        self._floors: np.ndarray | None = None
+        if noise.floor_sigma:
+            self._floors = np.full(1, noise.floor_sigma) if sigmas is None else sigmas
+        has_floor = self._is_rician or self._floors is not None
         frames = len(predicted.b) if predicted else 0
         self.quantities = [*_QUANTITIES, *([criteria.predicted(frames)] if frames else [])]
-        self.working_bytes = 8 * (4 * _UNKNOWNS**2 + 9 * len(protocol.b) + 3 * frames)
+        self.working_bytes = 8 * (4 * _UNKNOWNS**2 + (14 if has_floor else 9) * len(protocol.b) + 3 * frames)
         self.statuses = {
             Status.CONVERGED: "fitted",
             Status.AT_BOUND: "a kurtosis was held at -3/7 or 10, or set to 0 for want of positive eigenvalues",
         }
-        self.settings = {"model": "kurtosis", "method": "weighted least squares", "noise": "gaussian"}
+        self.settings = {
+            "model": "kurtosis",
+            "method": "weighted least squares" + ", then least squares of the Rician mean" * has_floor,
+            "noise": noise.likelihood,
+            **({"floor_sigma": noise.floor_sigma} if noise.floor_sigma else {}),
+        }
+
+    def of_voxels(self, share: slice) -> "Kurtosis":
+        own = copy.copy(self)
+        if self._floors is not None and len(self._floors) > 1:
+            own._floors = self._floors[share]
+        return own
 
     def build(self, is_gpu: bool) -> None:
         """There is nothing to compile."""
 
     def on(self, backend: Backend) -> Callable[[Batch], Estimate]:
-        design = self._design
-        products = (design[:, :, None] * design[:, None] * (1 + _RIDGE * np.eye(_UNKNOWNS))).reshape(len(design), -1)
         wanted = None if self._wanted is None else backend.upload(self._wanted)
-        inverse = backend.upload(np.linalg.pinv(design).T)
-        return partial(_estimate, backend, backend.upload(design), inverse, backend.upload(products), wanted)
+        return partial(self._estimate, backend, LogLinear(backend, self._design), wanted)
+
+    def _estimate(self, backend: Backend, model: LogLinear, wanted: Array | None, batch: Batch) -> Estimate:
+        xp = backend.xp
+        peak = peaks(backend, batch)
+        scale = xp.where(peak > 0, peak, np.float32(1))
+        signals = xp.where(peak[:, None] > 0, batch.signals.T if backend.is_gpu else batch.signals, np.float32(1))
+        signals = signals.astype(np.float64) / scale[:, None]
+        fit = model.weighted(signals)
+        deviance = None
+        if self._is_rician:
+            fit = model.above_floor(signals, fit, None)
+            likeliest = fit.sigma * math.sqrt(model.freedom / batch.measurements)
+            deviance = rician.deviance(xp.maximum(signals, 0).T, model.predict(fit.solution).T, likeliest)
+        elif self._floors is not None:
+            floors = self._floors[batch.part] if len(self._floors) > 1 else self._floors
+            fit = model.above_floor(signals, fit, backend.upload(floors.astype(np.float64)) / scale)
+
+        solution = xp.ascontiguousarray(fit.solution.T)
+        maps, is_sound, undetermined = _maps_of(solution)
+        s0 = xp.exp(xp.minimum(solution[6], tensor.HIGHEST_LOG)) * peak
+        maps["s0"] = xp.minimum(s0, float(np.finfo(np.float32).max))
+        maps |= criteria.maps(fit.cost, peak, batch.measurements, _UNKNOWNS, deviance)
+        if wanted is not None:
+            maps["predicted"] = xp.exp(xp.minimum(wanted @ solution, tensor.HIGHEST_LOG)) * peak
+        status = xp.where(is_sound, int(Status.CONVERGED), int(Status.AT_BOUND))
+        return Estimate({name: value.astype(np.float32) for name, value in maps.items()}, status, peak, undetermined)
 
 
-def _estimate(
-    backend: Backend, design: Array, inverse: Array, products: Array, wanted: Array | None, batch: Batch
-) -> Estimate:
-    xp = backend.xp
-    peak = peaks(backend, batch)
-    signals = xp.where(peak[:, None] > 0, batch.signals.T if backend.is_gpu else batch.signals, np.float32(1))
-    signals = signals.astype(np.float64) / xp.where(peak > 0, peak, np.float32(1))[:, None]
-    logs = xp.log(xp.maximum(signals, xp.where(signals > 0, signals, 1).min(axis=1, keepdims=True)))
-    predicted = logs @ inverse @ design.T
-    weights = xp.exp(2 * xp.maximum(predicted - predicted.max(axis=1, keepdims=True), -40))
-    normal = (weights @ products).reshape(-1, _UNKNOWNS, _UNKNOWNS)
-    solution = xp.ascontiguousarray(xp.linalg.solve(normal, ((weights * logs) @ design)[:, :, None])[:, :, 0].T)
-
+def _maps_of(solution: Array) -> tuple[dict[str, Array], Array, dict[str, Array]]:
+    """The maps, whether no kurtosis was held at a limit, and where each map is undetermined."""
+    xp = array_module(solution)
     values, axes = _eigensystem(solution[:6])
     maps = _kurtoses(xp.maximum(values, _LEAST_EIGENVALUE), axes, solution[7:])
     is_sound = is_positive = values[2] > _LEAST_EIGENVALUE
@@ -112,15 +145,8 @@ def _estimate(
         is_defined = is_positive if name in ("mk", "rk") else values[0] > _LEAST_EIGENVALUE
         maps[name] = xp.where(is_defined, xp.clip(value, LEAST, MOST), 0)
         undetermined[name] = ~(is_defined & is_within)
-    s0 = xp.minimum(xp.exp(xp.minimum(solution[6], tensor.HIGHEST_LOG)) * peak, float(np.finfo(np.float32).max))
-    maps |= tensor.diffusivity_maps(values) | {"s0": s0, "direction": axes[0], "direction2": axes[1]}
-    fitted = xp.exp(xp.minimum(design @ solution, tensor.HIGHEST_LOG))
-    maps |= criteria.maps(xp.square(signals.T - fitted).sum(axis=0), peak, batch.measurements, _UNKNOWNS)
-    if wanted is not None:
-        maps["predicted"] = xp.exp(xp.minimum(wanted @ solution, tensor.HIGHEST_LOG)) * peak
-    undetermined |= tensor.undetermined(maps)
-    status = xp.where(is_sound, int(Status.CONVERGED), int(Status.AT_BOUND))
-    return Estimate({name: value.astype(np.float32) for name, value in maps.items()}, status, peak, undetermined)
+    maps |= tensor.diffusivity_maps(values) | {"direction": axes[0], "direction2": axes[1]}
+    return maps, is_sound, undetermined | tensor.undetermined(maps)
 
 
 def _eigensystem(elements: Array) -> tuple[Array, Array]:
