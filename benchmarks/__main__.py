@@ -11,6 +11,7 @@ TITLES = {
     "commands": "Whole commands, later and with empty caches",
     "small_jobs": "Small commands: the default device beside the CPU",
     "cores": "The CPU path on all cores",
+    "other_cores": "The CPU path on all cores: the other operators",
     "window": "The window: a panel's first Run, adding layers, and the demo",
     "planes": "Moving the crosshair",
     "denoising": "Denoising",

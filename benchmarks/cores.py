@@ -1,9 +1,11 @@
 """The CPU path of each field on all cores, beside the same job on one."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TypeAlias
 from unittest import mock
 
 import napari_medgpu as mg
@@ -11,8 +13,10 @@ from benchmarks import clustering, deconvolution, deformable, denoising, dwi_pre
 from benchmarks.timing import Row, brain_mask, measure, seconds
 from napari_medgpu.compute import thread_count
 
+Job: TypeAlias = tuple[str, Callable[..., object]]
 
-def jobs() -> Iterator[tuple[str, Callable[..., object]]]:
+
+def jobs() -> Iterator[Job]:
     """Each takes a core 5 to 30 s."""
     mask = brain_mask(group.VOXELS)
     test = partial(mg.fmri.group_test, group.study(group.SUBJECTS, mask), mask=mask)
@@ -50,12 +54,16 @@ def row_of(job: str, on_all: float, on_one: float) -> Row:
 
 
 def run(device: str, quick: bool) -> Iterator[Row]:
+    return compared(jobs(), quick)
+
+
+def compared(named_jobs: Iterator[Job], quick: bool) -> Iterator[Row]:
     if quick or thread_count() == 1:
         yield {"job": "All cores beside one", "note": "not timed: it needs several cores, and the full sizes"}
         return
     with warnings.catch_warnings(action="ignore", category=mg.MedGPUWarning):
-        for name, job in jobs():
-            on_cpu = partial(job, device="cpu")
+        for name, job in named_jobs:
+            on_cpu = partial(job, device="cpu") if "device" in inspect.signature(job).parameters else job
             on_all = measure(on_cpu, repeats=1)["seconds"]
             assert isinstance(on_all, float)
             with mock.patch.dict(os.environ, MEDGPU_THREADS="1"):

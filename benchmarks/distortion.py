@@ -1,6 +1,7 @@
 """A reversed pair at 2 mm, alone and with a run."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy import ndimage
@@ -37,7 +38,8 @@ def scanned(image: np.ndarray, shifts: np.ndarray, affine: np.ndarray, seed: int
     return mg.Volume(np.hypot(distorted(image, shifts) + real, imaginary).astype(np.float32), affine)
 
 
-def run(device: str, quick: bool) -> list[Row]:
+def reversed_pair() -> tuple[mg.Volume, dict[str, Any]]:
+    """A scan, and the options that correct it."""
     shape = (72, 104, 104)
     radius = np.sqrt(sum(axis**2 for axis in np.ix_(*(np.linspace(-1.25, 1.25, length) for length in shape))))
     texture = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=shape), 2)
@@ -46,8 +48,13 @@ def run(device: str, quick: bool) -> list[Row]:
     affine = np.diag([2.0, 2, 2, 1])
     forward = scanned(head, shifts, affine, 1)
     options = {"reverse": scanned(head, -shifts, affine, 2), "phase_direction": "j", "readout_time": READOUT_TIME}
+    return forward, options
+
+
+def run(device: str, quick: bool) -> list[Row]:
+    forward, options = reversed_pair()
     frames = 20 if quick else 300
-    series = mg.Volume(np.repeat(forward.data[None], frames, axis=0), affine)
+    series = mg.Volume(np.repeat(forward.data[None], frames, axis=0), forward.affine)
     rows = []
     for scan, job in (forward, "a reversed pair"), (series, f"a run of {frames} with its reversed image"):
         row: Row = {"job": f"`register.unwarp`, {job}, 104x104x72 at 2 mm"}

@@ -14,7 +14,7 @@ from napari_medgpu.render.cast import Look
 from napari_medgpu.render.scene import Scene
 
 
-def _template() -> mg.Volume:
+def mni_template() -> mg.Volume:
     from nilearn.datasets import load_mni152_template
 
     image = load_mni152_template()
@@ -29,7 +29,7 @@ def _cube(template: mg.Volume) -> mg.Volume:
     return mg.Volume(ndimage.zoom(brain, 256 / np.array(brain.shape), order=1), affine)
 
 
-def _activity() -> mg.Volume:
+def smooth_activity() -> mg.Volume:
     """Smooth noise as z values on a 3 mm grid. Above 2.3, its clusters light over half of the grid."""
     values = ndimage.gaussian_filter(noise((64, 76, 64)), 2, mode="wrap")
     affine = np.diag([3.0, 3, 3, 1])
@@ -38,7 +38,7 @@ def _activity() -> mg.Volume:
 
 
 def run(device: str, quick: bool) -> list[Row]:
-    template, activity = _template(), _activity()
+    template, activity = mni_template(), smooth_activity()
     anatomy, size = (template, 512) if quick else (_cube(template), 1024)
     grid, scene = "x".join(map(str, anatomy.shape[::-1])), Scene(anatomy, device=device)
     camera = Camera.framing(scene.tissue.outline_mm, *directions((120, 35)), (size, size))

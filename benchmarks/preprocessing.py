@@ -20,14 +20,14 @@ from napari_medgpu.samples import head
 _UNITS = np.repeat([1, np.pi / 180], 3)  # from mm and degrees
 
 
-def _head(shape: tuple[int, ...], spacing_mm: tuple[float, ...]) -> mg.Volume:
+def head_at(shape: tuple[int, ...], spacing_mm: tuple[float, ...]) -> mg.Volume:
     step = np.array(spacing_mm) / head.GRID.spacing_mm
     fine = ndimage.gaussian_filter(np.tensordot([1250, 950, 700], head.tissues(), 1), 0.4 * step)
     offset = (np.array(fine.shape) - 1) / 2 - step * (np.array(shape) - 1) / 2
     return mg.Volume(ndimage.affine_transform(fine, step, offset, shape, order=1), np.diag([*spacing_mm[::-1], 1]))
 
 
-def _moving(still: mg.Volume, motion: np.ndarray, frames: int) -> mg.Volume:
+def moving_run(still: mg.Volume, motion: np.ndarray, frames: int) -> mg.Volume:
     """The head at each of these poses in turn, moved by SciPy's quintic splines, with noise of 1% of its tissue."""
     image = np.asarray(still.data, float).reshape(-1, *still.grid_shape)[0]
     axes, middle = still.affine[:3, 2::-1], (np.array(image.shape) - 1) / 2
@@ -43,7 +43,7 @@ def _moving(still: mg.Volume, motion: np.ndarray, frames: int) -> mg.Volume:
     return mg.Volume(data, still.affine, tr=2)
 
 
-def _known_motion(count: int, most: float) -> np.ndarray:
+def known_motion(count: int, most: float) -> np.ndarray:
     return np.vstack([np.zeros(6), np.random.default_rng(0).uniform(-most, most, (count - 1, 6))]) * _UNITS
 
 
@@ -96,8 +96,8 @@ def _everything(run: mg.Volume, device: str, repeats: int, multiband: int = 1) -
 
 
 def _motion_alone(still: mg.Volume, frames: int, device: str) -> Row:
-    motion = _known_motion(20, 5)
-    run = _moving(still, motion, frames)
+    motion = known_motion(20, 5)
+    run = moving_run(still, motion, frames)
 
     def correct() -> mg.Result:
         return preprocess(run, steps=["motion"], reference=0, device=device)
@@ -113,12 +113,12 @@ def _motion_alone(still: mg.Volume, frames: int, device: str) -> Row:
 
 
 def run(device: str, quick: bool) -> list[Row]:
-    still, frames = _head((22, 64, 64), (6, 3.75, 3.75)), 40 if quick else 200
-    rows = [_everything(_moving(still, _known_motion(20, 2), frames), device, 3)]
+    still, frames = head_at((22, 64, 64), (6, 3.75, 3.75)), 40 if quick else 200
+    rows = [_everything(moving_run(still, known_motion(20, 2), frames), device, 3)]
     epi = os.environ.get("BENCHMARK_EPI")
     rows.append(_motion_alone(mg.load(epi) if epi else still, frames, device))
     if not quick:
-        large = _moving(_head((72, 90, 104), (2, 2, 2)), _known_motion(8, 2), 1200)
+        large = moving_run(head_at((72, 90, 104), (2, 2, 2)), known_motion(8, 2), 1200)
         with patch.dict(os.environ, MEDGPU_MEMORY_LIMIT="4GB"):
             rows.append(_everything(large, device, 1, multiband=8) | {"note": "within 4 GB"})
     return rows

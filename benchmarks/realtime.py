@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 import napari_medgpu as mg
-from benchmarks.preprocessing import _head, _known_motion, _moving
+from benchmarks.preprocessing import head_at, known_motion, moving_run
 from benchmarks.timing import Row
 
 _TRAINING = 120
@@ -33,8 +33,8 @@ def _megabytes(device: str) -> np.ndarray:
 
 def _prepared(shape: tuple[int, ...], count: int, device: str) -> tuple[mg.fmri.RealTimeSession, np.ndarray, float]:
     """A session, the volumes that it is to be given in turn, and the seconds that making it took."""
-    still = _head(shape, _SIZES[shape])
-    frames = _moving(still, _known_motion(7, 2), 49).data.clip(0).astype(np.int16)
+    still = head_at(shape, _SIZES[shape])
+    frames = moving_run(still, known_motion(7, 2), 49).data.clip(0).astype(np.int16)
     region = np.zeros(shape, np.uint8)
     region[tuple(slice(n // 2 - 3, n // 2 + 3) for n in shape)] = 1
     options = {"region": region, "classify": ["faces", "houses"], "train_seconds": _TRAINING, "device": device}

@@ -15,12 +15,16 @@ def _image(shape: tuple[int, ...], size_mm: float) -> mg.Volume:
     return mg.Volume(noise(shape), nibabel.affines.from_matvec(np.eye(3) * size_mm, corner))
 
 
-def run(device: str, quick: bool) -> list[Row]:
-    size_mm = 2 if quick else 1
+def brain_and_warp(size_mm: int) -> tuple[mg.Volume, mg.Transform]:
     brain = _image(tuple(length // size_mm for length in (192, 224, 192)), size_mm)
     coarse = np.random.default_rng(0).normal(0, 2, (3, 12, 14, 12)).astype(np.float32)
     displacement = np.array([ndimage.zoom(part, 16 // size_mm, order=1) for part in coarse])
-    warp = mg.Transform.deformable(np.eye(4), displacement, brain.affine, fixed=brain)
+    return brain, mg.Transform.deformable(np.eye(4), displacement, brain.affine, fixed=brain)
+
+
+def run(device: str, quick: bool) -> list[Row]:
+    size_mm = 2 if quick else 1
+    brain, warp = brain_and_warp(size_mm)
     bold = _image((20 if quick else 200, 48, 64, 64), 3)
     apply = partial(mg.register.apply, transform=warp, outside=0, device=device)
     jobs = {
