@@ -5,6 +5,7 @@ import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 from support import fibres
 from support.commands import app
@@ -104,6 +105,19 @@ def test_a_mean_is_by_length_and_leaves_out_voxels_without_data():
     assert mg.tracts.measure(lines, mg.Volume(X + 5, fibres.AFFINE)).summary["mean"] == pytest.approx(5)
     result = mg.tracts.measure(lines, mg.Volume(np.where(X > 0, np.nan, 3), fibres.AFFINE))
     assert result.summary["mean"] == pytest.approx(3) and "only 55%" in result.warnings[0]
+
+
+@given(st.integers(0, 10**6))
+def test_a_short_lines_mean_is_scipys_interpolation_at_its_middle(seed):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(size=rng.integers(2, 6, 3))
+    affine = np.eye(4)
+    affine[:3] = np.c_[Rotation.random(random_state=rng).as_matrix() * rng.uniform(1, 3, 3), rng.normal(size=3)]
+    place = rng.uniform(-0.45, np.array(values.shape) - 0.55)
+    middle = affine[:3] @ [*place[::-1], 1]
+    result = mg.tracts.measure(mg.Streamlines([[middle - 0.01, middle + 0.01]]), mg.Volume(values, affine))
+    expected = ndimage.map_coordinates(values, place[:, None], order=1, mode="nearest").item()
+    assert result.summary["mean"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_bad_input_is_refused_or_named():

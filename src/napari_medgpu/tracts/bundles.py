@@ -1,6 +1,6 @@
 """`measure` and `profile`: a map over a bundle, and along it. Both run on the CPU."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -27,11 +27,15 @@ PROFILE = "profile"
 
 _POINTS_PER_TASK = 1 << 18
 _MOST_PROFILED = 20_000  # streamlines
-_SAMPLES_PER_VOXEL = 2
 _WELL_COVERED = 0.9
 
 
-@operator("tracts.measure", command="bundle", cohort_table=BUNDLE)
+def _rehearsals() -> list[dict[str, Any]]:
+    lines = Streamlines([[(0, 0, 0), (2, 0, 0)], [(0, 1, 0), (2, 1, 0)]])
+    return [{"tracks": lines, "image": Volume(np.ones((1, 2, 3)), np.eye(4))}]
+
+
+@operator("tracts.measure", command="bundle", cohort_table=BUNDLE, rehearsals=_rehearsals)
 def measure(
     tracks: Tracks, image: Annotated[Image, Label("Map")], *, check_space: CheckSpace = True, progress: Reporter = None
 ) -> Result:
@@ -87,7 +91,7 @@ def measure(
     )
 
 
-@operator("tracts.profile", command="profile", cohort_table=PROFILE)
+@operator("tracts.profile", command="profile", cohort_table=PROFILE, rehearsals=_rehearsals)
 def profile(
     tracks: Tracks,
     image: Annotated[Image, Label("Map")],
@@ -180,12 +184,13 @@ class _Sampler:
         if image.n_frames > 1:
             raise MedGPUError(f"{image.name} has {image.n_frames} frames. Give a 3D map, such as FA.")
         self._image = image
-        self._grid = Grid.of(image)
-        values = to_host(image.data).reshape(self._grid.shape_3d).astype(np.float32)
-        self._has_data = np.isfinite(values)
+        grid = Grid.of(image)
+        self._to_voxels = np.linalg.inv(grid.affine)
+        values = to_host(image.data).reshape(grid.shape_3d).astype(np.float32)
+        has_data = np.isfinite(values)
         if image.covered is not None:
-            self._has_data &= image.covered.reshape(values.shape)
-        self._values = np.where(self._has_data, values, np.float32(0))
+            has_data &= image.covered.reshape(values.shape)
+        self._values = np.stack([np.where(has_data, values, np.float32(0)), has_data], axis=-1)
         self.quantity = image.known.quantity or UNKNOWN
 
     def owner(self, lines: Streamlines) -> dict[str, str]:
@@ -198,35 +203,20 @@ class _Sampler:
 
     def at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The values at (n, 3) points, and whether each has any: whether most of its weight is on voxels with data."""
-        from scipy.ndimage import map_coordinates
+        from napari_medgpu.tracts.bundles_cpu import values_at
 
-        to_voxels = np.linalg.inv(self._grid.affine)[2::-1]
-        index = to_voxels[:, :3] @ points.T + to_voxels[:, 3:]
-        values = map_coordinates(self._values, index, np.float64, order=1, mode="nearest")
-        weights = map_coordinates(self._has_data.view(np.uint8), index, np.float64, order=1, mode="nearest")
-        has_data = (weights >= 0.5) & self._grid.contains(points)
-        return np.where(has_data, values / np.maximum(weights, 0.5), 0), has_data
+        out = np.empty((2, len(points)))
+        values_at(self._values, self._to_voxels, np.ascontiguousarray(points, np.float64), out)
+        return out[0], out[1] > 0
 
     def sums_along(self, lines: Streamlines, part: slice) -> np.ndarray:
         """(3, lines): the integral of the map along each, the length that has data, and the whole length."""
+        from napari_medgpu.tracts.bundles_cpu import sums_along
+
         edges = lines.offsets[part.start : part.stop + 1]
-        points = lines.points[edges[0] : edges[-1]].astype(np.float64)
-        owners = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
-        segments = np.flatnonzero(owners[1:] == owners[:-1])
-        steps = points[segments + 1] - points[segments]
-        lengths = np.linalg.norm(steps, axis=1)
-        wanted = np.ceil(_SAMPLES_PER_VOXEL * lengths / self._image.spacing_mm.min() - 0.01)
-        pieces = wanted.clip(1, _SAMPLES_PER_VOXEL * sum(self._grid.shape)).astype(np.intp)
-        which = np.repeat(np.arange(len(segments)), pieces)
-        shares = (np.arange(len(which)) - (np.cumsum(pieces) - pieces)[which] + 0.5) / pieces[which]
-        values, has_data = self.at(points[segments[which]] + shares[:, None] * steps[which])
-        widths = (lengths / pieces)[which]
-        return np.array(
-            [
-                np.bincount(owners[segments[which]], own, len(edges) - 1)
-                for own in (widths * values, widths * has_data, widths)
-            ]
-        )
+        out = np.empty((3, len(edges) - 1))
+        sums_along(self._values, self._to_voxels, float(self._image.spacing_mm.min()), lines.points, edges, out)
+        return out
 
     def check_coverage(self, coverage: float, lines: Streamlines, record: Record) -> None:
         if not coverage > 0:
