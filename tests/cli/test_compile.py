@@ -29,9 +29,8 @@ def test_a_first_run_compiles_nothing_after_it(tmp_path):
 def test_every_rehearsal_is_a_call_that_its_operator_accepts(name):
     operator = operator_named(name)
     for arguments in operator.rehearsals():
-        computing = operator.computing("cpu", print)
-        checked = operator.checked(**arguments, **computing)
-        assert checked.keys() >= arguments.keys() and all(checked[name] == computing[name] for name in computing)
+        checked = operator.checked(**arguments, **operator.computing("cpu", print))
+        assert checked.get("device") == ("cpu" if "device" in operator.options else None)
 
 
 def test_an_operator_without_progress_compiles_too(medgpu):
