@@ -185,12 +185,12 @@ class _Sampler:
             raise MedGPUError(f"{image.name} has {image.n_frames} frames. Give a 3D map, such as FA.")
         self._image = image
         grid = Grid.of(image)
-        self._to_voxels = np.linalg.inv(grid.affine)
         values = to_host(image.data).reshape(grid.shape_3d).astype(np.float32)
         has_data = np.isfinite(values)
         if image.covered is not None:
             has_data &= image.covered.reshape(values.shape)
-        self._values = np.stack([np.where(has_data, values, np.float32(0)), has_data], axis=-1)
+        values = np.where(has_data, values, np.float32(0))
+        self._sampled = values.ravel(), has_data.astype(np.float32).ravel(), values.shape, np.linalg.inv(grid.affine)
         self.quantity = image.known.quantity or UNKNOWN
 
     def owner(self, lines: Streamlines) -> dict[str, str]:
@@ -206,7 +206,7 @@ class _Sampler:
         from napari_medgpu.tracts.bundles_cpu import values_at
 
         out = np.empty((2, len(points)))
-        values_at(self._values, self._to_voxels, np.ascontiguousarray(points, np.float64), out)
+        values_at(self._sampled, np.ascontiguousarray(points, np.float64), out)
         return out[0], out[1] > 0
 
     def sums_along(self, lines: Streamlines, part: slice) -> np.ndarray:
@@ -215,7 +215,7 @@ class _Sampler:
 
         edges = lines.offsets[part.start : part.stop + 1]
         out = np.empty((3, len(edges) - 1))
-        sums_along(self._values, self._to_voxels, float(self._image.spacing_mm.min()), lines.points, edges, out)
+        sums_along(self._sampled, float(self._image.spacing_mm.min()), lines.points, edges, out)
         return out
 
     def check_coverage(self, coverage: float, lines: Streamlines, record: Record) -> None:
