@@ -108,7 +108,7 @@ def kurtosis(folder: Path, device: str) -> None:
     for shells in {0: 5, 1000: 30, 2000: 30}, {0: 5, 1000: 30, 2000: 30, 3000: 30}:
         clean = brain.scan(simulated.protocol(shells, seed=7))
         noisy = simulated.with_noise(clean, simulated.WHITE_S0 / 20, seed=20)
-        ways = [("no noise", clean, "auto"), ("as acquired", noisy, "auto"), ("as acquired", noisy, "rician")]
+        ways = [("no noise", clean, "auto"), ("as acquired", noisy, "gaussian"), ("as acquired", noisy, "rician")]
         ways.append(("our denoiser", mg.denoise.adaptive(noisy, device=device), "auto"))
         if shutil.which("dwidenoise"):
             theirs = by_mrtrix("dwidenoise", noisy)

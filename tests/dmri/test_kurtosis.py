@@ -119,10 +119,11 @@ def test_the_fit_above_a_floor_is_scipys_least_squares_of_the_rician_mean():
         assert flat(result, "residual")[voxel] == pytest.approx(np.sqrt(np.mean(best.fun**2)), rel=1e-3)
 
 
-def test_a_scan_as_acquired_is_told_to_be_denoised_or_is_fitted_as_rician(device):
+def test_a_scan_as_acquired_is_refused_with_the_remedy_or_is_fitted_as_rician(device):
     measured = magnitudes(np.vstack([fibres(300), WATER]), 0.05)
-    plain = fit(measured, THREE_SHELLS, device)
-    assert any("medgpu denoise" in warning for warning in plain.warnings)
+    with pytest.raises(mg.MedGPUError, match=r"not denoised.*medgpu denoise.*noise='gaussian'"):
+        fit(measured, THREE_SHELLS, device)
+    plain = fit(measured, THREE_SHELLS, device, noise="gaussian")
     assert median(plain, "mkt", 300) > MKT + 0.1
     asked = fit(measured, THREE_SHELLS, device, noise="rician", keep="predicted")
     assert not any("floor" in warning for warning in asked.warnings)
@@ -130,7 +131,12 @@ def test_a_scan_as_acquired_is_told_to_be_denoised_or_is_fitted_as_rician(device
     predicted, sigmas = asked["predicted"].data[:, 0, 0, :20].T[..., None], np.linspace(0.03, 0.07, 80)
     deviances = -2 * stats.rice.logpdf(measured[:20, :, None], predicted / sigmas, scale=sigmas).sum(axis=1)
     np.testing.assert_allclose(flat(asked, "aic")[:20], deviances.min(axis=1) + 2 * 23, atol=0.5)
-    assert not any("floor" in warning for warning in fit(magnitudes(fibres(50), 0.005), THREE_SHELLS, device).warnings)
+
+
+def test_a_scan_whose_floor_shows_only_in_free_water_is_fitted_as_acquired(device):
+    result = fit(magnitudes(np.vstack([fibres(50), WATER]), 0.005), THREE_SHELLS, device)
+    assert not any("floor" in warning for warning in result.warnings)
+    assert median(result, "mkt", 50) == pytest.approx(MKT, abs=0.02)
 
 
 @pytest.mark.filterwarnings("error")

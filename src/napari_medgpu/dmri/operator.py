@@ -55,7 +55,7 @@ from napari_medgpu.dmri.options import (
     ValuesByName,
 )
 from napari_medgpu.dmri.rows import fit_rows, is_fitted, maps_from
-from napari_medgpu.dmri.scan.noise import Noise, noise_for_kurtosis, noise_of
+from napari_medgpu.dmri.scan.noise import Noise, noise_of
 from napari_medgpu.dmri.scan.noise_map import mapped_sigmas
 from napari_medgpu.dmri.scan.orientation import GradientCheck, check_orientation
 from napari_medgpu.dmri.scan.protocol import protocol_of, unchecked, warnings_about
@@ -63,7 +63,7 @@ from napari_medgpu.dmri.scan.shells import Numbers, as_setting, listed, not_drop
 from napari_medgpu.dmri.scan.table import table_of
 from napari_medgpu.dmri.solvers import components
 from napari_medgpu.dmri.solvers.estimator import Estimator, Status
-from napari_medgpu.dmri.solvers.kurtosis import Kurtosis
+from napari_medgpu.dmri.solvers.kurtosis import Kurtosis, check_floor
 from napari_medgpu.dmri.solvers.mcmc import Chain
 from napari_medgpu.dmri.solvers.tensor import Tensor
 from napari_medgpu.errors import MedGPUError
@@ -242,7 +242,8 @@ def fit(
         default is weighted least squares.
     noise
         auto allows once for the noise floor of a magnitude image, as the scan's history and values show it. It does not
-        for the tensor, or for kurtosis of a scan that was not denoised; rician does. gaussian is plain least squares.
+        for the tensor, and refuses kurtosis of a noisy scan that was not denoised. rician allows for the floor in both.
+        gaussian is plain least squares.
     sigma
         The standard deviation of the noise as it was acquired, which sets the floor: a number, or the noise map that
         denoising gave. By default it is found.
@@ -346,19 +347,22 @@ def fit(
     measurements = measure() if compute.is_cupy(volume.data) else cancellable(measure, counter)
     used = measurements.gradients
     protocol = protocol_of(used, volume.name) if used and has_axes else None
-    found = Noise("gaussian")
     voxels_to_fit = given.Voxels(volume, inside, to_scanner)
     sigmas, gaps = (None, []) if sigma is None else voxels_to_fit.sigmas(sigma)
     record.warnings += gaps
     typical = None if sigmas is None else float(sigma if isinstance(sigma, float) else np.median(sigmas))
+    found = Noise("gaussian")
+    if noise != "gaussian" and (is_generated or name == "kurtosis"):
+        found = noise_of(measurements.survey, volume.known, noise, typical)
     estimator: Estimator
     if protocol and measurements.table and not is_generated:
         predicted = unchecked(measurements.table) if "predicted" in request.keep else None
         if name == "tensor":
             estimator = Tensor(protocol, predicted)
         else:
-            if noise != "gaussian":
-                found = noise_for_kurtosis(measurements.survey, volume.known, noise, typical)
+            if noise == "auto" and found.likelihood == "rician":
+                check_floor(protocol, measurements.survey, volume.name)
+                found = Noise("gaussian")
             estimator = Kurtosis(protocol, volume.name, predicted, found, sigmas)
     else:
         if entry and used and name:
@@ -367,7 +371,6 @@ def fit(
             partial(catalogue.with_axes, name, protocol, volume.name, request.fixed, sticks, gamma, tissue), counter
         )
         if noise != "gaussian":
-            found = noise_of(measurements.survey, volume.known, noise, typical)
             found = _usable(found, request) if is_of_volumes else found
         is_mapped = found.likelihood == "rician" and not is_of_volumes and not volume.known.steps("denoised")
         mapped = mapped_sigmas(volume, inside, device, counter) if is_mapped else None

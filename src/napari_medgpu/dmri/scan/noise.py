@@ -31,8 +31,6 @@ _TELLING_B = 500  # s/mm^2; from here on, a shell tells free water from tissue
 _HIGHEST_FLOOR = 0.2  # of free water's unweighted signal
 _FADED_B = 1400  # s/mm^2; from here on, free water has 1.5% of its signal or less
 _NEGLIGIBLE = 0.003  # a floor's share of the unweighted signal
-_NEAR_FLOOR = 2.0  # sigmas; above it, the mean of the log magnitude is within 3% of the signal's log
-_MANY_NEAR_FLOOR = 0.01  # of the object's values
 _SIGNED = 1e-3  # the share of values below 0 that interpolation does not reach
 
 
@@ -95,23 +93,6 @@ def noise_of(survey: Survey, known: Known, asked: str, sigma: float | None) -> N
         "signals are near the floor, give the noise's standard deviation before denoising as sigma (--sigma)."
     )
     return Noise("gaussian" if asked == "auto" else "rician", "denoised", warning=warning)
-
-
-def noise_for_kurtosis(survey: Survey, known: Known, asked: str, sigma: float | None) -> Noise:
-    """As `noise_of`, but a scan as acquired keeps its floor unless `asked`.
-
-    Allowing for it there raises the variance of the 22 unknowns, which lowers the mean kurtosis by as much or more.
-    """
-    found = noise_of(survey, known, asked, sigma)
-    if found.likelihood != "rician" or asked == "rician":
-        return found
-    if not survey.sigma or np.mean(survey.smooth < _NEAR_FLOOR * survey.sigma) < _MANY_NEAR_FLOOR:
-        return Noise("gaussian")
-    warning = (
-        "The scan was not denoised, and its weakest signals are near the noise floor, which biases kurtosis. "
-        "Fit the output of medgpu denoise or medgpu dwi-preprocess instead."
-    )
-    return Noise("gaussian", "the floor is not allowed for", warning=warning)
 
 
 def _lacks_floor(survey: Survey, in_water: _Floor | None, in_air: _Floor | None) -> bool:

@@ -12,9 +12,10 @@ from functools import partial
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, array_module
+from napari_medgpu.compute import Array, Backend, array_module, choose
 from napari_medgpu.dmri.scan.noise import Noise
 from napari_medgpu.dmri.scan.protocol import Protocol
+from napari_medgpu.dmri.scan.survey import Survey, spread
 from napari_medgpu.dmri.solvers import criteria, rician, tensor
 from napari_medgpu.dmri.solvers.batches import Batch, peaks
 from napari_medgpu.dmri.solvers.estimator import Estimate, Estimator, Quantity, Status
@@ -33,6 +34,9 @@ _QUARTICS = list(itertools.combinations_with_replacement(range(3), 4))
 _PAIRS = ((0, 1), (0, 2), (1, 2))
 _UNKNOWNS = 7 + len(_QUARTICS)
 _WORST_CONDITION = 1000
+_CHECKED_VOXELS = 300
+_MOST_TISSUE_MD = 1.2e-3  # mm^2/s; free water always lies on the floor, and its kurtosis is of no interest
+_MOST_SHIFT = 0.1  # of mkt, in the tenth of the tissue that the floor raises most
 _LEAST_EIGENVALUE = 1e-4  # um^2/ms; below it the mean of V / D^2 is meaningless
 _LOG_NODES = range(-9, 21)  # the trapezoid rule in log t is within 1e-5 for eigenvalues from that to 10
 
@@ -57,6 +61,24 @@ def is_determined_by(protocol: Protocol) -> bool:
     lengths = np.maximum(np.linalg.norm(design, axis=0), 1e-30)
     rank = np.linalg.matrix_rank(design / lengths, rtol=1 / _WORST_CONDITION)
     return bool(rank == _UNKNOWNS and not protocol.is_single_shell)
+
+
+def check_floor(protocol: Protocol, survey: Survey, name: str) -> None:
+    """Refuse a scan as acquired if its floor matters. Allowing for it adds variance, which lowers the mean kurtosis."""
+    if not (survey.bright.size and is_determined_by(protocol)):
+        return
+    signals = survey.bright[:, spread(survey.bright.shape[1], _CHECKED_VOXELS)].T
+    signals = signals / np.abs(signals).max(axis=1, keepdims=True)
+    model = LogLinear(choose("cpu").backend, _design_of(protocol))
+    plain = model.weighted(signals)
+    before, after = (_maps_of(fit.solution.T)[0] for fit in (plain, model.above_floor(signals, plain, None)))
+    shifts = (before["mkt"] - after["mkt"])[before["md"] < _MOST_TISSUE_MD]
+    if shifts.size and (shift := np.quantile(shifts, 0.9)) > _MOST_SHIFT:
+        raise MedGPUError(
+            f"{name} was not denoised, and its noise floor would raise the kurtosis by {shift:.2f} or more in a tenth "
+            "of the tissue. Fit the output of medgpu denoise or medgpu dwi-preprocess or, to fit all the same, give "
+            "noise='gaussian' (--noise gaussian)."
+        )
 
 
 class Kurtosis(Estimator):
