@@ -1,6 +1,7 @@
 """Cluster extent, cluster mass and TFCE, against SciPy's labelling and the `tfce` package."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,8 +10,11 @@ from hypothesis import strategies as st
 from scipy import ndimage, stats
 
 import napari_medgpu as mg
+from napari_medgpu import compute
 from napari_medgpu.stats.analysis import Analysis, Contrast, Design, Tfce
 from napari_medgpu.stats.group.result import analyse
+from napari_medgpu.stats.permutation.grid import LEVELS, Grid, Levels
+from napari_medgpu.stats.permutation.loops import loops_for
 from napari_medgpu.stats.reporting.cluster_table import cluster_table
 
 STRUCTURES = {n: ndimage.generate_binary_structure(3, rank) for rank, n in enumerate((6, 18, 26), 1)}
@@ -162,3 +166,20 @@ def test_a_gpu_budget_that_the_test_fills_is_enough(gpu, monkeypatch, options, l
     monkeypatch.setenv("MEDGPU_MEMORY_LIMIT", limit)
     result = mg.fmri.group_test(maps, design, [1, 0, 0], **options, n_permutations=200, device=gpu)
     np.testing.assert_allclose(result.tables["null"], expected.tables["null"], rtol=2e-3)
+
+
+@pytest.mark.parametrize(("connectivity", "width"), [(6, 0), (6, 1.5), (26, 0.7)])
+def test_tfce_of_large_maps_with_plateaus_and_holes_is_the_sum_over_steps(device, connectivity, width):
+    rng = np.random.default_rng(connectivity)
+    noise = ndimage.gaussian_filter(rng.normal(size=(3, 12, 20, 22)), (0, *[width] * 3))
+    mask = rng.random(noise.shape[1:]) < 0.9
+    images = np.rint(3 * noise / noise.std()) * mask
+    images[2] = -1
+    expected = np.array([stepped_tfce(image + 0.5, range(1, 20), connectivity) for image in images])[:, mask]
+    with compute.on(device) as backend:
+        below = backend.upload(np.cumsum(np.arange(float(LEVELS)) ** 2))
+        levels = Levels(backend.upload(np.ones(3), np.float32), 0.5, below, 0.5)
+        maps = backend.upload(images[:, mask], np.float32)
+        tfce = partial(loops_for(backend).tfce, maps, 1, levels, Grid.of(backend, mask, connectivity))
+        np.testing.assert_allclose(backend.download(tfce(whole=True)), expected, rtol=1e-5)
+        np.testing.assert_allclose(backend.download(tfce(whole=False)), expected.max(axis=1), rtol=1e-5)

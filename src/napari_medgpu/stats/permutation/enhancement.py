@@ -85,7 +85,7 @@ class Enhancer:
         weights = heights**power * (heights > 0)
         exact = options.convention == "exact"
         self._below = backend.upload(heights ** (power + 1) / (power + 1) if exact else np.cumsum(weights))
-        copies = 6 * self._on_z + (self._kept is not None) + 3 * options.uncorrected
+        copies = 6 * self._on_z + (self._kept is not None) + 7 * options.uncorrected
         self.bytes_per_map = loops.bytes_per_map(self._grid) + 4 * copies * len(self._grid.places)
 
     def observed(self, statistic: np.ndarray) -> np.ndarray:

@@ -9,7 +9,8 @@ from napari_medgpu.stats.permutation.grid import Grid, Levels, Residual
 
 
 class Loops(Protocol):
-    """The CPU's also have `sweep`, which stands for a product, `statistics` and `peaks` in the usual designs."""
+    def can_sweep(self, vectors: int) -> bool:
+        """Whether `sweep` takes bases of so many vectors."""
 
     def bytes_per_map(self, grid: Grid) -> int:
         """The working memory that `cluster_maxima` and `tfce` take for each map."""
@@ -21,6 +22,21 @@ class Loops(Protocol):
 
         Adds to each of those voxels' `counts` the shuffles whose statistic, or its magnitude, reaches its `bar`.
         The products may be overwritten.
+        """
+
+    def sweep(
+        self,
+        rows: np.ndarray,
+        unit: Array,
+        residual: Residual,
+        two_sided: bool,
+        bar: Array,
+        counts: Array,
+        maps: Array | None,
+    ) -> np.ndarray:
+        """The products of the shuffled bases `rows` with all the `unit` residuals, their `statistics`, and the `peaks`.
+
+        It knows no Welch's F, and no moved weights.
         """
 
     def peaks(self, maps: Array, side: int) -> Array:

@@ -1,4 +1,9 @@
-"""The loops of a permutation test on the CPU. spatial.cu describes the ranks and nodes that they share."""
+"""The loops of a permutation test on the CPU.
+
+Clusters and TFCE are by union-find. Voxels are ranked, for TFCE highest first, and a root is the lowest rank.
+A root's component has had `size` voxels since the level `since`, and `score` is what came before that.
+For whole maps, a former root has the root that it joined as its `size`, and its lead over that as its `score`.
+"""
 
 import numpy as np
 
@@ -13,6 +18,9 @@ from napari_medgpu.stats.permutation.welch_cpu import welch_f
 
 class CpuLoops:
     """See `loops.Loops`."""
+
+    def can_sweep(self, vectors: int) -> bool:
+        return True
 
     def bytes_per_map(self, grid: Grid) -> int:
         return 0  # maps are taken one at a time
@@ -44,10 +52,7 @@ class CpuLoops:
         counts: np.ndarray,
         maps: np.ndarray | None,
     ) -> np.ndarray:
-        """The products of the shuffled bases `rows` with all the `unit` residuals, their `statistics`, and the `peaks`.
-
-        It is one call without the GIL, so it keeps many cores busy. It knows no Welch's F, and no moved weights.
-        """
+        """It is one call without the GIL, so it keeps many cores busy."""
         shuffles, vectors, count = rows.shape
         bases = np.ascontiguousarray(rows.reshape(-1, count), np.float32)
         peaks = np.zeros(shuffles, np.intp)

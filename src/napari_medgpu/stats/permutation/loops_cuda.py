@@ -10,8 +10,13 @@ from napari_medgpu.stats.permutation.grid import LEVELS, NO_RANK, Grid, Levels, 
 
 _THREADS = 256
 _RUN = 16
+_SWEEP_WARPS = 4
+_SWEPT_ROWS = 16  # of the shuffled bases, for each thread
+_SWEPT_VOXELS = 8  # the same
 _SPATIAL_THREADS = 512
-_WORK_INTS = 7  # for each voxel of each map: a node of up to 16 bytes, and three lists
+_CHUNK = 4096  # voxels of a map, for a block that finds their basins
+_CLUSTER_INTS = 5  # for each voxel of each map: a mass of two, and three lists
+_TFCE_INTS = 7  # the same: an entry of two, a node of three, and two lists
 _MASS_UNIT = 2.0**-20
 
 
@@ -20,10 +25,16 @@ class CudaLoops:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._voxelwise = self._load("voxelwise.cu", THREADS=_THREADS, RUN=_RUN)
+
+    @property
+    def _voxelwise(self) -> Kernels:
+        return self._load("voxelwise.cu", THREADS=_THREADS, RUN=_RUN)
+
+    def can_sweep(self, vectors: int) -> bool:
+        return vectors <= _SWEPT_ROWS
 
     def bytes_per_map(self, grid: Grid) -> int:
-        return 4 * (grid.cells + _WORK_INTS * len(grid.places) + 1)
+        return 6 * grid.cells + 4 * (_TFCE_INTS * len(grid.places) + LEVELS + 3)
 
     def statistics(
         self, products: Array, residual: Residual, two_sided: bool, bar: Array, counts: Array, maps: Array, first: int
@@ -42,37 +53,79 @@ class CudaLoops:
             options = model.rank * model.is_f, model.df, LEAST_RSS[4], two_sided
             self._voxelwise.launch("statistics", *launch, *inputs, *options, *outputs)
 
+    def sweep(
+        self,
+        rows: np.ndarray,
+        unit: Array,
+        residual: Residual,
+        two_sided: bool,
+        bar: Array,
+        counts: Array,
+        maps: Array | None,
+    ) -> np.ndarray:
+        shuffles, vectors, n = rows.shape
+        run = _SWEPT_ROWS // vectors
+        runs = blocks(shuffles, run)
+        bases = np.zeros((runs, n, _SWEPT_ROWS), np.float32)
+        for place in range(run):
+            own = rows[place::run]
+            bases[: len(own), :, place * vectors : (place + 1) * vectors] = own.transpose(0, 2, 1)
+        peaks = self._backend.xp.zeros(shuffles, np.uint64)
+        model = residual.model
+        voxels = unit.shape[1]
+        kernels = self._load("sweep.cu", THREADS=32 * _SWEEP_WARPS, ROWS=_SWEPT_ROWS, OWN=_SWEPT_VOXELS, VECTORS=vectors)
+        kernels.launch(
+            "sweep",
+            blocks(runs, _SWEEP_WARPS) * blocks(voxels, 32 * _SWEPT_VOXELS),
+            32 * _SWEEP_WARPS,
+            *(self._backend.upload(bases), shuffles, n, unit, voxels, residual.totals, residual.signs),
+            *(model.rank * model.is_f, model.df, LEAST_RSS[4], two_sided, bar, counts, maps, peaks),
+        )
+        return (~self._backend.download(peaks)).astype(np.uint32).astype(np.intp)
+
     def peaks(self, maps: Array, side: int) -> Array:
         out = self._backend.empty(len(maps), np.int32)
         self._voxelwise.launch("peaks", len(maps), _THREADS, maps, maps.shape[1], side, out)
         return out
 
     def cluster_maxima(self, maps: Array, side: int, threshold: float, grid: Grid) -> np.ndarray:
-        maxima = self._backend.xp.zeros((len(maps), 2), np.uint64)
-        arguments = maps, maps.shape[1], side, threshold, *self._workspace(maps, grid), _MASS_UNIT, maxima
-        self._spatial(grid, False).launch("cluster_maxima", len(maps), _SPATIAL_THREADS, *arguments)
+        xp = self._backend.xp
+        maxima = xp.zeros((len(maps), 2), np.uint64)
+        ranks = xp.full((len(maps), grid.cells), NO_RANK, np.int32)
+        size = 2 * blocks(_CLUSTER_INTS * maps.shape[1], 2)  # even, so that each map's 64-bit values are aligned
+        room = ranks, self._backend.empty((len(maps), size), np.int32), size
+        arguments = maps, maps.shape[1], side, threshold, grid.places, grid.offsets, grid.cells, *room, _MASS_UNIT
+        kernels = self._load("clusters.cu", THREADS=_SPATIAL_THREADS, NEIGHBOURS=len(grid.offsets))
+        kernels.launch("cluster_maxima", len(maps), _SPATIAL_THREADS, *arguments, maxima)
         return self._backend.download(maxima) * (1, _MASS_UNIT)
 
     def tfce(self, maps: Array, side: int, levels: Levels, grid: Grid, *, whole: bool) -> Array:
-        out = self._backend.xp.zeros(maps.shape if whole else len(maps), np.float32)
-        self._spatial(grid, whole).launch(
-            "tfce",
-            len(maps),
-            _SPATIAL_THREADS,
-            *(maps, maps.shape[1], side, levels.per_step, levels.rounding, levels.below, levels.extent_power),
-            *(*self._workspace(maps, grid), out),
-        )
+        xp = self._backend.xp
+        count, voxels = maps.shape
+        sizes = {"NEIGHBOURS": len(grid.offsets), "LEVELS": LEVELS}
+        heights = xp.zeros((count, grid.cells), np.int16)
+        basins = self._backend.empty((count, grid.cells), np.int32)
+        stops = xp.zeros((count, LEVELS + 1), np.int32)
+        n_basins = xp.zeros(count, np.int32)
+        entries = self._backend.empty((count, voxels, 2), np.int32)
+        owners = self._backend.empty((count, voxels), np.int32) if whole else None
+
+        kernels = self._load("basins.cu", THREADS=_THREADS, CHUNK=_CHUNK, **sizes)
+        chunks = count * blocks(voxels, _CHUNK), _THREADS, grid.places, voxels, grid.cells, heights
+        kernels.launch("set_levels", *chunks, maps, side, levels.per_step, levels.rounding, stops)
+        kernels.launch("look_uphill", *chunks, grid.offsets, basins, n_basins, stops)
+        kernels.launch("climb", *chunks, basins)
+        kernels.launch("list_by_level", *chunks, grid.offsets, basins, stops, entries, owners)
+
+        out = xp.zeros(maps.shape if whole else count, np.float32)
+        nodes = self._backend.empty((count, voxels, 3 + whole), np.int32)
+        lists = self._backend.empty((count, 2, voxels), np.int32)
+        missed = self._backend.empty((count, voxels), np.float64) if whole else None
+        landscape = voxels, grid.cells, heights, grid.offsets, basins, n_basins, stops, entries, owners
+        arguments = *landscape, levels.below, levels.extent_power, nodes, lists, missed, out
+        kernels = self._load("tfce.cu", THREADS=_SPATIAL_THREADS, WHOLE_MAPS=whole, **sizes)
+        kernels.launch("tfce", count, _SPATIAL_THREADS, *arguments)
         return out
-
-    def _workspace(self, maps: Array, grid: Grid) -> tuple[object, ...]:
-        ranks = self._backend.xp.full((len(maps), grid.cells), NO_RANK, np.int32)
-        size = 2 * blocks(_WORK_INTS * maps.shape[1], 2)  # even, so that each map's 64-bit values are aligned
-        return grid.places, grid.offsets, grid.cells, ranks, self._backend.empty((len(maps), size), np.int32), size
-
-    def _spatial(self, grid: Grid, whole: bool) -> Kernels:
-        return self._load(
-            "spatial.cu", THREADS=_SPATIAL_THREADS, NEIGHBOURS=len(grid.offsets), LEVELS=LEVELS, WHOLE_MAPS=whole
-        )
 
     def _load(self, name: str, **defines: int) -> Kernels:
         return self._backend.load(read_source(Path(__file__).with_name(name)), **defines)

@@ -58,10 +58,9 @@ class Residuals:
         most = max(1, _MOST_VALUES // n) if backend.is_gpu else _CPU_TILE
         width = backend.how_many_fit(n * _BYTES_WHILE_FITTING, reserved=0.6 * backend.budget, most=most)
         self._parts = spans(self.voxels, width)
-        self._sweep = None
-        if smooth is None and not self._groups and (welch is None or shuffles.flips):
-            self._sweep = getattr(loops, "sweep", None)
-        if self._sweep is not None:
+        is_usual = smooth is None and not self._groups and (welch is None or shuffles.flips)
+        self._sweeps = is_usual and resident and loops.can_sweep(shuffles.basis.shape[1])
+        if self._sweeps:
             self._unit = backend.empty(values.shape)
             self._tiles = [self._unit[:, part] for part in self._parts]
         else:
@@ -120,13 +119,13 @@ class Residuals:
         Adds to `counts` where they reach the observed statistic.
         `weights` are Welch's, as (shuffles, components, maps), if the shuffles move them.
         """
-        if self._sweep is None:
+        if not self._sweeps:
             maps = self._maps(rows, weights, counts)
             peaks = self._backend.download(self._loops.peaks(maps, 0 if self._two_sided else 1))
         else:
             maps = self._backend.empty((len(rows), self.voxels)) if needs_maps else None
             residual = Residual(self._model, self._totals[None], self._signs, self._groups)
-            peaks = self._sweep(rows, self._unit, residual, self._two_sided, self._bar, counts, maps)
+            peaks = self._loops.sweep(rows, self._unit, residual, self._two_sided, self._bar, counts, maps)
         return self._maxima(maps, peaks, rows, weights), maps
 
     def _maps(self, rows: np.ndarray, weights: np.ndarray | None, counts: Array) -> Array:

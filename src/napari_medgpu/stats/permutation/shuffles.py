@@ -85,7 +85,7 @@ class Shuffles:
             if self.flips:
                 if self.exhaustive:
                     draws[:] = ~np.arange(part.start, part.stop)[:, None] >> np.arange(len(self.pools)) & 1
-                signs = np.where(draws < 0.5, np.int8(-1), np.int8(1))[:, self.unit_of]
+                signs = (1 - 2 * (draws < 0.5).view(np.int8)).take(self.unit_of, axis=1)
             else:
                 # Sorting by keys that keep the pools apart, or by kinds, pairs each unit with one that may replace it.
                 keys = draws + self.pools
