@@ -71,10 +71,7 @@ def _of_clusters() -> Iterator[Job]:
 def _of_diffusion() -> Iterator[Job]:
     scan, inside = deconvolution.brain(_VOXELS, {0: 6, 1000: 32, 2000: 64})
     yield "`denoise.noise_map`, 91x109x91x102", partial(mg.denoise.noise_map, scan)
-    yield (
-        "`dmri.fit` kurtosis by least squares, 230,000 x 102",
-        partial(mg.dmri.fit, scan, "kurtosis", mask=inside, noise="gaussian"),
-    )
+    yield "`dmri.fit` kurtosis, 230,000 x 102", partial(mg.dmri.fit, scan, "kurtosis", mask=inside, noise="rician")
 
     tensor = mg.dmri.fit(scan, "tensor", mask=inside, device="cpu")
     tracks = mg.tracts.track(tensor, inside, mask=inside, count=500_000, device="cpu")

@@ -60,6 +60,6 @@ def test_a_stick_without_weight_has_no_direction(real_device):
 def test_a_sphere_has_no_axis_and_a_kurtosis_that_was_held_is_no_data(device):
     signals = tensor_signals(GRADIENTS, np.array([[1.5, 0.5, 0.4], [1, 1, 1], [1, 1, 1]]) * 1e-3)[0]
     signals[2] *= np.exp(-((GRADIENTS.bvals * 1e-3) ** 2) / 6)  # a kurtosis of -1
-    tensor, kurtosis = (fit(signals, model, device) for model in ("tensor", "kurtosis"))
+    tensor, kurtosis = (fit(signals, model, device, noise="gaussian") for model in ("tensor", "kurtosis"))
     assert covered(tensor, "direction") == [1, 0, 0] and all(covered(tensor, "fa"))
     assert covered(kurtosis, "mk") == [1, 1, 0] and all(covered(kurtosis, "md"))

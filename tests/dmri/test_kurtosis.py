@@ -3,10 +3,11 @@ import itertools
 import numpy as np
 import pytest
 from dmri.truth import as_scan, degrees_between, flat, frames, shells, unit_vectors
-from scipy import stats
+from scipy import special, stats
 from scipy.optimize import least_squares
 
 import napari_medgpu as mg
+from napari_medgpu.core import harmonics
 
 THREE_SHELLS = shells((1000, 2000, 3000), directions=30, references=6)
 WATER = np.tile(2 * np.exp(-THREE_SHELLS.bvals * 3e-3), (60, 1))
@@ -22,6 +23,13 @@ def fibres(count):
     b = THREE_SHELLS.bvals / 1000
     along = 0.5 + 0.9 * (unit_vectors(count, seed=1) @ THREE_SHELLS.bvecs.T) ** 2
     return np.exp(-b * along + b**2 / 6 * MKT * MD**2)
+
+
+def sticks(count):
+    """Dense fibres: two thirds of the water lies in sticks, and there is next to no kurtosis along them."""
+    b = THREE_SHELLS.bvals / 1000
+    along = (unit_vectors(count, seed=1) @ THREE_SHELLS.bvecs.T) ** 2
+    return 0.65 * np.exp(-1.5 * b * along) + 0.35 * np.exp(-b * (0.5 + 1.1 * along))
 
 
 def magnitudes(signals, sigma):
@@ -68,7 +76,7 @@ def test_recovers_the_kurtosis_of_two_compartments_as_summed_over_directions(dev
 
 def test_matches_dipy_on_a_real_scan(device, data, two_shells):
     reference = np.load(data("dmri/reference/dipy_dki_wls.npz"))
-    result = fit(two_shells.signals, two_shells.gradients, device)
+    result = fit(two_shells.signals, two_shells.gradients, device, noise="gaussian")
     alike = (two_shells.signals > 0).all(axis=1) & (flat(result, "status") == 1)
     assert alike.mean() > 0.9
     for name, limit in {"fa": 1e-5, "md": 1e-8, "ak": 1e-5, "mkt": 1e-5, "rk": 5e-3, "mk": 0.03}.items():
@@ -101,36 +109,74 @@ def test_a_noise_map_sets_each_voxels_floor(device):
     np.testing.assert_allclose(flat(result, "mkt")[2:], MKT, atol=0.01)
 
 
-def test_the_fit_above_a_floor_is_scipys_least_squares_of_the_rician_mean():
-    measured = magnitudes(fibres(3), 0.03)
-    result = fit(measured, THREE_SHELLS, "cpu", sigma=0.03, keep="predicted")
+@pytest.mark.parametrize("signals", [fibres(3), sticks(3)], ids=["free", "held at 0"])
+def test_the_fit_is_scipys_penalised_least_squares_of_the_rician_mean(signals):
+    measured = magnitudes(signals, 0.02)
+    result = fit(measured, THREE_SHELLS, "cpu", sigma=0.02, noise="rician", keep="predicted")
     b = THREE_SHELLS.bvals[:, None] / 1000
     powers = [list(itertools.combinations_with_replacement(range(3), order)) for order in (2, 4)]
     squares, quartics = (THREE_SHELLS.bvecs[:, own].prod(axis=2) for own in powers)
     design = np.column_stack([np.ones(len(b)), b * squares, b**2 * quartics])
+    added_at_2000 = 4 * harmonics.axes(45)[:, powers[1]].prod(axis=2)
 
     def misfit(unknowns, values):
-        return stats.rice.mean(np.exp(design @ unknowns) / 0.03, scale=0.03) - values
+        x = np.exp(2 * design @ unknowns) / (4 * 0.02**2)
+        means = 0.02 * np.sqrt(np.pi / 2) * ((1 + 2 * x) * special.i0e(x) + 2 * x * special.i1e(x))
+        return np.r_[means - values, values.max() * np.minimum(added_at_2000 @ unknowns[7:], 0)]
 
     for voxel, values in enumerate(measured):
-        start = np.linalg.lstsq(design, np.log(fibres(3)[voxel]))[0]
+        start = np.linalg.lstsq(design, np.log(signals[voxel]))[0]
         best = least_squares(misfit, start, args=(values,))
-        np.testing.assert_allclose(result["predicted"].data[:, 0, 0, voxel], np.exp(design @ best.x), atol=0.002)
-        assert flat(result, "residual")[voxel] == pytest.approx(np.sqrt(np.mean(best.fun**2)), rel=1e-3)
+        np.testing.assert_allclose(result["predicted"].data[:, 0, 0, voxel], np.exp(design @ best.x), atol=0.004)
+        rms = np.sqrt(np.mean(best.fun[: len(b)] ** 2))
+        assert flat(result, "residual")[voxel] == pytest.approx(rms, rel=0.01)
 
 
-def test_a_scan_as_acquired_is_refused_with_the_remedy_or_is_fitted_as_rician(device):
+def test_a_scan_as_acquired_is_fitted_as_rician(device):
     measured = magnitudes(np.vstack([fibres(300), WATER]), 0.05)
-    with pytest.raises(mg.MedGPUError, match=r"not denoised.*medgpu denoise.*noise='gaussian'"):
-        fit(measured, THREE_SHELLS, device)
-    plain = fit(measured, THREE_SHELLS, device, noise="gaussian")
-    assert median(plain, "mkt", 300) > MKT + 0.1
-    asked = fit(measured, THREE_SHELLS, device, noise="rician", keep="predicted")
-    assert not any("floor" in warning for warning in asked.warnings)
-    assert median(asked, "mkt", 300) == pytest.approx(MKT, abs=0.05)
-    predicted, sigmas = asked["predicted"].data[:, 0, 0, :20].T[..., None], np.linspace(0.03, 0.07, 80)
+    assert median(fit(measured, THREE_SHELLS, device, noise="gaussian"), "mkt", 300) > MKT + 0.1
+    result = fit(measured, THREE_SHELLS, device, keep="predicted")
+    assert not any("floor" in warning for warning in result.warnings)
+    assert median(result, "mkt", 300) == pytest.approx(MKT, abs=0.05)
+    predicted, sigmas = result["predicted"].data[:, 0, 0, :20].T[..., None], np.linspace(0.03, 0.07, 80)
     deviances = -2 * stats.rice.logpdf(measured[:20, :, None], predicted / sigmas, scale=sigmas).sum(axis=1)
-    np.testing.assert_allclose(flat(asked, "aic")[:20], deviances.min(axis=1) + 2 * 23, atol=0.5)
+    np.testing.assert_allclose(flat(result, "aic")[:20], deviances.min(axis=1) + 2 * 23, atol=0.5)
+
+
+def test_noise_leaves_few_black_voxels_in_dense_fibres(device):
+    truth = median(fit(sticks(20), THREE_SHELLS, device), "mk", 20)
+    measured = magnitudes(sticks(300), 0.03)
+    plain, held = (flat(fit(measured, THREE_SHELLS, device, noise=noise), "mk") for noise in ("gaussian", "rician"))
+    assert np.mean(plain < truth / 2) > 0.05 and np.mean(held < truth / 2) < 0.02
+    assert np.median(held) == pytest.approx(truth, rel=0.1)
+
+
+@pytest.mark.parametrize("options", [{}, {"sigma": 0.1}], ids=str)
+@pytest.mark.parametrize("brightness", [1, 4], ids=["usual water", "water that outshines the tissue"])
+def test_a_scan_that_is_too_noisy_is_refused_with_the_remedy(brightness, options):
+    measured = magnitudes(np.vstack([fibres(300), brightness * WATER]), 0.1)
+    with pytest.raises(mg.MedGPUError, match=r"SNR of 1[0-2], .*medgpu denoise.*noise='rician'"):
+        fit(measured, THREE_SHELLS, "cpu", **options)
+    assert fit(measured, THREE_SHELLS, "cpu", noise="rician", **options).summary["voxels"] == 360
+
+
+def test_a_floor_that_the_denoiser_removed_only_in_part_is_allowed_for(device):
+    """Interpolation lowers the scatter from which a denoiser finds sigma, and leaves the floor as it was."""
+    means = stats.rice.mean(np.vstack([fibres(100), WATER]) / 0.08, scale=0.08)
+    left = np.sqrt(means**2 - np.pi / 2 * 0.06**2) + np.random.default_rng(0).normal(0, 0.005, means.shape)
+    scan = mg.Volume(as_scan(left), gradients=THREE_SHELLS)
+    scan = scan.after("denoised", "denoise.adaptive", sigma=0.06, floor_removed=True)
+    assert median(mg.dmri.fit(scan, "kurtosis", device=device), "mkt", 100) == pytest.approx(MKT, abs=0.04)
+    assert median(mg.dmri.fit(scan, "kurtosis", noise="gaussian", device=device), "mkt", 100) > MKT + 0.1
+
+
+def test_a_real_scan_keeps_its_kurtosis_when_noise_is_added(data):
+    scan = mg.load(data("dmri/b6k/dwi.nii.gz"))
+    white = mg.dmri.fit(scan, "tensor", device="cpu")["fa"].data > 0.4
+    noisier = scan.with_data(magnitudes(np.asarray(scan.data), 15).astype(np.float32))
+    before, after = (mg.dmri.fit(own, "kurtosis", mask=white, device="cpu") for own in (scan, noisier))
+    for name in "mk", "mkt", "ak":
+        assert np.median(after[name].data[white]) == pytest.approx(np.median(before[name].data[white]), abs=0.05)
 
 
 def test_a_scan_whose_floor_shows_only_in_free_water_is_fitted_as_acquired(device):
@@ -140,12 +186,13 @@ def test_a_scan_whose_floor_shows_only_in_free_water_is_fitted_as_acquired(devic
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("options", [{}, {"noise": "rician"}, {"sigma": 1.0}], ids=str)
-def test_noise_and_unusable_voxels_give_finite_maps(device, options):
+@pytest.mark.parametrize("options", [{"noise": "gaussian"}, {}, {"sigma": 1.0}], ids=str)
+@pytest.mark.parametrize("form", [np.abs, np.positive])
+def test_noise_and_unusable_voxels_give_finite_maps(device, options, form):
     gradients = shells()
     signals = np.random.default_rng(0).normal(size=(200, len(gradients))) * np.geomspace(1e-30, 1e30, 200)[:, None]
     signals[0, 0], signals[1], signals[2], signals[3] = np.nan, 5, 0, np.geomspace(1e-30, 1e30, len(gradients))
-    result = fit(np.abs(signals) if options else signals, gradients, device, **options)
+    result = fit(form(signals), gradients, device, **{"noise": "rician"} | options)
     assert flat(result, "status")[:3].tolist() == [3, 3, 0]
     assert all(np.isfinite(result[name].data).all() for name in result)
 

@@ -25,7 +25,7 @@ def test_the_prediction_is_dipys_and_the_criteria_follow_from_it(device, model, 
     from dipy.reconst.dti import TensorModel
 
     theirs = (TensorModel if model == "tensor" else DiffusionKurtosisModel)(table, return_S0_hat=True).fit(NOISY)
-    result = fit(model, device, keep="predicted")
+    result = fit(model, device, keep="predicted", noise="gaussian")
     predicted = result["predicted"].data[:, 0, 0].T
     np.testing.assert_allclose(predicted, theirs.predict(table, S0=theirs.S0_hat), rtol=1e-4)
     rms = np.sqrt(np.mean((NOISY - predicted) ** 2, axis=1))

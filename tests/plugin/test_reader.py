@@ -230,3 +230,8 @@ def test_fsl_s_one_minus_p_opens_as_an_overlay(write_scan, open_scan):
     values = np.random.default_rng(0).random((5, 6, 7), np.float32)
     layer = open_scan(write_scan(values, np.eye(4), "tbss_tfce_corrp_tstat1.nii.gz"))
     assert np.array_equal(opacities(layer) > 0.5, values.T.ravel() > 0.95)
+
+
+def test_a_kurtosis_map_opens_in_the_range_of_tissue_whatever_its_air_holds(write_scan, open_scan):
+    values = np.where(np.arange(1000) % 3, np.linspace(0.2, 1.4, 1000), 10).reshape(10, 10, 10).astype(np.float32)
+    assert open_scan(write_scan(values, np.eye(4), "sub-01_mk.nii.gz")).contrast_limits == [0, 2]

@@ -55,7 +55,7 @@ from napari_medgpu.dmri.options import (
     ValuesByName,
 )
 from napari_medgpu.dmri.rows import fit_rows, is_fitted, maps_from
-from napari_medgpu.dmri.scan.noise import Noise, noise_of
+from napari_medgpu.dmri.scan.noise import Noise, noise_of, with_floor_left
 from napari_medgpu.dmri.scan.noise_map import mapped_sigmas
 from napari_medgpu.dmri.scan.orientation import GradientCheck, check_orientation
 from napari_medgpu.dmri.scan.protocol import protocol_of, unchecked, warnings_about
@@ -63,7 +63,7 @@ from napari_medgpu.dmri.scan.shells import Numbers, as_setting, listed, not_drop
 from napari_medgpu.dmri.scan.table import table_of
 from napari_medgpu.dmri.solvers import components
 from napari_medgpu.dmri.solvers.estimator import Estimator, Status
-from napari_medgpu.dmri.solvers.kurtosis import Kurtosis, check_floor
+from napari_medgpu.dmri.solvers.kurtosis import Kurtosis, check_noise
 from napari_medgpu.dmri.solvers.mcmc import Chain
 from napari_medgpu.dmri.solvers.tensor import Tensor
 from napari_medgpu.errors import MedGPUError
@@ -101,7 +101,7 @@ def _rehearsals() -> list[dict[str, Any]]:
     return [job | {"force": True} for job in jobs]
 
 
-@operator("dmri.fit", command="fit", suffix="dwi", revision=4, figures=quality.medians, rehearsals=_rehearsals)
+@operator("dmri.fit", command="fit", suffix="dwi", revision=5, figures=quality.medians, rehearsals=_rehearsals)
 def fit(
     dwi: Annotated[Image, Label("Scan")],
     model: Annotated[Union[FileName, "Model"], ModelName(), Argument, Defining],
@@ -242,8 +242,8 @@ def fit(
         default is weighted least squares.
     noise
         auto allows once for the noise floor of a magnitude image, as the scan's history and values show it. It does not
-        for the tensor, and refuses kurtosis of a noisy scan that was not denoised. rician allows for the floor in both.
-        gaussian is plain least squares.
+        for the tensor, and refuses a scan that is too noisy for kurtosis. rician allows for the floor in both, and
+        refuses nothing. gaussian is plain least squares, which lets kurtosis be negative.
     sigma
         The standard deviation of the noise as it was acquired, which sets the floor: a number, or the noise map that
         denoising gave. By default it is found.
@@ -360,10 +360,12 @@ def fit(
         if name == "tensor":
             estimator = Tensor(protocol, predicted)
         else:
-            if noise == "auto" and found.likelihood == "rician":
-                check_floor(protocol, measurements.survey, volume.name)
-                found = Noise("gaussian")
-            estimator = Kurtosis(protocol, volume.name, predicted, found, sigmas)
+            if noise != "gaussian":
+                found = with_floor_left(found, measurements.survey, volume.known)
+            if noise == "auto":
+                check_noise(protocol, measurements.survey, found, volume.name)
+            floors = None if volume.known.floor_removed else sigmas
+            estimator = Kurtosis(protocol, volume.name, predicted, None if noise == "gaussian" else found, floors)
     else:
         if entry and used and name:
             entry = catalogue.for_protocol(entry, used, volume.name, request.fixed, force=force)

@@ -8,6 +8,7 @@ HOT = [(0.9, 0, 0, 1), (1, 1, 0.3, 1)]
 """Positive values, from the weakest to the strongest."""
 
 _USUAL_CUT = 3.1  # a one-sided p of 0.001 for z
+_KURTOSES = {"mk": 2.0, "mkt": 2.0, "ak": 2.0, "rk": 3.0}  # above any tissue's; noise in the air reaches 10
 _LABELS = bytes.fromhex(
     "782506 5bd5f8 9289e8 6c02c1 473a9f abec8a 8fadb2 86909a fef71c f7443b 034e39 71b260 69954a 3c1b87 2e4710 5cb7de "
     "479d76 474258 ef5665 b8507b a62a64 f1b4ec 4b1e20 b4c53e 9c602f 8a431b d8be9a b47dbd a65ea4 607a34 c1e357 d79555 "
@@ -54,8 +55,8 @@ def usual_cut(top: float) -> float:
     return _USUAL_CUT if top > 1.25 * _USUAL_CUT else float(f"{top / 2:.2g}") or 1.0
 
 
-def window(values: np.ndarray) -> tuple[float, float]:
-    """Contrast limits that ignore NaN and a few outliers, and leave an empty background black."""
+def window(values: np.ndarray, name: str = "") -> tuple[float, float]:
+    """Contrast limits that ignore NaN and a few outliers, and leave an empty background black. `name` is the map's."""
     values = values[np.isfinite(values)].astype(np.float64)
     if not values.any():
         return 0.0, 1.0
@@ -66,4 +67,6 @@ def window(values: np.ndarray) -> tuple[float, float]:
     if low == high or not values.all():
         low = min(low, 0)
         high = max(high, 0)
+    if high > (brightest := _KURTOSES.get(name.rpartition("_")[2], np.inf)) > low:
+        return 0.0, brightest
     return float(low), float(high)

@@ -71,7 +71,7 @@ def direction_key(*, is_placed: bool) -> Key:
 
 def window_of(volume: Volume) -> tuple[float, float]:
     """Contrast limits, from up to a million voxels."""
-    low, high = colours.window(_sample_of(volume))
+    low, high = colours.window(_sample_of(volume), volume.name)
     return 0.0 if 0 < low < 0.02 * high else low, high
 
 

@@ -13,23 +13,40 @@ from napari_medgpu.compute import Array, array_module
 FLOOR = math.sqrt(math.pi / 2)
 """The mean where there is no signal."""
 
+_STEPS = 512
+_KNEE = 4.0  # the squared signal that lies halfway along the steps
+
 
 @cache
 def _table() -> tuple[np.ndarray, np.ndarray]:
     """Signals, and the mean magnitude of each."""
+    signal = np.concatenate([np.linspace(0.02, 6, 300), np.geomspace(6.1, 100, 40)])
+    return signal, _exact_mean(signal)
+
+
+def _exact_mean(signals: np.ndarray) -> np.ndarray:
     from scipy.special import i0e, i1e
 
-    signal = np.concatenate([np.linspace(0.02, 6, 300), np.geomspace(6.1, 100, 40)])
-    x = signal**2 / 4
-    return signal, FLOOR * ((1 + 2 * x) * i0e(x) + 2 * x * i1e(x))
+    x = signals**2 / 4
+    return np.asarray(FLOOR * ((1 + 2 * x) * i0e(x) + 2 * x * i1e(x)))
 
 
 def mean(signals: Array) -> Array:
     """The mean magnitudes of these signals."""
     xp = array_module(signals)
-    signal, means = _table()
-    variances = xp.interp(signals, xp.asarray(signal), xp.asarray(signal**2 + 2 - means**2))
-    return xp.sqrt(signals * signals + 2 - variances)
+    starts, rises = map(xp.asarray, _excesses())
+    squares = signals * signals
+    places = xp.fmin(_STEPS * _KNEE / (_KNEE + squares), _STEPS)  # NaN too gets a place
+    steps = places.astype(np.intp)
+    return xp.sqrt(squares + starts.take(steps) + rises.take(steps) * (places - steps))
+
+
+@cache
+def _excesses() -> tuple[np.ndarray, np.ndarray]:
+    """mean² - signal², and its rise to the next, in even steps from an endless signal to none. They need no search."""
+    squares = _KNEE * (_STEPS / np.arange(1, _STEPS + 1) - 1)
+    excesses = np.append(1.0, _exact_mean(np.sqrt(squares)) ** 2 - squares)
+    return excesses, np.diff(excesses, append=excesses[-1])
 
 
 def variance(means: Array) -> Array:

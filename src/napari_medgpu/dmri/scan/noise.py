@@ -7,13 +7,14 @@ A magnitude image has a floor: where there is no signal, its mean is 1.25 sigma.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from napari_medgpu.core.known import Known
 from napari_medgpu.dmri.scan.survey import Survey
+from napari_medgpu.filters import rician
 
 _FLOOR = math.sqrt(math.pi / 2)  # sigmas
 _SMOOTH_FLOOR = 3.0  # a floor's mean over its standard deviation, which is 1.91 as acquired
@@ -93,6 +94,26 @@ def noise_of(survey: Survey, known: Known, asked: str, sigma: float | None) -> N
         "signals are near the floor, give the noise's standard deviation before denoising as sigma (--sigma)."
     )
     return Noise("gaussian" if asked == "auto" else "rician", "denoised", warning=warning)
+
+
+def with_floor_left(noise: Noise, survey: Survey, known: Known) -> Noise:
+    """Add what free water shows of a floor that the denoiser removed. It leaves some if the scan was interpolated."""
+    in_water = _floor_in_water(survey) if known.floor_removed else None
+    steps = known.steps("denoised")
+    recorded = steps[0].details.get("sigma") if steps else None
+    if not (in_water and recorded and in_water.level > _LEAST_FLOOR * in_water.scatter):
+        return noise
+    return replace(noise, reason="left by the denoiser", floor_sigma=min(in_water.level / _FLOOR, float(recorded)))
+
+
+def with_noise(signals: np.ndarray, noise: Noise, scatter: float) -> np.ndarray:
+    """Simulated measurements of these signals, with the floor of `noise` and a standard deviation of `scatter`."""
+    real, imaginary = np.random.default_rng(0).standard_normal((2, *signals.shape))
+    sigma = scatter if noise.likelihood == "rician" else noise.floor_sigma
+    if not sigma:
+        return np.asarray(signals + scatter * real)
+    means = sigma * rician.mean(signals / sigma)
+    return np.asarray(means + (np.hypot(signals + sigma * real, sigma * imaginary) - means) * scatter / sigma)
 
 
 def _lacks_floor(survey: Survey, in_water: _Floor | None, in_air: _Floor | None) -> bool:

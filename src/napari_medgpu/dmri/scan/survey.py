@@ -18,6 +18,8 @@ from napari_medgpu.dmri.scan.shells import encodings_of, split_by
 _CANDIDATES = 30_000
 _VOXELS = 1500
 _DARK = 0.2  # of the brightest voxels' unweighted signal
+_DARKEST = 0.05  # the same, where most of the object is far darker than those
+_DARK_TISSUE = 0.4  # of the median of the voxels whose signal decays, as air's does not
 _SAME_B = 10  # s/mm^2, or 2%: a step up to this does not part two groups of volumes
 _ORDERS = {30: 4, 12: 2}  # from so many directions on, the order of the polynomial that follows a shell's signal
 _LEAST_FREEDOM = 4
@@ -38,19 +40,21 @@ def spread(count: int, most: int) -> np.ndarray:
     """Up to `most` of so many indices. Steps of the golden ratio never fall in line with a grid's rows."""
     if count <= most:
         return np.arange(count)
-    return np.sort((np.arange(most) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(np.intp))
+    turns = np.arange(most) * (math.sqrt(5) - 1) / 2
+    turns -= np.floor(turns)
+    return np.sort((turns * count).astype(np.intp))
 
 
 def read_voxels(volume: Volume, frames: list[int], places: np.ndarray) -> np.ndarray:
     """(frames, places) in float64 on the host. `places` are indices into a flat frame."""
     data = volume.data
+    if isinstance(data, np.ndarray) and data.flags.c_contiguous:
+        rows = data.reshape(len(data), -1)
+        return np.array([rows[frame].take(places) for frame in frames], np.float64)
     where = np.unravel_index(places, volume.grid_shape)
     if is_cupy(data):
         with data.device:
             return to_host(data[(np.array(frames)[:, None], *where)]).astype(np.float64)
-    if isinstance(data, np.ndarray) and data.flags.c_contiguous:
-        rows = data.reshape(len(data), -1)
-        return np.array([rows[frame].take(places) for frame in frames], np.float64)
     return np.array([np.asarray(data[frame])[where] for frame in frames], np.float64)
 
 
@@ -87,7 +91,13 @@ class Survey:
         """Whether a voxel lies in the object, and not in the air around it."""
         if not len(self.unweighted):
             return np.zeros(0, bool)
-        return self.unweighted > max(_DARK * np.quantile(self.unweighted, 0.98), 0)
+        top = max(np.quantile(self.unweighted, 0.98), 0)
+        level = _DARK * top
+        if self.gradients is not None:  # at a long echo time, fluid outshines white matter by more than that
+            decays = self.unweighted > 2 * self.values[self.groups[-1]].mean(axis=0)
+            if (tissue := self.unweighted[decays & (self.unweighted > _DARKEST * top)]).size:
+                level = np.clip(_DARK_TISSUE * np.median(tissue), _DARKEST * top, level)
+        return self.unweighted > level
 
     @cached_property
     def bright(self) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 log S = log s0 - b D(g) + b^2 V(g) / 6, where V is a quartic form and the kurtosis along g is V(g) / D(g)^2. It is array
 code in float64, since the normal equations of 22 unknowns are too ill-conditioned for float32.
+By default the fit goes on to least squares of the signal above its noise floor, with no negative kurtosis.
 """
 
 import copy
@@ -13,7 +14,8 @@ from functools import partial
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, array_module, choose
-from napari_medgpu.dmri.scan.noise import Noise
+from napari_medgpu.core import harmonics
+from napari_medgpu.dmri.scan.noise import Noise, with_noise
 from napari_medgpu.dmri.scan.protocol import Protocol
 from napari_medgpu.dmri.scan.survey import Survey, spread
 from napari_medgpu.dmri.solvers import criteria, rician, tensor
@@ -34,9 +36,12 @@ _QUARTICS = list(itertools.combinations_with_replacement(range(3), 4))
 _PAIRS = ((0, 1), (0, 2), (1, 2))
 _UNKNOWNS = 7 + len(_QUARTICS)
 _WORST_CONDITION = 1000
-_CHECKED_VOXELS = 300
+_CONSTRAINED_AXES = 45
+_CHECKED_VOXELS = 600
+_LEAST_SNR = 15  # below it, a fit is too far off to be the truth of a simulation
 _MOST_TISSUE_MD = 1.2e-3  # mm^2/s; free water always lies on the floor, and its kurtosis is of no interest
-_MOST_SHIFT = 0.1  # of mkt, in the tenth of the tissue that the floor raises most
+_MOST_BIAS = 0.05  # of mk and mkt, in the most anisotropic third of the tissue
+_LIKELIEST = (0.95, 1, 1.05)  # times the sigma that the scatter gives
 _LEAST_EIGENVALUE = 1e-4  # um^2/ms; below it the mean of V / D^2 is meaningless
 _LOG_NODES = range(-9, 21)  # the trapezoid rule in log t is within 1e-5 for eigenvalues from that to 10
 
@@ -52,8 +57,17 @@ _QUANTITIES = (
 
 def _design_of(protocol: Protocol) -> np.ndarray:
     b = protocol.b[:, None]
-    quartics = np.stack([protocol.vectors[:, powers].prod(axis=1) for powers in _QUARTICS], axis=1)
-    return np.column_stack([-b * protocol.quadratic_terms, np.ones(len(b)), b**2 / 6 * quartics])
+    return np.column_stack([-b * protocol.quadratic_terms, np.ones(len(b)), b**2 / 6 * _quartics(protocol.vectors)])
+
+
+def _quartics(vectors: np.ndarray) -> np.ndarray:
+    return np.asarray(vectors[:, _QUARTICS].prod(axis=2))
+
+
+def _model_of(backend: Backend, protocol: Protocol) -> LogLinear:
+    """What V adds to the log signal at two thirds of the highest b-value is held at 0 or more, along any axis."""
+    added = (2 / 3 * protocol.b.max()) ** 2 / 6 * _quartics(harmonics.axes(_CONSTRAINED_AXES))
+    return LogLinear(backend, _design_of(protocol), np.pad(added, ((0, 0), (7, 0))))
 
 
 def is_determined_by(protocol: Protocol) -> bool:
@@ -63,55 +77,77 @@ def is_determined_by(protocol: Protocol) -> bool:
     return bool(rank == _UNKNOWNS and not protocol.is_single_shell)
 
 
-def check_floor(protocol: Protocol, survey: Survey, name: str) -> None:
-    """Refuse a scan as acquired if its floor matters. Allowing for it adds variance, which lowers the mean kurtosis."""
+def check_noise(protocol: Protocol, survey: Survey, noise: Noise, name: str) -> None:
+    """Refuse a scan whose noise would bias the fit, as a simulation with a sample's own fit for its truth shows."""
     if not (survey.bright.size and is_determined_by(protocol)):
         return
-    signals = survey.bright[:, spread(survey.bright.shape[1], _CHECKED_VOXELS)].T
-    signals = signals / np.abs(signals).max(axis=1, keepdims=True)
-    model = LogLinear(choose("cpu").backend, _design_of(protocol))
-    plain = model.weighted(signals)
-    before, after = (_maps_of(fit.solution.T)[0] for fit in (plain, model.above_floor(signals, plain, None)))
-    shifts = (before["mkt"] - after["mkt"])[before["md"] < _MOST_TISSUE_MD]
-    if shifts.size and (shift := np.quantile(shifts, 0.9)) > _MOST_SHIFT:
+    fit = partial(_sample_fit, _model_of(choose("cpu").backend, protocol), noise)
+    measured = survey.bright[:, spread(survey.bright.shape[1], _CHECKED_VOXELS)].T
+    signals, scatters, truth = fit(measured)
+    tissue = np.flatnonzero(truth["md"] < _MOST_TISSUE_MD)
+    if not len(tissue):
+        return
+    scatter = float(np.median(scatters[tissue]))
+    scatter = min(scatter, survey.sigma or scatter)  # misfit adds to the one, and anisotropy to the other
+    level = float(np.median(survey.unweighted[survey.is_bright]))
+    white = np.resize(tissue[truth["fa"][tissue] >= np.quantile(truth["fa"][tissue], 2 / 3)], _CHECKED_VOXELS)
+    found = fit(with_noise(signals[white], noise, scatter))[2]
+    bias = max(abs(np.median(found[kind] - truth[kind][white])) for kind in ("mk", "mkt"))
+    if bias > _MOST_BIAS or level < _LEAST_SNR * scatter:
         raise MedGPUError(
-            f"{name} was not denoised, and its noise floor would raise the kurtosis by {shift:.2f} or more in a tenth "
-            "of the tissue. Fit the output of medgpu denoise or medgpu dwi-preprocess or, to fit all the same, give "
-            "noise='gaussian' (--noise gaussian)."
+            f"At its SNR of {level / scatter:.0f}, {name} is too noisy for kurtosis, which would be biased in white "
+            "matter. Fit the output of medgpu denoise or medgpu dwi-preprocess or, to fit all the same, give "
+            "noise='rician' (--noise rician)."
         )
+
+
+def _sample_fit(
+    model: LogLinear, noise: Noise, measured: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+    """The fitted signals, the scatter about each, and the maps."""
+    scales = np.abs(measured).max(axis=1)
+    signals = measured / scales[:, None]
+    floors = None if noise.likelihood == "rician" else (noise.floor_sigma or 0) / scales
+    fit = model.refined(signals, model.weighted(signals), floors)
+    scatters = fit.sigma if floors is None else np.sqrt(fit.cost / model.freedom)
+    return model.predict(fit.solution) * scales[:, None], scatters * scales, _maps_of(fit.solution.T)[0]
 
 
 class Kurtosis(Estimator):
     uncertain = ("mk", "ak", "rk", "mkt", *tensor.Tensor.uncertain)
 
     def __init__(
-        self, protocol: Protocol, name: str, predicted: Protocol | None, noise: Noise, sigmas: np.ndarray | None
+        self, protocol: Protocol, name: str, predicted: Protocol | None, noise: Noise | None, sigmas: np.ndarray | None
     ) -> None:
-        """`predicted` has the volumes whose signal is wanted, if any is. `sigmas` is one, or one for each voxel."""
+        """`predicted` has the volumes whose signal is wanted, if any is. `sigmas` is one, or one for each voxel.
+
+        Without `noise`, the fit ends with the weighted least squares.
+        """
         if not is_determined_by(protocol):
             raise MedGPUError(
                 f"The volumes of {name} cannot determine kurtosis, which needs two shells, a reference or a third, and "
                 "15 well-spread directions. Fit the tensor to this scan instead."
             )
-        self._design = _design_of(protocol)
+        self._protocol = protocol
         self._wanted = _design_of(predicted) if predicted else None
-        self._is_rician = noise.likelihood == "rician"
+        self._is_rician = noise is not None and noise.likelihood == "rician"
+        floor_sigma = noise and noise.floor_sigma
         self._floors: np.ndarray | None = None
-        if noise.floor_sigma:
-            self._floors = np.full(1, noise.floor_sigma) if sigmas is None else sigmas
-        has_floor = self._is_rician or self._floors is not None
+        if noise and not self._is_rician:
+            self._floors = sigmas if floor_sigma and sigmas is not None else np.full(1, floor_sigma or 0)
         frames = len(predicted.b) if predicted else 0
         self.quantities = [*_QUANTITIES, *([criteria.predicted(frames)] if frames else [])]
-        self.working_bytes = 8 * (4 * _UNKNOWNS**2 + (14 if has_floor else 9) * len(protocol.b) + 3 * frames)
+        rows = 14 * (len(protocol.b) + _CONSTRAINED_AXES) if noise else 9 * len(protocol.b)
+        self.working_bytes = 8 * (4 * _UNKNOWNS**2 + rows + 3 * frames)
         self.statuses = {
             Status.CONVERGED: "fitted",
             Status.AT_BOUND: "a kurtosis was held at -3/7 or 10, or set to 0 for want of positive eigenvalues",
         }
         self.settings = {
             "model": "kurtosis",
-            "method": "weighted least squares" + ", then least squares of the Rician mean" * has_floor,
-            "noise": noise.likelihood,
-            **({"floor_sigma": noise.floor_sigma} if noise.floor_sigma else {}),
+            "method": "weighted least squares" + ", then least squares with no negative kurtosis" * bool(noise),
+            "noise": noise.likelihood if noise else "gaussian",
+            **({"floor_sigma": floor_sigma} if floor_sigma else {}),
         }
 
     def of_voxels(self, share: slice) -> "Kurtosis":
@@ -125,7 +161,7 @@ class Kurtosis(Estimator):
 
     def on(self, backend: Backend) -> Callable[[Batch], Estimate]:
         wanted = None if self._wanted is None else backend.upload(self._wanted)
-        return partial(self._estimate, backend, LogLinear(backend, self._design), wanted)
+        return partial(self._estimate, backend, _model_of(backend, self._protocol), wanted)
 
     def _estimate(self, backend: Backend, model: LogLinear, wanted: Array | None, batch: Batch) -> Estimate:
         xp = backend.xp
@@ -136,12 +172,13 @@ class Kurtosis(Estimator):
         fit = model.weighted(signals)
         deviance = None
         if self._is_rician:
-            fit = model.above_floor(signals, fit, None)
-            likeliest = fit.sigma * math.sqrt(model.freedom / batch.measurements)
-            deviance = rician.deviance(xp.maximum(signals, 0).T, model.predict(fit.solution).T, likeliest)
+            fit = model.refined(signals, fit, None)
+            deviance_at = partial(rician.deviance, xp.maximum(signals, 0).T, model.predict(fit.solution).T)
+            likely = fit.sigma * math.sqrt(model.freedom / batch.measurements)
+            deviance = xp.stack([deviance_at(factor * likely) for factor in _LIKELIEST]).min(axis=0)
         elif self._floors is not None:
             floors = self._floors[batch.part] if len(self._floors) > 1 else self._floors
-            fit = model.above_floor(signals, fit, backend.upload(floors.astype(np.float64)) / scale)
+            fit = model.refined(signals, fit, backend.upload(floors.astype(np.float64)) / scale)
 
         solution = xp.ascontiguousarray(fit.solution.T)
         maps, is_sound, undetermined = _maps_of(solution)
@@ -195,11 +232,10 @@ def _kurtoses(values: Array, axes: Array, coefficients: Array) -> dict[str, Arra
     """In the tensor's own axes, only V's terms in n_i^4 and n_i^2 n_j^2 outlast a mean."""
     xp = array_module(values)
 
-    def form(n: Array) -> Array:
-        return sum(coefficients[row] * n[i] * n[j] * n[k] * n[m] for row, (i, j, k, m) in enumerate(_QUARTICS))
-
-    pure = [form(axes[i]) for i in range(3)]
-    mixed = {(i, j): (form(axes[i] + axes[j]) + form(axes[i] - axes[j])) / 2 - pure[i] - pure[j] for i, j in _PAIRS}
+    n = xp.stack([*axes, *(axes[i] + sign * axes[j] for sign in (1, -1) for i, j in _PAIRS)], axis=1)
+    forms: Array = sum(coefficients[row] * n[i] * n[j] * n[k] * n[m] for row, (i, j, k, m) in enumerate(_QUARTICS))
+    pure, sums, differences = forms.reshape(3, 3, -1)
+    mixed = {(i, j): (sums[row] + differences[row]) / 2 - pure[i] - pure[j] for row, (i, j) in enumerate(_PAIRS)}
 
     def gaussian_mean(variances: Array) -> Array:
         fourths = sum(3 * pure[i] * variances[i] ** 2 for i in range(3))
@@ -207,10 +243,9 @@ def _kurtoses(values: Array, axes: Array, coefficients: Array) -> dict[str, Arra
 
     # V / D^2 does not depend on length, so its mean over the sphere is its mean over a Gaussian. With 1 / D^2 as the
     # integral of t exp(-t D), that is an integral over t of moments of narrower Gaussians.
-    mean = 0
-    for t in map(math.exp, _LOG_NODES):
-        variances = 1 / (1 + 2 * t * values)
-        mean = mean + t * t * xp.sqrt(variances[0] * variances[1] * variances[2]) * gaussian_mean(variances)
+    t = xp.asarray(np.exp(_LOG_NODES))[:, None]
+    variances = 1 / (1 + 2 * t * values[:, None])
+    mean = (t * t * xp.sqrt(variances[0] * variances[1] * variances[2]) * gaussian_mean(variances)).sum(axis=0)
     a = xp.sqrt(values[1])
     b = xp.sqrt(values[2])
     across = pure[1] * (2 * a + b) / a**3 + pure[2] * (2 * b + a) / b**3 + mixed[1, 2] / (a * b)

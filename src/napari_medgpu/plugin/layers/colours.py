@@ -66,7 +66,7 @@ def extremes(volume: Volume) -> tuple[float, float]:
 
 def contrast_limits(volume: Volume) -> tuple[float, float]:
     """Limits that ignore NaN and a few outliers."""
-    return window(sampled_values(volume))
+    return window(sampled_values(volume), volume.name)
 
 
 def first_threshold(volume: Volume) -> float:
