@@ -10,15 +10,21 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import LazyLoader, find_spec, module_from_spec
 
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Imports make many objects and no garbage, so the collector need neither run meanwhile nor look at them later."""
+    """Imports make many objects and no garbage, so the collector need neither run meanwhile nor look at them later.
+
+    It then runs less often than usual, since a job imports as much again.
+    """
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         gc.enable()
 
 

@@ -2,6 +2,7 @@
 
 from napari_medgpu.compute.arrays import Array, array_module, empty_beside, is_cupy, is_dask, to_host
 from napari_medgpu.compute.backend import Backend, Work
+from napari_medgpu.compute.blas import single_threaded_blas
 from napari_medgpu.compute.devices import Choice, choose, on
 from napari_medgpu.compute.executor import Client, Executor, Part
 from napari_medgpu.compute.flags import all_true, any_true, count_true
@@ -45,6 +46,7 @@ __all__ = [
     "process_tiles",
     "product",
     "read_source",
+    "single_threaded_blas",
     "spans",
     "thread_count",
     "to_host",

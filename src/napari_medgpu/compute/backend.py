@@ -1,18 +1,16 @@
 """What an operator needs of a device, and the CPU's way of providing it."""
 
 import math
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from napari_medgpu.compute.arrays import Array, array_module, is_cupy, to_host
+from napari_medgpu.compute.blas import single_threaded_blas
 from napari_medgpu.compute.kernels import Kernels
 from napari_medgpu.compute.limits import free_memory
 from napari_medgpu.compute.memory import format_size, memory_limit, shortage
@@ -43,8 +41,8 @@ class Backend:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Make this the current device. BLAS gets one thread, since the jobs run in a pool of our own."""
-        with _single_threaded_blas():
+        """Make this the current device."""
+        with single_threaded_blas():
             yield
 
     @contextmanager
@@ -129,36 +127,8 @@ class Backend:
         return lambda *arrays: work(*map(self.upload, arrays))
 
     def load(self, source: str, **defines: int) -> Kernels:
-        """Compile CUDA C++ text (see `read_source`), or take it from the cache."""
+        """Compile CUDA C++ text (see `read_source`), or take it from the cache.
+
+        It is done beside the caller's work until the first launch, so load early.
+        """
         raise TypeError("the CPU runs no CUDA kernels")
-
-
-_blas_lock = threading.Lock()
-_blas_users: list[Any] = []
-
-
-@contextmanager
-def _single_threaded_blas() -> Iterator[None]:
-    """The setting is the whole process's, so the first of overlapping jobs makes it and the last takes it back."""
-    with _blas_lock:
-        _blas_users.append(_blas_users[0] if _blas_users else _apart(lambda: _blas().limit(limits=1, user_api="blas")))
-    try:
-        yield
-    finally:
-        with _blas_lock:
-            limiter = _blas_users.pop()
-            if not _blas_users:
-                _apart(limiter.restore_original_limits)
-
-
-def _apart(work: Callable[[], Any]) -> Any:
-    """In a thread that then ends: threadpoolctl ignores all other threads while one that has set a limit lives."""
-    with ThreadPoolExecutor(1, "medgpu") as pool:
-        return pool.submit(work).result()
-
-
-@cache
-def _blas() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()

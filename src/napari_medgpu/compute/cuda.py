@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -25,6 +26,8 @@ _PROBE = 'extern "C" __global__ void probe(int* out) { *out = 42; }'
 
 _chain = threading.local()
 _USUAL_REDUCTIONS = cupy._core.get_reduction_accelerators()
+_jobs: list[None] = []  # that are running, in any thread or within each other
+_COMPILERS = 4  # threads; NVRTC gains nothing from more
 
 
 @cache
@@ -147,19 +150,38 @@ def _plain_reductions() -> Iterator[None]:
 
     The sums and extremes that come compiled stay in use, and `flags` covers large arrays of booleans.
     """
+    _jobs.append(None)
     cupy._core.set_reduction_accelerators([])
     try:
         yield
     finally:
-        cupy._core.set_reduction_accelerators(_USUAL_REDUCTIONS)
+        _jobs.pop()
+        if not _jobs:
+            cupy._core.set_reduction_accelerators(_USUAL_REDUCTIONS)
+
+
+@cache
+def _compilers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_COMPILERS, "medgpu compiler")
 
 
 @cache
 def _compile(index: int, text: str, **defines: int) -> Kernels:
+    """In the background: the first launch waits for it. If it has failed, that launch compiles again, and raises."""
     source = with_defines(text, defines)
     module = cupy.RawModule(code=source, options=("--std=c++17",))
-    module.compile()
-    function = cache(module.get_function)
+
+    def build() -> None:
+        with cupy.cuda.Device(index):
+            cupy.cuda.runtime.free(0)  # gives this thread the device's context
+            module.compile()
+
+    building = _compilers().submit(build)
+
+    @cache
+    def function(name: str) -> Any:
+        wait([building])
+        return module.get_function(name)
 
     def launch(name: str, grid: tuple[int, ...], block: tuple[int, ...], packed: tuple[Any, ...], shared: int) -> None:
         function(name)(grid, block, packed, shared_mem=shared)

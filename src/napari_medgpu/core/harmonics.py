@@ -56,7 +56,8 @@ def basis(directions: np.ndarray, order: int) -> np.ndarray:
 def zonal_basis(cosines: np.ndarray, order: int) -> np.ndarray:
     """(cosines, order / 2 + 1): the harmonics of m = 0, in which a response is written."""
     even = np.arange(0, order + 1, 2)
-    return np.polynomial.legendre.legvander(cosines, order)[:, even] * np.sqrt((2 * even + 1) / (4 * np.pi))
+    legendre = np.polynomial.legendre.legvander(cosines, order)[:, ::2]
+    return np.asarray(legendre * np.sqrt((2 * even + 1) / (4 * np.pi)))
 
 
 @cache

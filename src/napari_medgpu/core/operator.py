@@ -97,7 +97,8 @@ class Operator:
     def call(self, /, *arguments: Any, **named: Any) -> Any:
         """Check the arguments, call the function, and record the settings in its result."""
         values = self.checked(*arguments, **named)
-        output = self.function(**values)
+        with compute.single_threaded_blas():
+            output = self.function(**values)
         if not isinstance(output, Result):
             return output
         settings = ReadOnly(self._recorded(values) | dict(output.settings))

@@ -46,6 +46,8 @@ class Refiner:
         gains[-self._n :] = [[variance_after(wave, row) ** -0.5 for wave in BASIS] for row in task.correlation]
         gains[-1] /= max(task.sigma, 1e-30)
         self._constants = np.array([(gains, TRUSTED**2, DOUBTED**2, 1 / SIDE**2)], _CONSTANTS)
+        if task.backend.is_gpu:
+            self._kernels = task.backend.load(read_source(Path(__file__).with_name("dct.cu")), DIMS=self._n)
 
     def refine(
         self,
@@ -93,9 +95,8 @@ class Refiner:
         backend = self._task.backend
         count = int(grid["count"].prod())
         if backend.is_gpu:
-            kernels = backend.load(read_source(Path(__file__).with_name("dct.cu")), DIMS=self._n)
             arguments = image, variance, first, places, places.shape[2], grid, self._constants, core
-            kernels.launch("shrink_blocks", blocks(count * SIDE, _THREADS), _THREADS, *arguments)
+            self._kernels.launch("shrink_blocks", blocks(count * SIDE, _THREADS), _THREADS, *arguments)
             return
         from napari_medgpu.denoise.dct_cpu import shrink_blocks
 

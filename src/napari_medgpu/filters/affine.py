@@ -1,16 +1,18 @@
 """Affine resampling of batches of volumes on a device."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, blocks, read_source, spans
+from napari_medgpu.compute import Array, Backend, blocks, in_threads, read_source, spans
+from napari_medgpu.compute.threads import is_worker
 
 _THREADS = 256
 _MOST_PER_LAUNCH = 65535
+_VOXELS_PER_TASK = 1 << 17
 
 
 @lru_cache(16)
@@ -67,7 +69,9 @@ def sample(
         from napari_medgpu.filters import affine_cpu
 
         needed = np.ones(shape, bool) if where is None else where
-        affine_cpu.sample(volumes, jobs, order, np.float32(fill), needed, out)
+        sample_slices = partial(affine_cpu.sample, volumes, jobs, order, np.float32(fill), needed, out)
+        slices = shape[0] if is_worker() else max(1, _VOXELS_PER_TASK // max(1, out[:, :1].size))
+        in_threads(lambda part: sample_slices(part.start, part.stop), spans(shape[0], slices))
         return out
     kernels = backend.load(read_source(Path(__file__).with_name("affine.cu")), ORDER=order)
     for part in spans(count, _MOST_PER_LAUNCH):

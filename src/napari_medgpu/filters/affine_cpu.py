@@ -11,7 +11,8 @@ _HALF = np.float32(0.5)
 
 
 @compiled_across_files
-def sample(volumes: Any, jobs: Any, order: int, fill: Any, where: Any, out: Any) -> None:
+def sample(volumes: Any, jobs: Any, order: int, fill: Any, where: Any, out: Any, first: int, stop: int) -> None:
+    """Fill the slices of `out` from `first` up to `stop`."""
     depth, height, width = volumes.shape[1:]
     last_z = np.float32(depth - 1)
     last_y = np.float32(height - 1)
@@ -26,7 +27,7 @@ def sample(volumes: Any, jobs: Any, order: int, fill: Any, where: Any, out: Any)
         reach_z = job[12]
         reach_y = job[13]
         reach_x = job[14]
-        for k in range(out.shape[1]):
+        for k in range(first, stop):
             for j in range(out.shape[2]):
                 first_z = job[0] * np.float32(k) + job[1] * np.float32(j) + job[3]
                 first_y = job[4] * np.float32(k) + job[5] * np.float32(j) + job[7]

@@ -86,8 +86,16 @@ class Mapping:
 
 def _mapped(xp: Array, matrix: np.ndarray, x: Array, y: Array, z: Array) -> Array:
     out = xp.empty((3, *np.broadcast_shapes(x.shape, y.shape, z.shape)), np.float32)
-    for axis, (a, b, c, d) in enumerate(matrix[:3].tolist()):
-        xp.add(a * x, b * y + (c * z + d), out=out[axis])
+
+    def work(part: slice) -> None:
+        own_x, own_y, own_z = (values[part] if len(values) > 1 else values for values in (x, y, z))
+        for axis, (a, b, c, d) in enumerate(matrix[:3].tolist()):
+            xp.add(a * own_x, b * own_y + (c * own_z + d), out=out[axis, part])
+
+    if xp is np:
+        in_threads(work, spans(out.shape[1], max(1, _POINTS_PER_TASK // math.prod(out.shape[2:]))))
+    else:
+        work(slice(None))
     return out
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from napari_medgpu.compute import Progress, in_threads, to_host
+from napari_medgpu.compute import Progress, in_threads, spans, to_host
 from napari_medgpu.core.grid import Grid
 from napari_medgpu.core.markers import Between, Label, Rare
 from napari_medgpu.core.operator import operator
@@ -27,6 +27,7 @@ PROFILE = "profile"
 
 _POINTS_PER_TASK = 1 << 18
 _MOST_PROFILED = 20_000  # streamlines
+_PROFILED_PER_TASK = 1024
 _WELL_COVERED = 0.9
 
 
@@ -141,7 +142,8 @@ def profile(
     counter = Progress(progress, 2)
     chosen = np.flatnonzero(lines.counts)
     chosen = chosen[np.linspace(0, len(chosen) - 1, min(len(chosen), _MOST_PROFILED)).astype(int)]
-    points, course = cores.oriented(lines[chosen].resampled(nodes), along)
+    resampled = in_threads(lambda part: lines[chosen[part]].resampled(nodes), spans(len(chosen), _PROFILED_PER_TASK))
+    points, course = cores.oriented(np.concatenate(resampled), along)
     weights = cores.weights_about_core(points)
     counter.advance()
     values, has_data = (own.reshape(weights.shape) for own in sampler.at(points.reshape(-1, 3)))

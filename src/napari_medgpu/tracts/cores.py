@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from napari_medgpu.compute import in_threads, spans
+
 _ROUNDS = 5
+_NODES_PER_TASK = 4
 _COURSES = ("from left to right", "from back to front", "from below to above")
 _NEAREST = 0.1  # standard deviations; a streamline on the core would otherwise have all the weight
 _LEAST_VARIANCE_MM2 = 1e-4
@@ -24,6 +27,10 @@ def oriented(points: np.ndarray, along: str) -> tuple[np.ndarray, str]:
 
 def weights_about_core(points: np.ndarray) -> np.ndarray:
     """(lines, nodes), which sum to 1 at each node: the inverse of the Mahalanobis distance from the mean there."""
+    return np.hstack(in_threads(lambda nodes: _weights(points[:, nodes]), spans(points.shape[1], _NODES_PER_TASK)))
+
+
+def _weights(points: np.ndarray) -> np.ndarray:
     offsets = (points - points.mean(axis=0, dtype=np.float64)).transpose(1, 0, 2)
     covariances = offsets.transpose(0, 2, 1) @ offsets / len(points) + _LEAST_VARIANCE_MM2 * np.eye(3)
     distances = np.sqrt((offsets @ np.linalg.inv(covariances) * offsets).sum(axis=2)).T

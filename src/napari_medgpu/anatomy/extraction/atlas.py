@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from napari_medgpu.anatomy.templates import bundled
+from napari_medgpu.compute import in_threads
 from napari_medgpu.filters.gaussian import bounding_box
 
 VOXEL_MM = 3
@@ -44,15 +45,15 @@ def atlas() -> Atlas:
     """Made from the template that nilearn ships, once in a process."""
     from scipy import ndimage
 
-    inside = bundled("t1").data > 0
+    t1, *tissues = in_threads(lambda name: bundled(name).data, ("t1", "gm", "wm"))
+    inside = t1 > 0
     box = bounding_box(inside)
-    brain = _reduced(inside[box])
-    grey = _reduced(bundled("gm").data[box] * inside[box]) / 255
-    white = _reduced(bundled("wm").data[box] * inside[box]) / 255
+    brain, grey, white = in_threads(_reduced, [inside[box], *(tissue[box] * inside[box] for tissue in tissues)])
+    grey /= 255
+    white /= 255
     is_brain = brain > 0.5
-    steps = np.where(
-        is_brain, ndimage.distance_transform_edt(is_brain) - 0.5, 0.5 - ndimage.distance_transform_edt(~is_brain)
-    )
+    inwards, outwards = in_threads(ndimage.distance_transform_edt, (is_brain, ~is_brain))
+    steps = np.where(is_brain, inwards - 0.5, 0.5 - outwards)
     steps = np.where((brain > 0) & (brain < 1), brain - 0.5, steps)
     depth_mm = VOXEL_MM * ndimage.gaussian_filter(steps, 0.6)
     fluid = np.maximum(brain - grey - white, 0)

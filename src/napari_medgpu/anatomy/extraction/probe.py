@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, blocks, read_source
+from napari_medgpu.compute import Array, Backend, blocks, in_threads, read_source, spans
 
 _THREADS = 128
+_POINTS_PER_TASK = 1 << 16
 
 
 def probe(backend: Backend, image: Array, matrices: np.ndarray, points: Array, *, slopes: bool = False) -> Array:
@@ -34,5 +35,6 @@ def probe(backend: Backend, image: Array, matrices: np.ndarray, points: Array, *
     else:
         from napari_medgpu.anatomy.extraction import probe_cpu
 
-        probe_cpu.probe(image, rows, points, out)
+        some = spans(len(rows), max(1, _POINTS_PER_TASK // max(1, count)))
+        in_threads(lambda part: probe_cpu.probe(image, rows[part], points, out[part]), some)
     return out

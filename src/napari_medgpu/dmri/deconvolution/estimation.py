@@ -114,7 +114,7 @@ def _single_fibres(backend: Backend, values: np.ndarray, shells: Shells, count: 
     main = shells.members[shells.main]
     signals = backend.upload(values[main])
     peaks = Peaks(backend, HIGHEST_ORDER, least_share=0.02)
-    response = _SHARP * float(np.median(values[main]) or 1) * np.sqrt(4 * np.pi)
+    response = _SHARP * float(np.median(values[main].mean(axis=0)) or 1) * np.sqrt(4 * np.pi)
     for _ in range(_ROUNDS):
         found = backend.download(peaks(OneShell(backend, shells.vectors[main], response, HIGHEST_ORDER)(signals)))
         first = np.maximum(found[0, 3], 1e-30)
@@ -135,8 +135,10 @@ def _fibre_response(values: np.ndarray, axes: np.ndarray, shells: Shells, shell:
     design = harmonics.zonal_basis((shells.vectors[own] @ axes).ravel(), HIGHEST_ORDER)
     response = np.zeros(design.shape[1])
     if shells.bvals[shell] > HIGHEST_REFERENCE_B:
+        normal = design.T @ design
+        side = signals @ design
         for count in range(len(response), 1, -1):
-            found = np.linalg.lstsq(design[:, :count], signals, rcond=1e-4)[0]
+            found = np.linalg.lstsq(normal[:count, :count], side[:count], rcond=1e-8)[0]
             if shell == shells.main or ((found[1:] * found[:-1] < 0) & (np.diff(np.abs(found)) < 0)).all():
                 response[:count] = found
                 return response

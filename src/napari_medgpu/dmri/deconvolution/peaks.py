@@ -1,5 +1,6 @@
 """The highest peaks of FODs: the local maxima among sampled axes, refined by Newton's method."""
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ class Peaks:
         self._least_share = np.float32(least_share)
         axes = harmonics.axes(_AXES)
         self._axes = backend.upload(axes, np.float32)
-        self._neighbours = backend.upload(np.argsort(-np.abs(axes @ axes.T))[:, 1 : 1 + _NEIGHBOURS], np.int32)
+        self._neighbours = backend.upload(_neighbours(), np.int32)
         self._basis = backend.upload(harmonics.basis(axes, order), np.float32)
         self._to_terms = backend.upload(harmonics.to_polynomial(order, _DEGREE).T)
         if backend.is_gpu:
@@ -48,3 +49,9 @@ class Peaks:
         is_forwards = found[:, :3].max(axis=1) >= -found[:, :3].min(axis=1)  # the largest component is positive
         found[:, :3] *= xp.where(is_forwards, np.float32(1), np.float32(-1))[:, None]
         return found * (found[:, 3:] >= self._least_share * found[0, 3])
+
+
+@cache
+def _neighbours() -> np.ndarray:
+    axes = harmonics.axes(_AXES)
+    return np.argsort(-np.abs(axes @ axes.T))[:, 1 : 1 + _NEIGHBOURS]

@@ -76,7 +76,9 @@ def per_voxel(
 
     def run(part: slice) -> None:
         with np.errstate(all="ignore"):  # voxels that cannot be fitted may hold anything
-            out[:, part] = backend.download(job(backend.upload(signals[:, part])))
+            found = backend.xp.ascontiguousarray(job(backend.upload(signals[:, part])))
+        backend.synchronise()
+        backend.copy(found, out[:, part])
 
     backend.each(run, spans(voxels, size), lambda part: progress.advance(part.stop - part.start))
     return out

@@ -25,14 +25,16 @@ class Systems:
 
     def __init__(self, backend: Backend, base: np.ndarray, order: int, dtype: DTypeLike, scale: float = 1) -> None:
         self._backend = backend
-        to_moments, products = _products(order, len(base) - harmonics.coefficient_count(order))
-        elements, which = np.nonzero(products)
+        isotropic = len(base) - harmonics.coefficient_count(order)
+        to_moments = _products(order, isotropic)[0]
+        places, which, shares = (_terms_for_warps if backend.is_gpu else _terms_in_a_row)(order, isotropic)
+        packed = base[np.tril_indices(len(base))]
         self._to_moments = backend.upload(to_moments * scale**2, dtype)
         self._tables = (
-            backend.upload(base[np.tril_indices(len(base))], dtype),
-            backend.upload(np.searchsorted(elements, np.arange(len(products) + 1)), np.int32),
+            backend.upload(packed[places] if backend.is_gpu else packed, dtype),
+            backend.upload(places, np.int32),
             backend.upload(which, np.int32),
-            backend.upload(products[elements, which], dtype),
+            backend.upload(shares, dtype),
         )
         if backend.is_gpu:
             source = read_source(Path(__file__).with_name("systems.cu"))
@@ -80,6 +82,25 @@ class Systems:
         voxels = x.shape[1]
         self._kernels.launch("solve", blocks(voxels, _WARPS), 32 * _WARPS, moments, *self._tables, factors, x, voxels)
         return x
+
+
+@cache
+def _terms_in_a_row(order: int, isotropic: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where each element's terms start, and each term's moment and share."""
+    products = _products(order, isotropic)[1]
+    elements, which = np.nonzero(products)
+    return np.searchsorted(elements, np.arange(len(products) + 1)), which, products[elements, which]
+
+
+@cache
+def _terms_for_warps(order: int, isotropic: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The elements by their numbers of terms, and (terms, those elements) of moments and shares, ending in zeros."""
+    starts, which, shares = _terms_in_a_row(order, isotropic)
+    counts = np.diff(starts)
+    elements = np.argsort(counts, kind="stable")
+    terms = np.arange(counts.max() + 1)[:, None]
+    places = np.minimum(starts[elements] + terms, len(which) - 1)
+    return elements, which[places], shares[places] * (terms < counts[elements])
 
 
 @cache

@@ -12,7 +12,7 @@ from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from napari_medgpu.compute import is_cupy
+from napari_medgpu.compute import is_cupy, spans
 from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients, fsl_to_scanner, of_volumes, with_directions
 from napari_medgpu.core.markers import Help, Label, Rare
 from napari_medgpu.core.volume import Volume
@@ -35,6 +35,7 @@ _TRIAL = 1200  # voxels, for a table that the glance leaves in doubt
 _LEAST_VOXELS = 100
 _CANDIDATES = 16  # bright voxels for each that is used, which is the most anisotropic of them
 _PLACES = 80  # of the grid for each voxel that is used, since most lie in air
+_VOXELS_AT_ONCE = 2048  # whose values stay in the cache
 _MOST_WEIGHTED = 32  # volumes
 _MOST_REFERENCES = 2
 _BEST_B = 1500  # s/mm^2; the volumes nearest to it in ratio show fibres best
@@ -161,26 +162,26 @@ class _Sampler:
         axes = np.linalg.eigh(tensors)[1][:, :, 2]
         _, rows, columns = self._scan.grid_shape
         around = places[:, None] + _NEIGHBOURS @ [1, columns, rows * columns]
-        logs = self._logs(around.ravel())
-        steps = logs[0].reshape(around.shape) - self._logs(places)[0, :, None]
+        solutions, _, unweighted = self._fits(around.ravel())
+        steps = unweighted.reshape(around.shape) - self._fits(places)[2][:, None]
         is_within = np.count_nonzero(np.abs(steps) > _EDGE, axis=1) <= _MOST_EDGES
-        neighbours = _deviators(self._inverse @ logs).reshape(*around.shape, 3, 3)
-        along = np.einsum("vi,vnij,vj->vn", axes, neighbours, axes)
+        neighbours = _deviators(solutions).reshape(*around.shape, 3, 3)
+        along = np.einsum("vnij,vij->vn", neighbours, axes[:, :, None] * axes[:, None])
         sizes = np.maximum(_norms(neighbours), 0.7 * _norms(tensors)[:, None])  # a weak neighbour agrees little
         agreements = np.square(np.maximum(along / sizes, 0))
         units = _NEIGHBOURS / np.linalg.norm(_NEIGHBOURS, axis=1, keepdims=True)
-        excesses = np.einsum("vn,ni,nj->vij", agreements - agreements.mean(axis=1, keepdims=True), units, units)
+        agreements -= agreements.mean(axis=1, keepdims=True)
+        excesses = np.tensordot(agreements, units[:, :, None] * units[:, None], 1)
         return axes[is_within], excesses[is_within]
 
     def _fibres(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The places that are most like one fibre, and their tensors. Noise and fluid pass for that less easily."""
-        logs = self._logs(places)
-        solutions = self._inverse @ logs
+        solutions, misfits, _ = self._fits(places)
         tensors = _deviators(solutions)
-        misfits = (logs - self._design @ solutions).std(axis=0) + _LEAST_MISFIT
         traces = solutions[[0, 2, 5]].sum(axis=0)
-        linearity = np.cbrt(np.linalg.det(tensors))  # above 0 for a fibre, and below for a crossing
-        merits = linearity / misfits / np.maximum(traces, np.median(traces) if len(places) else 0)
+        determinants = np.einsum("vi,vi->v", tensors[:, 0], np.cross(tensors[:, 1], tensors[:, 2]))
+        linearity = np.cbrt(determinants)  # above 0 for a fibre, and below for a crossing
+        merits = linearity / (misfits + _LEAST_MISFIT) / np.maximum(traces, np.median(traces) if len(places) else 0)
         chosen = np.sort(np.argsort(-merits, kind="stable")[: len(places) // _CANDIDATES])
         chosen = chosen[merits[chosen] > 0]
         return places[chosen], tensors[chosen]
@@ -197,17 +198,26 @@ class _Sampler:
         places = places[levels > _DARK * np.quantile(levels[levels > 0], 0.9)]
         return places[spread(len(places), _CANDIDATES * count)]
 
-    def _logs(self, places: np.ndarray) -> np.ndarray:
-        """(volumes, voxels), and 0 where a voxel has no signal."""
-        values = read_voxels(self._scan, self._frames, places)
-        logs = np.log(np.maximum(values, _LEAST_SIGNAL * values[0]))
-        return np.where(np.isfinite(logs).all(axis=0) & (values[0] > 0), logs, 0)
+    def _fits(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The tensors' solutions, their rms misfits, and the first volume's logarithms. All are 0 without signal."""
+        solutions = np.empty((len(self._inverse), len(places)))
+        misfits, unweighted = np.empty((2, len(places)))
+        for part in spans(len(places), _VOXELS_AT_ONCE):
+            logs = read_voxels(self._scan, self._frames, places[part])
+            np.log(np.maximum(logs, _LEAST_SIGNAL * logs[0], out=logs), out=logs)
+            logs[:, ~np.isfinite(logs.sum(axis=0))] = 0
+            unweighted[part] = logs[0]
+            solutions[:, part] = self._inverse @ logs
+            logs -= self._design @ solutions[:, part]
+            misfits[part] = np.sqrt(np.einsum("mv,mv->v", logs, logs) / len(logs))
+        return solutions, misfits, unweighted
 
 
 def _deviators(solutions: np.ndarray) -> np.ndarray:
     """(voxels, 3, 3): the tensors less their isotropic parts."""
-    tensors = solutions[[0, 1, 3, 1, 2, 4, 3, 4, 5]].T.reshape(-1, 3, 3)
-    return tensors - np.trace(tensors, axis1=1, axis2=2)[:, None, None] * (np.eye(3) / 3)
+    elements = solutions[[0, 1, 3, 1, 2, 4, 3, 4, 5]]
+    elements[::4] -= elements[::4].mean(axis=0)
+    return np.asarray(elements.T.reshape(-1, 3, 3))
 
 
 def _norms(tensors: np.ndarray) -> np.ndarray:

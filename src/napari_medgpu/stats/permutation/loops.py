@@ -9,8 +9,8 @@ from napari_medgpu.stats.permutation.grid import Grid, Levels, Residual
 
 
 class Loops(Protocol):
-    def can_sweep(self, vectors: int) -> bool:
-        """Whether `sweep` takes bases of so many vectors."""
+    def prepare_sweep(self, vectors: int) -> bool:
+        """Get `sweep` ready for bases of so many vectors. Returns whether it takes them."""
 
     def bytes_per_map(self, grid: Grid) -> int:
         """The working memory that `cluster_maxima` and `tfce` take for each map."""

@@ -19,7 +19,7 @@ from napari_medgpu.stats.permutation.welch_cpu import welch_f
 class CpuLoops:
     """See `loops.Loops`."""
 
-    def can_sweep(self, vectors: int) -> bool:
+    def prepare_sweep(self, vectors: int) -> bool:
         return True
 
     def bytes_per_map(self, grid: Grid) -> int:

@@ -12,8 +12,10 @@ _THREADS = 256
 _RUN = 16
 _SWEEP_WARPS = 4
 _SWEPT_ROWS = 16  # of the shuffled bases, for each thread
-_SWEPT_VOXELS = 8  # the same
-_SPATIAL_THREADS = 512
+_SWEPT_VOXELS = 4  # the same
+_CLUSTER_THREADS = 512
+_RESIDENT_THREADS = 2048  # of a multiprocessor, which TFCE's blocks share out so that all maps run at once
+_VOXELS_PER_THREAD = 128  # the fewest there: a level has only a small part of them
 _CHUNK = 4096  # voxels of a map, for a block that finds their basins
 _CLUSTER_INTS = 5  # for each voxel of each map: a mass of two, and three lists
 _TFCE_INTS = 7  # the same: an entry of two, a node of three, and two lists
@@ -30,7 +32,9 @@ class CudaLoops:
     def _voxelwise(self) -> Kernels:
         return self._load("voxelwise.cu", THREADS=_THREADS, RUN=_RUN)
 
-    def can_sweep(self, vectors: int) -> bool:
+    def prepare_sweep(self, vectors: int) -> bool:
+        if vectors <= _SWEPT_ROWS:
+            self._sweeping(vectors)
         return vectors <= _SWEPT_ROWS
 
     def bytes_per_map(self, grid: Grid) -> int:
@@ -73,8 +77,7 @@ class CudaLoops:
         peaks = self._backend.xp.zeros(shuffles, np.uint64)
         model = residual.model
         voxels = unit.shape[1]
-        kernels = self._load("sweep.cu", THREADS=32 * _SWEEP_WARPS, ROWS=_SWEPT_ROWS, OWN=_SWEPT_VOXELS, VECTORS=vectors)
-        kernels.launch(
+        self._sweeping(vectors).launch(
             "sweep",
             blocks(runs, _SWEEP_WARPS) * blocks(voxels, 32 * _SWEPT_VOXELS),
             32 * _SWEEP_WARPS,
@@ -95,14 +98,16 @@ class CudaLoops:
         size = 2 * blocks(_CLUSTER_INTS * maps.shape[1], 2)  # even, so that each map's 64-bit values are aligned
         room = ranks, self._backend.empty((len(maps), size), np.int32), size
         arguments = maps, maps.shape[1], side, threshold, grid.places, grid.offsets, grid.cells, *room, _MASS_UNIT
-        kernels = self._load("clusters.cu", THREADS=_SPATIAL_THREADS, NEIGHBOURS=len(grid.offsets))
-        kernels.launch("cluster_maxima", len(maps), _SPATIAL_THREADS, *arguments, maxima)
+        kernels = self._load("clusters.cu", THREADS=_CLUSTER_THREADS, NEIGHBOURS=len(grid.offsets))
+        kernels.launch("cluster_maxima", len(maps), _CLUSTER_THREADS, *arguments, maxima)
         return self._backend.download(maxima) * (1, _MASS_UNIT)
 
     def tfce(self, maps: Array, side: int, levels: Levels, grid: Grid, *, whole: bool) -> Array:
         xp = self._backend.xp
         count, voxels = maps.shape
         sizes = {"NEIGHBOURS": len(grid.offsets), "LEVELS": LEVELS}
+        kernels = self._load("basins.cu", THREADS=_THREADS, CHUNK=_CHUNK, **sizes)
+        descents = [self._load("tfce.cu", WHOLE_MAPS=own, **sizes) for own in (False, True)]
         heights = xp.zeros((count, grid.cells), np.int16)
         basins = self._backend.empty((count, grid.cells), np.int32)
         stops = xp.zeros((count, LEVELS + 1), np.int32)
@@ -110,7 +115,6 @@ class CudaLoops:
         entries = self._backend.empty((count, voxels, 2), np.int32)
         owners = self._backend.empty((count, voxels), np.int32) if whole else None
 
-        kernels = self._load("basins.cu", THREADS=_THREADS, CHUNK=_CHUNK, **sizes)
         chunks = count * blocks(voxels, _CHUNK), _THREADS, grid.places, voxels, grid.cells, heights
         kernels.launch("set_levels", *chunks, maps, side, levels.per_step, levels.rounding, stops)
         kernels.launch("look_uphill", *chunks, grid.offsets, basins, n_basins, stops)
@@ -123,9 +127,13 @@ class CudaLoops:
         missed = self._backend.empty((count, voxels), np.float64) if whole else None
         landscape = voxels, grid.cells, heights, grid.offsets, basins, n_basins, stops, entries, owners
         arguments = *landscape, levels.below, levels.extent_power, nodes, lists, missed, out
-        kernels = self._load("tfce.cu", THREADS=_SPATIAL_THREADS, WHOLE_MAPS=whole, **sizes)
-        kernels.launch("tfce", count, _SPATIAL_THREADS, *arguments)
+        room = min(_RESIDENT_THREADS * self._backend.multiprocessors // count, voxels // _VOXELS_PER_THREAD)
+        threads = next((size for size in (1024, 512, 256) if size <= room), 128)
+        descents[whole].launch("tfce", count, threads, *arguments)
         return out
+
+    def _sweeping(self, vectors: int) -> Kernels:
+        return self._load("sweep.cu", THREADS=32 * _SWEEP_WARPS, ROWS=_SWEPT_ROWS, OWN=_SWEPT_VOXELS, VECTORS=vectors)
 
     def _load(self, name: str, **defines: int) -> Kernels:
         return self._backend.load(read_source(Path(__file__).with_name(name)), **defines)

@@ -59,7 +59,7 @@ class Residuals:
         width = backend.how_many_fit(n * _BYTES_WHILE_FITTING, reserved=0.6 * backend.budget, most=most)
         self._parts = spans(self.voxels, width)
         is_usual = smooth is None and not self._groups and (welch is None or shuffles.flips)
-        self._sweeps = is_usual and resident and loops.can_sweep(shuffles.basis.shape[1])
+        self._sweeps = is_usual and resident and loops.prepare_sweep(shuffles.basis.shape[1])
         if self._sweeps:
             self._unit = backend.empty(values.shape)
             self._tiles = [self._unit[:, part] for part in self._parts]

@@ -15,7 +15,7 @@ struct alignas(8) Entry { int basin, other; };
 // `below[l]` sums the height weights of the levels up to l. Fills `out` with each map's largest score, or for
 // WHOLE_MAPS with every voxel's. It must start at 0. `nodes`, `lists` and `missed` are room; only WHOLE_MAPS need the
 // last, and `owners`.
-extern "C" __global__ void __launch_bounds__(THREADS) tfce(
+extern "C" __global__ void __launch_bounds__(1024) tfce(
     int voxels, int cells, const short* __restrict__ heights, const int* __restrict__ offsets,
     const int* __restrict__ basins, const int* __restrict__ n_basins, const int* __restrict__ stops, Entry* entries,
     const int* __restrict__ owners, const double* __restrict__ below, float extent_power, Node* nodes, int* lists,
@@ -33,9 +33,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) tfce(
     return size ? extent * (weight[from] - weight[to]) : 0;
   };
 
-  for (int l = threadIdx.x; l <= LEVELS; l += THREADS) stop_of[l] = stops[map * (LEVELS + 1) + l];
-  for (int l = threadIdx.x; l < LEVELS; l += THREADS) weight[l] = below[l];
-  for (int b = threadIdx.x; b < n_basins[map]; b += THREADS) parent[b] = b, node[b] = {0, LEVELS - 1, 0};
+  for (int l = threadIdx.x; l <= LEVELS; l += blockDim.x) stop_of[l] = stops[map * (LEVELS + 1) + l];
+  for (int l = threadIdx.x; l < LEVELS; l += blockDim.x) weight[l] = below[l];
+  for (int b = threadIdx.x; b < n_basins[map]; b += blockDim.x) parent[b] = b, node[b] = {0, LEVELS - 1, 0};
   if (threadIdx.x < 2) n_losers[threadIdx.x] = 0;
   __syncthreads();
 
@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) tfce(
       if (one == other) return;
       if (const int lost = unite(parent, one, other); lost >= 0) loser[atomicAdd(n_losers + turn, 1)] = lost;
     };
-    for (int r = first + threadIdx.x; r < stop; r += THREADS) {
+    for (int r = first + threadIdx.x; r < stop; r += blockDim.x) {
       const Entry own = entry[r];
       if (own.other >= 0) {
         join(own.basin, own.other);
@@ -60,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) tfce(
 
     // Each cluster that grows at this level is credited for the levels at its old size, by one of its new voxels.
     if (threadIdx.x == 0) n_losers[turn ^ 1] = 0;
-    for (int r = first + threadIdx.x; r < stop; r += THREADS) {
+    for (int r = first + threadIdx.x; r < stop; r += blockDim.x) {
       const int root = entry[r].basin = root_of(parent, entry[r].basin);
       if (*(volatile int*)&node[root].since == l) continue;
       const int since = atomicExch(&node[root].since, l);
@@ -69,11 +69,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) tfce(
     __syncthreads();
 
     // The new voxels are counted, and the roots that have lost hand over their sizes and scores.
-    for (int r = first + threadIdx.x; r < stop; r += THREADS) {
+    for (int r = first + threadIdx.x; r < stop; r += blockDim.x) {
       atomicAdd(&node[entry[r].basin].size, 1);
       if (WHOLE_MAPS) missed[map * voxels + r] = node[entry[r].basin].score;
     }
-    for (int i = threadIdx.x; i < n_losers[turn]; i += THREADS) {
+    for (int i = threadIdx.x; i < n_losers[turn]; i += blockDim.x) {
       const Node old = node[loser[i]];
       const int root = root_of(parent, loser[i]);
       const Score score = old.score + gained(old.size, old.since, l);
@@ -89,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) tfce(
   }
 
 #if WHOLE_MAPS
-  for (int r = threadIdx.x; r < stop_of[1]; r += THREADS) {
+  for (int r = threadIdx.x; r < stop_of[1]; r += blockDim.x) {
     Node last = node[entry[r].basin];
     Score sum = last.score - missed[map * voxels + r];
     while (!last.since) {
@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) tfce(
     out[map * voxels + owners[map * voxels + r]] = sum + gained(last.size, last.since, 0);
   }
 #else
-  for (int b = threadIdx.x; b < n_basins[map]; b += THREADS) {
+  for (int b = threadIdx.x; b < n_basins[map]; b += blockDim.x) {
     if (parent[b] != b) continue;
     const float score = node[b].score + gained(node[b].size, node[b].since, 0);
     atomicMax(reinterpret_cast<int*>(out + map), __float_as_int(score));
