@@ -490,3 +490,6 @@ def test_a_diffusion_study_recovers_the_planted_fa_and_tests_regions(tiny, quick
     )
     described = tiny.run(task="dwi", contrast=None, diffusion_model="smt", dry_run=True).description
     assert "diffusion: each map" in described and "diffusion: fa" not in described
+    described = tiny.run(task="dwi", contrast=None, diffusion_model="sandi", dry_run=True).description
+    assert len(re.findall("would be left out.*cannot determine sandi", described)) == len(SUBJECTS)
+    assert "left out" not in tiny.run(task="dwi", contrast=None, dry_run=True).description

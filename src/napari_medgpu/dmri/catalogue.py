@@ -149,9 +149,12 @@ def of_shells(name: str, isotropic: float) -> Entry:
     return Entry(code, settings, free_water=FREE_WATER, tissue=tissue, essential=("f",), rests_on_priors=True)
 
 
-def for_protocol(entry: Entry, gradients: Gradients, scan: str, fixed: Collection[str], *, force: bool) -> Entry:
-    """Refuse the shells that cannot determine one of `OF_SHELLS`, and warn of those that suit it badly."""
-    name = entry.code.layout.name
+def check_shells(
+    name: str, gradients: Gradients, scan: str, fixed: Collection[str] = (), *, force: bool = False
+) -> None:
+    """Refuse shells that are too few or too low for a model. That takes neither its code nor the scan's values."""
+    if name not in NAMES or name in ("tensor", "ball-sticks"):
+        return
     shells = split_by(shells_of(gradients.bvals), encodings_of(gradients))
     count = len([shell for shell in shells if gradients.bvals[shell[0]] > HIGHEST_REFERENCE_B])
     needed = (_SANDI_SHELLS if name == "sandi" else 2) - len(set(fixed) - {"s0"}) * (name != "standard")
@@ -160,14 +163,20 @@ def for_protocol(entry: Entry, gradients: Gradients, scan: str, fixed: Collectio
             f"{scan} has {count} shell{'s' * (count != 1)} (b = {listed(gradients.bvals)}), which cannot determine "
             f"{name}: it needs {needed}. Fit a model with fewer unknowns, or hold some with fixed= (--fix)."
         )
-    if name != "sandi":
-        return entry
-    if gradients.bvals.max() * JITTER < _SANDI_B and not force:
+    if name == "sandi" and gradients.bvals.max() * JITTER < _SANDI_B and not force:
         raise MedGPUError(
             f"The highest b-value of {scan} is {gradients.bvals.max():.0f}, which cannot determine sandi: it tells "
             f"somas from the space around them only beyond {_SANDI_B}. Fit smt or, to fit all the same, give "
             "force=True (--force)."
         )
+
+
+def for_protocol(entry: Entry, gradients: Gradients, scan: str, fixed: Collection[str], *, force: bool) -> Entry:
+    """Refuse the shells that cannot determine one of `OF_SHELLS`, and warn of those that suit it badly."""
+    name = entry.code.layout.name
+    check_shells(name, gradients, scan, fixed, force=force)
+    if name != "sandi":
+        return entry
     if gradients.big_delta is None or gradients.small_delta is None:
         return entry  # the fit names what is missing
     longest = (gradients.big_delta - gradients.small_delta / 3).max()

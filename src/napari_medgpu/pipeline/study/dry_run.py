@@ -3,13 +3,17 @@
 import math
 from collections.abc import Collection, Mapping
 
+from napari_medgpu.dmri.catalogue import check_shells
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.io.metadata.encoding import encoding_beside
+from napari_medgpu.io.metadata.gradient_files import gradient_files_of, read_gradients
 from napari_medgpu.io.metadata.sidecars import seconds
 from napari_medgpu.io.tables.events import read_events
 from napari_medgpu.pipeline.study.dataset.participants import Participants
 from napari_medgpu.pipeline.study.dataset.scans import Scan, fields_of
 from napari_medgpu.pipeline.study.group import GroupOptions, analyses_of
 from napari_medgpu.pipeline.study.plan import Plan
+from napari_medgpu.pipeline.study.stages.diffusion import DiffusionFit
 from napari_medgpu.pipeline.study.stages.model import Model
 from napari_medgpu.pipeline.study.stages.placing import EchoPlanar
 from napari_medgpu.pipeline.study.stages.stage import Stage
@@ -59,6 +63,8 @@ def _details(stage: Stage, scan: Scan | None) -> list[str]:
         overruns = {run.name.prefix: _overrun(own) for own, run in stage.runs if stage.chosen.check_timing}
         late = [f"{name} would be left out. {cause}" for name, cause in overruns.items() if cause]
         return [counted(len(stage.runs), "run"), *lacking, *late]
+    if isinstance(stage, DiffusionFit):
+        return _unfit_protocol(stage)
     if scan is None or stage.is_from_results:
         return []
     details = [counted(scan.volumes, "volume") if scan.volumes else "its header cannot be read"]
@@ -67,6 +73,20 @@ def _details(stage: Stage, scan: Scan | None) -> list[str]:
         details.append("to its T1 and the template" if stage.anatomy else "no T1, so straight to the template")
         details.append(f"{stage.space.voxel_mm:g} mm")
     return [*details, *scan.notes]
+
+
+def _unfit_protocol(fit: DiffusionFit) -> list[str]:
+    """Why the scan's b-values rule out the model, if they do."""
+    path = fit.preprocessing.scan
+    try:
+        gradients = read_gradients(*gradient_files_of(path), b_delta=encoding_beside(path).get("b_delta"))
+    except MedGPUError:  # its preprocessing names the fault
+        return []
+    try:
+        check_shells(fit.model, gradients, path.name)
+    except MedGPUError as error:
+        return [f"it would be left out. {str(error).partition('. ')[0]}."]
+    return []
 
 
 def _overrun(scan: Scan) -> str:
