@@ -10,7 +10,7 @@ from functools import partial
 from benchmarks.commands import COMMANDS, arguments_of
 from benchmarks.timing import Row, measure
 
-_SMALL = ("`fit tensor`", "`denoise`", "`preprocess`")
+_SMALL = ("`group", "`subject`", "`preprocess`", "`fit", "`denoise`", "`cluster")
 
 
 def run(device: str, quick: bool) -> Iterator[Row]:

@@ -177,7 +177,6 @@ inline long long __double2ll_rn(double value) { return std::llrint(value); }
 inline long long __float2ll_rn(float value) { return std::llrint(value); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
-template <class T> T rsqrt(T value) { return 1 / std::sqrt(value); }
 inline float sinpif(float value) { return std::sin(M_PI * value); }
 inline float cospif(float value) { return std::cos(M_PI * value); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }

@@ -8,47 +8,39 @@ typedef double Real;
 typedef float Real;
 #endif
 
-constexpr int WARPS = 4, PACKED = UNKNOWNS * (UNKNOWNS + 1) / 2, PADDED = (PACKED + 3) / 4 * 4;
+constexpr int WARPS = 4, PACKED = UNKNOWNS * (UNKNOWNS + 1) / 2;
 
 __device__ inline int row_start(int row) { return row * (row + 1) / 2; }
 
 // The factor holds the reciprocals of its diagonal. A pivot that rounding has used up takes its unknown out.
-// A lane keeps its rows in registers too, and has them counted from the last, since the first rows are the shortest.
 __device__ void factorise(Real* factor, int lane) {
-  constexpr int SLOTS = (UNKNOWNS + WARP - 1) / WARP;
-  Real own[SLOTS][UNKNOWNS];
-#pragma unroll
   for (int column = 0; column < UNKNOWNS; ++column) {
-    const int pivot_slot = (UNKNOWNS - 1 - column) / WARP, pivot_lane = (UNKNOWNS - 1 - column) % WARP;
-#pragma unroll
-    for (int slot = 0; slot <= pivot_slot; ++slot) {
-      const int row = UNKNOWNS - 1 - slot * WARP - lane;
-      Real sum = row >= column ? factor[row_start(row) + column] : 0;
-#pragma unroll
-      for (int k = 0; k < column; ++k) sum -= own[slot][k] * factor[row_start(column) + k];
-      own[slot][column] = sum;
+    const Real* above = factor + row_start(column);
+    for (int row = column + lane; row < UNKNOWNS; row += WARP) {
+      Real* own = factor + row_start(row);
+      Real sum = own[column];
+      for (int k = 0; k < column; ++k) sum -= own[k] * above[k];
+      own[column] = sum;
     }
-    const Real pivot = __shfl_sync(ALL_LANES, own[pivot_slot][column], pivot_lane);
-    const Real scale = pivot > 0 ? rsqrt(pivot) : 0;
-#pragma unroll
-    for (int slot = 0; slot <= pivot_slot; ++slot) {
-      const int row = UNKNOWNS - 1 - slot * WARP - lane;
-      own[slot][column] *= scale;
-      if (row >= column) factor[row_start(row) + column] = row == column ? scale : own[slot][column];
+    __syncwarp();
+    const Real pivot = above[column], scale = pivot > 0 ? 1 / sqrt(pivot) : 0;
+    __syncwarp();
+    for (int row = column + lane; row < UNKNOWNS; row += WARP) {
+      Real* own = factor + row_start(row) + column;
+      *own = row == column ? scale : *own * scale;
     }
     __syncwarp();
   }
 }
 
-// An element of the matrix is its `base` plus the moments `which` times `shares`, which are (terms, PACKED).
-// The elements stand in the `order` of their numbers of terms, so that a warp's are alike, and end in shares of 0.
-__device__ void assemble(Real* factor, const Real* moments, const Real* base, const int* order, const int* which,
+// An element of the matrix is its `base` plus the moments `which` times `shares`, from its place in `starts`.
+__device__ void assemble(Real* factor, const Real* moments, const Real* base, const int* starts, const int* which,
                          const Real* shares, int lane) {
   __syncwarp();
   for (int at = lane; at < PACKED; at += WARP) {
     Real sum = base[at];
-    for (int term = at; shares[term] != 0; term += PACKED) sum += shares[term] * moments[which[term]];
-    factor[order[at]] = sum;
+    for (int term = starts[at]; term < starts[at + 1]; ++term) sum += shares[term] * moments[which[term]];
+    factor[at] = sum;
   }
   __syncwarp();
 }
@@ -76,17 +68,16 @@ __device__ void substitute(const Real* factor, const Real* side, long long voxel
 
 // `moments` is (voxel, moment), or null to solve with the `kept` factors, which are (voxel, packed) or null.
 // `sides` is (unknown, voxel), and gets the solutions.
-extern "C" __global__ void solve(const Real* moments, const Real* base, const int* order, const int* which,
+extern "C" __global__ void solve(const Real* moments, const Real* base, const int* starts, const int* which,
                                  const Real* shares, Real* kept, Real* sides, int voxels) {
-  __shared__ __align__(16) Real factors[WARPS][PADDED];
-  __shared__ Real vectors[WARPS][MOMENTS];
+  __shared__ Real factors[WARPS][PACKED], vectors[WARPS][MOMENTS];
   const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
   const long long voxel = (long long)blockIdx.x * WARPS + warp;
   if (voxel >= voxels) return;
   Real *factor = factors[warp], *x = vectors[warp];
   if (moments) {
     for (int at = lane; at < MOMENTS; at += WARP) x[at] = moments[voxel * MOMENTS + at];
-    assemble(factor, x, base, order, which, shares, lane);
+    assemble(factor, x, base, starts, which, shares, lane);
     factorise(factor, lane);
     if (kept)
       for (int at = lane; at < PACKED; at += WARP) kept[voxel * PACKED + at] = factor[at];
@@ -101,39 +92,34 @@ extern "C" __global__ void solve(const Real* moments, const Real* base, const in
 // `first` is (voxel, axis), `amplitudes` is (unknown, axis) and `to_moments` is (axis, moment).
 extern "C" __global__ void penalise(const Real* __restrict__ first, const Real* __restrict__ amplitudes,
                                     const Real* __restrict__ to_moments, const Real* __restrict__ base,
-                                    const int* __restrict__ order, const int* __restrict__ which,
+                                    const int* __restrict__ starts, const int* __restrict__ which,
                                     const Real* __restrict__ shares, int rounds, Real* sides, int voxels) {
   constexpr int WORDS = (AXES + WARP - 1) / WARP, OWN_MOMENTS = (MOMENTS + WARP - 1) / WARP;
-  __shared__ __align__(16) Real factors[WARPS][PADDED];
-  __shared__ Real vectors[WARPS][MOMENTS];
+  __shared__ Real factors[WARPS][PACKED], vectors[WARPS][MOMENTS];
   const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
   const long long voxel = (long long)blockIdx.x * WARPS + warp;
   if (voxel >= voxels) return;
   Real *factor = factors[warp], *x = vectors[warp];
-  unsigned negative[WORDS], summed[WORDS] = {};
-  Real sums[OWN_MOMENTS] = {};
+  unsigned negative[WORDS];
 #pragma unroll
   for (int word = 0; word < WORDS; ++word) {
     const int axis = word * WARP + lane;
     negative[word] = __ballot_sync(ALL_LANES, axis < AXES && first[voxel * AXES + axis] < 0);
   }
   for (bool has_changed = true; has_changed && rounds--;) {
+    Real sums[OWN_MOMENTS] = {};
 #pragma unroll
-    for (int word = 0; word < WORDS; ++word) {  // only the axes that have changed their sign
-      for (unsigned left = negative[word] ^ summed[word]; left; left &= left - 1) {
-        const unsigned bit = left & (0u - left);
-        const Real* row = to_moments + (word * WARP + __popc(bit - 1)) * MOMENTS;
-        const Real sign = negative[word] & bit ? 1 : -1;
+    for (int word = 0; word < WORDS; ++word)
+      for (unsigned left = negative[word]; left; left &= left - 1) {
+        const Real* row = to_moments + (word * WARP + __popc((left & (0u - left)) - 1)) * MOMENTS;
 #pragma unroll
-        for (int n = 0; n < OWN_MOMENTS; ++n) sums[n] += sign * row[min(n * WARP + lane, MOMENTS - 1)];
+        for (int n = 0; n < OWN_MOMENTS; ++n) sums[n] += row[min(n * WARP + lane, MOMENTS - 1)];
       }
-      summed[word] = negative[word];
-    }
     __syncwarp();
 #pragma unroll
     for (int n = 0; n < OWN_MOMENTS; ++n)
       if (n * WARP + lane < MOMENTS) x[n * WARP + lane] = sums[n];
-    assemble(factor, x, base, order, which, shares, lane);
+    assemble(factor, x, base, starts, which, shares, lane);
     factorise(factor, lane);
     substitute(factor, sides + voxel, voxels, x, lane);
 

@@ -25,14 +25,11 @@ class Systems:
 
     def __init__(self, backend: Backend, base: np.ndarray, order: int, dtype: DTypeLike, scale: float = 1) -> None:
         self._backend = backend
-        isotropic = len(base) - harmonics.coefficient_count(order)
-        to_moments = _products(order, isotropic)[0]
-        places, which, shares = (_terms_for_warps if backend.is_gpu else _terms_in_a_row)(order, isotropic)
-        packed = base[np.tril_indices(len(base))]
+        to_moments, starts, which, shares = _products(order, len(base) - harmonics.coefficient_count(order))
         self._to_moments = backend.upload(to_moments * scale**2, dtype)
         self._tables = (
-            backend.upload(packed[places] if backend.is_gpu else packed, dtype),
-            backend.upload(places, np.int32),
+            backend.upload(base[np.tril_indices(len(base))], dtype),
+            backend.upload(starts, np.int32),
             backend.upload(which, np.int32),
             backend.upload(shares, dtype),
         )
@@ -85,27 +82,8 @@ class Systems:
 
 
 @cache
-def _terms_in_a_row(order: int, isotropic: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where each element's terms start, and each term's moment and share."""
-    products = _products(order, isotropic)[1]
-    elements, which = np.nonzero(products)
-    return np.searchsorted(elements, np.arange(len(products) + 1)), which, products[elements, which]
-
-
-@cache
-def _terms_for_warps(order: int, isotropic: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The elements by their numbers of terms, and (terms, those elements) of moments and shares, ending in zeros."""
-    starts, which, shares = _terms_in_a_row(order, isotropic)
-    counts = np.diff(starts)
-    elements = np.argsort(counts, kind="stable")
-    terms = np.arange(counts.max() + 1)[:, None]
-    places = np.minimum(starts[elements] + terms, len(which) - 1)
-    return elements, which[places], shares[places] * (terms < counts[elements])
-
-
-@cache
-def _products(order: int, isotropic: int) -> tuple[np.ndarray, np.ndarray]:
-    """(moments, constraints), which takes weights to moments, and (packed, moments), for the matrix."""
+def _products(order: int, isotropic: int) -> tuple[np.ndarray, ...]:
+    """(moments, constraints), which takes weights to moments; and the matrix's terms, as `assemble` takes them."""
     heights, weights = np.polynomial.legendre.leggauss(2 * order + 2)  # exact for three harmonics; half of it serves
     angles = 2 * np.pi * np.arange(4 * order + 1) / (4 * order + 1)
     z, angle = (grid.ravel() for grid in np.meshgrid(heights[order + 1 :], angles, indexing="ij"))
@@ -124,4 +102,5 @@ def _products(order: int, isotropic: int) -> tuple[np.ndarray, np.ndarray]:
     for tissue in range(isotropic):
         products[(count + tissue) * (count + tissue + 3) // 2, moments + tissue] = 1
         to_moments[moments + tissue, CONSTRAINED_AXES + tissue] = 1
-    return to_moments, products
+    elements, which = np.nonzero(products)
+    return to_moments, np.searchsorted(elements, np.arange(len(products) + 1)), which, products[elements, which]
