@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import napari_medgpu as mg
 from napari_medgpu import compute
 from napari_medgpu.register.linear import find_linear, loops
-from napari_medgpu.register.linear.boundary import fit_boundary
+from napari_medgpu.register.linear.boundary import Epi, fit_boundary
 
 CORNERS = np.array([(x, y, z) for x in (-40, 40) for y in (-60, 30) for z in (-20, 50)], float)
 
@@ -153,8 +153,8 @@ def test_the_boundary_fit_mends_a_small_error_and_declines_other_contrasts(real_
     epi, truth = rescanned(brain(), pose((2, 1, -2), (1, 2, 0)), np.eye(4))
     wrong = truth @ pose((0.5, 0, 0.5), (1, -1, 0.5))
     with compute.on(real_device) as backend:
-        fit = fit_boundary(backend, epi, brain(2), wrong)
-        assert fit_boundary(backend, brain(), brain(2), np.eye(4)) is None
+        fit = fit_boundary(backend, Epi.of(epi), brain(2), wrong)
+        assert fit_boundary(backend, Epi.of(brain()), brain(2), np.eye(4)) is None
     assert error_mm(fit.matrix, truth) < 1.2 < 2 < error_mm(wrong, truth)  # the EPI has voxels of 4 mm
 
 

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import napari_medgpu as mg
 from napari_medgpu.cli import main
+from napari_medgpu.core.displacement import Field
 from napari_medgpu.core.gradients import Gradients, fsl_to_scanner
 from napari_medgpu.core.known import Meaning
 from napari_medgpu.pipeline.chain import run_chain
@@ -281,3 +282,11 @@ def test_the_command_converts_a_transform(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["convert", "shift.h5", "shift.lta"])
     np.testing.assert_allclose(mg.load("shift.lta").matrix, transform.matrix, atol=1e-5)
+
+
+def test_a_gpu_carries_an_image_without_the_cpus_loops_which_are_slow_to_import(emulated, monkeypatch):
+    shift = np.full((3, *SHAPE), 0.5, np.float32)
+    warp = mg.Transform.deformable(TURN, shift, FIXED.affine, None, fixed=FIXED, moving=moving())
+    expected = apply(moving(), warp, device="cpu").data
+    monkeypatch.delattr(Field, "move_on_cpu")
+    np.testing.assert_allclose(apply(moving(), warp, device=emulated).data, expected, atol=1e-5)

@@ -12,7 +12,7 @@ from napari_medgpu.compute.products import product
 from napari_medgpu.compute.progress import Progress, ProgressCallback, announce, cancellable
 from napari_medgpu.compute.scheduler import turn
 from napari_medgpu.compute.sharing import executor_for
-from napari_medgpu.compute.threads import in_threads, thread_count
+from napari_medgpu.compute.threads import in_background, in_threads, thread_count
 from napari_medgpu.compute.tiles import Tile, plan_tiles, process_tiles, spans
 
 __all__ = [
@@ -38,6 +38,7 @@ __all__ = [
     "empty_beside",
     "executor_for",
     "free_memory",
+    "in_background",
     "in_threads",
     "is_cupy",
     "is_dask",

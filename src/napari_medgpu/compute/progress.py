@@ -3,8 +3,10 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from typing import TypeAlias, TypeVar
+
+from napari_medgpu.compute.threads import in_background
 
 ProgressCallback: TypeAlias = Callable[[int, int], object]
 """`progress(done, total)`, called in the thread that called the operator. It may raise to cancel."""
@@ -48,9 +50,12 @@ class Progress:
 def cancellable(work: Callable[[], Output], progress: Progress) -> Output:
     """Wait for work that cannot report progress, such as compiling. If cancelled, it ends in the background."""
     notes: list[str] = []
-    pool = ThreadPoolExecutor(1, "medgpu", lambda: setattr(_awaited, "notes", notes))
-    future = pool.submit(work)
-    pool.shutdown(wait=False)
+
+    def awaited() -> Output:
+        _awaited.notes = notes
+        return work()
+
+    future = in_background(awaited)
     while True:
         is_done = bool(wait([future], timeout=0.1).done)
         if notes:

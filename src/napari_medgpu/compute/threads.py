@@ -54,6 +54,14 @@ def in_threads(
     return outputs
 
 
+def in_background(work: Callable[[], Output]) -> Future[Output]:
+    """Start work in a thread of its own, which ends with it whether or not anyone waits."""
+    pool = ThreadPoolExecutor(1, "medgpu")
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future
+
+
 def is_worker() -> bool:
     """Whether this thread works on a part for `in_threads`, so that the other cores are busy too."""
     return threading.current_thread().name.startswith(_WORKER)

@@ -1,6 +1,9 @@
 """`register.align`: its options, its checks and the order of its stages."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from importlib import import_module
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -26,7 +29,7 @@ from napari_medgpu.register import ct, default_model, to_template
 from napari_medgpu.register.applying import apply
 from napari_medgpu.register.deformable import find_warp
 from napari_medgpu.register.linear import find_linear
-from napari_medgpu.register.linear.boundary import MOST_MOVE_MM, BoundaryFit, fit_boundary
+from napari_medgpu.register.linear.boundary import MOST_MOVE_MM, BoundaryFit, Epi, fit_boundary
 from napari_medgpu.register.linear.fit import GOOD_QUALITY
 from napari_medgpu.register.linear.frames import dimensions_of
 
@@ -176,6 +179,7 @@ def align(
         counts = to_template.both(region, spared)
         if brain is not None:
             matched, counts = to_template.extracted(backend, matched, source, brain, region, spared)
+        epi = _preparing(source, counts) if ends_on_boundary else None
         matrix, quality = find_linear(
             backend,
             matched,
@@ -189,9 +193,7 @@ def align(
             warn=record.warn,
         )
         summary: dict[str, Any] = {"model": model, "quality": round(quality, 3)}
-        if ends_on_boundary and (
-            fit := _on_boundary(backend, source, target, matrix, (counts, fixed_counts), boundary == "yes", record)
-        ):
+        if epi and (fit := _on_boundary(backend, epi(), target, matrix, fixed_counts, boundary == "yes", record)):
             matrix = fit.matrix
             summary |= {"boundary_cost": round(fit.cost, 3), "boundary_moved_mm": round(fit.moved_mm, 2)}
         transform = Transform.linear(matrix, fixed=target, moving=source)
@@ -258,26 +260,31 @@ def _note_inputs(moving: Volume, fixed: Volume, record: Record) -> None:
         record.warn(f"{name} has no voxel size, so 1 mm is assumed. Give it as mg.Volume(data, affine).")
 
 
+def _preparing(epi: Volume, mask: np.ndarray | None) -> Callable[[], Epi]:
+    import_module("scipy.ndimage")  # first, since two threads must not import SciPy at once
+    return compute.in_background(partial(Epi.of, epi.with_data(compute.to_host(epi.data)), mask)).result
+
+
 def _on_boundary(
     backend: Backend,
-    epi: Volume,
+    epi: Epi,
     t1: Volume,
     matrix: np.ndarray,
-    masks: tuple[np.ndarray | None, np.ndarray | None],
+    t1_mask: np.ndarray | None,
     is_demanded: bool,
     record: Record,
 ) -> BoundaryFit | None:
     """The fit to the white matter's boundary, if there is one to trust."""
-    fit = fit_boundary(backend, epi, t1, matrix, *masks)
+    fit = fit_boundary(backend, epi, t1, matrix, t1_mask)
     if fit is None and is_demanded:
         raise MedGPUError(
-            f"{epi.name} is not brighter outside than inside any white matter that {t1.name} shows. "
+            f"{epi.volume.name} is not brighter outside than inside any white matter that {t1.name} shows. "
             "The boundary fit needs an EPI or T2 image on a T1; leave it out."
         )
     if fit is not None and fit.moved_mm > MOST_MOVE_MM:
         record.warn(
             f"The fit to the white matter's boundary moved by {fit.moved_mm:.1f} mm, and was discarded. "
-            f"Look at the result, and correct the distortion of {epi.name} if you can."
+            f"Look at the result, and correct the distortion of {epi.volume.name} if you can."
         )
         return None
     return fit

@@ -117,7 +117,6 @@ def apply(
         spaces.check_ends(transforms[0], volume, reference)
         spaces.check_unproven(transforms[0], volume, warn)
         spaces.check_distortion(transforms[0], volume)
-    spaces.check_overlap(transforms[0], volume, reference)
 
     directions = directions or volume.known.kind == "direction"
     labels = interpolation == "auto" and not directions and (volume.data.dtype.kind == "b" or is_labels(volume))
@@ -133,6 +132,7 @@ def apply(
 
     with compute.on(device) as backend:
         mappings = [Mapping(backend, own, grid) for own in transforms]
+        spaces.check_overlap(transforms[0], volume, reference, mappings[0].points)
 
         def covered(before: np.ndarray) -> np.ndarray:
             """The new voxels that are made only of voxels with data."""

@@ -10,7 +10,7 @@ from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.register import to_template
 from napari_medgpu.register.linear import find_linear
-from napari_medgpu.register.linear.boundary import fit_boundary
+from napari_medgpu.register.linear.boundary import Epi, fit_boundary
 
 _EPI_VOXEL_MM = 2.2  # an image with larger voxels may be an EPI though nothing says so
 _T1_VOXEL_MM = 2.05  # larger ones do not show the cortex
@@ -49,7 +49,7 @@ def is_epi_on_t1(
         fit = find_linear(
             backend, epi, t1, model="rigid", moving_mask=epi_mask, fixed_mask=t1_mask, start=start, search=search
         )
-        return fit_boundary(backend, epi, t1, fit.matrix, epi_mask, t1_mask) is not None
+        return fit_boundary(backend, Epi.of(epi, epi_mask), t1, fit.matrix, t1_mask) is not None
     return False
 
 

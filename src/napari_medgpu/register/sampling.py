@@ -73,6 +73,16 @@ class Mapping:
             pending = np.eye(4)
         return _mapped(xp, after @ pending, *((i, j, k) if points is None else points)).reshape(3, -1)
 
+    def points(self, xyz: np.ndarray) -> np.ndarray:
+        """As `Transform.points`, for (n, 3), in float32. On a GPU that spares a command the import of Numba."""
+        points = self.backend.upload(xyz.T, np.float32).copy()
+        for step in self._steps:
+            if isinstance(step, np.ndarray):
+                points = _mapped(self.backend.xp, step, *points)
+            else:
+                step(points, np.eye(4))
+        return self.backend.download(points).T
+
     def slopes(self, slab: slice) -> list[Array]:
         """For each of i, j and k: (3, voxels) mm that the moving point travels per voxel."""
         slopes = []

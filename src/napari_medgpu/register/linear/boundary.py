@@ -15,7 +15,7 @@ from napari_medgpu.filters.values import LARGEST_VALUE
 from napari_medgpu.register.linear import loops
 from napari_medgpu.register.linear.frames import grid_of
 from napari_medgpu.register.linear.patches import Movements
-from napari_medgpu.register.linear.pyramid import Grid, Pyramid, local_mean
+from napari_medgpu.register.linear.pyramid import Grid, level_of, local_mean
 
 MOST_MOVE_MM = 4.0
 """A fit that moves the boundary further, on average, is not trusted."""
@@ -40,30 +40,38 @@ class BoundaryFit(NamedTuple):
     moved_mm: float
 
 
+class Epi(NamedTuple):
+    """An image as the fit needs it. That is work for the host alone, which may go on while a GPU does the first fit."""
+
+    volume: Volume
+    values: np.ndarray
+    """NaN where they do not count."""
+    brain: np.ndarray
+
+    @classmethod
+    def of(cls, volume: Volume, mask: np.ndarray | None = None) -> "Epi":
+        values = to_host(volume.data).reshape(volume.grid_shape).astype(np.float32)
+        counts = (np.abs(values) <= LARGEST_VALUE) & (True if mask is None else mask)
+        values[~counts] = np.nan
+        return cls(volume, values, brain_in(values, volume))
+
+
 def fit_boundary(
-    backend: Backend,
-    epi: Volume,
-    t1: Volume,
-    matrix: np.ndarray,
-    epi_mask: np.ndarray | None = None,
-    t1_mask: np.ndarray | None = None,
+    backend: Backend, prepared: Epi, t1: Volume, matrix: np.ndarray, t1_mask: np.ndarray | None = None
 ) -> BoundaryFit | None:
     """Refine `matrix`, which takes the T1's points to the EPI's. Returns None if the images lack those contrasts."""
     from scipy.optimize import minimize
 
     xp = backend.xp
+    epi, values, brain = prepared
     scale = head_scale(epi)
-    values = to_host(epi.data).reshape(epi.grid_shape).astype(np.float32)
-    counts = (np.abs(values) <= LARGEST_VALUE) & (True if epi_mask is None else epi_mask)
-    values[~counts] = np.nan
-    brain = brain_in(values, epi)
     if not brain.any():
         return None
     uneven = backend.upload(values)
     even = uneven / _shading(backend, uneven, backend.upload(brain), scale / epi.spacing_mm)
     image = Grid(even, grid_of(epi, np.eye(4)).to_mm)
     step_mm = max(_STEP_MM * scale, t1.voxel_mm3 ** (1 / 3))
-    anatomy = Pyramid(backend, grid_of(t1, np.eye(4)), t1_mask, step_mm, t1.name).finest
+    anatomy = level_of(backend, grid_of(t1, np.eye(4)), t1_mask, step_mm, t1.name)
     anatomy = Grid(anatomy.values, matrix @ anatomy.to_mm)
     found = _boundary(backend, anatomy, image, brain, scale)
     if found is None:

@@ -56,8 +56,7 @@ class Pyramid:
     def __init__(self, backend: Backend, image: Grid, mask: np.ndarray | None, finest_mm: float, name: str) -> None:
         self._backend = backend
         self._finest_mm = finest_mm
-        sigma_mm = np.sqrt(np.maximum((_BLUR * finest_mm) ** 2 - (_OWN_BLUR * image.spacing_mm) ** 2, 0))
-        self.finest = _shrunk(backend, image, mask, _value_range(image.values, mask, name), finest_mm, sigma_mm)
+        self.finest = level_of(backend, image, mask, finest_mm, name)
         self._levels = {finest_mm: self.finest}
         self._details: dict[float, Grid] = {}
         self.survey = self.at(max(finest_mm, self.finest.extent_mm.max() / _SURVEY))
@@ -85,6 +84,12 @@ class Pyramid:
             mean = local_mean(self._backend, level.values, ~self._backend.xp.isnan(level.values), sigma_voxels)
             self._details[step_mm] = Grid(level.values - mean, level.to_mm)
         return self._details[step_mm]
+
+
+def level_of(backend: Backend, image: Grid, mask: np.ndarray | None, step_mm: float, name: str) -> Grid:
+    """An image on the device at this step, with values from 0 to 1."""
+    sigma_mm = np.sqrt(np.maximum((_BLUR * step_mm) ** 2 - (_OWN_BLUR * image.spacing_mm) ** 2, 0))
+    return _shrunk(backend, image, mask, _value_range(image.values, mask, name), step_mm, sigma_mm)
 
 
 def _value_range(values: Array, mask: np.ndarray | None, name: str) -> tuple[float, float]:
