@@ -63,7 +63,7 @@ def run(device: str, quick: bool) -> list[Row]:
 def _other_models(fit: Callable[..., mg.Result], size: str, mask: np.ndarray) -> list[Row]:
     jobs = {
         "kurtosis by least squares": partial(fit, "kurtosis", noise="gaussian"),
-        "kurtosis with Rician noise and no negative values": partial(fit, "kurtosis", noise="rician"),
+        "kurtosis with Rician noise and the penalty": partial(fit, "kurtosis", noise="rician"),
         "NODDI with Rician noise, the default": partial(fit, "noddi"),
         "NODDI-Bingham": partial(fit, "noddi-bingham"),
         "ball and 2 sticks with gamma": partial(fit, "ball-sticks", gamma=True),

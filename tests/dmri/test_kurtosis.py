@@ -18,11 +18,11 @@ def fit(signals, gradients, device, **options):
     return mg.dmri.fit(as_scan(signals), "kurtosis", gradients=gradients, device=device, **options)
 
 
-def fibres(count):
+def fibres(count, mkt=MKT):
     """Their diffusivities are 1.4, 0.5 and 0.5, and their quartic form is the same along every direction."""
     b = THREE_SHELLS.bvals / 1000
     along = 0.5 + 0.9 * (unit_vectors(count, seed=1) @ THREE_SHELLS.bvecs.T) ** 2
-    return np.exp(-b * along + b**2 / 6 * MKT * MD**2)
+    return np.exp(-b * along + b**2 / 6 * mkt * MD**2)
 
 
 def sticks(count):
@@ -160,6 +160,31 @@ def test_a_scan_that_is_too_noisy_is_refused_with_the_remedy(brightness, options
     assert fit(measured, THREE_SHELLS, "cpu", noise="rician", **options).summary["voxels"] == 360
 
 
+def test_a_scan_that_denoising_would_mend_is_told_to_and_one_that_it_did_not_is_not():
+    signals = np.vstack([fibres(300, mkt=0.05), WATER])
+    with pytest.raises(mg.MedGPUError, match="Fit the output of medgpu denoise"):
+        fit(magnitudes(signals, 0.055), THREE_SHELLS, "cpu")
+    scan = mg.Volume(as_scan(signals), gradients=THREE_SHELLS)
+    with pytest.raises(mg.MedGPUError, match=r"acquired at an SNR of 5, .*even after denoising"):
+        mg.dmri.fit(scan.after("denoised", "denoise.adaptive", sigma=0.2, floor_removed=True), "kurtosis")
+
+
+def test_tissue_that_diffuses_as_fast_as_a_newborns_is_checked_too():
+    with pytest.raises(mg.MedGPUError, match="noise biases its kurtosis"):
+        fit(magnitudes(fibres(300, mkt=0) ** 2, 0.05), THREE_SHELLS, "cpu")
+
+
+def test_air_around_a_small_object_with_one_reference_is_not_taken_for_tissue():
+    signals = np.vstack([fibres(60), np.zeros((1400, len(THREE_SHELLS)))])[:, 5:]
+    gradients = mg.dmri.Gradients(THREE_SHELLS.bvals[5:], THREE_SHELLS.bvecs[5:])
+    assert median(fit(magnitudes(signals, 0.03), gradients, "cpu"), "mkt", 60) == pytest.approx(MKT, abs=0.05)
+
+
+def test_a_floor_is_allowed_for_in_values_cut_to_coarse_whole_numbers():
+    measured = np.floor(magnitudes(50 * np.vstack([fibres(300), WATER]), 2.5))
+    assert fit(measured, THREE_SHELLS, "cpu", noise="rician").settings["noise"] == "rician"
+
+
 def test_a_floor_that_the_denoiser_removed_only_in_part_is_allowed_for(device):
     """Interpolation lowers the scatter from which a denoiser finds sigma, and leaves the floor as it was."""
     means = stats.rice.mean(np.vstack([fibres(100), WATER]) / 0.08, scale=0.08)
@@ -174,7 +199,8 @@ def test_a_real_scan_keeps_its_kurtosis_when_noise_is_added(data):
     scan = mg.load(data("dmri/b6k/dwi.nii.gz"))
     white = mg.dmri.fit(scan, "tensor", device="cpu")["fa"].data > 0.4
     noisier = scan.with_data(magnitudes(np.asarray(scan.data), 15).astype(np.float32))
-    before, after = (mg.dmri.fit(own, "kurtosis", mask=white, device="cpu") for own in (scan, noisier))
+    before = mg.dmri.fit(scan, "kurtosis", mask=white, device="cpu")
+    after = mg.dmri.fit(noisier, "kurtosis", mask=white, noise="rician", device="cpu")
     for name in "mk", "mkt", "ak":
         assert np.median(after[name].data[white]) == pytest.approx(np.median(before[name].data[white]), abs=0.05)
 

@@ -243,7 +243,7 @@ def fit(
     noise
         auto allows once for the noise floor of a magnitude image, as the scan's history and values show it. It does not
         for the tensor, and refuses a scan that is too noisy for kurtosis. rician allows for the floor in both, and
-        refuses nothing. gaussian is plain least squares, which lets kurtosis be negative.
+        refuses nothing. gaussian is plain least squares, with no penalty on a negative kurtosis.
     sigma
         The standard deviation of the noise as it was acquired, which sets the floor: a number, or the noise map that
         denoising gave. By default it is found.
@@ -363,7 +363,7 @@ def fit(
             if noise != "gaussian":
                 found = with_floor_left(found, measurements.survey, volume.known)
             if noise == "auto":
-                check_noise(protocol, measurements.survey, found, volume.name)
+                check_noise(protocol, measurements.survey, found, volume.known, volume.name)
             floors = None if volume.known.floor_removed else sigmas
             estimator = Kurtosis(protocol, volume.name, predicted, None if noise == "gaussian" else found, floors)
     else:

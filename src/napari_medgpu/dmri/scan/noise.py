@@ -56,14 +56,16 @@ class _Floor(NamedTuple):
     level: float
     scatter: float
     zeros: float
-    """The share of the values that are 0 or less."""
+    """The share of the values that are 0 or less, beyond those that a magnitude loses by being cut to whole numbers."""
     signed: bool
     """Whether many are below 0."""
 
     @classmethod
     def of(cls, level: float, values: np.ndarray) -> "_Floor":
         scatter = float(np.median(values.std(axis=0)))
-        return cls(level, scatter, float(np.mean(values <= 0)), bool(np.mean(values < 0) > _MANY_NEGATIVE))
+        below_one = 1 - math.exp(-0.5 * (_FLOOR / (max(level, 0) + 0.5)) ** 2)
+        zeros = float(np.mean(values <= 0)) - below_one * bool((values % 1 == 0).all())
+        return cls(level, scatter, zeros, bool(np.mean(values < 0) > _MANY_NEGATIVE))
 
 
 def noise_of(survey: Survey, known: Known, asked: str, sigma: float | None) -> Noise:
@@ -77,12 +79,12 @@ def noise_of(survey: Survey, known: Known, asked: str, sigma: float | None) -> N
     if sigma is not None:
         return Noise("gaussian", floor_sigma=sigma)
     steps = known.steps("denoised")
-    recorded = steps[0].details.get("sigma") if steps else None
+    recorded = recorded_sigma(known)
     if in_water and in_air:  # large voxels of water hold some tissue, which passes for a floor
         in_water = in_water._replace(level=min(in_water.level, _MOST_OVER_AIR * in_air.level))
     floor = in_water or in_air
     if recorded and not (in_water or (in_air and 1 / _AGREEING < in_air.level / _FLOOR / recorded < _AGREEING)):
-        return Noise("gaussian", "as the denoiser recorded", min(float(recorded), _lowest_level(survey) / _FLOOR))
+        return Noise("gaussian", "as the denoiser recorded", min(recorded, _lowest_level(survey) / _FLOOR))
     if floor and (known.steps("denoised", "smoothed") or _is_smooth(floor, survey)):
         if floor.level < _NEGLIGIBLE * np.median(survey.unweighted[survey.is_bright]):
             return Noise("gaussian", "the values show no floor")
@@ -96,14 +98,19 @@ def noise_of(survey: Survey, known: Known, asked: str, sigma: float | None) -> N
     return Noise("gaussian" if asked == "auto" else "rician", "denoised", warning=warning)
 
 
+def recorded_sigma(known: Known) -> float:
+    """The noise that the first denoiser found, or 0."""
+    steps = known.steps("denoised")
+    return float(steps[0].details.get("sigma") or 0) if steps else 0.0
+
+
 def with_floor_left(noise: Noise, survey: Survey, known: Known) -> Noise:
     """Add what free water shows of a floor that the denoiser removed. It leaves some if the scan was interpolated."""
     in_water = _floor_in_water(survey) if known.floor_removed else None
-    steps = known.steps("denoised")
-    recorded = steps[0].details.get("sigma") if steps else None
+    recorded = recorded_sigma(known)
     if not (in_water and recorded and in_water.level > _LEAST_FLOOR * in_water.scatter):
         return noise
-    return replace(noise, reason="left by the denoiser", floor_sigma=min(in_water.level / _FLOOR, float(recorded)))
+    return replace(noise, reason="left by the denoiser", floor_sigma=min(in_water.level / _FLOOR, recorded))
 
 
 def with_noise(signals: np.ndarray, noise: Noise, scatter: float) -> np.ndarray:

@@ -19,6 +19,7 @@ _CANDIDATES = 30_000
 _VOXELS = 1500
 _DARK = 0.2  # of the brightest voxels' unweighted signal
 _DARKEST = 0.05  # the same, where most of the object is far darker than those
+_ABOVE_FLOOR = 4  # times the weakest mean signals; next to no single value in air is as high
 _DARK_TISSUE = 0.4  # of the median of the voxels whose signal decays, as air's does not
 _SAME_B = 10  # s/mm^2, or 2%: a step up to this does not part two groups of volumes
 _ORDERS = {30: 4, 12: 2}  # from so many directions on, the order of the polynomial that follows a shell's signal
@@ -94,9 +95,10 @@ class Survey:
         top = max(np.quantile(self.unweighted, 0.98), 0)
         level = _DARK * top
         if self.gradients is not None:  # at a long echo time, fluid outshines white matter by more than that
-            decays = self.unweighted > 2 * self.values[self.groups[-1]].mean(axis=0)
-            if (tissue := self.unweighted[decays & (self.unweighted > _DARKEST * top)]).size:
-                level = np.clip(_DARK_TISSUE * np.median(tissue), _DARKEST * top, level)
+            weighted = self.values[self.groups[-1]].mean(axis=0)
+            darkest = max(_DARKEST * top, _ABOVE_FLOOR * np.quantile(weighted, 0.1))
+            if (tissue := self.unweighted[self.unweighted > np.maximum(2 * weighted, darkest)]).size:
+                level = min(level, max(_DARK_TISSUE * np.median(tissue), darkest))
         return self.unweighted > level
 
     @cached_property

@@ -2,7 +2,7 @@
 
 log S = log s0 - b D(g) + b^2 V(g) / 6, where V is a quartic form and the kurtosis along g is V(g) / D(g)^2. It is array
 code in float64, since the normal equations of 22 unknowns are too ill-conditioned for float32.
-By default the fit goes on to least squares of the signal above its noise floor, with no negative kurtosis.
+By default the fit goes on to least squares of the signal above its noise floor, and penalises a negative kurtosis.
 """
 
 import copy
@@ -15,7 +15,8 @@ import numpy as np
 
 from napari_medgpu.compute import Array, Backend, array_module, choose
 from napari_medgpu.core import harmonics
-from napari_medgpu.dmri.scan.noise import Noise, with_noise
+from napari_medgpu.core.known import Known
+from napari_medgpu.dmri.scan.noise import Noise, recorded_sigma, with_noise
 from napari_medgpu.dmri.scan.protocol import Protocol
 from napari_medgpu.dmri.scan.survey import Survey, spread
 from napari_medgpu.dmri.solvers import criteria, rician, tensor
@@ -39,8 +40,10 @@ _WORST_CONDITION = 1000
 _CONSTRAINED_AXES = 45
 _CHECKED_VOXELS = 600
 _LEAST_SNR = 15  # below it, a fit is too far off to be the truth of a simulation
-_MOST_TISSUE_MD = 1.2e-3  # mm^2/s; free water always lies on the floor, and its kurtosis is of no interest
-_MOST_BIAS = 0.05  # of mk and mkt, in the most anisotropic third of the tissue
+_LEAST_ACQUIRED_SNR = 10  # below it, denoising takes over a third of rk away
+_MOST_TISSUE_MD = 1.2e-3  # mm^2/s, in an adult; free water lies on the floor, and its kurtosis is of no interest
+_MOST_BIAS = {1.0: 0.05, 0.5: 0.1}
+"""Of mk and mkt, with all of the fitted kurtosis and with half. The second shows a fit that takes the floor for it."""
 _LIKELIEST = (0.95, 1, 1.05)  # times the sigma that the scatter gives
 _LEAST_EIGENVALUE = 1e-4  # um^2/ms; below it the mean of V / D^2 is meaningless
 _LOG_NODES = range(-9, 21)  # the trapezoid rule in log t is within 1e-5 for eigenvalues from that to 10
@@ -77,40 +80,49 @@ def is_determined_by(protocol: Protocol) -> bool:
     return bool(rank == _UNKNOWNS and not protocol.is_single_shell)
 
 
-def check_noise(protocol: Protocol, survey: Survey, noise: Noise, name: str) -> None:
+def check_noise(protocol: Protocol, survey: Survey, noise: Noise, known: Known, name: str) -> None:
     """Refuse a scan whose noise would bias the fit, as a simulation with a sample's own fit for its truth shows."""
     if not (survey.bright.size and is_determined_by(protocol)):
         return
-    fit = partial(_sample_fit, _model_of(choose("cpu").backend, protocol), noise)
-    measured = survey.bright[:, spread(survey.bright.shape[1], _CHECKED_VOXELS)].T
-    signals, scatters, truth = fit(measured)
-    tissue = np.flatnonzero(truth["md"] < _MOST_TISSUE_MD)
-    if not len(tissue):
-        return
+    model = _model_of(choose("cpu").backend, protocol)
+    sample = survey.bright[:, spread(survey.bright.shape[1], _CHECKED_VOXELS)].T
+    solutions, scales, scatters = _sample_fit(model, noise, sample)
+    maps = _maps_of(solutions.T)[0]
+    tissue = np.flatnonzero(maps["md"] <= max(_MOST_TISSUE_MD, 1.5 * np.quantile(maps["md"], 0.25)))
+    white = np.resize(tissue[maps["fa"][tissue] >= np.quantile(maps["fa"][tissue], 2 / 3)], _CHECKED_VOXELS)
     scatter = float(np.median(scatters[tissue]))
     scatter = min(scatter, survey.sigma or scatter)  # misfit adds to the one, and anisotropy to the other
+    as_acquired = max(scatter, noise.floor_sigma or 0, recorded_sigma(known))
     level = float(np.median(survey.unweighted[survey.is_bright]))
-    white = np.resize(tissue[truth["fa"][tissue] >= np.quantile(truth["fa"][tissue], 2 / 3)], _CHECKED_VOXELS)
-    found = fit(with_noise(signals[white], noise, scatter))[2]
-    bias = max(abs(np.median(found[kind] - truth[kind][white])) for kind in ("mk", "mkt"))
-    if bias > _MOST_BIAS or level < _LEAST_SNR * scatter:
-        raise MedGPUError(
-            f"At its SNR of {level / scatter:.0f}, {name} is too noisy for kurtosis, which would be biased in white "
-            "matter. Fit the output of medgpu denoise or medgpu dwi-preprocess or, to fit all the same, give "
-            "noise='rician' (--noise rician)."
-        )
+
+    def bias(share: float) -> float:
+        """With that share of the kurtosis that was fitted."""
+        truths = solutions[white]
+        truths[:, 7:] *= share
+        measured = with_noise(model.predict(truths) * scales[white, None], noise, scatter)
+        truth, found = (_maps_of(own.T)[0] for own in (truths, _sample_fit(model, noise, measured)[0]))
+        return max(abs(np.median(found[kind] - truth[kind])) for kind in ("mk", "mkt"))
+
+    is_too_low = level < _LEAST_ACQUIRED_SNR * as_acquired
+    if not is_too_low and level >= _LEAST_SNR * scatter and all(bias(own) <= most for own, most in _MOST_BIAS.items()):
+        return
+    remedy = ". Fit the output of medgpu denoise or medgpu dwi-preprocess"
+    if is_too_low or known.steps("denoised"):
+        remedy = ", even after denoising. Fit the tensor or NODDI instead"
+    raise MedGPUError(
+        f"{name} was acquired at an SNR of {level / as_acquired:.0f}, where noise biases its kurtosis{remedy} or, "
+        "to fit all the same, give noise='rician' (--noise rician)."
+    )
 
 
-def _sample_fit(
-    model: LogLinear, noise: Noise, measured: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-    """The fitted signals, the scatter about each, and the maps."""
+def _sample_fit(model: LogLinear, noise: Noise, measured: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The solutions, the voxels' scales, and the scatter about each fit in the scan's units."""
     scales = np.abs(measured).max(axis=1)
     signals = measured / scales[:, None]
     floors = None if noise.likelihood == "rician" else (noise.floor_sigma or 0) / scales
     fit = model.refined(signals, model.weighted(signals), floors)
     scatters = fit.sigma if floors is None else np.sqrt(fit.cost / model.freedom)
-    return model.predict(fit.solution) * scales[:, None], scatters * scales, _maps_of(fit.solution.T)[0]
+    return fit.solution, scales, scatters * scales
 
 
 class Kurtosis(Estimator):
@@ -145,7 +157,8 @@ class Kurtosis(Estimator):
         }
         self.settings = {
             "model": "kurtosis",
-            "method": "weighted least squares" + ", then least squares with no negative kurtosis" * bool(noise),
+            "method": "weighted least squares"
+            + ", then least squares with a penalty on negative kurtosis" * bool(noise),
             "noise": noise.likelihood if noise else "gaussian",
             **({"floor_sigma": floor_sigma} if floor_sigma else {}),
         }
