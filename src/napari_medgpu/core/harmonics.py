@@ -53,11 +53,16 @@ def basis(directions: np.ndarray, order: int) -> np.ndarray:
     return values
 
 
+@cache
+def basis_on_axes(count: int, order: int) -> np.ndarray:
+    """`basis` along `axes(count)`. All callers share it, so never write to it."""
+    return basis(axes(count), order)
+
+
 def zonal_basis(cosines: np.ndarray, order: int) -> np.ndarray:
     """(cosines, order / 2 + 1): the harmonics of m = 0, in which a response is written."""
     even = np.arange(0, order + 1, 2)
-    legendre = np.polynomial.legendre.legvander(cosines, order)[:, ::2]
-    return np.asarray(legendre * np.sqrt((2 * even + 1) / (4 * np.pi)))
+    return np.polynomial.legendre.legvander(cosines, order)[:, even] * np.sqrt((2 * even + 1) / (4 * np.pi))
 
 
 @cache

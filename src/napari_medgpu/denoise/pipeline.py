@@ -244,7 +244,7 @@ class _Run:
         """The voxels that stay as they are: missing, background, or outside the mask. None if there are none."""
         skipped = None
         axes = self.job.axes
-        if is_float and not all(size < LARGEST_VALUE for size in pointwise(largest_size, image)):
+        if is_float and not largest_size(image) < LARGEST_VALUE:
             if not self.fills:
                 raise _FoundMissingError
             skipped = ~(abs(image) < LARGEST_VALUE)

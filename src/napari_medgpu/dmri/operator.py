@@ -372,8 +372,8 @@ def fit(
         entry = entry or cancellable(
             partial(catalogue.with_axes, name, protocol, volume.name, request.fixed, sticks, gamma, tissue), counter
         )
-        if noise != "gaussian":
-            found = _usable(found, request) if is_of_volumes else found
+        if noise != "gaussian" and is_of_volumes:
+            found = _usable(found, request)
         is_mapped = found.likelihood == "rician" and not is_of_volumes and not volume.known.steps("denoised")
         mapped = mapped_sigmas(volume, inside, device, counter) if is_mapped else None
         estimator = ModelFit(entry, request, voxels_to_fit, measurements, protocol, found, sigmas, mapped)

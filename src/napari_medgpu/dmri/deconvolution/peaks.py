@@ -23,10 +23,9 @@ class Peaks:
         """Peaks below `least_share` of a voxel's highest are taken for the ripples of a truncated series."""
         self._backend = backend
         self._least_share = np.float32(least_share)
-        axes = harmonics.axes(_AXES)
-        self._axes = backend.upload(axes, np.float32)
+        self._axes = backend.upload(harmonics.axes(_AXES), np.float32)
         self._neighbours = backend.upload(_neighbours(), np.int32)
-        self._basis = backend.upload(harmonics.basis(axes, order), np.float32)
+        self._basis = backend.upload(harmonics.basis_on_axes(_AXES, order), np.float32)
         self._to_terms = backend.upload(harmonics.to_polynomial(order, _DEGREE).T)
         if backend.is_gpu:
             source = read_source(Path(__file__).with_name("peaks.cu"))

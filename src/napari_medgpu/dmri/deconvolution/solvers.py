@@ -4,7 +4,6 @@ Signals are (measurements, voxels). Solutions have the FOD's coefficients, and t
 """
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Protocol
 
 import numpy as np
@@ -44,7 +43,7 @@ class OneShell:
         design = fibre_design(vectors, response[None], order) / response[0]
         normal = design.T @ design
         normal += _RIDGE * normal[0, 0] * np.eye(len(normal))
-        amplitudes = _amplitudes(order)
+        amplitudes = harmonics.basis_on_axes(CONSTRAINED_AXES, order)
         # With few directions, the start must be of a lower order, or it would be noise.
         low = next(own for own in range(min(order, _STARTING_ORDER), -1, -2) if _is_determined(vectors, own))
         count = harmonics.coefficient_count(low)
@@ -76,7 +75,7 @@ class SeveralShells:
         sizes[tissues] = np.linalg.norm(design[:, tissues], axis=0)
         design /= sizes
         constraints = np.zeros((CONSTRAINED_AXES + len(tissues) - 1, design.shape[1]))
-        constraints[:CONSTRAINED_AXES, :count] = _amplitudes(order)
+        constraints[:CONSTRAINED_AXES, :count] = harmonics.basis_on_axes(CONSTRAINED_AXES, order)
         constraints[CONSTRAINED_AXES:, count:] = np.eye(len(tissues) - 1)
         normal = design.T @ design + _LEAST_RIDGE * np.eye(design.shape[1])
         self._start = backend.upload(np.isin(np.arange(len(sizes)), tissues)[:, None] / len(tissues))
@@ -150,11 +149,6 @@ class SeveralShells:
         steepest = self._xp.maximum(-change.min(axis=0), 1 - dual_change.min(axis=0))
         share = _TO_THE_EDGE / self._xp.maximum(steepest, _TO_THE_EDGE)
         return x + share * step, slack * (1 + share * change), duals * ((1 - share) + share * dual_change)
-
-
-@cache
-def _amplitudes(order: int) -> np.ndarray:
-    return harmonics.basis(harmonics.axes(CONSTRAINED_AXES), order)
 
 
 def _is_determined(vectors: np.ndarray, order: int) -> bool:

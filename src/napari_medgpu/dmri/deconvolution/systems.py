@@ -98,7 +98,7 @@ def _products(order: int, isotropic: int) -> tuple[np.ndarray, ...]:
     products[: len(rows), :moments] = (values[:, rows] * values[:, columns]).T @ (values * areas[:, None])
     products[np.abs(products) < 1e-12] = 0
     to_moments = np.zeros((moments + isotropic, CONSTRAINED_AXES + isotropic))
-    to_moments[:moments, :CONSTRAINED_AXES] = harmonics.basis(harmonics.axes(CONSTRAINED_AXES), 2 * order).T
+    to_moments[:moments, :CONSTRAINED_AXES] = harmonics.basis_on_axes(CONSTRAINED_AXES, 2 * order).T
     for tissue in range(isotropic):
         products[(count + tissue) * (count + tissue + 3) // 2, moments + tissue] = 1
         to_moments[moments + tissue, CONSTRAINED_AXES + tissue] = 1

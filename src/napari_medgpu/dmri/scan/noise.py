@@ -16,7 +16,6 @@ from napari_medgpu.core.known import Known
 from napari_medgpu.dmri.scan.survey import Survey
 from napari_medgpu.filters import rician
 
-_FLOOR = math.sqrt(math.pi / 2)  # sigmas
 _SMOOTH_FLOOR = 3.0  # a floor's mean over its standard deviation, which is 1.91 as acquired
 _LEAST_FLOOR = 1.0  # the same, below which values must have been cut off at 0, or lie on both sides of it
 _HIGH_FLOOR = 2.0  # its mean over the scatter in the object, which is 1.25 as acquired
@@ -63,7 +62,7 @@ class _Floor(NamedTuple):
     @classmethod
     def of(cls, level: float, values: np.ndarray) -> "_Floor":
         scatter = float(np.median(values.std(axis=0)))
-        below_one = 1 - math.exp(-0.5 * (_FLOOR / (max(level, 0) + 0.5)) ** 2)
+        below_one = 1 - math.exp(-0.5 * (rician.FLOOR / (max(level, 0) + 0.5)) ** 2)
         zeros = float(np.mean(values <= 0)) - below_one * bool((values % 1 == 0).all())
         return cls(level, scatter, zeros, bool(np.mean(values < 0) > _MANY_NEGATIVE))
 
@@ -83,12 +82,12 @@ def noise_of(survey: Survey, known: Known, asked: str, sigma: float | None) -> N
     if in_water and in_air:  # large voxels of water hold some tissue, which passes for a floor
         in_water = in_water._replace(level=min(in_water.level, _MOST_OVER_AIR * in_air.level))
     floor = in_water or in_air
-    if recorded and not (in_water or (in_air and 1 / _AGREEING < in_air.level / _FLOOR / recorded < _AGREEING)):
-        return Noise("gaussian", "as the denoiser recorded", min(recorded, _lowest_level(survey) / _FLOOR))
+    if recorded and not (in_water or (in_air and 1 / _AGREEING < in_air.level / rician.FLOOR / recorded < _AGREEING)):
+        return Noise("gaussian", "as the denoiser recorded", min(recorded, _lowest_level(survey) / rician.FLOOR))
     if floor and (known.steps("denoised", "smoothed") or _is_smooth(floor, survey)):
         if floor.level < _NEGLIGIBLE * np.median(survey.unweighted[survey.is_bright]):
             return Noise("gaussian", "the values show no floor")
-        return Noise("gaussian", f"measured in {'free water' if in_water else 'air'}", floor.level / _FLOOR)
+        return Noise("gaussian", f"measured in {'free water' if in_water else 'air'}", floor.level / rician.FLOOR)
     if not steps:
         return Noise("rician")
     warning = (
@@ -110,7 +109,7 @@ def with_floor_left(noise: Noise, survey: Survey, known: Known) -> Noise:
     recorded = recorded_sigma(known)
     if not (in_water and recorded and in_water.level > _LEAST_FLOOR * in_water.scatter):
         return noise
-    return replace(noise, reason="left by the denoiser", floor_sigma=min(in_water.level / _FLOOR, recorded))
+    return replace(noise, reason="left by the denoiser", floor_sigma=min(in_water.level / rician.FLOOR, recorded))
 
 
 def with_noise(signals: np.ndarray, noise: Noise, scatter: float) -> np.ndarray:
