@@ -76,7 +76,7 @@ def tissue_maps(brain: simulated.Brain, scan: mg.Volume, device: str) -> dict[st
     maps = {"FA": tensor["fa"].data, "MD": 1000 * tensor["md"].data}
     if scan.gradients is not None and scan.gradients.bvals.max() > 1500:
         maps["MK"] = fitted(scan, tissue, device, "kurtosis", noise="gaussian")["mk"].data
-        maps["MK by the default fit"] = fitted(scan, tissue, device, "kurtosis")["mk"].data
+        maps["MK above the floor"] = fitted(scan, tissue, device, "kurtosis", noise="rician")["mk"].data
     return maps
 
 

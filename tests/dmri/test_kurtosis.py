@@ -87,7 +87,7 @@ def test_matches_dipy_on_a_real_scan(device, data, two_shells):
 def test_a_floor_that_denoising_left_is_found_and_allowed_for(device):
     clean = np.vstack([fibres(100), WATER])
     denoised = stats.rice.mean(clean / 0.07, scale=0.07) + np.random.default_rng(0).normal(0, 0.007, clean.shape)
-    result = fit(denoised, THREE_SHELLS, device)
+    result = fit(denoised, THREE_SHELLS, device, noise="rician")  # the default's fit; it refuses this SNR of 14
     assert result.settings["floor_sigma"] == pytest.approx(0.07, rel=0.05)
     assert median(result, "mkt", 100) == pytest.approx(MKT, abs=0.03)
     assert median(result, "md", 100) == pytest.approx(MD / 1000, rel=0.01)
@@ -97,7 +97,7 @@ def test_a_floor_that_denoising_left_is_found_and_allowed_for(device):
 
 def test_a_floor_that_was_removed_is_not_removed_again():
     scan = mg.Volume(as_scan(fibres(20)), gradients=THREE_SHELLS)
-    result = mg.dmri.fit(scan.after("denoised", "denoise.adaptive", sigma=0.07, floor_removed=True), "kurtosis")
+    result = mg.dmri.fit(scan.after("denoised", "denoise.adaptive", sigma=0.06, floor_removed=True), "kurtosis")
     np.testing.assert_allclose(flat(result, "mkt"), MKT, atol=1e-4)
 
 
@@ -155,7 +155,7 @@ def test_noise_leaves_few_black_voxels_in_dense_fibres(device):
 @pytest.mark.parametrize("brightness", [1, 4], ids=["usual water", "water that outshines the tissue"])
 def test_a_scan_that_is_too_noisy_is_refused_with_the_remedy(brightness, options):
     measured = magnitudes(np.vstack([fibres(300), brightness * WATER]), 0.1)
-    with pytest.raises(mg.MedGPUError, match=r"SNR of 1[0-2], .*medgpu denoise.*noise='rician'"):
+    with pytest.raises(mg.MedGPUError, match=r"SNR of 1[0-2], .*even after denoising.*noise='rician'"):
         fit(measured, THREE_SHELLS, "cpu", **options)
     assert fit(measured, THREE_SHELLS, "cpu", noise="rician", **options).summary["voxels"] == 360
 
@@ -172,6 +172,27 @@ def test_a_scan_that_denoising_would_mend_is_told_to_and_one_that_it_did_not_is_
 def test_tissue_that_diffuses_as_fast_as_a_newborns_is_checked_too():
     with pytest.raises(mg.MedGPUError, match="noise biases its kurtosis"):
         fit(magnitudes(fibres(300, mkt=0) ** 2, 0.05), THREE_SHELLS, "cpu")
+
+
+def test_a_denoised_scan_that_was_acquired_at_an_snr_of_12_is_refused():
+    scan = mg.Volume(as_scan(fibres(20)), gradients=THREE_SHELLS)
+    with pytest.raises(mg.MedGPUError, match=r"acquired at an SNR of 12, .*even after denoising"):
+        mg.dmri.fit(scan.after("denoised", "denoise.adaptive", sigma=1 / 12, floor_removed=True), "kurtosis")
+
+
+def test_the_floor_of_two_coils_is_allowed_for(device):
+    signals = np.vstack([fibres(300), WATER])
+    other_coil = np.linalg.norm(np.random.default_rng(1).normal(0, 0.03, (2, *signals.shape)), axis=0)
+    result = fit(np.hypot(magnitudes(signals, 0.03), other_coil), THREE_SHELLS, device)
+    assert median(result, "mkt", 300) == pytest.approx(MKT, abs=0.04)
+
+
+def test_the_kurtosis_of_free_water_is_no_data(device):
+    result = fit(magnitudes(np.vstack([fibres(300), WATER]), 0.03), THREE_SHELLS, device)
+    for name in "mk", "ak", "rk", "mkt":
+        covered = result[name].covered.ravel()
+        assert covered[:300].all() and not covered[300:].any()
+    assert result["md"].covered.all()
 
 
 def test_air_around_a_small_object_with_one_reference_is_not_taken_for_tissue():

@@ -243,7 +243,7 @@ def fit(
     noise
         auto allows once for the noise floor of a magnitude image, as the scan's history and values show it. It does not
         for the tensor, and refuses a scan that is too noisy for kurtosis. rician allows for the floor in both, and
-        refuses nothing. gaussian is plain least squares, with no penalty on a negative kurtosis.
+        skips that check. gaussian is plain least squares, with no penalty on a negative kurtosis.
     sigma
         The standard deviation of the noise as it was acquired, which sets the floor: a number, or the noise map that
         denoising gave. By default it is found.

@@ -19,6 +19,7 @@ from napari_medgpu.filters import rician
 _SMOOTH_FLOOR = 3.0  # a floor's mean over its standard deviation, which is 1.91 as acquired
 _LEAST_FLOOR = 1.0  # the same, below which values must have been cut off at 0, or lie on both sides of it
 _HIGH_FLOOR = 2.0  # its mean over the scatter in the object, which is 1.25 as acquired
+_ABOVE_SCATTER = 1.3  # its sigma over that scatter, which is up to 1.25 in a noisy scan as acquired
 _AGREEING = 1.6  # air whose sigma is further from the recorded one was suppressed, or is no air
 _MOST_OVER_AIR = 2.0  # parallel imaging raises the floor in the middle of a head by less
 _MANY_ZEROS = 0.05  # of the values without signal; rounding and interpolation give a magnitude image about 0.01
@@ -26,7 +27,7 @@ _MANY_NEGATIVE = 0.2
 _LEAST_VOXELS = 5
 _LEAST_AIR = 0.1  # of the sample
 _WATER = 3.0e-3  # mm^2/s
-_LEAST_WATER = 2.7e-3  # the least diffusivity that is taken for free water's
+LEAST_WATER = 2.7e-3  # the least diffusivity that is taken for free water's
 _TELLING_B = 500  # s/mm^2; from here on, a shell tells free water from tissue
 _HIGHEST_FLOOR = 0.2  # of free water's unweighted signal
 _FADED_B = 1400  # s/mm^2; from here on, free water has 1.5% of its signal or less
@@ -104,12 +105,19 @@ def recorded_sigma(known: Known) -> float:
 
 
 def with_floor_left(noise: Noise, survey: Survey, known: Known) -> Noise:
-    """Add what free water shows of a floor that the denoiser removed. It leaves some if the scan was interpolated."""
-    in_water = _floor_in_water(survey) if known.floor_removed else None
-    recorded = recorded_sigma(known)
-    if not (in_water and recorded and in_water.level > _LEAST_FLOOR * in_water.scatter):
+    """With the floor that free water shows, where `noise` would allow for too little of it. Kurtosis needs that.
+
+    Interpolation or a few coils raise a floor above its scatter, and a denoiser then removes only a part.
+    """
+    in_water = _floor_in_water(survey)
+    if not in_water or in_water.level <= _LEAST_FLOOR * in_water.scatter:
         return noise
-    return replace(noise, reason="left by the denoiser", floor_sigma=min(in_water.level / rician.FLOOR, recorded))
+    sigma = in_water.level / rician.FLOOR
+    if known.floor_removed and (recorded := recorded_sigma(known)):
+        return replace(noise, reason="left by the denoiser", floor_sigma=min(sigma, recorded))
+    if noise.likelihood == "rician" and survey.sigma and sigma > _ABOVE_SCATTER * survey.sigma:
+        return Noise("gaussian", "measured in free water", min(sigma, _HIGH_FLOOR * survey.sigma))
+    return noise
 
 
 def with_noise(signals: np.ndarray, noise: Noise, scatter: float) -> np.ndarray:
@@ -171,7 +179,7 @@ def _floor_in_water(survey: Survey) -> _Floor | None:
     unweighted = survey.unweighted[survey.is_bright]
     means = survey.bright[top].mean(axis=0)
     squares = np.square(survey.bright[lower[0]].mean(axis=0)) - np.square(means)
-    is_water = squares < np.square(unweighted * math.exp(-_LEAST_WATER * bvals[lower[0]].mean()))
+    is_water = squares < np.square(unweighted * math.exp(-LEAST_WATER * bvals[lower[0]].mean()))
     is_water &= means < _HIGHEST_FLOOR * unweighted
     if np.count_nonzero(is_water) < _LEAST_VOXELS:
         return None

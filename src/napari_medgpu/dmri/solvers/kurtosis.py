@@ -16,7 +16,7 @@ import numpy as np
 from napari_medgpu.compute import Array, Backend, array_module, choose
 from napari_medgpu.core import harmonics
 from napari_medgpu.core.known import Known
-from napari_medgpu.dmri.scan.noise import Noise, recorded_sigma, with_noise
+from napari_medgpu.dmri.scan.noise import LEAST_WATER, Noise, recorded_sigma, with_noise
 from napari_medgpu.dmri.scan.protocol import Protocol
 from napari_medgpu.dmri.scan.survey import Survey, spread
 from napari_medgpu.dmri.solvers import criteria, rician, tensor
@@ -39,8 +39,7 @@ _UNKNOWNS = 7 + len(_QUARTICS)
 _WORST_CONDITION = 1000
 _CONSTRAINED_AXES = 45
 _CHECKED_VOXELS = 600
-_LEAST_SNR = 15  # below it, a fit is too far off to be the truth of a simulation
-_LEAST_ACQUIRED_SNR = 10  # below it, denoising takes over a third of rk away
+_LEAST_SNR = 15  # as acquired. Below it, a fit is too far off to simulate from, and denoising takes much of rk away
 _MOST_TISSUE_MD = 1.2e-3  # mm^2/s, in an adult; free water lies on the floor, and its kurtosis is of no interest
 _MOST_BIAS = {1.0: 0.05, 0.5: 0.1}
 """Of mk and mkt, with all of the fitted kurtosis and with half. The second shows a fit that takes the floor for it."""
@@ -103,8 +102,8 @@ def check_noise(protocol: Protocol, survey: Survey, noise: Noise, known: Known, 
         truth, found = (_maps_of(own.T)[0] for own in (truths, _sample_fit(model, noise, measured)[0]))
         return max(abs(np.median(found[kind] - truth[kind])) for kind in ("mk", "mkt"))
 
-    is_too_low = level < _LEAST_ACQUIRED_SNR * as_acquired
-    if not is_too_low and level >= _LEAST_SNR * scatter and all(bias(own) <= most for own, most in _MOST_BIAS.items()):
+    is_too_low = level < _LEAST_SNR * as_acquired
+    if not is_too_low and all(bias(own) <= most for own, most in _MOST_BIAS.items()):
         return
     remedy = ". Fit the output of medgpu denoise or medgpu dwi-preprocess"
     if is_too_low or known.steps("denoised"):
@@ -210,14 +209,16 @@ def _maps_of(solution: Array) -> tuple[dict[str, Array], Array, dict[str, Array]
     values, axes = _eigensystem(solution[:6])
     maps = _kurtoses(xp.maximum(values, _LEAST_EIGENVALUE), axes, solution[7:])
     is_sound = is_positive = values[2] > _LEAST_EIGENVALUE
+    diffusivities = tensor.diffusivity_maps(values)
+    is_fluid = diffusivities["md"] > LEAST_WATER  # its signal lies on the floor, which passes for kurtosis
     undetermined = {}
     for name, value in maps.items():
         is_within = (value > LEAST) & (value < MOST)
         is_sound = is_sound & is_within
         is_defined = is_positive if name in ("mk", "rk") else values[0] > _LEAST_EIGENVALUE
         maps[name] = xp.where(is_defined, xp.clip(value, LEAST, MOST), 0)
-        undetermined[name] = ~(is_defined & is_within)
-    maps |= tensor.diffusivity_maps(values) | {"direction": axes[0], "direction2": axes[1]}
+        undetermined[name] = ~(is_defined & is_within) | is_fluid
+    maps |= diffusivities | {"direction": axes[0], "direction2": axes[1]}
     return maps, is_sound, undetermined | tensor.undetermined(maps)
 
 
