@@ -46,7 +46,20 @@ def test_low_precision_products_choose_as_float64_does(request, device, features
     np.testing.assert_array_equal(choices, cdist(points, centres, "sqeuclidean").argmin(axis=1))
 
 
-@pytest.mark.parametrize(("features", "k"), [(16, 128), (32, 100), (128, 1024), (1200, 400), (3000, 700)])
+@pytest.mark.parametrize(("features", "k"), [(40, 150), (128, 70)])
+def test_products_from_shared_memory_choose_as_float64_does(emulated, monkeypatch, features, k):
+    """A Hopper takes this way in the tests below."""
+    monkeypatch.setattr(compute.Backend, "has_warpgroups", lambda _: True)
+    monkeypatch.setattr(tensor_cores, "STAGED_FROM", 0)
+    points = np.random.default_rng(0).normal(size=(270, features)).astype(np.float32)
+    centres = points[:k].astype(float) / 2
+    choices = chosen_by(emulated, points, centres)
+    np.testing.assert_array_equal(choices, cdist(points, centres, "sqeuclidean").argmin(axis=1))
+
+
+@pytest.mark.parametrize(
+    ("features", "k"), [(16, 128), (64, 290), (96, 200), (32, 100), (128, 1024), (1200, 400), (3000, 700)]
+)
 def test_low_precision_products_tell_apart_centres_that_only_just_differ(real_device, features, k):
     """Every point lies by a plane midway between two centres, at distances down to float32's rounding."""
     rng = np.random.default_rng(0)

@@ -6,6 +6,7 @@
 // Each lane meets the centres of one slot, which are neighbours by number, so a word can say where the doubts lie.
 #include "device.cuh"
 #include "halves.cuh"
+#include "warpgroups.cuh"
 
 struct alignas(8 * STEPS) Piece { unsigned words[2 * STEPS]; };
 struct alignas(8) Terms { float bias, weight; };
@@ -13,7 +14,7 @@ struct alignas(8) Doubt { int point; unsigned slots; };
 
 constexpr int PER_PIECE = 4 * STEPS, PLANES = 1 + FINE, COLUMNS = 4, SLOTS = 4 * SHARING, POINTS = 16 * TILES * WARPS;
 constexpr bool KEEPS = CHUNKS && CHUNKS * PLANES <= 4;  // whether the scores that are set aside fit in registers
-constexpr int THREADS = WARP * WARPS * SHARING;
+constexpr int THREADS = WARP * WARPS * SHARING, AT_ONCE = 1 + STAGED;  // groups
 constexpr float USUAL_LOW = 2.1e-4f;  // the low halves' length over the whole; any value here gives a true bound
 constexpr float LARGEST_HALF = 6e4f, FARTHEST = 1e15f, NEVER = 2e30f;
 
@@ -83,9 +84,10 @@ extern "C" __global__ void pack_centres(const double* __restrict__ centres, int 
 }
 
 using Rows = unsigned[TILES][PLANES][4 * STEPS];
+using Scores = float[TILES][AT_ONCE * COLUMNS][4];
 
 // Adds one chunk's products. The small ones go first, so that they are not truncated beside the large.
-__device__ __forceinline__ void multiply(const Rows& x, const Piece* centres, int chunks, float (*scores)[COLUMNS][4]) {
+__device__ __forceinline__ void multiply(const Rows& x, const Piece* centres, int chunks, Scores& scores) {
   Piece c[COLUMNS][PLANES];
 #pragma unroll
   for (int n = 0; n < COLUMNS; ++n)
@@ -107,6 +109,53 @@ __device__ __forceinline__ void multiply(const Rows& x, const Piece* centres, in
     }
 }
 
+#if STAGED
+// Two groups of centres' high halves in shared memory, where all of a block's warps multiply them.
+struct alignas(128) Stage {
+  unsigned words[AT_ONCE * COLUMNS * CHUNKS][2 * STEPS][WARP];
+  Terms terms[AT_ONCE * WARP];
+
+  __device__ __forceinline__ void multiply(const Rows* x, Scores& scores) const {
+    begin_products(scores[0][0], sizeof scores / sizeof(float));
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; ++chunk)
+#pragma unroll
+      for (int step = 0; step < STEPS; ++step)
+#pragma unroll
+        for (int m = 0; m < TILES; ++m)
+          multiply_add_64(x[chunk][m][0] + 4 * step, words[chunk][2 * step], CHUNKS * 2 * STEPS * WARP, scores[m][0]);
+    await_products(scores[0][0], sizeof scores / sizeof(float));
+  }
+};
+
+// A thread's share of the next stage, which is on its way while the present one is multiplied.
+struct Delivery {
+  static constexpr int OWN = AT_ONCE * COLUMNS * CHUNKS / WARPS;
+  Piece pieces[OWN];
+  Terms terms;
+
+  __device__ __forceinline__ void fetch(const Piece* centres, const Terms* all_terms, int group) {
+    const Piece* first = centres + first_piece(group * WARP, CHUNKS) + threadIdx.x % WARP;
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) pieces[i] = first[(i * WARPS + threadIdx.x / WARP) * 2 * WARP];
+    terms = all_terms[group * WARP + threadIdx.x % (AT_ONCE * WARP)];
+  }
+
+  __device__ __forceinline__ void put(Stage& stage) const {
+#pragma unroll
+    for (int i = 0; i < OWN; ++i)
+#pragma unroll
+      for (int word = 0; word < 2 * STEPS; ++word)
+        stage.words[i * WARPS + threadIdx.x / WARP][word][threadIdx.x % WARP] = pieces[i].words[word];
+    if (threadIdx.x < AT_ONCE * WARP) stage.terms[threadIdx.x] = terms;
+    publish_columns();
+    __syncthreads();
+  }
+};
+#else
+struct Stage {};
+#endif
+
 // One pass over all the points, or over those that are `listed`. Each of a block's WARPS has points of its own, and
 // SHARING warps divide the centres. Comparing costs more than multiplying, so of its eight scores for a point in each
 // group a lane follows only the least, and sets all eight aside when that is its best so far. A thread for each point
@@ -119,12 +168,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) screen(
   __shared__ float bests[SLOTS][POINTS + 8], seconds[SLOTS][POINTS + 8];
   __shared__ float own_lengths[POINTS];
   __shared__ short winners[SLOTS][POINTS + 16];
-  __shared__ float2 aside[SLOTS][COLUMNS][POINTS + 1];
+  union Room {  // with stages, nothing is set aside there until they are over
+    float2 aside[SLOTS][COLUMNS][POINTS + 1];
+    Stage stages[2];
+  };
+  static_assert(KEEPS || !STAGED, "the two would overlap");
+  __shared__ Room room;
+  auto& aside = room.aside;
   const unsigned one = blockDim.y, slot = threadIdx.x / WARP % SHARING * 4 + threadIdx.x % 4;
   const int chunks = CHUNKS ? CHUNKS : any_chunks, lane = threadIdx.x % WARP, share = threadIdx.x / WARP % SHARING;
   const int first_own = threadIdx.x / (WARP * SHARING) * 16 * TILES, own = first_own + lane / 4;
   const int total = listed ? *listed_count : count;
-  const auto wait_for_sharers = [] { SHARING > 1 ? __syncthreads() : __syncwarp(); };
+  const auto wait_for_sharers = [] { SHARING > 1 || STAGED ? __syncthreads() : __syncwarp(); };
 
   for (int start = blockIdx.x * POINTS; start < total; start += gridDim.x * POINTS) {
     const auto point_at = [&](int i) { return listed ? listed[min(start + i, total - 1)].point : min(start + i, total - 1); };
@@ -156,28 +211,48 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) screen(
 #pragma unroll
     for (int chunk = 0; chunk != CHUNKS; ++chunk) read(chunk, x[chunk]);
     float2 kept[2 * TILES][COLUMNS] = {};
+#if STAGED
+    Delivery delivery;
+    delivery.fetch(centres, terms, 0);
+#endif
 
-    for (int group = 0; group < groups; ++group) {
+    for (int group = 0; group < groups; group += AT_ONCE) {
+#if STAGED
+      Stage& stage = room.stages[group / AT_ONCE % 2];
+      delivery.put(stage);
+      delivery.fetch(centres, terms, min(group + AT_ONCE, groups - AT_ONCE));
+      const Terms* own_terms = stage.terms;
+#else
       const int first = (group * SHARING + share) * WARP;
-      float scores[TILES][COLUMNS][4];
+      const Terms* own_terms = terms + first;
+#endif
+      Scores scores;
 #pragma unroll
-      for (int n = 0; n < COLUMNS; ++n) {
-        const float4 two = reinterpret_cast<const float4*>(terms + first + 8 * n)[lane % 4];
+      for (int n = 0; n < AT_ONCE * COLUMNS; ++n) {
+        const float4 two = reinterpret_cast<const float4*>(own_terms + 8 * n)[lane % 4];
 #pragma unroll
         for (int r = 0; r < 2 * TILES; ++r) {
           scores[r / 2][n][r % 2 * 2] = two.x - length[r] * two.y;
           scores[r / 2][n][r % 2 * 2 + 1] = two.z - length[r] * two.w;
         }
       }
+#if STAGED
+      stage.multiply(x, scores);
+#else
       const Piece* table = centres + first_piece(first, chunks) + lane;
 #pragma unroll (CHUNKS ? CHUNKS : 2 - FINE)
       for (int chunk = 0; chunk < chunks; ++chunk) {
         if (!CHUNKS) read(chunk, x[0]);
         multiply(x[CHUNKS ? chunk : 0], table + chunk * 2 * WARP, chunks, scores);
       }
+#endif
 #pragma unroll
-      for (int r = 0; r < 2 * TILES; ++r) {
-        const auto pair = [&](int n) { return make_float2(scores[r / 2][n][r % 2 * 2], scores[r / 2][n][r % 2 * 2 + 1]); };
+      for (int item = 0; item < AT_ONCE * 2 * TILES; ++item) {
+        const int later = item / (2 * TILES), r = item % (2 * TILES);
+        const auto pair = [&](int n) {
+          const float* four = scores[r / 2][later * COLUMNS + n];
+          return make_float2(four[r % 2 * 2], four[r % 2 * 2 + 1]);
+        };
         float least = fminf(pair(0).x, pair(0).y);
 #pragma unroll
         for (int n = 1; n < COLUMNS; ++n) least = fminf(least, fminf(pair(n).x, pair(n).y));
@@ -185,12 +260,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCCUPANCY) screen(
 #pragma unroll
         for (int n = 0; n < COLUMNS; ++n)
           if (is_best) (KEEPS ? kept[r][n] : aside[slot][n][own + 8 * r]) = pair(n);
-        winner[r] = is_best ? group : winner[r];
+        winner[r] = is_best ? group + later : winner[r];
         second[r] = fminf(second[r], fmaxf(best[r], least));
         best[r] = fminf(best[r], least);
       }
     }
 
+    if (STAGED) __syncthreads();
 #pragma unroll
     for (int r = 0; r < 2 * TILES; ++r) {
       bests[slot][own + 8 * r] = best[r], seconds[slot][own + 8 * r] = second[r], winners[slot][own + 8 * r] = winner[r];

@@ -17,13 +17,15 @@ from napari_medgpu.compute import Array, Kernels, blocks, read_source
 
 MOST_RESIDENT_CHUNKS = 4
 """Up to so many chunks, a warp keeps its points in registers and meets every centre. Beyond, warps divide them."""
+STAGED_FROM = 1 << 14
+"""From so many values in the centres, Hopper's coarse pass multiplies them from shared memory."""
 _WARP, _GROUP, _TILE = 32, 32, 16  # a warp scores tiles of 16 points against groups of 32 centres
 _LEAST_FEATURES = 6
 _MOST_FEATURES = 8192
 _LEAST_CENTRES = 24
 _MOST_SHARING = 8  # warps, whose 32 slots fill a word
 _PACKERS = 128
-_DECIDERS = 128
+_DECIDING_WARPS = (4, 16)  # in a block: one for each group, within these
 _REACH_BITS = 8  # values are scaled to under 2^8, so that centres far outside them still fit in float16
 _COARSE_FROM = 33  # features; with fewer, comparing the scores takes longer than the fine pass's products
 _COARSE_RETRY = 16
@@ -51,6 +53,9 @@ class TensorCores:
         self._chunks = chunks = blocks(features, 16 * self._steps)
         is_resident = chunks <= MOST_RESIDENT_CHUNKS
         self._groups = blocks(k, _GROUP * (1 if is_resident else _MOST_SHARING))
+        has_coarse = features >= _COARSE_FROM
+        is_staged = is_resident and has_coarse and k * features >= STAGED_FROM and backend.has_warpgroups()
+        self._groups += is_staged and self._groups % 2
         self._sharing = blocks(k, _GROUP * self._groups)
         warps = _WARPS if is_resident else 1
         self._per_block = _TILE * _TILES * warps
@@ -58,8 +63,8 @@ class TensorCores:
         defines = {"STEPS": self._steps, "CHUNKS": chunks * is_resident, "TILES": _TILES, "WARPS": warps}
         defines |= {"SHARING": self._sharing, "OCCUPANCY": 4 if self._steps == 1 else 2}
         source = read_source(Path(__file__).with_suffix(".cu"))
-        self._fine = backend.load(source, FINE=True, **defines)
-        self._coarse = backend.load(source, FINE=False, **defines) if features >= _COARSE_FROM else None
+        self._fine = backend.load(source, FINE=True, STAGED=False, **defines)
+        self._coarse = backend.load(source, FINE=False, STAGED=is_staged, **defines) if has_coarse else None
 
         # In units of 2^-24: the split 12, centring and the bias 6, and 4 for each product that a tensor core truncates
         # into a running sum. With many chunks, the fine pass adds each one's sum with rounding.
@@ -115,7 +120,7 @@ class TensorCores:
                 screen(self._coarse, 0, False)
             screen(self._fine, 1, is_coarse)
             self._fine.launch(
-                "decide", min(points.count, filling), _DECIDERS,
+                "decide", min(points.count, filling), _WARP * int(np.clip(self._groups, *_DECIDING_WARPS)),
                 values, points.count, points.features, centres, self._k, self._groups,
                 self._warnings[0], self._tallies[1], self._choices,
                 shared=4 * points.features,

@@ -36,6 +36,10 @@ class Backend:
         threads = thread_count()
         return f"cpu ({threads} thread{'s' * (threads > 1)})"
 
+    def has_warpgroups(self) -> bool:
+        """Whether kernels can use the products of Hopper's tensor cores, `wgmma`."""
+        return False
+
     def _spare_memory(self) -> int:
         return free_memory(thread_count()) // 2
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -22,6 +22,7 @@ from napari_medgpu.compute.pool import JobPool
 _SHARE_OF_FREE_MEMORY = 0.8  # the rest is for the display, libraries' workspaces and kernels' local memory
 _SHARE_FOR_A_KEPT_INPUT = 1 / 16  # of the budget
 _OLDEST_ARCHITECTURE = 75
+_FOR_HOPPER = ("-arch=sm_90a",)  # its own instructions need more than the architecture that CuPy names
 _PROBE = 'extern "C" __global__ void probe(int* out) { *out = 42; }'
 
 _chain = threading.local()
@@ -66,6 +67,9 @@ class CudaBackend(Backend):
     def _describe(self) -> str:
         return f"cuda:{self._index} ({card_name(self._index)})"
 
+    def has_warpgroups(self) -> bool:
+        return _has_warpgroups(self._index)
+
     def _spare_memory(self) -> int:
         with self._device:  # a pool reports on the current device
             cached = 0 if self._shared_pool is None else self._shared_pool.cached_bytes
@@ -75,7 +79,7 @@ class CudaBackend(Backend):
     def active(self) -> Iterator[None]:
         pool = self._shared_pool or JobPool()
         allocating = cupy.cuda.using_allocator(pool.malloc)
-        with super().active(), _plain_reductions(), self._device, pool.granting(self.budget), allocating:
+        with super().active(), plain_reductions(), self._device, pool.granting(self.budget), allocating:
             try:
                 yield
             except cupy.cuda.memory.OutOfMemoryError as error:
@@ -145,7 +149,7 @@ class CudaBackend(Backend):
 
 
 @contextmanager
-def _plain_reductions() -> Iterator[None]:
+def plain_reductions() -> Iterator[None]:
     """Keep CuPy from compiling CUB's block reductions, which takes seconds for each operation, type and size.
 
     The sums and extremes that come compiled stay in use, and `flags` covers large arrays of booleans.
@@ -161,6 +165,16 @@ def _plain_reductions() -> Iterator[None]:
 
 
 @cache
+def _has_warpgroups(index: int) -> bool:
+    """Some versions of NVRTC refuse a second architecture."""
+    with cupy.cuda.Device(index) as device, suppress(cupy.cuda.compiler.CompileException):
+        if device.compute_capability == "90":
+            cupy.RawKernel(_PROBE, "probe", _FOR_HOPPER).compile()
+            return True
+    return False
+
+
+@cache
 def _compilers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_COMPILERS, "medgpu compiler")
 
@@ -169,7 +183,8 @@ def _compilers() -> ThreadPoolExecutor:
 def _compile(index: int, text: str, **defines: int) -> Kernels:
     """In the background: the first launch waits for it. If it has failed, that launch compiles again, and raises."""
     source = with_defines(text, defines)
-    module = cupy.RawModule(code=source, options=("--std=c++17",))
+    options = _FOR_HOPPER if "wgmma" in source and _has_warpgroups(index) else ()
+    module = cupy.RawModule(code=source, options=("--std=c++17", *options))
 
     def build() -> None:
         with cupy.cuda.Device(index):
