@@ -5,8 +5,7 @@
 //
 // `heights` and `basins` are padded grids, in which `places` locates each voxel and `offsets` lead to its neighbours.
 // A height is a level, and 0 counts for nothing. A block takes CHUNK voxels of one map.
-
-struct alignas(8) Entry { int basin, other; };
+#include "basins.cuh"
 
 struct Chunk {
   size_t map;

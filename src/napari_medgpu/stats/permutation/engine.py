@@ -1,7 +1,7 @@
 """The permutation test of one contrast: every kind of inference from one pass over the shuffles."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -99,6 +99,7 @@ def run_test(
     # A shuffle that changes nothing is not computed: it keeps these values, and so ties with the observed ones.
     maxima = {kind: np.full(share.stop - share.start, score.max()) for kind, score in scores.items()}
     adding = threading.Lock()
+    voxelwise: list[tuple[np.ndarray, Callable[[], np.ndarray]]] = []
 
     def evaluate(batch: tuple[int, np.ndarray, np.ndarray]) -> None:
         first, order, signs = batch
@@ -110,10 +111,10 @@ def run_test(
             weights = shuffles.moved_weights(order[new])
             is_spatial = bool(clusters or enhancer)
             highest, maps = data.shuffled(rows, weights, reached["voxel"], needs_maps=is_spatial)
-            found = {"voxel": highest}
-            if is_spatial and highest.max() > model.ceiling:
+            voxelwise.append((first + new, highest))
+            if is_spatial and highest().max() > model.ceiling:
                 backend.xp.clip(maps, -model.ceiling, model.ceiling, out=maps)
-            found |= clusters.maxima(maps) if clusters else {}
+            found = clusters.maxima(maps) if clusters else {}
             if enhancer:
                 enhanced = enhancer.scores(maps, whole="tfce" in counts)
                 if "tfce" in counts:
@@ -141,6 +142,8 @@ def run_test(
         even = blocks(len(order), blocks(len(order), size))
         batches = [(first + some.start, order[some], signs[some]) for some in spans(len(order), even)]
         backend.each(evaluate, batches, lambda batch: progress.advance(len(batch[1])))
+    for places, highest in voxelwise:
+        maxima["voxel"][places] = highest()
     return Outcome(
         data.observed,
         data.effect,

@@ -13,6 +13,7 @@ _RUN = 16
 _SWEEP_WARPS = 4
 _SWEPT_ROWS = 16  # of the shuffled bases, for each thread
 _SWEPT_VOXELS = 4  # the same
+_STAGED_MAPS = 32
 _CLUSTER_THREADS = 512
 _RESIDENT_THREADS = 2048  # of a multiprocessor, which TFCE's blocks share out so that all maps run at once
 _VOXELS_PER_THREAD = 128  # the fewest there: a level has only a small part of them
@@ -27,10 +28,7 @@ class CudaLoops:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-
-    @property
-    def _voxelwise(self) -> Kernels:
-        return self._load("voxelwise.cu", THREADS=_THREADS, RUN=_RUN)
+        self._voxelwise = self._load("voxelwise.cu", THREADS=_THREADS, RUN=_RUN)
 
     def prepare_sweep(self, vectors: int) -> bool:
         if vectors <= _SWEPT_ROWS:
@@ -133,7 +131,8 @@ class CudaLoops:
         return out
 
     def _sweeping(self, vectors: int) -> Kernels:
-        return self._load("sweep.cu", THREADS=32 * _SWEEP_WARPS, ROWS=_SWEPT_ROWS, OWN=_SWEPT_VOXELS, VECTORS=vectors)
+        sizes = {"THREADS": 32 * _SWEEP_WARPS, "ROWS": _SWEPT_ROWS, "OWN": _SWEPT_VOXELS, "STAGE": _STAGED_MAPS}
+        return self._load("sweep.cu", VECTORS=vectors, **sizes)
 
     def _load(self, name: str, **defines: int) -> Kernels:
         return self._backend.load(read_source(Path(__file__).with_name(name)), **defines)

@@ -1,5 +1,8 @@
 """The data of a permutation test: the observed fit, and the statistics of shuffled fits."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from napari_medgpu import compute
@@ -113,8 +116,8 @@ class Residuals:
 
     def shuffled(
         self, rows: np.ndarray, weights: np.ndarray | None, counts: Array, *, needs_maps: bool
-    ) -> tuple[np.ndarray, Array]:
-        """The largest statistic of each of the shuffled bases `rows`, and their float32 maps, which may else be None.
+    ) -> tuple[Callable[[], np.ndarray], Array]:
+        """What gives the largest statistic of each of the shuffled bases `rows`, and their float32 maps, if needed.
 
         Adds to `counts` where they reach the observed statistic.
         `weights` are Welch's, as (shuffles, components, maps), if the shuffles move them.
@@ -126,7 +129,15 @@ class Residuals:
             maps = self._backend.empty((len(rows), self.voxels)) if needs_maps else None
             residual = Residual(self._model, self._totals[None], self._signs, self._groups)
             peaks = self._loops.sweep(rows, self._unit, residual, self._two_sided, self._bar, counts, maps)
-        return self._maxima(maps, peaks, rows, weights), maps
+        exactly = partial(self._exact_maxima, peaks, rows, weights)
+        if self._smooth is not None:  # a smoothed variance depends on the neighbours too
+            best = self._backend.download(maps[np.arange(len(maps)), peaks]).astype(np.float64)
+            maxima = np.abs(best) if self._two_sided else best
+        elif self._backend.is_gpu and not compute.is_cupy(self._values):  # while the GPU goes on
+            return compute.in_background(exactly).result, maps
+        else:
+            maxima = exactly()
+        return lambda: maxima, maps
 
     def _maps(self, rows: np.ndarray, weights: np.ndarray | None, counts: Array) -> Array:
         backend = self._backend
@@ -164,20 +175,17 @@ class Residuals:
             counts += ((abs(maps) if self._two_sided else maps) >= self._bar).sum(axis=0, dtype=np.int32)
         return maps
 
-    def _maxima(self, maps: Array, peaks: np.ndarray, rows: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    def _exact_maxima(self, peaks: np.ndarray, rows: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         """Each map's largest statistic. Float32 has found its voxel, and its value is worked out again in float64."""
-        if self._smooth is None:
-            values = compute.to_host(self._values.take(peaks, axis=1)).astype(np.float64)
-            unit = _restored(_unit_residuals(values, self._model.nuisance)[0], self._restoration)[0]
-            products = np.einsum("skn,ns->ks", rows, unit)
-            a, others = np.split(products, [self._model.rank])
-            if (welch := self._welch) is None:
-                best = self._model.statistic(a, 1 - (products**2).sum(axis=0))
-            else:
-                totals = welch.weights @ unit**2 if weights is None else np.einsum("sjn,ns->js", weights, unit**2)
-                best = welch.statistic(a, welch.components(totals, others))
-        else:  # a smoothed variance depends on the neighbours too
-            best = self._backend.download(maps[np.arange(len(maps)), peaks]).astype(np.float64)
+        values = compute.to_host(self._values.take(peaks, axis=1)).astype(np.float64)
+        unit = _restored(_unit_residuals(values, self._model.nuisance)[0], self._restoration)[0]
+        products = np.einsum("skn,ns->ks", rows, unit)
+        a, others = np.split(products, [self._model.rank])
+        if (welch := self._welch) is None:
+            best = self._model.statistic(a, 1 - (products**2).sum(axis=0))
+        else:
+            totals = welch.weights @ unit**2 if weights is None else np.einsum("sjn,ns->js", weights, unit**2)
+            best = welch.statistic(a, welch.components(totals, others))
         return np.asarray(np.abs(best) if self._two_sided else best)
 
 

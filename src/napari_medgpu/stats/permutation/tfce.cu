@@ -1,4 +1,5 @@
 // TFCE of many maps, one block a map and one level at a time from the top, by union-find over the basins of basins.cu.
+#include "basins.cuh"
 #include "union_find.cuh"
 
 // A root's cluster has had `size` voxels since the level `since`, and `score` is what came before that: the highest of
@@ -10,7 +11,6 @@ typedef double Score;
 typedef float Score;
 #endif
 struct Node { int size, since; Score score; };
-struct alignas(8) Entry { int basin, other; };
 
 // `below[l]` sums the height weights of the levels up to l. Fills `out` with each map's largest score, or for
 // WHOLE_MAPS with every voxel's. It must start at 0. `nodes`, `lists` and `missed` are room; only WHOLE_MAPS need the

@@ -1,5 +1,6 @@
 // The voxelwise part of a permutation test. Maps are (shuffles, voxels).
 #include "device.cuh"
+#include "statistic.cuh"
 
 // t or F from the (shuffles, vectors, width) products of one tile of voxels (see glm.py and welch.py), and for each
 // voxel the number of shuffles that reach its `bar`. A thread takes one voxel through RUN shuffles.
@@ -10,28 +11,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) statistics(
   const int v = blockIdx.x * THREADS + threadIdx.x, first = blockIdx.y * RUN;
   if (v >= width) return;
   const float* own[RUN];
-  float a[RUN], tested[RUN], explained[RUN];
+  Statistic sums[RUN];
 #pragma unroll
   for (int s = 0; s < RUN; ++s) {
     own[s] = products + (size_t)min(first + s, shuffles - 1) * vectors * width + v;
-    a[s] = *own[s];
-    tested[s] = explained[s] = signs[0] * a[s] * a[s];
+    sums[s].start(*own[s], signs[0]);
   }
   for (int k = 1; k < vectors; ++k)
 #pragma unroll
-    for (int s = 0; s < RUN; ++s) {
-      const float product = own[s][(size_t)k * width];
-      explained[s] += signs[k] * product * product;
-      if (k < f_rank) tested[s] = explained[s];
-    }
+    for (int s = 0; s < RUN; ++s) sums[s].add(own[s][(size_t)k * width], signs[k], k, f_rank);
   const float own_bar = bar[first_voxel + v];
   int count = 0;
 #pragma unroll
   for (int s = 0; s < RUN; ++s) {
     if (first + s >= shuffles) break;
     const float total = totals[(size_t)min(first + s, total_rows - 1) * width + v];
-    const float precision = __fdividef(df, fmaxf(total - explained[s], least_rss));
-    const float statistic = f_rank ? __fdividef(tested[s] * precision, f_rank) : a[s] * sqrtf(precision);
+    const float statistic = sums[s].value(total, f_rank, df, least_rss);
     maps[(size_t)(first + s) * voxels + first_voxel + v] = statistic;
     count += (two_sided ? fabsf(statistic) : statistic) >= own_bar;
   }
