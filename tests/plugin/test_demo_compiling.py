@@ -17,7 +17,7 @@ def test_it_runs_until_a_demo_has_ended_well_and_never_outlives_one(tmp_path, mo
 
     monkeypatch.setenv("MEDGPU_THREADS", "2")
     monkeypatch.setattr(subprocess, "Popen", Noted)
-    monkeypatch.setattr(demo_compiling.platformdirs, "user_cache_path", lambda *_, **__: tmp_path)
+    monkeypatch.setattr(demo_compiling, "cache_folder", lambda: tmp_path)
     jobs = [("filters.smooth", {"fwhm": 9})]
     with pytest.raises(KeyboardInterrupt), demo_compiling.compiling_ahead(jobs, "cpu"):
         raise KeyboardInterrupt

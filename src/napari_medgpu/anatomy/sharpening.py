@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, read_source
+from napari_medgpu.compute import Array, Backend, Kernels, read_source
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA
 
 _BINS = 200
@@ -15,11 +15,15 @@ _WIENER_NOISE = 0.01
 _LEAST_RANGE = 1e-3
 
 
+def load_kernels(backend: Backend) -> Kernels:
+    source = read_source(Path(__file__).with_suffix(".cu"))
+    return backend.load(source, BINS=_BINS, PADDED_BINS=_PADDED_BINS, STEPS_PER_BIN=_STEPS_PER_BIN)
+
+
 def excess(backend: Backend, logs: Array) -> Array:
     """How far each float32 log value lies above what a sharpened histogram leads one to expect."""
     if backend.is_gpu:
-        source = read_source(Path(__file__).with_suffix(".cu"))
-        kernels = backend.load(source, BINS=_BINS, PADDED_BINS=_PADDED_BINS, STEPS_PER_BIN=_STEPS_PER_BIN)
+        kernels = load_kernels(backend)
         out = backend.empty(len(logs))
         kernels.launch("excess", 1, _PADDED_BINS, logs, len(logs), _BLUR, _WIENER_NOISE, _LEAST_RANGE, out)
         return out

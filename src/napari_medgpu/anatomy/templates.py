@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,7 @@ MNI_SPACE = "MNI152NLin2009aSym"
 DOWNLOADED = ("MNI152NLin2009cAsym", "MNI152NLin6Asym")
 """fMRIPrep's space, and FSL's."""
 NAMES = (MNI, MNI_SPACE, *DOWNLOADED)
+Part: TypeAlias = Literal["t1", "gm", "wm"]
 
 _BUNDLED_FILE = "datasets/data/mni_icbm152_{}_tal_nlin_sym_09a_converted.nii.gz"
 _SERVER = "https://templateflow.s3.amazonaws.com"
@@ -56,19 +57,23 @@ def template(name: str = MNI) -> Volume:
 
 
 @cache
-def bundled(part: Literal["t1", "gm", "wm"]) -> Volume:
+def bundled(part: Part) -> Volume:
     """Read nilearn's ICBM 2009a, or its grey or white matter, without importing nilearn, which takes seconds.
 
     All callers share the array, so it is read-only.
     """
+    volume = load(bundled_path(part))
+    data = np.asarray(volume.data)
+    data.flags.writeable = False
+    return _in_space(replace(volume, data=data), MNI_SPACE, "MNI template")
+
+
+def bundled_path(part: Part) -> Path:
     package = find_spec("nilearn")
     path = Path(package.origin).parent / _BUNDLED_FILE.format(part) if package and package.origin else None
     if path is None or not path.exists():
         raise MedGPUError("The MNI template comes with nilearn, but was not found there. Install nilearn again.")
-    volume = load(path)
-    data = np.asarray(volume.data)
-    data.flags.writeable = False
-    return _in_space(replace(volume, data=data), MNI_SPACE, "MNI template")
+    return path
 
 
 def _in_space(volume: Volume, space: str, name: str) -> Volume:

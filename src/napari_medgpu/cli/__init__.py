@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -19,6 +20,7 @@ from napari_medgpu.cli.fsl import bedpostx, randomise
 from napari_medgpu.cli.help import Command
 from napari_medgpu.cli.running import printed_warnings
 from napari_medgpu.cli.start import (
+    gpu_head_start,
     import_cupy_alone,
     import_nibabel_alone,
     importing,
@@ -101,11 +103,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     printed_warnings.clear()
     try:
-        app = _app_of_this_process() if arguments is None else app_with(_first_word(arguments))
         words = sys.argv[1:] if arguments is None else arguments
+        wants_gpu = arguments is None and _wants_first_gpu(words)
+        app = _app_of_this_process(words, wants_gpu) if arguments is None else app_with(_first_word(words))
         if _first_word(words) == ["study"]:
             arguments = _with_lists_spelt_out(words)
-        app(arguments, prog_name="medgpu")
+        with gpu_head_start() if wants_gpu else nullcontext():
+            app(arguments, prog_name="medgpu")
     except MedGPUError as error:
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(2)
@@ -115,15 +119,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(130)
 
 
-def _app_of_this_process() -> typer.Typer:
-    words = sys.argv[1:]
-    is_operator = not catalogue.COMMANDS.keys().isdisjoint(_first_word(words))
-    wants_gpu = is_operator and not _NO_OWN_GPU.search(" ".join(words)) and find_spec("cupy") is not None
+def _is_operator(words: Sequence[str]) -> bool:
+    return not catalogue.COMMANDS.keys().isdisjoint(_first_word(words))
+
+
+def _wants_first_gpu(words: Sequence[str]) -> bool:
+    return _is_operator(words) and not _NO_OWN_GPU.search(" ".join(words)) and find_spec("cupy") is not None
+
+
+def _app_of_this_process(words: Sequence[str], wants_gpu: bool) -> typer.Typer:
     if wants_gpu:
         start_gpu_driver()
     with importing():
         app = app_with(_first_word(words))
-        if is_operator:
+        if _is_operator(words):
             put_off_numpy_tools()
         if wants_gpu:
             import_cupy_alone()

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib import import_module
 from importlib.util import LazyLoader, find_spec, module_from_spec
 
@@ -51,6 +51,15 @@ def import_cupy_alone() -> None:
     """CuPy's first comparison would import SciPy's sparse matrices, which takes longer than CuPy itself."""
     with _without("scipy.sparse"), suppress(Exception):  # choosing the device will say what is wrong
         import_module("cupyx")
+
+
+def gpu_head_start() -> AbstractContextManager[None]:
+    """Call it after `import_cupy_alone`."""
+    if "cupyx" not in sys.modules:
+        return nullcontext()
+    from napari_medgpu.compute.head_start import head_start
+
+    return head_start()
 
 
 def put_off_numpy_tools() -> None:

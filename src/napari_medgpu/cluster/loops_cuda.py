@@ -13,21 +13,21 @@ SHARED_BYTES = 32 << 10
 _RESIDENT_BLOCKS = 2048  # enough to fill any card, for kernels whose blocks each end with work of their own
 
 
+def load_kernels(backend: Backend, features: int) -> Kernels:
+    return backend.load(read_source(Path(__file__).with_name("loops.cu")), THREADS=THREADS, STRIPS=_strips(features))
+
+
 class CudaLoops:
     """See `points.Loops`."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def _kernels(self, features: int) -> Kernels:
-        source = read_source(Path(__file__).with_name("loops.cu"))
-        return self._backend.load(source, THREADS=THREADS, STRIPS=_strips(features))
-
     def summarise(self, values: Array) -> np.ndarray:
         features, count = values.shape
         shares = min(blocks(count, 16 * THREADS), blocks(_RESIDENT_BLOCKS, features))
         partial = self._backend.empty((features, shares * THREADS // _WARP, 4), np.float64)
-        self._kernels(features).launch("summarise", (features, shares), THREADS, values, count, partial)
+        load_kernels(self._backend, features).launch("summarise", (features, shares), THREADS, values, count, partial)
         sums, squares, least, most = self._backend.download(partial).transpose(2, 0, 1)
         with np.errstate(invalid="ignore"):
             return np.stack([sums.sum(axis=1), squares.sum(axis=1), least.min(axis=1), most.max(axis=1)], axis=1)
@@ -37,7 +37,7 @@ class CudaLoops:
     ) -> None:
         features, count = values.shape
         gathers = sums.nbytes <= SHARED_BYTES
-        self._kernels(features).launch(
+        load_kernels(self._backend, features).launch(
             "settle",
             min(_SETTLERS * self._backend.multiprocessors, blocks(count, THREADS * _strips(features))),
             THREADS,
@@ -49,7 +49,7 @@ class CudaLoops:
         features, count = values.shape
         out = self._backend.empty(count, np.float64)
         arguments = values, count, features, centres, centres.shape[1], labels, out
-        self._kernels(features).launch("distances", blocks(count, THREADS), THREADS, *arguments)
+        load_kernels(self._backend, features).launch("distances", blocks(count, THREADS), THREADS, *arguments)
         return out
 
 

@@ -206,8 +206,7 @@ def _making_samples(steps: list[_Step]) -> Iterator[dict[str, Future[Any]]]:
     """In a thread, while the window opens."""
     from napari_medgpu import samples
 
-    for name in ("pandas", "scipy.spatial.transform"):  # two threads must not import the same module
-        import_module(name)
+    import_module("pandas")  # two threads must not import the same module
     thread = ThreadPoolExecutor(1, "medgpu samples")
     try:
         yield {step.sample: thread.submit(getattr(samples, _MAKERS[step.sample])) for step in steps if step.sample}

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import platformdirs
-
 from napari_medgpu import __version__, compute
+from napari_medgpu.io.cache import cache_folder
 
 _SCRIPT = """
 import json, sys
@@ -30,7 +29,7 @@ def compiling_ahead(jobs: Sequence[tuple[str, Mapping[str, Any]]], device: str) 
     So the first of several is left to it, or both would compile that at the same time.
     """
     kind = "cuda" if compute.choose(device).backend.is_gpu else "cpu"
-    folder = platformdirs.user_cache_path("napari-medgpu", appauthor=False) / "demo"
+    folder = cache_folder() / "demo"
     marks = {name: folder / f"{name}-{kind}-{__version__}" for name, _ in jobs}
     wanted = [job for job in jobs[1:] or jobs if not marks[job[0]].exists()]
     if not wanted or compute.thread_count() < 2:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from napari_medgpu import compute
+from napari_medgpu.anatomy import sharpening
 from napari_medgpu.anatomy.brain import STEPS as BRAIN_STEPS
 from napari_medgpu.anatomy.brain import find_brain, rehearsal_brain
 from napari_medgpu.anatomy.templates import MNI, NAMES, is_template_name
@@ -28,7 +29,9 @@ from napari_medgpu.io.transforms.chains import as_transforms
 from napari_medgpu.register import ct, default_model, to_template
 from napari_medgpu.register.applying import apply
 from napari_medgpu.register.deformable import find_warp
+from napari_medgpu.register.deformable import loops as deformable_loops
 from napari_medgpu.register.linear import find_linear
+from napari_medgpu.register.linear import loops as linear_loops
 from napari_medgpu.register.linear.boundary import MOST_MOVE_MM, BoundaryFit, Epi, fit_boundary
 from napari_medgpu.register.linear.fit import GOOD_QUALITY
 from napari_medgpu.register.linear.frames import dimensions_of
@@ -154,6 +157,12 @@ def align(
     announce(progress, ["aligned"])
     counter = Progress(progress, BRAIN_STEPS * extracts + _SHARE * (2 + 2 * (model == "deformable")))
     with compute.on(device) as backend:
+        if backend.is_gpu:  # they compile meanwhile
+            linear_loops.load_kernels(backend)
+            if extracts:
+                sharpening.load_kernels(backend)
+            if model == "deformable":
+                deformable_loops.load_kernels(backend)
         region = _region(backend, moving_mask, source)
         fixed_counts = _region(backend, fixed_mask, target)
         matched, reference = ct.comparable(backend, source, target)

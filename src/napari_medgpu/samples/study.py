@@ -11,6 +11,7 @@ import numpy as np
 from scipy import ndimage
 
 from napari_medgpu.compute import in_threads
+from napari_medgpu.core.rotations import from_angles
 from napari_medgpu.samples import head
 from napari_medgpu.samples.grid import Grid, depth_in
 from napari_medgpu.samples.task import block_response
@@ -221,9 +222,7 @@ def _points(grid: Grid) -> np.ndarray:
 
 
 def _rotation(angles: np.ndarray) -> np.ndarray:
-    from scipy.spatial.transform import Rotation
-
-    return np.asarray(Rotation.from_euler("xyz", angles).as_matrix())
+    return from_angles(np.degrees(angles))
 
 
 def _smooth_noise(random: np.random.Generator, shape: tuple[int, ...], knots: int) -> np.ndarray:

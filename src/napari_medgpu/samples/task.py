@@ -7,6 +7,7 @@ import numpy as np
 from scipy import ndimage, special
 
 from napari_medgpu.compute import in_threads
+from napari_medgpu.core.rotations import from_angles
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.samples import head
 from napari_medgpu.samples.grid import Grid, Position, depth_in
@@ -50,7 +51,6 @@ class TaskRun:
 def task_run(*, noise: float = 14.0, seed: int = 0) -> TaskRun:
     """Four minutes of alternating faces and houses. One region answers both, and two pairs of regions each alone."""
     import pandas
-    from scipy.spatial.transform import Rotation
 
     onsets = np.arange(12.0, _TR * _VOLUMES, _BLOCK_EVERY)
     slices = _GRID.shape[0]
@@ -69,7 +69,7 @@ def task_run(*, noise: float = 14.0, seed: int = 0) -> TaskRun:
     near_activity = np.flatnonzero(ndimage.binary_dilation(activity.any(axis=0), iterations=2))
 
     def acquire(number: int) -> None:
-        back = Rotation.from_euler("xyz", motion[number, 3:]).as_matrix().T
+        back = from_angles(np.degrees(motion[number, 3:])).T
 
         def in_head(voxels: np.ndarray) -> np.ndarray:
             """Where these voxels lie in the head, from its centre."""

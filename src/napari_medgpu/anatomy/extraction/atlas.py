@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
-from napari_medgpu.anatomy.templates import bundled
+from napari_medgpu.anatomy.templates import Part, bundled, bundled_path
 from napari_medgpu.compute import in_threads
 from napari_medgpu.filters.gaussian import bounding_box
+from napari_medgpu.io.cache import kept_arrays
 
 VOXEL_MM = 3
 GREY, WHITE, FLUID, RIM, SKULL = range(5)
@@ -16,6 +18,7 @@ CLASSES = 5
 SKULL_MM = 6.0
 """How far outside the brain the classes reach. The scalp's distance varies too much to be of use."""
 
+_PARTS: tuple[Part, ...] = ("t1", "gm", "wm")
 _MARGIN = 6  # voxels around the brain
 _RIM_MM = 6.0
 
@@ -42,10 +45,14 @@ class Atlas:
 
 @cache
 def atlas() -> Atlas:
-    """Made from the template that nilearn ships, once in a process."""
+    """Made from the template that nilearn ships, and then kept in the user's cache."""
+    return Atlas(**kept_arrays("atlas", [Path(__file__), *map(bundled_path, _PARTS)], lambda: vars(_made())))
+
+
+def _made() -> Atlas:
     from scipy import ndimage
 
-    t1, *tissues = in_threads(lambda name: bundled(name).data, ("t1", "gm", "wm"))
+    t1, *tissues = in_threads(lambda name: bundled(name).data, _PARTS)
     inside = t1 > 0
     box = bounding_box(inside)
     brain, grey, white = in_threads(_reduced, [inside[box], *(tissue[box] * inside[box] for tissue in tissues)])

@@ -10,6 +10,7 @@ from napari_medgpu.anatomy.extraction.contrast import contrast_from
 from napari_medgpu.anatomy.extraction.head import Head
 from napari_medgpu.anatomy.extraction.probe import probe
 from napari_medgpu.compute import Array, Backend, Progress, spans
+from napari_medgpu.core.rotations import from_angles
 
 STEPS = 6
 
@@ -140,9 +141,7 @@ def _tilt(head: Head) -> np.ndarray:
 
 
 def _rotations(*degrees: Sequence[int]) -> np.ndarray:
-    from scipy.spatial.transform import Rotation
-
-    return np.asarray(Rotation.from_euler("xyz", list(itertools.product(*degrees)), degrees=True).as_matrix())
+    return from_angles(list(itertools.product(*degrees)))
 
 
 def _poses(linear: np.ndarray, shifts: np.ndarray) -> np.ndarray:

@@ -5,7 +5,9 @@ from typing import Annotated, Any
 import numpy as np
 
 from napari_medgpu import compute
+from napari_medgpu.anatomy import sharpening
 from napari_medgpu.anatomy.bias import may_be_shaded
+from napari_medgpu.cluster import loops_cuda
 from napari_medgpu.cluster.coverage import known_coverage, within_coverage
 from napari_medgpu.cluster.operator import kmeans
 from napari_medgpu.cluster.options import AutoMask, Features, Iterations, Voxels
@@ -102,6 +104,9 @@ def tissues(
     inside = as_mask(mask, volume)
 
     with compute.on(device) as backend:
+        if backend.is_gpu:  # they compile meanwhile
+            loops_cuda.load_kernels(backend, volume.n_frames)
+            sharpening.load_kernels(backend)
         counter = Progress(progress, STEPS)
         brain = brain_in_head(backend, volume) if auto_mask and inside is None else None
         if inside is None:

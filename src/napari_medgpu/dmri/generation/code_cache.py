@@ -10,11 +10,10 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-import platformdirs
-
 from napari_medgpu.compute import announce
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.atomic import writing
+from napari_medgpu.io.cache import cache_folder
 
 COMPILING = "Compiling the model. Later fits take it from the cache."
 
@@ -31,7 +30,7 @@ _importing = threading.Lock()
 
 
 def folder() -> Path:
-    return platformdirs.user_cache_path("napari-medgpu", appauthor=False) / "dmri"
+    return cache_folder() / "dmri"
 
 
 def is_private() -> bool:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from napari_medgpu import compute
+from napari_medgpu.anatomy import sharpening
 from napari_medgpu.compute import Progress
 from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients, in_fsl_frame
@@ -34,6 +35,7 @@ from napari_medgpu.io import as_mask
 from napari_medgpu.io.metadata.gradient_files import GradientsLike, without_gradient_fault
 from napari_medgpu.register.distortion.encoding import LONGEST_READOUT, Direction
 from napari_medgpu.register.distortion.scans import with_its_file
+from napari_medgpu.register.linear import loops as linear_loops
 
 _TITLES = {
     "denoise": "noise",
@@ -151,6 +153,9 @@ def preprocess(
         field = measure_field(scan, int(np.argmax(bvals <= HIGHEST_REFERENCE_B)), record, counter, **options)
     data = compute.empty_beside(scan.data, np.float32)  # first, since the budget comes from what is left
     with compute.on(device) as backend:
+        if backend.is_gpu:  # they compile meanwhile
+            linear_loops.load_kernels(backend)
+            sharpening.load_kernels(backend)
         job = Job(backend, scan, weighting, axes, counter, record.warn)
         found = run_steps(job, steps, field, given_mask, shows_noise=shows_noise)
         job.finish(data)

@@ -34,7 +34,6 @@ def checked_target(run: Volume, given: Any, like: Any) -> tuple[Transform, Volum
     target = spaces.reference_for(transform, target)
     spaces.check_ends(transform, run, target)
     spaces.check_distortion(transform, run)
-    spaces.check_overlap(transform, run, target)
     return transform, target
 
 
@@ -52,6 +51,7 @@ class Warp:
         self._lengths = backend.upload(np.array(run.grid_shape[::-1])[:, None], np.float32)
         xp = backend.xp
         mapping = Mapping(backend, transform, Grid.of(target))
+        spaces.check_overlap(transform, run, target, mapping.points)
         to_voxels = np.linalg.inv(run.affine)
         places = xp.concatenate([mapping.places(slab, to_voxels) for slab in mapping.slabs(_BYTES_PER_PLACE)], axis=1)
         shown = backend.download(self._is_in_view(places))

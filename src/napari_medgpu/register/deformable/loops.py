@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from napari_medgpu.compute import Backend, blocks, in_threads, read_source, spans
+from napari_medgpu.compute import Backend, Kernels, blocks, in_threads, read_source, spans
 
 _TILE = (32, 8)
 _FILTERS = ("correlate", "pull", "adam", "smooth")
@@ -15,12 +15,16 @@ _LEAST_VOXELS_PER_THREAD = 1 << 16
 _TAPS = 4
 
 
+def load_kernels(backend: Backend) -> Kernels:
+    return backend.load(read_source(Path(__file__).with_suffix(".cu")))
+
+
 class Loops:
     """`loops(name, *arguments)` fills a (z, y, x) grid. On a GPU it does not wait."""
 
     def __init__(self, backend: Backend, shape: tuple[int, ...]) -> None:
         self._shape = shape
-        self._kernels = backend.load(read_source(Path(__file__).with_suffix(".cu"))) if backend.is_gpu else None
+        self._kernels = load_kernels(backend) if backend.is_gpu else None
         depth, height, width = shape
         self._tiles = (blocks(width, _TILE[0]), blocks(height, _TILE[1]))
         # A filter reads a few planes beyond its own, so it takes as many as still leave the card enough blocks.

@@ -22,7 +22,7 @@ def probe(backend: Backend, volume: Array, matrix: np.ndarray, points: Array) ->
     out = backend.empty((len(points), 4))
     if backend.is_gpu:
         arguments = volume, *volume.shape, rows, points, len(points), out
-        _kernels(backend).launch("probe", blocks(len(points), _THREADS), _THREADS, *arguments)
+        load_kernels(backend).launch("probe", blocks(len(points), _THREADS), _THREADS, *arguments)
     else:
         from napari_medgpu.register.linear import loops_cpu
 
@@ -45,7 +45,7 @@ def correlate(
     out = backend.empty((len(matrices), 11, count))
     if backend.is_gpu:
         arguments = volume, *volume.shape, rows, centres, count, offsets, len(offsets), values, floor, out
-        _kernels(backend).launch("correlate", (blocks(count, _THREADS), len(matrices)), _THREADS, *arguments)
+        load_kernels(backend).launch("correlate", (blocks(count, _THREADS), len(matrices)), _THREADS, *arguments)
         return out
     from napari_medgpu.register.linear import loops_cpu
 
@@ -67,7 +67,7 @@ def match_edges(
     out = backend.empty((len(cells), math.prod(shifts)))
     if backend.is_gpu:
         arguments = field, *field.shape[1:], cells, normals, cells.shape[1], *shifts, chance, out
-        _kernels(backend).launch("match_edges", (blocks(out.shape[1], _THREADS), len(cells)), _THREADS, *arguments)
+        load_kernels(backend).launch("match_edges", (blocks(out.shape[1], _THREADS), len(cells)), _THREADS, *arguments)
         return out
     from napari_medgpu.register.linear import loops_cpu
 
@@ -82,5 +82,5 @@ def match_edges(
     return out
 
 
-def _kernels(backend: Backend) -> Kernels:
+def load_kernels(backend: Backend) -> Kernels:
     return backend.load(read_source(_SOURCE))

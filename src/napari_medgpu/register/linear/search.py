@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Progress, spans
+from napari_medgpu.core.rotations import from_vectors
 from napari_medgpu.register.linear import loops
 from napari_medgpu.register.linear.pyramid import Pyramid
 
@@ -18,23 +19,19 @@ _ROTATIONS_AT_ONCE = 600
 @cache
 def rotations(dimensions: int, most_degrees: float, step_degrees: float) -> np.ndarray:
     """(n, 3, 3) rotations whose vectors lie on a cubic grid. In 2D they are about the third axis."""
-    from scipy.spatial.transform import Rotation
-
     reach = int(most_degrees // step_degrees)
     angles = step_degrees * np.arange(-reach, reach + 1)
     across = angles if dimensions == 3 else [0.0]
     vectors = np.array(list(itertools.product(across, across, angles)))
     vectors = vectors[np.linalg.norm(vectors, axis=1) <= most_degrees]
-    return np.asarray(Rotation.from_rotvec(vectors, degrees=True).as_matrix())
+    return from_vectors(vectors)
 
 
 def symmetries(centre: np.ndarray, covariance: np.ndarray, dimensions: int) -> np.ndarray:
     """(n, 4, 4): a half and a third of a turn about each principal axis of an object, or in 2D about the third axis."""
-    from scipy.spatial.transform import Rotation
-
     axes = np.linalg.eigh(covariance)[1].T if dimensions == 3 else np.eye(3)[2:]
     matrices = np.tile(np.eye(4), (2 * len(axes), 1, 1))
-    matrices[:, :3, :3] = Rotation.from_rotvec(np.concatenate([180 * axes, 120 * axes]), degrees=True).as_matrix()
+    matrices[:, :3, :3] = from_vectors(np.concatenate([180 * axes, 120 * axes]))
     matrices[:, :3, 3] = centre - matrices[:, :3, :3] @ centre
     return matrices
 
