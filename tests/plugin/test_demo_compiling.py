@@ -3,8 +3,10 @@
 import subprocess
 
 import pytest
+import threadpoolctl
 
-from napari_medgpu.plugin import demo_compiling
+from napari_medgpu import samples
+from napari_medgpu.plugin import demo, demo_compiling
 
 
 def test_it_runs_until_a_demo_has_ended_well_and_never_outlives_one(tmp_path, monkeypatch):
@@ -26,3 +28,13 @@ def test_it_runs_until_a_demo_has_ended_well_and_never_outlives_one(tmp_path, mo
         assert started[1].wait() == 0
     with demo_compiling.compiling_ahead(jobs, "cpu"):
         assert len(started) == 2
+
+
+def test_samples_are_made_without_blas_threads_which_would_hang_qts_fork(monkeypatch):
+    monkeypatch.setattr(
+        samples,
+        "brain",
+        lambda: {own["num_threads"] for own in threadpoolctl.ThreadpoolController().select(user_api="blas").info()},
+    )
+    with demo._making_samples(demo._DEMOS["cluster"]) as made:
+        assert 1 in made["brain"].result()

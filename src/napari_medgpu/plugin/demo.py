@@ -208,8 +208,13 @@ def _making_samples(steps: list[_Step]) -> Iterator[dict[str, Future[Any]]]:
 
     import_module("pandas")  # two threads must not import the same module
     thread = ThreadPoolExecutor(1, "medgpu samples")
+
+    def make(sample: str) -> Any:
+        with compute.single_threaded_blas():  # Qt forks to find D-Bus, which hangs if OpenBLAS's threads are at work
+            return getattr(samples, _MAKERS[sample])()
+
     try:
-        yield {step.sample: thread.submit(getattr(samples, _MAKERS[step.sample])) for step in steps if step.sample}
+        yield {step.sample: thread.submit(make, step.sample) for step in steps if step.sample}
     finally:
         thread.shutdown(cancel_futures=True)
 
