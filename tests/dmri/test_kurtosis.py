@@ -133,12 +133,12 @@ def test_the_fit_is_scipys_penalised_least_squares_of_the_rician_mean(signals):
 
 
 def test_a_scan_as_acquired_is_fitted_as_rician(device):
-    measured = magnitudes(np.vstack([fibres(300), WATER]), 0.05)
+    measured = magnitudes(np.vstack([fibres(300), WATER]), 0.04)
     assert median(fit(measured, THREE_SHELLS, device, noise="gaussian"), "mkt", 300) > MKT + 0.1
     result = fit(measured, THREE_SHELLS, device, keep="predicted")
     assert not any("floor" in warning for warning in result.warnings)
     assert median(result, "mkt", 300) == pytest.approx(MKT, abs=0.05)
-    predicted, sigmas = result["predicted"].data[:, 0, 0, :20].T[..., None], np.linspace(0.03, 0.07, 80)
+    predicted, sigmas = result["predicted"].data[:, 0, 0, :20].T[..., None], np.linspace(0.024, 0.056, 80)
     deviances = -2 * stats.rice.logpdf(measured[:20, :, None], predicted / sigmas, scale=sigmas).sum(axis=1)
     np.testing.assert_allclose(flat(result, "aic")[:20], deviances.min(axis=1) + 2 * 23, atol=0.5)
 
@@ -180,6 +180,34 @@ def test_a_denoised_scan_that_was_acquired_at_an_snr_of_12_is_refused():
         mg.dmri.fit(scan.after("denoised", "denoise.adaptive", sigma=1 / 12, floor_removed=True), "kurtosis")
 
 
+def denoised(signals, sigma):
+    scan = mg.Volume(as_scan(signals), gradients=THREE_SHELLS)
+    return scan.after("denoised", "denoise.adaptive", sigma=sigma, floor_removed=True)
+
+
+def test_a_signal_below_the_floor_that_was_removed_has_no_kurtosis(device):
+    """A denoiser that finds sigma a tenth too low leaves water at room temperature with a kurtosis of 0.4."""
+    cool_water = np.hypot(np.tile(np.exp(-2.1e-3 * THREE_SHELLS.bvals), (40, 1)), 0.025)
+    with pytest.raises(mg.MedGPUError, match="below the noise floor in its highest shell"):
+        mg.dmri.fit(denoised(cool_water, 0.04), "kurtosis", device=device)
+    result = mg.dmri.fit(denoised(np.vstack([fibres(100), cool_water]), 0.04), "kurtosis", device=device)
+    assert result["mkt"].known.covered.ravel().tolist() == [True] * 100 + [False] * 40
+    assert result["md"].known.covered.all()
+
+
+def test_a_liquid_is_refused_where_noise_would_give_it_a_kurtosis():
+    slow = np.tile(np.exp(-0.6e-3 * THREE_SHELLS.bvals), (300, 1))
+    with pytest.raises(mg.MedGPUError, match="noise biases its kurtosis"):
+        fit(magnitudes(slow, 0.02), THREE_SHELLS, "cpu")
+    assert median(fit(magnitudes(slow, 0.003), THREE_SHELLS, "cpu"), "mkt", 300) == pytest.approx(0, abs=0.05)
+
+
+def test_noise_that_interpolation_hid_from_the_denoiser_counts_as_acquired():
+    signals = np.hypot(np.vstack([fibres(100), WATER]), 0.07)
+    with pytest.raises(mg.MedGPUError, match=r"acquired at an SNR of 1[23], "):
+        mg.dmri.fit(denoised(signals, 0.055), "kurtosis")
+
+
 def test_the_floor_of_two_coils_is_allowed_for(device):
     signals = np.vstack([fibres(300), WATER])
     other_coil = np.linalg.norm(np.random.default_rng(1).normal(0, 0.03, (2, *signals.shape)), axis=0)
@@ -208,10 +236,10 @@ def test_a_floor_is_allowed_for_in_values_cut_to_coarse_whole_numbers():
 
 def test_a_floor_that_the_denoiser_removed_only_in_part_is_allowed_for(device):
     """Interpolation lowers the scatter from which a denoiser finds sigma, and leaves the floor as it was."""
-    means = stats.rice.mean(np.vstack([fibres(100), WATER]) / 0.08, scale=0.08)
-    left = np.sqrt(means**2 - np.pi / 2 * 0.06**2) + np.random.default_rng(0).normal(0, 0.005, means.shape)
+    means = stats.rice.mean(np.vstack([fibres(100), WATER]) / 0.064, scale=0.064)
+    left = np.sqrt(means**2 - np.pi / 2 * 0.046**2) + np.random.default_rng(0).normal(0, 0.005, means.shape)
     scan = mg.Volume(as_scan(left), gradients=THREE_SHELLS)
-    scan = scan.after("denoised", "denoise.adaptive", sigma=0.06, floor_removed=True)
+    scan = scan.after("denoised", "denoise.adaptive", sigma=0.046, floor_removed=True)
     assert median(mg.dmri.fit(scan, "kurtosis", device=device), "mkt", 100) == pytest.approx(MKT, abs=0.04)
     assert median(mg.dmri.fit(scan, "kurtosis", noise="gaussian", device=device), "mkt", 100) > MKT + 0.1
 

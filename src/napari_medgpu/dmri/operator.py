@@ -63,7 +63,7 @@ from napari_medgpu.dmri.scan.shells import Numbers, as_setting, listed, not_drop
 from napari_medgpu.dmri.scan.table import table_of
 from napari_medgpu.dmri.solvers import components
 from napari_medgpu.dmri.solvers.estimator import Estimator, Status
-from napari_medgpu.dmri.solvers.kurtosis import Kurtosis, check_noise
+from napari_medgpu.dmri.solvers.kurtosis import Kurtosis, check_noise, floor_as_acquired
 from napari_medgpu.dmri.solvers.mcmc import Chain
 from napari_medgpu.dmri.solvers.tensor import Tensor
 from napari_medgpu.errors import MedGPUError
@@ -365,7 +365,10 @@ def fit(
             if noise == "auto":
                 check_noise(protocol, measurements.survey, found, volume.known, volume.name)
             floors = None if volume.known.floor_removed else sigmas
-            estimator = Kurtosis(protocol, volume.name, predicted, None if noise == "gaussian" else found, floors)
+            least = 0 if noise == "gaussian" else floor_as_acquired(measurements.survey, found, volume.known)
+            estimator = Kurtosis(
+                protocol, volume.name, predicted, None if noise == "gaussian" else found, floors, least
+            )
     else:
         if entry and used and name:
             entry = catalogue.for_protocol(entry, used, volume.name, request.fixed, force=force)

@@ -104,6 +104,13 @@ def recorded_sigma(known: Known) -> float:
     return float(steps[0].details.get("sigma") or 0) if steps else 0.0
 
 
+def sigma_before_denoising(survey: Survey, known: Known) -> float:
+    """Interpolation hides some noise from a denoiser, which then leaves that part of the floor in free water."""
+    in_water = _floor_in_water(survey) if known.floor_removed else None
+    recorded = recorded_sigma(known)
+    return math.hypot(recorded, min(in_water.level / rician.FLOOR, recorded) if in_water else 0)
+
+
 def with_floor_left(noise: Noise, survey: Survey, known: Known) -> Noise:
     """With the floor that free water shows, where `noise` would allow for too little of it. Kurtosis needs that.
 
