@@ -45,14 +45,17 @@ def silhouette(backend: Backend, points: np.ndarray, labels: np.ndarray) -> floa
     starts = backend.upload(starts)
     lengths = (rows * rows).sum(axis=1)
 
-    def widths(part: slice) -> np.ndarray:
+    widths = np.empty(len(own))
+
+    def measure(part: slice) -> None:
         squares = lengths[part, None] + lengths - 2 * rows[part] @ rows.T
         sums = backend.download(xp.add.reduceat(xp.sqrt(xp.maximum(squares, 0)), starts, axis=1))
         others = sizes - (own[part, None] == np.arange(len(sizes)))
-        return np.where(others.all(axis=1), _contrast(sums / np.maximum(others, 1), own[part]), 0)
+        widths[part] = np.where(others.all(axis=1), _contrast(sums / np.maximum(others, 1), own[part]), 0)
 
-    step = backend.how_many_fit(40 * len(own), reserved=rows.nbytes, most=_ROWS_AT_ONCE)
-    return float(np.concatenate([widths(part) for part in spans(len(own), step)]).mean())
+    step = backend.how_many_fit(40 * len(own) * backend.workers, reserved=rows.nbytes, most=_ROWS_AT_ONCE)
+    backend.each(measure, spans(len(own), step), lambda _: None)
+    return float(widths.mean())
 
 
 def subspace_silhouette(
