@@ -5,7 +5,8 @@ from unittest.mock import patch
 import numpy as np
 
 import napari_medgpu as mg
-from napari_medgpu.cluster import assignment
+from napari_medgpu.cluster import assignment, tensor_cores
+from napari_medgpu.compute import Backend
 
 
 def jobs():
@@ -19,4 +20,9 @@ def jobs():
         with patch.object(assignment, "LEAST_WORK", 0):
             return mg.cluster.kmeans(noise, 24, max_iter=1, device=device)["labels"].data
 
+    def staged(device):
+        with patch.object(tensor_cores, "STAGED_FROM", 0), patch.object(Backend, "has_warpgroups", lambda _: True):
+            return on_tensor_cores(device)
+
     yield on_tensor_cores
+    yield staged

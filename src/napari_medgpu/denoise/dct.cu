@@ -105,10 +105,8 @@ extern "C" __global__ void __launch_bounds__(128) shrink_blocks(
 
   const Places in_core(places + 8 * row_length, row_length, corner);
   if (is_spare) return;
-  // All loads are in flight at once. With a branch around each, compiling takes three times as long.
-#pragma unroll
-  for (int v = 0; v < VALUES; ++v) removed[v] = core[in_core.has(v) ? in_core.of(v) : 0];
+  // No other thread adds to these voxels. An atomic addition only spares this one the wait for their values.
 #pragma unroll
   for (int v = 0; v < VALUES; ++v)
-    if (in_core.has(v)) core[in_core.of(v)] = removed[v] + c.weight * kept[v];
+    if (in_core.has(v)) atomicAdd(core + in_core.of(v), c.weight * kept[v]);
 }

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from napari_medgpu.compute import in_threads
 from napari_medgpu.denoise import rician
 from napari_medgpu.denoise.sample import local_means, shifted, spread, thinning
 
@@ -26,7 +27,7 @@ def is_real_valued(values: np.ndarray, axes: list[int], sigma: float) -> bool:
         return False
     from scipy.special import ndtr
 
-    means = local_means(values, dict.fromkeys(axes, 1))
+    means = np.concatenate(in_threads(lambda frame: local_means(frame[None], dict.fromkeys(axes, 1)), values))
     for axis in axes:
         values = shifted(values, axis, 1, means.shape[axis])
     found = np.count_nonzero((values < 0) & ~np.isnan(means))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from napari_medgpu.compute import in_threads
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.denoise.sample import take_sample
 
@@ -56,7 +57,7 @@ def bright_voxels(volume: Volume, mask: np.ndarray | None) -> np.ndarray | None:
 
 def _roughness(values: np.ndarray) -> np.ndarray:
     """Each frame's sum of squared differences between neighbours along x, which grows with its noise's variance."""
-    return np.nansum(np.diff(values.astype(float), axis=3) ** 2, axis=(1, 2, 3, 4))
+    return np.array(in_threads(lambda frame: np.nansum(np.diff(frame.astype(float), axis=2) ** 2), values))
 
 
 def are_channels(series: np.ndarray) -> bool:
