@@ -33,6 +33,8 @@ from pathlib import Path
 import cupy, numpy as np
 from napari_medgpu.compute.head_start import head_start
 
+with head_start():  # a command that ends at once must leave the work to the next
+    pass
 with head_start():
     while any(thread.name == "medgpu head start" for thread in threading.enumerate()):
         time.sleep(0.05)

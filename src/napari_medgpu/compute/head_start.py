@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -23,14 +24,14 @@ from napari_medgpu.compute.usual_operations import Operation, usual_operations
 _MOST_PROCESSES = 12
 _SWITCH_SECONDS = 5e-4  # for which a thread keeps Python's lock; compiling a kernel asks for it some dozens of times
 _MARK = 'extern "C" __global__ void usual_operations() {}'
-"""A kernel that is in CuPy's cache once a command has had its head start."""
+"""A kernel that is in CuPy's cache once all the usual operations are."""
 
 _this_thread = threading.local()
 
 
 @contextmanager
 def head_start() -> Iterator[None]:
-    """Load CUDA's libraries and, if CuPy's cache is new, compile the usual array operations on the other cores."""
+    """Load CUDA's libraries, and compile on the other cores the usual array operations that CuPy's cache lacks."""
     is_over = threading.Event()
     thread = threading.Thread(target=_prepare, args=(is_over,), name="medgpu head start")
     thread.start()
@@ -43,18 +44,28 @@ def head_start() -> Iterator[None]:
 
 def _prepare(is_over: threading.Event) -> None:
     with suppress(Exception), _compilers_of_threads():  # choosing the device will say what is wrong
-        processes = min(thread_count() - 1, _MOST_PROCESSES) if _is_cache_new() else 0
-        work = partial(_compile, deque(usual_operations(cupy) if processes else ()), is_over)
-        threads = [threading.Thread(target=work, name="medgpu usual operations") for _ in range(processes)]
-        if threads:
-            sys.setswitchinterval(_SWITCH_SECONDS)
-        for thread in threads:
-            thread.start()
-        try:
+        cupy.cuda.runtime.free(0)  # gives this thread the device's context
+        processes = min(thread_count() - 1, _MOST_PROCESSES)
+        if not processes or _is_marked():
             _load_libraries(is_over)
-        finally:
-            for thread in threads:
-                thread.join()
+            return
+        operations = deque(usual_operations(cupy))
+        with _switching_often(), ThreadPoolExecutor(processes, "medgpu usual operations") as pool:
+            for _ in range(processes):
+                pool.submit(_compile, operations, is_over)
+            _load_libraries(is_over)
+        if not operations:
+            _mark()
+
+
+@contextmanager
+def _switching_often() -> Iterator[None]:
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def _load_libraries(is_over: threading.Event) -> None:
@@ -65,22 +76,30 @@ def _load_libraries(is_over: threading.Event) -> None:
             operation()
 
 
-def _is_cache_new() -> bool:
-    cupy.cuda.runtime.free(0)  # gives this thread the device's context
-    compiled: list[str] = []
-    _this_thread.compile = lambda source, options: compiled.append(source)
+def _mark() -> None:
+    cupy.RawKernel(_MARK, "usual_operations").compile()
+
+
+def _is_marked() -> bool:
+    def refuse(source: str, options: Sequence[str]) -> bytes:
+        raise LookupError
+
+    _this_thread.compile = refuse
     try:
-        cupy.RawKernel(_MARK, "usual_operations").compile()
+        _mark()
+    except LookupError:
+        return False
     finally:
         del _this_thread.compile
-    return bool(compiled)
+    return True
 
 
 def _compile(operations: deque[Operation], is_over: threading.Event) -> None:
-    with suppress(Exception), plain_reductions(), compiler_process() as _this_thread.compile:
-        cupy.cuda.runtime.free(0)
-        while not is_over.is_set():
-            operations.popleft()()  # raises when none is left
+    cupy.cuda.runtime.free(0)
+    with plain_reductions(), compiler_process() as _this_thread.compile:
+        while operations and not is_over.is_set():
+            with suppress(Exception):  # the job will compile it, or say why it cannot
+                operations.popleft()()
 
 
 @contextmanager
