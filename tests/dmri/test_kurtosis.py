@@ -155,7 +155,7 @@ def test_noise_leaves_few_black_voxels_in_dense_fibres(device):
 @pytest.mark.parametrize("brightness", [1, 4], ids=["usual water", "water that outshines the tissue"])
 def test_a_scan_that_is_too_noisy_is_refused_with_the_remedy(brightness, options):
     measured = magnitudes(np.vstack([fibres(300), brightness * WATER]), 0.1)
-    with pytest.raises(mg.MedGPUError, match=r"SNR of 1[0-2], .*even after denoising.*noise='rician'"):
+    with pytest.raises(mg.MedGPUError, match=r"SNR of 1[0-2], .*with or without denoising.*noise='rician'"):
         fit(measured, THREE_SHELLS, "cpu", **options)
     assert fit(measured, THREE_SHELLS, "cpu", noise="rician", **options).summary["voxels"] == 360
 
@@ -165,18 +165,18 @@ def test_a_scan_that_denoising_would_mend_is_told_to_and_one_that_it_did_not_is_
     with pytest.raises(mg.MedGPUError, match="Fit the output of medgpu denoise"):
         fit(magnitudes(signals, 0.055), THREE_SHELLS, "cpu")
     scan = mg.Volume(as_scan(signals), gradients=THREE_SHELLS)
-    with pytest.raises(mg.MedGPUError, match=r"acquired at an SNR of 5, .*even after denoising"):
+    with pytest.raises(mg.MedGPUError, match=r"acquired at an SNR of 5, .*with or without denoising"):
         mg.dmri.fit(scan.after("denoised", "denoise.adaptive", sigma=0.2, floor_removed=True), "kurtosis")
 
 
 def test_tissue_that_diffuses_as_fast_as_a_newborns_is_checked_too():
-    with pytest.raises(mg.MedGPUError, match="noise biases its kurtosis"):
+    with pytest.raises(mg.MedGPUError, match="kurtosis cannot be measured"):
         fit(magnitudes(fibres(300, mkt=0) ** 2, 0.05), THREE_SHELLS, "cpu")
 
 
 def test_a_denoised_scan_that_was_acquired_at_an_snr_of_12_is_refused():
     scan = mg.Volume(as_scan(fibres(20)), gradients=THREE_SHELLS)
-    with pytest.raises(mg.MedGPUError, match=r"acquired at an SNR of 12, .*even after denoising"):
+    with pytest.raises(mg.MedGPUError, match=r"acquired at an SNR of 12, .*with or without denoising"):
         mg.dmri.fit(scan.after("denoised", "denoise.adaptive", sigma=1 / 12, floor_removed=True), "kurtosis")
 
 
@@ -193,6 +193,36 @@ def test_a_signal_below_the_floor_that_was_removed_has_no_kurtosis(device):
     result = mg.dmri.fit(denoised(np.vstack([fibres(100), cool_water]), 0.04), "kurtosis", device=device)
     assert result["mkt"].known.covered.ravel().tolist() == [True] * 100 + [False] * 40
     assert result["md"].known.covered.all()
+
+
+def test_a_newborns_white_matter_on_the_floor_is_refused_though_its_cortex_is_not():
+    cortex, white = (np.exp(-md * 1e-3 * THREE_SHELLS.bvals) for md in (1.0, 1.6))
+    scan = denoised(np.vstack([np.tile(cortex, (75, 1)), np.tile(white, (25, 1))]), 0.03)
+    with pytest.raises(mg.MedGPUError, match=r"below the noise floor .* Leave that shell out"):
+        mg.dmri.fit(scan, "kurtosis")
+    assert mg.dmri.fit(scan, "kurtosis", shells="0-2000")["mkt"].known.covered.all()
+
+
+def test_ak_and_rk_are_withheld_where_denoising_would_have_lowered_rk(device):
+    result = mg.dmri.fit(denoised(fibres(20), 1 / 17), "kurtosis", device=device)
+    assert any("ak and rk are left at 0" in text for text in result.warnings)
+    assert not any(result[name].data.any() or result[name].known.covered.any() for name in ("ak", "rk"))
+    assert median(result, "mkt", 20) == pytest.approx(MKT, abs=1e-3)
+    for scan, noise in (denoised(fibres(20), 1 / 17), "rician"), (denoised(fibres(20), 1 / 30), "auto"):
+        result = mg.dmri.fit(scan, "kurtosis", noise=noise, device=device)
+        assert median(result, "rk", 20) == pytest.approx(MKT * MD**2 / 0.5**2, rel=1e-3)
+
+
+@pytest.mark.parametrize("history", [None, {"sigma": 0.004, "floor_removed": True}], ids=["once", "and again by us"])
+def test_the_floor_in_air_counts_though_another_tools_denoising_left_values_below_0(history):
+    means = stats.rice.mean(np.vstack([fibres(300), np.zeros((200, len(THREE_SHELLS)))]) / 0.05, scale=0.05)
+    means += np.random.default_rng(0).normal(0, 0.004, means.shape)
+    means[:4, -1] = -0.001
+    scan = mg.Volume(as_scan(means), gradients=THREE_SHELLS)
+    scan = scan.after("denoised", "denoise.adaptive", **history) if history else scan
+    result = mg.dmri.fit(scan, "kurtosis")
+    assert result.settings["floor_sigma"] == pytest.approx(0.05, rel=0.05)
+    assert median(result, "mkt", 300) == pytest.approx(MKT, abs=0.03)
 
 
 def test_a_liquid_is_refused_where_noise_would_give_it_a_kurtosis():
@@ -248,7 +278,7 @@ def test_a_real_scan_keeps_its_kurtosis_when_noise_is_added(data):
     scan = mg.load(data("dmri/b6k/dwi.nii.gz"))
     white = mg.dmri.fit(scan, "tensor", device="cpu")["fa"].data > 0.4
     noisier = scan.with_data(magnitudes(np.asarray(scan.data), 15).astype(np.float32))
-    before = mg.dmri.fit(scan, "kurtosis", mask=white, device="cpu")
+    before = mg.dmri.fit(scan, "kurtosis", mask=white, noise="rician", device="cpu")
     after = mg.dmri.fit(noisier, "kurtosis", mask=white, noise="rician", device="cpu")
     for name in "mk", "mkt", "ak":
         assert np.median(after[name].data[white]) == pytest.approx(np.median(before[name].data[white]), abs=0.05)

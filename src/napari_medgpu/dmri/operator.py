@@ -55,7 +55,7 @@ from napari_medgpu.dmri.options import (
     ValuesByName,
 )
 from napari_medgpu.dmri.rows import fit_rows, is_fitted, maps_from
-from napari_medgpu.dmri.scan.noise import Noise, noise_of, with_floor_left
+from napari_medgpu.dmri.scan.noise import Noise, as_values_show, noise_of, with_floor_left
 from napari_medgpu.dmri.scan.noise_map import mapped_sigmas
 from napari_medgpu.dmri.scan.orientation import GradientCheck, check_orientation
 from napari_medgpu.dmri.scan.protocol import protocol_of, unchecked, warnings_about
@@ -63,7 +63,8 @@ from napari_medgpu.dmri.scan.shells import Numbers, as_setting, listed, not_drop
 from napari_medgpu.dmri.scan.table import table_of
 from napari_medgpu.dmri.solvers import components
 from napari_medgpu.dmri.solvers.estimator import Estimator, Status
-from napari_medgpu.dmri.solvers.kurtosis import Kurtosis, check_noise, floor_as_acquired
+from napari_medgpu.dmri.solvers.kurtosis import Kurtosis, Reach
+from napari_medgpu.dmri.solvers.kurtosis_noise import checked_reach, floor_as_acquired
 from napari_medgpu.dmri.solvers.mcmc import Chain
 from napari_medgpu.dmri.solvers.tensor import Tensor
 from napari_medgpu.errors import MedGPUError
@@ -352,23 +353,25 @@ def fit(
     record.warnings += gaps
     typical = None if sigmas is None else float(sigma if isinstance(sigma, float) else np.median(sigmas))
     found = Noise("gaussian")
+    survey, known = measurements.survey, volume.known
     if noise != "gaussian" and (is_generated or name == "kurtosis"):
-        found = noise_of(measurements.survey, volume.known, noise, typical)
+        known = as_values_show(known, survey)
+        found = noise_of(survey, known, noise, typical)
     estimator: Estimator
     if protocol and measurements.table and not is_generated:
         predicted = unchecked(measurements.table) if "predicted" in request.keep else None
         if name == "tensor":
             estimator = Tensor(protocol, predicted)
         else:
+            reach = Reach()
             if noise != "gaussian":
-                found = with_floor_left(found, measurements.survey, volume.known)
+                found = with_floor_left(found, survey, known)
+                reach = Reach(floor_as_acquired(survey, found, known))
             if noise == "auto":
-                check_noise(protocol, measurements.survey, found, volume.known, volume.name)
-            floors = None if volume.known.floor_removed else sigmas
-            least = 0 if noise == "gaussian" else floor_as_acquired(measurements.survey, found, volume.known)
-            estimator = Kurtosis(
-                protocol, volume.name, predicted, None if noise == "gaussian" else found, floors, least
-            )
+                reach = checked_reach(protocol, survey, found, known, volume.name, record.warn)
+            floors = None if known.floor_removed else sigmas
+            modelled = None if noise == "gaussian" else found
+            estimator = Kurtosis(protocol, volume.name, predicted, modelled, floors, reach)
     else:
         if entry and used and name:
             entry = catalogue.for_protocol(entry, used, volume.name, request.fixed, force=force)

@@ -21,6 +21,7 @@ _LEAST_FLOOR = 1.0  # the same, below which values must have been cut off at 0, 
 _HIGH_FLOOR = 2.0  # its mean over the scatter in the object, which is 1.25 as acquired
 _ABOVE_SCATTER = 1.3  # its sigma over that scatter, which is up to 1.25 in a noisy scan as acquired
 _AGREEING = 1.6  # air whose sigma is further from the recorded one was suppressed, or is no air
+_FAR_HIGHER = 2.5  # a floor's sigma over the recorded one, which interpolation leaves below 2
 _MOST_OVER_AIR = 2.0  # parallel imaging raises the floor in the middle of a head by less
 _MANY_ZEROS = 0.05  # of the values without signal; rounding and interpolation give a magnitude image about 0.01
 _MANY_NEGATIVE = 0.2
@@ -66,6 +67,15 @@ class _Floor(NamedTuple):
         below_one = 1 - math.exp(-0.5 * (rician.FLOOR / (max(level, 0) + 0.5)) ** 2)
         zeros = float(np.mean(values <= 0)) - below_one * bool((values % 1 == 0).all())
         return cls(level, scatter, zeros, bool(np.mean(values < 0) > _MANY_NEGATIVE))
+
+
+def as_values_show(known: Known, survey: Survey) -> Known:
+    """Without what a denoiser recorded of the noise, if a far higher floor shows that another had been there before."""
+    floor = _floor_in_air(survey) or _floor_in_water(survey)
+    if not (floor and 0 < _FAR_HIGHER * recorded_sigma(known) < floor.level / rician.FLOOR):
+        return known
+    steps = (replace(step, details={}) if step.action == "denoised" else step for step in known.history)
+    return replace(known, history=tuple(steps))
 
 
 def noise_of(survey: Survey, known: Known, asked: str, sigma: float | None) -> Noise:
@@ -138,9 +148,11 @@ def with_noise(signals: np.ndarray, noise: Noise, scatter: float) -> np.ndarray:
 
 
 def _lacks_floor(survey: Survey, in_water: _Floor | None, in_air: _Floor | None) -> bool:
-    """Free water tells best. Scanners and tools may suppress the air, which then only tells by its values below 0."""
+    """Free water tells best. Scanners and tools may suppress the air, so a low level there tells nothing."""
     if in_water:
         return in_water.level < _LEAST_FLOOR * in_water.scatter or in_water.zeros > _MANY_ZEROS
+    if in_air and in_air.level > _SMOOTH_FLOOR * in_air.scatter:  # another tool's denoising leaves a few values below 0
+        return False
     return bool(in_air and in_air.signed) or _reaches_zero(survey)
 
 

@@ -10,21 +10,19 @@ import itertools
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, array_module, choose
+from napari_medgpu.compute import Array, Backend, array_module
 from napari_medgpu.core import harmonics
-from napari_medgpu.core.known import Known
-from napari_medgpu.dmri.scan.noise import LEAST_WATER, Noise, sigma_before_denoising, with_noise
+from napari_medgpu.dmri.scan.noise import LEAST_WATER, Noise
 from napari_medgpu.dmri.scan.protocol import Protocol
-from napari_medgpu.dmri.scan.survey import Survey, spread
 from napari_medgpu.dmri.solvers import criteria, rician, tensor
 from napari_medgpu.dmri.solvers.batches import Batch, peaks
 from napari_medgpu.dmri.solvers.estimator import Estimate, Estimator, Quantity, Status
 from napari_medgpu.dmri.solvers.log_linear import LogLinear
 from napari_medgpu.errors import MedGPUError
-from napari_medgpu.filters.rician import FLOOR
 
 LEAST, MOST = -3 / 7, 10.0
 """Kurtosis is held between that of water in spheres, and a value far above any tissue's."""
@@ -33,19 +31,14 @@ HIGHEST_B = 3000.0
 """s/mm^2. Beyond it, the expansion in b no longer follows the signal of living tissue."""
 ENOUGH_VOLUMES = 40
 """Weighted ones, about twice the unknowns."""
+TOP_SHELL = 0.9
+"""Of the highest b-value."""
 
 _QUARTICS = list(itertools.combinations_with_replacement(range(3), 4))
 _PAIRS = ((0, 1), (0, 2), (1, 2))
 _UNKNOWNS = 7 + len(_QUARTICS)
 _WORST_CONDITION = 1000
 _CONSTRAINED_AXES = 45
-_CHECKED_VOXELS = 600
-_TOP_SHELL = 0.9  # of the highest b-value
-_LEAST_SNR = 15  # as acquired. Below it, a fit is too far off to simulate from, and denoising takes much of rk away
-_MOST_TISSUE_MD = 1.2e-3  # mm^2/s, in an adult; free water lies on the floor, and its kurtosis is of no interest
-_MOST_BIAS = {1.0: 0.05, 0.5: 0.075}
-"""Of mk and mkt, with all of the fitted kurtosis and with half. The second shows a fit that takes the floor for it."""
-_LEAST_OF_TISSUE = 0.3  # a lower mkt may be all bias, as in a liquid, so the check takes a kurtosis of 0 too
 _LIKELIEST = (0.95, 1, 1.05)  # times the sigma that the scatter gives
 _LEAST_EIGENVALUE = 1e-4  # um^2/ms; below it the mean of V / D^2 is meaningless
 _LOG_NODES = range(-9, 21)  # the trapezoid rule in log t is within 1e-5 for eigenvalues from that to 10
@@ -69,7 +62,7 @@ def _quartics(vectors: np.ndarray) -> np.ndarray:
     return np.asarray(vectors[:, _QUARTICS].prod(axis=2))
 
 
-def _model_of(backend: Backend, protocol: Protocol) -> LogLinear:
+def model_of(backend: Backend, protocol: Protocol) -> LogLinear:
     """What V adds to the log signal at two thirds of the highest b-value is held at 0 or more, along any axis."""
     added = (2 / 3 * protocol.b.max()) ** 2 / 6 * _quartics(harmonics.axes(_CONSTRAINED_AXES))
     return LogLinear(backend, _design_of(protocol), np.pad(added, ((0, 0), (7, 0))))
@@ -82,69 +75,18 @@ def is_determined_by(protocol: Protocol) -> bool:
     return bool(rank == _UNKNOWNS and not protocol.is_single_shell)
 
 
-def floor_as_acquired(survey: Survey, noise: Noise, known: Known) -> float:
-    """Its mean, or 0. Whatever removes a floor leaves too large an error in a signal that lay below it."""
-    scatter = survey.sigma if noise.likelihood == "rician" else 0
-    removed = sigma_before_denoising(survey, known) if known.floor_removed else 0
-    return FLOOR * max(scatter or 0, noise.floor_sigma or 0, removed)
-
-
-def _weakest(protocol: Protocol, model: LogLinear, solutions: Array) -> Array:
+def weakest_signals(protocol: Protocol, model: LogLinear, solutions: Array) -> Array:
     """The mean of each voxel's fitted signals in the highest shell."""
-    is_top = protocol.b >= _TOP_SHELL * protocol.b.max()
+    is_top = protocol.b >= TOP_SHELL * protocol.b.max()
     return model.predict(solutions) @ array_module(solutions).asarray(is_top / is_top.sum())
 
 
-def check_noise(protocol: Protocol, survey: Survey, noise: Noise, known: Known, name: str) -> None:
-    """Refuse a scan whose noise would bias the fit, as a simulation with a sample's own fit for its truth shows."""
-    if not (survey.bright.size and is_determined_by(protocol)):
-        return
-    model = _model_of(choose("cpu").backend, protocol)
-    sample = survey.bright[:, spread(survey.bright.shape[1], _CHECKED_VOXELS)].T
-    solutions, scales, scatters = _sample_fit(model, noise, sample)
-    maps = _maps_of(solutions.T)[0]
-    tissue = np.flatnonzero(maps["md"] <= max(_MOST_TISSUE_MD, 1.5 * np.quantile(maps["md"], 0.25)))
-    white = np.resize(tissue[maps["fa"][tissue] >= np.quantile(maps["fa"][tissue], 2 / 3)], _CHECKED_VOXELS)
-    scatter = float(np.median(scatters[tissue]))
-    scatter = min(scatter, survey.sigma or scatter)  # misfit adds to the one, and anisotropy to the other
-    as_acquired = max(scatter, noise.floor_sigma or 0, sigma_before_denoising(survey, known))
-    level = float(np.median(survey.unweighted[survey.is_bright]))
+class Reach(NamedTuple):
+    """What a scan's noise lets it determine."""
 
-    def bias(share: float) -> float:
-        """With that share of the kurtosis that was fitted."""
-        truths = solutions[white]
-        truths[:, 7:] *= share
-        measured = with_noise(model.predict(truths) * scales[white, None], noise, scatter)
-        truth, found = (_maps_of(own.T)[0] for own in (truths, _sample_fit(model, noise, measured)[0]))
-        return max(abs(np.median(found[kind] - truth[kind])) for kind in ("mk", "mkt"))
-
-    limits = _MOST_BIAS | ({0: _MOST_BIAS[1]} if np.median(maps["mkt"][tissue]) < _LEAST_OF_TISSUE else {})
-    is_too_low = level < _LEAST_SNR * as_acquired
-    floor = floor_as_acquired(survey, noise, known)
-    if not is_too_low and np.median((_weakest(protocol, model, solutions) * scales)[tissue]) < floor:
-        raise MedGPUError(
-            f"The signal of {name} lies below the noise floor in its highest shell, so its kurtosis cannot be "
-            "measured. Choose lower shells with shells (--shells), or fit the tensor."
-        )
-    if not is_too_low and all(bias(own) <= most for own, most in limits.items()):
-        return
-    remedy = ". Fit the output of medgpu denoise or medgpu dwi-preprocess"
-    if is_too_low or known.steps("denoised"):
-        remedy = ", even after denoising. Fit the tensor or NODDI instead"
-    raise MedGPUError(
-        f"{name} was acquired at an SNR of {level / as_acquired:.0f}, where noise biases its kurtosis{remedy} or, "
-        "to fit all the same, give noise='rician' (--noise rician)."
-    )
-
-
-def _sample_fit(model: LogLinear, noise: Noise, measured: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The solutions, the voxels' scales, and the scatter about each fit in the scan's units."""
-    scales = np.abs(measured).max(axis=1)
-    signals = measured / scales[:, None]
-    floors = None if noise.likelihood == "rician" else (noise.floor_sigma or 0) / scales
-    fit = model.refined(signals, model.weighted(signals), floors)
-    scatters = fit.sigma if floors is None else np.sqrt(fit.cost / model.freedom)
-    return fit.solution, scales, scatters * scales
+    least_signal: float = 0
+    """In the highest shell, for a voxel to have a kurtosis."""
+    has_axial_and_radial: bool = True
 
 
 class Kurtosis(Estimator):
@@ -157,12 +99,11 @@ class Kurtosis(Estimator):
         predicted: Protocol | None,
         noise: Noise | None,
         sigmas: np.ndarray | None,
-        least_signal: float,
+        reach: Reach,
     ) -> None:
         """`predicted` has the volumes whose signal is wanted, if any is. `sigmas` is one, or one for each voxel.
 
         Without `noise`, the fit ends with the weighted least squares.
-        Kurtosis is undetermined where the highest shell has less than `least_signal`.
         """
         if not is_determined_by(protocol):
             raise MedGPUError(
@@ -170,7 +111,7 @@ class Kurtosis(Estimator):
                 "15 well-spread directions. Fit the tensor to this scan instead."
             )
         self._protocol = protocol
-        self._least_signal = least_signal
+        self._reach = reach
         self._wanted = _design_of(predicted) if predicted else None
         self._is_rician = noise is not None and noise.likelihood == "rician"
         floor_sigma = noise and noise.floor_sigma
@@ -204,7 +145,7 @@ class Kurtosis(Estimator):
 
     def on(self, backend: Backend) -> Callable[[Batch], Estimate]:
         wanted = None if self._wanted is None else backend.upload(self._wanted)
-        return partial(self._estimate, backend, _model_of(backend, self._protocol), wanted)
+        return partial(self._estimate, backend, model_of(backend, self._protocol), wanted)
 
     def _estimate(self, backend: Backend, model: LogLinear, wanted: Array | None, batch: Batch) -> Estimate:
         xp = backend.xp
@@ -224,9 +165,13 @@ class Kurtosis(Estimator):
             fit = model.refined(signals, fit, backend.upload(floors.astype(np.float64)) / scale)
 
         solution = xp.ascontiguousarray(fit.solution.T)
-        maps, is_sound, undetermined = _maps_of(solution)
-        is_on_floor = _weakest(self._protocol, model, fit.solution) * peak < self._least_signal
+        maps, is_sound, undetermined = maps_of(solution)
+        is_on_floor = weakest_signals(self._protocol, model, fit.solution) * peak < self._reach.least_signal
         undetermined |= {quantity: undetermined[quantity] | is_on_floor for quantity in _KURTOSES}
+        if not self._reach.has_axial_and_radial:
+            for quantity in "ak", "rk":
+                maps[quantity] = xp.zeros_like(maps[quantity])
+                undetermined[quantity] = xp.ones_like(is_sound)
         s0 = xp.exp(xp.minimum(solution[6], tensor.HIGHEST_LOG)) * peak
         maps["s0"] = xp.minimum(s0, float(np.finfo(np.float32).max))
         maps |= criteria.maps(fit.cost, peak, batch.measurements, _UNKNOWNS, deviance)
@@ -236,7 +181,7 @@ class Kurtosis(Estimator):
         return Estimate({name: value.astype(np.float32) for name, value in maps.items()}, status, peak, undetermined)
 
 
-def _maps_of(solution: Array) -> tuple[dict[str, Array], Array, dict[str, Array]]:
+def maps_of(solution: Array) -> tuple[dict[str, Array], Array, dict[str, Array]]:
     """The maps, whether no kurtosis was held at a limit, and where each map is undetermined."""
     xp = array_module(solution)
     values, axes = _eigensystem(solution[:6])
