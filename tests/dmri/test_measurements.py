@@ -77,9 +77,10 @@ def test_white_matter_has_its_diffusivity_in_a_scan_that_goes_up_to_6000(data):
 
 def test_few_low_volumes_do_not_lower_the_kurtosis_of_white_matter(data):
     scan, mask = data("dmri/b6k/dwi.nii.gz"), data("dmri/b6k/mask.nii.gz")
-    white = mg.dmri.fit(scan, "tensor", mask=mask)["fa"].data > 0.4
+    tensor = mg.dmri.fit(scan, "tensor", mask=mask)
+    white = (tensor["fa"].data > 0.4) & (tensor["md"].data < 1e-3) & (tensor["s0"].data > 100)  # no fluid or dark rim
     mk = mg.dmri.fit(scan, "kurtosis", mask=white)["mk"]
-    assert np.median(mk.data[white]) > 0.7 and mk.covered[white].mean() > 0.85
+    assert np.median(mk.data[white]) > 0.7 and mk.covered[white].mean() > 0.97
 
 
 def test_the_low_b_values_of_a_perfusion_scan_are_each_named():
