@@ -29,7 +29,7 @@ def cubin_of(nvrtc: ctypes.CDLL, source: str, options: Sequence[str]) -> bytes:
 def serve(library: str) -> None:
     """Answer each source and its options on standard input, until that is closed."""
     nvrtc = ctypes.CDLL(library)
-    with suppress(EOFError):
+    with suppress(EOFError, KeyboardInterrupt):  # NVRTC removes its temporary files only on a normal exit
         while True:
             marshal.dump(cubin_of(nvrtc, *marshal.load(sys.stdin.buffer)), sys.stdout.buffer)
             sys.stdout.buffer.flush()
