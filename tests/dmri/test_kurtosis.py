@@ -213,16 +213,45 @@ def test_ak_and_rk_are_withheld_where_denoising_would_have_lowered_rk(device):
         assert median(result, "rk", 20) == pytest.approx(MKT * MD**2 / 0.5**2, rel=1e-3)
 
 
-@pytest.mark.parametrize("history", [None, {"sigma": 0.004, "floor_removed": True}], ids=["once", "and again by us"])
+@pytest.mark.parametrize("history", [None, {"sigma": 0.004, "floor_removed": True}, {"sigma": 0.05}], ids=str)
 def test_the_floor_in_air_counts_though_another_tools_denoising_left_values_below_0(history):
     means = stats.rice.mean(np.vstack([fibres(300), np.zeros((200, len(THREE_SHELLS)))]) / 0.05, scale=0.05)
-    means += np.random.default_rng(0).normal(0, 0.004, means.shape)
+    means += np.random.default_rng(0).normal(0, 0.004, means.shape) * np.repeat([1, 0.3], [300, 200])[:, None]
     means[:4, -1] = -0.001
     scan = mg.Volume(as_scan(means), gradients=THREE_SHELLS)
     scan = scan.after("denoised", "denoise.adaptive", **history) if history else scan
     result = mg.dmri.fit(scan, "kurtosis")
     assert result.settings["floor_sigma"] == pytest.approx(0.05, rel=0.05)
     assert median(result, "mkt", 300) == pytest.approx(MKT, abs=0.03)
+
+
+@pytest.mark.parametrize("is_denoised", [True, False], ids=["denoised", "real-valued"])
+def test_fat_is_not_taken_for_a_floor_in_air(is_denoised):
+    signals = np.vstack([sticks(300), np.full((200, len(THREE_SHELLS)), 0.12)])
+    signals += np.random.default_rng(0).normal(0, 0.002 if is_denoised else 0.01, signals.shape)
+    scan = denoised(signals, 0.02) if is_denoised else mg.Volume(as_scan(signals), gradients=THREE_SHELLS)
+    assert "floor_sigma" not in mg.dmri.fit(scan, "kurtosis", noise="rician").settings
+
+
+def test_water_outside_a_denoisers_mask_shows_no_floor_that_it_left():
+    result = mg.dmri.fit(denoised(np.vstack([fibres(100), magnitudes(WATER, 0.04)]), 0.04), "kurtosis")
+    assert median(result, "rk", 100) == pytest.approx(MKT * MD**2 / 0.5**2, rel=1e-3)
+
+
+def test_stripping_a_real_scan_of_its_air_leaves_its_neurite_density(data):
+    scan = mg.load(data("tracts/multishell/dwi.nii.gz"))
+    inside = mg.anatomy.brain_mask(scan).data > 0
+    white = inside & (mg.dmri.fit(scan, "tensor", mask=inside)["fa"].data > 0.5)
+    whole, stripped = (mg.dmri.fit(own, "noddi", mask=white) for own in (scan, scan.with_data(scan.data * inside)))
+    assert np.median((stripped["ndi"].data - whole["ndi"].data)[white]) == pytest.approx(0, abs=0.01)
+
+
+def test_a_withheld_map_is_neither_drawn_nor_tested():
+    good, withheld = (mg.dmri.fit(denoised(fibres(20), 1 / snr), "kurtosis")["rk"] for snr in (30, 17))
+    with pytest.raises(mg.MedGPUError, match=r"1 of the maps have no data in any voxel .* Leave them out"):
+        mg.fmri.group_test([good, good, withheld], uncovered="keep")
+    with pytest.raises(mg.MedGPUError, match="no data in any voxel"):
+        mg.figure(withheld)
 
 
 def test_a_liquid_is_refused_where_noise_would_give_it_a_kurtosis():

@@ -125,6 +125,8 @@ def _of_contrast(result: Result, prefix: str, choices: Choices) -> Picture:
 def _of_map(item: Map, result: Result | None, choices: Choices) -> list[Picture]:
     name = item.volume.name
     title = item.description or name
+    if item.volume.known.covered is not None and not item.volume.known.covered.any():
+        raise MedGPUError(f"The map {name} has no data in any voxel, as its result's warnings explain. Choose another.")
     if item.kind == "direction":
         return [_of_direction(item, result, choices)]
     if holds_colour(item.volume) and item.volume.data.dtype == np.uint8 and choices.frame is None:

@@ -22,6 +22,10 @@ _HIGH_FLOOR = 2.0  # its mean over the scatter in the object, which is 1.25 as a
 _ABOVE_SCATTER = 1.3  # its sigma over that scatter, which is up to 1.25 in a noisy scan as acquired
 _AGREEING = 1.6  # air whose sigma is further from the recorded one was suppressed, or is no air
 _FAR_HIGHER = 2.5  # a floor's sigma over the recorded one, which interpolation leaves below 2
+_LITTLE_REMOVED = 0.65  # the scatter that is left over the recorded sigma; a first denoiser leaves less
+_DENOISED_SCATTER = 0.5  # of sigma; a floor as acquired has 0.66
+_LOWEST_PERCENT = 2.33  # standard deviations below the mean
+_UNEVEN = 1.15  # the floor where it is measured, over its lowest in the object
 _MOST_OVER_AIR = 2.0  # parallel imaging raises the floor in the middle of a head by less
 _MANY_ZEROS = 0.05  # of the values without signal; rounding and interpolation give a magnitude image about 0.01
 _MANY_NEGATIVE = 0.2
@@ -71,8 +75,12 @@ class _Floor(NamedTuple):
 
 def as_values_show(known: Known, survey: Survey) -> Known:
     """Without what a denoiser recorded of the noise, if a far higher floor shows that another had been there before."""
-    floor = _floor_in_air(survey) or _floor_in_water(survey)
-    if not (floor and 0 < _FAR_HIGHER * recorded_sigma(known) < floor.level / rician.FLOOR):
+    recorded = recorded_sigma(known)
+    if not 0 < _LITTLE_REMOVED * recorded < (survey.sigma or 0):
+        return known
+    in_water, in_air = _floors(survey, known)
+    floor = in_air or in_water
+    if not floor or floor.level < _FAR_HIGHER * recorded * rician.FLOOR:
         return known
     steps = (replace(step, details={}) if step.action == "denoised" else step for step in known.history)
     return replace(known, history=tuple(steps))
@@ -80,9 +88,8 @@ def as_values_show(known: Known, survey: Survey) -> Known:
 
 def noise_of(survey: Survey, known: Known, asked: str, sigma: float | None) -> Noise:
     """The noise for `asked`, which is "auto" or "rician"."""
-    in_water = _floor_in_water(survey)
-    in_air = _floor_in_air(survey)
-    if known.floor_removed or (sigma is None and _lacks_floor(survey, in_water, in_air)):
+    in_water, in_air = _floors(survey, known)
+    if known.floor_removed or (sigma is None and _lacks_floor(survey, known, in_water, in_air)):
         reason = "the denoiser left no floor" if known.floor_removed else "the values show no floor"
         warning = f"The noise is taken to be Gaussian, since {reason}. A Rician fit would remove one that is not there."
         return Noise("gaussian", reason, warning=warning * (asked == "rician" or sigma is not None))
@@ -116,7 +123,7 @@ def recorded_sigma(known: Known) -> float:
 
 def sigma_before_denoising(survey: Survey, known: Known) -> float:
     """Interpolation hides some noise from a denoiser, which then leaves that part of the floor in free water."""
-    in_water = _floor_in_water(survey) if known.floor_removed else None
+    in_water = _floor_left(survey, known) if known.floor_removed else None
     recorded = recorded_sigma(known)
     return math.hypot(recorded, min(in_water.level / rician.FLOOR, recorded) if in_water else 0)
 
@@ -126,7 +133,7 @@ def with_floor_left(noise: Noise, survey: Survey, known: Known) -> Noise:
 
     Interpolation or a few coils raise a floor above its scatter, and a denoiser then removes only a part.
     """
-    in_water = _floor_in_water(survey)
+    in_water = _floor_left(survey, known) if known.floor_removed else _floors(survey, known)[0]
     if not in_water or in_water.level <= _LEAST_FLOOR * in_water.scatter:
         return noise
     sigma = in_water.level / rician.FLOOR
@@ -147,12 +154,13 @@ def with_noise(signals: np.ndarray, noise: Noise, scatter: float) -> np.ndarray:
     return np.asarray(means + (np.hypot(signals + sigma * real, sigma * imaginary) - means) * scatter / sigma)
 
 
-def _lacks_floor(survey: Survey, in_water: _Floor | None, in_air: _Floor | None) -> bool:
+def _lacks_floor(survey: Survey, known: Known, in_water: _Floor | None, in_air: _Floor | None) -> bool:
     """Free water tells best. Scanners and tools may suppress the air, so a low level there tells nothing."""
     if in_water:
         return in_water.level < _LEAST_FLOOR * in_water.scatter or in_water.zeros > _MANY_ZEROS
-    if in_air and in_air.level > _SMOOTH_FLOOR * in_air.scatter:  # another tool's denoising leaves a few values below 0
-        return False
+    sigma = max(survey.sigma or 0, recorded_sigma(known))
+    if in_air and in_air.scatter < min(in_air.level / _SMOOTH_FLOOR, _DENOISED_SCATTER * sigma):
+        return False  # denoising has left the floor, and may have left a few values below 0
     return bool(in_air and in_air.signed) or _reaches_zero(survey)
 
 
@@ -171,6 +179,32 @@ def _reaches_zero(survey: Survey) -> bool:
 def _is_smooth(floor: _Floor, survey: Survey) -> bool:
     """Whether the floor is higher than the scatter explains, as after denoising or a sum of squares over coils."""
     return floor.level > _SMOOTH_FLOOR * floor.scatter and floor.level > _HIGH_FLOOR * (survey.sigma or 0)
+
+
+def _floors(survey: Survey, known: Known) -> tuple[_Floor | None, _Floor | None]:
+    """In free water and in air. Tissue in the one and fat in the other pass for a floor, but no signal is below one."""
+    floors = _floor_in_water(survey), _floor_in_air(survey)
+    if not any(floors):
+        return floors
+    values = survey.bright[_most_weighted(survey)]
+    lowest = np.quantile(values, 0.01) + _LOWEST_PERCENT * (survey.sigma or math.inf)
+
+    def plausible(floor: _Floor | None) -> _Floor | None:
+        if not floor or floor.level < max(
+            _SMOOTH_FLOOR * floor.scatter, _UNEVEN * rician.FLOOR * recorded_sigma(known)
+        ):
+            return floor
+        if floor.level > _UNEVEN * lowest:
+            return None
+        return floor._replace(level=min(floor.level, _UNEVEN * float(np.quantile(values.mean(axis=0), 0.01))))
+
+    return plausible(floors[0]), plausible(floors[1])
+
+
+def _floor_left(survey: Survey, known: Known) -> _Floor | None:
+    """By a denoiser that removed one. Water outside its mask has all of its floor, and all of its scatter too."""
+    in_water = _floor_in_water(survey)
+    return in_water if in_water and in_water.scatter < _DENOISED_SCATTER * recorded_sigma(known) else None
 
 
 def _floor_in_air(survey: Survey) -> _Floor | None:

@@ -62,8 +62,8 @@ def checked_reach(
     needed = _LEAST_JOINT_SNR / math.sqrt(np.count_nonzero(~protocol.is_reference))
     if sample.white_level < needed * sigma:
         warn(
-            f"ak and rk are left at 0 and count as not covered. With these volumes they need an SNR of {needed:.0f} in "
-            f"white matter as acquired, and {name} had {sample.white_level / sigma:.0f}. {_OVERRULE}"
+            f"ak and rk are left at 0 and count as not covered. With these volumes they need an SNR of {needed:.1f} in "
+            f"white matter as acquired, and {name} had {sample.white_level / sigma:.1f}. {_OVERRULE}"
         )
     return Reach(floor, has_axial_and_radial=sample.white_level >= needed * sigma)
 

@@ -24,6 +24,7 @@ from napari_medgpu.stats.designs.subjects import before_subject, map_names, subj
 from napari_medgpu.stats.group.common_space import check_one_grid
 from napari_medgpu.stats.group.coverage import gaps_in
 
+_MOST_NAMED = 10
 _REACH_IN_FWHM = 1.75  # four standard deviations, where smoothing ends
 
 
@@ -82,6 +83,16 @@ class GroupMaps:
                     'If they are different people\'s, use subjects="independent" or --subjects independent.'
                 ]
         return []
+
+    def check_not_empty(self) -> None:
+        """Refuse maps that say they have no data anywhere, whose zeros no option may turn into data."""
+        empty = [n for n, known in enumerate(self.members) if known.covered is not None and not known.covered.any()]
+        if empty:
+            names = ", ".join(map(self.name_of, empty[:_MOST_NAMED])) + ", ..." * (len(empty) > _MOST_NAMED)
+            raise MedGPUError(
+                f"{len(empty)} of the maps have no data in any voxel ({names}), as their results' warnings explain. "
+                "Leave them out, and their rows of the design."
+            )
 
     def covered_by_all(self, mask: np.ndarray | None, values: Array, record: Record) -> tuple[np.ndarray, int]:
         """Which of the (maps, voxels of `mask`) `values` every map covers, and how many voxels are lost by that."""

@@ -289,6 +289,7 @@ def _voxels_to_test(
     group: GroupMaps, inside: np.ndarray | None, uncovered: str, figures: dict[str, int], record: Record
 ) -> tuple[np.ndarray | None, Array]:
     """Their mask, and the maps' values in it."""
+    group.check_not_empty()
     values = values_in(group.stack, inside)
     if uncovered == "omit":
         common, figures["voxels_not_covered"] = group.covered_by_all(inside, values, record)
