@@ -366,8 +366,9 @@ def fit(
             reach = Reach()
             if noise != "gaussian":
                 found = with_floor_left(found, survey, known)
+            if noise == "rician":
                 reach = Reach(floor_as_acquired(survey, found, known))
-            if noise == "auto":
+            elif noise == "auto":
                 reach = checked_reach(protocol, survey, found, known, volume.name, record.warn)
             floors = None if known.floor_removed else sigmas
             modelled = None if noise == "gaussian" else found

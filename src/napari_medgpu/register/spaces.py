@@ -106,12 +106,12 @@ def check_distortion(transform: Transform, image: Volume) -> None:
 
 
 def check_overlap(
-    transform: Transform, image: Volume, reference: Volume, points: Callable[[np.ndarray], np.ndarray] | None = None
+    transform: Transform, image: Volume, reference: Volume, points: Callable[[np.ndarray], np.ndarray]
 ) -> None:
     """Refuse a transform that would give an empty image. `points` is a quicker way to those of the transform."""
     source = Grid.of(image)
     target = Grid.of(reference)
-    if source.contains((points or transform.points)(target.lattice(_SAMPLES_PER_AXIS))).any():
+    if source.contains(points(target.lattice(_SAMPLES_PER_AXIS))).any():
         return
     # A small or thin image can slip between the points, so their boxes decide.
     for grid, other, mapping in ((source, target, transform.inverse), (target, source, transform)):

@@ -19,12 +19,12 @@ from napari_medgpu.filters.zeros import solid_part
 from napari_medgpu.io import as_stack, as_volume
 from napari_medgpu.io.inputs import members_of
 from napari_medgpu.io.metadata.layer_names import without_number
+from napari_medgpu.stats.designs import tokens
 from napari_medgpu.stats.designs.repeats import numbered
 from napari_medgpu.stats.designs.subjects import before_subject, map_names, subject_label, without_run
 from napari_medgpu.stats.group.common_space import check_one_grid
 from napari_medgpu.stats.group.coverage import gaps_in
 
-_MOST_NAMED = 10
 _REACH_IN_FWHM = 1.75  # four standard deviations, where smoothing ends
 
 
@@ -88,7 +88,7 @@ class GroupMaps:
         """Refuse maps that say they have no data anywhere, whose zeros no option may turn into data."""
         empty = [n for n, known in enumerate(self.members) if known.covered is not None and not known.covered.any()]
         if empty:
-            names = ", ".join(map(self.name_of, empty[:_MOST_NAMED])) + ", ..." * (len(empty) > _MOST_NAMED)
+            names = tokens.listed([self.name_of(index) for index in empty])
             raise MedGPUError(
                 f"{len(empty)} of the maps have no data in any voxel ({names}), as their results' warnings explain. "
                 "Leave them out, and their rows of the design."
