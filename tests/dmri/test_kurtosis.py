@@ -254,6 +254,18 @@ def test_a_withheld_map_is_neither_drawn_nor_tested():
         mg.figure(withheld)
 
 
+def test_ak_and_rk_are_withheld_where_noise_would_choose_the_main_axis():
+    decays = MD * THREE_SHELLS.bvals / 1000
+    grey = np.tile(np.exp(-decays + MKT / 6 * decays**2), (400, 1))
+    noisy, quiet = (magnitudes(grey, sigma) for sigma in (0.03, 0.004))
+    assert median(fit(noisy, THREE_SHELLS, "cpu", noise="rician"), "ak", 400) > MKT + 0.075
+    result = fit(noisy, THREE_SHELLS, "cpu")
+    assert any("would raise ak" in text and "medgpu denoise" in text for text in result.warnings)
+    assert not result["ak"].known.covered.any() and median(result, "mkt", 400) == pytest.approx(MKT, abs=0.03)
+    for name in "ak", "rk":
+        assert median(fit(quiet, THREE_SHELLS, "cpu"), name, 400) == pytest.approx(MKT, abs=0.05)
+
+
 def test_a_liquid_is_refused_where_noise_would_give_it_a_kurtosis():
     slow = np.tile(np.exp(-0.6e-3 * THREE_SHELLS.bvals), (300, 1))
     with pytest.raises(mg.MedGPUError, match="noise biases its kurtosis"):
@@ -275,7 +287,7 @@ def test_the_floor_of_two_coils_is_allowed_for(device):
 
 
 def test_the_kurtosis_of_free_water_is_no_data(device):
-    result = fit(magnitudes(np.vstack([fibres(300), WATER]), 0.03), THREE_SHELLS, device)
+    result = fit(magnitudes(np.vstack([fibres(300), WATER]), 0.03), THREE_SHELLS, device, noise="rician")
     for name in "mk", "ak", "rk", "mkt":
         covered = result[name].covered.ravel()
         assert covered[:300].all() and not covered[300:].any()

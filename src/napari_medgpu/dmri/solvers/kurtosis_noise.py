@@ -9,7 +9,7 @@ import numpy as np
 from napari_medgpu.compute import choose
 from napari_medgpu.core.known import Known
 from napari_medgpu.dmri.scan.noise import Noise, sigma_before_denoising, with_noise
-from napari_medgpu.dmri.scan.protocol import Protocol
+from napari_medgpu.dmri.scan.protocol import UNIT, Protocol
 from napari_medgpu.dmri.scan.survey import Survey, spread
 from napari_medgpu.dmri.solvers.kurtosis import TOP_SHELL, Reach, is_determined_by, maps_of, model_of, weakest_signals
 from napari_medgpu.errors import MedGPUError
@@ -24,6 +24,8 @@ _MOST_ON_FLOOR = 0.1  # of the tissue; of a larger part, only the voxels that er
 _MOST_BIAS = {1.0: 0.05, 0.5: 0.075}
 """Of mk and mkt, with all of the fitted kurtosis and with half. The second shows a fit that takes the floor for it."""
 _LEAST_OF_TISSUE = 0.3  # a lower mkt may be all bias, as in a liquid, so the check takes a kurtosis of 0 too
+_MOST_FALSE_AK = 0.075
+_DENOISE = "Fit the output of medgpu denoise or medgpu dwi-preprocess."
 _OVERRULE = "To fit all the same, give noise='rician' (--noise rician)."
 
 
@@ -58,14 +60,23 @@ def checked_reach(
     if sample.is_biased():
         if known.steps("denoised"):
             raise MedGPUError(f"{too_noisy}, even after denoising. Fit the tensor or NODDI instead. {_OVERRULE}")
-        raise MedGPUError(f"{too_noisy}. Fit the output of medgpu denoise or medgpu dwi-preprocess. {_OVERRULE}")
+        raise MedGPUError(f"{too_noisy}. {_DENOISE} {_OVERRULE}")
+    if obstacle := _obstacle_to_ak_and_rk(protocol, sample, sigma, known, name):
+        warn(f"ak and rk are left at 0 and count as not covered. {obstacle} {_OVERRULE}")
+    return Reach(floor, has_axial_and_radial=not obstacle)
+
+
+def _obstacle_to_ak_and_rk(protocol: Protocol, sample: "_Sample", sigma: float, known: Known, name: str) -> str | None:
     needed = _LEAST_JOINT_SNR / math.sqrt(np.count_nonzero(~protocol.is_reference))
-    if sample.white_level < needed * sigma:
-        warn(
-            f"ak and rk are left at 0 and count as not covered. With these volumes they need an SNR of {needed:.1f} in "
-            f"white matter as acquired, and {name} had {sample.white_level / sigma:.1f}. {_OVERRULE}"
+    if (snr := sample.white_level / sigma) < needed:
+        return (
+            f"With these volumes they need an SNR of {needed:.1f} in white matter as acquired, "
+            f"and {name} had {snr:.1f}."
         )
-    return Reach(floor, has_axial_and_radial=sample.white_level >= needed * sigma)
+    if (excess := sample.false_excess_of_ak()) > _MOST_FALSE_AK:
+        remedy = "" if known.steps("denoised") else f" {_DENOISE}"
+        return f"The noise of {name} would raise ak by {excess:.2f} in grey matter.{remedy}"
+    return None
 
 
 class _Sample:
@@ -94,6 +105,15 @@ class _Sample:
         may_be_liquid = np.median(self._maps["mkt"][self._tissue]) < _LEAST_OF_TISSUE
         limits = _MOST_BIAS | ({0: _MOST_BIAS[1]} if may_be_liquid else {})
         return not all(self._bias(share) <= most for share, most in limits.items())
+
+    def false_excess_of_ak(self) -> float:
+        """In the same tissue made isotropic, where noise chooses the main axis and raises the kurtosis along it."""
+        voxels = np.resize(self._tissue, _CHECKED_VOXELS)
+        decays = np.outer(self._maps["md"][voxels] / UNIT, self._protocol.b)
+        kurtosis = np.median(self._maps["mkt"][voxels])
+        signals = np.exp(self._solutions[voxels, 6:7] - decays + kurtosis / 6 * decays**2) * self._scales[voxels, None]
+        found = maps_of(self._fit(with_noise(signals, self._noise, self.scatter))[0].T)[0]
+        return float(np.median(found["ak"]) - kurtosis)
 
     def _bias(self, share: float) -> float:
         """With that share of the kurtosis that was fitted."""
