@@ -102,7 +102,7 @@ def _rehearsals() -> list[dict[str, Any]]:
     return [job | {"force": True} for job in jobs]
 
 
-@operator("dmri.fit", command="fit", suffix="dwi", revision=5, figures=quality.medians, rehearsals=_rehearsals)
+@operator("dmri.fit", command="fit", suffix="dwi", revision=6, figures=quality.medians, rehearsals=_rehearsals)
 def fit(
     dwi: Annotated[Image, Label("Scan")],
     model: Annotated[Union[FileName, "Model"], ModelName(), Argument, Defining],
