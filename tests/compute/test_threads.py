@@ -84,3 +84,14 @@ def test_progress_is_told_in_order_and_may_stop_the_work():
         compute.in_threads(work, range(10_000), done)
     assert told == list(range(6))
     assert len(begun) < 10_000
+
+
+def test_callers_in_several_threads_each_get_their_own_outputs(monkeypatch):
+    monkeypatch.setenv("MEDGPU_THREADS", "16")
+
+    def call_often(number):
+        return all(
+            compute.in_threads(number.__mul__, range(n % 40)) == [number * i for i in range(n % 40)] for n in range(300)
+        )
+
+    assert compute.in_threads(call_often, range(4)) == [True] * 4

@@ -16,6 +16,8 @@ from napari_medgpu.compute.limits import free_memory
 from napari_medgpu.compute.memory import format_size, memory_limit, shortage
 from napari_medgpu.compute.threads import Part, in_threads, thread_count
 
+_VALUES_PER_SPAN = 1 << 18
+
 Work: TypeAlias = Callable[..., tuple[Array, ...]]
 
 
@@ -82,6 +84,11 @@ class Backend:
         for part in parts:
             work(part)
             done(part)
+
+    def across(self, work: Callable[[slice], object], count: int, values_each: int = 1) -> None:
+        """Light array code on `count` items: on the CPU in threads, in spans that fit a cache, and on a GPU at once."""
+        size = max(1, count if self.is_gpu else _VALUES_PER_SPAN // max(1, values_each))
+        self.each(work, (slice(start, min(start + size, count)) for start in range(0, count, size)), lambda _: None)
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
         return self.xp.empty(shape, dtype)

@@ -8,22 +8,19 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import TypeVar
 
 from napari_medgpu.compute.limits import usable_cores
+from napari_medgpu.compute.team import MEMBER, hired
 from napari_medgpu.errors import MedGPUError
 
 Part = TypeVar("Part")
 Output = TypeVar("Output")
 
-_WORKER = "medgpu part"
-_MOST_IDLE_POOLS = 2
 _LOOK_IN_SECONDS = 0.02
-
-# Starting threads takes as long as a small step, so pools are kept. A forked process has none of its parent's threads.
-_idle: dict[tuple[int, int], list[ThreadPoolExecutor]] = {}
 
 
 def thread_count() -> int:
@@ -64,26 +61,26 @@ def in_background(work: Callable[[], Output]) -> Future[Output]:
 
 def is_worker() -> bool:
     """Whether this thread works on a part for `in_threads`, so that the other cores are busy too."""
-    return threading.current_thread().name.startswith(_WORKER)
+    return threading.current_thread().name.startswith(MEMBER)
 
 
 @contextmanager
 def _started(work: Callable[[Part], Output], parts: list[Part], threads: int) -> Iterator[Iterator[Output]]:
-    """The outputs in order, from a pool that nothing else uses meanwhile, so calls may nest.
+    """The outputs in order, from a team that nothing else uses meanwhile, so calls may nest.
 
     Each thread takes part after part, and the caller looks in only now and then.
     Waking it for every part would pass the GIL twice as often, which is what limits many cores.
     """
-    waiting = deque(enumerate(parts))
+    waiting = deque(enumerate(partial(work, part) for part in parts))
     outputs: dict[int, Output] = {}
     errors: dict[int, BaseException] = {}
 
     def serve() -> None:
         with suppress(IndexError):  # none is left
             while not errors:
-                number, part = waiting.popleft()
+                number, task = waiting.popleft()
                 try:
-                    outputs[number] = work(part)
+                    outputs[number] = task()
                 except BaseException as error:
                     errors[number] = error
 
@@ -91,23 +88,15 @@ def _started(work: Callable[[Part], Output], parts: list[Part], threads: int) ->
         while number not in outputs:
             if number in errors:
                 raise errors[number]
-            wait(servers, _LOOK_IN_SECONDS)
+            team.wait(_LOOK_IN_SECONDS)
         return outputs.pop(number)
 
-    idle = _idle.setdefault((os.getpid(), threads), [])
-    try:
-        pool = idle.pop()
-    except IndexError:
-        pool = ThreadPoolExecutor(threads, _WORKER)
-    servers: list[Future[None]] = []
-    try:
-        servers.extend(pool.submit(serve) for _ in range(min(threads, len(parts))))
-        yield map(output_of, range(len(parts)))
-    finally:
-        waiting.clear()
-        wait(servers)
-        errors.clear()  # their tracebacks would keep the parts' arrays
-        if len(idle) < _MOST_IDLE_POOLS:
-            idle.append(pool)
-        else:
-            pool.shutdown()
+    with hired() as team:
+        try:
+            team.start(serve, min(threads, len(parts)))
+            yield map(output_of, range(len(parts)))
+        finally:
+            waiting.clear()
+            team.join()
+            outputs.clear()  # or a thread that begins late would keep the job's arrays
+            errors.clear()
