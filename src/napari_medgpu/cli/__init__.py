@@ -24,7 +24,7 @@ from napari_medgpu.cli.start import (
     import_cupy_alone,
     import_nibabel_alone,
     importing,
-    put_off_numpy_tools,
+    put_off_imports,
     start_gpu_driver,
 )
 from napari_medgpu.core import catalogue
@@ -133,7 +133,7 @@ def _app_of_this_process(words: Sequence[str], wants_gpu: bool) -> typer.Typer:
     with importing():
         app = app_with(_first_word(words))
         if _is_operator(words):
-            put_off_numpy_tools()
+            put_off_imports()
         if wants_gpu:
             import_cupy_alone()
     atexit.register(gc.freeze)  # or Python would search all that was imported for garbage before it ends

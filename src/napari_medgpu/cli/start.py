@@ -7,8 +7,9 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from importlib import import_module
-from importlib.util import LazyLoader, find_spec, module_from_spec
+from types import ModuleType
 
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
@@ -62,16 +63,21 @@ def gpu_head_start() -> AbstractContextManager[None]:
     return head_start()
 
 
-def put_off_numpy_tools() -> None:
-    """SciPy touches every part of NumPy. Its Fortran wrapper and its tests' helpers then load only if they are used."""
-    numpy = import_module("numpy")
-    for name in "f2py", "testing":
-        spec = None if f"numpy.{name}" in sys.modules else find_spec(f"numpy.{name}")
-        if spec is not None and spec.loader is not None:
-            spec.loader = LazyLoader(spec.loader)
-            module = sys.modules[spec.name] = module_from_spec(spec)
-            spec.loader.exec_module(module)
-            setattr(numpy, name, module)
+def put_off_imports() -> None:
+    """Let what SciPy imports but seldom uses load at its first use. A stand-in is safe for threads, unlike LazyLoader.
+
+    It touches NumPy's Fortran wrapper and its tests' helpers, and its image filters ask for its special functions.
+    """
+    for name in "numpy.f2py", "numpy.testing", "scipy.special":
+        if name not in sys.modules:
+            stand_in = ModuleType(name)
+            vars(stand_in)["__getattr__"] = partial(_member_of, name)
+            package, _, own_name = name.partition(".")
+            setattr(import_module(package), own_name, stand_in)
+
+
+def _member_of(module: str, name: str) -> object:
+    return getattr(import_module(module), name)
 
 
 def start_gpu_driver() -> None:

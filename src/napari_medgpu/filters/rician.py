@@ -13,6 +13,7 @@ from napari_medgpu.compute import Array, array_module
 FLOOR = math.sqrt(math.pi / 2)
 """The mean where there is no signal."""
 
+_ANGLES = 256  # exact to rounding, for signals up to 100
 _STEPS = 512
 _KNEE = 4.0  # the squared signal that lies halfway along the steps
 
@@ -25,10 +26,10 @@ def _table() -> tuple[np.ndarray, np.ndarray]:
 
 
 def _exact_mean(signals: np.ndarray) -> np.ndarray:
-    from scipy.special import i0e, i1e
-
-    x = signals**2 / 4
-    return np.asarray(FLOOR * ((1 + 2 * x) * i0e(x) + 2 * x * i1e(x)))
+    """FLOOR e^-x ((1 + 2x) I0(x) + 2x I1(x)), with the Bessel functions as means over a half circle."""
+    x = signals[:, None] ** 2 / 4
+    cosines = np.cos((np.arange(_ANGLES) + 0.5) * np.pi / _ANGLES)
+    return np.asarray(FLOOR * (np.exp(x * (cosines - 1)) * (1 + 2 * x * (1 + cosines))).mean(axis=1))
 
 
 def mean(signals: Array) -> Array:

@@ -58,7 +58,7 @@ def write(volume: Volume, path: Path, stage: Stage) -> None:
     header["Mdc"] = (volume.affine[:3, :3] / spacing).T
     header["Pxyz_c"] = apply_affine(volume.affine, header["dims"][:3] / 2)
     header["tr"] = 1000 * (volume.tr or 0)
-    with voxels.created(stage(path), compress=image_suffix(path) == ".mgz") as file:
+    with voxels.created(stage(path), volume.data.nbytes, compress=image_suffix(path) == ".mgz") as file:
         file.write(header.binaryblock[: header_dtype.itemsize].ljust(DATA_OFFSET, b"\0"))
         voxels.write_values(file, volume.data, dtype.newbyteorder(">"))
         file.write(header.binaryblock[-footer_dtype.itemsize :])

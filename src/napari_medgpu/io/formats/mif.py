@@ -195,7 +195,7 @@ def write(volume: Volume, path: Path, stage: Stage) -> None:
         lines.append("SliceEncodingDirection: k")
     text = "\n".join(lines)
     offset = (len(text) // _ALIGNMENT + 3) * _ALIGNMENT  # with room for the last two lines
-    with voxels.created(stage(path), compress=image_suffix(path).endswith(".gz")) as file:
+    with voxels.created(stage(path), volume.data.nbytes, compress=image_suffix(path).endswith(".gz")) as file:
         file.write(f"{text}\nfile: . {offset}\nEND\n".encode().ljust(offset, b"\0"))
         voxels.write_values(file, data, dtype)
 

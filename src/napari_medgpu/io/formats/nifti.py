@@ -71,7 +71,7 @@ def write(volume: Volume, path: Path, stage: Stage) -> None:
     """Write `volume` as the NIfTI file or pair that the suffix of `path` asks for."""
     suffix = image_suffix(path)
     pair = not suffix.startswith(".nii")
-    create = partial(voxels.created, compress=suffix.endswith(".gz"))
+    create = partial(voxels.created, size=volume.data.nbytes, compress=suffix.endswith(".gz"))
     data = volume.data
     dtype = voxels.stored_type(volume.data)
     if intents.holds_colour(volume) and dtype == np.uint8:

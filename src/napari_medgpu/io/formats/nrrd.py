@@ -209,7 +209,7 @@ def write(volume: Volume, path: Path, stage: Stage) -> None:
     elif not kept.has_orientation:
         lines.append("medgpu_place:=guessed")
     stage(path).write_bytes("\n".join([*lines, "", ""]).encode())
-    with voxels.created(stage(path), compress=True, mode="ab") as file:
+    with voxels.created(stage(path), volume.data.nbytes, compress=True, mode="ab") as file:
         voxels.write_values(file, data, dtype.newbyteorder("<"))
 
 

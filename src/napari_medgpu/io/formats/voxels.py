@@ -29,6 +29,7 @@ Part: TypeAlias = tuple[int | slice, ...]
 
 CHUNK_BYTES = 1 << 24
 BEST_COMPRESSION = {None: 1, "gzip": 1032, "zlib": 1032, "bzip2": 46_000_000}
+_BYTES_PER_COMPRESSOR = 1 << 21
 _MOST_CONVERTED = 0.5  # of the free memory
 _MOST_CONVERTED_TO_LOOK = 1 << 28  # bytes
 
@@ -182,9 +183,11 @@ def converted(
     return made
 
 
-def created(path: Path, *, compress: bool, mode: str = "wb") -> IO[bytes]:
+def created(path: Path, size: int, *, compress: bool, mode: str = "wb") -> IO[bytes]:
+    """For about `size` bytes."""
     if compress:
-        return igzip_threaded.open(path, mode, compresslevel=1, threads=min(8, thread_count()))
+        threads = min(8, thread_count(), 1 + size // _BYTES_PER_COMPRESSOR)
+        return igzip_threaded.open(path, mode, compresslevel=1, threads=threads)
     return path.open(mode)
 
 

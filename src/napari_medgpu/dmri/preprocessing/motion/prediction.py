@@ -3,9 +3,12 @@
 A prediction is a (volumes, volumes) matrix with 0 on its diagonal. A volume that has no peers is its own prediction.
 """
 
+from functools import partial
+
 import numpy as np
 
 from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients
+from napari_medgpu.dmri.preprocessing.motion.scoring import likeliest
 from napari_medgpu.dmri.scan.shells import shells_of
 
 _BAND_RATIO = 1.3  # of b-values
@@ -81,20 +84,12 @@ class Predictor:
 
     def learn(self, products: np.ndarray, poses: np.ndarray) -> None:
         """Choose the likeliest process, given the mean products of all the volumes over the brain."""
-        from scipy import linalg, optimize
-
         some = np.linspace(0, len(self.weighted) - 1, min(len(self.weighted), _MOST_FITTED)).round().astype(int)
         volumes = self.weighted[some]
         moments = (products / np.outer(self.scales, self.scales))[np.ix_(volumes, volumes)]
         distances = self._distances(poses)[np.ix_(some, some)]
-
-        def cost(settings: np.ndarray) -> float:
-            factor = linalg.cho_factor(self._covariance(settings, distances, some), check_finite=False)
-            misfit = np.trace(linalg.cho_solve(factor, moments, check_finite=False))
-            return float(misfit + 2 * np.log(np.diag(factor[0])).sum()) / len(some)
-
-        options = {"maxiter": 25, "ftol": 1e-5, "eps": 1e-5}
-        self._settings = optimize.minimize(cost, self._settings, method="L-BFGS-B", bounds=_BOUNDS, options=options).x
+        covariance = partial(self._covariance, distances=distances, some=some)
+        self._settings = likeliest(covariance, moments, self._settings, _BOUNDS)
 
     def _scaled(self, matrix: np.ndarray) -> np.ndarray:
         return np.asarray(self.scales[:, None] * matrix / self.scales)
