@@ -5,7 +5,8 @@ import numpy as np
 from napari_medgpu.compute import in_threads, spans, thread_count
 from napari_medgpu.compute.jit import compiled
 
-_BLOCK = 1 << 16  # points, which stay in a core's own cache
+_MOST_POINTS = 1 << 16  # of a task, which stay in a core's own cache
+_VALUES_PER_TASK = 1 << 20
 
 
 class CpuLoops:
@@ -29,14 +30,19 @@ class CpuLoops:
             _settle(values, part.start, part.stop, mean, scale, centres, choices[part], labels, changes)
             return changes
 
-        sums += sum(in_threads(work, spans(len(labels), max(_BLOCK, len(labels) // thread_count() + 1))))
+        sums += sum(in_threads(work, spans(len(labels), max(_task_size(values), len(labels) // thread_count() + 1))))
 
     def distances(self, values: np.ndarray, centres: np.ndarray, labels: np.ndarray) -> np.ndarray:
         out = np.zeros(values.shape[1])
         in_threads(
-            lambda part: _distances(values, part.start, centres, labels[part], out[part]), spans(len(out), _BLOCK)
+            lambda part: _distances(values, part.start, centres, labels[part], out[part]),
+            spans(len(out), _task_size(values)),
         )
         return out
+
+
+def _task_size(values: np.ndarray) -> int:
+    return max(1, min(_MOST_POINTS, _VALUES_PER_TASK // len(values)))
 
 
 @compiled

@@ -1,15 +1,18 @@
-"""Brute-force assignment on the CPU: BLAS for the scores of a block of points."""
+"""Brute-force assignment on the CPU, by the scores of a block of points at a time."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from napari_medgpu.cluster.points import UNDERFLOW, Points
-from napari_medgpu.compute import in_threads, spans
-from napari_medgpu.compute.jit import compiled
+from napari_medgpu.compute import blocks, in_threads, spans, thread_count
+from napari_medgpu.compute.jit import compiled, part
 
 _SCORES = 1 << 16  # in one block, which stays in a core's own cache
 _WORK_PER_TASK = 1 << 29  # multiply-adds
+_MOST_WITHOUT_BLAS = 16  # centres; their products are so quick that threads would wait for the GIL between blocks
+_WIDTH_WITHOUT_BLAS = 512
+_LEAST_VALUES_PER_TASK = 1 << 18
 
 
 class CpuScores:
@@ -40,11 +43,57 @@ class CpuScores:
                     np.dot(minus_twice, block, out=scores)
                     choices[start:stop] = _nearest(block, scores, lengths, *margins)[: stop - start]
 
-            per_task = width * max(1, min(64, _WORK_PER_TASK // (width * k * features)))
-            in_threads(work, spans(len(choices), per_task), lambda _: points.progress.advance(0))
+            def work_without_blas(task: slice) -> None:
+                _choose(values, task.start, task.stop, points.single_mean, minus_twice, lengths, *margins, choices)
+
+            share = max(blocks(len(choices), 2 * thread_count()), _LEAST_VALUES_PER_TASK // max(k, features))
+            tasks = spans(len(choices), width * max(1, min(share, _WORK_PER_TASK // (k * features)) // width))
+            in_threads(
+                work if k > _MOST_WITHOUT_BLAS else work_without_blas, tasks, lambda _: points.progress.advance(0)
+            )
             return choices
 
         return choose
+
+
+@compiled
+def _choose(
+    values: np.ndarray,
+    start: int,
+    stop: int,
+    mean: np.ndarray,
+    minus_twice: np.ndarray,
+    lengths: np.ndarray,
+    rounding: float,
+    underflow: float,
+    choices: np.ndarray,
+) -> None:
+    k, features = minus_twice.shape
+    block = np.zeros((features, _WIDTH_WITHOUT_BLAS), np.float32)
+    scores = np.zeros((k, _WIDTH_WITHOUT_BLAS), np.float32)
+    for first in range(start, stop, _WIDTH_WITHOUT_BLAS):
+        last = min(first + _WIDTH_WITHOUT_BLAS, stop)
+        _centre(values, first, last, mean, block)
+        _multiply(minus_twice, block, scores)
+        nearest = _nearest(block, scores, lengths, rounding, underflow)
+        for i in range(last - first):
+            choices[first + i] = nearest[i]
+
+
+@part
+def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    whole = len(right) // 4 * 4
+    for row in range(len(left)):
+        for i in range(out.shape[1]):
+            out[row, i] = 0
+        for f in range(0, whole, 4):
+            a, b, c, d = left[row, f], left[row, f + 1], left[row, f + 2], left[row, f + 3]
+            for i in range(out.shape[1]):
+                out[row, i] += a * right[f, i] + b * right[f + 1, i] + c * right[f + 2, i] + d * right[f + 3, i]
+        for f in range(whole, len(right)):
+            a = left[row, f]
+            for i in range(out.shape[1]):
+                out[row, i] += a * right[f, i]
 
 
 @compiled

@@ -15,7 +15,7 @@ from napari_medgpu.compute import Array, blocks, in_threads, read_source, spans
 _LEAST_SAMPLE = 1 << 15
 _SAMPLE_PER_CENTRE = 32
 _MOST_VALUES = 1 << 24
-_VALUES_PER_TASK = 1 << 20
+_VALUES_PER_TASK = 1 << 19
 _ITERATIONS_PER_SPLIT = 10
 _WARP = 32
 _NUDGE = 0.01  # of a cluster's spread

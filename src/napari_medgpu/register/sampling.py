@@ -45,9 +45,9 @@ class Mapping:
         """The bytes that the fields leave of the budget."""
         return int(self.backend.budget - self._reserved)
 
-    def slabs(self, bytes_per_voxel: int, reserved: int = 0) -> Iterator[slice]:
+    def slabs(self, bytes_per_voxel: int, reserved: int = 0, most_voxels: int = _MOST_VALUES) -> Iterator[slice]:
         depth, height, width = self.grid.shape_3d
-        most = max(1, _MOST_VALUES // (height * width))
+        most = max(1, most_voxels // (height * width))
         slices = self.backend.how_many_fit(
             bytes_per_voxel * height * width, reserved=self._reserved + reserved, most=most
         )
@@ -173,10 +173,13 @@ def _interpolated(backend: Backend, values: Array, places: Array, order: Order, 
 def determinants(mapping: Mapping) -> np.ndarray:
     """The moving volume per fixed volume, at each voxel of the grid."""
     out = np.empty(mapping.grid.shape_3d, np.float32)
-    for slab in mapping.slabs(_BYTES_PER_SLOPES):
-        a, b, c = mapping.slopes(slab)
-        ratio = _triple_product(a, b, c) / float(np.linalg.det(mapping.grid.affine))
+
+    def fill(slab: slice) -> None:
+        ratio = _triple_product(*mapping.slopes(slab)) / float(np.linalg.det(mapping.grid.affine))
         out[slab] = mapping.backend.download(ratio).reshape(out[slab].shape)
+
+    most = _MOST_VALUES if mapping.backend.is_gpu else _POINTS_PER_TASK
+    mapping.backend.each(fill, mapping.slabs(_BYTES_PER_SLOPES, most_voxels=most), lambda _: None)
     return out
 
 

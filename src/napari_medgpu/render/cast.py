@@ -122,6 +122,16 @@ def _shot(tissue: Tissue, camera: Camera, look: Look) -> np.ndarray:
     return np.array([tuple(fields[name] for name in (*_VECTORS, *_NUMBERS))], SHOT)
 
 
+def develop_into(picture: np.ndarray, backend: Backend, rays: Array, glow: float, background: str | None) -> None:
+    samples = rays.shape[1] // len(picture)
+
+    def work(rows: slice) -> None:
+        own = rays[:, rows.start * samples : rows.stop * samples]
+        picture[rows] = backend.download(develop(own, glow, background, samples))
+
+    backend.across(work, len(picture), rays.size // len(picture))
+
+
 def develop(rays: Array, glow: float, background: str | None, samples: int) -> Array:
     """RGBA bytes, with `samples` x `samples` rays a pixel. Like film, a colour saturates: strong red turns yellow."""
     xp = array_module(rays)

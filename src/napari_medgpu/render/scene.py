@@ -15,7 +15,7 @@ from napari_medgpu.filters.upright import corners_mm, resampled
 from napari_medgpu.render import gather
 from napari_medgpu.render.blocks import any_in_block, grown
 from napari_medgpu.render.camera import Camera
-from napari_medgpu.render.cast import STRIDE, Look, cast, develop
+from napari_medgpu.render.cast import STRIDE, Look, cast, develop_into
 from napari_medgpu.render.tissue import MARGIN, REACH, affine_of, finite_values, prepare
 
 _SKY = gather.Sphere(radius=REACH, rays=32, steps=6, passed=0.55)
@@ -164,7 +164,7 @@ class Scene:
                     shape=((part.stop - part.start) * samples, columns * samples),
                 )
                 rays = cast(backend, self.tissue, volumes, strip, look, counter)
-                picture[part] = backend.download(develop(rays, look.glow, background, samples))
+                develop_into(picture[part], backend, rays, look.glow, background)
         return picture
 
     def _sphere(self, sphere: gather.Sphere) -> gather.Sphere:

@@ -207,8 +207,12 @@ class _Sampler:
         """The values at (n, 3) points, and whether each has any: whether most of its weight is on voxels with data."""
         from napari_medgpu.tracts.bundles_cpu import values_at
 
-        out = np.empty((2, len(points)))
-        values_at(self._sampled, np.ascontiguousarray(points, np.float64), out)
+        def sample(part: slice) -> np.ndarray:
+            own = np.empty((2, part.stop - part.start))
+            values_at(self._sampled, np.ascontiguousarray(points[part], np.float64), own)
+            return own
+
+        out = np.hstack(in_threads(sample, spans(len(points), _POINTS_PER_TASK)))
         return out[0], out[1] > 0
 
     def sums_along(self, lines: Streamlines, part: slice) -> np.ndarray:

@@ -22,7 +22,9 @@ def oriented(points: np.ndarray, along: str) -> tuple[np.ndarray, str]:
     travel = course[-3:]
     axis = int(np.abs(travel).argmax()) if along == "auto" else "xyz".index(along)
     is_turned = signs * (-1 if travel[axis] < 0 else 1) < 0
-    return np.where(is_turned[:, None, None], points[:, ::-1], points), _COURSES[axis]
+    turned = points.copy()
+    turned[is_turned] = points[is_turned, ::-1]
+    return turned, _COURSES[axis]
 
 
 def weights_about_core(points: np.ndarray) -> np.ndarray:
@@ -40,4 +42,5 @@ def _weights(points: np.ndarray) -> np.ndarray:
 
 def is_scattered(points: np.ndarray, length_mm: float) -> bool:
     """Whether the lines lie too far from their mean to be one bundle."""
-    return bool(np.linalg.norm(points - points.mean(axis=0), axis=2).mean() > _WIDEST * length_mm)
+    offsets = points - points.mean(axis=0)
+    return bool(np.sqrt(np.einsum("lna,lna->ln", offsets, offsets)).mean() > _WIDEST * length_mm)

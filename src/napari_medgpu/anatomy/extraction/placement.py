@@ -9,7 +9,7 @@ from napari_medgpu.anatomy.extraction.atlas import CLASSES, SKULL_MM, Atlas
 from napari_medgpu.anatomy.extraction.contrast import contrast_from
 from napari_medgpu.anatomy.extraction.head import Head
 from napari_medgpu.anatomy.extraction.probe import probe
-from napari_medgpu.compute import Array, Backend, Progress, spans
+from napari_medgpu.compute import Backend, Progress, spans
 from napari_medgpu.core.rotations import from_angles
 
 STEPS = 6
@@ -39,7 +39,7 @@ _STRIDE = 1.6  # noise in the gradient makes Gauss-Newton's steps too short
 _LEAST_SHARE = 0.05
 _RADIUS_MM = 60.0
 _MOST_STEP_MM = 6.0
-_VALUES_PER_BATCH = {False: 1 << 17, True: 1 << 22}  # by whether the device is a GPU
+_VALUES_PER_BATCH = {False: 1 << 16, True: 1 << 22}  # by whether the device is a GPU
 
 
 class _Sample:
@@ -163,14 +163,17 @@ def _scores(backend: Backend, sample: _Sample, head: Head, poses: np.ndarray) ->
     """
     xp = backend.xp
     matrices = np.linalg.inv(head.affine) @ poses
-    sums: list[Array] = []
-    for part in spans(len(poses), _VALUES_PER_BATCH[backend.is_gpu] // sample.count):
+    sums = backend.empty((len(poses), 2, CLASSES**2 + CLASSES + 1))
+
+    def add(part: slice) -> None:
         read = probe(backend, head.values, matrices[part], sample.points)
         seen = xp.ascontiguousarray(read[:, 0])
         values = seen * read[:, 1]
         products = [seen @ sample.by_pair, values @ sample.by_class, (values * values) @ sample.regions]
-        sums.append(xp.concatenate([product.reshape(len(seen), 2, -1) for product in products], axis=2))
-    totals = backend.download(xp.concatenate(sums)).astype(np.float64)
+        sums[part] = xp.concatenate([product.reshape(len(seen), 2, -1) for product in products], axis=2)
+
+    backend.each(add, spans(len(poses), _VALUES_PER_BATCH[backend.is_gpu] // sample.count), lambda _: None)
+    totals = backend.download(sums).astype(np.float64)
     pairs = totals[..., : CLASSES**2].reshape(-1, 2, CLASSES, CLASSES)
     by_class = totals[..., CLASSES**2 : -1]
     count = pairs.sum(axis=(2, 3))

@@ -10,13 +10,12 @@ _ROWS_AT_ONCE = 256
 def adjusted_rand(first: np.ndarray, second: np.ndarray) -> float:
     """1 for the same groups under any names, and 0 on average for unrelated ones (Hubert and Arabie 1985)."""
 
-    def pairs(labels: np.ndarray) -> int:
-        sizes = np.unique(labels, return_counts=True)[1]
+    def pairs(sizes: np.ndarray) -> int:
         return int(sizes @ (sizes - 1)) // 2
 
-    both = pairs(first.astype(np.int64) << 32 | second)
-    one = pairs(first)
-    other = pairs(second)
+    both = pairs(np.unique(first.astype(np.int64) << 32 | second, return_counts=True)[1])
+    one = pairs(np.bincount(first))
+    other = pairs(np.bincount(second))
     chance = one * other / max(1, len(first) * (len(first) - 1) // 2)
     return 1.0 if both == one == other else (both - chance) / ((one + other) / 2 - chance)
 

@@ -50,4 +50,6 @@ def detrended(backend: Backend, volume: Volume, inside: np.ndarray | None, progr
 def _sampled_frames(volume: Volume) -> np.ndarray:
     frames = to_host(volume.data[:: max(1, volume.n_frames // _SAMPLED_FRAMES)])
     with np.errstate(over="ignore"):
-        return np.nan_to_num(frames.astype(np.float32), posinf=0, neginf=0)
+        values = frames.astype(np.float32)
+    values[~np.isfinite(values)] = 0
+    return values

@@ -257,16 +257,23 @@ def _floor(seen: _Blocks, in_head: np.ndarray) -> Floor:
 def _complex_sigma(backend: Backend, seen: _Blocks) -> np.ndarray:
     """A magnitude varies less where it is weak, so its spread understates sigma."""
     xp = backend.xp
-    spread = backend.upload(seen.spread)
-    means = backend.upload(seen.means.reshape(len(seen.means), -1))
-    is_usable = means == means
-    means = xp.where(is_usable, means, 0)
-    counts = xp.maximum(is_usable.sum(axis=1), 1)
-    sigma = spread / math.sqrt(2 - rician.FLOOR**2)
-    for _ in range(_ROUNDS // 2):
-        variance = (rician.variance(means / sigma[:, None]) * is_usable).sum(axis=1) / counts
-        sigma = spread / xp.sqrt(xp.where(variance > 0, variance, 1))
-    return backend.download(sigma)
+    all_means = seen.means.reshape(len(seen.means), -1)
+    sigmas = np.empty_like(seen.spread)
+
+    def solve(part: slice) -> None:
+        spread = backend.upload(seen.spread[part])
+        means = backend.upload(all_means[part])
+        is_usable = means == means
+        means = xp.where(is_usable, means, 0)
+        counts = xp.maximum(is_usable.sum(axis=1), 1)
+        sigma = spread / math.sqrt(2 - rician.FLOOR**2)
+        for _ in range(_ROUNDS // 2):
+            variance = (rician.variance(means / sigma[:, None]) * is_usable).sum(axis=1) / counts
+            sigma = spread / xp.sqrt(xp.where(variance > 0, variance, 1))
+        sigmas[part] = backend.download(sigma)
+
+    backend.across(solve, *all_means.shape)
+    return sigmas
 
 
 def _mean(values: np.ndarray, axis: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from napari_medgpu.compute import Backend, Kernels, blocks, in_threads, read_sou
 _TILE = (32, 8)
 _FILTERS = ("correlate", "pull", "adam", "smooth")
 _BLOCKS_PER_MULTIPROCESSOR = 12
-_LEAST_VOXELS_PER_THREAD = 1 << 16
+_LEAST_VOXELS_PER_THREAD = 1 << 14
 _TAPS = 4
 
 

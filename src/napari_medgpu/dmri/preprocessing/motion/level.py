@@ -87,10 +87,14 @@ class Level:
         seen = self._seen.reshape(values.shape)
         means = backend.upload(predictor.by_means(), np.float32)
         shares = backend.upload(predictor.by_means() * predictor.scales / predictor.scales[:, None], np.float32)
-        filling = product(means, values)
-        filling /= xp.maximum(product(shares, seen), np.float32(0.05))
-        filling *= 1 - seen
-        values += filling
+
+        def fill(voxels: slice) -> None:
+            filling = means @ values[:, voxels]
+            filling /= xp.maximum(shares @ seen[:, voxels], np.float32(0.05))
+            filling *= 1 - seen[:, voxels]
+            values[:, voxels] += filling
+
+        backend.across(fill, values.shape[1], len(values))
 
     def products(self) -> np.ndarray:
         """The mean products of the volumes near the brain."""
@@ -104,9 +108,7 @@ class Level:
         count = len(prediction)
         matrix = backend.upload(prediction / predictor.scales[:, None], np.float32)
         predicted = product(matrix, self._values.reshape(count, -1)).reshape(self._values.shape)
-        residuals = self._near(self._values) / backend.upload(-predictor.scales[:, None], np.float32)
-        residuals += self._near(predicted)
-        weights = self._weights(residuals, predictor)
+        residuals, weights = self._compared(predicted, predictor)
         points, terms, slopes = self._basis()
         to_gradients = backend.upload(np.linalg.inv(self._grid.to_mm[:3, :3]).T, np.float32)
         direction = backend.upload(self._warps.direction, np.float32)
@@ -145,16 +147,29 @@ class Level:
             self._bases[warps.axis] = [self._backend.upload(part, np.float32) for part in parts]
         return self._bases[warps.axis]
 
-    def _weights(self, residuals: Array, predictor: Predictor) -> Array:
-        """Low where a volume saw little, and where predictions fail, as they do in the most anisotropic tissue."""
-        xp = self._backend.xp
-        weights = xp.clip(self._near(self._seen), 0.01, 1) ** _SEEN_POWER
+    def _compared(self, predicted: Array, predictor: Predictor) -> tuple[Array, Array]:
+        """The residuals near the brain, and their weights.
+
+        Those are low where a volume saw little, and where predictions fail, as they do in the most anisotropic tissue.
+        """
+        backend = self._backend
+        xp = backend.xp
+        scales = backend.upload(-predictor.scales[:, None], np.float32)
+        residuals = backend.empty((len(predicted), len(self._places)))
+        weights = backend.empty(residuals.shape)
+
+        def compare(part: slice) -> None:
+            residuals[part] = self._near(self._values[part]) / scales[part] + self._near(predicted[part])
+            weights[part] = xp.clip(self._near(self._seen[part]), 0.01, 1) ** _SEEN_POWER
+
+        backend.across(compare, *residuals.shape)
         for band in predictor.bands[1:]:
-            rows = self._backend.upload(band)
-            variance = (weights[rows] * residuals[rows] ** 2).sum(axis=0) / (weights[rows].sum(axis=0) + 1e-6)
+            rows = backend.upload(band)
+            own = weights[rows]
+            variance = (own * residuals[rows] ** 2).sum(axis=0) / (own.sum(axis=0) + 1e-6)
             typical = xp.median(variance) + np.float32(1e-12)
-            weights[rows] *= typical / (variance + _LEAST_VARIANCE * typical)
-        return weights
+            weights[rows] = own * (typical / (variance + _LEAST_VARIANCE * typical))
+        return residuals, weights
 
     def _gradients(self, volumes: Array) -> Array:
         """(n, 3, voxels near the brain), along z, y and x."""
