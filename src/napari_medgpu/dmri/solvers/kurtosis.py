@@ -166,8 +166,9 @@ class Kurtosis(Estimator):
 
         solution = xp.ascontiguousarray(fit.solution.T)
         maps, is_sound, undetermined = maps_of(solution)
-        is_on_floor = weakest_signals(self._protocol, model, fit.solution) * peak < self._reach.least_signal
-        undetermined |= {quantity: undetermined[quantity] | is_on_floor for quantity in _KURTOSES}
+        if self._reach.least_signal:
+            is_on_floor = weakest_signals(self._protocol, model, fit.solution) * peak < self._reach.least_signal
+            undetermined |= {quantity: undetermined[quantity] | is_on_floor for quantity in _KURTOSES}
         if not self._reach.has_axial_and_radial:
             for quantity in "ak", "rk":
                 maps[quantity] = xp.zeros_like(maps[quantity])
