@@ -17,6 +17,7 @@ from napari_medgpu.stats.permutation.shuffles import Shuffles
 # Voxels times shuffles in one batch. On the CPU that takes well under a second. On a GPU it is for each multiprocessor,
 # which keeps several maps in flight on each, and a launch short on a small card.
 _CPU_BATCH = 1 << 24
+_BATCHES_AHEAD = 2  # of the GPU; any more would only delay a cancelling
 _GPU_BATCH = 1 << 21
 _MOST_IN_CPU_BATCH = 256
 _TIE = 1e-6
@@ -112,6 +113,8 @@ def run_test(
             is_spatial = bool(clusters or enhancer)
             highest, maps = data.shuffled(rows, weights, reached["voxel"], needs_maps=is_spatial)
             voxelwise.append((first + new, highest))
+            if len(voxelwise) > _BATCHES_AHEAD:
+                voxelwise[-1 - _BATCHES_AHEAD][1]()
             if is_spatial and highest().max() > model.ceiling:
                 backend.xp.clip(maps, -model.ceiling, model.ceiling, out=maps)
             found = clusters.maxima(maps) if clusters else {}

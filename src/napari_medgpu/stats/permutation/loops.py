@@ -1,5 +1,6 @@
 """The hot loops of a permutation test, which each device provides. Maps are (shuffles, voxels) float32 arrays."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -33,9 +34,10 @@ class Loops(Protocol):
         bar: Array,
         counts: Array,
         maps: Array | None,
-    ) -> np.ndarray:
-        """The products of the shuffled bases `rows` with all the `unit` residuals, their `statistics`, and the `peaks`.
+    ) -> Callable[[], np.ndarray]:
+        """The products of the shuffled bases `rows` with all the `unit` residuals, and their `statistics`.
 
+        What it returns gives the `peaks`, and waits for them in any thread.
         It knows no Welch's F, and no moved weights.
         """
 

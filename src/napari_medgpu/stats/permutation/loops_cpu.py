@@ -5,6 +5,8 @@ A root's component has had `size` voxels since the level `since`, and `score` is
 For whole maps, a former root has the root that it joined as its `size`, and its lead over that as its `score`.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from napari_medgpu.compute.jit import compiled
@@ -51,7 +53,7 @@ class CpuLoops:
         bar: np.ndarray,
         counts: np.ndarray,
         maps: np.ndarray | None,
-    ) -> np.ndarray:
+    ) -> Callable[[], np.ndarray]:
         """It is one call without the GIL, so it keeps many cores busy."""
         shuffles, vectors, count = rows.shape
         bases = np.ascontiguousarray(rows.reshape(-1, count), np.float32)
@@ -61,7 +63,7 @@ class CpuLoops:
         room = panel, products.reshape(-1, BLOCK), lines.reshape(-1, BLOCK), np.full(shuffles, -np.inf, np.float32)
         outputs = bar, counts, unit[:0] if maps is None else maps, peaks
         voxelwise_cpu.sweep(bases, unit, residual.totals[0, 0], *_statistic(residual, two_sided), *outputs, room)
-        return peaks
+        return lambda: peaks
 
     def peaks(self, maps: np.ndarray, side: int) -> np.ndarray:
         if side:

@@ -1,10 +1,11 @@
 """The loops of a permutation test on a GPU."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source
+from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source, to_host
 from napari_medgpu.stats.glm import LEAST_RSS
 from napari_medgpu.stats.permutation.grid import LEVELS, NO_RANK, Grid, Levels, Residual
 
@@ -64,7 +65,7 @@ class CudaLoops:
         bar: Array,
         counts: Array,
         maps: Array | None,
-    ) -> np.ndarray:
+    ) -> Callable[[], np.ndarray]:
         shuffles, vectors, n = rows.shape
         run = _SWEPT_ROWS // vectors
         runs = blocks(shuffles, run)
@@ -82,7 +83,7 @@ class CudaLoops:
             *(self._backend.upload(bases), shuffles, n, unit, voxels, residual.totals, residual.signs),
             *(model.rank * model.is_f, model.df, LEAST_RSS[4], two_sided, bar, counts, maps, peaks),
         )
-        return (~self._backend.download(peaks)).astype(np.uint32).astype(np.intp)
+        return lambda: (~to_host(peaks)).astype(np.uint32).astype(np.intp)
 
     def peaks(self, maps: Array, side: int) -> Array:
         out = self._backend.empty(len(maps), np.int32)

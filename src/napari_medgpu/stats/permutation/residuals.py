@@ -122,16 +122,17 @@ class Residuals:
         Adds to `counts` where they reach the observed statistic.
         `weights` are Welch's, as (shuffles, components, maps), if the shuffles move them.
         """
+        peaks: Callable[[], np.ndarray]
         if not self._sweeps:
             maps = self._maps(rows, weights, counts)
-            peaks = self._backend.download(self._loops.peaks(maps, 0 if self._two_sided else 1))
+            peaks = partial(compute.to_host, self._loops.peaks(maps, 0 if self._two_sided else 1))
         else:
             maps = self._backend.empty((len(rows), self.voxels)) if needs_maps else None
             residual = Residual(self._model, self._totals[None], self._signs, self._groups)
             peaks = self._loops.sweep(rows, self._unit, residual, self._two_sided, self._bar, counts, maps)
         exactly = partial(self._exact_maxima, peaks, rows, weights)
         if self._smooth is not None:  # a smoothed variance depends on the neighbours too
-            best = self._backend.download(maps[np.arange(len(maps)), peaks]).astype(np.float64)
+            best = self._backend.download(maps[np.arange(len(maps)), peaks()]).astype(np.float64)
             maxima = np.abs(best) if self._two_sided else best
         elif self._backend.is_gpu and not compute.is_cupy(self._values):  # while the GPU goes on
             return compute.in_background(exactly).result, maps
@@ -175,9 +176,11 @@ class Residuals:
             counts += ((abs(maps) if self._two_sided else maps) >= self._bar).sum(axis=0, dtype=np.int32)
         return maps
 
-    def _exact_maxima(self, peaks: np.ndarray, rows: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    def _exact_maxima(
+        self, peaks: Callable[[], np.ndarray], rows: np.ndarray, weights: np.ndarray | None
+    ) -> np.ndarray:
         """Each map's largest statistic. Float32 has found its voxel, and its value is worked out again in float64."""
-        values = compute.to_host(self._values.take(peaks, axis=1)).astype(np.float64)
+        values = compute.to_host(self._values.take(peaks(), axis=1)).astype(np.float64)
         unit = _restored(_unit_residuals(values, self._model.nuisance)[0], self._restoration)[0]
         products = np.einsum("skn,ns->ks", rows, unit)
         a, others = np.split(products, [self._model.rank])
