@@ -17,7 +17,7 @@ def test_what_the_start_passes_over_can_be_used_afterwards():
     script = """
 import sys
 from napari_medgpu.cli import start
-start.import_nibabel_alone(), start.put_off_numpy_tools(), start.import_cupy_alone()
+start.import_nibabel_alone(), start.put_off_imports(), start.import_cupy_alone()
 import numpy, scipy.special
 print(*(name in sys.modules for name in ("pydicom", "scipy.sparse", "unittest")))
 import pydicom, scipy.sparse
@@ -55,3 +55,12 @@ def test_a_terminal_shows_progress(maps, tmp_path):
                 shown += part
     assert command.returncode == 0
     assert b"Working" in shown
+
+
+def test_a_command_writes_its_tables_without_pandas(maps, tmp_path):
+    (tmp_path / "design.csv").write_text("age\n" + "\n".join(map(str, range(20, 32))))
+    script = "import sys, napari_medgpu.cli as cli\ntry: cli.main()\nfinally: print('pandas' in sys.modules)"
+    arguments = ["group", maps, "--design", tmp_path / "design.csv", "--contrast", "age", "-o", tmp_path / "out"]
+    printed = subprocess.check_output([sys.executable, "-c", script, *arguments, "--device", "cpu"], text=True)
+    assert printed.split()[-1] == "False"
+    assert mg.load(tmp_path / "out").tables["design_variables"]["age"].tolist() == list(range(20, 32))

@@ -1,7 +1,7 @@
 """From a fit to a `Result`, and back from its tables to the centres."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -9,10 +9,8 @@ from napari_medgpu.cluster.lloyd import Fit
 from napari_medgpu.cluster.metrics import Metric
 from napari_medgpu.compute import Backend
 from napari_medgpu.core.result import Map, Record, Result
+from napari_medgpu.core.tables import Columns, matrix_columns
 from napari_medgpu.core.volume import Volume
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 POSITION = ["x_mm", "y_mm", "z_mm"]
 
@@ -45,8 +43,8 @@ def result_of(
         each = fit.components.shape[1]
         leading = {"label": numbers.repeat(each), "component": np.tile(np.arange(1, each + 1), len(order))}
         leading["variance"] = fit.variances[order].ravel()
-        tables["components"] = _table(
-            leading, fit.components[order].reshape(-1, metric.frames), component_columns(metric)
+        tables["components"] = leading | matrix_columns(
+            fit.components[order].reshape(-1, metric.frames), component_columns(metric)
         )
     return record.result(
         volume,
@@ -61,17 +59,11 @@ def result_of(
 
 def cluster_table(
     volume: Volume, sizes: np.ndarray, centres: np.ndarray, names: list[str] | None = None, **more: np.ndarray
-) -> "DataFrame":
+) -> Columns:
     """The table `clusters`. Without `names`, the centres' columns are numbered."""
     leading = {"label": np.arange(1, len(sizes) + 1), "voxels": sizes, "volume_mm3": sizes * volume.voxel_mm3}
-    return _table(leading | more, centres, names or _numbered("centre", centres.shape[1]))
+    return leading | more | matrix_columns(centres, names or _numbered("centre", centres.shape[1]))
 
 
 def _numbered(prefix: str, count: int) -> list[str]:
     return [f"{prefix}_{number}" for number in range(count)]
-
-
-def _table(leading: Mapping[str, np.ndarray], values: np.ndarray, names: list[str]) -> "DataFrame":
-    import pandas
-
-    return pandas.concat([pandas.DataFrame(leading), pandas.DataFrame(values, columns=names)], axis=1)

@@ -16,7 +16,8 @@ from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.core.conditions import idle_among, refuse_idle
 from napari_medgpu.core.markers import Internal
 from napari_medgpu.core.options import Option
-from napari_medgpu.core.result import Map, ReadOnly, Record, Result
+from napari_medgpu.core.read_only import ReadOnly
+from napari_medgpu.core.result import Map, Record, Result
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 

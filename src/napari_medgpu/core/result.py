@@ -4,21 +4,19 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from napari_medgpu.core.gradients import Gradients
 from napari_medgpu.core.known import Kind, Meaning, Step
+from napari_medgpu.core.read_only import ReadOnly
+from napari_medgpu.core.tables import AnyTable, Tables
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.version import __version__
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
-
     from napari_medgpu.core.transform import Transform
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,27 +40,6 @@ class Map:
     @property
     def meaning(self) -> Meaning:
         return Meaning(self.kind, self.description, self.unit, self.threshold, self.two_sided)
-
-
-class ReadOnly(Mapping[str, Value]):
-    """A mapping that cannot be changed, can be pickled, and lists its names when asked for a wrong one."""
-
-    def __init__(self, items: Mapping[str, Value]) -> None:
-        self._items = dict(items)
-
-    def __getitem__(self, name: str) -> Value:
-        if name not in self._items:
-            raise KeyError(f"{name!r} is not among {', '.join(self._items) or 'none'}")
-        return self._items[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __repr__(self) -> str:
-        return repr(self._items)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,7 +72,7 @@ class Result(Mapping[str, Volume]):
     """
 
     maps: Mapping[str, Map]
-    tables: Mapping[str, "DataFrame"]
+    tables: Tables
     summary: Mapping[str, Any]
     warnings: tuple[str, ...]
     operator: str
@@ -114,6 +91,9 @@ class Result(Mapping[str, Volume]):
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tables", Tables(self.tables))  # `dataclasses.replace` may give any mapping
 
     @property
     def transform(self) -> "Transform":
@@ -171,7 +151,7 @@ class Record:
         device: str,
         settings: Mapping[str, Any] | None = None,
         summary: Mapping[str, Any] | None = None,
-        tables: Mapping[str, "DataFrame"] | None = None,
+        tables: Mapping[str, AnyTable] | None = None,
         outputs: Mapping[str, Any] | None = None,
         mask: np.ndarray | None = None,
         gradients: Gradients | None = None,
@@ -184,7 +164,7 @@ class Record:
         """
         return Result(
             maps=ReadOnly({item.volume.name: self._described(item) for item in maps}),
-            tables=ReadOnly(tables or {}),
+            tables=Tables(tables or {}),
             summary=ReadOnly(summary or {}),
             warnings=tuple(dict.fromkeys([*source.notes, *self.warnings])),
             operator=self.operator,

@@ -11,7 +11,9 @@ from napari_medgpu.core import kinds
 from napari_medgpu.core.markers import FromStep, OfResult
 from napari_medgpu.core.operator import Operator
 from napari_medgpu.core.options import Option
-from napari_medgpu.core.result import ReadOnly, Result
+from napari_medgpu.core.read_only import ReadOnly
+from napari_medgpu.core.result import Result
+from napari_medgpu.core.tables import Tables
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.metadata.gradient_files import as_gradients
@@ -84,7 +86,7 @@ def run_chain(scan: Volume, steps: Sequence[Step], device: str) -> tuple[Result,
             elif (output := next(iter(result.maps.values()))).kind == "image":  # after a mask, the scan goes on
                 latest = output.volume
         maps = {name: replace(item, volume=_on_host(item.volume)) for name, item in result.maps.items()}
-        result = replace(result, maps=ReadOnly(maps), tables=ReadOnly(tables))
+        result = replace(result, maps=ReadOnly(maps), tables=Tables(tables))
         del named, latest, earlier, usual, given, first, options  # before the pool is emptied
     return result, descriptions
 

@@ -77,8 +77,6 @@ def measure(
     >>> measure(image, np.array([[[1, 1, 1, 2]]])).tables["regions"]["mean"].tolist()
     [3.0, 5.0]
     """
-    import pandas
-
     record = Record("regions.measure")
     announce(progress, [], [REGIONS])
     volumes = _volumes_in(images)
@@ -122,8 +120,7 @@ def measure(
     }
     source = volumes[0] if len(volumes) == 1 else replace(volumes[0], name=f"{titles[0]} and {len(volumes) - 1} more")
     summary = {"images": len(volumes), "regions": count, "regions_without_value": len(lacking)}
-    tables = {REGIONS: pandas.DataFrame(columns)}
-    return record.result(source, [], device="cpu", settings=settings, summary=summary, tables=tables)
+    return record.result(source, [], device="cpu", settings=settings, summary=summary, tables={REGIONS: columns})
 
 
 def _volumes_in(images: Any) -> list[Volume]:

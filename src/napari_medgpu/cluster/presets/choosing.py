@@ -127,8 +127,8 @@ def sweep(
                     points = np.hstack([points, position_weight * positions_mm(volume, np.flatnonzero(sample)).T])
             own = whole["labels"].data[sample] - 1
             if metric == "subspace":
-                means = centres_in(whole.tables["clusters"])
-                bases = centres_in(whole.tables["components"], "value_").reshape(count, -1, volume.n_frames)
+                means = centres_in(whole.tables.columns("clusters"))
+                bases = centres_in(whole.tables.columns("components"), "value_").reshape(count, -1, volume.n_frames)
                 silhouette = agreement.subspace_silhouette(backend, points, own, means, bases)
             else:
                 silhouette = agreement.silhouette(backend, points, own)

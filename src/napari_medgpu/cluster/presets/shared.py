@@ -1,14 +1,12 @@
 """What the presets share: nested progress, sums by label, and the table of clusters."""
 
-from typing import TYPE_CHECKING
+import re
 
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Progress, ProgressCallback, spans
+from napari_medgpu.core.tables import AnyTable, as_columns
 from napari_medgpu.core.volume import Volume
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 STEPS = 1000
 """The total of a preset's progress."""
@@ -65,9 +63,10 @@ def means_by_label(
     return sizes, sums / np.where(sizes, sizes, np.nan)[:, None]
 
 
-def centres_in(table: "DataFrame", prefix: str = "centre_") -> np.ndarray:
+def centres_in(table: AnyTable, prefix: str = "centre_") -> np.ndarray:
     """The numbered columns of a table, as an array."""
-    return np.asarray(table.filter(regex=rf"^{prefix}\d+$"), np.float64)
+    numbered = [values for name, values in as_columns(table).items() if re.fullmatch(rf"{prefix}\d+", name)]
+    return np.array(numbered, np.float64).T
 
 
 def share_of_border(inside: np.ndarray) -> float:

@@ -123,8 +123,9 @@ def tissues(
         scaled, sample = _scaled(backend, values, volume.name, np.random.default_rng(seed), record)
         points = Volume(sample[:, None, None], name=volume.name)
         report = stage(counter, STEPS // 10)
-        start = kmeans(points, k, restarts=_STARTS, seed=seed, device=device, progress=report).tables["clusters"]
-        classes = classes_of(start["voxels"].to_numpy(float), centres_in(start), _scatter(backend, sample))
+        fitted = kmeans(points, k, restarts=_STARTS, seed=seed, device=device, progress=report)
+        start = fitted.tables.columns("clusters")
+        classes = classes_of(start["voxels"].astype(float), centres_in(start), _scatter(backend, sample))
         scatter = _scatter(backend, scaled)
         field = Field(backend, scaled, inside, volume.spacing_mm, k, counter)
         del scaled

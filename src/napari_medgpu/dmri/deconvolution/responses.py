@@ -13,6 +13,7 @@ import numpy as np
 from napari_medgpu.core import kinds
 from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B
 from napari_medgpu.core.result import Result
+from napari_medgpu.core.tables import Columns, row_columns
 from napari_medgpu.dmri.deconvolution.shelled import Shells
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.results.folder import is_result, read_result
@@ -20,7 +21,7 @@ from napari_medgpu.io.tables.table import Table, read_table, table_from_frame
 from napari_medgpu.io.tables.text import as_path, read_numbers, read_table_text
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
+    pass
 
 RESPONSES = "responses"
 """The table's name."""
@@ -46,15 +47,13 @@ class Responses:
     tissues: dict[str, np.ndarray]
     """For wm, and perhaps gm and csf: (shells, coefficients) of the harmonics of m = 0."""
 
-    def table(self, shells: Shells) -> "DataFrame":
-        import pandas
-
+    def table(self, shells: Shells) -> Columns:
         rows = [
-            (tissue, round(float(shells.bvals[shell])), *row)
+            {"tissue": tissue, "b": round(float(shells.bvals[shell])), **dict(zip(_COLUMNS, row, strict=True))}
             for tissue, response in self.tissues.items()
             for shell, row in zip(self.shells, response, strict=True)
         ]
-        return pandas.DataFrame(rows, columns=["tissue", "b", *_COLUMNS])
+        return row_columns(rows)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,20 +1,18 @@
 """The tables, figures and warnings with which preprocessing reports on a scan."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from napari_medgpu.core.tables import Columns, row_columns
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.dmri.preprocessing.job import Motion
 from napari_medgpu.dmri.preprocessing.motion.eddy import constant_of_field
 from napari_medgpu.dmri.preprocessing.motion.warps import EDDY_TERMS
 from napari_medgpu.dmri.scan.shells import shells_of
 from napari_medgpu.filters.head_size import head_radius_for, head_scale
-from napari_medgpu.register.rigid.poses import motion_table
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
+from napari_medgpu.register.rigid.poses import displacement_summary, motion_table
 
 _SAMPLE = 4000  # voxels of the brain
 _MANY_DROPPED = 0.1  # of a scan's slices
@@ -23,7 +21,7 @@ _LARGE_MOVEMENT_MM = 10.0
 _MOST_LISTED = 10
 
 
-def movements(motion: Motion, scan: Volume, bvals: np.ndarray, brain: np.ndarray) -> "DataFrame":
+def movements(motion: Motion, scan: Volume, bvals: np.ndarray, brain: np.ndarray) -> Columns:
     """A row for each volume: its pose under fMRIPrep's names, its eddy field, and its dropped slices."""
     estimator = motion.estimator
     warps = estimator.warps
@@ -43,36 +41,33 @@ def movements(motion: Motion, scan: Volume, bvals: np.ndarray, brain: np.ndarray
     return table
 
 
-def slice_table(motion: Motion) -> "DataFrame":
+def slice_table(motion: Motion) -> Columns:
     """A row for each slice that was tested, or that dropped with others of its excitation."""
-    import pandas
-
     losses, scores, found = motion.dropouts
     is_listed = np.isfinite(losses) | found
     volumes, numbers = np.nonzero(is_listed)
     columns = {"loss": losses[is_listed].round(4), "score": scores[is_listed].round(2), "outlier": found[is_listed] * 1}
-    return pandas.DataFrame({"volume": volumes, "slice": numbers, **columns})
+    return {"volume": volumes, "slice": numbers, **columns}
 
 
-def shell_table(bvals: np.ndarray, signals: np.ndarray, sigma: float | None, motion: Motion | None) -> "DataFrame":
+def shell_table(bvals: np.ndarray, signals: np.ndarray, sigma: float | None, motion: Motion | None) -> Columns:
     """A row for each shell. The SNR is its mean signal in the brain over the median noise there, as acquired."""
-    import pandas
-
     rows = []
     for shell in shells_of(bvals):
         row: dict[str, float] = {"b": round(float(np.median(bvals[shell]))), "volumes": len(shell)}
         row["snr"] = round(signals[shell].mean() / sigma, 2) if sigma else np.nan
         rows.append(row if motion is None else row | {"outlier_slices": int(motion.dropouts.found[shell].sum())})
-    return pandas.DataFrame(rows)
+    return row_columns(rows)
 
 
-def shell_summary(shells: "DataFrame") -> dict[str, float]:
+def shell_summary(shells: Columns) -> dict[str, float]:
     """The SNR of each shell or, among very many, of the lowest and the highest."""
-    shown = shells if len(shells) <= _MOST_LISTED else shells.iloc[[0, -1]]
-    return {f"snr_b{b}": float(snr) for b, snr in zip(shown["b"], shown["snr"], strict=True) if np.isfinite(snr)}
+    rows = list(zip(shells["b"], shells["snr"], strict=True))
+    shown = rows if len(rows) <= _MOST_LISTED else [rows[0], rows[-1]]
+    return {f"snr_b{b}": float(snr) for b, snr in shown if np.isfinite(snr)}
 
 
-def motion_summary(table: "DataFrame", motion: Motion, scan: Volume, warn: Callable[[str], None]) -> dict[str, Any]:
+def motion_summary(table: Columns, motion: Motion, scan: Volume, warn: Callable[[str], None]) -> dict[str, Any]:
     found = motion.dropouts.found
     tested = (np.isfinite(motion.dropouts.losses) | found).sum(axis=1)
     share = found.sum() / max(tested.sum(), 1)
@@ -86,8 +81,7 @@ def motion_summary(table: "DataFrame", motion: Motion, scan: Volume, warn: Calla
             f"The head lies up to {largest:.0f} mm away in these volumes of {scan.name}: {_listed(far)}. Look at them."
         )
     figures = {
-        "mean_framewise_displacement_mm": table["framewise_displacement"].mean(),
-        "largest_framewise_displacement_mm": table["framewise_displacement"].max(),
+        **displacement_summary(table),
         "largest_displacement_mm": table["displacement"].max(),
         "largest_eddy_shift_mm": table["eddy_shift"].max(),
         "outlier_slices_percent": 100 * share,

@@ -48,7 +48,7 @@ from napari_medgpu.fmri.preprocessing.warping import Warp, checked_target
 from napari_medgpu.io import as_mask, as_volume
 from napari_medgpu.io.formats.headers import LONGEST_TR
 from napari_medgpu.register.rigid.motion import FEWEST_SLICES, MotionCorrector, check_alignable, cleared_by_mask
-from napari_medgpu.register.rigid.poses import motion_table
+from napari_medgpu.register.rigid.poses import displacement_summary, motion_table
 
 STEPS = ("slice-timing", "motion", "smooth", "detrend")
 _LEAST_MEAN = 0.5  # of a volume's magnitude; a run's mean is about as bright as its volumes, unless it was removed
@@ -209,7 +209,8 @@ def preprocess(
         if "motion" in steps:  # measured first, since interpolating in time would blur a sudden movement
             corrector, poses, failed, visit = _measure_motion(series, volume, number, other, is_on_own_grid)
             tables["motion"] = motion_table(poses, head_radius)
-            summary |= _report_motion(tables["motion"], failed, corrector.in_plane, volume.name, record)
+            summary |= displacement_summary(tables["motion"])
+            _warn_of_motion(len(poses), failed, corrector.in_plane, volume.name, record)
         if times is not None and tr is not None:
             summary["start_time"] = volume.offset_in_frame + slice_timing.middle(times)
             timing |= {"slice_times": None, "start_time": summary["start_time"]}
@@ -417,17 +418,12 @@ def _repair(series: Series, name: str, record: Record) -> np.ndarray:
     return do.fill_missing(series)
 
 
-def _report_motion(table: Any, failed: np.ndarray, in_plane: bool, name: str, record: Record) -> dict[str, Any]:
+def _warn_of_motion(volumes: int, failed: np.ndarray, in_plane: bool, name: str, record: Record) -> None:
     if in_plane:
         record.warn(f"{name} has fewer than {FEWEST_SLICES} slices, so only motion within their plane was corrected.")
     if len(failed):
         listed = ", ".join(map(str, failed[:10])) + (", ..." if len(failed) > 10 else "")
         record.warn(
-            f"{len(failed)} of the {len(table)} volumes of {name} could not be aligned with the reference ({listed}; "
+            f"{len(failed)} of the {volumes} volumes of {name} could not be aligned with the reference ({listed}; "
             "counted from 0), and were given the motion of the nearest that could. Look at them, and at the reference."
         )
-    displacement = table["framewise_displacement"]
-    return {
-        "mean_framewise_displacement_mm": float(displacement.mean()),
-        "largest_framewise_displacement_mm": float(displacement.max()),
-    }

@@ -26,7 +26,8 @@ from napari_medgpu.core.markers import (
     When,
 )
 from napari_medgpu.core.operator import operator
-from napari_medgpu.core.result import ReadOnly, Record, Result, announce
+from napari_medgpu.core.result import Record, Result, announce
+from napari_medgpu.core.tables import Tables, as_frame
 from napari_medgpu.core.types import (
     Client,
     Device,
@@ -229,7 +230,7 @@ def subject_test(
         runs = corrected.runs
         mask = corrected.mask
         motion = corrected.motion
-        confounds = list(motion.values()) if wants_motion else confounds
+        confounds = list(map(as_frame, motion.values())) if wants_motion else confounds
     timings = timings_of(runs, tr, record.warnings)
     recipe = Recipe(hrf, derivative, drift, high_pass, confounds, confound_columns)
     if design is None:
@@ -330,7 +331,7 @@ def subject_test(
     result = report(
         record, runs[0], tested, box, linear, tests, found, scaled.in_percent, settings, executor.description
     )
-    result = replace(result, tables=ReadOnly({**result.tables, **motion}))
+    result = replace(result, tables=Tables({**result.tables.as_held(), **motion}))
     return with_clusters(result, regions, ALPHA) if n_permutations else result
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from napari_medgpu.compute import ProgressCallback
 from napari_medgpu.core.result import Record, announce
+from napari_medgpu.core.tables import Columns
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.fmri.preprocessing import preprocess
 
@@ -19,7 +20,7 @@ BEFORE_A_TEST = ["slice-timing", "motion"]
 class Preprocessed:
     runs: list[Volume]
     mask: Any
-    motion: dict[str, Any]
+    motion: dict[str, Columns]
     """A table for each run, by its name in the result."""
 
 
@@ -48,5 +49,5 @@ def preprocessed(
         first = results[0]["mask"]
         mask = first.with_data(np.all([result["mask"].data_on_grid_of(first) for result in results], axis=0))
     corrected = [replace(result["bold"], name=run.name) for result, run in zip(results, runs, strict=True)]
-    motion = {name: result.tables["motion"] for name, result in zip(names, results, strict=True)}
+    motion = {name: result.tables.columns("motion") for name, result in zip(names, results, strict=True)}
     return Preprocessed(corrected, mask, motion)

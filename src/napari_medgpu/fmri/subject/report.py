@@ -9,6 +9,7 @@ import numpy as np
 
 from napari_medgpu.compute import to_host
 from napari_medgpu.core.result import Map, Record, Result
+from napari_medgpu.core.tables import matrix_columns
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.fmri.subject.parametric import METHODS, as_z, corrections, resels
 from napari_medgpu.fmri.subject.permutation import Tested
@@ -57,12 +58,10 @@ def report(
     settings: Mapping[str, Any],
     device: str,
 ) -> Result:
-    import pandas
-
     is_rcca = settings["statistic"] == "rcca"
     count = settings["n_permutations"]
     maps: list[Map] = []
-    tables = {"design": pandas.DataFrame(design.matrix, columns=list(design.columns))}
+    tables = {"design": matrix_columns(design.matrix, design.columns)}
     summary: dict[str, Any] = {
         "runs": len(settings["volumes"]),
         "volumes": len(design.matrix),
@@ -96,7 +95,7 @@ def report(
             own = maps_of(volume, tested, analysis, outcome, name, shown=not maps)
             figures |= {"shuffling": "permutations", "shuffles": count, "exhaustive": False}
             figures |= figures_of(analysis, outcome)
-            tables[f"{prefix}null"] = pandas.DataFrame(outcome.maxima)
+            tables[f"{prefix}null"] = outcome.maxima
         else:
             statistic = volume.scatter(outcome.statistic.astype(np.float32), tested, name)
             about = f"{name} of {analysis.contrast.name}"

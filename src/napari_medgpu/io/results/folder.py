@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from napari_medgpu.core.known import Kind
-from napari_medgpu.core.result import Map, ReadOnly, Result
+from napari_medgpu.core.read_only import ReadOnly
+from napari_medgpu.core.result import Map, Result
+from napari_medgpu.core.tables import Tables
 from napari_medgpu.errors import MedGPUError, MedGPUWarning
 from napari_medgpu.io.atomic import Stage, check_not_inputs, check_writable, writing
 from napari_medgpu.io.formats.parts import choose
@@ -114,7 +116,8 @@ def _write_files(
 ) -> None:
     for name, item in result.maps.items():
         write_volume(as_labels(item.volume) if item.kind == "labels" else item.volume, map_path(folder, name), stage)
-    for name, table in result.tables.items():
+    tables = {name: result.tables.columns(name) for name in result.tables}
+    for name, table in tables.items():
         write_table(table, stage(folder / f"{name}.tsv"), pause)
     others = outputs.described(result.outputs)
     for name, entry in others.items():
@@ -127,7 +130,7 @@ def _write_files(
         "summary": dict(result.summary),
         "maps": {name: {key: getattr(item, key) for key in meaning} for name, item in result.maps.items()},
         "tables": list(result.tables),
-        "layouts": {name: layout_of(table) for name, table in result.tables.items()},
+        "layouts": {name: layout_of(table) for name, table in tables.items()},
         "input": input_fields(result),
         **({"outputs": others} if others else {}),
         **({"view": view.as_fields()} if view else {}),
@@ -166,7 +169,7 @@ def read_result(path: Path, *, only: Collection[str] | None = None) -> Result:
     others = made.get("outputs", {}).items()
     return Result(
         maps=ReadOnly(maps),
-        tables=ReadOnly({name: read_saved_table(folder / f"{name}.tsv", layouts.get(name)) for name in tables}),
+        tables=Tables({name: read_saved_table(folder / f"{name}.tsv", layouts.get(name)) for name in tables}),
         outputs=ReadOnly({name: outputs.read_output(folder, entry) for name, entry in others if is_wanted(name)}),
         summary=ReadOnly(made["summary"]),
         warnings=tuple(made["warnings"]),

@@ -1,5 +1,6 @@
-"""Splits a table's text into rows of cells: finds the separator, disarms stray quotes, and lets pandas do the rest."""
+"""Splits a table's text into rows of cells: finds the separator, disarms stray quotes, and lets `csv` do the rest."""
 
+import csv
 import io
 import re
 from collections import Counter
@@ -26,8 +27,6 @@ def split_rows(text: str, path: Path) -> tuple[dict[int, list[str]], str]:
 
     Blank lines, comments, an empty margin and the empty cells at a row's end are left out.
     """
-    import pandas
-
     lines = [line.strip(" ") for line in normalize("NFC", text).split("\n")]
     filled = [line for line in lines if line.strip(_SEPARATORS + '"') and not _COMMENT.match(line)]
     filled = [_QUOTED_IN_LINE.sub("x", line) if '"' in line else line for line in filled]
@@ -39,21 +38,12 @@ def split_rows(text: str, path: Path) -> tuple[dict[int, list[str]], str]:
     if width * len(lines) > MOST_CELLS:
         raise MedGPUError(f"{path} spans over {MOST_CELLS:,} cells. Keep only the rows and columns that are needed.")
     try:
-        frame = pandas.read_csv(
-            io.StringIO(f"{separator.join('x' * width)}\n{text}"),
-            sep=separator,
-            header=None,
-            dtype=object,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            low_memory=False,
-        )
-    except pandas.errors.ParserError as error:
-        raise MedGPUError(f"{path} cannot be split into rows: {str(error).strip()}. Save it again as CSV.") from error
+        found = list(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True))
+    except csv.Error as error:
+        raise MedGPUError(f"{path} cannot be split into rows: {error}. Save it again as CSV.") from error
     rows = {}
     number = 1
-    for cells in frame.to_numpy()[1:].tolist():  # the first row only told pandas the width
+    for cells in found:
         whole = "".join(cells)
         if _UNTIDY.search(whole):
             cells = [unescape_formula(_SPACES.sub(" ", cell).strip().strip(_INVISIBLE)) for cell in cells]

@@ -1,11 +1,13 @@
 """A result's tables as TSV files, read back with the same types and digits."""
 
+import csv
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from napari_medgpu.core.tables import AnyTable, as_columns, row_count
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.tables.cells import escape_formula, is_gap, unescape_formula
 from napari_medgpu.io.tables.table import ROW_LABELS, read_table
@@ -15,40 +17,46 @@ if TYPE_CHECKING:
 
 _GAP = "n/a"
 _AS_SAVED = "Give it as it was saved."
-_CELLS_AT_ONCE = 1000
+_CELLS_AT_ONCE, _CELLS_BETWEEN_PAUSES = 1_000_000, 1000
 
 
-def write_table(table: "DataFrame", path: Path, pause: Callable[[], object] | None = None) -> None:
+def write_table(table: AnyTable, path: Path, pause: Callable[[], object] | None = None) -> None:
     """Write a table as TSV. Text that a spreadsheet would run as a formula gets an apostrophe before it.
 
     `pause` is called every few rows, since formatting them holds up all other threads.
     """
-    table = _escaped(table)
-    rows = 1 + (_CELLS_AT_ONCE // max(1, table.shape[1]) if pause else len(table))
+    columns = as_columns(table)
+    step = 1 + (_CELLS_BETWEEN_PAUSES if pause else _CELLS_AT_ONCE) // max(1, len(columns))
     with path.open("w", encoding="utf-8", newline="") as file:
-        for start in range(0, max(1, len(table)), rows):
-            piece = table.iloc[start : start + rows]
-            piece.to_csv(file, sep="\t", header=not start, index=False, na_rep=_GAP, lineterminator="\n")
+        writer = csv.writer(file, delimiter="\t", lineterminator="\n")
+        writer.writerow(map(_text_of, columns))
+        for start in range(0, row_count(columns), step):
+            writer.writerows(
+                zip(*(_cells_of(values[start : start + step]) for values in columns.values()), strict=True)
+            )
             if pause:
                 pause()
 
 
-def _escaped(table: "DataFrame") -> "DataFrame":
-    def escape(value: Any) -> Any:
+def _cells_of(values: np.ndarray) -> list[str]:
+    if values.dtype.kind not in "biuf":
+        return list(map(_text_of, values))
+    texts: list[str] = values.astype(str).tolist()
+    return [_GAP if text == "nan" else text for text in texts]
+
+
+def _text_of(value: Any) -> str:
+    if isinstance(value, str):
         # Python's csv module leaves a carriage return unquoted, where it would start a row.
-        return escape_formula(value.replace("\r\n", "\n").replace("\r", "\n")) if isinstance(value, str) else value
-
-    table = table.rename(columns=escape)
-    for index, dtype in enumerate(table.dtypes):
-        if dtype.kind not in "biuf":
-            table.isetitem(index, table.iloc[:, index].astype(object).map(escape))
-    return table
+        return escape_formula(value.replace("\r\n", "\n").replace("\r", "\n"))
+    return _GAP if value is None or str(value) == "nan" else str(value)
 
 
-def layout_of(table: "DataFrame") -> dict[str, Any]:
+def layout_of(table: AnyTable) -> dict[str, Any]:
     """What text does not say: the number of rows, and the type of each column that is not float64."""
-    types = {str(name): dtype.name if dtype.kind in "biuf" else "text" for name, dtype in table.dtypes.items()}
-    return {"rows": len(table), "types": {name: kind for name, kind in types.items() if kind != "float64"}}
+    columns = as_columns(table)
+    types = {name: values.dtype.name if values.dtype.kind in "biuf" else "text" for name, values in columns.items()}
+    return {"rows": row_count(columns), "types": {name: kind for name, kind in types.items() if kind != "float64"}}
 
 
 def read_saved_table(path: Path, layout: Mapping[str, Any] | None) -> "DataFrame":

@@ -8,7 +8,9 @@ import numpy as np
 from napari.layers import Layer
 
 from napari_medgpu.compute import to_host
-from napari_medgpu.core.result import ReadOnly, Result
+from napari_medgpu.core.read_only import ReadOnly
+from napari_medgpu.core.result import Result
+from napari_medgpu.core.tables import Tables
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.plugin.layers.edits import MAP_KEY, is_edited
@@ -59,7 +61,7 @@ def with_edit(result: Result, name: str, edited: Volume) -> Result:
         warning += " The clusters' voxels and volume_mm3 are counted from it."
     warning += " All other maps, columns and figures are as they were computed, before the edit."
     warnings = tuple(dict.fromkeys([*result.warnings, warning]))
-    return replace(result, maps=ReadOnly(maps), tables=ReadOnly(tables), summary=ReadOnly(summary), warnings=warnings)
+    return replace(result, maps=ReadOnly(maps), tables=Tables(tables), summary=ReadOnly(summary), warnings=warnings)
 
 
 def _recounted(table: "DataFrame", labels: Volume) -> "DataFrame":

@@ -4,12 +4,9 @@ A pose is a 4x4 matrix that takes a point of the head in the reference to where 
 mm along the scanner's (RAS) axes, measured from the middle of the image.
 """
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
+from napari_medgpu.core.tables import Columns, matrix_columns
 
 COLUMNS = ("trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z")
 
@@ -48,10 +45,14 @@ def framewise_displacement(values: np.ndarray, head_radius: float) -> np.ndarray
     return np.asarray((change[:, :3].sum(axis=1) + head_radius * change[:, 3:].sum(axis=1)).round(9))
 
 
-def motion_table(poses: np.ndarray, head_radius: float) -> "DataFrame":
+def motion_table(poses: np.ndarray, head_radius: float) -> Columns:
     """With fMRIPrep's column names."""
-    import pandas
-
     values = parameters(poses)
-    displacement = framewise_displacement(values, head_radius)
-    return pandas.DataFrame(np.column_stack([values, displacement]), columns=[*COLUMNS, "framewise_displacement"])
+    return matrix_columns(values, COLUMNS) | {"framewise_displacement": framewise_displacement(values, head_radius)}
+
+
+def displacement_summary(table: Columns) -> dict[str, float]:
+    """Of a `motion_table`."""
+    steps = table["framewise_displacement"][1:]
+    mean, largest = (steps.mean(), steps.max()) if len(steps) else (np.nan, np.nan)
+    return {"mean_framewise_displacement_mm": float(mean), "largest_framewise_displacement_mm": float(largest)}

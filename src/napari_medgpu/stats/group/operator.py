@@ -11,7 +11,8 @@ from napari_medgpu.compute import Array
 from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.markers import MODEL, Expects, Flag, Label, Rare, Unit
 from napari_medgpu.core.operator import operator
-from napari_medgpu.core.result import ReadOnly, Record, Result, announce
+from napari_medgpu.core.result import Record, Result, announce
+from napari_medgpu.core.tables import Tables
 from napari_medgpu.core.types import Client, Device, Images, Mask, Reporter, Seed, TableForm
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import as_mask
@@ -279,7 +280,7 @@ def group_test(
         record=record,
         settings=settings,
     )
-    result = replace(result, tables=ReadOnly({**result.tables, SUBJECTS: subjects_table(group.names, linear)}))
+    result = replace(result, tables=Tables({**result.tables.as_held(), SUBJECTS: subjects_table(group.names, linear)}))
     if table is not None:
         return table.tabulated(result, causes)
     return within_size(with_clusters(with_voxel_values(result, values, inside), regions, ALPHA))

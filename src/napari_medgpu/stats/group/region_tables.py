@@ -2,12 +2,14 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from napari_medgpu.core.known import Known
-from napari_medgpu.core.result import ReadOnly, Record, Result
+from napari_medgpu.core.read_only import ReadOnly
+from napari_medgpu.core.result import Record, Result
+from napari_medgpu.core.tables import Columns, Tables, named_columns
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.metadata.known_text import history_from
@@ -19,9 +21,6 @@ from napari_medgpu.stats.group.maps import GroupMaps
 from napari_medgpu.stats.group.region_sources import REGIONS, Source, source_of
 from napari_medgpu.stats.inference import ALPHA
 from napari_medgpu.stats.reporting.subject_values import SUBJECTS, VALUES
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
 
 LEAST_COVERAGE = 0.5
 
@@ -60,9 +59,7 @@ class RegionTable:
 
     def tabulated(self, result: Result, causes: np.ndarray) -> Result:
         """The result with a table `regions` for each contrast in place of its maps."""
-        import pandas
-
-        tables = dict(result.tables)
+        tables = result.tables.as_held()
         are_whole = all(label.isdecimal() for label in self.labels)
         for prefix in [name.removesuffix("null") for name in tables if name.endswith("null")]:
             columns: dict[str, Any] = {"label": np.array(self.labels, np.int64) if are_whole else self.labels}
@@ -71,16 +68,14 @@ class RegionTable:
                 columns[name] = np.where(causes == "", result[prefix + name].data.ravel(), np.float32(np.nan))
             columns["significant"] = columns["p_fwe"] <= np.float32(ALPHA)
             columns["status"] = np.where(causes == "", "ok", causes)
-            tables[prefix + REGIONS] = pandas.DataFrame(columns)
-        tables[VALUES] = self._values_beside(tables[SUBJECTS])
+            tables[prefix + REGIONS] = {name: np.asarray(values) for name, values in columns.items()}
+        tables[VALUES] = self._values_beside(result.tables.columns(SUBJECTS))
         summary = {("regions" if name == "voxels" else name): value for name, value in result.summary.items()}
-        return replace(result, maps=ReadOnly({}), tables=ReadOnly(tables), summary=ReadOnly(summary), mask=None)
+        return replace(result, maps=ReadOnly({}), tables=Tables(tables), summary=ReadOnly(summary), mask=None)
 
-    def _values_beside(self, subjects: "DataFrame") -> "DataFrame":
-        import pandas
-
-        values = pandas.DataFrame(self.group.stack.data[:, 0, 0], columns=[f"region_{label}" for label in self.labels])
-        return pandas.concat([subjects, values], axis=1)
+    def _values_beside(self, subjects: Columns) -> Columns:
+        values = zip((f"region_{label}" for label in self.labels), self.group.stack.data[:, 0, 0].T, strict=True)
+        return named_columns([*subjects.items(), *values])
 
 
 def region_table(given: Any, measure: str) -> RegionTable | None:

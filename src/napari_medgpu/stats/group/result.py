@@ -10,6 +10,7 @@ import numpy as np
 from napari_medgpu import compute
 from napari_medgpu.compute import Array, Client, Part, Progress, ProgressCallback, in_threads, spans
 from napari_medgpu.core.result import Map, Record, Result
+from napari_medgpu.core.tables import matrix_columns
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.stats.analysis import Analysis, Design
@@ -47,15 +48,13 @@ def analyse(
     `fitted` is the design of each analysis, where that is not the user's `design` itself.
     `figures` for the summary, the maps' `unit`, `record` and `settings` are the calling operator's.
     """
-    import pandas
-
     record = record or Record("fmri.group_test")
     record.warnings += design.warnings
     analyses = [replace(analysis, two_sided=False) if analysis.contrast.is_f else analysis for analysis in analyses]
     fitted = fitted or [design] * len(analyses)
     firsts = [shuffles_for(*each) for each in zip(fitted, analyses, strict=True)]
     maps: list[Map] = []
-    tables = {"design": pandas.DataFrame(design.matrix, columns=list(design.columns))}
+    tables = {"design": matrix_columns(design.matrix, design.columns)}
 
     with compute.executor_for(device, client) as executor:
         values, tested = _testable(volume, mask, values_in(volume, mask) if values is None else values, record)
@@ -80,7 +79,7 @@ def analyse(
             if "effect" in own:
                 own["effect"] = replace(own["effect"], unit=unit)
             maps += [replace(item, volume=replace(item.volume, name=prefix + name)) for name, item in own.items()]
-            tables[f"{prefix}null"] = pandas.DataFrame(outcome.maxima)
+            tables[f"{prefix}null"] = outcome.maxima
             own_figures = _summary(own_design, analysis, nulls, outcome)
             summary |= {prefix + name: value for name, value in own_figures.items()}
     return record.result(

@@ -1,10 +1,12 @@
 """The table of significant clusters and their peaks that a paper reports."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from napari_medgpu.core.tables import Columns, as_frame
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.stats.permutation.enhancement import label_clusters
 from napari_medgpu.stats.reporting.peaks import peaks_of
@@ -19,7 +21,7 @@ _NO_REGION = "n/a"
 
 @dataclass(frozen=True, eq=False)
 class ClusterListing:
-    table: "DataFrame"
+    columns: Columns
     places: np.ndarray
     """The flat indices of the significant voxels, ascending."""
     clusters: np.ndarray
@@ -27,14 +29,19 @@ class ClusterListing:
     peaks: np.ndarray
     """The flat index of each row's peak."""
 
+    @cached_property
+    def table(self) -> "DataFrame":
+        return as_frame(self.columns)
+
     def image(self, statistic: Volume, name: str) -> Volume:
         """Each cluster's voxels hold its number, and its name tells where its peak is."""
         labels = np.zeros(statistic.shape, np.int32)
         labels.flat[self.places] = self.clusters
-        rows = self.table[self.table["subpeak"] == 0]
+        is_peak = self.columns["subpeak"] == 0
+        regions = self.columns.get("region", np.full(len(is_peak), _NO_REGION))
         names = {
             number: f"cluster {number}" + ("" if region == _NO_REGION else f" ({region})")
-            for number, region in enumerate(rows.get("region", [_NO_REGION] * len(rows)), 1)
+            for number, region in enumerate(regions[is_peak], 1)
         }
         return statistic.map_of(labels, name).knowing(label_names=names)
 
@@ -59,8 +66,6 @@ def find_clusters(
     A cluster's first row has `subpeak` 0, its size, its strongest statistic `peak` at `x_mm`, `y_mm`, `z_mm` in RAS,
     and its least p. A row follows for each sub-peak, with the p there and a size of 0, so that sizes add up.
     """
-    import pandas
-
     values = np.asarray(statistic.data)
     p_values = np.asarray(p.data)
     significant = (p_values <= np.float32(alpha)) & (p_values < 1)
@@ -76,7 +81,7 @@ def find_clusters(
     numbers = clusters[peaks]
     subpeaks = np.arange(len(peaks)) - np.searchsorted(numbers, numbers)
     sizes = np.where(subpeaks == 0, np.bincount(clusters)[numbers], 0)
-    columns: dict[str, Any] = {
+    columns = {
         "cluster": numbers,
         "voxels": sizes,
         "volume_mm3": sizes * statistic.voxel_mm3,
@@ -91,7 +96,7 @@ def find_clusters(
         shares = np.full(len(peaks), _NO_REGION, object)
         shares[subpeaks == 0] = _shares(atlas, places, clusters)
         columns |= {"region": names, "region_distance_mm": distances_mm, "cluster_regions": shares}
-    return ClusterListing(pandas.DataFrame(columns), places, clusters, places[peaks])
+    return ClusterListing(columns, places, clusters, places[peaks])
 
 
 def _numbered(

@@ -10,7 +10,9 @@ import numpy as np
 from napari_medgpu.core import kinds
 from napari_medgpu.core.markers import Between
 from napari_medgpu.core.operator import operator
-from napari_medgpu.core.result import Map, ReadOnly, Result
+from napari_medgpu.core.read_only import ReadOnly
+from napari_medgpu.core.result import Map, Result
+from napari_medgpu.core.tables import Tables
 from napari_medgpu.core.types import FileName
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
@@ -57,7 +59,7 @@ def list_clusters(
     regions = atlas_for(atlas, next(iter(tested.values())), check_space, warnings.append)
     if level != tested.settings.get("level", ALPHA):
         tables = {name: table for name, table in tested.tables.items() if name.rpartition("/")[2] != VALUES}
-        tested = replace(tested, tables=ReadOnly(tables))
+        tested = replace(tested, tables=Tables(tables))
     settings = {**tested.settings, "level": level}
     tested = replace(tested, warnings=tuple(dict.fromkeys(warnings)), settings=ReadOnly(settings))
     return replace(with_clusters(tested, regions, level), seconds=tested.seconds)
@@ -86,11 +88,9 @@ def atlas_for(given: Any, image: Volume, check_space: bool, warn: Callable[[str]
 
 def with_clusters(result: Result, atlas: Volume | None, level: float) -> Result:
     """The result with each contrast's `clusters`, `cluster_labels` and, for a group, `subject_values`."""
-    import pandas
-
     started = time.perf_counter()
     maps = dict(result.maps)
-    tables = dict(result.tables)
+    tables = result.tables.as_held()
     if atlas is not None:
         maps[ATLAS] = _labels_map(replace(atlas, name=ATLAS), f"The regions of {atlas.name}")
         inputs = (*result.inputs, *filter(None, [atlas.origin]))
@@ -101,13 +101,12 @@ def with_clusters(result: Result, atlas: Volume | None, level: float) -> Result:
         for kind, listing in listings.items():
             image = listing.image(statistic, prefix + labels_name(kind))
             maps[image.name] = _labels_map(image, f"The clusters with a corrected p of at most {level:g}")
-        parts = [listing.table.assign(inference=kind) for kind, listing in listings.items()]
-        table = pandas.concat(parts, ignore_index=True)
-        tables[f"{prefix}clusters"] = table[["inference", *table.columns[:-1]]]
+        parts = [{"inference": np.full(len(own.peaks), kind), **own.columns} for kind, own in listings.items()]
+        tables[f"{prefix}clusters"] = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         if SUBJECTS in tables and (values := values_table(result, listings)) is not None:
             tables[prefix + VALUES] = values
     seconds = result.seconds + time.perf_counter() - started
-    return replace(result, maps=ReadOnly(maps), tables=ReadOnly(tables), seconds=seconds)
+    return replace(result, maps=ReadOnly(maps), tables=Tables(tables), seconds=seconds)
 
 
 def named_by(result: Result, atlas: Any, warn: Callable[[str], object], *, check_space: bool = True) -> Result:

@@ -24,7 +24,7 @@ def as_test(result: Result | FileName) -> Result:
 def kinds_in(result: Result) -> dict[str, list[str]]:
     """The kinds of inference, such as "voxel" and "tfce", by the prefix of each contrast's names."""
     tested = [prefix for prefix in prefixes_in(result) if f"{prefix}p_fwe" in result]
-    return {prefix: list(result.tables[f"{prefix}null"]) for prefix in tested}
+    return {prefix: list(result.tables.columns(f"{prefix}null")) for prefix in tested}
 
 
 def prefixes_in(result: Result) -> list[str]:

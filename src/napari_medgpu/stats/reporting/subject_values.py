@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from napari_medgpu.compute import Array, to_host
-from napari_medgpu.core.result import ReadOnly, Result
+from napari_medgpu.core.read_only import ReadOnly
+from napari_medgpu.core.result import Result
+from napari_medgpu.core.tables import Columns, as_frame, named_columns
 from napari_medgpu.core.types import FileName
 from napari_medgpu.core.voxel_values import VoxelValues
 from napari_medgpu.errors import MedGPUError, check_amount, check_choice
@@ -70,10 +72,11 @@ def values_in_clusters(
     own_level = result.settings.get("level", ALPHA)
     if SUBJECTS not in result.tables:
         raise MedGPUError("This result holds no subjects' values. Run the group test again, or use regions.measure.")
-    table = values_table(result, {inference: listing})
-    if table is None and level == own_level and (saved := result.tables.get(prefix + VALUES)) is not None:
+    if (columns := values_table(result, {inference: listing})) is not None:
+        table = as_frame(columns)
+    elif level == own_level and (saved := result.tables.get(prefix + VALUES)) is not None:
         table = saved[[name for name in saved if name in result.tables[SUBJECTS] or name.startswith(f"{inference}_")]]
-    if table is None:
+    else:
         raise MedGPUError(
             f"The result does not hold the subjects' values for clusters at {level:g}. "
             "Use the level of its own table, or measure the maps in the clusters with regions.measure."
@@ -94,14 +97,12 @@ def column_of(inference: str, cluster: int, subpeak: int | None) -> str:
     return f"{inference}_{cluster}_{'mean' if subpeak is None else f'subpeak_{subpeak}' if subpeak else 'peak'}"
 
 
-def subjects_table(names: Sequence[str], design: Design) -> "DataFrame":
-    import pandas
-
+def subjects_table(names: Sequence[str], design: Design) -> Columns:
     assert design.subjects is not None
     columns: dict[str, Any] = {"map": [name or f"map {row}" for row, name in enumerate(names, 1)]}
     columns["subject"] = design.subject_ids or (design.subjects + 1).astype(str)
     columns |= {name + "_" * (name in _OWN_COLUMNS): values for name, values in design.variables.items()}
-    return pandas.DataFrame(columns)
+    return {name: np.asarray(values) for name, values in columns.items()}
 
 
 def with_voxel_values(result: Result, values: Array, mask: np.ndarray | None) -> Result:
@@ -124,10 +125,8 @@ def within_size(result: Result) -> Result:
     )
 
 
-def values_table(result: Result, listings: Mapping[str, ClusterListing]) -> "DataFrame | None":
+def values_table(result: Result, listings: Mapping[str, ClusterListing]) -> Columns | None:
     """The table of `SUBJECTS` with the columns of these kinds of inference, or None if their voxels were not kept."""
-    import pandas
-
     kept: VoxelValues | None = result.outputs.get(VOXEL_VALUES)
     columns = {}
     for kind, listing in listings.items():
@@ -136,13 +135,14 @@ def values_table(result: Result, listings: Mapping[str, ClusterListing]) -> "Dat
             return None
         stops = np.cumsum(np.bincount(listing.clusters))
         at_peaks = kept.values[:, np.searchsorted(kept.places, listing.peaks)]
-        for row, (cluster, subpeak) in enumerate(listing.table[["cluster", "subpeak"]].to_numpy().tolist()):
+        for row, (cluster, subpeak) in enumerate(
+            zip(listing.columns["cluster"], listing.columns["subpeak"], strict=True)
+        ):
             if not subpeak:
                 own = values[:, stops[cluster - 1] : stops[cluster]]
                 columns[column_of(kind, cluster, None)] = own.mean(axis=1, dtype=np.float64).astype(own.dtype)
             columns[column_of(kind, cluster, subpeak)] = at_peaks[:, row]
-    subjects = result.tables[SUBJECTS]
-    return pandas.concat([subjects, pandas.DataFrame(columns, subjects.index)], axis=1)
+    return named_columns([*result.tables.columns(SUBJECTS).items(), *columns.items()])
 
 
 def _is_grouping(variable: Any) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 
 from napari_medgpu.compute import Array, ProgressCallback, to_host
 from napari_medgpu.core.operator import declaration_of
-from napari_medgpu.core.result import Map, ReadOnly, Result
+from napari_medgpu.core.read_only import ReadOnly
+from napari_medgpu.core.result import Map, Result
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.denoise.diffusion import noise_map
 from napari_medgpu.denoise.monomial.structure import structure_tensor

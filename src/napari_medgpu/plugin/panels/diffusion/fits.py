@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 
 from napari_medgpu import dmri
 from napari_medgpu.compute import to_host
-from napari_medgpu.core.result import Map, ReadOnly, Record, Result
+from napari_medgpu.core.read_only import ReadOnly
+from napari_medgpu.core.result import Map, Record, Result
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.dmri import catalogue
 from napari_medgpu.dmri.rows import is_fitted
