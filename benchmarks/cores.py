@@ -5,13 +5,16 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import TypeAlias
 from unittest import mock
 
+import numpy as np
+
 import napari_medgpu as mg
 from benchmarks import clustering, deconvolution, deformable, denoising, dwi_preprocessing, group, subject
-from benchmarks.timing import Row, brain_mask, measure, seconds
-from napari_medgpu.compute import thread_count
+from benchmarks.timing import Row, brain_mask, measure, noise, seconds
+from napari_medgpu.compute import in_threads, single_threaded_blas, thread_count
 
 Job: TypeAlias = tuple[str, Callable[..., object]]
 
@@ -48,13 +51,29 @@ def jobs() -> Iterator[Job]:
     yield "`cluster.kmeans`, 1,048,576 x 16, k = 128, 50 iterations", kmeans
 
 
+def _ceilings() -> Iterator[Job]:
+    """What the machine itself gives to work that is shared perfectly."""
+    matrix = noise((1024, 1024))
+
+    def multiply() -> None:
+        with single_threaded_blas():
+            in_threads(lambda _: float((matrix @ matrix)[0, 0]), range(128))
+
+    yield "For scale: independent matrix products", multiply
+    source, target = np.ones((2, 64, 1 << 22), np.float32)
+    yield (
+        "For scale: adding 1 GB to another",
+        lambda: in_threads(lambda row: np.add(source[row], target[row], out=target[row]), range(64)),
+    )
+
+
 def row_of(job: str, on_all: float, on_one: float) -> Row:
     note = f"{on_one / on_all:.1f} times as fast on {thread_count()} cores"
     return {"job": job, "seconds": on_all, "peer": "one core", "peer_seconds": on_one, "note": note}
 
 
 def run(device: str, quick: bool) -> Iterator[Row]:
-    return compared(jobs(), quick)
+    return compared(chain(jobs(), _ceilings()), quick)
 
 
 def compared(named_jobs: Iterator[Job], quick: bool) -> Iterator[Row]:

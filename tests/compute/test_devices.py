@@ -142,3 +142,11 @@ def test_a_job_gets_one_blas_thread_whichever_thread_starts_it():
 
     with ThreadPoolExecutor(1) as pool:
         assert [fewest(), pool.submit(fewest).result(), fewest()] == [1, 1, 1]
+
+
+def test_a_later_download_has_the_values_of_its_start_in_any_thread(real_device):
+    with compute.on(real_device) as backend:
+        array = backend.upload(np.arange(12).reshape(3, 4)) * 2
+        arrived = backend.download_later(array + 1)
+        array += 100
+        np.testing.assert_array_equal(compute.in_background(arrived).result(), np.arange(1, 25, 2).reshape(3, 4))

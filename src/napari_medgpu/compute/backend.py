@@ -101,6 +101,11 @@ class Backend:
         """An array of this device as a NumPy array."""
         return to_host(array)
 
+    def download_later(self, array: Array) -> Callable[[], np.ndarray]:
+        """Start to download a small contiguous array. What it returns waits for that, in any thread."""
+        values = self.download(array)
+        return lambda: values
+
     def copy(self, source: Array, target: Array) -> None:
         """Copy between a contiguous array of this device and a view of the user's array, in either direction.
 

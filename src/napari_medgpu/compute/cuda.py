@@ -1,7 +1,7 @@
 """An NVIDIA GPU, through CuPy. Importing this module imports CuPy."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -127,6 +127,19 @@ class CudaBackend(Backend):
         self.synchronise()
         self.copy(array, target)
         return target
+
+    def download_later(self, array: Array) -> Callable[[], np.ndarray]:
+        # A copy into ordinary memory would hold up every launch until it is done.
+        values = np.frombuffer(cupy.cuda.alloc_pinned_memory(array.nbytes), array.dtype, array.size)
+        array.ravel().get(out=values, blocking=False)
+        arrival = cupy.cuda.get_current_stream().record(cupy.cuda.Event(disable_timing=True))
+        shape = array.shape
+
+        def arrived() -> np.ndarray:
+            arrival.synchronize()
+            return values.reshape(shape).copy()
+
+        return arrived
 
     def copy(self, source: Array, target: Array) -> None:
         if is_cupy(source) and is_cupy(target):

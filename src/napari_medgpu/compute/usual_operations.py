@@ -23,6 +23,7 @@ class _Samples:
 
     def __init__(self, xp: ModuleType, dtype: type) -> None:
         self.cube: Array = xp.asarray(np.ones((3, 3, 3), dtype))
+        self.four_axes: Array = xp.asarray(np.ones((3, 3, 3, 3), dtype))
         self.matrix = self.cube[0]
         self.row = self.matrix[0]
         self.column = self.row[:, None]
@@ -41,7 +42,7 @@ class _Samples:
 
 
 def usual_operations(xp: ModuleType) -> Iterator[Operation]:
-    """The commonest first. None changes the values of its operands."""
+    """The commonest first. None changes the values of another's operands."""
     floats, doubles, flags, counts, ints = (_Samples(xp, own) for own in (np.float32, float, bool, np.int64, np.int32))
     each = partial(_each, xp)
     yield from _copies(xp, floats)
@@ -83,6 +84,15 @@ def usual_operations(xp: ModuleType) -> Iterator[Operation]:
     yield from each("cumsum", [(doubles.matrix, 1)])
     yield from each("interp", [(own.matrix, doubles.row, doubles.row) for own in (floats, doubles)])
     yield from each("take", [(own.row, indices.cube) for own in (floats, ints) for indices in (counts, ints)])
+    yield from _in_boxes(xp, floats, flags)
+    yield from each("nan_to_num", [(floats.row,)])
+    yield from each("divide", [(floats.single, floats.row)])
+    yield from each("add", [(floats.row, flags.row)])
+    yield from each("mean", [(flags.matrix, 0, np.float32)])
+    yield from each("where", [(flags.row, np.float32(1), np.float32(1))])
+    yield from each("matmul", [(floats.matrix, floats.four_axes)])
+    yield partial(floats.matrix.__setitem__, counts.row, floats.cube[1])
+    yield partial(xp.copyto, floats.row, floats.matrix[1], where=flags.row)
     for own in doubles, flags, counts:
         yield from _copies(xp, own)
 
@@ -97,6 +107,17 @@ def _copies(xp: ModuleType, samples: _Samples) -> Iterator[Operation]:
     for view in samples.strided:
         yield partial(xp.ascontiguousarray, view)
         yield partial(xp.copyto, view, xp.asarray(np.ones(view.shape, view.dtype)))
+
+
+def _in_boxes(xp: ModuleType, floats: _Samples, flags: _Samples) -> Iterator[Operation]:
+    """On parts of images, as padding and tiles give."""
+    for shape in (3, 3, 3), (3, 3, 3, 3):
+        box = xp.asarray(np.zeros(np.add(shape, 1), np.float32))[(slice(3),) * len(shape)]
+        whole, marks = (own.cube if len(shape) == 3 else own.four_axes for own in (floats, flags))
+        yield from (partial(box.__setitem__, ..., source) for source in (whole, marks))
+        yield partial(xp.add, box, whole, box)
+        yield partial(xp.subtract, whole, box)
+    yield partial(xp.bitwise_and, flags.row, flags.column)
 
 
 def _selections(xp: ModuleType, floats: _Samples, counts: _Samples) -> Iterator[Operation]:

@@ -318,13 +318,12 @@ class Volume:
         if mask is None:
             return self.map_of(values.reshape(shape), name).knowing(covered=np.broadcast_to(True, self.grid_shape))
         data = np.full(shape, outside, values.dtype) if outside else np.zeros(shape, values.dtype)
-        frames = data.reshape(-1, mask.size)
+        frames = data.reshape(-1, *self.grid_shape)
         rows = np.atleast_2d(values)
-        index = np.flatnonzero(mask)
 
         def fill(part: slice) -> None:
             for frame, row in zip(frames[part], rows[part], strict=True):
-                frame[index] = row
+                frame[mask] = row
 
         in_threads(fill, spans(len(rows), max(1, _VALUES_PER_TASK // mask.size)))
         image = self.map_of(data, name)

@@ -176,7 +176,8 @@ def _components(backend: Backend, scan: Volume, mask: np.ndarray | None) -> tupl
     if not live.any():
         return np.zeros((0, scan.n_frames)), 0, np.arange(scan.n_frames)
     usable = usable_voxels(backend, values, live, None if mask is None else mask[:, ::stride, ::stride])
-    rows = values[:, usable][backend.upload(np.flatnonzero(live))].astype(np.float64)
+    rows = values.reshape(len(values), -1).take(backend.xp.flatnonzero(usable), axis=1)
+    rows = rows[backend.upload(np.flatnonzero(live))].astype(np.float64)
     if rows.shape[1] < max(blocks.LARGE / 2, len(rows)) or len(rows) < 2:
         raise MedGPUError(f"{scan.name} has too few usable voxels to show its noise. Check the scan, and any mask.")
     means = rows.mean(axis=1)

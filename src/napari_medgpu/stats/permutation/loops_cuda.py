@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source, to_host
+from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source
 from napari_medgpu.stats.glm import LEAST_RSS
 from napari_medgpu.stats.permutation.grid import LEVELS, NO_RANK, Grid, Levels, Residual
 
@@ -83,7 +83,8 @@ class CudaLoops:
             *(self._backend.upload(bases), shuffles, n, unit, voxels, residual.totals, residual.signs),
             *(model.rank * model.is_f, model.df, LEAST_RSS[4], two_sided, bar, counts, maps, peaks),
         )
-        return lambda: (~to_host(peaks)).astype(np.uint32).astype(np.intp)
+        found = self._backend.download_later(peaks)
+        return lambda: (~found()).astype(np.uint32).astype(np.intp)
 
     def peaks(self, maps: Array, side: int) -> Array:
         out = self._backend.empty(len(maps), np.int32)

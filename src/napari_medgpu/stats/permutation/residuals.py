@@ -125,7 +125,7 @@ class Residuals:
         peaks: Callable[[], np.ndarray]
         if not self._sweeps:
             maps = self._maps(rows, weights, counts)
-            peaks = partial(compute.to_host, self._loops.peaks(maps, 0 if self._two_sided else 1))
+            peaks = self._backend.download_later(self._loops.peaks(maps, 0 if self._two_sided else 1))
         else:
             maps = self._backend.empty((len(rows), self.voxels)) if needs_maps else None
             residual = Residual(self._model, self._totals[None], self._signs, self._groups)

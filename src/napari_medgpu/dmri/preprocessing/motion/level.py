@@ -167,7 +167,7 @@ class Level:
             rows = backend.upload(band)
             own = weights[rows]
             variance = (own * residuals[rows] ** 2).sum(axis=0) / (own.sum(axis=0) + 1e-6)
-            typical = xp.median(variance) + np.float32(1e-12)
+            typical = np.median(backend.download(variance)) + np.float32(1e-12)
             weights[rows] = own * (typical / (variance + _LEAST_VARIANCE * typical))
         return residuals, weights
 
