@@ -25,8 +25,11 @@ def gaps_in(
         return to_host((values[:, part] != 0).all(axis=0) & xp.isfinite(values[:, part]).all(axis=0))
 
     whole = np.concatenate(in_threads(is_whole, spans(values.shape[1], _VOXELS_PER_TASK)))
+    stated = {id(known.covered): known.covered for known in members if known.covered is not None}
+    if not stated and whole.all():
+        return np.empty(0, np.intp), np.empty((len(values), 0), bool)
     places = np.arange(len(whole)) if mask is None else np.flatnonzero(mask)
-    for covered in {id(known.covered): known.covered for known in members if known.covered is not None}.values():
+    for covered in stated.values():
         whole &= covered.ravel()[places]
     columns = np.flatnonzero(~whole)
     doubtful = to_host(values.take(columns, axis=1))

@@ -73,11 +73,12 @@ class Residuals:
         self.held_bytes += self._totals.nbytes + 4 * n * width * (welch is not None)
         self.held_bytes *= backend.is_gpu
         self.bytes_per_map = 4 * self.voxels + (0 if smooth is None else smooth.bytes_per_map + 16 * self.voxels)
-        self.effect, self.observed, self._energy = self._fit(progress)
-        strength = np.minimum(np.abs(self.observed) if two_sided else self.observed, model.ceiling)
-        self._bar = backend.upload(strength - _TIE * np.maximum(np.abs(strength), 1), np.float32)
+        effect, observed, self._energy = self._fit(progress)
+        self.effect, self.observed = backend.download(effect), backend.download(observed)
+        strength = backend.xp.minimum(abs(observed) if two_sided else observed, model.ceiling)
+        self._bar = (strength - _TIE * backend.xp.maximum(abs(strength), 1.0)).astype(np.float32)
 
-    def _fit(self, progress: Progress) -> tuple[np.ndarray, np.ndarray, Array]:
+    def _fit(self, progress: Progress) -> tuple[Array, Array, Array]:
         """Fills the tiles. Returns the effect and statistic in float64, and each voxel's relative sum of squares."""
         backend = self._backend
         model = self._model
@@ -112,7 +113,7 @@ class Residuals:
         if self._smooth is not None:
             variance = xp.maximum(rss, LEAST_RSS[8]) * energy
             statistic = statistic * xp.sqrt(variance / xp.maximum(self._smooth(variance[None])[0], 1e-300))
-        return backend.download(effect), backend.download(statistic), (energy * gain).astype(np.float32)
+        return effect, statistic, (energy * gain).astype(np.float32)
 
     def shuffled(
         self, rows: np.ndarray, weights: np.ndarray | None, counts: Array, *, needs_maps: bool

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -107,7 +108,7 @@ def subjects_table(names: Sequence[str], design: Design) -> Columns:
 
 def with_voxel_values(result: Result, values: Array, mask: np.ndarray | None) -> Result:
     """Keep those of the (maps, voxels of `mask`) `values` that any level can put in a cluster."""
-    least_p = np.minimum.reduce([item.data for name, item in result.items() if name.endswith("p_fwe")]).ravel()
+    least_p = reduce(np.minimum, [item.data for name, item in result.items() if name.endswith("p_fwe")]).ravel()
     places = np.flatnonzero(least_p <= np.float32(HIGHEST_LEVEL))
     if len(places) * len(values) > _MOST_VALUES:
         places = np.flatnonzero(least_p <= np.float32(ALPHA))
