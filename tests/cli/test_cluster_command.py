@@ -8,6 +8,7 @@ import pandas
 import pytest
 
 import napari_medgpu as mg
+from napari_medgpu.core.result import Map, Record
 
 GROUPS = np.broadcast_to(np.arange(12) // 4, (5, 6, 12))
 
@@ -76,3 +77,15 @@ def test_saved_centres_label_new_data_inside_a_thresholded_mask(medgpu):
 def test_a_fault_is_one_line_and_writes_nothing(medgpu, line, message):
     code, _, err = medgpu(f"cluster {line} -o out")
     assert code == 2 and err.count("\n") == 1 and message in err and not Path("out").exists()
+
+
+def test_directions_are_taken_from_a_fits_folder(medgpu):
+    axes = mg.load("v1.nii")
+    maps = [
+        Map(axes.map_of(axes.data[0], "fa"), "scalar", ""),
+        Map(axes.map_of(axes.data, "direction"), "direction", ""),
+    ]
+    mg.save(Record("dmri.fit").result(axes, maps, device="cpu"), "fit")
+    assert medgpu("cluster fit --method directions -k 3 -o out").code == 0
+    labels = mg.load("out/labels.nii.gz").data
+    assert len(np.unique(labels)) == len(np.unique(labels * 3 + GROUPS)) == 3

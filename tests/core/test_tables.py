@@ -51,3 +51,20 @@ def test_columns_of_one_name_are_all_kept():
     names = ["a", "a_", "a"]
     for columns in matrix_columns(matrix, names), as_columns(pandas.DataFrame(matrix, columns=names)):
         assert {name: values.tolist() for name, values in columns.items()} == {"a": [0], "a_": [1], "a__": [2]}
+
+
+def test_gaps_in_pandas_own_types_come_back_as_gaps_among_numbers(tmp_path):
+    frame = pandas.DataFrame({"whole": [3, 4], "count": [1, None], "flag": [None, True]})
+    mg.save(result_with(frame.convert_dtypes()), tmp_path)
+    expected = pandas.DataFrame({"whole": [3, 4], "count": [1, np.nan], "flag": [np.nan, 1]})
+    pandas.testing.assert_frame_equal(mg.load(tmp_path).tables["own"], expected)
+
+
+def test_a_covariate_named_as_a_clusters_column_gives_way():
+    rng = np.random.default_rng(0)
+    maps = rng.normal(size=(12, 4, 5, 6))
+    maps[:, 2, 2, 2] += 20
+    design = {"one": np.ones(12), "voxel_1_mean": rng.normal(size=12)}
+    values = mg.fmri.group_test(maps, design=design, contrasts="one", device="cpu").tables["subject_values"]
+    np.testing.assert_allclose(values["voxel_1_mean"], maps[:, 2, 2, 2])
+    np.testing.assert_allclose(values["voxel_1_mean_"], design["voxel_1_mean"])

@@ -103,5 +103,5 @@ def _embedded(
         usable[part] = backend.download(is_usable)
         pieces[part.start] = piece if stays else backend.download(piece)
 
-    backend.each(embed, compute.spans(count, size), lambda _: None)
+    backend.each(embed, compute.spans(count, size))
     return (xp if stays else np).concatenate([pieces.pop(start) for start in sorted(pieces)], axis=1), usable

@@ -12,8 +12,8 @@ from napari_medgpu.compute.products import product
 from napari_medgpu.compute.progress import Progress, ProgressCallback, announce, cancellable
 from napari_medgpu.compute.scheduler import turn
 from napari_medgpu.compute.sharing import executor_for
-from napari_medgpu.compute.threads import in_background, in_threads, thread_count
-from napari_medgpu.compute.tiles import Tile, plan_tiles, process_tiles, spans
+from napari_medgpu.compute.threads import in_background, in_threads, spans, thread_count
+from napari_medgpu.compute.tiles import Tile, plan_tiles, process_tiles
 
 __all__ = [
     "Array",

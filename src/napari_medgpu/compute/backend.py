@@ -14,7 +14,7 @@ from napari_medgpu.compute.blas import single_threaded_blas
 from napari_medgpu.compute.kernels import Kernels
 from napari_medgpu.compute.limits import free_memory
 from napari_medgpu.compute.memory import format_size, memory_limit, shortage
-from napari_medgpu.compute.threads import Part, in_threads, thread_count
+from napari_medgpu.compute.threads import Part, in_threads, spans, thread_count
 
 _VALUES_PER_SPAN = 1 << 18
 
@@ -76,19 +76,22 @@ class Backend:
         """How many parts `each` works on at once."""
         return 1 if self.is_gpu else thread_count()
 
-    def each(self, work: Callable[[Part], object], parts: Iterable[Part], done: Callable[[Part], object]) -> None:
+    def each(
+        self, work: Callable[[Part], object], parts: Iterable[Part], done: Callable[[Part], object] | None = None
+    ) -> None:
         """Work on parts: in threads on the CPU, and on a GPU in this thread, which owns the device and its pool."""
         if not self.is_gpu:
             in_threads(work, parts, done)
             return
         for part in parts:
             work(part)
-            done(part)
+            if done is not None:
+                done(part)
 
     def across(self, work: Callable[[slice], object], count: int, values_each: int = 1) -> None:
         """Light array code on `count` items: on the CPU in threads, in spans that fit a cache, and on a GPU at once."""
         size = max(1, count if self.is_gpu else _VALUES_PER_SPAN // max(1, values_each))
-        self.each(work, (slice(start, min(start + size, count)) for start in range(0, count, size)), lambda _: None)
+        self.each(work, spans(count, size))
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
         return self.xp.empty(shape, dtype)

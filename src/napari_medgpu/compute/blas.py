@@ -1,6 +1,6 @@
-"""BLAS gets one thread, since jobs run in a pool of our own.
+"""BLAS gets one thread, since jobs run in threads of our own.
 
-Its idle threads also spin for a tenth of a second after each call, which slows that pool threefold.
+Its idle threads also spin for a tenth of a second after each call, which slows ours threefold.
 """
 
 import sys

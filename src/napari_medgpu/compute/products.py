@@ -1,4 +1,4 @@
-"""Large matrix products on all cores. A job's BLAS has one thread, since most of its work is in a pool of our own."""
+"""Large matrix products on all cores. A job's BLAS has one thread, since most of its work is in threads of our own."""
 
 from typing import Any
 
@@ -6,8 +6,7 @@ import numpy as np
 
 from napari_medgpu.compute.arrays import Array
 from napari_medgpu.compute.kernels import blocks
-from napari_medgpu.compute.threads import in_threads, is_worker
-from napari_medgpu.compute.tiles import spans
+from napari_medgpu.compute.threads import in_threads, is_worker, spans
 
 _WORK_PER_PIECE = 1 << 24  # multiplications, which take a core about half a millisecond
 _MOST_PIECES = 32

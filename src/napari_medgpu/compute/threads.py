@@ -1,4 +1,4 @@
-"""CPU parallelism: serial, GIL-free work on parts, in a thread pool.
+"""CPU parallelism: serial, GIL-free work on parts, in a team of threads.
 
 Numba's own `parallel=True` is never used: on its fallback threading layer the process aborts when napari runs a
 Numba function of its own during a job.
@@ -31,6 +31,11 @@ def thread_count() -> int:
     if not setting.isdecimal() or int(setting) < 1:
         raise MedGPUError(f"MEDGPU_THREADS is {setting!r}; set it to a whole number of at least 1, or unset it.")
     return int(setting)
+
+
+def spans(count: int, most: int) -> list[slice]:
+    """`range(count)` as slices of `most` items; the last may be shorter."""
+    return [slice(start, min(start + most, count)) for start in range(0, count, most)]
 
 
 def in_threads(

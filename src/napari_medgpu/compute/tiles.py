@@ -10,14 +10,10 @@ import numpy as np
 
 from napari_medgpu.compute.arrays import Array, array_module, is_cupy, to_host
 from napari_medgpu.compute.backend import Backend
+from napari_medgpu.compute.threads import spans
 
 TILE_BUFFERS = 4
 """The float32 arrays of a tile's size that `process_tiles` holds: two for input and two for each output."""
-
-
-def spans(count: int, most: int) -> list[slice]:
-    """`range(count)` as slices of `most` items; the last may be shorter."""
-    return [slice(start, min(start + most, count)) for start in range(0, count, most)]
 
 
 def pieces(shape: tuple[int, ...], most: int) -> Iterator[tuple[int | slice, ...]]:

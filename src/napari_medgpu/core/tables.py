@@ -8,7 +8,7 @@ import numpy as np
 from napari_medgpu.core.read_only import ReadOnly
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
+    from pandas import DataFrame, Series
 
 Columns: TypeAlias = dict[str, np.ndarray]
 """Arrays of one length, by name."""
@@ -37,10 +37,15 @@ def row_columns(rows: list[dict[str, Any]]) -> Columns:
 def as_columns(table: AnyTable) -> Columns:
     if isinstance(table, dict):
         return dict(table)
-    return named_columns(
-        (name, np.asarray(cells) if cells.dtype.kind in "biuf" else cells.to_numpy(object, na_value=np.nan))
-        for name, cells in table.items()
-    )
+    return named_columns((name, _values_of(cells)) for name, cells in table.items())
+
+
+def _values_of(cells: "Series") -> np.ndarray:
+    """Gaps become NaN, also among pandas' own whole numbers and booleans."""
+    if cells.dtype.kind not in "biuf":
+        return np.asarray(cells.to_numpy(object, na_value=np.nan))
+    has_gaps = not isinstance(cells.dtype, np.dtype) and cells.hasnans
+    return np.asarray(cells.to_numpy(np.float64, na_value=np.nan) if has_gaps else cells)
 
 
 def as_frame(table: AnyTable) -> "DataFrame":

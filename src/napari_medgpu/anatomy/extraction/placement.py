@@ -172,7 +172,7 @@ def _scores(backend: Backend, sample: _Sample, head: Head, poses: np.ndarray) ->
         products = [seen @ sample.by_pair, values @ sample.by_class, (values * values) @ sample.regions]
         sums[part] = xp.concatenate([product.reshape(len(seen), 2, -1) for product in products], axis=2)
 
-    backend.each(add, spans(len(poses), _VALUES_PER_BATCH[backend.is_gpu] // sample.count), lambda _: None)
+    backend.each(add, spans(len(poses), _VALUES_PER_BATCH[backend.is_gpu] // sample.count))
     totals = backend.download(sums).astype(np.float64)
     pairs = totals[..., : CLASSES**2].reshape(-1, 2, CLASSES, CLASSES)
     by_class = totals[..., CLASSES**2 : -1]

@@ -53,7 +53,7 @@ def silhouette(backend: Backend, points: np.ndarray, labels: np.ndarray) -> floa
         widths[part] = np.where(others.all(axis=1), _contrast(sums / np.maximum(others, 1), own[part]), 0)
 
     step = backend.how_many_fit(40 * len(own) * backend.workers, reserved=rows.nbytes, most=_ROWS_AT_ONCE)
-    backend.each(measure, spans(len(own), step), lambda _: None)
+    backend.each(measure, spans(len(own), step))
     return float(widths.mean())
 
 

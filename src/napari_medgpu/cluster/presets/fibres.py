@@ -1,5 +1,7 @@
 """`cluster.directions`."""
 
+import os
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -8,6 +10,7 @@ from napari_medgpu.cluster.operator import kmeans
 from napari_medgpu.cluster.options import AutoMask, Clusters, Features, Iterations, Restarts, Tolerance, Voxels
 from napari_medgpu.cluster.presets.shared import centres_in
 from napari_medgpu.compute import to_host
+from napari_medgpu.core import kinds
 from napari_medgpu.core.markers import (
     FromStep,
     Label,
@@ -23,11 +26,17 @@ from napari_medgpu.core.types import (
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io import as_stack
+from napari_medgpu.io.results.folder import is_result, read_result
+
+
+class _ImagesOrFit(kinds.ImageFiles):
+    def reading(self, text: str) -> kinds.Reading | None:
+        return "name" if is_result(Path(text)) else "image"
 
 
 @operator("cluster.directions", command="cluster", method="directions", suffix="direction", revision=2)
 def directions(
-    data: Annotated[Features | Result, FromStep("direction")],
+    data: Annotated[Features | Result, _ImagesOrFit(), FromStep("direction")],
     k: Annotated[Clusters, Label("Clusters", start=3)],
     *,
     mask: Voxels = None,
@@ -45,7 +54,8 @@ def directions(
     Parameters
     ----------
     data
-        The x, y and z of a vector in each voxel, as three frames or images. Its length and sign play no part.
+        The x, y and z of a vector in each voxel, as three frames or images, or a fit's result.
+        Its length and sign play no part.
     position_weight
         A voxel's distance from a cluster is the squared sine of their angle, plus the square of this times the
         millimetres to its centroid. At 0.02, 25 mm count as much as 30 degrees.
@@ -99,6 +109,9 @@ def directions(
 
 
 def _vectors(data: Images | Result) -> Volume:
+    only = data[0] if isinstance(data, list | tuple) and len(data) == 1 else data
+    if isinstance(only, str | os.PathLike) and is_result(Path(only)):
+        data = read_result(Path(only))
     if isinstance(data, Result):
         found = [item.volume for item in data.maps.values() if item.kind == "direction"]
         if not found:

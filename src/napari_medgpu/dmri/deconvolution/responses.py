@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,9 +19,6 @@ from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.results.folder import is_result, read_result
 from napari_medgpu.io.tables.table import Table, read_table, table_from_frame
 from napari_medgpu.io.tables.text import as_path, read_numbers, read_table_text
-
-if TYPE_CHECKING:
-    pass
 
 RESPONSES = "responses"
 """The table's name."""

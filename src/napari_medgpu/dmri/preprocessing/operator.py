@@ -51,7 +51,15 @@ def _rehearsals() -> list[dict[str, Any]]:
     return [{"dwi": head, "gradients": gradients, "phase_direction": "j"}]
 
 
-@operator(OPERATOR, command="dwi-preprocess", image="preproc", gives=("mask",), suffix="dwi", rehearsals=_rehearsals)
+@operator(
+    OPERATOR,
+    command="dwi-preprocess",
+    image="preproc",
+    gives=("mask",),
+    suffix="dwi",
+    revision=2,
+    rehearsals=_rehearsals,
+)
 def preprocess(
     dwi: Annotated[Image, Label("Raw scan")],
     *,

@@ -105,7 +105,6 @@ class Denoiser:
             backend.each(
                 lambda part: rician.remove_floor(values[part], level, *backend.empty((2, *values[part].shape))),
                 spans(len(values), blocks.GROUP if backend.is_gpu else 1),
-                lambda _: None,
             )
         xp.copyto(values, image, where=~is_changed)
         return values

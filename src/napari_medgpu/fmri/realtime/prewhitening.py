@@ -126,7 +126,7 @@ class PrewhitenedModel(RunningModel):
             own, pooled = (weights @ ar.spectrum(each[:, part], waves) for each in noise.correlations)
             relative[part] = backend.xp.maximum(own, pooled)
 
-        backend.each(work, self._parts, lambda _: None)
+        backend.each(work, self._parts)
         return relative
 
     def _fit_noise(self, df: int) -> _Noise:
@@ -186,5 +186,5 @@ class PrewhitenedModel(RunningModel):
                     scale = is_noisy / backend.xp.maximum(lagged, 1e-300)
                 correlations[lag, part] = lagged * scale
 
-        backend.each(work, self._parts, lambda _: None)
+        backend.each(work, self._parts)
         return rss, correlations

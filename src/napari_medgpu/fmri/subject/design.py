@@ -21,7 +21,7 @@ DRIFTS = ("cubic", "cosine", "none")
 DERIVATIVE = "_derivative"
 _MOST_LOST = 2 / 3  # of a condition's variance
 
-Columns: TypeAlias = list[tuple[str, np.ndarray]]
+Regressors: TypeAlias = list[tuple[str, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -105,12 +105,12 @@ def design_from_matrix(runs: Sequence[Timing], given: Any, contrasts: Any, recip
     return _joined(matrix, names, found, runs, nuisance, warnings), confounds
 
 
-def with_columns(design: Design, runs: Sequence[Timing], own: Sequence[Columns]) -> Design:
+def with_columns(design: Design, runs: Sequence[Timing], own: Sequence[Regressors]) -> Design:
     """The design with more nuisance columns for each run."""
     return _joined(design.matrix, design.columns, design.contrasts, runs, own, design.warnings)
 
 
-def _names(own: Sequence[Columns]) -> list[str]:
+def _names(own: Sequence[Regressors]) -> list[str]:
     return list(dict.fromkeys(name for listed in own for name, _ in listed))
 
 
@@ -119,7 +119,7 @@ def _joined(
     names: Sequence[str],
     contrasts: Sequence[Contrast],
     runs: Sequence[Timing],
-    own: Sequence[Columns],
+    own: Sequence[Regressors],
     warnings: Sequence[str],
 ) -> Design:
     """The columns that the runs share, to which the contrasts refer, and then each run's own."""
@@ -147,7 +147,7 @@ def _response(events: Events | None, run: Timing, recipe: Recipe) -> np.ndarray:
     return regressors(events, run.times, recipe.hrf, derivative=recipe.derivative, earliest=earliest)
 
 
-def drift_columns(run: Timing, recipe: Recipe) -> Columns:
+def drift_columns(run: Timing, recipe: Recipe) -> Regressors:
     if recipe.drift == "cosine":
         count = math.floor(2 * run.volumes * run.tr * recipe.high_pass)
         if count >= run.volumes - 1:
@@ -160,7 +160,11 @@ def drift_columns(run: Timing, recipe: Recipe) -> Columns:
 
 
 def _lost_to_cosines(
-    task: np.ndarray, names: Sequence[str], contrasts: Sequence[Contrast], drifts: Sequence[Columns], high_pass: float
+    task: np.ndarray,
+    names: Sequence[str],
+    contrasts: Sequence[Contrast],
+    drifts: Sequence[Regressors],
+    high_pass: float,
 ) -> list[str]:
     """Warn of the tested conditions that are so slow that the drift takes most of them."""
     whole = np.zeros(len(names))
@@ -179,7 +183,7 @@ def _lost_to_cosines(
     ]
 
 
-def _confounds(runs: Sequence[Timing], recipe: Recipe, warnings: list[str]) -> list[Columns]:
+def _confounds(runs: Sequence[Timing], recipe: Recipe, warnings: list[str]) -> list[Regressors]:
     given = recipe.confounds
     if given is None:
         if recipe.confound_columns is not None:

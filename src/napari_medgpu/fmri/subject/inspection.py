@@ -9,7 +9,7 @@ import numpy as np
 
 from napari_medgpu.compute import Progress, in_threads, to_host
 from napari_medgpu.core.volume import Volume
-from napari_medgpu.fmri.subject.design import Columns, Timing, with_columns
+from napari_medgpu.fmri.subject.design import Regressors, Timing, with_columns
 from napari_medgpu.fmri.subject.earlier_filtering import refuse_low_pass, removed_columns
 from napari_medgpu.fmri.subject.outliers import refuse_shared_noise, wild_volumes
 from napari_medgpu.fmri.subject.prewhitening import Partition, orthonormal
@@ -51,7 +51,7 @@ def inspect_runs(
     progress: Progress,
 ) -> Inspected:
     partition = Partition.of(design, spans_of(timings))
-    added: list[Columns] = []
+    added: list[Regressors] = []
     removed_counts = []
     outliers = []
     all_residuals = []

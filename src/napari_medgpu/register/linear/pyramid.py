@@ -147,7 +147,7 @@ def _shrunk(
             planes[1, part] = within_slices(usable.astype(np.float32))
         planes[0, part] = within_slices(slab)
 
-    backend.each(work, spans(int(shape[0]), max(1, _VOXELS_PER_SLAB // int(shape[1:].prod()))), lambda _: None)
+    backend.each(work, spans(int(shape[0]), max(1, _VOXELS_PER_SLAB // int(shape[1:].prod()))))
     sums, weights = product(along_z, planes.reshape(2, int(shape[0]), -1)).reshape(2, *lengths.tolist())
     values = xp.where(weights > 0.4, sums / xp.maximum(weights, np.float32(0.4)), np.float32(np.nan))
     to_old = np.diag([*ratios, 1.0])

@@ -1,5 +1,6 @@
 """Each subject's values in the clusters of a group test, to plot and to export. All come from the `Result`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -28,6 +29,7 @@ VALUES = "subject_values"
 VOXEL_VALUES = "voxel_values"
 
 _OWN_COLUMNS = ("map", "subject")
+_COLUMN_OF_VALUES = re.compile(r"(voxel|extent|mass|tfce)_\d+_(mean|peak|subpeak_\d+)|region_\d+(_\d+)?")
 _MOST_VALUES = 1 << 24  # beyond which only the voxels that are significant at 0.05 are kept, and then none
 
 
@@ -102,8 +104,12 @@ def subjects_table(names: Sequence[str], design: Design) -> Columns:
     assert design.subjects is not None
     columns: dict[str, Any] = {"map": [name or f"map {row}" for row, name in enumerate(names, 1)]}
     columns["subject"] = design.subject_ids or (design.subjects + 1).astype(str)
-    columns |= {name + "_" * (name in _OWN_COLUMNS): values for name, values in design.variables.items()}
+    columns |= {name + "_" * _is_taken(name): values for name, values in design.variables.items()}
     return {name: np.asarray(values) for name, values in columns.items()}
+
+
+def _is_taken(name: str) -> bool:
+    return name in _OWN_COLUMNS or bool(_COLUMN_OF_VALUES.fullmatch(name))
 
 
 def with_voxel_values(result: Result, values: Array, mask: np.ndarray | None) -> Result:
