@@ -9,7 +9,7 @@ from napari_medgpu.anatomy.extraction.atlas import CLASSES, SKULL_MM, Atlas
 from napari_medgpu.anatomy.extraction.contrast import contrast_from
 from napari_medgpu.anatomy.extraction.head import Head
 from napari_medgpu.anatomy.extraction.probe import probe
-from napari_medgpu.compute import Backend, Progress, spans
+from napari_medgpu.compute import Backend, Progress, in_threads, spans
 from napari_medgpu.core.rotations import from_angles
 
 STEPS = 6
@@ -39,6 +39,7 @@ _STRIDE = 1.6  # noise in the gradient makes Gauss-Newton's steps too short
 _LEAST_SHARE = 0.05
 _RADIUS_MM = 60.0
 _MOST_STEP_MM = 6.0
+_REGRESSIONS_PER_TASK = 1024
 _VALUES_PER_BATCH = {False: 1 << 16, True: 1 << 22}  # by whether the device is a GPU
 
 
@@ -174,6 +175,11 @@ def _scores(backend: Backend, sample: _Sample, head: Head, poses: np.ndarray) ->
 
     backend.each(add, spans(len(poses), _VALUES_PER_BATCH[backend.is_gpu] // sample.count))
     totals = backend.download(sums).astype(np.float64)
+    parts = spans(len(totals), _REGRESSIONS_PER_TASK)
+    return np.concatenate(in_threads(lambda part: _explained(totals[part], sample), parts))
+
+
+def _explained(totals: np.ndarray, sample: _Sample) -> np.ndarray:
     pairs = totals[..., : CLASSES**2].reshape(-1, 2, CLASSES, CLASSES)
     by_class = totals[..., CLASSES**2 : -1]
     count = pairs.sum(axis=(2, 3))
