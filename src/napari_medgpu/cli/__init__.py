@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -104,11 +104,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     printed_warnings.clear()
     try:
         words = sys.argv[1:] if arguments is None else arguments
-        wants_gpu = arguments is None and _wants_first_gpu(words)
-        app = _app_of_this_process(words, wants_gpu) if arguments is None else app_with(_first_word(words))
-        if _first_word(words) == ["study"]:
-            arguments = _with_lists_spelt_out(words)
-        with gpu_head_start() if wants_gpu else nullcontext():
+        with ExitStack() as beside:
+            app = _app_of_this_process(words, beside) if arguments is None else app_with(_first_word(words))
+            if _first_word(words) == ["study"]:
+                arguments = _with_lists_spelt_out(words)
             app(arguments, prog_name="medgpu")
     except MedGPUError as error:
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
@@ -127,15 +126,18 @@ def _wants_first_gpu(words: Sequence[str]) -> bool:
     return _is_operator(words) and not _NO_OWN_GPU.search(" ".join(words)) and find_spec("cupy") is not None
 
 
-def _app_of_this_process(words: Sequence[str], wants_gpu: bool) -> typer.Typer:
-    if wants_gpu:
+def _app_of_this_process(words: Sequence[str], beside: ExitStack) -> typer.Typer:
+    """The GPU is made ready `beside` the operator's imports and its work."""
+    if wants_gpu := _wants_first_gpu(words):
         start_gpu_driver()
     with importing():
-        app = app_with(_first_word(words))
         if _is_operator(words):
+            import_nibabel_alone()
             put_off_imports()
         if wants_gpu:
             import_cupy_alone()
+            beside.enter_context(gpu_head_start())
+        app = app_with(_first_word(words))
     atexit.register(gc.freeze)  # or Python would search all that was imported for garbage before it ends
     return app
 

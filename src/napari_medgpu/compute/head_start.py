@@ -69,9 +69,11 @@ def _switching_often() -> Iterator[None]:
 
 
 def _load_libraries(is_over: threading.Event) -> None:
-    """CUB and cuBLAS take up to a tenth of a second each at their first use."""
-    matrix = cupy.asarray(np.ones((2, 2), np.float32))
-    for operation in matrix.sum, partial(cupy.matmul, matrix, matrix):
+    """CUB and cuBLAS take up to a tenth of a second at their first use, and cuBLAS more for each kind of product."""
+    floats, doubles = (cupy.asarray(np.ones((32, 4096), own)) for own in (np.float32, float))
+    square = floats.ravel()[:1024].reshape(32, 32)
+    pairs = (square, floats), (floats, floats.T), (doubles, doubles.T)
+    for operation in floats.sum, *(partial(cupy.matmul, *pair) for pair in pairs):
         if not is_over.is_set():
             operation()
 
