@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from types import SimpleNamespace
 from typing import Literal
 
 import numpy as np
@@ -149,3 +150,13 @@ def test_the_window_has_a_turn_between_layers_but_no_other_result_does(qtbot, vi
     viewer.layers.clear()
     seen.clear()
     assert len(mg.show(result, viewer)) == len(viewer.layers) == 3 and not seen
+
+
+def test_a_rehearsals_garbage_is_collected_once_in_the_windows_thread(qtbot, toy, dock, monkeypatch):
+    collected = []
+    note = SimpleNamespace(collect=lambda: collected.append((threading.current_thread(), len(toy.calls))))
+    monkeypatch.setattr(rehearsal, "gc", note)
+    dock()
+    qtbot.waitUntil(lambda: bool(collected))
+    qtbot.wait(100)
+    assert collected == [(threading.main_thread(), 1)]

@@ -1,5 +1,6 @@
 """Compiling a panel's operator in the background, while the user fills in the form."""
 
+import gc
 import logging
 import threading
 import warnings
@@ -67,6 +68,7 @@ class Rehearsal:
         self._panel = panel
         self._plan = plan
         self._last_plan: Plan | None = None
+        self._left_garbage = False
         self._jobs = Jobs(panel, self._poll, _POLL_MS)
 
     def start(self) -> None:
@@ -84,6 +86,10 @@ class Rehearsal:
             self._jobs.cancel()
         elif plan not in rehearsed and not any_job_runs():
             self._jobs.launch(partial(rehearse, plan), gives_way=True)
+            self._left_garbage = True
+        elif self._left_garbage and plan in rehearsed and not any_job_runs():
+            gc.collect()  # compiling makes a full collection due, which would otherwise hold up the first Run
+            self._left_garbage = False
         self._last_plan = plan
 
 
