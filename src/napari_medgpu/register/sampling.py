@@ -179,7 +179,7 @@ def determinants(mapping: Mapping) -> np.ndarray:
         out[slab] = mapping.backend.download(ratio).reshape(out[slab].shape)
 
     most = _MOST_VALUES if mapping.backend.is_gpu else _POINTS_PER_TASK
-    mapping.backend.each(fill, mapping.slabs(_BYTES_PER_SLOPES, most_voxels=most))
+    mapping.backend.each(fill, mapping.slabs(_BYTES_PER_SLOPES * mapping.backend.workers, most_voxels=most))
     return out
 
 
