@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from napari_medgpu.compute import spans
 from napari_medgpu.core.tables import AnyTable, as_columns, row_count
 from napari_medgpu.errors import MedGPUError
 from napari_medgpu.io.tables.cells import escape_formula, is_gap, unescape_formula
@@ -30,10 +31,8 @@ def write_table(table: AnyTable, path: Path, pause: Callable[[], object] | None 
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter="\t", lineterminator="\n")
         writer.writerow(map(_text_of, columns))
-        for start in range(0, row_count(columns), step):
-            writer.writerows(
-                zip(*(_cells_of(values[start : start + step]) for values in columns.values()), strict=True)
-            )
+        for rows in spans(row_count(columns), step):
+            writer.writerows(zip(*(_cells_of(values[rows]) for values in columns.values()), strict=True))
             if pause:
                 pause()
 
