@@ -1,6 +1,7 @@
 """The smooth field that multiplies an MR image, estimated as N4 does (Tustison et al. 2010)."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -92,7 +93,7 @@ def find_field(
     logs = np.log(samples[usable])
     low, high = np.quantile(logs, [_OUTLIERS, 1 - _OUTLIERS])
     logs = backend.upload(logs.clip(low, high) - logs.mean(), np.float32)
-    start = logs
+    start = logs.copy()
 
     positions = [np.arange(part.start, part.stop, part.step) for part in lattice]
     spans = np.maximum(np.rint(extent_mm / _FIRST_SPAN_MM), 1).astype(int)
@@ -100,19 +101,29 @@ def find_field(
     for level in range(levels):
         axes = zip(positions, box, spans * 2**level + 3, strict=True)
         spline = _Spline(backend, [_basis(*axis) for axis in axes], usable)
-        total = xp.zeros(spline.shape, np.float32)
-        for iteration in range(1, _ITERATIONS + 1):
-            update = spline.fit(excess(backend, logs))
-            change = spline.at_samples(update)
-            total += update
-            logs = logs - change
-            if iteration % _CHECK_EVERY == 0 and float(change.std()) < _TOLERANCE:
-                break
-        coefficients.append(backend.download(total).astype(np.float64))
+        coefficients.append(_take_out(backend, spline, logs))
         if counter is not None:
             counter.advance()
     coefficients[0] -= float((start - logs).mean())
     return BiasField(coefficients, box)
+
+
+def _take_out(backend: Backend, spline: "_Spline", logs: Array) -> np.ndarray:
+    """Take one level's field out of `logs`, in place, and return its coefficients."""
+    total = backend.xp.zeros(spline.shape, np.float32)
+
+    def step() -> Array:
+        nonlocal total, logs
+        update = spline.fit(excess(backend, logs))
+        change = spline.at_samples(update)
+        total += update
+        logs -= change
+        return change
+
+    for iteration, change in enumerate(islice(backend.iterations(step), _ITERATIONS), 1):
+        if iteration % _CHECK_EVERY == 0 and float(change.std()) < _TOLERANCE:
+            break
+    return backend.download(total).astype(np.float64)
 
 
 def _lattice(box: tuple[slice, ...], extent_mm: np.ndarray, spacing_mm: np.ndarray) -> tuple[slice, ...]:

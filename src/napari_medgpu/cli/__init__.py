@@ -118,12 +118,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(130)
 
 
-def _is_operator(words: Sequence[str]) -> bool:
+def is_operator(words: Sequence[str]) -> bool:
     return not catalogue.COMMANDS.keys().isdisjoint(_first_word(words))
 
 
 def _wants_first_gpu(words: Sequence[str]) -> bool:
-    return _is_operator(words) and not _NO_OWN_GPU.search(" ".join(words)) and find_spec("cupy") is not None
+    return is_operator(words) and not _NO_OWN_GPU.search(" ".join(words)) and find_spec("cupy") is not None
 
 
 def _app_of_this_process(words: Sequence[str], beside: ExitStack) -> typer.Typer:
@@ -131,7 +131,7 @@ def _app_of_this_process(words: Sequence[str], beside: ExitStack) -> typer.Typer
     if wants_gpu := _wants_first_gpu(words):
         start_gpu_driver()
     with importing():
-        if _is_operator(words):
+        if is_operator(words):
             import_nibabel_alone()
             put_off_imports()
         if wants_gpu:

@@ -1,5 +1,6 @@
 """A quicker start and end for a command's own process."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -27,6 +28,29 @@ def importing() -> Iterator[None]:
         gc.freeze()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         gc.enable()
+
+
+@contextmanager
+def quick_end() -> Iterator[None]:
+    """If the block exits with success, the process ends as soon as its threads and its exit handlers have.
+
+    Taking Python's modules and CUDA's libraries apart takes a tenth of a second, and the system frees them anyway.
+    """
+    codes: list[object] = []
+
+    @atexit.register  # before the job's own handlers, so it runs after them
+    def end() -> None:
+        if codes == [0]:
+            with suppress(OSError, AttributeError):  # a stream is closed, as Python's own end will say
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(0)
+
+    try:
+        yield
+    except SystemExit as ending:
+        codes.append(ending.code)
+        raise
 
 
 @contextmanager

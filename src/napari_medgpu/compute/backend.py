@@ -145,6 +145,14 @@ class Backend:
         """In place of `recorded`, for work that breaks its rules."""
         return lambda *arrays: work(*map(self.upload, arrays))
 
+    def iterations(self, step: Callable[[], Array]) -> Iterator[Array]:
+        """The results of `step`, again and again. It keeps its state by changing this device's arrays in place.
+
+        A GPU replays the second step's kernels, so it must neither transfer, wait nor call BLAS, as for `recorded`.
+        """
+        while True:
+            yield step()
+
     def load(self, source: str, **defines: int) -> Kernels:
         """Compile CUDA C++ text (see `read_source`), or take it from the cache.
 

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from napari_medgpu.compute import transfers
 from napari_medgpu.compute.arrays import Array, is_cupy
 from napari_medgpu.compute.backend import Backend, Work
-from napari_medgpu.compute.graphs import Graph
+from napari_medgpu.compute.graphs import Graph, replays
 from napari_medgpu.compute.kernels import Kernels, with_defines
 from napari_medgpu.compute.memory import format_size, shortage
 from napari_medgpu.compute.pool import JobPool
@@ -114,7 +114,7 @@ class CudaBackend(Backend):
             return cupy.ascontiguousarray(cupy.asarray(array), dtype)
         array = np.asarray(array)
         if array.nbytes < transfers.WORTH_STAGING:
-            return cupy.asarray(np.ascontiguousarray(array, dtype))
+            return transfers.uploaded(np.ascontiguousarray(array, dtype))
         target = self.empty(array.shape, array.dtype if dtype is None else dtype)
         self.synchronise()  # a running kernel may still use the memory that the pool has just handed on
         self.copy(array, target)
@@ -156,6 +156,9 @@ class CudaBackend(Backend):
 
     def recorded(self, work: Work, *examples: np.ndarray) -> Work:
         return Graph(work, examples)
+
+    def iterations(self, step: Callable[[], Array]) -> Iterator[Array]:
+        return replays(step)
 
     def load(self, source: str, **defines: int) -> Kernels:
         return _compile(self._index, source, **defines)

@@ -3,13 +3,16 @@
 The job waits for none of it: what is not ready, it loads or compiles itself.
 """
 
+import inspect
 import sys
 import threading
+import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import cupy
@@ -19,12 +22,13 @@ from cupy.cuda import compiler
 from napari_medgpu.compute.cuda import plain_reductions
 from napari_medgpu.compute.nvrtc_process import compiler_process
 from napari_medgpu.compute.threads import thread_count
+from napari_medgpu.compute.transfers import pin_ahead
 from napari_medgpu.compute.usual_operations import Operation, usual_operations
 
 _MOST_PROCESSES = 12
 _SWITCH_SECONDS = 5e-4  # for which a thread keeps Python's lock; compiling a kernel asks for it some dozens of times
 _MARK = 'extern "C" __global__ void usual_operations() {}'
-"""A kernel that is in CuPy's cache once all the usual operations are."""
+"""A kernel that is in CuPy's cache once all of this release's usual operations are."""
 
 _this_thread = threading.local()
 
@@ -73,13 +77,14 @@ def _load_libraries(is_over: threading.Event) -> None:
     floats, doubles = (cupy.asarray(np.ones((32, 4096), own)) for own in (np.float32, float))
     square = floats.ravel()[:1024].reshape(32, 32)
     pairs = (square, floats), (floats, floats.T), (doubles, doubles.T)
-    for operation in floats.sum, *(partial(cupy.matmul, *pair) for pair in pairs):
+    for operation in floats.sum, *(partial(cupy.matmul, *pair) for pair in pairs), pin_ahead:
         if not is_over.is_set():
             operation()
 
 
 def _mark() -> None:
-    cupy.RawKernel(_MARK, "usual_operations").compile()
+    edition = zlib.crc32(Path(inspect.getfile(usual_operations)).read_bytes())
+    cupy.RawKernel(f"{_MARK} // {edition}", "usual_operations").compile()
 
 
 def _is_marked() -> bool:

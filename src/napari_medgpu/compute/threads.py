@@ -39,14 +39,18 @@ def spans(count: int, most: int) -> list[slice]:
 
 
 def in_threads(
-    work: Callable[[Part], Output], parts: Iterable[Part], done: Callable[[Part], object] | None = None
+    work: Callable[[Part], Output],
+    parts: Iterable[Part],
+    done: Callable[[Part], object] | None = None,
+    *,
+    most: int | None = None,
 ) -> list[Output]:
-    """Return `work(part)` for each part, in order.
+    """Return `work(part)` for each part, in order, working on at `most` so many at once.
 
     `done(part)` is called in the caller's thread. If it or `work` raises, the parts not yet begun are dropped.
     """
     parts = list(parts)
-    threads = thread_count()
+    threads = min(thread_count(), most or len(parts))
     outputs = []
     with _started(work, parts, threads) if min(threads, len(parts)) > 1 else nullcontext(map(work, parts)) as found:
         for part, output in zip(parts, found, strict=True):

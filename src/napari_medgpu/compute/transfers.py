@@ -7,7 +7,7 @@ a fresh array, and convert type and strides on the way.
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -19,6 +19,7 @@ from napari_medgpu.compute.threads import in_threads, thread_count
 from napari_medgpu.compute.tiles import pieces
 
 WORTH_STAGING = 1 << 23
+_WORTH_PINNING = range(1 << 16, 1 << 20)  # bytes
 _BUFFER_BYTES = 1 << 22
 _MOST_THREADS = 8
 
@@ -39,6 +40,26 @@ def _lane(index: int) -> Iterator[tuple[np.ndarray, Any]]:
             yield lane
         finally:
             idle.put(lane)
+
+
+def uploaded(host: np.ndarray) -> Array:
+    """A contiguous array that is not worth staging, on the current device.
+
+    CuPy copies it to pinned memory first, so as not to wait for running kernels.
+    The driver does that sooner for a small one, and pinning a large one takes longer than its transfer.
+    """
+    if host.nbytes in _WORTH_PINNING or not host.size or not host.dtype.isnative:
+        return cupy.asarray(host)
+    target = cupy.empty(host.shape, host.dtype)
+    target.data.copy_from_host_async(host.ctypes.data, host.nbytes)
+    return target
+
+
+def pin_ahead() -> None:
+    """Make the current device's buffers, which takes longer than most transfers."""
+    with ExitStack() as held:
+        for _ in range(min(_MOST_THREADS, thread_count())):
+            held.enter_context(_lane(cupy.cuda.runtime.getDevice()))
 
 
 def move(device: Array, host: np.ndarray, *, to_device: bool) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -32,12 +33,18 @@ def jobs_of(
     the nearest linear function.
     """
     count = len(matrices)
-    halves = np.array(shape)[:, None] / 2
-    indices = halves - 0.5 + halves * _LATTICE
-    terms = np.array(monomials(halves * _LATTICE))
-    shifts = np.broadcast_to(shift(indices), (count, indices.shape[1])) @ np.linalg.pinv(terms)
-    gains = np.broadcast_to(gain(indices), (count, indices.shape[1])) @ np.linalg.pinv(terms[:4])
+    indices, to_quadratic, to_linear = _fitting(tuple(shape))
+    shifts = np.broadcast_to(shift(indices), (count, indices.shape[1])) @ to_quadratic
+    gains = np.broadcast_to(gain(indices), (count, indices.shape[1])) @ to_linear
     return np.column_stack([matrices[:, :3].reshape(count, 12), np.broadcast_to(directions, (count, 3)), shifts, gains])
+
+
+@lru_cache(8)
+def _fitting(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Some indices, and what takes values there to the coefficients of a quadratic, and of a linear function."""
+    halves = np.array(shape)[:, None] / 2
+    terms = np.array(monomials(halves * _LATTICE))
+    return halves - 0.5 + halves * _LATTICE, np.linalg.pinv(terms), np.linalg.pinv(terms[:4])
 
 
 def sample(

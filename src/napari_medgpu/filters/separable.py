@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, blocks, product, read_source
+from napari_medgpu.compute import Array, Backend, array_module, blocks, is_cupy, product, read_source
 
 _THREADS = 256
+_MOST_FOR_PLAIN_PRODUCTS = 1 << 21  # values; CuPy takes three times as long to start a stack of products as one
 MOST_WITHOUT_BLAS = 1 << 21
 """The voxels of a single volume up to which `Separable` uses its own kernel on a GPU."""
 
@@ -20,6 +21,11 @@ def along_axes(volumes: Array, matrices: Sequence[Array]) -> Array:
     """
     along_z, along_y, along_x = matrices
     count, depth, height, width = volumes.shape
+    if is_cupy(volumes) and volumes.size <= _MOST_FOR_PLAIN_PRODUCTS:
+        for matrix in along_x, along_y, along_z:  # each brings its axis to the front
+            volumes = matrix @ volumes.reshape(-1, matrix.shape[1]).T
+        volumes = array_module(volumes).ascontiguousarray(volumes.reshape(-1, count).T)
+        return volumes.reshape(count, len(along_z), len(along_y), len(along_x))
     volumes = product(volumes.reshape(-1, width), along_x.T)
     volumes = product(along_y, volumes.reshape(count * depth, height, -1))
     volumes = product(along_z, volumes.reshape(count, depth, -1))

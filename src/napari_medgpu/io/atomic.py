@@ -4,6 +4,7 @@ import gc
 import mmap
 import os
 import shutil
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from napari_medgpu.io.names import files_of
 from napari_medgpu.io.unfinished import remove_abandoned, temporary_beside
 
 Stage: TypeAlias = Callable[[Path], Path]
-"""Given the final name of a file, returns the temporary name to write it under."""
+"""Given the final name of a file, returns the temporary name to write it under. Threads may share it."""
 
 
 @contextmanager
@@ -24,6 +25,7 @@ def writing(destination: Path, *, stale: Collection[Path] = ()) -> Iterator[Stag
     The `stale` files are deleted before any file is replaced, but after new ones appear, which may be their copies.
     """
     staged: dict[Path, Path] = {}
+    staging = threading.Lock()
 
     def stage(path: Path) -> Path:
         path = path.resolve()  # write through a link rather than replace it
@@ -32,9 +34,10 @@ def writing(destination: Path, *, stale: Collection[Path] = ()) -> Iterator[Stag
         if path.exists() and not path.stat().st_mode & 0o222:  # renaming would replace it all the same
             raise MedGPUError(f"Cannot write {path}: it is marked read-only. Choose another name.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        if all(path.parent != other.parent for other in staged):
-            remove_abandoned(path.parent)
-        return staged.setdefault(path, temporary_beside(path))
+        with staging:
+            if all(path.parent != other.parent for other in staged):
+                remove_abandoned(path.parent)
+            return staged.setdefault(path, temporary_beside(path))
 
     try:
         yield stage

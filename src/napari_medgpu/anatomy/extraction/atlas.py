@@ -1,7 +1,7 @@
 """The template as shares of tissue classes, in whose terms any contrast can be written."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +39,12 @@ class Atlas:
 
     def points(self, places: np.ndarray) -> np.ndarray:
         """(3, n): x, y and z in mm of the voxels with these flat indices."""
-        indices = np.array(np.unravel_index(places, self.depth_mm.shape)[::-1])
-        return np.asarray(VOXEL_MM * indices + self.affine[:3, 3:], np.float32)
+        return self.all_points.take(places, axis=1)
+
+    @cached_property
+    def all_points(self) -> np.ndarray:
+        indices = np.indices(self.depth_mm.shape, np.float32).reshape(3, -1)[::-1]
+        return VOXEL_MM * indices + self.affine[:3, 3:].astype(np.float32)
 
 
 @cache

@@ -37,3 +37,21 @@ def contrast_from(
     levels -= multiplier[..., None] * solved[..., 1]
     explained = (solved[..., 0] * centred).sum(axis=-1) - multiplier * too_bright
     return Contrast(levels, mean, explained, squares - mean * by_class.sum(axis=-1))
+
+
+def sums_of_squares(pairs: np.ndarray, by_class: np.ndarray, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`explained` and `total` of `contrast_from` alone, for thousands of regressions. The classes are the first axes.
+
+    It eliminates a class at a time in all of them, where LAPACK would be called for each.
+    """
+    sizes = pairs.sum(axis=1)
+    mean = by_class.sum(axis=0) / (sizes.sum(axis=0) + 1e-6)
+    centred = by_class - mean * sizes
+    explained = np.zeros_like(mean)
+    while len(centred):
+        pivot = pairs[0, 0] + 1
+        explained += centred[0] ** 2 / pivot
+        factors = pairs[1:, 0] / pivot
+        centred = centred[1:] - factors * centred[0]
+        pairs = pairs[1:, 1:] - factors[:, None] * pairs[0, 1:]
+    return explained, squares - mean * by_class.sum(axis=0)

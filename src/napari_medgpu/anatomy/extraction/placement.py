@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from napari_medgpu.anatomy.extraction.atlas import CLASSES, SKULL_MM, Atlas
-from napari_medgpu.anatomy.extraction.contrast import contrast_from
+from napari_medgpu.anatomy.extraction.contrast import contrast_from, sums_of_squares
 from napari_medgpu.anatomy.extraction.head import Head
 from napari_medgpu.anatomy.extraction.probe import probe
-from napari_medgpu.compute import Backend, Progress, in_threads, spans
+from napari_medgpu.compute import Backend, Progress, spans
 from napari_medgpu.core.rotations import from_angles
 
 STEPS = 6
@@ -39,7 +39,7 @@ _STRIDE = 1.6  # noise in the gradient makes Gauss-Newton's steps too short
 _LEAST_SHARE = 0.05
 _RADIUS_MM = 60.0
 _MOST_STEP_MM = 6.0
-_REGRESSIONS_PER_TASK = 1024
+_POSES_PER_CACHE = 1024
 _VALUES_PER_BATCH = {False: 1 << 16, True: 1 << 22}  # by whether the device is a GPU
 
 
@@ -52,19 +52,19 @@ class _Sample:
         is_deep = atlas.depth_mm.ravel()[places] > _DEEP_MM
         places = np.r_[places[is_deep], places[~is_deep]]
         self.deep = int(is_deep.sum())
-        shares = atlas.shares.reshape(CLASSES, -1)[:, places]
+        shares = atlas.shares.reshape(CLASSES, -1).take(places, axis=1)
         points = atlas.points(places)
         self.count = count
         self.points = backend.upload(points)
         self.levers = backend.upload(np.vstack([points / _RADIUS_MM, np.ones(count)]), np.float32)
         self.shares = backend.upload(shares)
         # Sums are taken twice: over all points, and over those deep in the brain.
-        regions = np.array([np.ones(count), np.arange(count) < self.deep])
-        self.regions = backend.upload(regions.T, np.float32)
-        self.by_class = backend.upload((regions[:, None] * shares).reshape(-1, count).T, np.float32)
-        pairs = regions[:, None, None] * shares[:, None] * shares
-        self.by_pair = backend.upload(pairs.reshape(-1, count).T, np.float32)
-        self.sizes = regions.sum(axis=1)
+        regions = np.array([np.ones(count), np.arange(count) < self.deep], np.float32)
+        by_class = regions[:, None] * shares
+        self.regions = backend.upload(regions).T
+        self.by_class = backend.upload(by_class.reshape(-1, count)).T
+        self.by_pair = backend.upload((by_class[:, :, None] * shares).reshape(-1, count)).T
+        self.sizes = np.array([count, self.deep])
 
 
 def place(backend: Backend, atlas: Atlas, head: Head, counter: Progress) -> np.ndarray:
@@ -174,18 +174,17 @@ def _scores(backend: Backend, sample: _Sample, head: Head, poses: np.ndarray) ->
         sums[part] = xp.concatenate([product.reshape(len(seen), 2, -1) for product in products], axis=2)
 
     backend.each(add, spans(len(poses), _VALUES_PER_BATCH[backend.is_gpu] // sample.count))
-    totals = backend.download(sums).astype(np.float64)
-    parts = spans(len(totals), _REGRESSIONS_PER_TASK)
-    return np.concatenate(in_threads(lambda part: _explained(totals[part], sample), parts))
+    totals = backend.download(sums)
+    return np.concatenate([_explained(totals[part], sample) for part in spans(len(totals), _POSES_PER_CACHE)])
 
 
 def _explained(totals: np.ndarray, sample: _Sample) -> np.ndarray:
-    pairs = totals[..., : CLASSES**2].reshape(-1, 2, CLASSES, CLASSES)
-    by_class = totals[..., CLASSES**2 : -1]
-    count = pairs.sum(axis=(2, 3))
-    contrast = contrast_from(pairs, by_class, totals[..., -1])
-    share = contrast.explained / (contrast.total + 1e-3 * count + 1e-6)  # what little varies in air explains nothing
-    return np.asarray(share * np.sqrt(count / sample.sizes))
+    sums = np.ascontiguousarray(totals.T, np.float64)
+    pairs = sums[: CLASSES**2].reshape(CLASSES, CLASSES, 2, -1)
+    count = pairs.sum(axis=(0, 1))
+    explained, total = sums_of_squares(pairs, sums[CLASSES**2 : -1], sums[-1])
+    share = explained / (total + 1e-3 * count + 1e-6)  # what little varies in air explains nothing
+    return np.asarray(share.T * np.sqrt(count.T / sample.sizes))
 
 
 def _refined(

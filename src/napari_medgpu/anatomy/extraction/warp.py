@@ -72,7 +72,7 @@ def fit_warp(backend: Backend, atlas: Atlas, head: Head, pose: np.ndarray, count
     chosen = np.flatnonzero(atlas.depth_mm > -SKULL_MM)
     places = backend.upload(chosen)
     points = backend.upload(atlas.points(chosen))
-    shares = backend.upload(atlas.shares.reshape(CLASSES, -1)[:, chosen])
+    shares = backend.upload(atlas.shares.reshape(CLASSES, -1).take(chosen, axis=1))
     brain = 1 - shares[SKULL]
     deep = backend.upload(atlas.depth_mm.ravel()[chosen] > _DEEP_MM, np.float32)
     bending = _Smoother(backend, atlas.depth_mm.shape, places, _WARP_MM)
@@ -127,7 +127,7 @@ def _correlation(contrast: Contrast) -> float:
 def _unbent(backend: Backend, atlas: Atlas, warp: Array) -> Array:
     """The atlas's depth at the point that the warp takes to each voxel."""
     to_index = np.linalg.inv(atlas.affine)[None]
-    points = backend.upload(atlas.points(np.arange(atlas.depth_mm.size)))
+    points = backend.upload(atlas.all_points)
     back = warp.reshape(3, -1)
     for _ in range(2):
         origins = points - back

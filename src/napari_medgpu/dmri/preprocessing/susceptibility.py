@@ -12,7 +12,6 @@ from napari_medgpu.dmri.preprocessing.motion.warps import Distortion
 from napari_medgpu.filters.values import LARGEST_VALUE
 from napari_medgpu.register.distortion.correction import Correction
 from napari_medgpu.register.distortion.encoding import Encoding
-from napari_medgpu.register.distortion.operator import unwarp
 
 
 class Field(NamedTuple):
@@ -36,6 +35,8 @@ class Field(NamedTuple):
 
 def measure_field(scan: Volume, reference: int, record: Record, progress: Progress, **options: Any) -> Field:
     """`options` are those of `unwarp`. The field is that of the head as it lay in the volume `reference`."""
+    from napari_medgpu.register.distortion.operator import unwarp
+
     values = to_host(scan.data[reference])
     values = np.where(abs(values) < LARGEST_VALUE, values, 0)
     image = replace(scan, data=values, gradients=None, notes=())

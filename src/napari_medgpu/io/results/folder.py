@@ -8,9 +8,11 @@ import warnings
 import zlib
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+from napari_medgpu.compute import in_threads
 from napari_medgpu.core.known import Kind
 from napari_medgpu.core.read_only import ReadOnly
 from napari_medgpu.core.result import Map, Result
@@ -30,6 +32,8 @@ RESULT_FORMAT = 1
 """The version of a result folder's layout (docs/formats.md)."""
 
 _LARGEST_DESCRIPTION = 1 << 26  # bytes
+_FILES_AT_ONCE = 4
+_LARGEST_IN_A_THREAD = 1 << 28  # bytes of a map; Ctrl-C stops only the caller's own writing at once
 _NUMBER = (int, float)
 _NOTHING = type(None)
 _MAKING: dict[str, Any] = {"operator": str, "source": str, "version": str, "device": str, "seconds": _NUMBER}
@@ -114,14 +118,21 @@ def _write_files(
     pause: Callable[[], object] | None,
     view: View | None,
 ) -> None:
-    for name, item in result.maps.items():
+    others = outputs.described(result.outputs)
+
+    def write_map(name: str) -> None:
+        item = result.maps[name]
         write_volume(as_labels(item.volume) if item.kind == "labels" else item.volume, map_path(folder, name), stage)
+
+    def write_output(name: str) -> None:
+        outputs.SAVERS[others[name]["type"]].write(result.outputs[name], stage(folder / others[name]["file"]))
+
+    files = [*(partial(write_output, name) for name in others), *(partial(write_map, name) for name in result.maps)]
+    are_small = all(item.data.nbytes <= _LARGEST_IN_A_THREAD for item in result.values())
+    in_threads(lambda write: write(), files, most=_FILES_AT_ONCE if are_small else 1)
     tables = {name: result.tables.columns(name) for name in result.tables}
     for name, table in tables.items():
         write_table(table, stage(folder / f"{name}.tsv"), pause)
-    others = outputs.described(result.outputs)
-    for name, entry in others.items():
-        outputs.SAVERS[entry["type"]].write(result.outputs[name], stage(folder / entry["file"]))
     meaning = [field.name for field in fields(Map) if field.name != "volume"]
     description = {
         "format": RESULT_FORMAT,

@@ -51,7 +51,8 @@ def entry_of(part: Part) -> Entry:
     spacing = np.linalg.norm(affine[:3, :3], axis=0)
     geometry = displacement.shape[:0:-1], affine[:3, 3], spacing, (affine[:3, :3] / spacing).ravel()
     vectors = np.empty((*displacement.shape[1:], 3), np.float32)
-    np.multiply(np.moveaxis(displacement, 0, -1), _SIGNS, out=vectors)
+    for axis, sign in enumerate(_SIGNS):
+        np.multiply(displacement[axis], sign, out=vectors[..., axis])
     return Entry("DisplacementFieldTransform_double_3_3", vectors.ravel(), np.concatenate(geometry))
 
 

@@ -44,10 +44,15 @@ class ColumnGrid:
 
 def blurred(backend: Backend, volumes: Array, grid: ColumnGrid, target: ColumnGrid, sigma_mm: float) -> Array:
     """Smooth (n, ...) volumes on `grid` by a Gaussian, and give them on a `target` of the same extent."""
+    return along_axes(volumes, blurring(backend, grid, target, sigma_mm))
+
+
+def blurring(backend: Backend, grid: ColumnGrid, target: ColumnGrid, sigma_mm: float) -> list[Array]:
+    """The matrices of `blurred`, for `along_axes`."""
     matrices = []
     for old, new, size_mm in zip(grid.shape, target.shape, grid.spacing_mm, strict=True):
         places = (np.arange(new) + 0.5) * old / new - 0.5
         squares = np.subtract.outer(places, np.arange(old)) ** 2
         weights = np.exp(-0.5 * (squares - squares.min(axis=1, keepdims=True)) * (size_mm / sigma_mm) ** 2)
         matrices.append(backend.upload(without_tiny_weights(weights / weights.sum(axis=1, keepdims=True))))
-    return along_axes(volumes, matrices)
+    return matrices

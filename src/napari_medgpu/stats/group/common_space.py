@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from napari_medgpu.compute import in_threads, to_host
+from napari_medgpu.compute import to_host
 from napari_medgpu.core.grid import is_own_space
 from napari_medgpu.core.known import Known
 from napari_medgpu.core.volume import Volume
@@ -79,16 +79,14 @@ def _outlines(stack: Volume, members: Sequence[Known]) -> np.ndarray:
     """Where some of the maps have data, on a coarse grid. Maps of a few marks, such as lesions, show no outline."""
     coarse = (slice(None, None, math.ceil((math.prod(stack.grid_shape) / _MOST_VOXELS) ** (1 / 3))),) * 3
     some = slice(None, None, math.ceil(stack.n_frames / _MOST_MAPS))
-    values = to_host(stack.data[(some, *coarse)])
-
-    def outline_of(number: int) -> np.ndarray:
-        if (covered := members[some][number].covered) is not None:
-            return covered.reshape(stack.grid_shape)[coarse]
-        own = np.ascontiguousarray(values[number])
-        outline = np.isfinite(own) & (own != 0)
-        return np.asarray(outline | (not outline.all() and (own[outline] == own[outline][:1]).all()))
-
-    return np.array(in_threads(outline_of, range(len(values))))
+    values = np.ascontiguousarray(to_host(stack.data[(some, *coarse)]))
+    outlines = np.isfinite(values) & (values != 0)
+    for outline, own, known in zip(outlines, values, members[some], strict=True):
+        if known.covered is not None:
+            outline[...] = known.covered.reshape(stack.grid_shape)[coarse]
+        elif not outline.all():
+            outline |= not (outline & (own != own.flat[outline.argmax()])).any()
+    return np.asarray(outlines)
 
 
 def outline_mismatch(outlines: np.ndarray) -> float:

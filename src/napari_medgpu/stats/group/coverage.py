@@ -9,7 +9,7 @@ from napari_medgpu.core.known import Known
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.filters.zeros import coverage_by_zeros
 
-_VOXELS_PER_TASK = 1 << 15
+_VOXELS_PER_TASK = 1 << 14
 
 
 def gaps_in(

@@ -25,6 +25,8 @@ from napari_medgpu.stats.reporting.findings import (
     warnings_about,
 )
 
+_VOXELS_PER_TASK = 1 << 14
+
 
 def analyse(
     volume: Volume,
@@ -101,17 +103,26 @@ def values_in(volume: Volume, mask: np.ndarray | None) -> Array:
 def _testable(volume: Volume, mask: np.ndarray | None, values: Array, record: Record) -> tuple[Array, np.ndarray]:
     """The (maps, voxels) values of the voxels that are finite and not constant, and the mask of those."""
 
-    def extremes(part: slice) -> np.ndarray:
-        return np.array([compute.to_host(values[:, part].min(axis=0)), compute.to_host(values[:, part].max(axis=0))])
+    def is_plain(part: slice) -> np.ndarray:
+        own = values[:, part]
+        with np.errstate(all="ignore"):
+            return compute.to_host((abs(own.sum(axis=0)) < np.inf) & (own[0] != own[-1]))
 
-    least, most = np.hstack([np.empty((2, 0)), *in_threads(extremes, spans(values.shape[1], 1 << 15))])
-    finite = np.isfinite(least) & np.isfinite(most)
-    usable = finite & (least < most)
+    usable = np.concatenate([np.empty(0, bool), *in_threads(is_plain, spans(values.shape[1], _VOXELS_PER_TASK))])
+    finite = usable.copy()
+    others = np.flatnonzero(~usable)
+
+    def judge(part: slice) -> None:
+        own = compute.to_host(values.take(others[part], axis=1))
+        finite[others[part]] = is_finite = np.isfinite(own).all(axis=0)
+        usable[others[part]] = is_finite & (own != own[0]).any(axis=0)
+
+    in_threads(judge, spans(len(others), _VOXELS_PER_TASK))
     if not usable.any():
         raise MedGPUError(f"No voxel of {volume.name} can be tested: each is NaN or constant. Check the maps and mask.")
-    tested = volume.scatter(usable, mask, "tested").data
     if usable.all():
-        return values, tested
+        return values, usable.reshape(volume.grid_shape) if mask is None else mask.copy()
+    tested = volume.scatter(usable, mask, "tested").data
     if not finite.all():
         record.warn(f"{(~finite).sum():,} voxels were left out, since they are NaN in some subject.")
     if mask is not None and (constant := (finite & ~usable).sum()):

@@ -18,7 +18,7 @@ from napari_medgpu.stats.permutation.shuffles import Shuffles
 # which keeps several maps in flight on each, and a launch short on a small card.
 _CPU_BATCH = 1 << 24
 _BATCHES_AHEAD = 2  # of the GPU; any more would only delay a cancelling
-_GPU_BATCH = 1 << 21
+_GPU_BATCH = {True: 1 << 21, False: 1 << 22}  # by whether clusters are sought
 _MOST_IN_CPU_BATCH = 256
 _TIE = 1e-6
 
@@ -99,6 +99,7 @@ def run_test(
             tfce_bar = backend.upload(scores["tfce"] * (1 - _TIE), np.float32)
     # A shuffle that changes nothing is not computed: it keeps these values, and so ties with the observed ones.
     maxima = {kind: np.full(share.stop - share.start, score.max()) for kind, score in scores.items()}
+    is_spatial = bool(clusters or enhancer)
     adding = threading.Lock()
     voxelwise: list[tuple[np.ndarray, Callable[[], np.ndarray]]] = []
 
@@ -108,9 +109,9 @@ def run_test(
         new = np.flatnonzero(~shuffles.changes_nothing(rows, up_to_sign=two_sided or model.is_f))
         reached = {kind: backend.xp.full(data.voxels, len(rows) - len(new), np.int32) for kind in counts}
         if len(new):
-            rows = rows if len(new) == len(rows) else rows[new]
-            weights = shuffles.moved_weights(order[new])
-            is_spatial = bool(clusters or enhancer)
+            if len(new) < len(rows):
+                rows, order = rows[new], order[new]
+            weights = shuffles.moved_weights(order)
             highest, maps = data.shuffled(rows, weights, reached["voxel"], needs_maps=is_spatial)
             voxelwise.append((first + new, highest))
             if len(voxelwise) > _BATCHES_AHEAD:
@@ -136,7 +137,7 @@ def run_test(
         + max(part.bytes_per_map if part else 0 for part in (clusters, enhancer))
     )
     if backend.is_gpu:
-        most = max(backend.multiprocessors, _GPU_BATCH * backend.multiprocessors // data.voxels)
+        most = max(backend.multiprocessors, _GPU_BATCH[is_spatial] * backend.multiprocessors // data.voxels)
     else:
         most = min(_MOST_IN_CPU_BATCH, _CPU_BATCH // data.voxels // (4 if enhancer else 1))
     most = max(1, min(most, _CPU_BATCH // shuffles.basis.size))  # the bases are shuffled on the host

@@ -68,11 +68,11 @@ def find_clusters(
     """
     values = np.asarray(statistic.data)
     p_values = np.asarray(p.data)
-    significant = (p_values <= np.float32(alpha)) & (p_values < 1)
-    places = np.flatnonzero(significant)
+    places = np.flatnonzero(p_values <= np.float32(alpha))
+    places = places[p_values.flat[places] < 1]
     heights = values.flat[places]
-    clusters, least_p = _numbered(significant, places, heights, p_values.flat[places], connectivity)
     index = np.column_stack(np.unravel_index(places, values.shape))
+    clusters, least_p = _numbered(index, heights, p_values.flat[places], connectivity)
     points = index[:, ::-1] @ statistic.affine[:3, :3].T + statistic.affine[:3, 3]
 
     found = peaks_of(index, np.abs(heights), clusters, points, connectivity)
@@ -100,16 +100,18 @@ def find_clusters(
 
 
 def _numbered(
-    significant: np.ndarray, places: np.ndarray, heights: np.ndarray, p: np.ndarray, connectivity: int
+    index: np.ndarray, heights: np.ndarray, p: np.ndarray, connectivity: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each voxel's cluster, from 1 by least p, size and height; and each cluster's least p."""
-    clusters = np.zeros(len(places), np.intp)
+    clusters = np.zeros(len(index), np.intp)
     found = 0
     for side in (heights >= 0, heights < 0):
         if side.any():
-            significant.flat[places] = side
-            labels, count = label_clusters(significant, connectivity)
-            clusters[side] = labels.flat[places[side]] + (found - 1)
+            in_box = index[side] - index[side].min(axis=0)
+            inside = np.zeros(in_box.max(axis=0) + 1, bool)
+            inside[tuple(in_box.T)] = True
+            labels, count = label_clusters(inside, connectivity)
+            clusters[side] = labels[tuple(in_box.T)] + (found - 1)
             found = found + count
     least_p = np.ones(found, p.dtype)
     np.minimum.at(least_p, clusters, p)

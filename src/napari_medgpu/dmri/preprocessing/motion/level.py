@@ -12,7 +12,8 @@ from napari_medgpu.dmri.preprocessing.motion.prediction import Predictor
 from napari_medgpu.dmri.preprocessing.motion.warps import Warps
 from napari_medgpu.filters.affine import spline_matrix
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA
-from napari_medgpu.register.distortion.grid import ColumnGrid, blurred
+from napari_medgpu.filters.separable import along_axes
+from napari_medgpu.register.distortion.grid import ColumnGrid, blurring
 
 RIGID = slice(0, 6)
 EDDY = slice(6, 15)
@@ -58,9 +59,9 @@ class Level:
         self._frames = frames
         self._backend = backend
         self._warps = warps
-        self._fine = ColumnGrid(warps.shape, warps.to_mm)
-        self._grid = self._fine.coarser(fwhm_mm / _VOXELS_PER_FWHM)
-        self._sigma_mm = fwhm_mm / FWHM_PER_SIGMA
+        fine = ColumnGrid(warps.shape, warps.to_mm)
+        self._grid = fine.coarser(fwhm_mm / _VOXELS_PER_FWHM)
+        self._blurring = blurring(backend, fine, self._grid, fwhm_mm / FWHM_PER_SIGMA)
         size = len(warps.poses) * math.prod(self._grid.shape)
         backend.how_many_fit(_BYTES_PER_VALUE * size)
         is_near = backend.download(self._blurred(brain[None])[0] > _NEAR_BRAIN)
@@ -143,7 +144,8 @@ class Level:
         """The points near the brain, and the eddy field's terms and their slopes there."""
         warps = self._warps
         if warps.axis not in self._bases:
-            parts = self._points, warps.terms(self._points), warps.slopes(self._points)
+            points = self._points.astype(np.float32)
+            parts = points, warps.terms(points), warps.slopes(points)
             self._bases[warps.axis] = [self._backend.upload(part, np.float32) for part in parts]
         return self._bases[warps.axis]
 
@@ -175,13 +177,14 @@ class Level:
         """(n, 3, voxels near the brain), along z, y and x."""
         along_z, along_y, along_x = self._differences
         by_z = along_z @ volumes.reshape(*volumes.shape[:2], -1)
-        return self._backend.xp.stack([self._near(own) for own in (by_z, along_y @ volumes, volumes @ along_x.T)], 1)
+        by_x = (volumes.reshape(-1, len(along_x)) @ along_x.T).reshape(volumes.shape)
+        return self._backend.xp.stack([self._near(own) for own in (by_z, along_y @ volumes, by_x)], 1)
 
     def _near(self, volumes: Array) -> Array:
         return volumes.reshape(len(volumes), -1).take(self._places, axis=1)
 
     def _blurred(self, volumes: Array) -> Array:
-        return blurred(self._backend, volumes, self._fine, self._grid, self._sigma_mm)
+        return along_axes(volumes, self._blurring)
 
 
 def _derivative_matrix(length: int) -> np.ndarray:

@@ -63,9 +63,11 @@ class Warps:
         return np.array(quadratic.monomials(points / self.unit_mm)[1:])
 
     def slopes(self, points: np.ndarray) -> np.ndarray:
-        """Their derivatives along the phase-encoding axis, for which a central difference is exact."""
-        half = self.direction.reshape(3, *[1] * (points.ndim - 1)) / 2
-        return np.asarray(self.terms(points + half) - self.terms(points - half))
+        """Their derivatives along the phase-encoding axis."""
+        x, y, z = points / self.unit_mm
+        a, b, c = (self.direction / self.unit_mm).tolist()
+        linear = [np.full_like(x, slope) for slope in (a, b, c)]
+        return np.array([*linear, 2 * a * x, 2 * b * y, 2 * c * z, a * y + b * x, a * z + c * x, b * z + c * y])
 
     def corrected(self, acquired: Array, part: slice, *, reach: float, where: Array | None = None) -> Array:
         """The volumes `part`, as the reference would show them undistorted. NaN marks what they did not see."""
