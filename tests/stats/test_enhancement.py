@@ -13,6 +13,7 @@ import napari_medgpu as mg
 from napari_medgpu import compute
 from napari_medgpu.stats.analysis import Analysis, Contrast, Design, Tfce
 from napari_medgpu.stats.group.result import analyse
+from napari_medgpu.stats.group.voxels import Voxels
 from napari_medgpu.stats.permutation.grid import LEVELS, Grid, Levels
 from napari_medgpu.stats.permutation.loops import loops_for
 from napari_medgpu.stats.reporting.cluster_table import cluster_table
@@ -68,7 +69,8 @@ def test_the_convention_of_randomise_over_every_flip(device, options, uncorrecte
     maps, contrast = smooth_study(4, (6, 8, 9)), Contrast("mean", np.ones((1, 1)))
     analysis = Analysis(contrast, 16, tfce=(tfce := Tfce("randomise", **options, uncorrected=uncorrected)))
     design = Design(np.ones((4, 1)), ("mean",), (contrast,))
-    result = analyse(mg.Volume(maps), None, design, [analysis], device=device, progress=None)
+    stack = mg.Volume(maps)
+    result = analyse(stack, Voxels.of(stack, None), design, [analysis], device=device, progress=None)
     ts = every_t(maps)
     step, inner = tfce.step or ts[0].max() / 100 * (1 + 1e-9), np.pad(np.ones((4, 6, 7)), 1)
     powers = tfce.connectivity, tfce.height_power, tfce.extent_power

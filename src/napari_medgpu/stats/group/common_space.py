@@ -79,7 +79,7 @@ def _outlines(stack: Volume, members: Sequence[Known]) -> np.ndarray:
     """Where some of the maps have data, on a coarse grid. Maps of a few marks, such as lesions, show no outline."""
     coarse = (slice(None, None, math.ceil((math.prod(stack.grid_shape) / _MOST_VOXELS) ** (1 / 3))),) * 3
     some = slice(None, None, math.ceil(stack.n_frames / _MOST_MAPS))
-    values = np.ascontiguousarray(to_host(stack.data[(some, *coarse)]))
+    values = to_host(stack.data[(some, *coarse)])
     outlines = np.isfinite(values) & (values != 0)
     for outline, own, known in zip(outlines, values, members[some], strict=True):
         if known.covered is not None:

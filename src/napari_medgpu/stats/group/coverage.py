@@ -4,27 +4,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from napari_medgpu.compute import Array, array_module, in_threads, spans, to_host
+from napari_medgpu.compute import in_threads, to_host
 from napari_medgpu.core.known import Known
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.filters.zeros import coverage_by_zeros
-
-_VOXELS_PER_TASK = 1 << 14
+from napari_medgpu.stats.group.voxels import Voxels
 
 
 def gaps_in(
-    stack: Volume, members: Sequence[Known], names: Sequence[str], mask: np.ndarray | None, values: Array
+    stack: Volume, members: Sequence[Known], names: Sequence[str], voxels: Voxels
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The voxels at which some map may lack data, as columns of `values`, and (maps, those voxels): which do.
+    """The `voxels` at which some map may lack data, by their numbers, and (maps, those voxels): which do.
 
-    `values` are (maps, the voxels of `mask`). A map that does not say where it has data is judged by its zeros.
+    A map that does not say where it has data is judged by its zeros.
     """
-    xp = array_module(values)
-
-    def is_whole(part: slice) -> np.ndarray:
-        return to_host((values[:, part] != 0).all(axis=0) & xp.isfinite(values[:, part]).all(axis=0))
-
-    whole = np.concatenate(in_threads(is_whole, spans(values.shape[1], _VOXELS_PER_TASK)))
+    mask, values = voxels.mask, voxels.values
+    whole = voxels.is_finite & ~voxels.has_zero
     stated = {id(known.covered): known.covered for known in members if known.covered is not None}
     if not stated and whole.all():
         return np.empty(0, np.intp), np.empty((len(values), 0), bool)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from napari_medgpu.compute import Array
 from napari_medgpu.core.known import Known
 from napari_medgpu.core.result import Record
 from napari_medgpu.core.types import Image
@@ -24,6 +23,7 @@ from napari_medgpu.stats.designs.repeats import numbered
 from napari_medgpu.stats.designs.subjects import before_subject, map_names, subject_label, without_run
 from napari_medgpu.stats.group.common_space import check_one_grid
 from napari_medgpu.stats.group.coverage import gaps_in
+from napari_medgpu.stats.group.voxels import Voxels
 
 _REACH_IN_FWHM = 1.75  # four standard deviations, where smoothing ends
 
@@ -94,10 +94,11 @@ class GroupMaps:
                 "Leave them out, and their rows of the design."
             )
 
-    def covered_by_all(self, mask: np.ndarray | None, values: Array, record: Record) -> tuple[np.ndarray, int]:
-        """Which of the (maps, voxels of `mask`) `values` every map covers, and how many voxels are lost by that."""
-        columns, lacking = gaps_in(self.stack, self.members, self.names, mask, values)
-        common = np.ones(values.shape[1], bool)
+    def covered_by_all(self, voxels: Voxels, record: Record) -> tuple[np.ndarray, int]:
+        """Which of the `voxels` every map covers, and how many are lost by that."""
+        mask = voxels.mask
+        columns, lacking = gaps_in(self.stack, self.members, self.names, voxels)
+        common = np.ones(voxels.values.shape[1], bool)
         common[columns] = ~lacking.any(axis=0)
         if reach_mm := _REACH_IN_FWHM * max(map(_smoothed_as_a_map, self.members)):
             common &= ~self._beside_gaps(mask, columns[lacking.any(axis=0) & ~lacking.all(axis=0)], reach_mm)

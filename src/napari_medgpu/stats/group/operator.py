@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, TypeAlias, cast
 
 import numpy as np
 
-from napari_medgpu.compute import Array
 from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.markers import MODEL, Expects, Flag, Label, Rare, Unit
 from napari_medgpu.core.operator import operator
@@ -26,7 +25,8 @@ from napari_medgpu.stats.group.maps import GroupMaps
 from napari_medgpu.stats.group.mixed_settings import check_same_settings
 from napari_medgpu.stats.group.region_sources import table_file
 from napari_medgpu.stats.group.region_tables import region_table
-from napari_medgpu.stats.group.result import analyse, values_in
+from napari_medgpu.stats.group.result import analyse
+from napari_medgpu.stats.group.voxels import Voxels
 from napari_medgpu.stats.inference import ALPHA
 from napari_medgpu.stats.options import (
     INFERENCE,
@@ -251,11 +251,10 @@ def group_test(
         if not registered:
             check_one_space(volume, group.members, have_outlines=uncovered == "omit")
         regions = atlas_for(atlas, volume, check_space, record.warn)
-        inside, values = _voxels_to_test(group, inside, uncovered, figures, record)
+        voxels = _voxels_to_test(group, inside, uncovered, figures, record)
     else:
         causes = table.testable(record, takes_parts=uncovered == "keep")
-        inside = (causes == "").reshape(volume.grid_shape)
-        values = values_in(volume, inside)
+        voxels = Voxels.of(volume, (causes == "").reshape(volume.grid_shape))
     announce(progress, *_names_of(analyses, of_regions=table is not None, has_atlas=regions is not None))
 
     settings = {
@@ -267,10 +266,9 @@ def group_test(
     }
     result = analyse(
         volume,
-        inside,
+        voxels,
         linear,
         analyses,
-        values=values,
         fitted=fitted,
         figures=figures,
         unit=group.unit,
@@ -283,21 +281,18 @@ def group_test(
     result = replace(result, tables=Tables({**result.tables.as_held(), SUBJECTS: subjects_table(group.names, linear)}))
     if table is not None:
         return table.tabulated(result, causes)
-    return within_size(with_clusters(with_voxel_values(result, values, inside), regions, ALPHA))
+    return within_size(with_clusters(with_voxel_values(result, voxels.values, voxels.mask), regions, ALPHA))
 
 
 def _voxels_to_test(
     group: GroupMaps, inside: np.ndarray | None, uncovered: str, figures: dict[str, int], record: Record
-) -> tuple[np.ndarray | None, Array]:
-    """Their mask, and the maps' values in it."""
+) -> Voxels:
     group.check_not_empty()
-    values = values_in(group.stack, inside)
-    if uncovered == "omit":
-        common, figures["voxels_not_covered"] = group.covered_by_all(inside, values, record)
-        if not common.all():
-            inside = group.stack.scatter(common, inside, "covered").data
-            values = values_in(group.stack, inside)
-    return inside, values
+    voxels = Voxels.of(group.stack, inside)
+    if uncovered == "keep":
+        return voxels
+    common, figures["voxels_not_covered"] = group.covered_by_all(voxels, record)
+    return voxels if common.all() else voxels.among(group.stack, common)
 
 
 def _refuse_for_regions(**options: Any) -> None:

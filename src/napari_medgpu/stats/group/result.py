@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.compute import Array, Client, Part, Progress, ProgressCallback, in_threads, spans
+from napari_medgpu.compute import Array, Client, Part, Progress, ProgressCallback
 from napari_medgpu.core.result import Map, Record, Result
 from napari_medgpu.core.tables import matrix_columns
 from napari_medgpu.core.volume import Volume
-from napari_medgpu.errors import MedGPUError
 from napari_medgpu.stats.analysis import Analysis, Design
+from napari_medgpu.stats.group.voxels import Voxels
 from napari_medgpu.stats.inference import ALPHA, least_p
 from napari_medgpu.stats.permutation.engine import Outcome, joined, run_test, stricter
 from napari_medgpu.stats.permutation.nulls import nulls_for
@@ -25,16 +25,13 @@ from napari_medgpu.stats.reporting.findings import (
     warnings_about,
 )
 
-_VOXELS_PER_TASK = 1 << 14
-
 
 def analyse(
     volume: Volume,
-    mask: np.ndarray | None,
+    voxels: Voxels,
     design: Design,
     analyses: Sequence[Analysis],
     *,
-    values: Array | None = None,
     fitted: Sequence[Design] | None = None,
     figures: Mapping[str, Any] | None = None,
     unit: str = "",
@@ -46,7 +43,6 @@ def analyse(
 ) -> Result:
     """Test each contrast on the frames of the 4D `volume`.
 
-    `values` are those in `mask`, if they are at hand.
     `fitted` is the design of each analysis, where that is not the user's `design` itself.
     `figures` for the summary, the maps' `unit`, `record` and `settings` are the calling operator's.
     """
@@ -59,7 +55,7 @@ def analyse(
     tables = {"design": matrix_columns(design.matrix, design.columns)}
 
     with compute.executor_for(device, client) as executor:
-        values, tested = _testable(volume, mask, values_in(volume, mask) if values is None else values, record)
+        values, tested = voxels.testable(volume, record)
         summary: dict[str, Any] = {"subjects": volume.n_frames, "voxels": values.shape[1], **(figures or {})}
         plans = [
             nulls_for(own_design, analysis, first, _averaged(values, own_design.averaging))
@@ -93,41 +89,6 @@ def _averaged(values: Array, averaging: np.ndarray | None) -> Array:
     if averaging is None or averaging.shape[0] == averaging.shape[1]:
         return values
     return compute.array_module(values).asarray(averaging, values.dtype) @ values
-
-
-def values_in(volume: Volume, mask: np.ndarray | None) -> Array:
-    """(maps, voxels), as floats that lose no digit."""
-    return volume.gather(mask, np.result_type(volume.data.dtype, np.float32))
-
-
-def _testable(volume: Volume, mask: np.ndarray | None, values: Array, record: Record) -> tuple[Array, np.ndarray]:
-    """The (maps, voxels) values of the voxels that are finite and not constant, and the mask of those."""
-
-    def is_plain(part: slice) -> np.ndarray:
-        own = values[:, part]
-        with np.errstate(all="ignore"):
-            return compute.to_host((abs(own.sum(axis=0)) < np.inf) & (own[0] != own[-1]))
-
-    usable = np.concatenate([np.empty(0, bool), *in_threads(is_plain, spans(values.shape[1], _VOXELS_PER_TASK))])
-    finite = usable.copy()
-    others = np.flatnonzero(~usable)
-
-    def judge(part: slice) -> None:
-        own = compute.to_host(values.take(others[part], axis=1))
-        finite[others[part]] = is_finite = np.isfinite(own).all(axis=0)
-        usable[others[part]] = is_finite & (own != own[0]).any(axis=0)
-
-    in_threads(judge, spans(len(others), _VOXELS_PER_TASK))
-    if not usable.any():
-        raise MedGPUError(f"No voxel of {volume.name} can be tested: each is NaN or constant. Check the maps and mask.")
-    if usable.all():
-        return values, usable.reshape(volume.grid_shape) if mask is None else mask.copy()
-    tested = volume.scatter(usable, mask, "tested").data
-    if not finite.all():
-        record.warn(f"{(~finite).sum():,} voxels were left out, since they are NaN in some subject.")
-    if mask is not None and (constant := (finite & ~usable).sum()):
-        record.warn(f"{constant:,} voxels were left out, since they are equal in all maps.")
-    return values_in(volume, tested), tested
 
 
 def _warnings(analysis: Analysis, shuffles: Shuffles, outcome: Outcome) -> list[str]:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -86,14 +87,14 @@ def run_test(
         smooth = MaskedGaussian(backend, mask, analysis.variance_fwhm / FWHM_PER_SIGMA / spacing_mm)
     data = Residuals(backend, loops, values, shuffles, two_sided, smooth, progress)
     scores = {"voxel": np.abs(data.observed) if two_sided else data.observed}
-    heights = np.clip(data.observed, -model.ceiling, model.ceiling)
+    heights = partial(np.clip, data.observed, -model.ceiling, model.ceiling)
     counts = {"voxel": backend.xp.zeros(data.voxels, np.int32)}
     if analysis.extent_threshold is not None or analysis.mass_threshold is not None:
         clusters = Clusters(backend, loops, mask, analysis)
-        scores |= clusters.observed(heights)
+        scores |= clusters.observed(heights())
     if analysis.tfce is not None:
         enhancer = Enhancer(backend, loops, mask, model, two_sided, analysis.tfce)
-        scores["tfce"] = enhancer.observed(heights)
+        scores["tfce"] = enhancer.observed(heights())
         if analysis.tfce.uncorrected:
             counts["tfce"] = backend.xp.zeros(data.voxels, np.int32)
             tfce_bar = backend.upload(scores["tfce"] * (1 - _TIE), np.float32)
@@ -109,9 +110,10 @@ def run_test(
         new = np.flatnonzero(~shuffles.changes_nothing(rows, up_to_sign=two_sided or model.is_f))
         reached = {kind: backend.xp.full(data.voxels, len(rows) - len(new), np.int32) for kind in counts}
         if len(new):
-            if len(new) < len(rows):
-                rows, order = rows[new], order[new]
             weights = shuffles.moved_weights(order)
+            if len(new) < len(rows):
+                rows = rows[new]
+                weights = None if weights is None else weights[new]
             highest, maps = data.shuffled(rows, weights, reached["voxel"], needs_maps=is_spatial)
             voxelwise.append((first + new, highest))
             if len(voxelwise) > _BATCHES_AHEAD:

@@ -114,11 +114,12 @@ def _is_taken(name: str) -> bool:
 
 def with_voxel_values(result: Result, values: Array, mask: np.ndarray | None) -> Result:
     """Keep those of the (maps, voxels of `mask`) `values` that any level can put in a cluster."""
-    least_p = reduce(np.minimum, [item.data for name, item in result.items() if name.endswith("p_fwe")]).ravel()
-    places = np.flatnonzero(least_p <= np.float32(HIGHEST_LEVEL))
-    if len(places) * len(values) > _MOST_VALUES:
-        places = np.flatnonzero(least_p <= np.float32(ALPHA))
-    columns = places if mask is None else np.searchsorted(np.flatnonzero(mask), places)
+    least_p = reduce(np.minimum, [item.data for name, item in result.items() if name.endswith("p_fwe")])
+    is_kept = least_p <= np.float32(HIGHEST_LEVEL)
+    if np.count_nonzero(is_kept) * len(values) > _MOST_VALUES:
+        is_kept = least_p <= np.float32(ALPHA)
+    places = np.flatnonzero(is_kept)
+    columns = places if mask is None else np.flatnonzero(is_kept[mask])
     kept = VoxelValues(places, to_host(values.take(columns, axis=1)))
     return replace(result, outputs=ReadOnly({**result.outputs, VOXEL_VALUES: kept}))
 

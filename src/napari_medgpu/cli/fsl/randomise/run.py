@@ -15,6 +15,7 @@ from napari_medgpu.core.volume import Volume
 from napari_medgpu.io.atomic import check_writable, writing
 from napari_medgpu.io.images import write_volume
 from napari_medgpu.stats.group.result import analyse
+from napari_medgpu.stats.group.voxels import Voxels
 from napari_medgpu.stats.permutation.shuffles import Shuffles, shuffles_for
 from napari_medgpu.stats.reporting.findings import prefixes
 
@@ -48,7 +49,7 @@ def run_randomise(flags: Flags) -> None:
 
     listed = list(analyses.values())
     where: dict[str, Any] = {"device": flags.device, "workers": flags.workers, "scheduler": flags.scheduler}
-    result = run(analyse, volume, mask, design, listed, **where, quiet=flags.quiet)
+    result = run(analyse, volume, Voxels.of(volume, mask), design, listed, **where, quiet=flags.quiet)
     maps: dict[str, Volume] = outputs.glm_maps(flags, volume, mask, design, analyses)
     texts: dict[str, Iterator[str]] = {}
     lines = []
