@@ -10,6 +10,7 @@ import napari_medgpu as mg
 from napari_medgpu import compute
 from napari_medgpu.anatomy import bias
 from napari_medgpu.anatomy.extraction import placement
+from napari_medgpu.anatomy.extraction.contrast import sums_of_squares
 from napari_medgpu.anatomy.extraction.probe import probe
 from napari_medgpu.anatomy.templates import bundled
 from napari_medgpu.cli.batch_steps import steps_in
@@ -154,3 +155,15 @@ def test_a_stripped_and_corrected_brain_is_not_searched_or_corrected_again(tmp_p
 def test_a_step_without_options_may_stand_between_two_others():
     steps = steps_in("brain-mask --strip, correct-bias, register mni")
     assert [step.operator for step in steps] == ["anatomy.brain_mask", "anatomy.correct_bias", "register.align"]
+
+
+def test_many_regressions_at_once_explain_what_least_squares_does():
+    random = np.random.default_rng(0)
+    shares = random.dirichlet(np.ones(5), (7, 300))
+    values = (shares @ random.normal(size=(7, 5, 1)))[..., 0] + random.normal(3, 0.3, (7, 300))
+    sums = np.einsum("npa,npb->abn", shares, shares), np.einsum("npa,np->an", shares, values), (values**2).sum(axis=1)
+    for own, centred, explained, total in zip(
+        shares, (values.T - values.mean(axis=1)).T, *sums_of_squares(*sums), strict=True
+    ):
+        with_ridge = np.linalg.lstsq(np.vstack([own, np.eye(5)]), np.r_[centred, np.zeros(5)])[1][0]
+        assert (total, total - explained) == pytest.approx((centred @ centred, with_ridge))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import napari_medgpu as mg
+from napari_medgpu.core import phantom
 
 COMMAND = [sys.executable, "-m", "napari_medgpu.cli"]
 
@@ -64,3 +65,37 @@ def test_a_command_writes_its_tables_without_pandas(maps, tmp_path):
     printed = subprocess.check_output([sys.executable, "-c", script, *arguments, "--device", "cpu"], text=True)
     assert printed.split()[-1] == "False"
     assert mg.load(tmp_path / "out").tables["design_variables"]["age"].tolist() == list(range(20, 32))
+
+
+ENDING = """
+import atexit, sys, threading, time
+from napari_medgpu.cli.start import quick_end
+
+class Remains:
+    def __del__(self):
+        print("taken apart")
+
+remains = Remains()
+with quick_end():
+    atexit.register(print, "handler")
+    threading.Thread(target=lambda: time.sleep(0.2) or print("thread")).start()
+    sys.exit(int(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize("code", [0, 2])
+def test_the_quick_end_keeps_threads_handlers_output_and_the_exit_code(code):
+    ended = subprocess.run([sys.executable, "-c", ENDING, str(code)], capture_output=True, text=True, check=False)
+    assert ended.returncode == code
+    assert ended.stdout.splitlines() == ["thread", "handler"] + ["taken apart"] * bool(code)
+
+
+def test_a_file_that_a_model_leaves_open_is_written(tmp_path):
+    (tmp_path / "model.py").write_text(
+        "import sys, sympy, napari_medgpu as mg\nsys.log = open('log.txt', 'w')\nsys.log.write('kept')\n"
+        "model = mg.dmri.Model('mine')\nmodel.signal = model.s0 * sympy.exp(-model.b * model.parameter('d', 0, 3e-3))"
+    )
+    mg.save(phantom.diffusion_scan(), tmp_path / "dwi.nii")
+    arguments = ["fit", "model.py", "dwi.nii", "-o", "out", "--device", "cpu"]
+    subprocess.run([*COMMAND, *arguments], check=True, capture_output=True, cwd=tmp_path)
+    assert (tmp_path / "log.txt").read_text() == "kept"

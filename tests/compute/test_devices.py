@@ -75,6 +75,19 @@ def test_transfers_keep_every_value_of_a_strided_array(real_device, dtype):
     np.testing.assert_array_equal(back, array + 1)
 
 
+@pytest.mark.parametrize("length", [0, 1, 9_000, 90_000, 900_000])
+@pytest.mark.parametrize("dtype", ["?", "<f4", ">i2", "<c8"])
+def test_an_upload_has_the_values_of_its_moment_while_kernels_run(gpu, length, dtype):
+    array = np.random.default_rng(0).integers(0, 3, length).astype(dtype)
+    expected = array.copy()
+    with compute.on(gpu) as backend:
+        busy = backend.xp.ones((4096, 4096), np.float32)
+        busy @ busy @ busy
+        there = backend.upload(array)
+        array[:] = 0
+        np.testing.assert_array_equal(backend.download(there), expected)
+
+
 @pytest.mark.parametrize("length", [0, 1, 5000, 1 << 14, 100_003])
 @pytest.mark.parametrize("share", [0, 1e-4, 0.5, 1])
 def test_flags_are_counted_as_by_numpy(real_device, length, share):

@@ -1,6 +1,7 @@
 """Work that is recorded once, and replayed on new values."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -68,3 +69,21 @@ def test_another_thread_may_run_a_whole_job_during_a_recording(gpu):
     with compute.on(gpu) as backend, ThreadPoolExecutor(1) as pool:
         check(backend, backend.recorded(interrupted, VALUES[0], VALUES[0, :1]), VALUES[1])
     assert means == [2048, 2048]
+
+
+def test_iterations_keep_their_state_and_leave_other_arrays_alone(device):
+    with compute.on(device) as backend:
+        state = backend.upload(VALUES[0]).copy()
+        calls = []
+
+        def step():
+            calls.append(1)
+            state[...] = 0.5 * state + 1
+            return 2 - state
+
+        later = []
+        for number, distance in enumerate(islice(backend.iterations(step), 6), 1):
+            later.append(backend.xp.full(len(state), 7, np.float32))
+            np.testing.assert_allclose(backend.download(distance), (2 - VALUES[0]) / 2**number, atol=1e-6)
+        assert all((array == 7).all() for array in later)
+        assert len(calls) == (2 if compute.is_cupy(state) else 6)

@@ -19,6 +19,12 @@ def threads_at_work():
     return set(compute.in_threads(lambda _: (together.wait(), threading.current_thread())[1], range(4)))
 
 
+def test_no_more_parts_run_at_once_than_are_allowed():
+    together = threading.Barrier(2, timeout=10)
+    threads = compute.in_threads(lambda _: (together.wait(), threading.current_thread())[1], range(8), most=2)
+    assert len(set(threads)) == 2
+
+
 def test_threads_serve_again():
     assert threads_at_work() == threads_at_work()
 

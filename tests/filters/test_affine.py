@@ -33,3 +33,18 @@ def test_it_equals_scipy_inside_and_is_filled_outside(device, order, shape, new_
         padded = np.pad(volumes[source], 12, "symmetric")  # SciPy's own reflection is inexact on short axes
         expected = ndimage.map_coordinates(padded, np.moveaxis(np.clip(places, 0, last) + 12, -1, 0), order=order)
         np.testing.assert_allclose(volume, np.where(inside, expected, 7), atol=2e-5)
+
+
+@pytest.mark.parametrize("shape", [(1, 5, 6, 7), (3, 1, 6, 7), (2, 4, 1, 1), (3, 90, 91, 92)])
+def test_each_axis_is_multiplied_by_its_own_matrix(real_device, shape):
+    random = np.random.default_rng(0)
+    volumes = random.normal(size=shape).astype(np.float32)
+    matrices = [
+        random.normal(size=(new, old)).astype(np.float32) for new, old in zip((4, 3, 9), shape[1:], strict=True)
+    ]
+    with compute.on(real_device) as backend:
+        found = along_axes(backend.upload(volumes), [backend.upload(matrix) for matrix in matrices])
+        assert found.flags.c_contiguous
+        found = backend.download(found)
+    expected = np.einsum("nzyx,az,by,cx->nabc", volumes.astype(float), *matrices, optimize=True)
+    np.testing.assert_allclose(found, expected, atol=1e-5 * abs(expected).max())

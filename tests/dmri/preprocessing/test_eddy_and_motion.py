@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 import napari_medgpu as mg
+from napari_medgpu import compute
 from napari_medgpu.dmri.preprocessing import frames
 from napari_medgpu.dmri.preprocessing.motion.dropouts import find_dropouts
 from napari_medgpu.dmri.preprocessing.motion.eddy import constant_of_field
 from napari_medgpu.dmri.preprocessing.motion.prediction import Predictor, bands_of
+from napari_medgpu.dmri.preprocessing.motion.warps import Warps
 
 POSE = ["trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z"]
 
@@ -200,3 +202,16 @@ def test_the_jump_of_a_real_head_is_found(data, real_device):
     table = found.tables["motion"]
     assert table["framewise_displacement"].idxmax() == 25
     assert table["displacement"][25] == pytest.approx(5.8, abs=0.8)
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_the_eddy_terms_slopes_are_their_differences_along_an_oblique_phase_axis(axis):
+    random = np.random.default_rng(axis)
+    affine = np.diag([2.0, 2.5, 3, 1])
+    affine[:3] = np.linalg.qr(random.normal(size=(3, 3)))[0] @ affine[:3]
+    warps = Warps(compute.Backend(), mg.Volume(np.zeros((2, 50, 60, 70), np.float32), affine), axis, None)
+    points = random.normal(0, 50, (3, 4, 5))
+    half = warps.direction[:, None, None] / 2
+    np.testing.assert_allclose(
+        warps.slopes(points), warps.terms(points + half) - warps.terms(points - half), atol=1e-12
+    )

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias, cast
 
 import numpy as np
 
+from napari_medgpu.compute import in_background
 from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.markers import MODEL, Expects, Flag, Label, Rare, Unit
 from napari_medgpu.core.operator import operator
@@ -248,10 +250,13 @@ def group_test(
     regions = None
     inside = as_mask(mask, volume)
     if table is None:
-        if not registered:
-            check_one_space(volume, group.members, have_outlines=uncovered == "omit")
+        check = partial(check_one_space, volume, group.members, have_outlines=uncovered == "omit")
+        checking = None if registered else in_background(check)
+        voxels = Voxels.of(volume, inside)
+        if checking is not None:
+            checking.result()
         regions = atlas_for(atlas, volume, check_space, record.warn)
-        voxels = _voxels_to_test(group, inside, uncovered, figures, record)
+        voxels = _voxels_to_test(group, voxels, uncovered, figures, record)
     else:
         causes = table.testable(record, takes_parts=uncovered == "keep")
         voxels = Voxels.of(volume, (causes == "").reshape(volume.grid_shape))
@@ -285,10 +290,9 @@ def group_test(
 
 
 def _voxels_to_test(
-    group: GroupMaps, inside: np.ndarray | None, uncovered: str, figures: dict[str, int], record: Record
+    group: GroupMaps, voxels: Voxels, uncovered: str, figures: dict[str, int], record: Record
 ) -> Voxels:
     group.check_not_empty()
-    voxels = Voxels.of(group.stack, inside)
     if uncovered == "keep":
         return voxels
     common, figures["voxels_not_covered"] = group.covered_by_all(voxels, record)

@@ -9,7 +9,7 @@ from napari_medgpu.core.result import Record
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
 
-_VOXELS_PER_TASK = 1 << 14
+_VOXELS_PER_TASK = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,13 @@ class Voxels:
     def of(cls, stack: Volume, mask: np.ndarray | None) -> "Voxels":
         values = _values_in(stack, mask)
 
-        facts = np.empty((3, values.shape[1]), bool)
-
-        def look_at(part: slice) -> None:
+        def look_at(part: slice) -> list[np.ndarray]:
             own = values[:, part]
-            least, most = to_host(own.min(axis=0)), to_host(own.max(axis=0))
-            facts[:, part] = np.isfinite(least) & np.isfinite(most), to_host((own == 0).any(axis=0)), least < most
+            return [to_host(found) for found in (own.min(axis=0), own.max(axis=0), own.all(axis=0))]
 
-        in_threads(look_at, spans(values.shape[1], _VOXELS_PER_TASK))
-        return cls(mask, values, *facts)
+        parts = in_threads(look_at, spans(values.shape[1], _VOXELS_PER_TASK) or [slice(0)])
+        least, most, lacks_zeros = map(np.concatenate, zip(*parts, strict=True))
+        return cls(mask, values, np.isfinite(least) & np.isfinite(most), ~lacks_zeros, least < most)
 
     def among(self, stack: Volume, chosen: np.ndarray) -> "Voxels":
         """Those for which `chosen` is true."""
