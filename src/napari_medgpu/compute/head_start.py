@@ -22,7 +22,6 @@ from cupy.cuda import compiler
 from napari_medgpu.compute.cuda import plain_reductions
 from napari_medgpu.compute.nvrtc_process import compiler_process
 from napari_medgpu.compute.threads import thread_count
-from napari_medgpu.compute.transfers import pin_ahead
 from napari_medgpu.compute.usual_operations import Operation, usual_operations
 
 _MOST_PROCESSES = 12
@@ -77,7 +76,7 @@ def _load_libraries(is_over: threading.Event) -> None:
     floats, doubles = (cupy.asarray(np.ones((32, 4096), own)) for own in (np.float32, float))
     square = floats.ravel()[:1024].reshape(32, 32)
     pairs = (square, floats), (floats, floats.T), (doubles, doubles.T)
-    for operation in floats.sum, *(partial(cupy.matmul, *pair) for pair in pairs), pin_ahead:
+    for operation in floats.sum, *(partial(cupy.matmul, *pair) for pair in pairs):
         if not is_over.is_set():
             operation()
 

@@ -7,7 +7,7 @@ a fresh array, and convert type and strides on the way.
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -53,13 +53,6 @@ def uploaded(host: np.ndarray) -> Array:
     target = cupy.empty(host.shape, host.dtype)
     target.data.copy_from_host_async(host.ctypes.data, host.nbytes)
     return target
-
-
-def pin_ahead() -> None:
-    """Make the current device's buffers, which takes longer than most transfers."""
-    with ExitStack() as held:
-        for _ in range(min(_MOST_THREADS, thread_count())):
-            held.enter_context(_lane(cupy.cuda.runtime.getDevice()))
 
 
 def move(device: Array, host: np.ndarray, *, to_device: bool) -> None:
