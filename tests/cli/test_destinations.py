@@ -108,3 +108,21 @@ def test_randomise_deletes_neither_an_input_nor_another_programs_map(medgpu, sca
     write_image("res_tfce_corrp_tstat1.nii.gz", np.ones((5, 5, 4), np.float32))
     outcome, files = randomise(medgpu, "-x")
     assert outcome.code == 2 and "another program" in outcome.err and files == before
+
+
+def test_a_preprocessed_runs_folder_stands_for_the_run_which_is_then_no_output(medgpu, scans):
+    assert medgpu("preprocess run.nii.gz --steps smooth -o pre").code == 0
+    for source, out in ("pre", "a"), ("pre/bold.nii.gz", "b"):
+        assert medgpu("subject", source, *BLOCKS, "--contrast", "a", "-o", out).code == 0
+    np.testing.assert_array_equal(mg.load("a/t.nii.gz").data, mg.load("b/t.nii.gz").data)
+    before = Path("pre/bold.nii.gz").read_bytes()
+    refusal = medgpu("smooth pre pre/bold.nii.gz --fwhm 4")
+    assert refusal.code == 2 and "is an input" in refusal.err
+    assert Path("pre/bold.nii.gz").read_bytes() == before
+    assert medgpu("smooth run.nii.gz out.nii.gz --fwhm 4 --mask pre").code == 2
+
+
+def test_another_results_folder_is_refused_as_an_image_with_its_files_names(medgpu, scans):
+    assert medgpu("group maps.nii.gz -o group").code == 0
+    refusal = medgpu("smooth group out.nii.gz --fwhm 4")
+    assert refusal.code == 2 and str(Path("group/effect.nii.gz")) in refusal.err

@@ -1,5 +1,8 @@
 """Transform files, against those that ANTs, FSL and FreeSurfer wrote."""
 
+import subprocess
+import sys
+
 import nibabel
 import numpy as np
 import pytest
@@ -127,3 +130,19 @@ def test_a_list_has_a_transform_for_each_frame(folder):
     np.testing.assert_array_equal(mg.register.apply(run, path, like=FIXED, device="cpu").data[5], alone.data)
     with pytest.raises(mg.MedGPUError, match="holds 8 transforms"):
         mg.load(path)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+def test_a_transform_that_does_not_fit_on_the_disk_is_refused_and_leaves_nothing(tmp_path):
+    script = """
+import resource, sys, numpy as np, napari_medgpu as mg, h5py
+transform = mg.Transform.linear(np.eye(4))
+sys.dont_write_bytecode = True
+resource.setrlimit(resource.RLIMIT_FSIZE, (1024, 1024))
+try:
+    mg.save(transform, "out.h5")
+except mg.MedGPUError as error:
+    print(error)
+"""
+    assert "Cannot write out.h5" in subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert not list(tmp_path.iterdir())

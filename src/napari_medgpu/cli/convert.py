@@ -43,14 +43,14 @@ def convert(
     from napari_medgpu.io.images import check_image_name, write_volume
     from napari_medgpu.io.metadata.companions import holds
     from napari_medgpu.io.names import image_suffix, safe_names
-    from napari_medgpu.io.streamlines.files import is_streamlines
+    from napari_medgpu.io.streamlines.files import is_streamlines, streamlines_file
     from napari_medgpu.io.transforms.files import is_transform
 
     if device != "auto":
         choose(device)
     target = Path(destination)
-    if is_streamlines(source):
-        _convert_streamlines(source, target)
+    if is_streamlines(source) or is_streamlines(target):
+        _convert_streamlines(streamlines_file(source) or source, target)
         return
     if is_transform(source):
         protect([source], [target])

@@ -14,7 +14,7 @@ from napari_medgpu.core.streamlines import Streamlines
 from napari_medgpu.errors import MedGPUError, MedGPUWarning
 from napari_medgpu.io.atomic import check_not_inputs, check_writable
 from napari_medgpu.io.images import check_image_name
-from napari_medgpu.io.results.folder import check_result_folder
+from napari_medgpu.io.results.folder import check_result_folder, is_result, map_files, preprocessed_scan
 from napari_medgpu.io.streaming import streamed
 from napari_medgpu.io.streamlines.files import check_streamlines_name, streamlines_file, write_streamlines
 from napari_medgpu.pipeline.files import read_files, with_levels_applied, with_texts
@@ -23,12 +23,14 @@ _MOST_PRINTED_ROWS = 100
 
 
 def perform(command: OperatorCommand, typed: Typed) -> None:
-    given = typed[command.input.name]
+    given: Any = typed[command.input.name]
     operator, options = command.chosen(typed, len(given) if command.input.repeats else 1)
     for name, value in options.items():
         operator.options[name].checked(value)
     destination = Path(typed[command.output.name])
     inputs = files_among(operator, {operator.input.name: given, **options})
+    if isinstance(operator.input.kind, kinds.ImageFile):
+        given = [_scan_named(name) for name in given] if command.input.repeats else _scan_named(given)
     if isinstance(operator.input.kind, kinds.ImageOrStreamlines) and streamlines_file(Path(given)):
         _filter_streamlines(operator, Path(given), destination, options, inputs)
         return
@@ -49,6 +51,10 @@ def perform(command: OperatorCommand, typed: Typed) -> None:
     save(result, destination, inputs, as_image=operator.is_filter)
     if (table := result.tables.get(operator.method)) is not None:  # a table of the method's own name is its answer
         print(table.head(_MOST_PRINTED_ROWS).to_string(index=False, float_format="{:.4g}".format))
+
+
+def _scan_named(name: str) -> str:
+    return str(preprocessed_scan(Path(name)) or name)
 
 
 def _file_or_word(kind: kinds.Kind, given: str) -> Path | str:
@@ -87,11 +93,12 @@ def read_options(operator: Operator, options: Mapping[str, Any]) -> dict[str, An
 
 
 def files_among(operator: Operator, options: Mapping[str, Any]) -> list[Path]:
-    """Whatever exists under a name that was typed."""
+    """Whatever exists under a name that was typed, and the images of the results among those."""
     texts: list[str] = []
     may_be_files = {name: value for name, value in options.items() if not operator.options[name].kind.is_recorded}
     with_texts(operator, may_be_files, lambda _, text: texts.append(text))
-    return [Path(text) for text in texts if os.path.exists(text)]  # noqa: PTH110 - unlike Path.exists, it never raises
+    paths = [Path(text) for text in texts if os.path.exists(text)]  # noqa: PTH110 - unlike Path.exists, it never raises
+    return paths + [file for path in paths if is_result(path) for file in map_files(path) if file.is_file()]
 
 
 def _computing(typed: Typed) -> dict[str, Any]:

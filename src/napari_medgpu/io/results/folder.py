@@ -16,6 +16,7 @@ from napari_medgpu.compute import in_threads
 from napari_medgpu.core.known import Kind
 from napari_medgpu.core.read_only import ReadOnly
 from napari_medgpu.core.result import Map, Result
+from napari_medgpu.core.streamlines import Streamlines
 from napari_medgpu.core.tables import Tables
 from napari_medgpu.errors import MedGPUError, MedGPUWarning
 from napari_medgpu.io.atomic import Stage, check_not_inputs, check_writable, writing
@@ -129,6 +130,7 @@ def _write_files(
 
     files = [*(partial(write_output, name) for name in others), *(partial(write_map, name) for name in result.maps)]
     are_small = all(item.data.nbytes <= _LARGEST_IN_A_THREAD for item in result.values())
+    are_small &= not any(isinstance(output, Streamlines) for output in result.outputs.values())
     in_threads(lambda write: write(), files, most=_FILES_AT_ONCE if are_small else 1)
     tables = {name: result.tables.columns(name) for name in result.tables}
     for name, table in tables.items():
@@ -169,7 +171,7 @@ def read_result(path: Path, *, only: Collection[str] | None = None) -> Result:
     made = _description(folder)
 
     def is_wanted(name: str) -> bool:
-        return (only is None or name in only) and ("/" not in name or name.startswith(prefix))
+        return (only is None or name in only) and _belongs(name, prefix)
 
     maps = {name: _read_map(folder, name, meaning) for name, meaning in made["maps"].items() if is_wanted(name)}
     for name, item in maps.items():
@@ -188,6 +190,26 @@ def read_result(path: Path, *, only: Collection[str] | None = None) -> Result:
         **{key: made[key] for key in _MAKING},
         **made["input"],
     )
+
+
+def map_files(path: Path) -> list[Path]:
+    """The files of the maps that `read_result` would read."""
+    folder, prefix = _locate(path)
+    return [map_path(folder, name) for name in _description(folder)["maps"] if _belongs(name, prefix)]
+
+
+def preprocessed_scan(path: Path) -> Path | None:
+    """The scan's file, if `path` is the saved result of a preprocessing."""
+    if not is_result(path):
+        return None
+    folder = _locate(path)[0]
+    made = _description(folder)
+    scans = (map_path(folder, name) for name, meaning in made["maps"].items() if meaning["primary"])
+    return next(scans, None) if made["operator"].endswith(".preprocess") else None
+
+
+def _belongs(name: str, prefix: str) -> bool:
+    return "/" not in name or name.startswith(prefix)
 
 
 def read_view(path: Path) -> View:

@@ -1,5 +1,6 @@
 """ITK's composite transform as an HDF5 file. An attribute that ITK passes over records the two images' grids."""
 
+import io
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -37,7 +38,8 @@ def write(transform: Transform, path: Path) -> None:
 
     text = h5py.string_dtype("ascii")
     ends = {end: grid for end in _ENDS if (grid := getattr(transform, end))}
-    with h5py.File(path, "w") as file:
+    content = io.BytesIO()  # HDF5 ends the process when a write of its own fails
+    with h5py.File(content, "w") as file:
         file.attrs[_GRIDS] = json.dumps(
             {end: vars(grid) | {"affine": grid.affine.tolist()} for end, grid in ends.items()}
         )
@@ -48,6 +50,7 @@ def write(transform: Transform, path: Path) -> None:
             group.create_dataset("TransformType", data=[entry.kind], dtype=text)
             group.create_dataset("TransformFixedParameters", data=entry.fixed_parameters)
             group.create_dataset("TransformParameters", data=entry.parameters)
+    path.write_bytes(content.getbuffer())
 
 
 def _numbers(group: Any, name: str) -> np.ndarray:
