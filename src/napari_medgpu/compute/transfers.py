@@ -19,7 +19,7 @@ from napari_medgpu.compute.threads import in_threads, thread_count
 from napari_medgpu.compute.tiles import pieces
 
 WORTH_STAGING = 1 << 23
-_WORTH_PINNING = range(1 << 16, 1 << 20)  # bytes
+_MOST_WITHOUT_WAITING = 1 << 16  # bytes that the driver takes while kernels run
 _BUFFER_BYTES = 1 << 22
 _MOST_THREADS = 8
 
@@ -45,10 +45,10 @@ def _lane(index: int) -> Iterator[tuple[np.ndarray, Any]]:
 def uploaded(host: np.ndarray) -> Array:
     """A contiguous array that is not worth staging, on the current device.
 
-    CuPy copies it to pinned memory first, so as not to wait for running kernels.
-    The driver does that sooner for a small one, and pinning a large one takes longer than its transfer.
+    CuPy copies it to pinned memory first, which takes longer than the transfer but never waits for running kernels.
     """
-    if host.nbytes in _WORTH_PINNING or not host.size or not host.dtype.isnative:
+    would_wait = host.nbytes > _MOST_WITHOUT_WAITING and not cupy.cuda.get_current_stream().done
+    if would_wait or not host.size or not host.dtype.isnative:
         return cupy.asarray(host)
     target = cupy.empty(host.shape, host.dtype)
     target.data.copy_from_host_async(host.ctypes.data, host.nbytes)

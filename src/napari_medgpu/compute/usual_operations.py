@@ -66,6 +66,9 @@ def usual_operations(xp: ModuleType) -> Iterator[Operation]:
     yield from each("multiply", [(floats.row, flags.row), (floats.matrix, flags.row), (floats.cube, flags.column)])
     yield from each("where", [(flags.row, floats.matrix, 1.0), (flags.column, floats.cube, 1.0)])
     yield from each("minimum multiply", [(floats.matrix.T, 1.0)])
+    yield from each("interp", [(own.matrix, doubles.row, doubles.row) for own in (floats, doubles)])
+    yield from each("multiply", [(doubles.row, flags.row)])
+    yield from each("divide", [(doubles.row, counts.row), (floats.matrix, doubles.column)])
     yield from each("std median rint", [(floats.row,)])
     yield from each("sqrt", [(floats.single,), (doubles.row,)])
     yield from each("power copysign", floats.flat_pairs[:2])
@@ -82,7 +85,6 @@ def usual_operations(xp: ModuleType) -> Iterator[Operation]:
     yield from each("full", [(3, 1, np.float32), (3, 1, np.int32)])
     yield from each("arange", [(3,)])
     yield from each("cumsum", [(doubles.matrix, 1)])
-    yield from each("interp", [(own.matrix, doubles.row, doubles.row) for own in (floats, doubles)])
     yield from each("take", [(own.row, indices.cube) for own in (floats, ints) for indices in (counts, ints)])
     yield from _in_boxes(xp, floats, flags)
     yield from each("nan_to_num", [(floats.row,)])
@@ -95,6 +97,7 @@ def usual_operations(xp: ModuleType) -> Iterator[Operation]:
     yield partial(xp.copyto, floats.row, floats.matrix[1], where=flags.row)
     for own in doubles, flags, counts:
         yield from _copies(xp, own)
+    yield from _by_labels(xp, floats, doubles, counts)
 
 
 def _each(xp: ModuleType, names: str, operands: list[Any]) -> Iterator[Operation]:
@@ -118,6 +121,18 @@ def _in_boxes(xp: ModuleType, floats: _Samples, flags: _Samples) -> Iterator[Ope
         yield partial(xp.add, box, whole, box)
         yield partial(xp.subtract, whole, box)
     yield partial(xp.bitwise_and, flags.row, flags.column)
+
+
+def _by_labels(xp: ModuleType, floats: _Samples, doubles: _Samples, counts: _Samples) -> Iterator[Operation]:
+    """As sums and means over clusters or regions take."""
+    sizes = counts.matrix[:, -1:]
+    yield from _each(xp, "maximum greater", [(sizes, 1)])
+    yield sizes[:, 0].min
+    yield partial(xp.copyto, floats.matrix[:, 0], doubles.row)
+    yield partial(xp.copyto, floats.matrix[:, 1:], xp.asarray(np.ones((3, 2))))
+    yield doubles.single.copy
+    yield partial(counts.row.astype, np.uint8)
+    yield partial(xp.add.reduceat, xp.asarray(np.ones((1, _SEVERAL_BLOCKS))), xp.asarray(np.arange(3)), axis=1)
 
 
 def _selections(xp: ModuleType, floats: _Samples, counts: _Samples) -> Iterator[Operation]:
