@@ -38,23 +38,30 @@ def arguments_of(command: str, data: str, device: str) -> list[str]:
     return ["-m", "napari_medgpu.cli", *words, "--device", device]
 
 
-def timed(arguments: Sequence[str], repeats: int = 3) -> Row:
+def timed(arguments: Sequence[str], repeats: int = 3, bare: str | None = None) -> Row:
+    """A shared machine's speed changes within a minute, so the script `bare` runs in turn with the command."""
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {name: str(Path(folder, "caches", name)) for name in _CACHES}
 
-        def start() -> None:
-            subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, check=True, capture_output=True)
+        def time_of(*words: str) -> float:
+            command = [sys.executable, *words]
+            return seconds(
+                lambda: subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
+            )
 
-        first = seconds(start)
-        return {"first_call_seconds": first, "seconds": statistics.median(seconds(start) for _ in range(repeats))}
+        row: Row = {"first_call_seconds": time_of(*arguments)}
+        later, beside = [], []
+        for _ in range(repeats):
+            beside += [time_of("-c", bare)] if bare else []
+            later.append(time_of(*arguments))
+        row["seconds"] = statistics.median(later)
+        return row | ({"peer": "a bare start", "peer_seconds": statistics.median(beside)} if bare else {})
 
 
 def run(device: str, quick: bool) -> Iterator[Row]:
-    on_cpu = device == "cpu"
-    bare = "NumPy, nibabel, Numba and an empty function" if on_cpu else "nibabel, CuPy and an empty kernel"
-    yield {"job": f"A bare start: {bare}", **timed(["-c", BARE_CPU if on_cpu else BARE_GPU])}
     if data := os.environ.get("MEDGPU_TEST_DATA"):
+        bare = BARE_CPU if device == "cpu" else BARE_GPU
         for job, command in COMMANDS.items():
-            yield {"job": job, **timed(arguments_of(command, data, device), 1 if quick else 3)}
+            yield {"job": job, **timed(arguments_of(command, data, device), 1 if quick else 3, bare)}
     else:
         yield {"job": "The commands", "note": "not timed: MEDGPU_TEST_DATA names no folder of scans"}
