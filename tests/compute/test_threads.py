@@ -26,7 +26,9 @@ def test_no_more_parts_run_at_once_than_are_allowed():
 
 
 def test_threads_serve_again():
-    assert threads_at_work() == threads_at_work()
+    threads_at_work()
+    alive = set(threading.enumerate())  # an earlier job may have left a team of more than four
+    assert threads_at_work() <= alive
 
 
 def test_calls_nest():
