@@ -340,7 +340,11 @@ def test_the_commands_carry_a_trackings_folder_and_convert_its_file(tmp_path, mo
     result = mg.tracts.track(mg.Volume(np.full((3, 12, 12, 12), -0.5), np.eye(4)), count=20, device="cpu")
     mg.save(result, "tracks")
     mg.save(mg.Transform.linear(np.eye(4) - 2 * np.eye(4, k=3)), "shift.h5")
-    for command, shift in ("apply tracks out.trk --transform shift.h5", 2), ("convert tracks out.trx", 0):
+    for command, shift in (
+        ("apply tracks out.trk --transform shift.h5", 2),
+        ("convert tracks/tracks.tck out.trx", 0),
+        ("convert tracks of_folder.trx", 0),
+    ):
         with pytest.raises(SystemExit, match=r"^0$"):
             main(command.split())
         np.testing.assert_allclose(
