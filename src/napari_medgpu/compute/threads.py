@@ -50,9 +50,9 @@ def in_threads(
     `done(part)` is called in the caller's thread. If it or `work` raises, the parts not yet begun are dropped.
     """
     parts = list(parts)
-    threads = min(thread_count(), most or len(parts))
+    threads = min(thread_count(), len(parts), most or len(parts))
     outputs = []
-    with _started(work, parts, threads) if min(threads, len(parts)) > 1 else nullcontext(map(work, parts)) as found:
+    with _started(work, parts, threads) if threads > 1 else nullcontext(map(work, parts)) as found:
         for part, output in zip(parts, found, strict=True):
             outputs.append(output)
             if done is not None:
@@ -102,7 +102,7 @@ def _started(work: Callable[[Part], Output], parts: list[Part], threads: int) ->
 
     with hired() as team:
         try:
-            team.start(serve, min(threads, len(parts)))
+            team.start(serve, threads)
             yield map(output_of, range(len(parts)))
         finally:
             waiting.clear()

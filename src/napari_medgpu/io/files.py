@@ -6,21 +6,19 @@ from pathlib import Path
 
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError, MedGPUWarning
-from napari_medgpu.io.formats.parts import choose
+from napari_medgpu.io.formats.parts import choose, listed
 from napari_medgpu.io.formats.voxels import Allocate, Allocator
 from napari_medgpu.io.images import holds_dicom, read_images
 from napari_medgpu.io.results.folder import is_result, map_files, read_result
 from napari_medgpu.io.tables.text import as_path
-
-_MOST_LISTED = 20
 
 
 def load(path: str | os.PathLike[str], allocate: Allocate | None = None, *, series: str | int | None = None) -> Volume:
     """The one image in a file or folder, or the one that `series` names. Warnings about it are in its `notes`."""
     path = checked_path(path)
     if series is None and is_result(path) and len(files := map_files(path)) > 1:
-        listed = ", ".join(map(str, files[:_MOST_LISTED])) + ", ..." * (len(files) > _MOST_LISTED)
-        raise MedGPUError(f"The result in {path} holds {len(files)} images. Give the file of one: {listed}")
+        names = listed([str(file) for file in files])
+        raise MedGPUError(f"The result in {path} holds {len(files)} images. Give the file of one: {names}")
     volumes = load_all(path, allocate)
     # DICOM folders are often named after patients.
     return choose(volumes, series, "The DICOM folder" if holds_dicom(path) else str(path))

@@ -94,5 +94,10 @@ def _explained(volume: Volume, others: Sequence[Volume], holder: str) -> Volume:
 
 
 def _listed(volumes: Sequence[Volume]) -> str:
-    more = len(volumes) - _MOST_LISTED
-    return ", ".join(repr(volume.name) for volume in volumes[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+    return listed([repr(volume.name) for volume in volumes])
+
+
+def listed(names: Sequence[str]) -> str:
+    """For a message."""
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")

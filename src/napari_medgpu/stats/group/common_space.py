@@ -84,8 +84,8 @@ def _outlines(stack: Volume, members: Sequence[Known]) -> np.ndarray:
     for outline, own, known in zip(outlines, values, members[some], strict=True):
         if known.covered is not None:
             outline[...] = known.covered.reshape(stack.grid_shape)[coarse]
-        elif not outline.all():
-            outline |= not (outline & (own != own.flat[outline.argmax()])).any()
+        elif not outline.all() and (own[outline] == own[outline][:1]).all():
+            outline[...] = True
     return np.asarray(outlines)
 
 
