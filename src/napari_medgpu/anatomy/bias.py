@@ -5,10 +5,11 @@ from itertools import islice
 
 import numpy as np
 
+from napari_medgpu.anatomy import sharpening
 from napari_medgpu.anatomy.extraction.intensities import is_hounsfield
-from napari_medgpu.anatomy.sharpening import excess
 from napari_medgpu.compute import Array, Backend, Progress, to_host
 from napari_medgpu.core.volume import Volume
+from napari_medgpu.filters import separable
 from napari_medgpu.filters.gaussian import bounding_box
 from napari_medgpu.filters.separable import Separable, along_axes
 from napari_medgpu.filters.values import LARGEST_VALUE
@@ -59,6 +60,11 @@ def may_be_shaded(volume: Volume) -> bool:
     if volume.n_frames > 1 or volume.known.kind not in (None, "image") or volume.known.steps("bias-corrected"):
         return False
     return volume.header.acquisition.get("Modality") not in ("PT", "NM") and not is_ct(volume, volume.data)
+
+
+def load_kernels(backend: Backend) -> None:
+    sharpening.load_kernels(backend)
+    separable.load_kernels(backend)
 
 
 def corrected(backend: Backend, values: Array, inside: np.ndarray, spacing_mm: np.ndarray) -> Array:
@@ -114,7 +120,7 @@ def _take_out(backend: Backend, spline: "_Spline", logs: Array) -> np.ndarray:
 
     def step() -> Array:
         nonlocal total, logs
-        update = spline.fit(excess(backend, logs))
+        update = spline.fit(sharpening.excess(backend, logs))
         change = spline.at_samples(update)
         total += update
         logs -= change

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from napari_medgpu.anatomy.extraction import placement, warp
+from napari_medgpu.anatomy.extraction import placement, probe, warp
 from napari_medgpu.anatomy.extraction.atlas import GREY, SKULL, atlas
 from napari_medgpu.anatomy.extraction.head import Head
 from napari_medgpu.anatomy.extraction.intensities import normalised
@@ -16,6 +16,7 @@ from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B
 from napari_medgpu.core.storage_order import in_own_order, in_ras_order
 from napari_medgpu.core.volume import Volume
 from napari_medgpu.errors import MedGPUError
+from napari_medgpu.filters import affine
 from napari_medgpu.filters.brain_mask import brain_in
 from napari_medgpu.filters.head_size import head_scale
 
@@ -73,6 +74,11 @@ def reference_image(scan: Volume, bvals: np.ndarray | None = None) -> Array:
     for frame in frames:
         total += np.nan_to_num(to_host(scan.data[frame]), posinf=0, neginf=0) / len(frames)
     return total
+
+
+def load_kernels(backend: Backend) -> None:
+    probe.load_kernels(backend)
+    affine.load_kernels(backend, 1)
 
 
 def find_brain(

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, blocks, in_threads, read_source, spans
+from napari_medgpu.compute import Array, Backend, Kernels, blocks, in_threads, read_source, spans
 from napari_medgpu.compute.threads import is_worker
 
 _THREADS = 256
@@ -27,6 +27,10 @@ def spline_matrix(length: int) -> np.ndarray:
 def without_tiny_weights(matrix: np.ndarray) -> np.ndarray:
     """As float32, without the entries that change nothing but make a CPU slow by leading to subnormal numbers."""
     return np.where(np.abs(matrix) < 1e-10, 0, matrix).astype(np.float32)
+
+
+def load_kernels(backend: Backend, order: int) -> Kernels:
+    return backend.load(read_source(Path(__file__).with_name("affine.cu")), ORDER=order)
 
 
 def sample(
@@ -73,7 +77,7 @@ def sample(
         slices = shape[0] if is_worker() else max(1, _VOXELS_PER_TASK // max(1, out[:, :1].size))
         in_threads(lambda part: sample_slices(part.start, part.stop), spans(shape[0], slices))
         return out
-    kernels = backend.load(read_source(Path(__file__).with_name("affine.cu")), ORDER=order)
+    kernels = load_kernels(backend, order)
     for part in spans(count, _MOST_PER_LAUNCH):
         grid = blocks(out[0].size, _THREADS), part.stop - part.start
         arguments = volumes, *volumes.shape[1:], jobs[part], fill, where, out[part], *shape

@@ -13,6 +13,7 @@ from napari_medgpu.filters.bank_planes import Box, Planes
 
 _PRODUCTS_PER_TASK = 1 << 28
 _TASKS_PER_THREAD = 4
+_GROUPS_PER_TASK = 4
 _BAND = 2048  # voxels whose sums stay in the first cache
 _LANES = 144  # frequencies that are multiplied side by side; a power of two would make their rows collide in the cache
 _TAPS = 4  # along z, that `_multiply` takes at a time
@@ -77,14 +78,14 @@ def _in_lanes(spectra: np.ndarray, multiple: int = 1) -> np.ndarray:
     flat = spectra.reshape(*spectra.shape[:2], -1)
     frames, slices, frequencies = flat.shape
     lanes = np.zeros((blocks(frequencies, _LANES), frames, slices + -slices % multiple, 2, _LANES), np.float32)
-    _split(flat, lanes)
+    in_threads(lambda part: _split(flat, part.start, part.stop, lanes), spans(len(lanes), _GROUPS_PER_TASK))
     return lanes
 
 
 @compiled
-def _split(spectra: np.ndarray, lanes: np.ndarray) -> None:
+def _split(spectra: np.ndarray, first: int, stop: int, lanes: np.ndarray) -> None:
     for t, z in np.ndindex(spectra.shape[:2]):
-        for group in range(len(lanes)):
+        for group in range(first, stop):
             values = spectra[t, z, group * _LANES : (group + 1) * _LANES]
             into = lanes[group, t, z]
             for i in range(len(values)):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, blocks, read_source
+from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source
 
 _THREADS = 256
 _LATTICE = np.array(list(itertools.product((-0.7, 0.0, 0.7), repeat=3))).T
@@ -47,6 +47,10 @@ def _fitting(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray
     return halves - 0.5 + halves * _LATTICE, np.linalg.pinv(terms), np.linalg.pinv(terms[:4])
 
 
+def load_kernels(backend: Backend) -> Kernels:
+    return backend.load(read_source(Path(__file__).with_suffix(".cu")), ORDER=3)
+
+
 def sample(
     backend: Backend,
     splines: Array,
@@ -74,7 +78,7 @@ def sample(
     out = backend.empty(splines.shape)
     rows = backend.upload(jobs, np.float32)
     if backend.is_gpu:
-        kernels = backend.load(read_source(Path(__file__).with_suffix(".cu")), ORDER=3)
+        kernels = load_kernels(backend)
         grid = blocks(out[0].size, _THREADS), len(out)
         kernels.launch("sample_shifted", grid, _THREADS, splines, *out.shape[1:], rows, field, where, reach, out)
         return out

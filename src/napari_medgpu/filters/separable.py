@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, array_module, blocks, is_cupy, product, read_source
+from napari_medgpu.compute import Array, Backend, Kernels, array_module, blocks, is_cupy, product, read_source
 
 _THREADS = 256
 _MOST_FOR_PLAIN_PRODUCTS = 1 << 21  # values; CuPy takes three times as long to start a stack of products as one
@@ -32,6 +32,10 @@ def along_axes(volumes: Array, matrices: Sequence[Array]) -> Array:
     return volumes.reshape(count, len(along_z), len(along_y), len(along_x))
 
 
+def load_kernels(backend: Backend) -> Kernels:
+    return backend.load(read_source(Path(__file__).with_suffix(".cu")))
+
+
 class Separable:
     """`along_axes` with matrices that are used again and again, on batches or on single volumes.
 
@@ -43,7 +47,7 @@ class Separable:
         self._transposed = [backend.upload(matrix.T, np.float32) for matrix in matrices]
         self._matrices = [backend.upload(matrix, np.float32) for matrix in matrices]
         self.nbytes = 2 * sum(matrix.nbytes for matrix in self._matrices)
-        self._kernels = backend.load(read_source(Path(__file__).with_suffix(".cu"))) if backend.is_gpu else None
+        self._kernels = load_kernels(backend) if backend.is_gpu else None
 
     def __call__(self, volumes: Array) -> Array:
         is_small = len(volumes) == 1 and volumes.size <= MOST_WITHOUT_BLAS

@@ -9,9 +9,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.anatomy import sharpening
-from napari_medgpu.anatomy.brain import STEPS as BRAIN_STEPS
-from napari_medgpu.anatomy.brain import find_brain, rehearsal_brain
+from napari_medgpu.anatomy import bias
+from napari_medgpu.anatomy import brain as brains
 from napari_medgpu.anatomy.templates import MNI, NAMES, is_template_name
 from napari_medgpu.compute import Backend, Progress, ProgressCallback
 from napari_medgpu.core import kinds
@@ -51,7 +50,7 @@ _Region = Annotated[Mask, kinds.MaskFile((kinds.AUTO,)), Label(titles={kinds.AUT
 
 
 def _rehearsals() -> list[dict[str, Any]]:
-    brain = rehearsal_brain()
+    brain = brains.rehearsal_brain()
     usual: list[dict[str, Any]] = [{"model": "rigid"}, {"model": "deformable"}, {"moving_mask": kinds.AUTO}]
     return [{"moving": brain, "fixed": brain, **options} for options in usual]
 
@@ -155,12 +154,13 @@ def align(
     spared = _outside_lesion(lesion, source)
 
     announce(progress, ["aligned"])
-    counter = Progress(progress, BRAIN_STEPS * extracts + _SHARE * (2 + 2 * (model == "deformable")))
+    counter = Progress(progress, brains.STEPS * extracts + _SHARE * (2 + 2 * (model == "deformable")))
     with compute.on(device) as backend:
         if backend.is_gpu:  # they compile meanwhile
-            linear_loops.load_kernels(backend)
             if extracts:
-                sharpening.load_kernels(backend)
+                brains.load_kernels(backend)
+                bias.load_kernels(backend)
+            linear_loops.load_kernels(backend)
             if model == "deformable":
                 deformable_loops.load_kernels(backend)
         region = _region(backend, moving_mask, source)
@@ -324,7 +324,7 @@ def _outside_lesion(lesion: Any, image: Volume) -> np.ndarray | None:
 
 
 def _region(backend: Backend, mask: Any, image: Volume) -> np.ndarray | None:
-    return find_brain(backend, image).mask if _is_auto(mask) else as_mask(mask, image)
+    return brains.find_brain(backend, image).mask if _is_auto(mask) else as_mask(mask, image)
 
 
 def _is_auto(mask: Any) -> bool:

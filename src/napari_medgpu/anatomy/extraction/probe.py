@@ -4,10 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, blocks, in_threads, read_source, spans
+from napari_medgpu.compute import Array, Backend, Kernels, blocks, in_threads, read_source, spans
 
 _THREADS = 128
 _POINTS_PER_TASK = 1 << 16
+
+
+def load_kernels(backend: Backend) -> Kernels:
+    return backend.load(read_source(Path(__file__).with_suffix(".cu")))
 
 
 def probe(backend: Backend, image: Array, matrices: np.ndarray, points: Array, *, slopes: bool = False) -> Array:
@@ -29,7 +33,7 @@ def probe(backend: Backend, image: Array, matrices: np.ndarray, points: Array, *
     count = points.shape[1]
     out = backend.empty((len(matrices), 5 if slopes else 2, count))
     if backend.is_gpu:
-        kernels = backend.load(read_source(Path(__file__).with_suffix(".cu")))
+        kernels = load_kernels(backend)
         grid = blocks(count, _THREADS), len(matrices)
         kernels.launch("probe", grid, _THREADS, image, *image.shape, rows, points, count, out.shape[1], out)
     else:

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.anatomy import sharpening
 from napari_medgpu.compute import Progress
 from napari_medgpu.core import kinds, phantom
 from napari_medgpu.core.gradients import HIGHEST_REFERENCE_B, Gradients, in_fsl_frame
@@ -25,7 +24,7 @@ from napari_medgpu.dmri.preprocessing.acquisition import (
 )
 from napari_medgpu.dmri.preprocessing.job import Job
 from napari_medgpu.dmri.preprocessing.plan import OPERATOR, STEPS
-from napari_medgpu.dmri.preprocessing.sequence import Findings, run_steps, work_of
+from napari_medgpu.dmri.preprocessing.sequence import Findings, load_kernels, run_steps, work_of
 from napari_medgpu.dmri.preprocessing.susceptibility import Field, measure_field
 from napari_medgpu.dmri.preprocessing.weighting import turned_with_head, weighting_of
 from napari_medgpu.dmri.scan.table import table_of
@@ -35,7 +34,6 @@ from napari_medgpu.io import as_mask
 from napari_medgpu.io.metadata.gradient_files import GradientsLike, without_gradient_fault
 from napari_medgpu.register.distortion.encoding import LONGEST_READOUT, Direction
 from napari_medgpu.register.distortion.scans import with_its_file
-from napari_medgpu.register.linear import loops as linear_loops
 
 _TITLES = {
     "denoise": "noise",
@@ -162,8 +160,7 @@ def preprocess(
     data = compute.empty_beside(scan.data, np.float32)  # first, since the budget comes from what is left
     with compute.on(device) as backend:
         if backend.is_gpu:  # they compile meanwhile
-            linear_loops.load_kernels(backend)
-            sharpening.load_kernels(backend)
+            load_kernels(backend, steps, has_mask=given_mask is not None)
         job = Job(backend, scan, weighting, axes, counter, record.warn)
         found = run_steps(job, steps, field, given_mask, shows_noise=shows_noise)
         job.finish(data)

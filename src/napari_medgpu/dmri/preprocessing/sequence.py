@@ -5,9 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from napari_medgpu.anatomy import bias
+from napari_medgpu.anatomy import brain as brains
+from napari_medgpu.compute import Backend
+from napari_medgpu.dmri.preprocessing import unringing
 from napari_medgpu.dmri.preprocessing.job import WORK, Job, Motion
 from napari_medgpu.dmri.preprocessing.susceptibility import Field
+from napari_medgpu.filters import affine, quadratic
 from napari_medgpu.filters.local_pca.noise import Floor
+from napari_medgpu.register.linear import loops as linear_loops
 
 
 class Findings(NamedTuple):
@@ -31,6 +37,20 @@ def work_of(steps: Sequence[str]) -> int:
     if "motion" in steps or "unwarp" in steps:
         parts.add("resample")
     return sum(WORK.get(part, 0) for part in parts)
+
+
+def load_kernels(backend: Backend, steps: Sequence[str], *, has_mask: bool) -> None:
+    """In the order in which these steps need them."""
+    if "motion" in steps or "slices" in steps:
+        quadratic.load_kernels(backend)
+        affine.load_kernels(backend, 0)
+        linear_loops.load_kernels(backend)
+    if "unring" in steps:
+        unringing.load_kernels(backend)
+    if not has_mask:
+        brains.load_kernels(backend)
+    if "bias" in steps:
+        bias.load_kernels(backend)
 
 
 def run_steps(

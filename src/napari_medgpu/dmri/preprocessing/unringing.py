@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from napari_medgpu.compute import Array, Backend, blocks, read_source, spans
+from napari_medgpu.compute import Array, Backend, Kernels, blocks, read_source, spans
 
 SHORTEST_SIDE = 9
 """A voxel is judged by four neighbours on each side."""
@@ -19,6 +19,10 @@ BYTES_PER_VALUE = 48
 _THREADS = 128
 _CPU_LINES = 64  # their shifted copies stay in the cache
 _GPU_BYTES = 1 << 30
+
+
+def load_kernels(backend: Backend) -> Kernels:
+    return backend.load(read_source(Path(__file__).with_suffix(".cu")))
 
 
 class Unringer:
@@ -58,7 +62,7 @@ class Unringer:
             shifted = (shifting @ lines[:, part]).reshape(len(SHIFTS), length, -1)
             chosen = backend.empty(shifted.shape[1:])
             if backend.is_gpu:
-                kernels = backend.load(read_source(Path(__file__).with_suffix(".cu")))
+                kernels = load_kernels(backend)
                 grid = blocks(chosen.size, _THREADS)
                 kernels.launch("least_variation", grid, _THREADS, shifted, self._shifts, *shifted.shape, chosen)
             else:

@@ -104,7 +104,12 @@ def obstacle_to_pca(scan: Volume, mask: np.ndarray | None = None) -> str | None:
 def usable_voxels(backend: Backend, values: Array, live: np.ndarray, mask: np.ndarray | None) -> Array:
     """The voxels of a (volumes, z, y, x) image that lie in the mask, have all their values, and are not all 0."""
     values = values if live.all() else values[backend.upload(np.flatnonzero(live))]
-    largest = abs(values).max(axis=0)
+    largest = backend.empty(values.shape[1:])
+
+    def find(planes: slice) -> None:
+        largest[planes] = abs(values[:, planes]).max(axis=0)
+
+    backend.across(find, len(largest), values[:, 0].size)
     usable = (largest > 0) & (largest < LARGEST_VALUE)
     return usable if mask is None else usable & backend.upload(mask)
 
@@ -226,7 +231,7 @@ def _spread(backend: Backend, centred: Array, counts: Array) -> Array:
     freedoms = xp.maximum(counts - 1, 1)[:, None]
     groups = blocks.groups_of(centred.shape[1])
     spectra = [xp.linalg.eigvalsh(blocks.covariances(centred[:, group], freedoms[:, None])) for group in groups]
-    variance = xp.full_like(freedoms, np.inf)
+    variance = backend.upload(np.full(freedoms.shape, np.inf), np.float32)
     for _ in range(_ROUNDS):
         power = xp.zeros_like(freedoms)
         weight = xp.zeros_like(freedoms)

@@ -8,7 +8,8 @@ import numpy as np
 from napari_medgpu.compute import Array, Backend, Kernels, blocks, in_threads, read_source, spans
 
 _THREADS = 128
-_PATCHES_PER_TASK = 8192
+_POINTS_PER_TASK = 1 << 15
+_PATCHES_PER_TASK = 1024
 _ROTATIONS_PER_TASK = 32
 _SOURCE = Path(__file__).with_suffix(".cu")
 
@@ -26,7 +27,9 @@ def probe(backend: Backend, volume: Array, matrix: np.ndarray, points: Array) ->
     else:
         from napari_medgpu.register.linear import loops_cpu
 
-        loops_cpu.probe(volume, rows, points, out)
+        in_threads(
+            lambda part: loops_cpu.probe(volume, rows, points[part], out[part]), spans(len(out), _POINTS_PER_TASK)
+        )
     return out
 
 

@@ -23,7 +23,7 @@ class CudaSearch:
         self._backend = backend
         self._scales = scales
         self._kernels = backend.load(read_source(Path(__file__).with_name("phase.cu")), RADIUS=RADIUS, THREADS=_THREADS)
-        self._resampling = backend.load(read_source(Path(affine.__file__).with_suffix(".cu")), ORDER=3)
+        self._resampling = affine.load_kernels(backend, 3)
         self._settings = [backend.upload(_settings(scale, scale.reach)) for scale in scales]
         self._without_rim = backend.upload(_settings(scales[-1], [np.inf] * 3))
         self._start = backend.upload(_START)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 THRESHOLD = 4.0
 """Standard deviations."""
@@ -36,43 +37,48 @@ def find_dropouts(
     for band in bands:
         if len(band) < _FEWEST_VOLUMES or not is_tested[band].any():
             continue
-        kept = np.ma.masked_array(measured[band] / np.where(is_tested[band], predicted[band], 1), ~is_tested[band])
-        # A volume may be dimmer as a whole. The upper quartile shows that even if half of its slices dropped.
-        usual = np.array([_usual(row.compressed()) for row in kept])
-        loss = 1 - kept / usual[:, None]
-        score = loss / _spreads(loss)
-        losses[band] = loss.filled(np.nan)
-        scores[band] = score.filled(np.nan)
-        found[band] = ((score > THRESHOLD) & (loss > LEAST_LOSS)).filled(False)
+        kept = measured[band] / np.where(is_tested[band], predicted[band], np.nan)
+        loss = losses[band] = 1 - kept / _usual(kept)[:, None]
+        score = scores[band] = loss / _spreads(loss)
+        found[band] = (score > THRESHOLD) & (loss > LEAST_LOSS)
         if len(np.unique(groups)) < len(groups):
             found[band] |= _in_dropped_groups(loss, groups)
     return Dropouts(losses, scores, found)
 
 
-def _usual(shares: np.ndarray) -> float:
-    """The median of the slices that are near the upper quartile. A volume that is dim throughout has dropped."""
-    if not len(shares):
-        return 1.0
-    usual = float(np.median(shares[shares >= np.quantile(shares, 0.75) * (1 - 2 * LEAST_LOSS)]))
-    return usual if usual > 0.7 else 1.0
+def _usual(shares: np.ndarray) -> np.ndarray:
+    """A volume may be dimmer as a whole. The slices near its upper quartile show that even if half have dropped.
+
+    A volume that is dim throughout has dropped.
+    """
+    is_near = shares >= _quantiles(shares, 0.75)[:, None] * (1 - 2 * LEAST_LOSS)
+    usual = _quantiles(np.where(is_near, shares, np.nan))
+    return np.where(usual > 0.7, usual, 1.0)
 
 
-def _spreads(losses: np.ma.MaskedArray) -> np.ndarray:
+def _spreads(losses: np.ndarray) -> np.ndarray:
     """A robust standard deviation for each slice. It is larger where slices are small or hard to predict."""
-    sizes = np.ma.abs(losses)
-    overall = max(float(np.ma.median(sizes)), 1e-6)
-    nearby = [sizes[:, max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS + 1].compressed() for at in range(losses.shape[1])]
-    own = [column.compressed() for column in sizes.T]
-    medians = [
-        max(overall, np.median(a), np.median(b)) if len(b) else overall for a, b in zip(nearby, own, strict=True)
-    ]
-    return _MAD * np.array(medians)
+    sizes = np.abs(losses.T)
+    padded = np.pad(sizes, [(_NEIGHBOURS, _NEIGHBOURS), (0, 0)], constant_values=np.nan)
+    nearby = sliding_window_view(padded, 2 * _NEIGHBOURS + 1, axis=0).reshape(len(sizes), -1)
+    return np.asarray(_MAD * np.maximum(_quantiles(nearby), _quantiles(sizes)).clip(_typical_size(losses)))
 
 
-def _in_dropped_groups(losses: np.ma.MaskedArray, groups: np.ndarray) -> np.ndarray:
+def _in_dropped_groups(losses: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Slices that were excited together drop together, and their median shows it where one alone is too small to."""
     labels, members = np.unique(groups, return_inverse=True)
-    shared = np.ma.stack([np.ma.median(losses[:, groups == label], axis=1) for label in labels], axis=1)
-    spread = _MAD * max(float(np.ma.median(abs(shared))), 1e-6)
-    has_dropped = (shared > max(THRESHOLD * spread, LEAST_LOSS)).filled(False)
-    return np.asarray(has_dropped[:, members] & (losses > LEAST_LOSS / 2).filled(True))
+    shared = np.stack([_quantiles(losses[:, groups == label]) for label in labels], axis=1)
+    has_dropped = shared > max(THRESHOLD * _MAD * _typical_size(shared), LEAST_LOSS)
+    return np.asarray(has_dropped[:, members] & ((losses > LEAST_LOSS / 2) | np.isnan(losses)))
+
+
+def _typical_size(losses: np.ndarray) -> float:
+    return max(float(np.nanmedian(np.abs(losses))), 1e-6)
+
+
+def _quantiles(rows: np.ndarray, share: float = 0.5) -> np.ndarray:
+    """As `np.nanquantile` along the rows, which takes them one by one and warns of those that have no value."""
+    ranked = np.sort(rows, axis=1)  # NaN comes last
+    places = share * (np.count_nonzero(~np.isnan(rows), axis=1) - 1).clip(0)
+    below, above = (ranked[np.arange(len(rows)), rounded(places).astype(int)] for rounded in (np.floor, np.ceil))
+    return np.asarray(below + (above - below) * (places % 1))
