@@ -87,7 +87,6 @@ def usual_operations(xp: ModuleType) -> Iterator[Operation]:
     yield from each("cumsum", [(doubles.matrix, 1)])
     yield from each("take", [(own.row, indices.cube) for own in (floats, ints) for indices in (counts, ints)])
     yield from _in_boxes(xp, floats, flags)
-    yield from each("nan_to_num", [(floats.row,)])
     yield from each("divide", [(floats.single, floats.row)])
     yield from each("add", [(floats.row, flags.row)])
     yield from each("mean", [(flags.matrix, 0, np.float32)])

@@ -102,7 +102,7 @@ def run_test(
     maxima = {kind: np.full(share.stop - share.start, score.max()) for kind, score in scores.items()}
     is_spatial = bool(clusters or enhancer)
     adding = threading.Lock()
-    voxelwise: list[tuple[np.ndarray, Callable[[], np.ndarray]]] = []
+    arriving: dict[str, list[tuple[np.ndarray, Callable[[], np.ndarray]]]] = {"voxel": [], "tfce": []}
 
     def evaluate(batch: tuple[int, np.ndarray, np.ndarray]) -> None:
         first, order, signs = batch
@@ -115,20 +115,20 @@ def run_test(
                 rows = rows[new]
                 weights = None if weights is None else weights[new]
             highest, maps = data.shuffled(rows, weights, reached["voxel"], needs_maps=is_spatial)
-            voxelwise.append((first + new, highest))
-            if len(voxelwise) > _BATCHES_AHEAD:
-                voxelwise[-1 - _BATCHES_AHEAD][1]()
-            if is_spatial and highest().max() > model.ceiling:
+            arriving["voxel"].append((first + new, highest))
+            if len(arriving["voxel"]) > _BATCHES_AHEAD:
+                arriving["voxel"][-1 - _BATCHES_AHEAD][1]()
+            if is_spatial and (backend.is_gpu or highest().max() > model.ceiling):  # a GPU would stand still to tell
                 backend.xp.clip(maps, -model.ceiling, model.ceiling, out=maps)
-            found = clusters.maxima(maps) if clusters else {}
+            if clusters:
+                for kind, largest in clusters.maxima(maps).items():
+                    maxima[kind][first + new] = largest
             if enhancer:
                 enhanced = enhancer.scores(maps, whole="tfce" in counts)
                 if "tfce" in counts:
                     reached["tfce"] += (enhanced >= tfce_bar).sum(axis=0, dtype=np.int32)
                     enhanced = enhanced.max(axis=1)
-                found["tfce"] = backend.download(enhanced)
-            for kind, largest in found.items():
-                maxima[kind][first + new] = largest
+                arriving["tfce"].append((first + new, backend.download_later(enhanced)))
         with adding:
             for kind in counts:
                 counts[kind] += reached[kind]
@@ -147,9 +147,11 @@ def run_test(
     for first, order, signs in shuffles.within(share):
         even = blocks(len(order), blocks(len(order), size))
         batches = [(first + some.start, order[some], signs[some]) for some in spans(len(order), even)]
-        backend.each(evaluate, batches, lambda batch: progress.advance(len(batch[1])))
-    for places, highest in voxelwise:
-        maxima["voxel"][places] = highest()
+        # The very first shuffle is not computed, and the memory of a batch without it would be too small for the next.
+        backend.each(evaluate, [*batches[1:], batches[0]], lambda batch: progress.advance(len(batch[1])))
+    for kind, own in arriving.items():
+        for places, highest in own:
+            maxima[kind][places] = highest()
     return Outcome(
         data.observed,
         data.effect,

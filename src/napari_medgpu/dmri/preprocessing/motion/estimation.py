@@ -174,6 +174,7 @@ class Estimator:
         count = xp.zeros_like(total)
         for number in band.tolist():
             values = backend.upload(self._spare[number]) / np.float32(self.predictor.scales[number])
-            total += xp.nan_to_num(values)
-            count += values == values
+            is_seen = values == values
+            total += xp.where(is_seen, values, np.float32(0))
+            count += is_seen
         return xp.where(count > 0.75 * len(band), total / xp.maximum(count, 1), np.float32(np.nan))
