@@ -11,6 +11,7 @@ import numpy as np
 from napari_medgpu.compute.arrays import Array, array_module, is_cupy, to_host
 from napari_medgpu.compute.backend import Backend
 from napari_medgpu.compute.threads import spans
+from napari_medgpu.compute.write_behind import writing_behind
 
 TILE_BUFFERS = 4
 """The float32 arrays of a tile's size that `process_tiles` holds: two for input and two for each output."""
@@ -120,9 +121,16 @@ def process_tiles(
         return padded
 
     def write(core: Array, tile: Tile) -> None:
-        backend.place(core, target, (slice(None),) * len(leading) + tile.core)
+        before = (slice(None),) * len(leading)
+        backend.place(core, target, before + tile.core)
+        if tile is not tiles[-1] and (layer := _layer_ended_by(tile, tiles[0], tiles[-1])):
+            finished(before + layer)
 
-    with ThreadPoolExecutor(1, "medgpu-read") as reader, ThreadPoolExecutor(1, "medgpu-write") as writer:
+    with (
+        writing_behind(target) as finished,
+        ThreadPoolExecutor(1, "medgpu-read") as reader,
+        ThreadPoolExecutor(1, "medgpu-write") as writer,
+    ):
         reading = reader.submit(read, 0)
         writing = None
         for number, tile in enumerate(tiles):
@@ -141,6 +149,12 @@ def process_tiles(
             writing = writer.submit(write, core, tile)
         if writing is not None:
             writing.result()
+
+
+def _layer_ended_by(tile: Tile, first: Tile, last: Tile) -> tuple[slice, ...] | None:
+    """Tiles come layer by layer along the first axis that is cut."""
+    axes = 1 + next(axis for axis, span in enumerate(first.core) if span != last.core[axis])
+    return tile.core[:axes] if tile.core[axes:] == last.core[axes:] else None
 
 
 def _view(memory: Array, shape: tuple[int, ...]) -> Array:
