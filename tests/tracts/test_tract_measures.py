@@ -100,6 +100,14 @@ def test_a_profile_runs_one_way_and_gives_a_stray_line_little_weight():
     assert 10 - middle < 12 / 61 / 4
 
 
+def test_a_profile_of_a_sample_tells_how_many_streamlines_there_were(monkeypatch):
+    monkeypatch.setattr("napari_medgpu.tracts.bundles._MOST_PROFILED", 25)
+    lines = mg.Streamlines(arcs(np.random.default_rng(0)))
+    summary = mg.tracts.profile(lines, mg.Volume(X, fibres.AFFINE)).summary
+    assert (summary["streamlines"], summary["used"]) == (60, 25)
+    assert summary["core_length_mm"] == pytest.approx(10 * np.pi, abs=0.2)
+
+
 def test_a_mean_is_by_length_and_leaves_out_voxels_without_data():
     lines = mg.Streamlines([[(-10, 0, 0), (-9.9, 0, 0), (-9.8, 0, 0), (10, 0, 0)]])
     assert mg.tracts.measure(lines, mg.Volume(X + 5, fibres.AFFINE)).summary["mean"] == pytest.approx(5)

@@ -78,6 +78,8 @@ class Known:
     """True where the image has data, on its grid. Read it through `Volume.covered`, which checks that it holds."""
     n_values: int = 0
     """How many covered voxels were not 0 when `covered` was set."""
+    is_in_mask: bool = False
+    """Whether `covered` is the mask that a step was given or found, and not just the field of view."""
     history: tuple[Step, ...] = ()
     members: tuple["Known", ...] = ()
     """For a stack of images: what is known of each frame."""

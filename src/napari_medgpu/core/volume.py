@@ -215,6 +215,8 @@ class Volume:
         if "covered" in facts:
             count = math.inf if facts["covered"] is None else self._values_in(facts["covered"])
             facts["n_values"] = count if math.isfinite(count) else 0
+            if facts["covered"] is None:
+                facts["is_in_mask"] = False
         return replace(self, known=replace(self.known, **facts))
 
     def after(self, action: Action, by: str, **details: Any) -> "Volume":

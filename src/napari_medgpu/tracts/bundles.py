@@ -172,7 +172,7 @@ def profile(
         "quantity": f"{sampler.quantity.replace(UNKNOWN, 'map')}, {course}",  # a group must agree in it
     }
     counter.finish()
-    summary = {"streamlines": len(chosen), "course": course, "length_mm": float(distances[-1])}
+    summary = {"streamlines": len(lines), "used": len(chosen), "course": course, "core_length_mm": float(distances[-1])}
     table = pandas.DataFrame(sampler.owner(lines) | columns)
     return record.result(
         stand_in(lines), [], device="cpu", settings=sampler.settings(lines), summary=summary, tables={PROFILE: table}

@@ -1,6 +1,7 @@
 """The operator as a whole: its steps, what it hands to a fit, its command, and bad input."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -51,6 +52,24 @@ def test_from_the_command_to_a_fit_with_no_option(simulated, brain, tmp_path):
     assert not maps.warnings
     with pytest.raises(mg.MedGPUError, match="corrected already"):
         preprocess(corrected)
+
+
+@pytest.mark.parametrize("steps", ["mask", "bias"])
+@pytest.mark.parametrize("change", [ndimage.binary_erosion, ndimage.binary_dilation])
+def test_both_kinds_of_fit_keep_to_a_mask_that_the_user_corrected(noisy, brain, tmp_path, steps, change):
+    corrected = change(brain.mask, iterations=2)
+    mg.save(preprocess(noisy, steps=[steps], mask=corrected), tmp_path)
+    for fit in partial(mg.dmri.fit, model="tensor"), partial(mg.dmri.deconvolve, tissues=1):
+        np.testing.assert_array_equal(fit(tmp_path / "dwi.nii.gz", device="cpu").mask, corrected)
+
+
+def test_a_field_of_view_is_not_taken_for_a_mask(noisy, brain):
+    seen = np.ones_like(brain.mask)
+    seen[: len(seen) // 3] = False
+    scans = noisy, noisy.knowing(covered=seen)
+    whole, part = (mg.dmri.deconvolve(scan, tissues=1, device="cpu").mask.data > 0 for scan in scans)
+    assert whole[~seen].any() and not whole[seen].all()
+    np.testing.assert_array_equal(part, whole & seen)
 
 
 def test_it_is_a_step_of_a_batch(noisy, brain, tmp_path):

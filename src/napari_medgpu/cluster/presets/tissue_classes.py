@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from napari_medgpu import compute
-from napari_medgpu.anatomy import sharpening
+from napari_medgpu.anatomy import bias
 from napari_medgpu.anatomy.bias import may_be_shaded
 from napari_medgpu.cluster import loops_cuda
 from napari_medgpu.cluster.coverage import known_coverage, within_coverage
@@ -106,7 +106,7 @@ def tissues(
     with compute.on(device) as backend:
         if backend.is_gpu:  # they compile meanwhile
             loops_cuda.load_kernels(backend, volume.n_frames)
-            sharpening.load_kernels(backend)
+            bias.load_kernels(backend)
         counter = Progress(progress, STEPS)
         brain = brain_in_head(backend, volume) if auto_mask and inside is None else None
         if inside is None:

@@ -30,7 +30,7 @@ from napari_medgpu.io.metadata.gradient_files import GradientsLike, without_grad
 _VOLUMES = Section("Volumes")
 _SCALINGS = {None: "as the signal shows", True: "scale the b-values", False: "are ignored"}
 _TISSUES = {"auto": "as the shells allow", 1: "white matter", 2: "white matter and CSF", 3: "white, grey and CSF"}
-_MASKS = Label(titles={None: "the brain, if it is a head", kinds.ALL: "all voxels"})
+_MASKS = Label(titles={None: "its own, or a head's brain", kinds.ALL: "all voxels"})
 _ISOTROPIC = {"gm": "grey matter", "csf": "CSF"}
 _ORDINALS = ("highest", "second", "third")
 _DIRECTIONS = ("direction", "direction2", "direction3")
@@ -44,7 +44,7 @@ def _rehearsals() -> list[dict[str, Any]]:
     return [{"dwi": scan, "tissues": 1}, {"dwi": scan, "responses": [fibre, [[3500], [200], [10]]]}]
 
 
-@operator("dmri.deconvolve", command="deconvolve", suffix="dwi", gives=("fod",), rehearsals=_rehearsals)
+@operator("dmri.deconvolve", command="deconvolve", suffix="dwi", gives=("fod",), revision=2, rehearsals=_rehearsals)
 def deconvolve(
     dwi: Annotated[Image, Label("Scan")],
     *,
@@ -73,8 +73,8 @@ def deconvolve(
     gradients
         FSL's two files, MRtrix's .b file or a Camino scheme. By default the scan's own.
     mask
-        The voxels to fit, auto for the brain, or all. By default the brain if the scan can hold a human head, and
-        otherwise all that have signal.
+        The voxels to fit, auto for the brain, or all. By default the mask that a preprocessed scan remembers, or the
+        brain if the scan can hold a human head, and otherwise all that have signal.
     tissues
         1 is white matter, on the highest shell. 2 adds CSF, and 3 grey matter, which needs two shells besides b = 0.
     responses
@@ -174,13 +174,21 @@ def deconvolve(
 def _voxels_to_fit(volume: Volume, mask: Mask, bvals: np.ndarray, device: str, progress: Reporter) -> np.ndarray:
     from napari_medgpu.anatomy.brain import STEPS, find_brain, obstacle_to_template
 
-    word = mask if isinstance(mask, str) else ""
-    if word == kinds.ALL or (mask is None and obstacle_to_template(volume)):
-        return np.ones(volume.grid_shape, bool)
-    if mask is None or word == kinds.AUTO:
+    def brain() -> np.ndarray:
         with compute.on(device) as backend:
             return find_brain(backend, volume, bvals=bvals, counter=Progress(progress, STEPS)).mask
-    return np.asarray(as_mask(mask, volume))
+
+    everywhere = np.ones(volume.grid_shape, bool)
+    if mask is None:
+        covered = volume.covered
+        if covered is not None and (volume.known.is_in_mask or volume.known.steps("masked")):
+            return np.array(covered)
+        found = everywhere if obstacle_to_template(volume) else brain()
+        return found if covered is None else found & covered
+    word = mask if isinstance(mask, str) else ""
+    if word == kinds.ALL:
+        return everywhere
+    return brain() if word == kinds.AUTO else np.asarray(as_mask(mask, volume))
 
 
 def _tissue_count(asked: str | int, given: Responses | None, shells: Shells, scan: str) -> int:

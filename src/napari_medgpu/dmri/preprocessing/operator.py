@@ -187,10 +187,10 @@ def preprocess(
     summary["voxels_in_mask"] = int(found.mask.sum())
     corrected = scan.with_data(data, name="dwi", gradients=table, filtered=(OPERATOR, scan.name), notes=())
     corrected = _with_history(corrected, steps, found, handed_on(scan))
-    covered = None if found.covered.all() else found.covered
+    covered = None if found.covered.all() and not found.is_sure else found.covered
     return record.result(
         scan,
-        _maps(corrected.knowing(frames="diffusion", covered=covered), found, field),
+        _maps(corrected.knowing(frames="diffusion", covered=covered, is_in_mask=found.is_sure), found, field),
         device=backend.description,
         settings=settings,
         summary=summary,

@@ -200,6 +200,6 @@ def _shrinkage(backend: Backend, covariances: Array, freedoms: Array) -> Array:
 
 def _wiener(backend: Backend, covariances: Array, freedoms: Array) -> Array:
     """Wiener's filter, for a signal with the covariance of the first estimate."""
-    identity = backend.upload(np.eye(covariances.shape[1]), np.float32)
+    identity = backend.xp.eye(covariances.shape[1], dtype=np.float32)
     covariances += identity * (_WIENER_NOISE + _RIDGE * covariances)
     return _WIENER_NOISE * backend.xp.linalg.inv(covariances)

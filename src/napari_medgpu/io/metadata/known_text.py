@@ -29,7 +29,8 @@ _FAULTS = (ValueError, TypeError, KeyError, AttributeError, OverflowError, Recur
 def known_text(volume: Volume) -> str:
     """One line of ASCII, or an empty string if the image is as it came from the scanner and nothing is known."""
     known = replace(volume.known, covered=volume.covered)
-    if not (known.history or known.meaning or known.members or known.label_names or known.frames == "channels"):
+    facts = known.history, known.meaning, known.members, known.label_names, known.is_in_mask
+    if not (any(facts) or known.frames == "channels"):
         return ""
     fields = {"format": _FORMAT, "checksum": checksum(volume), **_fields(known, volume.grid_shape)}
     return json.dumps({KEY: fields}, separators=(",", ":"), default=_plain)
@@ -87,6 +88,7 @@ def _fields(known: Known, grid_shape: tuple[int, ...]) -> dict[str, Any]:
         "meaning": known.meaning and asdict(known.meaning),
         "history": history_fields(known.history),
         "covered": packed_mask(covered) if covered is not None and covered.size == math.prod(grid_shape) else None,
+        "is_in_mask": known.is_in_mask,
         "members": [_fields(member, grid_shape) for member in known.members],
         "label_names": {str(label): name for label, name in known.label_names.items()},
     }
@@ -103,6 +105,7 @@ def _known(fields: Mapping[str, Any], grid_shape: tuple[int, ...]) -> Known:
         frames=fields.get("frames") if fields.get("frames") in get_args(Frames) else None,
         meaning=meaning_from(fields["meaning"]) if "meaning" in fields else None,
         covered=covered,
+        is_in_mask=fields.get("is_in_mask") is True,
         history=history_from(fields.get("history", ())),
         members=tuple(_known(member, grid_shape) for member in fields.get("members", ())),
         label_names={int(label): str(name) for label, name in fields.get("label_names", {}).items()},
