@@ -114,6 +114,11 @@ class Known:
         """Whether a denoiser has taken away the Rician noise floor."""
         return any(step.details.get("floor_removed") for step in self.steps("denoised"))
 
+    @property
+    def has_mask(self) -> bool:
+        """Whether `covered`, if there is one, is a mask, with the voxels outside it cleared or not."""
+        return self.is_in_mask or bool(self.steps("masked"))
+
     def steps(self, *actions: Action) -> tuple[Step, ...]:
         """The steps of the history that did one of these things."""
         return tuple(step for step in self.history if step.action in actions)

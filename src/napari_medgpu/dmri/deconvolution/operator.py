@@ -181,7 +181,7 @@ def _voxels_to_fit(volume: Volume, mask: Mask, bvals: np.ndarray, device: str, p
     everywhere = np.ones(volume.grid_shape, bool)
     if mask is None:
         covered = volume.covered
-        if covered is not None and (volume.known.is_in_mask or volume.known.steps("masked")):
+        if covered is not None and volume.known.has_mask:
             return np.array(covered)
         found = everywhere if obstacle_to_template(volume) else brain()
         return found if covered is None else found & covered

@@ -187,7 +187,7 @@ def preprocess(
     summary["voxels_in_mask"] = int(found.mask.sum())
     corrected = scan.with_data(data, name="dwi", gradients=table, filtered=(OPERATOR, scan.name), notes=())
     corrected = _with_history(corrected, steps, found, handed_on(scan))
-    covered = None if found.covered.all() and not found.is_sure else found.covered
+    covered = found.mask if found.is_sure else None if job.usable.all() else job.usable
     return record.result(
         scan,
         _maps(corrected.knowing(frames="diffusion", covered=covered, is_in_mask=found.is_sure), found, field),

@@ -18,8 +18,6 @@ from napari_medgpu.register.linear import loops as linear_loops
 
 class Findings(NamedTuple):
     mask: np.ndarray
-    covered: np.ndarray
-    """The mask if that is sure, and else every voxel that has values."""
     is_sure: bool
     """Whether the mask was given, or found by the template."""
     motion: Motion | None
@@ -84,20 +82,10 @@ def run_steps(
     mask = job.usable_part(mask)
     signals = job.mean_signals(mask)
     shading = job.remove_bias(mask) if "bias" in steps else None
-    covered = mask if is_sure else job.usable
     if noise is None:
-        return Findings(mask, covered, is_sure, motion, signals, None, None, None, shading)
+        return Findings(mask, is_sure, motion, signals, None, None, None, shading)
     # The map is too smooth for a shift to matter, but a stretch scales it.
     level = backend.download(noise.level_in(backend) * (1 if distortion is None else distortion.undoing[1]))
     sigma = float(np.median(level[mask]))
-    return Findings(
-        mask,
-        covered,
-        is_sure,
-        motion,
-        signals,
-        sigma,
-        noise.floor,
-        level if shading is None else level / shading,
-        shading,
-    )
+    level = level if shading is None else level / shading
+    return Findings(mask, is_sure, motion, signals, sigma, noise.floor, level, shading)

@@ -56,7 +56,7 @@ def voxels_to_test(runs: Sequence[Volume], mask: Image | None, warnings: list[st
 
 def _brain(run: Volume, warnings: list[str]) -> np.ndarray | None:
     """None if the run's mean does not show it."""
-    if run.covered is not None and run.known.steps("masked"):
+    if run.covered is not None and run.known.has_mask:
         return np.array(run.covered)
     frames = to_host(run.data[:: max(1, run.n_frames // _SAMPLED_FRAMES)])
     with np.errstate(invalid="ignore", over="ignore"):
