@@ -241,6 +241,19 @@ def test_what_a_mask_cleared_is_not_covered_and_is_not_smoothed_in_later():
     np.testing.assert_allclose(again.data, run.data * mask, atol=1e-3)
 
 
+@pytest.mark.parametrize("steps", [["motion"], ["slice-timing"], [], None])
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_given_mask_reaches_the_subject_test_through_a_file(tmp_path, steps, is_whole):
+    run = small_run(40)
+    mask = (np.indices(run.grid_shape)[2] < 9) | is_whole  # not what the brightness would give
+    result = preprocess(run, steps=steps, mask=mask, device="cpu")
+    mg.save(result["bold"], tmp_path / "bold.nii")
+    events = {"onset": [10, 50], "duration": [15, 15], "trial_type": ["task", "task"]}
+    tested = mg.fmri.subject_test(tmp_path / "bold.nii", events, n_permutations=20, device="cpu")
+    np.testing.assert_array_equal(tested["mask"].data, result["mask"].data)
+    assert result["mask"].data[1:-1, 1:-1, 1:-1].sum() == mask[1:-1, 1:-1, 1:-1].sum()
+
+
 def test_a_run_without_its_mean_is_masked_by_the_voxels_that_vary():
     run = small_run()
     head = run.data[0] > 300

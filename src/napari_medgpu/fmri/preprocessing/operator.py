@@ -144,8 +144,8 @@ def preprocess(
     fwhm
         The width of the smoothing. By default what the run lacks of 6 mm, or of two voxels for a small head.
     mask
-        Takes the place of the automatic mask. Smoothing then uses only its voxels, and sets the others to 0.
-        So does a transform, if the mask is on the new grid.
+        Takes the place of the automatic mask. The run remembers it, and later steps keep within it. Smoothing uses
+        only its voxels, and sets the others to 0. So does a transform, if the mask is on the new grid.
 
     Returns
     -------
@@ -252,9 +252,10 @@ def preprocess(
         processed = visit.placed(processed)
     is_masked = given_mask is not None and ("smooth" in steps or (onward is not None and mask_grid is grid))
     processed = with_steps(processed, steps, fwhm, is_masked).knowing(frames="time")
-    covered = brain if is_masked else usable & in_view
-    if not covered.all():
-        processed = processed.knowing(covered=covered)
+    if given_mask is not None:
+        processed = processed.knowing(covered=brain, is_in_mask=True)
+    elif not (usable & in_view).all():
+        processed = processed.knowing(covered=usable & in_view)
     settings: dict[str, Any] = {"tr": tr, "steps": steps}
     settings |= {"reference": number if other is None else other.name, "fwhm": fwhm, "head_radius": head_radius}
     result = record.result(
