@@ -68,6 +68,18 @@ def in_background(work: Callable[[], Output]) -> Future[Output]:
     return future
 
 
+def made_ahead(items: Iterator[Output], most: int) -> Iterator[Output]:
+    """The same items, none of which may be None. From now on another thread keeps up to `most` of them ready."""
+    pool = ThreadPoolExecutor(1, "medgpu")
+    coming = deque(pool.submit(next, items, None) for _ in range(most))
+
+    def take() -> Output | None:
+        coming.append(pool.submit(next, items, None))
+        return coming.popleft().result()
+
+    return iter(take, None)  # the thread ends when this is dropped
+
+
 def is_worker() -> bool:
     """Whether this thread works on a part for `in_threads`, so that the other cores are busy too."""
     return threading.current_thread().name.startswith(MEMBER)

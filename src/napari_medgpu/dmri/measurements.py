@@ -70,14 +70,25 @@ class Measurements:
             settings["gains"] = self.gains.round(6).tolist()
         return settings
 
-    def gathered(self, volume: Volume, inside: np.ndarray | None, progress: Progress) -> Array:
-        """The signals that are fitted, as (measurements, voxels)."""
-        gather = partial(self._gather, volume, inside)
-        on_gpu = compute.is_cupy(volume.data)
-        try:
-            return gather() if on_gpu else cancellable(gather, progress)  # a CuPy array stays on its caller's stream
-        except MemoryError as error:
-            raise shortage(f"a float32 copy of the voxels of {volume.name} does not fit", is_gpu=on_gpu) from error
+    def gathering(
+        self, volume: Volume, inside: np.ndarray | None, progress: Progress, *, may_begin: bool
+    ) -> Callable[[], Array]:
+        """What gives the signals that are fitted, as (measurements, voxels).
+
+        If it `may_begin`, a scan that is in the host's memory is gathered meanwhile.
+        """
+        gather: Callable[[], Array] = partial(self._gather, volume, inside)
+        if may_begin and type(volume.data) is np.ndarray:
+            gather = compute.in_background(gather).result
+        on_gpu = compute.is_cupy(volume.data)  # such an array stays on its caller's stream
+
+        def gathered() -> Array:
+            try:
+                return gather() if on_gpu else cancellable(gather, progress)
+            except MemoryError as error:
+                raise shortage(f"a float32 copy of the voxels of {volume.name} does not fit", is_gpu=on_gpu) from error
+
+        return gathered
 
     def _gather(self, volume: Volume, inside: np.ndarray | None) -> Array:
         signals = volume.gather(inside)

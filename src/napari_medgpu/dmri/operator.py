@@ -346,6 +346,8 @@ def fit(
     is_plain = layout is None or not (layout.per_measurement or "b" in request.constants)
     measure = partial(measurements_of, volume, table, selection, name, tissue.parallel, layout, is_plain=is_plain)
     measurements = measure() if compute.is_cupy(volume.data) else cancellable(measure, counter)
+    # A model of shell means may need a noise map first, which takes its budget from the memory that is free.
+    gathered = measurements.gathering(volume, inside, counter, may_begin=is_of_volumes)
     used = measurements.gradients
     protocol = protocol_of(used, volume.name) if used and has_axes else None
     voxels_to_fit = given.Voxels(volume, inside, to_scanner)
@@ -404,7 +406,7 @@ def fit(
         "sampler": sampler,
         "priors": given.described(request.priors),
     }
-    signals = measurements.gathered(volume, inside, counter)  # first: the budget is taken from the memory that is left
+    signals = gathered()  # first: the budget is taken from the memory that is left
     with compute.executor_for(device, client) as executor:
         rows = fit_rows(executor, estimator, signals, to_scanner, is_masked=inside is not None, progress=counter)
 

@@ -123,6 +123,7 @@ def deconvolve(
     selection = Selection(shells, drop, b_scaling, match_gains)
     measure = partial(measurements_of, volume, table, selection, "deconvolution", 0, None, is_plain=True)
     measurements = measure() if compute.is_cupy(volume.data) else cancellable(measure, counter)
+    gathered = measurements.gathering(volume, inside, counter, may_begin=True)
     assert measurements.gradients is not None
     scheme = Shells.of(
         measurements.gradients, fsl_to_scanner(volume.affine) if volume.placed else np.eye(3), volume.name
@@ -130,7 +131,7 @@ def deconvolve(
     chosen = None if responses is None else given_responses(responses, scheme, volume.name)
     wanted = _tissue_count(tissues, chosen, scheme, volume.name)
     announce(progress, ["fod", "wm", *_DIRECTIONS, *(f"peak{n + 1}" for n in range(PEAKS))], [RESPONSES])
-    signals = measurements.gathered(volume, inside, counter)
+    signals = gathered()
     summary: dict[str, Any] = {"gradients": verdict.finding}
 
     with compute.on(device) as backend:

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from napari_medgpu.compute import Array, Backend, Progress, blocks, spans
+from napari_medgpu.compute.threads import made_ahead
 from napari_medgpu.filters.gaussian import FWHM_PER_SIGMA, MaskedGaussian
 from napari_medgpu.stats.analysis import Analysis
 from napari_medgpu.stats.permutation.enhancement import Clusters, Enhancer
@@ -21,6 +22,7 @@ _CPU_BATCH = 1 << 24
 _BATCHES_AHEAD = 2  # of the GPU; any more would only delay a cancelling
 _GPU_BATCH = {True: 1 << 21, False: 1 << 22}  # by whether clusters are sought
 _MOST_IN_CPU_BATCH = 256
+_MAPS_DRAWN_AHEAD = 256  # blocks of shuffles times maps
 _TIE = 1e-6
 
 
@@ -79,6 +81,9 @@ def run_test(
     values: Array,
 ) -> Outcome:
     """Test with a share of the shuffles. `values` are (maps, the voxels of the 3D `mask`), and none is missing."""
+    drawn = shuffles.within(share)
+    if backend.is_gpu:  # drawing a block takes half as long as testing it
+        drawn = made_ahead(drawn, max(1, _MAPS_DRAWN_AHEAD // len(values)))
     loops = loops_for(backend)
     model = shuffles.model
     two_sided = analysis.two_sided
@@ -144,7 +149,7 @@ def run_test(
         most = min(_MOST_IN_CPU_BATCH, _CPU_BATCH // data.voxels // (4 if enhancer else 1))
     most = max(1, min(most, _CPU_BATCH // shuffles.basis.size))  # the bases are shuffled on the host
     size = backend.how_many_fit(1.25 * each * backend.workers, reserved=data.held_bytes, most=most)
-    for first, order, signs in shuffles.within(share):
+    for first, order, signs in drawn:
         even = blocks(len(order), blocks(len(order), size))
         batches = [(first + some.start, order[some], signs[some]) for some in spans(len(order), even)]
         # The very first shuffle is not computed, and the memory of a batch without it would be too small for the next.

@@ -1,8 +1,9 @@
 """The maps, tables and figures of one contrast's permutation test, for a group and for a single subject alike."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from napari_medgpu.stats.analysis import Analysis
 from napari_medgpu.stats.glm import Model
 from napari_medgpu.stats.inference import ALPHA, corrected_p, critical_value, false_discovery_rate, least_p
 from napari_medgpu.stats.permutation.engine import Outcome
+
+_Values: TypeAlias = np.ndarray | Callable[[], np.ndarray]
+"""A value for each tested voxel, or what works them out."""
 
 _SCORES = {
     "extent": "The number of voxels in the voxel's cluster",
@@ -80,9 +84,9 @@ def maps_of(
     last = list(outcome.maxima)[-1]
     threshold = float(np.nextafter(np.float32(critical_value(outcome.maxima["voxel"])), np.float32(np.inf)))
     pseudo = "pseudo-" if analysis.variance_fwhm and not contrast.is_f else ""
-    flat: dict[str, tuple[np.ndarray, dict[str, Any]]] = {}
+    flat: dict[str, tuple[_Values, dict[str, Any]]] = {}
 
-    def add(name: str, values: np.ndarray, kind: str, description: str, **more: Any) -> None:
+    def add(name: str, values: _Values, kind: str, description: str, **more: Any) -> None:
         flat[name] = values, {"kind": kind, "description": description, **more}
 
     add(
@@ -100,17 +104,19 @@ def maps_of(
         stem = "" if kind == "voxel" else f"{kind}_"
         if stem:
             add(kind, outcome.scores[kind], "scalar", _SCORES[kind])
-        p = corrected_p(outcome.scores[kind], maxima)
+        p = partial(corrected_p, outcome.scores[kind], maxima)
         primary = shown and kind == last != "voxel"
         add(f"{stem}p_fwe", p, "p", f"p, family-wise corrected by {_BY[kind]}", threshold=ALPHA, primary=primary)
         if kind in outcome.counts:
-            add(f"{stem}p_uncorrected", outcome.counts[kind] / n, "p", f"Uncorrected p of {_BY[kind]}", threshold=ALPHA)
-    fdr = false_discovery_rate(outcome.counts["voxel"], n)
+            p = partial(np.divide, outcome.counts[kind], n)
+            add(f"{stem}p_uncorrected", p, "p", f"Uncorrected p of {_BY[kind]}", threshold=ALPHA)
+    fdr = partial(false_discovery_rate, outcome.counts["voxel"], n)
     add("p_fdr", fdr, "p", "p of the voxel statistic, adjusted for the false discovery rate", threshold=ALPHA)
 
     def placed(name: str) -> Map:
         values, meaning = flat[name]
-        return Map(volume.scatter(values.astype(np.float32), tested, name, outside=meaning["kind"] == "p"), **meaning)
+        values = (values() if callable(values) else values).astype(np.float32, copy=False)
+        return Map(volume.scatter(values, tested, name, outside=meaning["kind"] == "p"), **meaning)
 
     return dict(zip(flat, in_threads(placed, flat), strict=True))
 
@@ -121,6 +127,8 @@ def figures_of(analysis: Analysis, outcome: Outcome) -> dict[str, Any]:
         if threshold is not None:
             summary["cluster_threshold"] = float(threshold)
     for kind, maxima in outcome.maxima.items():
-        summary[f"critical_{kind}"] = critical_value(maxima)
-        summary[f"significant_{kind}"] = int((corrected_p(outcome.scores[kind], maxima) <= np.float32(ALPHA)).sum())
+        summary[f"critical_{kind}"] = critical = critical_value(maxima)
+        scores = outcome.scores[kind]
+        high = scores[scores >= critical]  # no other voxel can be significant
+        summary[f"significant_{kind}"] = int(np.count_nonzero(corrected_p(high, maxima) <= np.float32(ALPHA)))
     return summary
