@@ -5,6 +5,7 @@ import pytest
 from dmri.truth import as_scan, degrees_between, flat, shells, tensor_signals
 from scipy import stats
 from scipy.optimize import least_squares
+from scipy.spatial.transform import Rotation
 
 import napari_medgpu as mg
 
@@ -68,6 +69,22 @@ def test_constraints_hold_however_hard_the_data_pull(any_device, noise):
     result = fit("tensor", any_device, fixed={"ad": 1.5e-4}, noise=noise)
     assert (flat(result, "ad") >= flat(result, "l2")).all() and (flat(result, "l2") >= flat(result, "l3")).all()
     assert flat(result, "l2") == pytest.approx(1.5e-4, abs=3e-6) and set(flat(result, "status")) == {2}
+
+
+def test_a_fit_that_presses_on_its_constraints_ends_at_scipys_least_residual(any_device):
+    """Where all three eigenvalues meet the fixed one, the axes have no slope to follow."""
+
+    def residuals(p, measured):
+        eigenvalues = 1.5e-4 * np.cumprod([1, *p[:2]])
+        along = GRADIENTS.bvecs @ Rotation.from_rotvec(p[2:]).as_matrix()
+        signal = np.exp(-GRADIENTS.bvals * (along**2 @ eigenvalues))
+        return measured - signal * (signal @ measured) / (signal @ signal)
+
+    bounds = [0, 0, *[-np.inf] * 3], [1, 1, *[np.inf] * 3]
+    starts = [[0.8, 0.5, *turn] for turn in np.random.default_rng(0).normal(size=(4, 3))]
+    least = [min(least_squares(residuals, p, bounds=bounds, args=(own,)).cost for p in starts) for own in NOISY]
+    result = fit("tensor", any_device, fixed={"ad": 1.5e-4}, noise="gaussian")
+    np.testing.assert_allclose(flat(result, "residual"), np.sqrt(2 * np.array(least) / len(GRADIENTS)), rtol=1e-3)
 
 
 def test_the_sampler_gets_a_start_that_meets_the_constraints():

@@ -1,5 +1,6 @@
 """The fit of a generated model to one batch of voxels, on one device."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -202,9 +203,10 @@ class Job:
 
     def _best_of(self, batch: Batch, peak: Array, starts: Iterable[Array]) -> Array:
         """The lowest end from any start, as `forward` describes it, with 2 for convergence at a constraint."""
-        best = None
-        for start in starts:
-            best = forward.unsolved(start) if best is None else best
+        starts = iter(starts)
+        first = next(starts)
+        best = forward.unsolved(first)
+        for start in itertools.chain([first], starts):
             if self._grid is not None:
                 found = forward.unsolved(start) if self._solver else best
                 self._forward.search(batch, peak, self._grid, start, found)
@@ -214,9 +216,8 @@ class Job:
             elif self._grid is None:
                 cost = self._forward.cost(batch, peak, start)
                 best[:-1] = self._backend.xp.where(cost < best[-2], self._backend.xp.vstack([start, cost]), best[:-1])
-        assert best is not None
         if self._solver:
-            self._solver.enforce(batch, peak, best)
+            self._solver.enforce(batch, peak, best, first)
         return best
 
     def _at_bound(self, best: Array) -> Array:

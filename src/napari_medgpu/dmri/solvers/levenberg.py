@@ -71,8 +71,11 @@ class Solver:
         """Improve `best` (see forward.py) from a start. Its last row becomes 2 for convergence at a constraint."""
         self._descend(batch, scales, start, best, RULES)
 
-    def enforce(self, batch: Batch, scales: Array, best: Array) -> None:
-        """Bring the states of `best` that break a constraint inside it."""
+    def enforce(self, batch: Batch, scales: Array, best: Array, start: Array) -> None:
+        """Bring the states of `best` that break a constraint inside it.
+
+        A state that went far outside can come back to a poor minimum, so `start` gets a second, stiffer descent.
+        """
         xp = self._backend.xp
         for factor in _STIFFER:
             limits = self._code.on_arrays.limits(xp, best)
@@ -80,7 +83,10 @@ class Solver:
                 return
             found = unsolved(best[:-2])
             rules = RULES._replace(stiffness=factor * RULES.stiffness)
-            self._descend(batch, xp.where(is_outside, scales, np.float32(-1)), best[:-2], found, rules)
+            wanted = xp.where(is_outside, scales, np.float32(-1))
+            self._descend(batch, wanted, best[:-2], found, rules)
+            if factor == _STIFFER[0]:
+                self._descend(batch, wanted, start, found, rules)
             best[...] = xp.where(is_outside, found, best)
 
     def refine(self, batch: Batch, scales: Array, floors: Array, best: Array, rounds: Any) -> tuple[Array, Array]:

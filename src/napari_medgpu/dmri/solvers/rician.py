@@ -45,9 +45,10 @@ def refine(solver: Solver, batch: Batch, scales: Array, best: Array, floors: Arr
 
     `floors` has each voxel's sigma in the scan's units. Where it is 0, the noise is Rician and its level is fitted.
     """
+    start = best[:-2].copy()
     signals, variances = solver.refine(batch, scales, floors, best, Rounds())
     adjusted = replace(batch, signals=signals)
-    solver.enforce(adjusted, scales, best)
+    solver.enforce(adjusted, scales, best, start)
     return adjusted, array_module(variances).sqrt(variances)
 
 
