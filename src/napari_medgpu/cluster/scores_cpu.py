@@ -116,9 +116,11 @@ def _nearest(
     second = np.full(width, np.inf, np.float32)
     choices = np.zeros(width, np.int32)
     length = np.zeros(width, np.float32)
+    largest = np.float32(0)
     for centre in range(len(lengths)):
         row = products[centre]
         own_length = lengths[centre]
+        largest = max(largest, own_length)
         index = np.int32(centre)
         for i in range(width):
             score = row[i] + own_length
@@ -132,7 +134,7 @@ def _nearest(
         row = block[f]
         for i in range(width):
             length[i] += row[i] * row[i]
-    longest = np.sqrt(lengths.max())
+    longest = np.sqrt(largest)
     for i in range(width):
         x = np.sqrt(length[i])
         c = min(longest, np.float32(1.01) * (x + np.sqrt(max(length[i] + best[i], np.float32(0)))))

@@ -75,13 +75,19 @@ def shared(function: Callable[..., Any]) -> Any:
     return numba.njit(fastmath=_IN_ANY_ORDER, **_OF_PARTS)(function)
 
 
-def kernel(signature: str) -> Callable[[Callable[..., None]], Any]:
-    """Compile a serial kernel at once, through Numba's cache where its module has a file."""
+def kernel(
+    signature: str, *, in_order: bool = False, makes_arrays: bool = False
+) -> Callable[[Callable[..., None]], Any]:
+    """Compile a serial kernel at once, through Numba's cache where its module has a file.
+
+    One that makes arrays has to count references to all, and takes a fifth longer to compile.
+    """
+    options: dict[str, Any] = _OF_KERNELS | {"fastmath": _IN_ORDER if in_order else _IN_ANY_ORDER, "_nrt": makes_arrays}
 
     def compiled(function: Callable[..., None]) -> Any:
         if "__file__" in function.__globals__:
             with suppress(Exception):  # a cache that is full, read-only or damaged fails in many ways
-                return numba.njit(signature, cache=True, fastmath=_IN_ANY_ORDER, **_OF_KERNELS)(function)
-        return numba.njit(signature, fastmath=_IN_ANY_ORDER, **_OF_KERNELS)(function)
+                return numba.njit(signature, cache=True, **options)(function)
+        return numba.njit(signature, **options)(function)
 
     return compiled

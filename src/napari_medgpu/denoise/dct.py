@@ -48,6 +48,10 @@ class Refiner:
         self._constants = np.array([(gains, TRUSTED**2, DOUBTED**2, 1 / SIDE**2)], _CONSTANTS)
         if task.backend.is_gpu:
             self._kernels = task.backend.load(read_source(Path(__file__).with_name("dct.cu")), DIMS=self._n)
+        else:
+            from napari_medgpu.compute.later_kernels import LaterKernels
+
+            self._loops = LaterKernels(f"{__package__}.dct_cpu")
 
     def refine(
         self,
@@ -98,14 +102,13 @@ class Refiner:
             arguments = image, variance, first, places, places.shape[2], grid, self._constants, core
             self._kernels.launch("shrink_blocks", blocks(count * SIDE, _THREADS), _THREADS, *arguments)
             return
-        from napari_medgpu.denoise.dct_cpu import shrink_blocks
-
+        loops = self._loops.module()
         gain, *constants = self._constants[0].item()
         gains = np.ravel(math.prod(np.ix_(*gain[-self._n :])))
         fields = image.ravel(), np.empty(0, np.float32) if variance is None else variance.ravel(), first.ravel()
         shared = places, grid["first"][0], grid["count"][0], gains, np.array(constants, np.float32), core.ravel()
         in_threads(
-            lambda span: shrink_blocks(span.start, span.stop, *fields, *shared),
+            lambda span: loops.shrink_blocks(span.start, span.stop, *fields, *shared, *loops.room_for(len(gains))),
             spans(count, _VOXELS_PER_TASK // len(gains)),
             lambda _: self._task.may_cancel(),
         )

@@ -2,56 +2,64 @@
 
 import numpy as np
 
-from napari_medgpu.compute.jit import compiled, part
+from napari_medgpu.compute.jit import kernel, part
+from napari_medgpu.compute.numba_internals.stack import Floats, flat
 
 _LANES = 64
 _HALF, _NEAR, _FAR = np.float32(0.5), np.float32(0.6532814824), np.float32(0.2705980501)  # the values in `dct.BASIS`
 
 
 @part
-def _forward(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> None:
-    for i in range(len(a)):
-        outer = a[i] + d[i]
-        inner = b[i] + c[i]
-        wide = a[i] - d[i]
-        narrow = b[i] - c[i]
-        a[i] = _HALF * (outer + inner)
-        b[i] = _HALF * (outer - inner)
-        c[i] = _FAR * wide - _NEAR * narrow
-        d[i] = _NEAR * wide + _FAR * narrow
+def _forward(values: Floats, at: int, step: int) -> None:
+    for i in range(at, at + step):
+        a = values[i]
+        b = values[i + step]
+        c = values[i + 2 * step]
+        d = values[i + 3 * step]
+        values[i] = _HALF * ((a + d) + (b + c))
+        values[i + step] = _HALF * ((a + d) - (b + c))
+        values[i + 2 * step] = _FAR * (a - d) - _NEAR * (b - c)
+        values[i + 3 * step] = _NEAR * (a - d) + _FAR * (b - c)
 
 
 @part
-def _inverse(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> None:
-    for i in range(len(a)):
-        outer = _HALF * (a[i] + b[i])
-        inner = _HALF * (a[i] - b[i])
-        wide = _NEAR * d[i] + _FAR * c[i]
-        narrow = _FAR * d[i] - _NEAR * c[i]
-        a[i] = outer + wide
-        b[i] = inner + narrow
-        c[i] = inner - narrow
-        d[i] = outer - wide
+def _inverse(values: Floats, at: int, step: int) -> None:
+    for i in range(at, at + step):
+        outer = _HALF * (values[i] + values[i + step])
+        inner = _HALF * (values[i] - values[i + step])
+        c = values[i + 2 * step]
+        d = values[i + 3 * step]
+        wide = _NEAR * d + _FAR * c
+        narrow = _FAR * d - _NEAR * c
+        values[i] = outer + wide
+        values[i + step] = inner + narrow
+        values[i + 2 * step] = inner - narrow
+        values[i + 3 * step] = outer - wide
 
 
 @part
-def _transform(blocks: np.ndarray, inverse: bool) -> None:
-    flat = blocks.ravel()
+def _transform(blocks: Floats, size: int, inverse: bool) -> None:
     step = _LANES
-    while step < len(flat):
-        for at in range(0, len(flat), 4 * step):
-            a = flat[at : at + step]
-            b = flat[at + step :]
-            c = flat[at + 2 * step :]
-            d = flat[at + 3 * step :]
+    while step < size * _LANES:
+        for at in range(0, size * _LANES, 4 * step):
             if inverse:
-                _inverse(a, b, c, d)
+                _inverse(blocks, at, step)
             else:
-                _forward(a, b, c, d)
+                _forward(blocks, at, step)
         step *= 4
 
 
-@compiled
+def room_for(size: int) -> list[np.ndarray]:
+    """For blocks of so many voxels. The last is by array, axis, position in the block and block."""
+    kept, removed = np.zeros((2, size, _LANES), np.float32)
+    return [kept, removed, np.ones(_LANES, np.float32), np.zeros((3, 4, 4, _LANES), np.int64)]
+
+
+@kernel(
+    "void(int64, int64, float32[::1], float32[::1], float32[::1], int32[:, :, ::1], int32[::1], int32[::1],"
+    " float32[::1], float32[::1], float32[::1], float32[:, ::1], float32[:, ::1], float32[::1], int64[:, :, :, ::1])",
+    in_order=True,
+)
 def shrink_blocks(
     start: int,
     stop: int,
@@ -64,14 +72,14 @@ def shrink_blocks(
     gains: np.ndarray,
     constants: np.ndarray,
     core: np.ndarray,
+    kept: np.ndarray,
+    removed: np.ndarray,
+    local: np.ndarray,
+    at: np.ndarray,
 ) -> None:
-    """As in dct.cu, for the blocks from `start` to `stop`. The images are flat."""
+    """As in dct.cu, for the blocks from `start` to `stop`. The images are flat. The last four are from `room_for`."""
     trusted, doubted, weight = constants
     size = len(gains)
-    kept = np.zeros((size, _LANES), np.float32)
-    removed = np.zeros((size, _LANES), np.float32)
-    local = np.ones(_LANES, np.float32)
-    at = np.zeros((3, 4, 4, _LANES), np.int64)  # by array, axis, position in the block and block
     for batch in range(start, stop, _LANES):
         lanes = min(_LANES, stop - batch)
         for lane in range(lanes):
@@ -84,7 +92,7 @@ def shrink_blocks(
                     for i in range(side):
                         place = places[array, axis, position + i]
                         at[array, axis, i, lane] = -(1 << 40) if place < 0 else place
-        local.fill(0 if len(variance) else size)
+            local[lane] = 0 if len(variance) else size
         for row in range(size // 4):
             t = row >> 4
             z = row >> 2 & 3
@@ -99,12 +107,12 @@ def shrink_blocks(
                     removed[4 * row + x, lane] = image[place] - value
                     if len(variance):
                         local[lane] += variance[place]
-        kept[:, lanes:] = 0
-        removed[:, lanes:] = 0
         for lane in range(_LANES):
             local[lane] = np.sqrt(size / local[lane]) if lane < lanes else 1
-        _transform(kept, False)
-        _transform(removed, False)
+            for v in range(size if lane >= lanes else 0):
+                kept[v, lane] = removed[v, lane] = 0
+        _transform(flat(kept), size, False)
+        _transform(flat(removed), size, False)
         for v in range(size):
             own = kept[v]
             rest = removed[v]
@@ -114,8 +122,9 @@ def shrink_blocks(
                 power = min(scaled * scaled, np.float32(1e6))
                 q = power * power
                 own[lane] = weight * (rest[lane] * (q / (q + trusted)) - own[lane] * (doubted / (q + doubted)))
-        kept[0] = 0  # the block's mean stays
-        _transform(kept, True)
+        for lane in range(_LANES):
+            kept[0, lane] = 0  # the block's mean stays
+        _transform(flat(kept), size, True)
         for row in range(size // 4):
             for lane in range(lanes):
                 in_core = at[2, 0, row >> 4, lane] + at[2, 1, row >> 2 & 3, lane] + at[2, 2, row & 3, lane]

@@ -39,15 +39,18 @@ class CpuSteps:
             halfway = self._halfway[: source.size].reshape(source.shape)
             reach = taps.shape[1] // 2
             deeper = slice(max(0, box[1].start - reach), min(source.shape[1], box[1].stop + reach))
-            self._run(loops.blur_along, (box[0], deeper), source, halfway, 0, stencil)
+            self._run(loops.filter_along, (box[0], deeper), source, halfway[None], 0, stencil, room=[0])
             source = halfway
-        self._run(loops.blur_along, box, source, target, 1, stencil)
+        self._run(loops.filter_along, box, source, target[None], 1, stencil, room=[0])
 
     def blur_inner(self, source: np.ndarray, target: np.ndarray, taps: np.ndarray, box: Box) -> None:
-        self._run(loops.blur_inner, box, source, target, self._stencil(source, taps))
+        self._run(
+            loops.filter_along, box, source, target[None], loops.X, self._stencil(source, taps), room=[_area(source)]
+        )
 
     def gradient(self, image: np.ndarray, gradient: np.ndarray, box: Box) -> None:
-        self._run(loops.gradient, box, image, gradient, self._stencil(image, self._first))
+        stencil = self._stencil(image, self._first)
+        self._run(loops.filter_along, box, image, gradient, 4 - len(gradient), stencil, room=[0])
 
     def tensor(
         self,
@@ -58,10 +61,11 @@ class CpuSteps:
         band: Band,
         box: Box,
     ) -> None:
-        gains = _single([band.gradient_gain, band.hessian_gain, scales.STRONGEST]), _single(band.axis_gains)
+        gains = tuple(_single([band.gradient_gain, band.hessian_gain, scales.STRONGEST])), _single(band.axis_gains)
         relative = np.empty((0,) * 4, np.float32) if variance is None else variance
         stencils = self._stencil(image, self._first), self._stencil(image, self._second)
-        self._run(loops.tensor, box, image, gradient, relative, tensor, *stencils, *gains)
+        room = [slices * _area(image) for slices in (len(tensor) + len(gradient) + 1, 1, 1)]
+        self._run(loops.tensor, box, image, gradient, relative, tensor, *stencils, *gains, room=room)
 
     def mix(self, image: np.ndarray, weight: float, other: np.ndarray, other_weight: float, box: Box) -> None:
         def mix(image: np.ndarray, other: np.ndarray) -> None:
@@ -72,7 +76,9 @@ class CpuSteps:
 
     def steer(self, tensor: np.ndarray, taps: np.ndarray, gradient: np.ndarray, diagonal: np.ndarray, box: Box) -> None:
         constants = _single([1 / scales.THRESHOLD, scales.ROUNDING])
-        self._run(loops.steer, box, tensor, self._stencil(tensor, taps), gradient, diagonal, *constants)
+        area = _area(tensor)
+        room = [area, len(tensor) * area + loops.LANES, 20 * loops.LANES, 4 * loops.LANES, loops.LANES]
+        self._run(loops.steer, box, tensor, self._stencil(tensor, taps), gradient, diagonal, *constants, room=room)
 
     def diffuse(
         self,
@@ -87,20 +93,31 @@ class CpuSteps:
         if start is not None:
             assign(core, start[box])
         stencil = self._stencil(image, self._first, is_flux=True)
-        corner = np.array([span.start for span in box])
+        corner = tuple(int(span.start) for span in box)
         halves = _single(self._second[:, 1] / 2)
-        self._run(loops.diffuse, box, image, flux, diagonal, stencil, halves, np.float32(weight), core, corner)
+        arguments = image, flux, diagonal, stencil, halves, np.float32(weight), core, corner
+        self._run(loops.diffuse, box, *arguments, room=[_area(image)] * 3)
 
     def _stencil(self, field: np.ndarray, taps: np.ndarray, *, is_flux: bool = False) -> loops.Stencil:
         return _stencil(field.shape[-4:], tuple(map(tuple, taps.tolist())), self._cyclic_axis, is_flux)
 
-    def _run(self, kernel: Callable[..., None], box: Box, field: np.ndarray, *arguments: object) -> None:
+    def _run(
+        self, kernel: Callable[..., None], box: Box, field: np.ndarray, *arguments: object, room: list[int]
+    ) -> None:
+        """`room` has the lengths of each task's `loops.Room`."""
         slices = np.mgrid[box[:2]].reshape(2, -1).T.copy()
-        area = field.shape[-2] * field.shape[-1]
+        area = _area(field)
         share = blocks(len(slices), _TASKS_PER_THREAD * self._threads)
         size = min(max(share, _LEAST_VOXELS_PER_TASK // area), _MOST_VOXELS_PER_TASK // area)
-        tasks = spans(len(slices), max(1, size))
-        in_threads(lambda task: kernel(slices[task], field, *arguments), tasks, lambda _: self._may_cancel())
+
+        def work(task: slice) -> None:
+            kernel(slices[task], field, *arguments, tuple(np.zeros(length, np.float32) for length in room))
+
+        in_threads(work, spans(len(slices), max(1, size)), lambda _: self._may_cancel())
+
+
+def _area(field: np.ndarray) -> int:
+    return int(field.shape[-2] * field.shape[-1])
 
 
 def _single(values: object) -> np.ndarray:

@@ -5,8 +5,9 @@ import os
 import shutil
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 
@@ -77,9 +78,13 @@ def keep(path: Path, text: str) -> bool:
     return True
 
 
+def _module_name(text: str) -> str:
+    return f"medgpu_generated_{digest(text)}"
+
+
 def import_text(text: str) -> ModuleType:
     """Python source as a module. It has a `__file__` if the cache could hold it."""
-    name = f"medgpu_generated_{digest(text)}"
+    name = _module_name(text)
     with _importing:
         if name not in sys.modules:
             module = ModuleType(name)
@@ -97,10 +102,25 @@ def import_text(text: str) -> ModuleType:
         return sys.modules[name]
 
 
-def cpu_kernels(module: str, model: str = "") -> ModuleType:
-    """Compile a module of Numba kernels, with a model's code before it, or take it from the cache.
+def import_texts(texts: Sequence[str]) -> None:
+    """Compile modules of kernels, or take them from the cache. Another core sees to all but the last."""
+    from napari_medgpu.compute.later_kernels import LaterKernels
+
+    *others, last = texts
+    later = LaterKernels(_module_name(others[0]), partial(_import_all, others)) if others else None
+    import_text(last)
+    if later:
+        later.module()
+
+
+def _import_all(texts: Sequence[str]) -> ModuleType:
+    return [import_text(text) for text in texts][-1]
+
+
+def cpu_source(module: str, model: str = "") -> str:
+    """A module of Numba kernels, with a model's code before it.
 
     Numba notices changes only in a kernel's own file, so the copy's name also depends on the helpers that it calls.
     """
     helpers = digest(*map(source_of, _HELPERS))
-    return import_text(f"# helpers: {helpers}\n{model}\n\n{source_of(f'dmri.solvers.{module}')}")
+    return f"# helpers: {helpers}\n{model}\n\n{source_of(f'dmri.solvers.{module}')}"

@@ -13,6 +13,7 @@ from napari_medgpu.compute import Backend
 from napari_medgpu.core.known import Known
 from napari_medgpu.core.result import Result
 from napari_medgpu.dmri.catalogue import Entry
+from napari_medgpu.dmri.generation.code_cache import import_texts
 from napari_medgpu.dmri.measurements import Measurements
 from napari_medgpu.dmri.nonlinear import coverage, determinacy, given, model_maps
 from napari_medgpu.dmri.nonlinear.job import Job
@@ -23,7 +24,7 @@ from napari_medgpu.dmri.scan.shell_means import BYTES_PER_VALUE, ShellMeans
 from napari_medgpu.dmri.solvers import forward, mcmc, population, rician, tensor
 from napari_medgpu.dmri.solvers.batches import Batch
 from napari_medgpu.dmri.solvers.estimator import Estimate, Estimator, Status
-from napari_medgpu.dmri.solvers.problem import cpu_kernels
+from napari_medgpu.dmri.solvers.problem import cpu_source
 from napari_medgpu.errors import MedGPUError
 
 _SIGNALS_PER_FIT = 200  # a least-squares fit takes about as long as computing this many
@@ -224,15 +225,16 @@ class ModelFit(Estimator):
             return
         code = self.entry.code
         chain = self.request.chain
+        sources = [cpu_source(code, "forward")]  # from the quickest to compile to the slowest
         if code.layout.axes:
-            tensor.compile_for_cpu()
-        cpu_kernels(code, "forward")
-        if "lm" in self.request.search:
-            cpu_kernels(code, "levenberg")
+            sources.append(tensor.cpu_source())
         if chain and self.means:
-            cpu_kernels(code, "population")
+            sources.append(cpu_source(code, "population"))
         elif chain:
-            cpu_kernels(code, "mcmc", RICIAN=self.is_rician)
+            sources.append(cpu_source(code, "mcmc", RICIAN=self.is_rician))
+        if "lm" in self.request.search:
+            sources.append(cpu_source(code, "levenberg"))
+        import_texts(sources)
 
     def on(self, backend: Backend) -> Callable[[Batch], Estimate]:
         return Job(self, backend)

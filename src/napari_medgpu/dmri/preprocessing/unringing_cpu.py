@@ -12,7 +12,9 @@ def least_variation(shifted: Any, shifts: Any, out: Any) -> None:
     length, lines = out.shape
     least = np.full((length, lines), np.inf, np.float32)
     variation = np.empty((length, lines), np.float32)
-    out[:] = shifted[0]
+    for place in range(length):  # assigning a whole array would compile its error message, which takes two seconds
+        for line in range(lines):
+            out[place, line] = shifted[0, place, line]
     for number in range(len(shifts)):
         values = shifted[number]
         for first in range(length):  # over the four voxels from there on

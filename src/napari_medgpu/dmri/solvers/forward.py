@@ -58,7 +58,7 @@ class Forward:
             grid = compute.blocks(voxels, BLOCK)
             self._gpu.launch("predict", grid, BLOCK, problem.table, problem.measurements, voxels, states, signals)
         else:
-            self._cpu.predict(problem.table, states, signals)
+            self._cpu.predict(problem.table, states, signals, np.empty_like(problem.table[0]))
         return signals
 
     def cost(self, batch: Batch, scales: Array, states: Array) -> Array:
@@ -78,7 +78,7 @@ class Forward:
     ) -> None:
         inputs = (batch.signals, scales, self._problem.table, points)
         if not self._backend.is_gpu:
-            self._cpu.search(*inputs, fits_s0, constrained, start, best)
+            self._cpu.search(*inputs, fits_s0, constrained, start, best, np.empty_like(self._problem.table[0]))
             return
         self._gpu.launch(
             "search", compute.blocks(batch.voxels, BLOCK), BLOCK,

@@ -30,11 +30,10 @@ def signals_of(state: Floats, table: np.ndarray, signals: np.ndarray) -> bool:
     return bool(is_allowed(hoisted, N_LIMITS))
 
 
-@kernel("void(float32[:, ::1], float32[:, ::1], float32[:, ::1])")
-def predict(table: np.ndarray, states: np.ndarray, signals: np.ndarray) -> None:
-    """`signals` are (measurement, voxel)."""
+@kernel("void(float32[:, ::1], float32[:, ::1], float32[:, ::1], float32[::1])")
+def predict(table: np.ndarray, states: np.ndarray, signals: np.ndarray, values: np.ndarray) -> None:
+    """`signals` are (measurement, voxel). `values` is room for a row of the table."""
     state = scratch(N_STORED)
-    values = np.empty(table.shape[1], float32)
     for voxel in range(states.shape[1]):
         for i in range(N_STORED):
             state[i] = states[i, voxel]
@@ -45,7 +44,7 @@ def predict(table: np.ndarray, states: np.ndarray, signals: np.ndarray) -> None:
 
 @kernel(
     "void(Array(float32, 2, 'C', readonly=True), float32[::1], float32[:, ::1], float32[:, ::1], boolean, boolean,"
-    " float32[:, ::1], float32[:, ::1])"
+    " float32[:, ::1], float32[:, ::1], float32[::1])"
 )
 def search(
     signals: np.ndarray,
@@ -56,10 +55,10 @@ def search(
     constrained: bool,
     start: np.ndarray,
     best: np.ndarray,
+    values: np.ndarray,
 ) -> None:
-    """`signals` are (voxel, measurement)."""
+    """`signals` are (voxel, measurement). `values` is room for a row of the table."""
     state = scratch(N_STORED)
-    values = np.empty(table.shape[1], float32)
     for voxel in range(len(signals)):
         if scales[voxel] <= 0:
             continue

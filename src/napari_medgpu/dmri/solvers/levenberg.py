@@ -102,12 +102,15 @@ class Solver:
                 *inputs, _packed(rules), _packed(rounds), batch.measurements, batch.voxels, *outputs,
             )  # fmt: skip
         else:
-            self._cpu.refine(*inputs, tuple(rules), tuple(rounds), *outputs)
+            self._cpu.refine(
+                *inputs, tuple(rules), tuple(rounds), *outputs, *np.zeros((2, self._table.shape[1]), np.float32)
+            )
         return adjusted, variances
 
     def _descend(self, batch: Batch, scales: Array, start: Array, best: Array, rules: Rules) -> None:
         if not self._backend.is_gpu:
-            self._cpu.descend(batch.signals, scales, self._table, self._bounds, tuple(rules), start, best)
+            values = np.zeros_like(self._table[0])
+            self._cpu.descend(batch.signals, scales, self._table, self._bounds, tuple(rules), start, best, values)
             return
         self._gpu.launch(
             "descend", compute.blocks(batch.voxels * self._lanes, BLOCK), BLOCK,

@@ -226,7 +226,7 @@ def write_best(state: Floats, cost: float, outcome: int, voxel: int, best: np.nd
 
 @kernel(
     "void(Array(float32, 2, 'C', readonly=True), float32[::1], float32[:, ::1], float32[:, ::1], UniTuple(float64, 7),"
-    " float32[:, ::1], float32[:, ::1])"
+    " float32[:, ::1], float32[:, ::1], float32[::1])"
 )
 def descend(
     signals: np.ndarray,
@@ -236,10 +236,10 @@ def descend(
     rules: tuple[float, ...],
     start: np.ndarray,
     best: np.ndarray,
+    values: np.ndarray,
 ) -> None:
-    """`signals` are (voxel, measurement). The table is padded to whole vectors."""
+    """`signals` are (voxel, measurement). The table is padded to whole vectors, and `values` are as many zeros."""
     measurements = signals.shape[1]
-    values = np.zeros(table.shape[1], float32)
     state = scratch(N_STATE)
     for voxel in range(len(signals)):
         if scales[voxel] <= 0:
@@ -298,7 +298,8 @@ def adjust(
 
 @kernel(
     "void(Array(float32, 2, 'C', readonly=True), float32[::1], float32[::1], float32[:, ::1], float32[:, ::1],"
-    " UniTuple(float64, 7), UniTuple(float64, 4), float32[:, ::1], float32[:, ::1], float32[:, ::1], float32[::1])"
+    " UniTuple(float64, 7), UniTuple(float64, 4), float32[:, ::1], float32[:, ::1], float32[:, ::1], float32[::1],"
+    " float32[::1], float32[::1])"
 )
 def refine(
     signals: np.ndarray,
@@ -312,12 +313,15 @@ def refine(
     best: np.ndarray,
     adjusted: np.ndarray,
     variances: np.ndarray,
+    measured: np.ndarray,
+    values: np.ndarray,
 ) -> None:
-    """The rounds that rician.py describes. `start` has a row more than a state: its sum of squares."""
+    """The rounds that rician.py describes. `start` has a row more than a state: its sum of squares.
+
+    `measured` and `values` are zeros, as in `descend`.
+    """
     most, settled, patience, least_variance = rounds
     measurements = signals.shape[1]
-    measured = np.zeros(table.shape[1], float32)
-    values = np.zeros(table.shape[1], float32)
     state = scratch(N_STATE)
     for voxel in range(len(signals)):
         scale = scales[voxel]

@@ -78,7 +78,8 @@ def misfit_of(state: Floats, sigma: float, values: np.ndarray, table: np.ndarray
 
 @kernel(
     "void(Array(float32, 2, 'C', readonly=True), float32[::1], uint32[::1], float32[:, ::1], float32[:, ::1],"
-    " int32[::1], UniTuple(float64, 4), uint64, int64, int64, int64, float32[:, ::1], float32[:, :, ::1])"
+    " int32[::1], UniTuple(float64, 4), uint64, int64, int64, int64, float32[:, ::1], float32[:, :, ::1])",
+    makes_arrays=True,
 )
 def walk(
     signals: np.ndarray,

@@ -122,7 +122,8 @@ def propose(cloud: np.ndarray, first: int, shifts: tuple[int, int], shares: np.n
 
 @kernel(
     "void(Array(float32, 2, 'C', readonly=True), float32[::1], float32[::1], uint32[::1], float32[:, ::1],"
-    " float32[:, ::1], UniTuple(float64, 6), uint64, int64, float32[:, ::1], float32[:, :, ::1])"
+    " float32[:, ::1], UniTuple(float64, 6), uint64, int64, float32[:, ::1], float32[:, :, ::1])",
+    makes_arrays=True,
 )
 def temper(
     signals: np.ndarray,

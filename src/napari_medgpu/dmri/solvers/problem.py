@@ -25,9 +25,13 @@ def cuda_source(code: ModelCode, method: str) -> str:
     return code.cuda + compute.read_source(Path(__file__).with_name(f"{method}.cu"))
 
 
-def cpu_kernels(code: ModelCode, method: str, **defines: int) -> Any:
+def cpu_source(code: ModelCode, method: str, **defines: int) -> str:
     constants = "".join(f"{name} = {int(value)}\n" for name, value in defines.items())
-    return code_cache.cpu_kernels(f"{method}_cpu", code.numba + constants)
+    return code_cache.cpu_source(f"{method}_cpu", code.numba + constants)
+
+
+def cpu_kernels(code: ModelCode, method: str, **defines: int) -> Any:
+    return code_cache.import_text(cpu_source(code, method, **defines))
 
 
 class Problem:

@@ -8,6 +8,7 @@ raised to its voxel's smallest positive one, a rule that does not depend on the 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -54,8 +55,12 @@ class Tensors:
     """The sum of squares of measured minus fitted signal, in units of the peak."""
 
 
-def compile_for_cpu() -> None:
-    code_cache.cpu_kernels("tensor_cpu")
+def cpu_source() -> str:
+    return code_cache.cpu_source("tensor_cpu")
+
+
+def compile_for_cpu() -> Any:
+    return code_cache.import_text(cpu_source())
 
 
 class TensorSolver:
@@ -70,7 +75,7 @@ class TensorSolver:
             self._gpu = backend.load(compute.read_source(SOURCE), **DEFINES)
         else:
             self._table = whole_vectors(table)
-            self._cpu = code_cache.cpu_kernels("tensor_cpu")
+            self._cpu = compile_for_cpu()
 
     def __call__(self, batch: Batch) -> Tensors:
         xp = self._backend.xp
@@ -81,7 +86,7 @@ class TensorSolver:
                 "fit_tensors", grid, BLOCK, batch.signals, self._table, batch.measurements, batch.voxels, out
             )
         else:
-            self._cpu.fit_tensors(batch.signals, self._table, SWEEPS, HIGHEST_LOG, out)
+            self._cpu.fit_tensors(batch.signals, self._table, SWEEPS, HIGHEST_LOG, out, np.zeros_like(self._table[0]))
         return Tensors(out[0], xp.exp(xp.minimum(out[1], HIGHEST_LOG)), out[2:5], out[5:14].reshape(3, 3, -1), out[14])
 
 

@@ -67,10 +67,11 @@ def weighted_fit(logs: np.ndarray, table: np.ndarray, fit: Floats) -> None:
         fit[i] += change[i]
 
 
-@kernel("void(Array(float32, 2, 'C', readonly=True), float32[:, ::1], int64, int64, float32[:, ::1])")
-def fit_tensors(signals: np.ndarray, table: np.ndarray, sweeps: int, highest_log: int, out: np.ndarray) -> None:
-    """`signals` are (voxel, measurement). The table is padded with zeros to whole vectors."""
-    logs = np.zeros(table.shape[1], float32)
+@kernel("void(Array(float32, 2, 'C', readonly=True), float32[:, ::1], int64, int64, float32[:, ::1], float32[::1])")
+def fit_tensors(
+    signals: np.ndarray, table: np.ndarray, sweeps: int, highest_log: int, out: np.ndarray, logs: np.ndarray
+) -> None:
+    """`signals` are (voxel, measurement). The table is padded with zeros to whole vectors; `logs` are as many."""
     fit = scratch(UNKNOWNS)
     axes = scratch(9)
     for voxel in range(len(signals)):
