@@ -18,6 +18,7 @@ from napari_medgpu.errors import MedGPUError, check_amount
 
 _GRID_TOLERANCE = 0.02  # voxels; headers hold float32, and tools round them differently
 _VALUES_PER_TASK = 1 << 20
+_ALWAYS_FRESH_BYTES = 1 << 25
 
 
 class SliceFields(NamedTuple):
@@ -273,7 +274,7 @@ class Volume:
         if mask is None:
             return None
         values = to_host(mask.data_on_grid_of(self))
-        inside = values != 0
+        inside: Any = values.astype(bool)
         if values.dtype.kind == "f":
             inside &= ~np.isnan(values)
         if mask.ndim == 4:
@@ -319,7 +320,9 @@ class Volume:
         shape = values.shape[:-1] + self.grid_shape
         if mask is None:
             return self.map_of(values.reshape(shape), name).knowing(covered=np.broadcast_to(True, self.grid_shape))
-        data = np.full(shape, outside, values.dtype) if outside else np.zeros(shape, values.dtype)
+        # Zeros cost nothing in fresh memory. In used memory NumPy clears them under the GIL, which holds up threads.
+        is_fresh = not outside and math.prod(shape) * values.itemsize >= _ALWAYS_FRESH_BYTES
+        data = np.zeros(shape, values.dtype) if is_fresh else np.full(shape, outside, values.dtype)
         frames = data.reshape(-1, *self.grid_shape)
         rows = np.atleast_2d(values)
 

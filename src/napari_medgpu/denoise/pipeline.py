@@ -28,7 +28,7 @@ from napari_medgpu.filters.values import LARGEST_VALUE, largest_size
 
 _MEAN_SCALE = 1.0  # of the Gaussian that gives the mean on which noise depends
 _MOST_GPU_VOXELS = 400_000_000  # enough for the halo to cost little, yet several tiles for transfers to overlap
-_MOST_CPU_BYTES = 1_400_000_000
+_MOST_CPU_BYTES = 1_400_000_000  # keeps a job to 2 GB beside its input and output, though a whole image is quicker
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ class Field:
             totals[colour, part.start] = xp.stack([term.sum(axis=1, dtype=np.float64) for term in terms], axis=1)
 
         for colour, (places, _) in enumerate(self._colours):
-            jobs = [(colour, part) for part in parts(backend, len(places), self._k, 64, self._reserved)]
+            jobs = [(colour, part) for part in parts(backend, len(places), self._k, 64, self._reserved, scale=2)]
             backend.each(work, jobs, lambda _: self._progress.advance(0))
         total = backend.download(xp.stack([totals[key] for key in sorted(totals)])).sum(axis=0)
         moved, expected, weights = total.T[:3]
