@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from napari_medgpu import compute
+from napari_medgpu.compute.threads import made_ahead
 
 
 @pytest.fixture(autouse=True)
@@ -103,3 +104,23 @@ def test_callers_in_several_threads_each_get_their_own_outputs(monkeypatch):
         )
 
     assert compute.in_threads(call_often, range(4)) == [True] * 4
+
+
+def test_items_that_are_made_ahead_keep_their_order_and_their_error():
+    made = []
+    is_ahead = threading.Event()
+
+    def items():
+        for number in range(6):
+            made.append(number)
+            if number == 2:
+                is_ahead.set()
+            yield number
+        raise ValueError("the last")
+
+    coming = made_ahead(items(), 3)
+    assert is_ahead.wait(10) and made == [0, 1, 2]
+    assert [next(coming) for _ in range(6)] == list(range(6))
+    with pytest.raises(ValueError, match="the last"):
+        next(coming)
+    assert list(made_ahead(iter("ab"), 5)) == ["a", "b"]

@@ -1,7 +1,7 @@
 """Compiling CPU loops with Numba. Importing this module imports Numba, which takes a moment.
 
 A kernel gives the same numbers whether it has just been compiled or comes from the cache. NaN and infinity behave as in
-NumPy. `compiled` and `part` keep the order of sums; `kernel`, `inlined` and `shared` may change it, to vectorise them.
+NumPy. `compiled` and `part` keep the order of sums; `inlined`, `shared` and by default `kernel` may change it.
 """
 
 import hashlib
