@@ -254,6 +254,38 @@ def test_a_given_mask_reaches_the_subject_test_through_a_file(tmp_path, steps, i
     assert result["mask"].data[1:-1, 1:-1, 1:-1].sum() == mask[1:-1, 1:-1, 1:-1].sum()
 
 
+@pytest.mark.parametrize("steps", [["motion"], ["smooth"]])
+def test_a_second_preprocessing_gives_the_mask_of_the_first(steps):
+    run = small_run()
+    first = preprocess(run, steps=steps, mask=np.indices(run.grid_shape)[2] < 9, device="cpu")
+    second = preprocess(first["bold"], steps=["detrend"], device="cpu")
+    np.testing.assert_array_equal(second["mask"].data, first["mask"].data)
+    np.testing.assert_array_equal(second["bold"].remembered_mask, first["mask"].data)
+
+
+def test_a_mask_that_cleared_nothing_hides_nothing_from_later_steps():
+    run = small_run()
+    across = np.indices(run.grid_shape)[2]
+    masked, plain = (preprocess(run, steps=["motion"], mask=mask, device="cpu")["bold"] for mask in (across < 9, None))
+    for later in (
+        lambda bold: preprocess(bold, steps=["smooth"], mask=across < 15, device="cpu")["bold"],
+        lambda bold: preprocess(bold, steps=["smooth"], device="cpu")["bold"],
+        lambda bold: mg.filters.smooth(bold, 6, device="cpu"),
+    ):
+        np.testing.assert_array_equal(later(masked).data, later(plain).data)
+
+
+def test_a_remembered_mask_moves_with_the_run_or_is_forgotten():
+    run = small_run()
+    first = preprocess(run, steps=[], mask=np.indices(run.grid_shape)[2] < 9, device="cpu")["bold"]
+    beside = mg.Volume(run.data[0], AFFINE + np.outer([6, 0, 0, 0], [0, 0, 0, 1]))  # two voxels along x
+    assert mg.filters.resample(first, beside, device="cpu").remembered_mask is None
+    still = mg.register.align(first.with_data(first.data[0]), first.with_data(first.data[0]), device="cpu")
+    carried = preprocess(first, steps=[], transform=still, like=beside, device="cpu")
+    assert np.flatnonzero(carried["mask"].data[6, 12]).max() == 6
+    np.testing.assert_array_equal(carried["bold"].remembered_mask, carried["mask"].data)
+
+
 def test_a_run_without_its_mean_is_masked_by_the_voxels_that_vary():
     run = small_run()
     head = run.data[0] > 300

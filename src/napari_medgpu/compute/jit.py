@@ -85,6 +85,8 @@ def kernel(
     options: dict[str, Any] = _OF_KERNELS | {"fastmath": _IN_ORDER if in_order else _IN_ANY_ORDER, "_nrt": makes_arrays}
 
     def compiled(function: Callable[..., None]) -> Any:
+        if function.__module__.startswith("napari_medgpu."):  # generated modules have their helpers in their names
+            function.__qualname__ += f"_{_digest_of_parts(sys.modules[function.__module__])}"
         if "__file__" in function.__globals__:
             with suppress(Exception):  # a cache that is full, read-only or damaged fails in many ways
                 return numba.njit(signature, cache=True, **options)(function)

@@ -80,6 +80,8 @@ class Known:
     """How many covered voxels were not 0 when `covered` was set."""
     is_in_mask: bool = False
     """Whether `covered` is the mask that a step was given or found, and not just the field of view."""
+    mask: np.ndarray | None = None
+    """A mask that a step was given, and outside which the data are intact. Read it through `Volume.remembered_mask`."""
     history: tuple[Step, ...] = ()
     members: tuple["Known", ...] = ()
     """For a stack of images: what is known of each frame."""
@@ -129,7 +131,9 @@ class Known:
         if meaning is not None and action not in ("resampled", "registered"):
             meaning = replace(meaning, threshold=None)
         names = {} if action in ("smoothed", "denoised", "convolved") else self.label_names
-        return replace(self, meaning=meaning, history=(*self.history, Step(action, by, details)), label_names=names)
+        mask = None if action in ("resampled", "registered", "unwarped", "motion-corrected") else self.mask
+        history = (*self.history, Step(action, by, details))
+        return replace(self, meaning=meaning, mask=mask, history=history, label_names=names)
 
     def of_new_quantity(self) -> "Known":
         """What still holds for a map that is computed from this image."""

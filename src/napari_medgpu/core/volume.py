@@ -205,6 +205,15 @@ class Volume:
             return None
         return covered.reshape(self.grid_shape)
 
+    @property
+    def remembered_mask(self) -> np.ndarray | None:
+        """The mask of an earlier step, as far as it has data. A later step takes it in place of finding the brain."""
+        mask = self.known.mask
+        covered = self.covered
+        if mask is None or mask.shape != self.grid_shape:
+            return covered if self.known.has_mask else None
+        return mask if covered is None else mask & covered
+
     def _values_in(self, covered: np.ndarray) -> float:
         """How many covered voxels of a map are not 0. Other images are not counted, and give infinity."""
         if not isinstance(self.data, np.ndarray) or self.data.size != covered.size:

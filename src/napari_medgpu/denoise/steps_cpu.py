@@ -3,7 +3,7 @@
 The unit of work is a (y, x) slice. A box limits only which slices are computed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -18,6 +18,7 @@ from napari_medgpu.denoise.scales import Band
 _LEAST_VOXELS_PER_TASK = 1 << 17
 _MOST_VOXELS_PER_TASK = 1 << 21
 _TASKS_PER_THREAD = 2  # handing over a small task takes as long as blurring it
+_NO_ROOM = (0,)  # has `filter_along` leave out its first pass, along y
 
 
 class CpuSteps:
@@ -39,9 +40,9 @@ class CpuSteps:
             halfway = self._halfway[: source.size].reshape(source.shape)
             reach = taps.shape[1] // 2
             deeper = slice(max(0, box[1].start - reach), min(source.shape[1], box[1].stop + reach))
-            self._run(loops.filter_along, (box[0], deeper), source, halfway[None], 0, stencil, room=[0])
+            self._run(loops.filter_along, (box[0], deeper), source, halfway[None], 0, stencil, room=_NO_ROOM)
             source = halfway
-        self._run(loops.filter_along, box, source, target[None], 1, stencil, room=[0])
+        self._run(loops.filter_along, box, source, target[None], 1, stencil, room=_NO_ROOM)
 
     def blur_inner(self, source: np.ndarray, target: np.ndarray, taps: np.ndarray, box: Box) -> None:
         self._run(
@@ -50,7 +51,7 @@ class CpuSteps:
 
     def gradient(self, image: np.ndarray, gradient: np.ndarray, box: Box) -> None:
         stencil = self._stencil(image, self._first)
-        self._run(loops.filter_along, box, image, gradient, 4 - len(gradient), stencil, room=[0])
+        self._run(loops.filter_along, box, image, gradient, 4 - len(gradient), stencil, room=_NO_ROOM)
 
     def tensor(
         self,
@@ -102,7 +103,7 @@ class CpuSteps:
         return _stencil(field.shape[-4:], tuple(map(tuple, taps.tolist())), self._cyclic_axis, is_flux)
 
     def _run(
-        self, kernel: Callable[..., None], box: Box, field: np.ndarray, *arguments: object, room: list[int]
+        self, kernel: Callable[..., None], box: Box, field: np.ndarray, *arguments: object, room: Sequence[int]
     ) -> None:
         """`room` has the lengths of each task's `loops.Room`."""
         slices = np.mgrid[box[:2]].reshape(2, -1).T.copy()

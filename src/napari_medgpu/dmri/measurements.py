@@ -77,14 +77,14 @@ class Measurements:
 
         If it `may_begin`, a scan that is in the host's memory is gathered meanwhile.
         """
-        gather: Callable[[], Array] = partial(self._gather, volume, inside)
-        if may_begin and type(volume.data) is np.ndarray:
-            gather = compute.in_background(gather).result
+        gather = partial(self._gather, volume, inside)
+        begun = [compute.in_background(gather)] if may_begin and type(volume.data) is np.ndarray else []
         on_gpu = compute.is_cupy(volume.data)  # such an array stays on its caller's stream
 
         def gathered() -> Array:
             try:
-                return gather() if on_gpu else cancellable(gather, progress)
+                work = begun.pop().result if begun else gather  # which leaves no hold on the signals here
+                return work() if on_gpu else cancellable(work, progress)
             except MemoryError as error:
                 raise shortage(f"a float32 copy of the voxels of {volume.name} does not fit", is_gpu=on_gpu) from error
 

@@ -83,7 +83,7 @@ def members_of(volume: Volume, grid: Volume) -> list[Known]:
         covered = replace(volume, known=known).covered
         if covered is not None:
             covered = volume.map_of(covered, volume.name).data_on_grid_of(grid)
-        return replace(known, covered=covered, members=())
+        return replace(known, covered=covered, mask=None, members=())
 
     if len(volume.known.members) == volume.n_frames:
         return [reordered(member) for member in volume.known.members]

@@ -181,9 +181,9 @@ def _voxels_to_fit(volume: Volume, mask: Mask, bvals: np.ndarray, device: str, p
 
     everywhere = np.ones(volume.grid_shape, bool)
     if mask is None:
+        if (remembered := volume.remembered_mask) is not None:
+            return np.array(remembered)
         covered = volume.covered
-        if covered is not None and volume.known.has_mask:
-            return np.array(covered)
         found = everywhere if obstacle_to_template(volume) else brain()
         return found if covered is None else found & covered
     word = mask if isinstance(mask, str) else ""

@@ -1,4 +1,4 @@
-"""The CPU's counterpart of tensor.cu, with its loops over measurements vectorised. Loaded by `cpu_kernels`."""
+"""The CPU's counterpart of tensor.cu, with its loops over measurements vectorised. See `tensor.cpu_source`."""
 
 import math
 

@@ -74,7 +74,7 @@ def _rehearsals() -> list[dict[str, Any]]:
     image="preproc",
     gives=("mask", "motion"),
     suffix="bold",
-    revision=2,
+    revision=3,
     rehearsals=_rehearsals,
 )
 def preprocess(
@@ -144,8 +144,8 @@ def preprocess(
     fwhm
         The width of the smoothing. By default what the run lacks of 6 mm, or of two voxels for a small head.
     mask
-        Takes the place of the automatic mask. The run remembers it, and later steps keep within it. Smoothing uses
-        only its voxels, and sets the others to 0. So does a transform, if the mask is on the new grid.
+        Takes the place of the automatic mask, here and in a later subject test. Smoothing then uses only its voxels,
+        and sets the others to 0. So does a transform, if the mask is on the new grid.
 
     Returns
     -------
@@ -179,6 +179,7 @@ def preprocess(
     mask = None if mask is None else as_volume(mask, "given")
     mask_grid = grid if mask is None or _shares_grid(mask, grid) else volume
     given_mask = as_mask(mask, mask_grid)
+    chosen = volume.remembered_mask if given_mask is None else given_mask
     times = _slice_times(volume, tr, slice_order, multiband, record) if "slice-timing" in steps else None
     skipped = {"slice-timing": times is None, "smooth": fwhm == 0}
     steps = [step for step in steps if not skipped.get(step)]
@@ -190,7 +191,7 @@ def preprocess(
         record.warn(f"{volume.name} has no voxel size, so 1 mm is assumed. Give it as mg.Volume(data, affine).")
 
     announce(progress, ["bold", "mask"], ["motion"] if "motion" in steps else [])
-    passes = len(steps) + ("motion" in steps or onward is not None) + (given_mask is None) + 2 * (dummies > 0)
+    passes = len(steps) + ("motion" in steps or onward is not None) + (chosen is None) + 2 * (dummies > 0)
     timing: dict[str, Any] = {"tr": tr}
     summary: dict[str, Any] = {}
     tables = {}
@@ -227,13 +228,13 @@ def preprocess(
             data = _empty_run(data, grid)
             in_view = visit.undo_motion(series, poses, data)
             usable = visit.carried(usable)
-            if given_mask is not None and mask_grid is not grid:
-                given_mask = visit.carried(given_mask)
+            if chosen is not None and (mask is None or mask_grid is not grid):
+                chosen = visit.carried(chosen)
         if isinstance(visit, Visit):
             summary["reference_quality"] = round(visit.quality, 3)
             if visit.is_doubtful:
                 record.warn(f"{volume.name} matches the reference only weakly. Look at the two before going on.")
-        brain = _find_brain(series, grid, record) if given_mask is None else given_mask
+        brain = _find_brain(series, grid, record) if chosen is None else chosen
         if "smooth" in steps:
             contributing = None if given_mask is None and usable.all() else usable & (mask is None or brain)
             do.smooth(series, fwhm / FWHM_PER_SIGMA / grid.spacing_mm, contributing)
@@ -252,10 +253,11 @@ def preprocess(
         processed = visit.placed(processed)
     is_masked = given_mask is not None and ("smooth" in steps or (onward is not None and mask_grid is grid))
     processed = with_steps(processed, steps, fwhm, is_masked).knowing(frames="time")
-    if given_mask is not None:
-        processed = processed.knowing(covered=brain, is_in_mask=True)
-    elif not (usable & in_view).all():
-        processed = processed.knowing(covered=usable & in_view)
+    covered = brain if is_masked else usable & in_view
+    if not covered.all():
+        processed = processed.knowing(covered=covered)
+    if chosen is not None:
+        processed = processed.knowing(mask=None if is_masked and not covered.all() else brain)
     settings: dict[str, Any] = {"tr": tr, "steps": steps}
     settings |= {"reference": number if other is None else other.name, "fwhm": fwhm, "head_radius": head_radius}
     result = record.result(

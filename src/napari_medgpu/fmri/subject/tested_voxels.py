@@ -56,8 +56,8 @@ def voxels_to_test(runs: Sequence[Volume], mask: Image | None, warnings: list[st
 
 def _brain(run: Volume, warnings: list[str]) -> np.ndarray | None:
     """None if the run's mean does not show it."""
-    if run.covered is not None and run.known.has_mask:
-        return np.array(run.covered)
+    if (remembered := run.remembered_mask) is not None:
+        return np.array(remembered)
     frames = to_host(run.data[:: max(1, run.n_frames // _SAMPLED_FRAMES)])
     with np.errstate(invalid="ignore", over="ignore"):
         mean = frames.mean(axis=0, dtype=np.float32)

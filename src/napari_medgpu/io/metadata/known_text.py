@@ -30,7 +30,7 @@ def known_text(volume: Volume) -> str:
     """One line of ASCII, or an empty string if the image is as it came from the scanner and nothing is known."""
     known = replace(volume.known, covered=volume.covered)
     facts = known.history, known.meaning, known.members, known.label_names, known.is_in_mask
-    if not (any(facts) or known.frames == "channels"):
+    if not (any(facts) or known.mask is not None or known.frames == "channels"):
         return ""
     fields = {"format": _FORMAT, "checksum": checksum(volume), **_fields(known, volume.grid_shape)}
     return json.dumps({KEY: fields}, separators=(",", ":"), default=_plain)
@@ -81,13 +81,13 @@ def history_from(listed: Iterable[Mapping[str, Any]]) -> tuple[Step, ...]:
 def _fields(known: Known, grid_shape: tuple[int, ...]) -> dict[str, Any]:
     entities = {key: known.identity(key) for key in _PRIVATE_ENTITIES if key in known.entities}
     entities |= {key: known.entities[key] for key in _PLAIN_ENTITIES if key in known.entities}
-    covered = known.covered
     fields = {
         "entities": entities,
         "frames": known.frames,
         "meaning": known.meaning and asdict(known.meaning),
         "history": history_fields(known.history),
-        "covered": packed_mask(covered) if covered is not None and covered.size == math.prod(grid_shape) else None,
+        "covered": _packed_on(known.covered, grid_shape),
+        "mask": _packed_on(known.mask, grid_shape),
         "is_in_mask": known.is_in_mask,
         "members": [_fields(member, grid_shape) for member in known.members],
         "label_names": {str(label): name for label, name in known.label_names.items()},
@@ -95,16 +95,24 @@ def _fields(known: Known, grid_shape: tuple[int, ...]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value}
 
 
-def _known(fields: Mapping[str, Any], grid_shape: tuple[int, ...]) -> Known:
+def _packed_on(mask: np.ndarray | None, grid_shape: tuple[int, ...]) -> str | None:
+    return packed_mask(mask) if mask is not None and mask.size == math.prod(grid_shape) else None
+
+
+def _unpacked_on(text: str | None, grid_shape: tuple[int, ...]) -> np.ndarray | None:
     try:
-        covered = unpacked_mask(fields["covered"], grid_shape) if "covered" in fields else None
+        return None if text is None else unpacked_mask(text, grid_shape)
     except ValueError:  # another program cropped or resampled the image
-        covered = None
+        return None
+
+
+def _known(fields: Mapping[str, Any], grid_shape: tuple[int, ...]) -> Known:
     return Known(
         entities={str(key): str(label) for key, label in fields.get("entities", {}).items()},
         frames=fields.get("frames") if fields.get("frames") in get_args(Frames) else None,
         meaning=meaning_from(fields["meaning"]) if "meaning" in fields else None,
-        covered=covered,
+        covered=_unpacked_on(fields.get("covered"), grid_shape),
+        mask=_unpacked_on(fields.get("mask"), grid_shape),
         is_in_mask=fields.get("is_in_mask") is True,
         history=history_from(fields.get("history", ())),
         members=tuple(_known(member, grid_shape) for member in fields.get("members", ())),
