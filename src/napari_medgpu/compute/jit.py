@@ -39,8 +39,12 @@ def compiled_across_files(function: Callable[..., Any]) -> Callable[..., Any]:
 
     It must make no array. Its parts then take arrays without counting references, which threads would contend for.
     """
-    function.__qualname__ += f"_{_digest_of_parts(sys.modules[function.__module__])}"
+    _name_after_parts(function)
     return compiled(function, _nrt=False)
+
+
+def _name_after_parts(function: Callable[..., Any]) -> None:
+    function.__qualname__ += f"_{_digest_of_parts(sys.modules[function.__module__])}"
 
 
 def _digest_of_parts(start: ModuleType) -> str:
@@ -80,13 +84,13 @@ def kernel(
 ) -> Callable[[Callable[..., None]], Any]:
     """Compile a serial kernel at once, through Numba's cache where its module has a file.
 
-    One that makes arrays has to count references to all, and takes a fifth longer to compile.
+    One that makes arrays has to count references to all, and takes longer to compile.
     """
     options: dict[str, Any] = _OF_KERNELS | {"fastmath": _IN_ORDER if in_order else _IN_ANY_ORDER, "_nrt": makes_arrays}
 
     def compiled(function: Callable[..., None]) -> Any:
         if function.__module__.startswith("napari_medgpu."):  # generated modules have their helpers in their names
-            function.__qualname__ += f"_{_digest_of_parts(sys.modules[function.__module__])}"
+            _name_after_parts(function)
         if "__file__" in function.__globals__:
             with suppress(Exception):  # a cache that is full, read-only or damaged fails in many ways
                 return numba.njit(signature, cache=True, **options)(function)

@@ -81,7 +81,7 @@ class Known:
     is_in_mask: bool = False
     """Whether `covered` is the mask that a step was given or found, and not just the field of view."""
     mask: np.ndarray | None = None
-    """A mask that a step was given, and outside which the data are intact. Read it through `Volume.remembered_mask`."""
+    """The mask that a step was given; there may be data outside it. Read it through `Volume.remembered_mask`."""
     history: tuple[Step, ...] = ()
     members: tuple["Known", ...] = ()
     """For a stack of images: what is known of each frame."""

@@ -114,9 +114,7 @@ def filter_along(
     field = flat(source)
     out = flat(targets)
     halfway = flat(room[0])
-    for number in range(len(slices)):
-        t = slices[number, 0]
-        z = slices[number, 1]
+    for t, z in slices:
         at = (t * depth + z) * height * width
         if len(room[0]):
             _filter(field, at, Y, 0, height, width, stencil, halfway, 0)
@@ -177,9 +175,7 @@ def tensor(
     local = flat(room[2])
     _fill(local, 0, size, np.float32(1))
     zeros = (len(components) + n) * size
-    for number in range(len(slices)):
-        t = slices[number, 0]
-        z = slices[number, 1]
+    for t, z in slices:
         at = (t * depth + z) * size
         for v in range(size if variance.size else 0):
             local[v] = np.float32(1) / relative[at + v]
@@ -234,9 +230,7 @@ def steer(
     work = flat(room[2])
     g = flat(room[3])
     shift = flat(room[4])
-    for number in range(len(slices)):
-        t = slices[number, 0]
-        z = slices[number, 1]
+    for t, z in slices:
         at = (t * depth + z) * size
         for c in range(count):
             _filter(field, c * voxels + at, Y, 0, height, width, stencil, halfway, 0)
@@ -303,9 +297,7 @@ def diffuse(
     along = flat(room[2])
     out = flat(core)
     _, core_depth, rows, columns = core.shape
-    for number in range(len(slices)):
-        t = slices[number, 0]
-        z = slices[number, 1]
+    for t, z in slices:
         at = (t * depth + z) * size
         _fill(change, 0, size, _ZERO)
         for i in range(n):

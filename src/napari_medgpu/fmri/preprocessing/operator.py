@@ -257,7 +257,7 @@ def preprocess(
     if not covered.all():
         processed = processed.knowing(covered=covered)
     if chosen is not None:
-        processed = processed.knowing(mask=None if is_masked and not covered.all() else brain)
+        processed = processed.knowing(mask=brain)
     settings: dict[str, Any] = {"tr": tr, "steps": steps}
     settings |= {"reference": number if other is None else other.name, "fwhm": fwhm, "head_radius": head_radius}
     result = record.result(

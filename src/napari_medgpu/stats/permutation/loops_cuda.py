@@ -69,10 +69,10 @@ class CudaLoops:
         shuffles, vectors, n = rows.shape
         run = _SWEPT_ROWS // vectors
         runs = blocks(shuffles, run)
-        padded = np.zeros((runs * run, vectors, n), np.float32)
-        padded[:shuffles] = rows
         bases = np.zeros((runs, n, _SWEPT_ROWS), np.float32)
-        bases[..., : run * vectors] = padded.reshape(runs, -1, n).transpose(0, 2, 1)
+        for place in range(run):
+            own = rows[place::run]
+            bases[: len(own), :, place * vectors : (place + 1) * vectors] = own.transpose(0, 2, 1)
         peaks = self._backend.xp.zeros(shuffles, np.uint64)
         model = residual.model
         voxels = unit.shape[1]
